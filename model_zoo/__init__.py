@@ -1,0 +1,1 @@
+"""Ready models, data sets and objectives."""

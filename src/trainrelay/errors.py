@@ -1,0 +1,112 @@
+"""Every way in which a command ends badly, with the kind and exit code that it reports."""
+
+import difflib
+import signal
+from collections.abc import Iterable
+from typing import ClassVar
+
+
+class TrainrelayError(Exception):
+    """A failure whose message says it all: it is shown with no traceback."""
+
+    kind: ClassVar[str] = "failed"
+    status: ClassVar[str] = "failed"
+
+    @property
+    def exit_code(self) -> int:
+        return 1
+
+
+class UsageError(TrainrelayError):
+    kind = "usage"
+
+    @property
+    def exit_code(self) -> int:
+        return 2
+
+
+class RecipeError(UsageError):
+    kind = "recipe"
+
+
+class DataError(TrainrelayError):
+    """A data or weights file of the user's cannot be used as it is."""
+
+    kind = "data"
+
+
+class StateError(TrainrelayError):
+    """State cannot be saved, or what was saved does not fit the objects that restore it."""
+
+    kind = "state"
+
+
+class Damaged(TrainrelayError):
+    kind = "damaged"
+
+
+class NewerFormat(TrainrelayError):
+    kind = "format"
+
+
+class Outage(TrainrelayError):
+    """The store did not do what was asked. This says nothing about what it holds."""
+
+    kind = "store"
+
+
+class Superseded(TrainrelayError):
+    kind = "superseded"
+
+
+class Diverged(TrainrelayError):
+    kind = "diverged"
+
+
+class Killed(TrainrelayError):
+    """A child process ended without a word."""
+
+    kind = "killed"
+
+
+class Hung(Killed):
+    kind = "hung"
+
+
+class CodeError(TrainrelayError):
+    """An exception in a child process. The message holds its traceback."""
+
+    kind = "exception"
+
+
+class Refused(TrainrelayError):
+    kind = "refused"
+    status = "refused"
+
+    @property
+    def exit_code(self) -> int:
+        return 3
+
+
+class Interrupted(TrainrelayError):
+    kind = "interrupted"
+    status = "interrupted"
+
+    def __init__(self, signum: int) -> None:
+        super().__init__(signum)
+        self.signum = signum
+
+    def __str__(self) -> str:
+        return f"stopped by {signal.Signals(self.signum).name}"
+
+    @property
+    def exit_code(self) -> int:
+        return 128 + self.signum
+
+
+def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """The end of a message about a misspelt `word`: the nearest of `known`, or else all of them."""
+    choices = list(known)
+    if close := difflib.get_close_matches(word, choices, n=1):
+        return f"; did you mean {prefix}{close[0]}?"
+    return f"; choose from {', '.join(choices)}" if 0 < len(choices) <= 20 else ""

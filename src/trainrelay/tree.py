@@ -1,0 +1,61 @@
+"""Batches, inputs and outputs: tensors nested in sequences, mappings and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+KeyPath = tuple[Any, ...]
+
+
+def leaves(tree: Any, path: KeyPath = ()) -> list[tuple[KeyPath, Any]]:
+    """Everything in `tree` that is no container, in order, with the keys that lead to it."""
+    children = _children(tree)
+    if children is None:
+        return [(path, tree)]
+    return [leaf for key, child in children.items() for leaf in leaves(child, (*path, key))]
+
+
+def tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for _, leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    """A copy of `tree`, in containers of the same types, with `function` applied to its tensors."""
+    if isinstance(tree, torch.Tensor):
+        return function(tree)
+    children = _children(tree)
+    if children is None:
+        return tree
+    mapped = {key: map_tensors(function, child) for key, child in children.items()}
+    if isinstance(tree, list | tuple):
+        return getattr(type(tree), "_make", type(tree))(mapped.values())
+    if isinstance(tree, Mapping) and not isinstance(tree, MutableMapping):
+        return mapped
+    clone = copy.copy(tree)
+    put: Any = type(tree).__setitem__ if isinstance(tree, MutableMapping) else object.__setattr__
+    for key, child in mapped.items():
+        put(clone, key, child)
+    return clone
+
+
+def with_tensors(tree: Any, replacements: Iterable[torch.Tensor]) -> Any:
+    """`tree` with its tensors replaced, in order."""
+    remaining = iter(replacements)
+    return map_tensors(lambda _: next(remaining), tree)
+
+
+def to_device(tree: Any, device: torch.device) -> Any:
+    return map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"), tree)
+
+
+def _children(tree: Any) -> Mapping[Any, Any] | None:
+    if isinstance(tree, Mapping):
+        return tree
+    if isinstance(tree, list | tuple):
+        return dict(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    return None
