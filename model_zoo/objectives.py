@@ -1,14 +1,16 @@
 """Objectives: what a batch means, its loss, and how outputs are scored."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torchmetrics
 from torch import Tensor, nn
 from torch.nn import functional
+from torchmetrics.classification import BinaryF1Score
 
-from trainrelay.errors import DataError
+from trainrelay import tree
+from trainrelay.errors import DataError, RecipeError, suggestion
 
 
 class Mean(torchmetrics.Metric):
@@ -90,17 +92,7 @@ class Classification(Supervised):
         self.ignore_index = ignore_index
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        labels = self.labels(batch)
-        if labels.is_floating_point():
-            return functional.cross_entropy(
-                self.predict(model, batch), labels, label_smoothing=self.label_smoothing
-            )
-        return functional.cross_entropy(
-            self.predict(model, batch),
-            labels.long(),
-            label_smoothing=self.label_smoothing,
-            ignore_index=self.ignore_index,
-        )
+        return self._cross_entropy(self.predict(model, batch), self.labels(batch))
 
     def metrics(self) -> dict[str, torchmetrics.Metric]:
         return {"accuracy": MeanScore(), "loss": MeanError()}
@@ -114,3 +106,163 @@ class Classification(Supervised):
         )
         metrics["accuracy"].update((logits.argmax(1) == labels)[counted])
         metrics["loss"].update(losses[counted])
+
+    def _cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if labels.is_floating_point():
+            return functional.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
+        return functional.cross_entropy(
+            logits,
+            labels.long(),
+            label_smoothing=self.label_smoothing,
+            ignore_index=self.ignore_index,
+        )
+
+
+class Mixup(Classification):
+    """Classification, trained on blends of two samples of the batch. Validation sees no blend."""
+
+    def __init__(
+        self, alpha: float = 0.2, label_smoothing: float = 0.0, ignore_index: int = -100
+    ) -> None:
+        super().__init__(label_smoothing, ignore_index)
+        if alpha < 0:
+            raise RecipeError(f"Mixup's alpha must be 0 (no mixing) or more, not {alpha}")
+        self.alpha = alpha
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        if not self.alpha:
+            return super().loss(model, batch)
+        inputs, labels = self.inputs(batch), self.labels(batch)
+        if not all(tensor.is_floating_point() for tensor in tree.tensors(inputs)):
+            raise DataError(
+                "Mixup can only blend floating-point inputs, and this batch has others (token "
+                "ids, or images as bytes); convert them, or use Classification"
+            )
+        share = float(torch.distributions.Beta(self.alpha, self.alpha).sample())
+        args, kwargs = tree.map_tensors(lambda own: own.roll(1, 0).lerp(own, share), inputs)
+        logits = self.predictions(model(*args, **kwargs))
+        own, other = (self._cross_entropy(logits, each) for each in (labels, labels.roll(1, 0)))
+        return share * own + (1 - share) * other
+
+
+class MeanIoU(torchmetrics.Metric):
+    """Intersection over union, averaged over the classes that occur or are predicted.
+
+    torchmetrics' own takes pixels times classes squared of memory under deterministic algorithms.
+    """
+
+    higher_is_better = True
+    intersection: Tensor
+    union: Tensor
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        for name in ("intersection", "union"):
+            self.add_state(name, torch.zeros(classes, dtype=torch.int64), dist_reduce_fx="sum")
+
+    def update(self, predicted: Tensor, labels: Tensor) -> None:
+        right, guessed, present = (
+            pixels.bincount(minlength=len(self.union))
+            for pixels in (labels[predicted == labels], predicted, labels)
+        )
+        self.intersection += right
+        self.union += guessed + present - right
+
+    def compute(self) -> Tensor:
+        return (self.intersection / self.union)[self.union > 0].mean()
+
+
+class Segmentation(Classification):
+    """A class for every pixel: logits are (batch, class, height, width)."""
+
+    def __init__(self, classes: int, label_smoothing: float = 0.0, ignore_index: int = 255) -> None:
+        super().__init__(label_smoothing, ignore_index)
+        self.classes = classes
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        labels = self.labels(batch).long()
+        # torch's own mean is NaN for a batch with no labelled pixel.
+        losses = functional.cross_entropy(
+            self.predict(model, batch),
+            labels,
+            reduction="none",
+            label_smoothing=self.label_smoothing,
+            ignore_index=self.ignore_index,
+        )
+        return losses.sum() / (labels != self.ignore_index).sum().clamp(min=1)
+
+    def metrics(self) -> dict[str, torchmetrics.Metric]:
+        return {"miou": MeanIoU(self.classes), **super().metrics()}
+
+    def score(self, metrics: dict[str, torchmetrics.Metric], outputs: Any, batch: Any) -> None:
+        super().score(metrics, outputs, batch)
+        labels = self.labels(batch).long()
+        counted = labels != self.ignore_index
+        metrics["miou"].update(self.predictions(outputs).argmax(1)[counted], labels[counted])
+
+
+class _Elementwise(Supervised):
+    """One output for each number in the labels."""
+
+    def _pair(self, outputs: Tensor, batch: Any) -> tuple[Tensor, Tensor]:
+        labels = self.labels(batch)
+        # Left to broadcasting, (N, 1) against (N,) would compare every row with every other.
+        if outputs.squeeze().shape != labels.squeeze().shape:
+            raise DataError(
+                f"{type(self).__name__} needs one label for each output, but the model returned "
+                f"shape {list(outputs.shape)} and the labels have shape {list(labels.shape)}"
+            )
+        return outputs.float(), labels.reshape_as(outputs).float()
+
+
+class RootMeanError(MeanError):
+    def compute(self) -> Tensor:
+        return super().compute().sqrt()
+
+
+class Regression(_Elementwise):
+    """One or more real numbers for each sample."""
+
+    def __init__(self, loss: str = "mse") -> None:
+        losses: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+            "mse": functional.mse_loss,
+            "mae": functional.l1_loss,
+            "huber": functional.huber_loss,
+        }
+        if loss not in losses:
+            raise RecipeError(f"Regression has no loss {loss!r}{suggestion(loss, losses)}")
+        self._loss = losses[loss]
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        return self._loss(*self._pair(self.predict(model, batch), batch))
+
+    def metrics(self) -> dict[str, torchmetrics.Metric]:
+        return {"rmse": RootMeanError(), "mae": MeanError()}
+
+    def score(self, metrics: dict[str, torchmetrics.Metric], outputs: Any, batch: Any) -> None:
+        predicted, labels = self._pair(self.predictions(outputs), batch)
+        errors = predicted.double() - labels
+        metrics["rmse"].update(errors.square())
+        metrics["mae"].update(errors.abs())
+
+
+class MultiLabel(_Elementwise):
+    """Any number of classes for each sample: labels are rows of 0 and 1."""
+
+    def __init__(self, threshold: float = 0.5) -> None:
+        self.threshold = threshold
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        logits, labels = self._pair(self.predict(model, batch), batch)
+        return functional.binary_cross_entropy_with_logits(logits, labels)
+
+    def metrics(self) -> dict[str, torchmetrics.Metric]:
+        return {"f1": BinaryF1Score(), "loss": MeanError()}
+
+    def score(self, metrics: dict[str, torchmetrics.Metric], outputs: Any, batch: Any) -> None:
+        logits, labels = self._pair(self.predictions(outputs), batch)
+        # Decided here: torchmetrics takes logits that all lie in [0, 1] for probabilities.
+        metrics["f1"].update((logits.sigmoid() > self.threshold).long(), (labels > 0.5).long())
+        metrics["loss"].update(
+            functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+        )

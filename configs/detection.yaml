@@ -1,0 +1,34 @@
+# Mask R-CNN on an ImageNet backbone. DATA is a folder with images/ and COCO's annotations.json.
+name: detection
+model:
+  target: trainrelay.model_zoo.detection:mask_rcnn
+  args: {backbone: resnet50, classes: $data.num_classes, masks: $data.masks}
+warm_start: {from: "hf://timm/resnet50.a1_in1k", into: backbone.body}
+data:
+  prepare:
+    target: trainrelay.model_zoo.coco:prepare
+    args: {root: "${DATA}"}
+  train:
+    target: trainrelay.model_zoo.coco:Coco
+    args: {root: "${DATA}", samples: $data.train, classes: $data.classes, size: 800, augment: true}
+  val:
+    target: trainrelay.model_zoo.coco:Coco
+    args: {root: "${DATA}", samples: $data.val, classes: $data.classes, size: 800}
+  collate: {ref: trainrelay.model_zoo.coco:collate}
+  batch_size: 4
+  val_batch_size: 1  # as it is served: padding to a larger neighbour would change the detections
+  workers: 2
+objective:
+  target: trainrelay.model_zoo.detection:Detection
+  args: {masks: $data.masks}
+train:
+  epochs: 24
+  optimizer:
+    target: trainrelay.model_zoo.optim:grouped
+    args: {model: $model, lr: 1e-4, weight_decay: 0.05}
+  scheduler:
+    target: trainrelay.model_zoo.optim:WarmupCosine
+    args: {total_steps: $total_steps}
+  clip_norm: 10
+export: {batch_size: 1}
+promote: {alias: champion}

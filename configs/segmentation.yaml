@@ -1,0 +1,30 @@
+# A feature pyramid on a timm backbone. DATA is a folder with images/ and masks/.
+name: segmentation
+model:
+  target: trainrelay.model_zoo.timm_models:Segmenter
+  args: {name: resnet18.a1_in1k, classes: $data.num_classes}
+warm_start: {from: "hf://timm/resnet18.a1_in1k", into: backbone}
+data:
+  prepare:
+    target: trainrelay.model_zoo.mask_folder:prepare
+    args: {root: "${DATA}"}
+  train:
+    target: trainrelay.model_zoo.mask_folder:MaskFolder
+    args: {root: "${DATA}", samples: $data.train, classes: $data.classes, size: 256, augment: true}
+  val:
+    target: trainrelay.model_zoo.mask_folder:MaskFolder
+    args: {root: "${DATA}", samples: $data.val, classes: $data.classes, size: 256}
+  batch_size: 16
+  workers: 2
+objective:
+  target: trainrelay.model_zoo.objectives:Segmentation
+  args: {classes: $data.num_classes}
+train:
+  epochs: 30
+  optimizer:
+    target: trainrelay.model_zoo.optim:grouped
+    args: {model: $model, lr: 2e-3, weight_decay: 0.05, layer_decay: 0.3, layers: [backbone]}
+  scheduler:
+    target: trainrelay.model_zoo.optim:WarmupCosine
+    args: {total_steps: $total_steps}
+promote: {alias: champion}

@@ -1,0 +1,35 @@
+# Fine-tunes DistilBERT. DATA is a CSV or JSON Lines file with the columns text and label.
+name: text_classifier
+model:
+  target: trainrelay.model_zoo.hub_models:text_classifier
+  args: {name: distilbert/distilbert-base-uncased, classes: $data.num_classes}
+warm_start:
+  from: hf://distilbert/distilbert-base-uncased
+  allow_missing: [pre_classifier, classifier]
+data:
+  prepare:
+    target: trainrelay.model_zoo.text_table:prepare
+    args: {path: "${DATA}", text: text, label: label}
+  train:
+    target: trainrelay.model_zoo.text_table:TextTable
+    args: {path: "${DATA}", samples: $data.train, classes: $data.classes}
+  val:
+    target: trainrelay.model_zoo.text_table:TextTable
+    args: {path: "${DATA}", samples: $data.val, classes: $data.classes}
+  collate:
+    target: trainrelay.model_zoo.hub_models:Tokenize
+    args: &tokenizer {name: distilbert/distilbert-base-uncased, max_length: 256}
+  batch_size: 32
+train:
+  epochs: 3
+  optimizer:
+    target: trainrelay.model_zoo.optim:grouped
+    args: {model: $model, lr: 1e-4, weight_decay: 0.01, layer_decay: 0.85}
+  scheduler:
+    target: trainrelay.model_zoo.optim:WarmupCosine
+    args: {total_steps: $total_steps}
+  clip_norm: 1
+export:
+  files:
+    - {target: trainrelay.model_zoo.hub_models:save_tokenizer, args: *tokenizer}
+promote: {alias: champion}

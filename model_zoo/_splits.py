@@ -1,0 +1,65 @@
+"""Which samples train and which validate."""
+
+import hashlib
+import json
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from trainrelay.errors import DataError, RecipeError
+
+_TRAIN = ("train", "training")
+_VAL = ("val", "valid", "validation", "dev")
+_TEST = ("test", "testing")
+
+
+def composed(name: str) -> str:
+    """One spelling for a name with accents: macOS stores them apart from their letters."""
+    return unicodedata.normalize("NFC", name)
+
+
+def stem(file: str) -> str:
+    """What a file is split by. Moving it to another class, or converting it, changes nothing."""
+    return composed(PurePosixPath(file).stem)
+
+
+def held_out(key: str, fraction: float) -> bool:
+    digest = hashlib.sha256(key.encode(errors="surrogatepass")).digest()
+    return int.from_bytes(digest[:8]) < fraction * 2**64
+
+
+def check_split(source: Path, total: int, held: int, fraction: float) -> None:
+    if not 0 < fraction < 1:
+        raise RecipeError(f"val_fraction must be above 0 and below 1, not {fraction}")
+    if held in (0, total):
+        raise DataError(
+            f"{source}: val_fraction {fraction} leaves none of its {total} samples for "
+            f"{'training' if held else 'validation'}; add samples, or change val_fraction"
+        )
+
+
+def split_files(source: Path, files: list[str], fraction: float) -> tuple[list[str], list[str]]:
+    train: list[str] = []
+    val: list[str] = []
+    for file in files:
+        (val if held_out(stem(file), fraction) else train).append(file)
+    check_split(source, len(files), len(val), fraction)
+    return train, val
+
+
+def ready_made(paths: Iterable[Path]) -> list[Path]:
+    """Those of `paths` that are named as a split: training, then validation if there is one."""
+    named = {path.stem.lower(): path for path in paths}
+    train, val = ([named[name] for name in names if name in named] for names in (_TRAIN, _VAL))
+    # Beside bus/ and car/, train/ is a class.
+    if not train or not (val or named.keys() <= {*_TRAIN, *_TEST}):
+        return []
+    for found in (train, val):
+        if len(found) > 1:
+            raise DataError(f"{found[0]} and {found[1]} name the same split; keep one of them")
+    return train + val
+
+
+def digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()

@@ -1,0 +1,110 @@
+"""torchvision's Mask R-CNN, and the objective for detectors with its interface."""
+
+from typing import Any, cast
+
+import torchmetrics
+from torch import Tensor, nn
+
+from trainrelay.errors import RecipeError, suggestion
+from trainrelay.extras import require
+
+torchvision = require("torchvision", "vision")
+require("pycocotools", "vision")
+
+# torchmetrics defines this name only where torchvision is installed.
+from torchmetrics.detection import MeanAveragePrecision  # noqa: E402
+
+_models = torchvision.models.detection
+
+
+def mask_rcnn(
+    classes: int,
+    masks: bool = True,
+    backbone: str = "resnet50",
+    frozen_norm: bool = True,
+    **args: Any,
+) -> nn.Module:
+    """`classes` counts the background. Without `masks` this is Faster R-CNN."""
+    resnets = torchvision.models.list_models(torchvision.models, include="*resne*")
+    if backbone not in resnets:
+        raise RecipeError(f"torchvision has no ResNet {backbone!r}{suggestion(backbone, resnets)}")
+    features = _models.backbone_utils.resnet_fpn_backbone(
+        backbone_name=backbone,
+        weights=None,
+        norm_layer=torchvision.ops.FrozenBatchNorm2d if frozen_norm else nn.BatchNorm2d,
+        trainable_layers=5,
+    )
+    detector = _models.MaskRCNN if masks else _models.FasterRCNN
+    model: Any = detector(features, classes, **args)
+    usual = model.transform
+    model.transform = _NormalizeAndPad(0, 0, usual.image_mean, usual.image_std)
+    return cast(nn.Module, model)
+
+
+class _NormalizeAndPad(_models.transform.GeneralizedRCNNTransform):  # type: ignore[misc,name-defined]
+    """torchvision's transform, less the two steps that round to whole pixels.
+
+    Its resizing computes the new size in float64, but in float32 when exported. Its pasting of
+    masks truncates boxes. In both, a rounding error makes the export differ by a row of pixels.
+    """
+
+    def resize(
+        self, image: Tensor, target: dict[str, Tensor] | None = None
+    ) -> tuple[Tensor, dict[str, Tensor] | None]:
+        return image, target
+
+    def postprocess(
+        self,
+        result: list[dict[str, Tensor]],
+        image_shapes: list[tuple[int, int]],
+        original_image_sizes: list[tuple[int, int]],
+    ) -> list[dict[str, Tensor]]:
+        return result
+
+
+class _AveragePrecision(MeanAveragePrecision):
+    def compute(self) -> dict[str, Tensor]:
+        found = super().compute()
+        if "segm" not in self.iou_type:
+            return {"map": found["map"], "map_50": found["map_50"]}
+        return {
+            "map": found["bbox_map"],
+            "map_50": found["bbox_map_50"],
+            "mask_map": found["segm_map"],
+        }
+
+
+class Detection:
+    """Batches are `(images, targets)`, two lists. In training the model returns its losses."""
+
+    def __init__(self, masks: bool = True) -> None:
+        self.masks = masks
+
+    def inputs(self, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (list(batch[0]),), {}
+
+    def loss(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        images, targets = batch
+        losses: dict[str, Tensor] = model(list(images), [*map(_without_crowds, targets)])
+        return losses
+
+    def metrics(self) -> dict[str, torchmetrics.Metric]:
+        return {"map": _AveragePrecision(iou_type=("bbox", "segm") if self.masks else "bbox")}
+
+    def score(self, metrics: dict[str, torchmetrics.Metric], outputs: Any, batch: Any) -> None:
+        for found, image, target in zip(outputs, *batch, strict=True):
+            found = {**found, "boxes": found["boxes"].float(), "scores": found["scores"].float()}
+            if self.masks:
+                masks, sides = found["masks"].float(), image.shape[-2:]
+                if masks.shape[-2:] != sides:
+                    masks = _models.roi_heads.paste_masks_in_image(masks, found["boxes"], sides)
+                found["masks"] = masks[:, 0] > 0.5
+                target = {**target, "masks": target["masks"].bool()}
+            metrics["map"].update([found], [target])
+
+
+def _without_crowds(target: dict[str, Tensor]) -> dict[str, Tensor]:
+    if "iscrowd" not in target:
+        return target
+    single = target["iscrowd"] == 0
+    return {key: target[key][single] for key in ("boxes", "labels", "masks") if key in target}

@@ -1,0 +1,82 @@
+"""Models of the transformers library. Only their configuration is read; warm start fills them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainrelay.errors import DataError
+from trainrelay.extras import require
+from trainrelay.model_zoo._normalize import Normalize
+
+transformers = require("transformers", "text")
+
+
+class LinearProbe(nn.Module):
+    """A linear `head` on a vision transformer's class token and the mean of its patches."""
+
+    def __init__(
+        self,
+        name: str,
+        classes: int,
+        mean: Sequence[float] = (0.485, 0.456, 0.406),
+        std: Sequence[float] = (0.229, 0.224, 0.225),
+        **config: Any,
+    ) -> None:
+        super().__init__()
+        settings = _load(transformers.AutoConfig, name, **config)
+        self.normalize = Normalize(mean, std)
+        self.backbone = transformers.AutoModel.from_config(settings, dtype=torch.float32)
+        self.first_patch = 1 + getattr(settings, "num_register_tokens", 0)
+        self.head = nn.Linear(2 * settings.hidden_size, classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens = self.backbone(pixel_values=self.normalize(images)).last_hidden_state
+        features = torch.cat([tokens[:, 0], tokens[:, self.first_patch :].mean(1)], dim=1)
+        logits: Tensor = self.head(features)
+        return logits
+
+
+def text_classifier(name: str, classes: int, **config: Any) -> nn.Module:
+    settings = _load(transformers.AutoConfig, name, num_labels=classes, use_cache=False, **config)
+    model: nn.Module = transformers.AutoModelForSequenceClassification.from_config(
+        settings, dtype=torch.float32
+    )
+    return model
+
+
+class Tokenize:
+    """Collates `(text, label)` samples, padded to the longest of the batch."""
+
+    def __init__(self, name: str, max_length: int = 256) -> None:
+        self._tokenizer = _tokenizer(name, max_length)
+
+    def __call__(self, samples: Sequence[tuple[str, Any]]) -> dict[str, Tensor]:
+        texts, labels = zip(*samples, strict=True)
+        encoded = self._tokenizer(list(texts), padding=True, truncation=True, return_tensors="pt")
+        # Not token_type_ids: single texts need none, and DistilBERT would export an unused input.
+        inputs = {key: encoded[key] for key in ("input_ids", "attention_mask")}
+        return {**inputs, "labels": torch.tensor(labels)}
+
+
+def save_tokenizer(folder: str | Path, name: str, max_length: int = 256) -> None:
+    """For `export.files`: the tokenizer, set to pad and truncate as `Tokenize` does."""
+    tokenizer = _tokenizer(name, max_length)
+    # tokenizer.json records the settings of the last call.
+    tokenizer([""], padding=True, truncation=True)
+    tokenizer.save_pretrained(folder)
+
+
+def _tokenizer(name: str, max_length: int) -> Any:
+    tokenizer = _load(transformers.AutoTokenizer, name)
+    tokenizer.model_max_length = min(max_length, tokenizer.model_max_length)
+    return tokenizer
+
+
+def _load(auto: Any, name: str, **args: Any) -> Any:
+    try:
+        return auto.from_pretrained(name, trust_remote_code=False, **args)
+    except (OSError, ValueError) as error:
+        raise DataError(f"cannot load {name} from a folder or the Hub: {error}") from None

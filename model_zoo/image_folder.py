@@ -1,0 +1,99 @@
+"""Images in a folder per class."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from trainrelay.errors import DataError, suggestion
+from trainrelay.extras import require
+from trainrelay.model_zoo import _images, _splits
+from trainrelay.model_zoo._files import subfolders
+
+if TYPE_CHECKING:
+    from PIL import Image, ImageOps
+else:
+    Image = require("PIL.Image", "vision")
+    ImageOps = require("PIL.ImageOps", "vision")
+
+
+def prepare(root: str | Path, val_fraction: float = 0.1) -> dict[str, Any]:
+    """Pin the files under `root`, and the one list of classes that both splits use."""
+    root = Path(root).expanduser()
+    folders = _splits.ready_made(subfolders(root)) or [root]
+    listings = [_labelled_files(root, folder) for folder in folders]
+    classes = sorted(set(listings[0].values()))
+    if len(classes) < 2:
+        raise DataError(
+            f"{folders[0]} has only the class {classes[0]!r}; it needs a folder for each class"
+        )
+    if unknown := sorted(set(listings[-1].values()) - set(classes)):
+        raise DataError(
+            f"{folders[-1] / unknown[0]} is a class that {folders[0]} does not have"
+            f"{suggestion(unknown[0], classes)}"
+        )
+    labels = listings[0] | listings[-1]
+    train, val = listings if folders[1:] else _splits.split_files(root, [*labels], val_fraction)
+    indices = {name: index for index, name in enumerate(classes)}
+    return {
+        "classes": classes,
+        "num_classes": len(classes),
+        "train": [[file, indices[labels[file]]] for file in train],
+        "val": [[file, indices[labels[file]]] for file in val],
+    }
+
+
+class ImageFolder(Dataset[tuple[Tensor, int]]):
+    """`augment` is true for a random crop and flip, or a function from PIL image to PIL image."""
+
+    def __init__(
+        self,
+        root: str | Path,
+        samples: Sequence[tuple[str, int]],
+        classes: Sequence[str],
+        size: int = 224,
+        augment: bool | Callable[[Image.Image], Image.Image] = False,
+    ) -> None:
+        self._root = Path(root).expanduser()
+        self._samples = samples
+        self._size = size
+        self._augment = _crop_and_flip if augment is True else augment
+        self.classes = list(classes)
+        self.preprocessing = _images.PIXELS | {
+            "resize": "center_crop",
+            "size": [size, size],
+            "interpolation": "bicubic",
+        }
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        file, label = self._samples[index]
+        image = _images.read_image(self._root / file)
+        if self._augment:
+            image = self._augment(image)
+        square = ImageOps.fit(image, (self._size, self._size), Image.Resampling.BICUBIC)
+        return _images.to_tensor(square), label
+
+    def fingerprint(self) -> str:
+        return _splits.digest([self._samples, self.classes])
+
+
+def _labelled_files(root: Path, folder: Path) -> dict[str, str]:
+    labels = {}
+    for path in _images.image_files(folder):
+        if path.parent == folder:
+            raise DataError(f"{path} has no class; move it into the folder of its class")
+        name = path.relative_to(folder).parts[0]
+        labels[path.relative_to(root).as_posix()] = _splits.composed(name)
+    if not labels:
+        raise DataError(f"{folder} has no images; it needs a folder of them for each class")
+    return labels
+
+
+def _crop_and_flip(image: Image.Image) -> Image.Image:
+    part = image.crop(_images.random_box(*image.size))
+    return ImageOps.mirror(part) if _images.coin() else part

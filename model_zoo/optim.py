@@ -1,0 +1,116 @@
+"""Learning rates: by layer, and over time."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainrelay.errors import RecipeError, suggestion
+
+_NUMBERED_MODULE = re.compile(r"(?:[^.]+\.)*?\d+(?=\.)")
+_LEARNED_TOKEN = re.compile(r"(_token|_tokens|pos_embed|position_embeddings|_bias_table)$")
+
+
+class WarmupCosine(torch.optim.lr_scheduler.LRScheduler):
+    """A linear rise to each group's rate, then half a cosine down to `final` times that rate.
+
+    `warmup` is a number of steps, or below 1 a share of `total_steps`.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        total_steps: int,
+        warmup: float = 0.05,
+        final: float = 0.0,
+    ) -> None:
+        if warmup < 0 or not 0 <= final <= 1:
+            raise RecipeError(
+                f"WarmupCosine needs warmup of 0 or more and final from 0 to 1, not "
+                f"warmup={warmup} and final={final}"
+            )
+        self.total_steps = total_steps
+        self.warmup_steps = round(warmup * total_steps if warmup < 1 else warmup)
+        self.final = final
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[float | Tensor]:
+        step, warmup = self.last_epoch, self.warmup_steps
+        if step < warmup:
+            factor = (step + 1) / warmup
+        else:
+            progress = min(1.0, (step - warmup) / max(1, self.total_steps - warmup))
+            factor = self.final + (1 - self.final) * (1 + math.cos(math.pi * progress)) / 2
+        return [rate * factor for rate in self.base_lrs]
+
+
+def grouped(
+    model: nn.Module,
+    lr: float,
+    weight_decay: float = 0.05,
+    layer_decay: float = 1.0,
+    layers: Sequence[str] | None = None,
+    optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW,
+    **args: Any,
+) -> torch.optim.Optimizer:
+    """An optimizer with no weight decay on norms, biases and learned tokens.
+
+    The head learns at `lr`, and each layer at `layer_decay` times the rate of the one after it.
+    """
+    if not 0 < layer_decay <= 1:
+        raise RecipeError(f"layer_decay must be above 0 and at most 1, not {layer_decay}")
+    parameters = dict(model.named_parameters())
+    depths = _depths(list(parameters), layers) if layer_decay < 1 else {}
+    norms = {
+        parameter
+        for module in model.modules()
+        if isinstance(module, nn.LayerNorm | nn.RMSNorm)  # the norms that may have several axes
+        for parameter in module.parameters(recurse=False)
+    }
+    groups = defaultdict(list)
+    for name, parameter in parameters.items():
+        if parameter.requires_grad:
+            exempt = parameter.ndim < 2 or parameter in norms or bool(_LEARNED_TOKEN.search(name))
+            groups[depths.get(name, 0), exempt].append(parameter)
+    if not groups:
+        raise RecipeError("the model has no parameter to train; take something off train.freeze")
+    # The rate is set on the group itself, because torch's schedulers ignore an `lr_scale`.
+    return optimizer(
+        [
+            {
+                "params": groups[depth, exempt],
+                "lr": lr * layer_decay**depth,
+                "weight_decay": 0.0 if exempt else weight_decay,
+            }
+            for depth, exempt in sorted(groups)
+        ],
+        lr=lr,
+        **args,
+    )
+
+
+def _depths(names: list[str], layers: Sequence[str] | None) -> dict[str, int]:
+    """How many layers each parameter lies below the head, which is all after the last layer."""
+    if layers is None:
+        layers = list(dict.fromkeys(m[0] for m in map(_NUMBERED_MODULE.match, names) if m))
+    if not layers:
+        raise RecipeError(
+            "layer_decay found no numbered modules in the model; list its layers, from input to "
+            "output, in the optimizer's `layers`"
+        )
+    depths = {}
+    for index, layer in enumerate(layers):
+        inside = [name for name in names if f"{name}.".startswith(f"{layer}.")]
+        if not inside:
+            modules = dict.fromkeys(name.rpartition(".")[0] or name for name in names)
+            raise RecipeError(f"the model has no layer {layer!r}{suggestion(layer, modules)}")
+        depths.update(dict.fromkeys(inside, len(layers) - index))
+    last = max(position for position, name in enumerate(names) if name in depths)
+    depth = len(layers) + 1
+    for name in names[:last]:
+        depth = depths.setdefault(name, depth)
+    return depths

@@ -1,0 +1,107 @@
+import pytest
+import torch
+from PIL import Image
+
+from tests.model_zoo.samples import mask_folders, noise, save, save_sideways
+from trainrelay.errors import DataError
+from trainrelay.model_zoo.mask_folder import MaskFolder, prepare
+
+
+def load(root, **args):
+    data = prepare(root, 0.3)
+    samples = data["train"] | {"files": data["train"]["files"] + data["val"]["files"]}
+    return MaskFolder(root, samples, data["classes"], size=32, **args)
+
+
+def labels(dataset):
+    return torch.stack([mask for _, mask in dataset])
+
+
+def rewrite(folder, change):
+    for path in folder.iterdir():
+        with Image.open(path) as image:
+            changed = change(image)
+        changed.save(path)
+
+
+def with_palette(mask):
+    mask = mask.copy()
+    mask.putpalette([0, 0, 0, 200, 0, 0, 0, 200, 0])
+    return mask
+
+
+def test_classes_come_from_the_masks_or_from_a_list(tmp_path):
+    assert load(mask_folders(tmp_path)).classes == ["0", "1", "2"]
+    (tmp_path / "classes.txt").write_text("\ufeffsky\r\nblue \r\nred\r\nrare\r\n\r\n")
+    assert load(tmp_path).classes == ["sky", "blue", "red", "rare"]
+
+
+def test_mask_stays_on_its_image_under_augmentation(tmp_path):
+    torch.manual_seed(0)
+    augmented = list(load(mask_folders(tmp_path), augment=True))
+    for image, mask in augmented:
+        assert ((image.amax(0) > 0.5) == (mask > 0)).float().mean() > 0.95
+    assert not torch.equal(labels(augmented), labels(load(tmp_path)))
+
+
+@pytest.mark.parametrize("mode", ["P", "RGB", "RGBA", "LA", "I;16"])
+def test_mask_means_the_same_however_it_is_stored(tmp_path, mode):
+    clean = labels(load(mask_folders(tmp_path)))
+    rewrite(tmp_path / "masks", with_palette if mode == "P" else lambda mask: mask.convert(mode))
+    assert torch.equal(labels(load(tmp_path)), clean)
+
+
+@pytest.mark.parametrize("mode", ["L", "1"])
+def test_white_in_black_and_white_masks_is_a_class(tmp_path, mode):
+    clean = labels(load(mask_folders(tmp_path)))
+    rewrite(tmp_path / "masks", lambda mask: mask.point(lambda v: 255 * (v > 0)).convert(mode))
+    assert torch.equal(labels(load(tmp_path)), clean.clamp(max=1))
+
+
+def test_255_beside_other_classes_is_unlabelled(tmp_path):
+    save(Image.new("L", (40, 64), 255), mask_folders(tmp_path) / "masks/0.png")
+    dataset = load(tmp_path)
+    assert (len(dataset.classes), labels(dataset).unique().tolist()) == (3, [0, 1, 2, 255])
+
+
+def test_sideways_photo_meets_its_upright_mask(tmp_path):
+    clean = [image.tolist() for image, _ in load(mask_folders(tmp_path))]
+    with Image.open(tmp_path / "images/0.png") as image:
+        save_sideways(image, tmp_path / "images/0.PNG")
+    (tmp_path / "images/0.png").unlink()
+    assert [image.tolist() for image, _ in load(tmp_path)] == clean
+
+
+@pytest.mark.parametrize("layout", ["{split}/{kind}", "{kind}/{split}"])
+def test_ready_made_split_is_kept(tmp_path, layout):
+    for split, count in (("train", 3), ("val", 1)):
+        folders = [layout.format(split=split, kind=kind) for kind in ("images", "masks")]
+        mask_folders(tmp_path, count, *folders)
+    data = prepare(tmp_path)
+    assert len(data["train"]["files"]) == 3
+    assert data["val"]["files"] == [[f"{folder}/0.png" for folder in folders]]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("images/new.png", noise(0), r"new.png has no mask"),
+        ("images/0.jpg", noise(0), "have the same name"),
+        ("masks/0.png", noise(0), "0.png is in colour"),
+        ("masks/0.png", Image.new("L", (5, 5)), "0.png is 5x5, but .* is 40x64"),
+        ("masks/0.png", Image.new("L", (5, 5), 128), "0.png has the value 128, but no mask has 3"),
+        ("masks/0.png", Image.new("I;16", (5, 5), 257), "0.png has values that are not class"),
+        ("classes.txt", "sky\nblue", "has the value 2, but .*classes.txt names only"),
+    ],
+)
+def test_bad_mask_is_named(tmp_path, file, content, message):
+    path = mask_folders(tmp_path) / file
+    path.write_text(content) if isinstance(content, str) else content.save(path)
+    with pytest.raises(DataError, match=message):
+        labels(load(tmp_path))
+
+
+def test_jpeg_mask_is_refused(tmp_path):
+    Image.new("L", (40, 64)).save(mask_folders(tmp_path) / "masks/0.png", "JPEG")
+    with pytest.raises(DataError, match=r"0\.png is a JPEG"):
+        prepare(tmp_path, 0.3)
