@@ -30,5 +30,7 @@ train:
     target: trainrelay.model_zoo.optim:WarmupCosine
     args: {total_steps: $total_steps}
   clip_norm: 10
-export: {batch_size: 1}
+export:
+  batch_size: 1
+  tolerance: 1e-3  # masks are sampled inside the boxes, which magnifies their rounding errors
 promote: {alias: champion}
