@@ -1,0 +1,55 @@
+"""The Hugging Face Hub, through its own client: its cache, tokens and offline mode all apply."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+
+from trainrelay.errors import DataError, TrainrelayError
+from trainrelay.extras import require
+from trainrelay.recipe.warm_start import HubAddress
+from trainrelay.secrets import without_credentials
+from trainrelay.warm_start import files
+
+
+def download(address: HubAddress) -> tuple[Path, dict[str, str]]:
+    """The weights at `address`, with the commit and the file that it resolved to."""
+    client = require("huggingface_hub", "hub")
+    repository, revision, file = address
+    source = f"hf://{repository}" + (f"@{revision}" if revision else "")
+    with _explained(source):
+        name = PurePosixPath(file or files.choose(_listing(address), source))
+        path = Path(client.hf_hub_download(repository, str(name), revision=revision))
+        commit = path.parents[len(name.parts) - 1].name  # the cache has snapshots/COMMIT/FILE
+        for shard in files.shards(path):
+            client.hf_hub_download(repository, str(name.with_name(shard)), revision=commit)
+    return path, {"commit": commit, "file": str(name)}
+
+
+def _listing(address: HubAddress) -> list[str]:
+    client = require("huggingface_hub", "hub")
+    repository, revision, _ = address
+    try:
+        return list(client.list_repo_files(repository, revision=revision))
+    except Exception:
+        # The client downloads from its cache when it is offline, but it does not list from it.
+        if cached := [
+            name
+            for name in files.USUAL_NAMES
+            if isinstance(client.try_to_load_from_cache(repository, name, revision=revision), str)
+        ]:
+            return cached
+        raise
+
+
+@contextmanager
+def _explained(source: str) -> Iterator[None]:
+    try:
+        yield
+    except TrainrelayError:
+        raise
+    except Exception as error:  # the client's errors share no base, and change with its version
+        cause = without_credentials(" ".join(str(error).split()))
+        raise DataError(
+            f"cannot download {source}: {cause}\n"
+            "Check warm_start.from and the network; a private or gated model needs HF_TOKEN."
+        ) from None

@@ -1,0 +1,99 @@
+"""Puts weights into a model: all that the recipe asks for, or nothing."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainrelay.errors import DataError, RecipeError
+from trainrelay.recipe.warm_start import WarmStart
+from trainrelay.warm_start import advice, keys
+from trainrelay.warm_start.layout import convert
+from trainrelay.warm_start.matching import match
+from trainrelay.warm_start.report import Mismatch, Report, Shape
+from trainrelay.warm_start.weights import Weights
+
+
+def load_into(model: nn.Module, weights: Weights, settings: WarmStart) -> Report:
+    own = model.state_dict(keep_vars=True)
+    identity = {key: id(value) if isinstance(value, Tensor) else key for key, value in own.items()}
+    found = match(weights.tensors, identity, settings)
+    if found.ambiguous:
+        raise advice.ambiguous(found, settings)
+
+    layout = weights.layout or settings.layout
+    values: dict[object, tuple[str, Any]] = {}
+    other_shape = {}
+    for key, source in found.sources.items():
+        value = convert(weights.tensors[source], layout, model, key)
+        has, needs = _shape(source, value), _shape(key, own[key])
+        if has == (1,) and needs == ():  # as PyTorch wrote scalars before 0.4
+            has = needs
+        if has is not None and needs is not None and has != needs:
+            other_shape[key] = Mismatch(source, has, needs)
+            continue
+        _check_values(source, value, own[key])
+        first, earlier = values.setdefault(identity[key], (source, value))
+        if first != source and not torch.equal(earlier, value):
+            raise RecipeError(
+                f"warm_start: the file's {first} and {source} differ, but the model ties them; "
+                "untie them, or set one aside:\n"
+                f'warm_start:\n  rename: {{".{found.renamed[source]}.": ".unused."}}'
+            )
+
+    filled = {key: values[identity[key]] for key in own if identity[key] in values}
+    # Other frameworks have no such counter, and it matters only where momentum is None.
+    empty = [key for key in own if key not in filled and not key.endswith("num_batches_tracked")]
+    wanted, used = set(found.wanted), set(found.sources.values())
+    report = Report(
+        loaded={key: found.sources.get(key, source) for key, (source, _) in filled.items()},
+        other_shape=other_shape,
+        missing=[key for key in empty if key in wanted and key not in other_shape],
+        outside=[key for key in empty if key not in wanted],
+        unused=[key for key in weights.tensors if key not in used],
+        idle_rules=found.idle_rules,
+        layout=layout,
+    )
+    refused = [key for key in (*report.missing, *other_shape) if not _allowed(key, settings)]
+    if refused or not filled:
+        in_file = {key: _shape(key, value) for key, value in weights.tensors.items()}
+        in_model = {key: _shape(key, value) for key, value in own.items()}
+        raise advice.unloaded(refused, report, found, in_file, in_model, settings)
+    assign(model, {key: value for key, (_, value) in filled.items()})
+    return report
+
+
+def assign(model: nn.Module, values: Mapping[str, Any]) -> None:
+    # The model's own dict carries the versions by which modules tell an old file from a new one.
+    state = model.state_dict()
+    state.update(values)
+    model.load_state_dict(state)
+
+
+def _shape(key: str, value: Any) -> Shape | None:
+    """None where the module takes any shape."""
+    if key.endswith("_extra_state") or not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
+        return None
+    return tuple(value.shape)
+
+
+def _check_values(source: str, value: Any, target: Any) -> None:
+    if not isinstance(target, nn.Parameter) or not target.is_floating_point():
+        return
+    if not value.is_floating_point():
+        raise DataError(
+            f"warm_start: the file's {source} is {value.dtype}, but the model's is "
+            f"{target.dtype}; start from weights that are not quantized"
+        )
+    if value.is_meta or value.isnan().any():
+        raise DataError(
+            f"warm_start: the file's {source} holds {'no values' if value.is_meta else 'NaN'}; "
+            "start from another file"
+        )
+
+
+def _allowed(key: str, settings: WarmStart) -> bool:
+    names = (*keys.prefixes(key), *keys.prefixes(keys.without_wrappers(key)))
+    return any(fnmatchcase(name, pattern) for name in names for pattern in settings.allow_missing)

@@ -1,0 +1,151 @@
+"""Another trainer's optimizer state, rearranged for the recipe's optimizer."""
+
+import copy
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer, SparseAdam
+
+from trainrelay.errors import RecipeError
+from trainrelay.warm_start import keys
+from trainrelay.warm_start.layout import convert
+from trainrelay.warm_start.report import Report
+from trainrelay.warm_start.weights import Weights
+
+WEIGHTS_ONLY = "remove warm_start.state to take only the weights"
+
+
+def adapted_state(
+    weights: Weights, report: Report, model: nn.Module, optimizer: Optimizer
+) -> dict[str, Any]:
+    """A state dict with the source's state of each parameter, and the recipe's settings."""
+    assert weights.optimizer is not None
+    key_of = {id(parameter): key for key, parameter in model.named_parameters()}
+    own = optimizer.state_dict()
+    slots = {}
+    for group, numbered in zip(optimizer.param_groups, own["param_groups"], strict=True):
+        for parameter, index in zip(group["params"], numbered["params"], strict=True):
+            if id(parameter) in key_of:
+                slots[key_of[id(parameter)]] = index, group, parameter
+    groups = [
+        [key_of[id(parameter)] for parameter in group["params"] if id(parameter) in key_of]
+        for group in optimizer.param_groups
+    ]
+    owners = _by_name(weights, report, model) or _by_position(weights, report, model, groups)
+
+    state = {}
+    for saved_id, saved in weights.optimizer["state"].items():
+        values = {name: value for name, value in saved.items() if value is not None}
+        for key in owners.get(saved_id, ()):
+            if not values or key not in report.loaded:
+                continue  # a new head starts with no history
+            if key not in slots:
+                raise _unfit(f"it trained {key}, which the recipe does not; train that too")
+            index, group, parameter = slots[key]
+            shape = weights.tensors[report.loaded[key]].shape
+            state[index] = {
+                name: convert(value, report.layout, model, key).clone(
+                    memory_format=torch.contiguous_format
+                )
+                if isinstance(value, Tensor) and value.shape == shape
+                else copy.deepcopy(value)
+                for name, value in values.items()
+            }
+            _check(key, state[index], _first_state(optimizer, group, parameter), optimizer)
+    if not state and weights.step != 0:
+        for key, (_, group, parameter) in slots.items():
+            _check(key, {}, _first_state(optimizer, group, parameter), optimizer)
+    return {"state": state, "param_groups": own["param_groups"]}
+
+
+def _by_name(weights: Weights, report: Report, model: nn.Module) -> dict[Any, list[str]]:
+    """The model's keys for each parameter of the source, if its optimizer kept their names."""
+    names = {}
+    for group in (weights.optimizer or {})["param_groups"]:
+        for saved_id, name in zip(
+            group["params"], group.get("param_names", group["params"]), strict=True
+        ):
+            if not isinstance(name, str):
+                return {}
+            names[saved_id] = keys.without_wrappers(name)
+    if not set(names.values()) <= {keys.without_wrappers(key) for key in weights.tensors}:
+        return {}  # the optimizer was given a sub-module, whose names are not the file's
+    filled = defaultdict(list)
+    for key, _ in model.named_parameters():
+        if key in report.loaded:
+            filled[keys.without_wrappers(report.loaded[key])].append(key)
+    return {saved_id: filled[name] for saved_id, name in names.items()}
+
+
+def _by_position(
+    weights: Weights, report: Report, model: nn.Module, groups: list[list[str]]
+) -> dict[Any, list[str]]:
+    """The model's key for each parameter of the source, whose optimizer only numbered them."""
+    saved = [group["params"] for group in (weights.optimizer or {})["param_groups"]]
+    sources = report.loaded | {key: other.source for key, other in report.other_shape.items()}
+    everything = [key for key, _ in model.named_parameters() if key in sources]
+    groups = [[key for key in group if key in sources] for group in groups]
+    in_file_order = everything
+    if weights.ordered:
+        position = {source: index for index, source in enumerate(weights.tensors)}
+        in_file_order = sorted(everything, key=lambda key: position[sources[key]])
+    if in_file_order != everything:  # the two models define their layers in different orders
+        groups = [sorted(group, key=in_file_order.index) for group in groups]
+
+    trained = {key for group in groups for key in group}
+    sizes = [len(group) for group in saved]
+    orders = []
+    if [size for size in sizes if size] == [len(group) for group in groups if group]:
+        orders.append([key for group in groups for key in group])
+    if len(saved) == 1 or set(sizes) == {1}:  # model.parameters(), or a group for each of them
+        orders += [[key for key in in_file_order if key in trained], in_file_order]
+    for order in orders:
+        if len(order) == sum(sizes):
+            saved_ids = [saved_id for group in saved for saved_id in group]
+            return {saved_id: [key] for saved_id, key in zip(saved_ids, order, strict=True)}
+    raise _unfit(
+        f"its groups have {sizes} parameters, and the recipe's have "
+        f"{[len(group) for group in groups]} from the source; group and freeze them as it did"
+    )
+
+
+def _first_state(optimizer: Optimizer, group: dict[str, Any], like: Tensor) -> dict[str, Any]:
+    """What `optimizer` keeps for such a parameter. No optimizer tells, so a twin takes a step."""
+    parameter = nn.Parameter(torch.ones_like(like))
+    gradient = torch.ones_like(like)
+    parameter.grad = gradient.to_sparse() if isinstance(optimizer, SparseAdam) else gradient
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(
+        vars(optimizer),
+        state=defaultdict(dict),
+        param_groups=[{**group, "params": [parameter]}],
+        _optimizer_step_pre_hooks={},
+        _optimizer_step_post_hooks={},
+    )
+    # Through the class, because a scheduler binds the instance's `step` to the real optimizer.
+    type(optimizer).step(twin)
+    return {name: value for name, value in twin.state[parameter].items() if value is not None}
+
+
+def _check(key: str, found: dict[str, Any], needed: dict[str, Any], optimizer: Optimizer) -> None:
+    if found.keys() != needed.keys():
+        raise _unfit(
+            f"it keeps {', '.join(found) or 'nothing'} for {key}, but the recipe's "
+            f"{type(optimizer).__name__} keeps {', '.join(needed) or 'nothing'}; "
+            "use the source's kind of optimizer"
+        )
+    for name, value in needed.items():
+        has, needs = (list(getattr(item, "shape", ())) for item in (found[name], value))
+        if has != needs:
+            raise _unfit(
+                f"its {name} for {key} has the shape {has}, not {needs}; give the optimizer its "
+                "parameters in the source's order"
+            )
+
+
+def _unfit(cause: str) -> RecipeError:
+    return RecipeError(
+        f"warm_start.state: the source's optimizer does not fit: {cause}, or {WEIGHTS_ONLY}"
+    )

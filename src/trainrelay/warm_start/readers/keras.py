@@ -1,0 +1,85 @@
+"""Keras's HDF5 files. Only their arrays are read: the model's description may hold code."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from trainrelay.errors import DataError
+from trainrelay.extras import require
+from trainrelay.warm_start.readers.arrays import to_tensor
+from trainrelay.warm_start.readers.variables import as_weights
+from trainrelay.warm_start.weights import Weights
+
+IN_ARCHIVE = "model.weights.h5"
+_NOT_THE_MODEL = ("optimizer", "optimizer_weights", "metrics")
+
+
+def read(source: Path | IO[bytes], path: Path) -> Weights:
+    h5py = require("h5py", "keras")
+    named: dict[str, Tensor] = {}
+    numbered: dict[str, dict[int, Tensor]] = defaultdict(dict)
+
+    def visit(name: str, node: Any) -> None:
+        if not isinstance(node, h5py.Dataset) or name.partition("/")[0] in _NOT_THE_MODEL:
+            return
+        if node.external or node.is_virtual:
+            raise DataError(f"refused {path}: {name} would be read from another file")
+        if (tensor := _tensor(node)) is None:
+            return
+        *layer, role = name.split("/")
+        if layer[-1:] == ["vars"] and role.isdigit():
+            numbered["/".join(layer[:-1])][int(role)] = tensor
+        else:
+            named["/".join([*_without_repeat(layer), role.removesuffix(":0")])] = tensor
+
+    with h5py.File(source, "r") as file:
+        file.visititems(visit)
+        for group, variables in numbered.items():
+            tensors = [variables[index] for index in sorted(variables)]
+            for role, tensor in zip(_roles(tensors), tensors, strict=True):
+                named["/".join([*_layer_names(file, group), role])] = tensor
+    return as_weights(named)
+
+
+def _tensor(dataset: Any) -> Tensor | None:
+    if dataset.attrs.get("dtype") == "bfloat16":  # HDF5 has no such type, so Keras stores bytes
+        return to_tensor(dataset[...].view("int16")).view(torch.bfloat16)
+    return to_tensor(dataset[...]) if dataset.dtype.kind in "biufc" else None
+
+
+def _without_repeat(groups: list[str]) -> list[str]:
+    """The older format has `LAYER/[MODEL/]LAYER`, and a layer's name may contain slashes."""
+    groups = [name for name in groups if name not in ("model_weights", "top_level_model_weights")]
+    for length in range(len(groups) // 2, 0, -1):
+        for start in range(length, len(groups) - length + 1):
+            if groups[start : start + length] == groups[:length]:
+                return groups[start:]
+    return groups
+
+
+def _layer_names(file: Any, group: str) -> list[str]:
+    """Keras 3 files a layer under its attribute, or else under `layers/` and its class."""
+    parts = group.split("/") if group else []
+    names = []
+    for depth, part in enumerate(parts):
+        if depth and parts[depth - 1] == "layers":
+            own = file.get("/".join([*parts[: depth + 1], "vars"]))
+            names.append(part if own is None else str(own.attrs.get("name", part)))
+        elif part != "layers":
+            names.append(part)
+    return names
+
+
+def _roles(tensors: list[Tensor]) -> list[str]:
+    """Keras 3 only numbers a layer's variables. Where their ranks do not tell, the numbers stay."""
+    match [min(tensor.ndim, 3) for tensor in tensors]:
+        case [1, 1, 1, 1]:
+            return ["gamma", "beta", "moving_mean", "moving_variance"]
+        case [3, 3] | [3, 3, 1]:
+            return ["depthwise_kernel", "pointwise_kernel", "bias"][: len(tensors)]
+        case [1 | 2 | 3] | [1 | 2 | 3, 1] | [3, 2]:
+            return ["kernel", "bias"][: len(tensors)]
+    return [str(index) for index in range(len(tensors))]

@@ -1,0 +1,176 @@
+"""Pickles, read without importing or calling anything that they name.
+
+Trainers put more than tensors in their files: NumPy values, arguments, configuration objects. Each
+such name has a stand-in here that only keeps data. Any other name makes the file refused.
+"""
+
+import io
+import pickle
+import re
+import warnings
+import zipfile
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from trainrelay.errors import DataError
+from trainrelay.warm_start.readers.arrays import to_tensor
+
+
+def load_torch(path: Path) -> Any:
+    """What `torch.save` wrote."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+                raise _refusal(path, "it is a TorchScript program", "torch.jit.load(FILE)")
+    # An open file, because torch.load goes by the name where that ends in .safetensors.
+    with path.open("rb") as file:
+        return _with_tensors(_torch_load(file, path, "torch.load(FILE, 'cpu', weights_only=False)"))
+
+
+def load_plain(path: Path) -> Any:
+    """What `pickle.dump` wrote, in Python 2 or 3."""
+    load = "pickle.load(open(FILE, 'rb'))"
+    stand_ins = {
+        **_STAND_INS,
+        **_PLAIN_STAND_INS,
+        # torch's own function would unpickle these bytes with no restriction.
+        "torch.storage._load_from_bytes": lambda data: _torch_load(io.BytesIO(data), path, load),
+    }
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            module = "builtins" if module == "__builtin__" else module
+            if stand_in := stand_ins.get(f"{module}.{name}"):
+                return stand_in
+            raise _refusal(path, f"it calls for {module}.{name}", load)
+
+    with path.open("rb") as file:
+        return _with_tensors(Unpickler(file, encoding="latin1").load())
+
+
+def _torch_load(file: IO[bytes], path: Path, load: str) -> Any:
+    allowed: list[Any] = [(stand_in, name) for name, stand_in in _STAND_INS.items()]
+    with torch.serialization.safe_globals(allowed), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected pickle protocol")
+        try:
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            named = re.search(r"GLOBAL (\S+)", str(error))
+            cause = f"it calls for {named[1]}" if named else "it is not a pickle of plain data"
+            raise _refusal(path, cause, load) from None
+
+
+def _refusal(path: Path, cause: str, load: str) -> DataError:
+    return DataError(
+        f"refused {path}: {cause}, so loading it could run code. If you trust it, convert it "
+        "where its own code is installed, and start from the new file:\n"
+        f"  loaded = {load.replace('FILE', repr(str(path)))}\n"
+        "  # Take the model's tensors: loaded.state_dict(), or an entry such as loaded['model'].\n"
+        "  torch.save(dict(tensors), 'weights.pt')"
+    )
+
+
+class _Record:
+    """Any object that only describes the training: it becomes a dict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        # The one type that torch's reader lets a file give both items and attributes.
+        return OrderedDict()
+
+
+class _Dtype:
+    def __init__(self, code: str, *_: Any) -> None:
+        self.code = code
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.code = state[1] + self.code  # the byte order
+
+
+class _Array:
+    """NumPy's own unpickling would let a file make an array of raw object pointers."""
+
+    tensor: torch.Tensor | None = None
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        shape, dtype, fortran, data = state[-4:]
+        self.tensor = _from_buffer(data, dtype, shape, "F" if fortran else "C")
+
+
+def _from_buffer(
+    data: Any, dtype: _Dtype, shape: Any, order: Any, axes: Any = None
+) -> torch.Tensor | None:
+    if np.dtype(dtype.code).kind not in "biufc":
+        return None
+    flat = np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, dtype.code)
+    if axes is not None:
+        return to_tensor(flat.reshape(shape).transpose(axes))
+    return to_tensor(flat.reshape(shape, order=order))
+
+
+def _with_tensors(value: Any) -> Any:
+    if isinstance(value, _Array):
+        return value.tensor
+    if isinstance(value, dict):
+        return {key: _with_tensors(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_tensors(item) for item in value]
+    return value
+
+
+_RECORDS = {
+    "argparse": "Namespace",
+    "builtins": "bool dict float frozenset getattr int list object range slice str tuple",
+    "collections": "defaultdict",
+    "datetime": "date datetime timedelta",
+    "easydict": "EasyDict",
+    "fvcore.common.config": "CfgNode",
+    "lightning.fabric.utilities.data": "AttributeDict",
+    "lightning.pytorch.utilities.parsing": "AttributeDict",
+    "lightning_fabric.utilities.data": "AttributeDict",
+    "mmcv.utils.config": "ConfigDict",
+    "mmengine.config.config": "ConfigDict",
+    "mmengine.logging.history_buffer": "HistoryBuffer",
+    "omegaconf.base": "ContainerMetadata Metadata",
+    "omegaconf.dictconfig": "DictConfig",
+    "omegaconf.listconfig": "ListConfig",
+    "omegaconf.nodes": "AnyNode BooleanNode FloatNode IntegerNode PathNode StringNode",
+    "pathlib": "Path PosixPath WindowsPath",
+    "pathlib._local": "PosixPath WindowsPath",
+    "pytorch_lightning.callbacks.early_stopping": "EarlyStopping",
+    "pytorch_lightning.callbacks.model_checkpoint": "ModelCheckpoint",
+    "pytorch_lightning.utilities.parsing": "AttributeDict",
+    "torch.torch_version": "TorchVersion",
+    "types": "SimpleNamespace",
+    "typing": "Any",
+    "yacs.config": "CfgNode",
+}
+_NUMPY: dict[str, Callable[..., Any]] = {
+    "multiarray._reconstruct": _Array,
+    "multiarray.scalar": lambda dtype, data: _from_buffer(data, dtype, (), "C"),
+    "numeric._frombuffer": _from_buffer,
+}
+_STAND_INS: dict[str, Any] = {
+    **{f"{module}.{name}": _Record for module in _RECORDS for name in _RECORDS[module].split()},
+    **{f"numpy.{core}.{name}": _NUMPY[name] for core in ("core", "_core") for name in _NUMPY},
+    "numpy.ndarray": _Array,
+    "numpy.dtype": _Dtype,
+    "builtins.bytes": lambda: b"",
+}
+# What torch's reader knows by itself. Functions are wrapped, as a pickle can set their attributes.
+_PLAIN_STAND_INS: dict[str, Callable[..., Any]] = {
+    "builtins.set": _Record,
+    "collections.OrderedDict": OrderedDict,
+    "_codecs.encode": lambda text, _: text.encode("latin1"),
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_tensor_v2": lambda storage, offset, size, stride, *_: (
+        torch._utils._rebuild_tensor(storage, offset, size, stride)
+    ),
+}

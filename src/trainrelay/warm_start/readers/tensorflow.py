@@ -1,0 +1,49 @@
+"""TensorFlow checkpoints. Only variables are read: no graph is loaded."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from trainrelay.extras import require
+from trainrelay.warm_start import files
+from trainrelay.warm_start.readers.arrays import to_tensor
+from trainrelay.warm_start.readers.variables import as_weights
+from trainrelay.warm_start.weights import Weights
+
+_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+_VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
+_BY_POSITION = re.compile(r"(^|/)(layer_with_weights-\d+|(_\w+|\w*variables|layers)/\d+)(/|$)")
+
+
+def read(index: Path) -> Weights:
+    files.shard_paths(index)
+    reader = require("tensorflow", "tensorflow").train.load_checkpoint(str(index.with_suffix("")))
+    keys = sorted(
+        key
+        for key, dtype in reader.get_variable_to_dtype_map().items()
+        if (dtype.is_floating or dtype.is_integer or dtype.is_bool) and ".OPTIMIZER_SLOT" not in key
+    )
+    own_names = _own_names(reader)
+    variables = {}
+    for key in keys:
+        # Attributes name a variable as PyTorch would. A position in a list of Keras's says nothing.
+        name = own_names.get(key) if _BY_POSITION.search(key) else None
+        name = name or re.sub(r"(^|/)_(?=\w+$)", r"\1", key.removesuffix(_VALUE))
+        variables[name] = to_tensor(reader.get_tensor(key))
+    return as_weights(variables)
+
+
+def _own_names(reader: Any) -> dict[str, str]:
+    """The names that variables were created with, where no two share one."""
+    if not reader.has_tensor(_GRAPH):
+        return {}
+    messages = require("tensorflow.core.protobuf.trackable_object_graph_pb2", "tensorflow")
+    graph = messages.TrackableObjectGraph.FromString(reader.get_tensor(_GRAPH))
+    names = {
+        attribute.checkpoint_key: attribute.full_name
+        for node in graph.nodes
+        for attribute in node.attributes
+    }
+    uses = Counter(names.values())
+    return {key: name for key, name in names.items() if uses[name] == 1}

@@ -1,0 +1,86 @@
+"""What a warm start did with each tensor."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from trainrelay.warm_start import keys
+from trainrelay.warm_start.weights import Layout
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    source: str
+    in_file: Shape
+    in_model: Shape
+
+
+@dataclass(frozen=True)
+class Report:
+    loaded: dict[str, str]
+    """For each key of the model that was filled, the file's key."""
+    other_shape: dict[str, Mismatch]
+    missing: list[str]
+    """Keys of the model that the file lacks."""
+    outside: list[str]
+    """Keys of the model that are not under `into`."""
+    unused: list[str]
+    """Keys of the file."""
+    idle_rules: list[str]
+    layout: Layout | None
+
+    def __str__(self) -> str:
+        loaded, shapes = self.loaded, self.other_shape
+        moves = Counter(
+            keys.differing_prefixes(source, key) for key, source in loaded.items() if source != key
+        )
+        used = [*loaded.values(), *(mismatch.source for mismatch in shapes.values())]
+        lines = {
+            "loaded": (len(loaded), grouped(loaded, [*self.missing, *shapes, *self.outside])),
+            "renamed": (
+                moves.total(),
+                listed(f"{old or '(top)'} -> {new or '(top)'}" for old, new in moves),
+            ),
+            "missing": (len(self.missing), grouped(self.missing, [*loaded, *shapes])),
+            "another shape": (
+                len(shapes),
+                listed(
+                    f"{key} is {list(shape.in_file)} in the file and {list(shape.in_model)} here"
+                    for key, shape in shapes.items()
+                ),
+            ),
+            "outside into": (len(self.outside), grouped(self.outside, loaded)),
+            "unused": (len(self.unused), grouped(self.unused, used)),
+            "idle rename rules": (len(self.idle_rules), listed(self.idle_rules)),
+        }
+        return "\n".join(
+            f"{label} ({count}): {text}" for label, (count, text) in lines.items() if count
+        )
+
+
+def grouped(names: Collection[str], others: Iterable[str]) -> str:
+    """`names` by whole sub-modules, and with numbered layers together: `layers.{0..11}.mlp.*`."""
+    numbers: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for module, inner in keys.cover(names, others).items():
+        name = inner[0] if len(inner) == 1 else f"{module}.*"
+        if found := re.fullmatch(r"(|.*?\.)(\d+)(\..*)", name):
+            numbers[found[1], found[3]].append(int(found[2]))
+        else:
+            numbers[name, ""] = []
+    return listed(f"{start}{_span(sorted(each))}{end}" for (start, end), each in numbers.items())
+
+
+def _span(numbers: list[int]) -> str:
+    text = ",".join(map(str, numbers))
+    if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
+        text = f"{numbers[0]}..{numbers[-1]}"
+    return f"{{{text}}}" if len(numbers) > 1 else text
+
+
+def listed(items: Iterable[str], limit: int = 10) -> str:
+    shown = list(items)
+    more = f", and {len(shown) - limit} more" if len(shown) > limit else ""
+    return ", ".join(shown[:limit]) + more

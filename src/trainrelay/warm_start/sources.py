@@ -1,0 +1,91 @@
+"""From `warm_start.from` to a file on this machine, with the same content on every attempt."""
+
+import hashlib
+import posixpath
+from collections.abc import Mapping
+from pathlib import Path
+from urllib.parse import quote, unquote, urlsplit
+
+from trainrelay import places
+from trainrelay.download import download
+from trainrelay.errors import DataError
+from trainrelay.recipe.warm_start import WarmStart, hub_address
+from trainrelay.secrets import public_url
+from trainrelay.warm_start import files, hub
+
+
+def pin(settings: WarmStart) -> dict[str, str]:
+    """What the source is now: its content's digest, and the commit and file that were chosen."""
+    expected = settings.sha256 and settings.sha256.lower()
+    _, found = _locate(settings.source, {"sha256": expected} if expected else {})
+    if expected and found["sha256"] != expected:
+        raise DataError(
+            f"{public_url(settings.source)} has sha256 {found['sha256']}, but warm_start.sha256 "
+            f"is {expected}; get the right file, or correct the recipe"
+        )
+    return found
+
+
+def fetch(settings: WarmStart, pinned: Mapping[str, str]) -> Path:
+    """The file that `pin` saw."""
+    path, found = _locate(settings.source, pinned)
+    if found["sha256"] != pinned["sha256"]:
+        raise DataError(
+            f"{public_url(settings.source)} has changed since this run began: its sha256 was "
+            f"{pinned['sha256']} and is now {found['sha256']}; put it back, or start a new run"
+        )
+    return path
+
+
+def _locate(source: str, pinned: Mapping[str, str]) -> tuple[Path, dict[str, str]]:
+    if source.startswith(("http://", "https://")):
+        return _from_url(source, pinned.get("sha256"))
+    if address := hub_address(source):
+        if "commit" in pinned:
+            address = address._replace(revision=pinned["commit"], file=pinned["file"])
+        path, chosen = hub.download(address)
+        return path, {**chosen, "sha256": files.digest(path)}
+    try:
+        path, chosen = _from_disk(source, pinned.get("file"))
+        return path, {**chosen, "sha256": files.digest(path)}
+    except OSError as error:
+        raise DataError(
+            f"cannot read {error.filename}: {error.strerror}; check warm_start.from, which is "
+            "relative to the recipe's folder"
+        ) from None
+
+
+def _from_disk(source: str, file: str | None) -> tuple[Path, dict[str, str]]:
+    # Not resolved: in the Hub's cache, shards lie beside the link and not beside its target.
+    path = Path(source).expanduser().absolute()
+    if path.is_dir():
+        names = {child.name for child in path.glob("[!.]*") if child.is_file()}
+        names |= {name for name in files.USUAL_NAMES if (path / name).is_file()}
+        file = file or files.choose(names, source)
+        return path / file, {"file": file}
+    index = path.with_name(f"{path.name}.index")  # TensorFlow names a checkpoint by its prefix
+    return (index if index.is_file() and not path.exists() else path), {}
+
+
+def _from_url(url: str, expected: str | None) -> tuple[Path, dict[str, str]]:
+    folder = places.cache() / "weights" / hashlib.sha256(url.encode()).hexdigest()
+    path = _download_into(folder / "first", url)
+    found = files.digest(path)
+    if expected and found != expected:
+        # The address may have new content. The old stays, for the runs that are pinned to it.
+        path = _download_into(folder / expected, url)
+        found = files.digest(path)
+        if found != expected:
+            for file in (*files.shard_paths(path), path):
+                file.unlink(missing_ok=True)
+    return path, {"sha256": found}
+
+
+def _download_into(folder: Path, url: str) -> Path:
+    parts = urlsplit(url)
+    name = Path(unquote(parts.path)).name.lstrip(".") or "weights"
+    path = download(url, folder / name)
+    for shard in files.shards(path):
+        beside = posixpath.join(posixpath.dirname(parts.path), quote(shard))
+        download(parts._replace(path=beside).geturl(), folder / shard)
+    return path

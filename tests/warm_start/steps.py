@@ -1,0 +1,34 @@
+"""What the warm-start tests do again and again."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from trainrelay.recipe.warm_start import WarmStart
+from trainrelay.warm_start.load import load_into
+from trainrelay.warm_start.readers import read
+from trainrelay.warm_start.sources import fetch, pin
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def settings(source="unused", **keys):
+    return WarmStart.model_validate({"from": str(source), **keys})
+
+
+def start(model, source, **keys):
+    """A warm start from end to end."""
+    section = settings(source, **keys)
+    weights = read(fetch(section, pin(section)), section)
+    return weights, load_into(model, weights, section)
+
+
+def assert_same(first, second):
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+def expected(library):
+    """The inputs and outputs that `library` recorded when it wrote its fixtures."""
+    with np.load(FIXTURES / library / "expected.npz") as arrays:
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
