@@ -11,6 +11,8 @@ class TrainrelayError(Exception):
 
     kind: ClassVar[str] = "failed"
     status: ClassVar[str] = "failed"
+    fault: object = None
+    """Equal for two errors that a child raised in the same place at the same step."""
 
     @property
     def exit_code(self) -> int:

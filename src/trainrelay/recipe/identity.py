@@ -1,0 +1,79 @@
+"""The settings that decide a run's result, so that a resume can refuse to change them."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel
+
+from trainrelay.recipe.load import Source
+from trainrelay.recipe.reader import KeyPath, dotted
+
+_MAY_CHANGE = {
+    "data.workers",
+    "train.retries",
+    "train.hang_timeout",
+    "train.device",
+    "train.processes",
+    "checkpoint",
+    "export",
+    "promote",
+}
+
+
+def identity(source: Source) -> dict[str, str]:
+    """Each such setting that is not at its default, as text. What variables hold stays out."""
+    several = len(source.stages) > 1
+    return {
+        dotted(("stages", stage.index, *path) if several else path): text
+        for stage in source.stages
+        for path, text in _settings(stage.recipe, stage.written, ())
+    }
+
+
+def differences(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    return [
+        f"{key}: was {before.get(key, 'not set')}, is now {now.get(key, 'not set')}"
+        for key in before | now
+        if before.get(key) != now.get(key)
+    ]
+
+
+def _settings(value: Any, written: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
+    if dotted(path) in _MAY_CHANGE:
+        return
+    if isinstance(value, BaseModel):
+        # Defaults are left out, so that a key added by a later release changes no stored run.
+        children = {
+            field.alias or name: getattr(value, name)
+            for name, field in type(value).model_fields.items()
+            if getattr(value, name) != field.default
+        }
+    elif isinstance(value, dict | list) and value:
+        children = dict(enumerate(value)) if isinstance(value, list) else value
+    else:
+        yield path, _text(value, written, path)
+        return
+    for key, child in children.items():
+        yield from _settings(child, _child(written, key), (*path, key))
+
+
+def _child(written: Any, key: Any) -> Any:
+    if isinstance(written, list):
+        return written[key]
+    if isinstance(written, dict):
+        return written if key == 0 and 0 not in written else written.get(key)
+    return written  # a short form, such as one value for a list
+
+
+def _text(value: Any, written: Any, path: KeyPath) -> str:
+    if not (isinstance(written, str) and "${" in written):
+        whole = isinstance(value, float) and value.is_integer()
+        return json.dumps(int(value) if whole else value, ensure_ascii=False)
+    # Text from a variable is taken for a path or a secret, and may differ between machines.
+    # So may any argument of the data, such as a port. Other numbers decide the result.
+    if isinstance(value, str) or (path[0] == "data" and "args" in path):
+        return written
+    digest = hashlib.scrypt(repr(value).encode(), salt=written.encode(), n=2**12, r=8, p=1)
+    return f"{written} (holding a value with the digest {digest.hex()[:8]})"

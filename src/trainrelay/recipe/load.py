@@ -1,0 +1,154 @@
+"""A recipe from a file, or from a run that stored it."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from trainrelay.errors import RecipeError, suggestion
+from trainrelay.recipe.environment import expand
+from trainrelay.recipe.merge import extend, merge, override
+from trainrelay.recipe.reader import Document, KeyPath, read_file
+from trainrelay.recipe.schema import Recipe
+from trainrelay.recipe.validation import validate
+
+MAX_EXTENDS = 16
+
+_STAGE_KEYS = ("name", "seed", "model", "data", "objective", "train", "monitor", "checkpoint")
+
+
+@dataclass(frozen=True)
+class Stage:
+    index: int
+    name: str
+    recipe: Recipe
+    written: dict[str, Any]
+    """The stage's whole recipe, with variables not expanded."""
+
+
+class Source:
+    """A valid recipe as it was written, where it came from, and its stages."""
+
+    def __init__(self, document: Document, folders: Sequence[Path], label: str) -> None:
+        self.written: dict[str, Any] = document.data
+        self.places = document.places
+        self.folders = list(folders)
+        """Where the recipe's code is imported from. The first is its working directory."""
+        self.label = label
+        self.code: dict[str, Path] | None = None
+        """The Python files that it imports from those folders, known once it has been checked."""
+        self.stages = self._stages()
+
+    @property
+    def recipe(self) -> Recipe:
+        """The last stage's recipe, whose model is the one that is exported."""
+        return self.stages[-1].recipe
+
+    def where(self, path: KeyPath, stage: int | None = None) -> str:
+        """The file and line of the key at `path`, or of the nearest one around it."""
+        index = len(self.written.get("stages") or ()) - 1 if stage is None else stage
+        for length in range(len(path), 0, -1):
+            for key in (("stages", index, *path[:length]), path[:length]):
+                if key in self.places:
+                    return self.places[key]
+        return self.places.get((), self.label)
+
+    def yaml(self) -> bytes:
+        yaml, text = YAML(), io.BytesIO()
+        yaml.dump(self.written, text)
+        return text.getvalue()
+
+    def __str__(self) -> str:
+        return self.label
+
+    def _stages(self) -> list[Stage]:
+        shared = {key: value for key, value in self.written.items() if key != "stages"}
+        changes = self.written.get("stages", [{"name": "train"}])
+        if not isinstance(changes, list) or not changes:
+            raise RecipeError(f"{self.where(('stages',), 0)}: stages should be a list of maps")
+        stages: list[Stage] = []
+        for index, change in enumerate(changes):
+            name = self._stage_name(index, change)
+            if name in (stage.name for stage in stages):
+                raise RecipeError(f"{self.where(('name',), index)}: two stages are named {name}")
+            written = merge(shared, {key: change[key] for key in change if key != "name"})
+            recipe = validate(written, partial(self.where, stage=index))
+            stages.append(Stage(index, name, recipe, written))
+        return stages
+
+    def _stage_name(self, index: int, change: Any) -> str:
+        if not isinstance(change, dict):
+            raise RecipeError(f"{self.where(('stages', index), 0)}: a stage should be a map")
+        for key in change:
+            if key not in _STAGE_KEYS:
+                hint = suggestion(str(key), _STAGE_KEYS)
+                raise RecipeError(f"{self.where((key,), index)}: a stage cannot set {key}{hint}")
+        if isinstance(change.get("data"), dict) and "prepare" in change["data"]:
+            raise RecipeError(
+                f"{self.where(('data', 'prepare'), index)}: a stage cannot set data.prepare, "
+                "which runs once per run"
+            )
+        return str(change.get("name") or f"stage {index + 1}")
+
+
+def load(recipe: str | Path, overrides: Sequence[str] = ()) -> Source:
+    """Read `recipe`, which is a path or the name of a ready one."""
+    path, label = _find(str(recipe), Path())
+    document, files = _with_bases(path, label, ())
+    folders = dict.fromkeys(file.parent for file in files)
+    return _overridden(document, overrides, list(folders), label)
+
+
+def load_stored(
+    text: bytes, overrides: Sequence[str], folders: Sequence[Path], label: str
+) -> Source:
+    """Read what `Source.yaml` wrote."""
+    document = Document(YAML(typ="safe", pure=True).load(text), {})
+    return _overridden(document, overrides, folders, label)
+
+
+def _overridden(
+    document: Document, overrides: Sequence[str], folders: Sequence[Path], label: str
+) -> Source:
+    for text in overrides:
+        document = override(document, text)
+    return Source(document, folders, label)
+
+
+def _find(name: str, folder: Path, prefix: str = "") -> tuple[Path, str]:
+    """The file that `name` means, and what to call it in messages."""
+    configs = Path(str(resources.files("trainrelay"))) / "configs"
+    ready = {file.stem: file for file in sorted(configs.glob("*.yaml"))}
+    path = folder / Path(name).expanduser()
+    try:
+        if name in ready and not path.is_file():
+            return ready[name].resolve(), f"{name}.yaml"
+        if path.exists():
+            return path.parent.resolve() / path.name, name
+    except OSError as error:
+        raise RecipeError(f"{prefix}{name[:200]}: {error.strerror}") from None
+    beside = [str(Path(name).parent / file.name) for file in path.parent.glob("*.y*ml")]
+    raise RecipeError(f"{prefix}{name}: no such recipe{suggestion(name, [*beside, *ready])}")
+
+
+def _with_bases(path: Path, label: str, above: tuple[Path, ...]) -> tuple[Document, list[Path]]:
+    document = read_file(path, label)
+    name = document.data.pop("extends", None)
+    if name is None:
+        return extend(Document({}, {}), document), [path]
+    place = document.places.get(("extends",), label)
+    if not isinstance(name, str):
+        raise RecipeError(f"{place}: extends should be the path or name of one recipe")
+    name = str(expand(name, lambda _: place, ("extends",)))
+    base_path, base_label = _find(name, path.parent, f"{place}: extends ")
+    if base_path in (*above, path):
+        raise RecipeError(f"{place}: extends goes in a circle, back to {base_label}")
+    if len(above) >= MAX_EXTENDS:
+        raise RecipeError(f"{place}: extends goes deeper than the limit of {MAX_EXTENDS} files")
+    base, files = _with_bases(base_path, base_label, (*above, path))
+    return extend(base, document), [path, *files]

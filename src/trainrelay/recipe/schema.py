@@ -1,0 +1,280 @@
+"""Every key of a recipe, with its type and default."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    field_validator,
+    model_validator,
+)
+
+from trainrelay.recipe.section import Section
+
+# Keys of the design that this release cannot honour yet.
+NOT_BUILT = {"schedule", "train.strategy", "train.engine", "train.function", "warm_start"}
+# What `promote.require` may bound besides the objective's metrics.
+FILE_FIGURES = {"latency_ms", "size_mb"}
+
+
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _matching(pattern: str, expected: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"should be {expected}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _choice_of_checkpoint(value: Any) -> str | int:
+    if value in ("best", "latest", "every") or (type(value) is int and value >= 0):
+        return value  # type: ignore[no-any-return]
+    raise ValueError("should be best, latest, every or a step")
+
+
+_Number = BeforeValidator(_no_boolean)
+_Listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+_Text = BeforeValidator(lambda value: str(value) if type(value) is int else value)
+Count = Annotated[int, _Number, Field(ge=0)]
+Positive = Annotated[int, _Number, Field(ge=1)]
+Amount = Annotated[float, _Number, Field(gt=0)]
+Share = Annotated[float, _Number, Field(gt=0, lt=1)]
+ImportPath = Annotated[str, _matching(r"\w+(\.\w+)*:\w+(\.\w+)*", "written as module:name")]
+# MLflow takes the name for a model and puts it in `models:/NAME@ALIAS`.
+Name = Annotated[
+    str,
+    _Text,
+    _matching(
+        r"\w([^/\\:@%?#\x00-\x1f]{0,126}[^/\\:@%?#\s\x00-\x1f])?",
+        "up to 128 characters that start with a letter or digit, without / \\ : @ % ? or #",
+    ),
+]
+Alias = Annotated[
+    str,
+    _matching(
+        r"(?i)(?!(latest|v\d+)$)[a-z0-9_-]{1,64}",
+        "letters, digits, - and _, and neither latest nor v and a number",
+    ),
+]
+Format = Literal["onnx", "torchscript", "pt2"]
+
+
+class Code(Section):
+    """`{target, args}`, which is called, or `{ref}`, which is only imported."""
+
+    target: ImportPath | None = None
+    ref: ImportPath | None = None
+    args: dict[str, Any] = Field(default={}, description="Keyword arguments of the target.")
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (self.target is None) == (self.ref is None):
+            raise ValueError("needs either target: module:name or ref: module:name")
+        if self.ref and self.args:
+            raise ValueError("has args, but a ref is not called; use target")
+        return self
+
+
+class Target(Section):
+    target: ImportPath
+    args: dict[str, Any] = Field(default={}, description="Keyword arguments of the target.")
+
+
+class Objective(Target):
+    target: ImportPath = "trainrelay.model_zoo.objectives:Classification"
+
+
+class Optimizer(Target):
+    target: ImportPath = "torch.optim:AdamW"
+
+
+class Scheduler(Target):
+    interval: Literal["step", "epoch"] = "step"
+    metric: str | None = Field(None, description="What a plateau scheduler watches.")
+
+
+class Data(Section):
+    train: Code
+    val: Code | None = None
+    prepare: Target | None = Field(None, description="Runs once; its result is $data.KEY.")
+    batch_size: Positive = Field(32, description="Samples per optimizer step.")
+    val_batch_size: Positive | None = None
+    workers: Count = Field(0, description="Loader processes.")
+    collate: Code | None = None
+    val_collate: Code | None = None
+    sampler: Code | None = None
+    drop_last: bool = False
+
+
+class Ema(Section):
+    decay: Share = 0.999
+    warmup: bool = Field(True, description="Start with a small decay that grows towards `decay`.")
+
+
+class Train(Section):
+    epochs: Positive | None = None
+    steps: Positive | None = None
+    optimizer: Optimizer = Optimizer()
+    scheduler: Scheduler | None = None
+    device: Annotated[str, _matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")] = "auto"
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    accumulate: Positive = Field(1, description="Micro-batches per step.")
+    clip_norm: Amount | None = None
+    ema: Ema | None = None
+    freeze: Annotated[list[Annotated[str, _Text]], _Listed] = []
+    compile: bool | dict[str, Any] = Field(False, description="Or torch.compile's arguments.")
+    channels_last: bool = False
+    deterministic: bool = False
+    hooks: Annotated[list[Code], _Listed] = []
+    processes: Positive = 1
+    retries: Count = 3
+    hang_timeout: Amount = Field(1800, description="Seconds without progress before a kill.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_length(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        if "epochs" in data and "steps" in data:
+            raise ValueError("takes epochs or steps, not both")
+        return data if "steps" in data else {"epochs": 10} | data
+
+    @field_validator("ema", mode="before")
+    @classmethod
+    def _short_ema(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            return {} if value else None
+        return {"decay": value} if isinstance(value, int | float) else value
+
+    @field_validator("processes")
+    @classmethod
+    def _one_process(cls, value: int) -> int:
+        if value != 1:
+            raise ValueError("should be 1: this release trains in one process")
+        return value
+
+
+class Period(Section):
+    steps: Positive | None = None
+    epochs: Positive | None = None
+
+
+class Monitor(Section):
+    metric: str | None = None
+    mode: Literal["min", "max"] | None = None
+    patience: Positive | None = Field(None, description="Validations without a new best.")
+    every: Period = Period(epochs=1)
+
+
+class Cadence(Period):
+    seconds: Amount | None = None
+    overhead: Share | None = Field(None, description="The share of time that saving may take.")
+
+
+class Keep(Section):
+    last: Positive = 2
+    best: Count = 1
+    every: Positive | None = Field(None, description="Keep each multiple of this step for good.")
+
+
+class Checkpoint(Section):
+    every: Cadence = Cadence(overhead=0.02)
+    keep: Keep = Keep()
+    drop_optimizer: bool = Field(False, description="Once the run has finished.")
+    outage: Annotated[float, _Number, Field(ge=0)] = Field(
+        600, description="Seconds to wait for a store that does not answer."
+    )
+
+
+class Output(Section):
+    folder: str
+    name: str = "{name}-step{step}"
+
+    @field_validator("name")
+    @classmethod
+    def _known_fields(cls, template: str) -> str:
+        try:
+            template.format(name="", run="", step=0, format="")
+        except (KeyError, IndexError, ValueError, AttributeError, TypeError):
+            raise ValueError("may use only {name}, {run}, {step} and {format}") from None
+        return template
+
+
+def _file_or_target(value: Any) -> str | Target:
+    return value if isinstance(value, str) else Target.model_validate(value)
+
+
+class Export(Section):
+    checkpoints: Annotated[
+        list[Annotated[str | int, PlainValidator(_choice_of_checkpoint, str | int)]], _Listed
+    ] = Field(["best"], min_length=1)
+    formats: Annotated[list[Format], _Listed] = Field(["onnx"], description="Empty: no export.")
+    prepare: Target | None = Field(None, description="Gets the model, and returns what to export.")
+    opset: Annotated[int, _Number, Field(ge=11)] = 18
+    fp16: bool = False
+    provider: Literal["auto", "cuda", "cpu"] = "auto"
+    batch_size: Literal[1] | None = Field(None, description="1, for a model that serves no more.")
+    dynamic: dict[str, dict[int, Annotated[str, _matching(r"[A-Za-z_]\w*", "a name")]]] = Field(
+        {}, description="Per input, the names of axes that may vary: {image: {2: height}}."
+    )
+    input_names: Annotated[list[str], _Listed] | None = None
+    output_names: Annotated[list[str], _Listed] | None = None
+    tolerance: Share | None = Field(None, description="Error relative to an output's scale.")
+    max_rows: Positive | None = Field(None, description="Check only this many rows.")
+    allow_frozen: bool = Field(False, description="Ship a trace with an untested branch.")
+    classes: list[Any] | None = None
+    preprocessing: Any = None
+    files: Annotated[
+        list[Annotated[str | Target, PlainValidator(_file_or_target, str | Target)]], _Listed
+    ] = []
+    output: Output | None = None
+
+    @field_validator("output", mode="before")
+    @classmethod
+    def _short_output(cls, value: Any) -> Any:
+        return {"folder": value} if isinstance(value, str) else value
+
+    @field_validator("formats", "checkpoints")
+    @classmethod
+    def _each_once(cls, values: list[Any]) -> list[Any]:
+        return list(dict.fromkeys(values))
+
+
+class Bounds(Section):
+    min: Annotated[float, _Number] | None = None
+    max: Annotated[float, _Number] | None = None
+
+
+class Promote(Section):
+    model: Name | None = Field(None, description="The registered model; by default `name`.")
+    alias: Alias = "champion"
+    require: dict[str, Bounds] = Field({}, description="Metrics, latency_ms and size_mb.")
+    min_gain: Annotated[float, _Number, Field(ge=0)] = 0
+
+
+class Recipe(Section):
+    """One stage of a run: the whole recipe, with the stage's keys merged in."""
+
+    name: Name
+    seed: Annotated[int, _Number] = 0
+    model: Code
+    data: Data
+    objective: Objective = Objective()
+    train: Train
+    monitor: Monitor = Monitor()
+    checkpoint: Checkpoint = Checkpoint()
+    export: Export = Export()
+    promote: Promote | None = None
+
+    @property
+    def val_batch_size(self) -> int:
+        return self.data.val_batch_size or max(1, self.data.batch_size // self.train.accumulate)

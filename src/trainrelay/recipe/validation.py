@@ -1,0 +1,83 @@
+"""Plain data to a `Recipe`, or to the one message that says what is wrong with it."""
+
+import typing
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from trainrelay.errors import RecipeError, suggestion
+from trainrelay.recipe.environment import expand
+from trainrelay.recipe.reader import KeyPath, dotted
+from trainrelay.recipe.schema import NOT_BUILT, Recipe
+
+
+def validate(data: dict[str, Any], where: Callable[[KeyPath], str]) -> Recipe:
+    try:
+        recipe = Recipe.model_validate(expand(data, where))
+    except ValidationError as error:
+        # A misspelt key is also reported as a missing one. The misspelling is the cause.
+        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        raise RecipeError(f"{where(first['loc'])}: {_explain(first, data)}") from None
+    for path, problem in _conflicts(recipe):
+        raise RecipeError(f"{where(path)}: {dotted(path)} {problem}")
+    return recipe
+
+
+def _explain(error: ErrorDetails, data: dict[str, Any]) -> str:
+    path, kind = error["loc"], error["type"]
+    if kind == "missing":
+        return f"missing key {dotted(path)}"
+    if kind in ("extra_forbidden", "invalid_key"):
+        if dotted(path) in NOT_BUILT:
+            return f"{dotted(path)} is not supported by this release of trainrelay"
+        prefix = dotted((*path[:-1], ""))
+        return f"unknown key {dotted(path)}{suggestion(str(path[-1]), _keys(path[:-1]), prefix)}"
+    # The value is shown as it was written, so that a variable's content stays out of logs.
+    written: Any = data
+    for depth, key in enumerate(path):
+        try:
+            written = written[key] if isinstance(written, dict | list) else {}[key]
+        except (LookupError, TypeError):
+            path = path[:depth]
+            break
+    problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if kind in ("model_type", "dict_type"):
+        keys = _keys(path)
+        problem = "should be a map" + (f" with keys such as {keys[0]}" if keys else "")
+    shown = "" if isinstance(written, dict) else f", not {repr(written)[:80]}"
+    return f"{dotted(path)} {problem}{shown}"
+
+
+def _keys(path: KeyPath) -> list[str]:
+    """The keys that the schema allows at `path`."""
+    section: type[BaseModel] | None = Recipe
+    for key in path:
+        if section and isinstance(key, str) and key in section.model_fields:
+            section = _section_in(section.model_fields[key].annotation)
+    fields = section.model_fields if section else {}
+    keys = [field.alias or name for name, field in fields.items()]
+    return keys if path else [*keys, "extends", "stages"]
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
+
+
+def _conflicts(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
+    """Keys that are each right, but not together."""
+    data, export = recipe.data, recipe.export
+    if recipe.train.accumulate > data.batch_size:
+        yield ("train", "accumulate"), f"is more than the {data.batch_size} samples of a step"
+    if data.val is None and recipe.monitor.model_fields_set:
+        yield ("monitor",), "needs data.val"
+    if recipe.promote and "onnx" not in export.formats:
+        yield ("promote",), "needs onnx among export.formats; add it, or set promote to null"
+    if export.fp16 and "onnx" not in export.formats:
+        yield ("export", "fp16"), "applies to onnx, which is not among export.formats"
+    several = len(export.checkpoints) > 1 or "every" in export.checkpoints
+    if export.output and several and "{step" not in export.output.name:
+        yield ("export", "output", "name"), "needs {step}, since several checkpoints are exported"
