@@ -1,0 +1,1 @@
+"""Where runs are kept: one small interface, over MLflow or a plain folder."""

@@ -1,0 +1,23 @@
+"""The store that the environment names, and the run that a user means."""
+
+from trainrelay.errors import UsageError
+from trainrelay.store.interface import Run, Store
+
+
+def default_store() -> Store:
+    # Imported here, so that the folder store works where MLflow is not installed.
+    from trainrelay.store.mlflow import MlflowStore
+    from trainrelay.store.mlflow_client import Connection
+
+    return MlflowStore(Connection.from_environment())
+
+
+def find_run(store: Store, reference: str) -> Run:
+    """The run whose run id or `--id` is `reference`."""
+    found = store.search(reference)
+    if not found:
+        raise UsageError(f"no run {reference} in {store}; `trainrelay show` lists the runs")
+    if len(found) > 1:
+        choices = ", ".join(f"{run.run_id} ({run.name})" for run in found)
+        raise UsageError(f"several runs have the id {reference}; name one of {choices}")
+    return store.run(found[0])

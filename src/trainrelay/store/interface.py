@@ -1,0 +1,89 @@
+"""What trainrelay needs from a store. Any method may raise `Outage`."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+
+class Point(NamedTuple):
+    """One value on a curve."""
+
+    name: str
+    value: float
+    step: int
+    time: float
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    run_id: str
+    name: str
+    started: float
+    records: Mapping[str, str]
+    """Written once, and never changed."""
+    tags: Mapping[str, str]
+
+
+class Files(Protocol):
+    def put(self, path: str, content: bytes | Path) -> None:
+        """Store a file durably. It appears whole or not at all."""
+
+    def get(self, path: str) -> bytes | None:
+        """The file's content, or None if a listing that succeeded shows that it is absent."""
+
+    def local(self, path: str) -> Path:
+        """The file on this machine: itself, or a fresh download."""
+
+    def list(self, folder: str) -> list[str]:
+        """The paths of all files below `folder`."""
+
+    def delete(self, path: str) -> None:
+        """Remove a file, if it is there."""
+
+
+class Run(Protocol):
+    """One run's files and facts. It can be pickled, to reach a child process."""
+
+    @property
+    def run_id(self) -> str: ...
+
+    @property
+    def files(self) -> Files: ...
+
+    def info(self) -> RunInfo: ...
+
+    def record(self, key: str, value: str) -> str:
+        """Write `value` unless `key` has one already, and return the value that stands."""
+
+    def set_parameters(self, parameters: Mapping[str, str]) -> None:
+        """Show settings beside the run. Those that are there already keep their value."""
+
+    def set_tags(self, tags: Mapping[str, str]) -> None: ...
+
+    def log(self, points: Sequence[Point]) -> None: ...
+
+    def logged(self) -> dict[str, int]:
+        """The last step of each curve."""
+
+    def set_status(self, status: str) -> None:
+        """Tell the store's own pages how the run stands."""
+
+
+class Store(Protocol):
+    def open(self, name: str, id: str) -> Run:
+        """The run that `id` is bound to under `name`. The first caller creates it."""
+
+    def run(self, info: RunInfo) -> Run: ...
+
+    def search(self, reference: str | None = None) -> list[RunInfo]:
+        """All runs, newest first, or those whose run id or `--id` is `reference`."""
+
+
+ID_TAG = "trainrelay.id"
+
+
+def key_of(text: str) -> str:
+    """A stand-in for a user's text that is safe in any query, key or path."""
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:32]

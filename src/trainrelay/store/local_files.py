@@ -1,0 +1,93 @@
+"""A run's files in a folder of this machine."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainrelay.errors import Outage
+
+
+@dataclass(frozen=True)
+class LocalFiles:
+    root: Path
+    """Made with the run and never again, so that a missing mount is not taken for an empty run."""
+
+    def put(self, path: str, content: bytes | Path) -> None:
+        with self._at(path, "write") as file:
+            write_durably(file, content)
+
+    def get(self, path: str) -> bytes | None:
+        with self._at(path, "read") as file, suppress(FileNotFoundError):
+            return file.read_bytes()
+        return None
+
+    def local(self, path: str) -> Path:
+        return self.root / path
+
+    def list(self, folder: str) -> list[str]:
+        def fail(error: OSError) -> None:
+            if not isinstance(error, FileNotFoundError):
+                raise error
+
+        with self._at(folder, "list") as top:
+            return sorted(
+                Path(parent, name).relative_to(self.root).as_posix()
+                for parent, _, names in os.walk(top, onerror=fail)
+                for name in names
+            )
+
+    def delete(self, path: str) -> None:
+        with self._at(path, "delete") as file:
+            file.unlink(missing_ok=True)
+
+    @contextmanager
+    def _at(self, path: str, verb: str) -> Iterator[Path]:
+        try:
+            if not self.root.is_dir():
+                raise Outage(f"the run's artifact folder {self.root} is missing; is it mounted?")
+            yield self.root / path
+        except OSError as error:
+            raise Outage(f"cannot {verb} {self.root / path}: {error.strerror}") from error
+
+
+def write_durably(file: Path, content: bytes | Path, *, replace: bool = True) -> None:
+    """Put `content` at `file` in one step. Without `replace`, a file that is there stays."""
+    _make_folder(file.parent)
+    partial = file.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as out:
+            if isinstance(content, Path):
+                with content.open("rb") as original:
+                    shutil.copyfileobj(original, out)
+            else:
+                out.write(content)
+            out.flush()
+            os.fsync(out.fileno())
+        if replace:
+            partial.replace(file)
+        else:
+            file.hardlink_to(partial)
+    except FileExistsError:
+        pass
+    finally:
+        partial.unlink(missing_ok=True)
+    _sync(file.parent)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync(folder.parent)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,141 @@
+"""The connection to MLflow, and the compare-and-set that everything else stands on."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from urllib.parse import quote
+
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+
+from trainrelay import places
+from trainrelay.errors import Outage, TrainrelayError
+from trainrelay.secrets import without_credentials
+
+LEDGER_TAG = "trainrelay.ledger"
+
+
+@dataclass(frozen=True)
+class Connection:
+    uri: str
+    home: Path | None = None
+    """Set for the embedded store."""
+
+    @staticmethod
+    def from_environment() -> "Connection":
+        if uri := os.environ.get("MLFLOW_TRACKING_URI"):
+            scheme, _, file = uri.partition(":///")
+            # Child processes work in the recipe's folder, where a relative path means another file.
+            return Connection(f"sqlite:///{Path(file).resolve()}" if scheme == "sqlite" else uri)
+        home = places.home()
+        return Connection(f"sqlite:///{quote(str(home / 'mlflow.db'), safe='/ ')}", home)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether this is an embedded store that nothing has made yet."""
+        return self.home is not None and not (self.home / "mlflow.db").exists()
+
+    @contextmanager
+    def to(self, action: str) -> Iterator[MlflowClient]:
+        """The client. MLflow's errors cannot tell a missing thing from a fault: all are outages."""
+        try:
+            yield _client(self)
+        except TrainrelayError:
+            raise
+        except Exception as error:
+            message = f"cannot {action} (MLflow at {self.uri}): {_cause(error)}"
+            raise Outage(without_credentials(message)) from error
+
+    def record(self, run_id: str, key: str, value: str) -> str:
+        """Write a parameter unless it has a value, and return the value that stands."""
+        with self.to(f"write {key}") as client:
+            try:
+                client.log_param(run_id, key, value, synchronous=True)
+            except MlflowException:
+                standing = client.get_run(run_id).data.params.get(key)
+                if standing is None:
+                    raise
+                return str(standing)
+            return value
+
+    def ledger(self, experiment_id: str, owner: str) -> str:
+        """The one run that holds `owner`'s write-once entries, however many ask for it at once.
+
+        A tag can be overwritten, so it cannot settle a race. Experiment names are unique: whoever
+        creates the one named for `owner` has chosen, and it is then deleted, out of the UI's way.
+        """
+        name = f"trainrelay ledger of {owner}"
+        with self.to("create a ledger") as client:
+            mine = client.create_run(experiment_id, run_name="trainrelay ledger").info.run_id
+            client.set_terminated(mine)
+            with unless("RESOURCE_ALREADY_EXISTS"):
+                client.delete_experiment(client.create_experiment(name, tags={LEDGER_TAG: mine}))
+            election = client.get_experiment_by_name(name)
+            assert election is not None
+            chosen: str = election.tags[LEDGER_TAG]
+            if chosen != mine:
+                client.delete_run(mine)
+            return chosen
+
+    def entries(self, ledger: str) -> dict[str, str]:
+        with self.to("read a ledger") as client:
+            run = client.get_run(ledger)
+            if run.info.lifecycle_stage == "deleted":  # tidied away in the UI
+                client.restore_run(ledger)
+            return dict(run.data.params)
+
+
+@contextmanager
+def unless(*codes: str) -> Iterator[None]:
+    """Ignore MLflow's errors with one of these codes."""
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code not in codes:
+            raise
+
+
+@cache
+def _client(connection: Connection) -> MlflowClient:
+    # By default one call blocks for minutes when the server is down. Waiting is trainrelay's job.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    for name in ("mlflow.store", "mlflow.tracking", "alembic"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    if connection.home is None:
+        return MlflowClient(connection.uri)
+    connection.home.mkdir(parents=True, exist_ok=True)
+    # Two processes that initialise one SQLite store at once corrupt it.
+    with FileLock(connection.home / "mlflow.lock"):
+        if connection.is_empty:
+            _create_database(connection.home)
+        return MlflowClient(connection.uri, registry_uri=connection.uri)
+
+
+def _create_database(home: Path) -> None:
+    """Build it under another name: a kill in MLflow's migrations leaves one that never opens."""
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    partial = home / f".mlflow-{time.time_ns()}.db"
+    store = SqlAlchemyStore(
+        f"sqlite:///{quote(str(partial), safe='/ ')}", (home / "artifacts").as_uri()
+    )
+    store.engine.dispose()
+    partial.replace(home / "mlflow.db")
+
+
+def _cause(error: BaseException) -> str:
+    """The first line of the error, or of the operating system's error behind it."""
+    behind: BaseException | None = error
+    while behind is not None:
+        if isinstance(behind, OSError) and behind.strerror:
+            return behind.strerror
+        behind = behind.__cause__ or behind.__context__
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:400]

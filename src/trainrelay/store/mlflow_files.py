@@ -1,0 +1,78 @@
+"""The files at one of MLflow's artifact addresses."""
+
+import posixpath
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.utils.file_utils import local_file_uri_to_path
+
+from trainrelay import places
+from trainrelay.errors import Outage
+from trainrelay.store.interface import Files, key_of
+from trainrelay.store.local_files import LocalFiles, write_durably
+from trainrelay.store.mlflow_client import Connection
+
+
+def files_at(connection: Connection, uri: str) -> Files:
+    # MLflow's own local repository neither syncs nor notices a missing mount.
+    if urlsplit(uri).scheme in ("", "file"):
+        return LocalFiles(Path(local_file_uri_to_path(uri)))
+    return RemoteFiles(connection, uri)
+
+
+@dataclass(frozen=True)
+class RemoteFiles:
+    connection: Connection
+    uri: str
+
+    def put(self, path: str, content: bytes | Path) -> None:
+        folder, name = posixpath.split(path)
+        with self.connection.to(f"upload {path}"), tempfile.TemporaryDirectory() as scratch:
+            file = Path(scratch, name)
+            if isinstance(content, Path):
+                file.symlink_to(content.resolve())
+            else:
+                file.write_bytes(content)
+            self._repository.log_artifact(str(file), folder or None)
+
+    def get(self, path: str) -> bytes | None:
+        try:
+            with self.connection.to(f"download {path}"), tempfile.TemporaryDirectory() as scratch:
+                return Path(self._repository.download_artifacts(path, scratch)).read_bytes()
+        except Outage:
+            # A 503 and a missing file raise alike, and a folder that is not mounted lists as empty.
+            if self._entries("") and path not in self._entries(posixpath.dirname(path)):
+                return None
+            raise
+
+    def local(self, path: str) -> Path:
+        file = places.cache() / "artifacts" / key_of(self.connection.uri + self.uri) / path
+        with self.connection.to(f"download {path}"), tempfile.TemporaryDirectory() as scratch:
+            write_durably(file, Path(self._repository.download_artifacts(path, scratch)))
+        return file
+
+    def list(self, folder: str) -> list[str]:
+        entries = self._entries(folder).items()
+        return sorted(
+            path for name, inner in entries for path in (self.list(name) if inner else [name])
+        )
+
+    def delete(self, path: str) -> None:
+        assert path, "MLflow takes an empty path for everything"
+        with self.connection.to(f"delete {path}"):
+            self._repository.delete_artifacts(path)
+
+    def _entries(self, folder: str) -> dict[str, bool]:
+        """What is directly in `folder`, and whether each is a folder."""
+        with self.connection.to(f"list {folder or 'the artifacts'}"):
+            return {
+                each.path: each.is_dir for each in self._repository.list_artifacts(folder or None)
+            }
+
+    @property
+    def _repository(self) -> ArtifactRepository:
+        return get_artifact_repository(self.uri, tracking_uri=self.connection.uri)

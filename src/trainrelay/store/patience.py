@@ -1,0 +1,84 @@
+"""Riding out an outage."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
+
+import tenacity
+
+from trainrelay.errors import Outage
+from trainrelay.store.interface import Run
+
+log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_REMIND_SECONDS = 30
+
+
+class Patience:
+    """Repeats a call while the store is out, for up to `seconds`, and says that it does."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.waiting = False
+        self.at_risk: Callable[[], str] = str
+        self.on_wait: Callable[[], None] = lambda: None
+
+    def __call__(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        reminded = -float("inf")
+
+        def remind(state: tenacity.RetryCallState) -> None:
+            nonlocal reminded
+            self.waiting = True
+            self.on_wait()
+            if time.monotonic() - reminded > _REMIND_SECONDS and state.outcome:
+                reminded = time.monotonic()
+                left = self.seconds - (state.seconds_since_start or 0)
+                problem = state.outcome.exception()
+                log.warning("%s. Trying again for up to %.0f s%s", problem, left, self.at_risk())
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Outage),
+            stop=lambda state: (state.seconds_since_start or 0) >= self.seconds,
+            wait=tenacity.wait_exponential(0.1, max=3),
+            before_sleep=remind,
+            reraise=True,
+        )
+        try:
+            result = retrying(function, *args, **kwargs)
+        finally:
+            self.waiting = False
+        if reminded > -float("inf"):
+            log.info("the store answers again")
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Patience, (self.seconds,)
+
+
+class _Patient:
+    def __init__(self, inner: Any, patience: Patience) -> None:
+        self.inner, self.patience = inner, patience
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.inner, name)
+        if name == "files":
+            return _Patient(found, self.patience)
+        if callable(found):
+            return lambda *args, **kwargs: self.patience(found, *args, **kwargs)
+        return found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Patient, (self.inner, self.patience)
+
+
+def patient(run: Run, patience: Patience) -> Run:
+    """`run`, with every call to it and to its files made through `patience`."""
+    return cast(Run, _Patient(run.inner if isinstance(run, _Patient) else run, patience))
+
+
+def impatient(run: Run) -> Run:
+    return run.inner if isinstance(run, _Patient) else run  # type: ignore[no-any-return]
