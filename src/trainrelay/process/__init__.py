@@ -1,0 +1,1 @@
+"""Child processes that start in milliseconds and die with their parent."""

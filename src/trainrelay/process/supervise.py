@@ -1,0 +1,194 @@
+"""The parent's side: runs a job in a child process, and makes any ending a result or an error."""
+
+import logging
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from trainrelay.errors import Hung, Interrupted, Killed
+from trainrelay.process import child, spawn
+from trainrelay.process.nursery import kill_group
+
+log = logging.getLogger(__name__)
+output_log = logging.getLogger("trainrelay.output")
+
+_TICK = 0.25
+_running: set["_Child"] = set()
+
+
+def call(
+    job: str,
+    *arguments: Any,
+    what: str,
+    hang_timeout: float | None = None,
+    output_level: int = logging.INFO,
+    watch: Callable[[logging.LogRecord], None] = lambda _: None,
+) -> Any:
+    """Call `job`, a `module:function`, in a child process. `what` names it in messages.
+
+    SIGINT and SIGTERM reach the child as SIGTERM, and a second one as SIGKILL. They take their
+    usual effect here only once it has ended.
+    """
+    with _signals_held() as signals, ExitStack() as stack:
+        running = _Child(stack, job, arguments, output_level, watch, signals)
+        _running.add(running)
+        stack.callback(_running.discard, running)
+        running.supervise(hang_timeout)
+    if running.signals:
+        raise Interrupted(running.signals[0])
+    match running.ending:
+        case ("result", result):
+            return result
+        case ("error", error):
+            raise error
+    if running.hung:
+        raise Hung(f"{what} made no progress for {hang_timeout:g} s, and was killed")
+    raise Killed(f"{what} {_death(running.exit_code)}")
+
+
+def stop_children() -> None:
+    """Kill the children that other threads are waiting for."""
+    for running in list(_running):
+        running.signals += [signal.SIGTERM] * 2
+
+
+@contextmanager
+def _signals_held() -> Iterator[list[int]]:
+    received: list[int] = []
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    handlers = {
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in ((signal.SIGINT, signal.SIGTERM) if in_main_thread else ())
+    }
+    try:
+        yield received
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if received and in_main_thread:
+            signal.raise_signal(received[0])
+
+
+class _Child:
+    def __init__(
+        self,
+        stack: ExitStack,
+        job: str,
+        arguments: tuple[Any, ...],
+        output_level: int,
+        watch: Callable[[logging.LogRecord], None],
+        signals: list[int],
+    ) -> None:
+        self.output_level, self.watch, self.signals = output_level, watch, signals
+        self.request = dict(os.environ), Path.cwd(), sys.path, job, pickle.dumps(arguments)
+        self.pid: int | None = None
+        self.exit_code: int | None = None
+        self.ending: tuple[str, Any] | None = None
+        self.hung = self.terminated = False
+        self.quiet, self.clock = 0.0, time.monotonic()
+        self.unfinished_line = b""
+        ours, theirs = zip(Pipe(), Pipe(duplex=False), Pipe(), strict=True)
+        self.channel, self.output, self.lifeline = map(stack.enter_context, ours)
+        with ExitStack() as handed_over:
+            descriptors = [handed_over.enter_context(end).fileno() for end in theirs]
+            spawn.fork(job.partition(":")[0], descriptors)
+
+    def supervise(self, hang_timeout: float | None) -> None:
+        readers: dict[Any, Callable[[], None]] = {
+            self.output: self._read_output,
+            self.channel: self._read_channel,
+            self.lifeline: self._read_lifeline,
+        }
+        # Once the keeper has gone, only what is already waiting is read: a daemon that the user's
+        # code started may hold the pipes open for ever.
+        while (ready := wait(list(readers), _TICK if self.lifeline in readers else 0)) or (
+            self.lifeline in readers
+        ):
+            for source in [each for each in readers if each in ready]:
+                try:
+                    readers[source]()
+                except (EOFError, OSError):
+                    del readers[source]
+                    if source is self.lifeline and self.pid and self.exit_code is None:
+                        kill_group(self.pid)
+            if self.signals and self.pid is None:
+                return
+            self._pass_signals_on()
+            self._check_progress(hang_timeout)
+        self._log_output(self.unfinished_line)
+
+    def _read_lifeline(self) -> None:
+        if self.pid is None:
+            self.pid, self.quiet = self.lifeline.recv(), 0
+            self.clock = time.monotonic()
+            with suppress(OSError):
+                self.channel.send(self.request)
+        else:
+            self.exit_code = self.lifeline.recv()
+
+    def _read_channel(self) -> None:
+        kind, content = self.channel.recv()
+        self.quiet = 0
+        if kind == "log":
+            record = logging.makeLogRecord(content)
+            if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
+                logger.handle(record)
+            self.watch(record)
+        elif kind != "beat":
+            self.ending = kind, content
+
+    def _read_output(self) -> None:
+        if not (data := os.read(self.output.fileno(), 1 << 16)):
+            raise EOFError
+        *lines, rest = (self.unfinished_line + data).split(b"\n")
+        for line in lines:
+            self._log_output(line)
+        self.unfinished_line = rest[-(1 << 16) :]
+
+    def _log_output(self, line: bytes) -> None:
+        # A progress bar redraws its line; only the last drawing is worth a line of a log.
+        if text := line.rstrip().rpartition(b"\r")[2].decode(errors="replace"):
+            output_log.log(logging.WARNING if self.hung else self.output_level, "%s", text)
+
+    def _pass_signals_on(self) -> None:
+        if self.signals and not self.terminated:
+            self.terminated = True
+            self._signal(signal.SIGTERM)
+        if len(self.signals) > 1:
+            self._signal(signal.SIGKILL)
+
+    def _check_progress(self, hang_timeout: float | None) -> None:
+        if self.pid is None or hang_timeout is None:
+            return
+        # Time for which this process was itself frozen or asleep is not held against the child.
+        before, self.clock = self.clock, time.monotonic()
+        self.quiet += min(self.clock - before, 2 * _TICK)
+        if self.quiet > hang_timeout and not self.hung:
+            self.hung, self.quiet = True, 0
+            log.warning("no progress for %g s; these are the process's stacks", hang_timeout)
+            self._signal(child.DUMP_STACKS)
+        elif self.hung and self.quiet > 2 * _TICK:
+            self._signal(signal.SIGKILL)
+
+    def _signal(self, number: int) -> None:
+        if self.pid and self.exit_code is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+
+def _death(exit_code: int | None) -> str:
+    if exit_code is None:
+        return "was lost, along with the process that kept it"
+    if exit_code >= 0:
+        return f"exited with code {exit_code}"
+    name = signal.Signals(-exit_code).name
+    return f"was killed by {name}" + (" (out of memory?)" if name == "SIGKILL" else "")
