@@ -1,0 +1,1 @@
+"""Checkpoints: their format, the protocol between attempts, and what to keep."""

@@ -1,0 +1,143 @@
+"""One attempt's side of the protocol. docs/checkpoints.md gives the rules and their reasons."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, TypeVar
+
+from trainrelay.checkpoint import manifest, policy, records
+from trainrelay.checkpoint.history import damage_in, read_history
+from trainrelay.checkpoint.manifest import Checkpoint, Position, Shard, Standing
+from trainrelay.errors import Damaged, TrainrelayError
+from trainrelay.recipe.schema import Keep
+from trainrelay.store.interface import Run
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Needed = Callable[[Sequence[Checkpoint]], Collection[int]]
+
+
+class Attempt:
+    """Call `resume` once, `commit` any number of times, one at a time, and then `finish`."""
+
+    def __init__(self, run: Run, number: int, keep: Keep, needed: Needed = lambda _: ()) -> None:
+        self.run, self.number, self.keep = run, number, keep
+        self.needed = needed
+        """Gives the steps to keep beyond the policy."""
+        self.live: list[Checkpoint] = []
+        self._chain: list[Position] = []
+        self._files: set[str] = set()
+        self._commits = 0
+
+    def resume(self, read: Callable[[Checkpoint], T]) -> T | None:
+        """What `read` makes of the newest checkpoint that it does not find damaged."""
+        history = read_history(self.run)
+        history.check_not_lost()
+        readable = {each.position: each for each in history.live}
+        damage, point, restored = [], None, None
+        for position in sorted([*readable, *history.unreadable], key=lambda each: -each.step):
+            try:
+                if position in history.unreadable:
+                    raise Damaged(history.unreadable[position])
+                restored, point = read(readable[position]), position
+                break
+            except Damaged as error:
+                damage.append(f"step {position.step}: {error}")
+                log.warning("the checkpoint at step %d is damaged: %s", position.step, error)
+        if damage and point is None:
+            raise Damaged(
+                "every checkpoint of this run is damaged, so it cannot be resumed; restore the "
+                "files from a backup, or start again under a new id\n  " + "\n  ".join(damage)
+            )
+        if damage and point:
+            log.warning("falling back to the checkpoint at step %d", point.step)
+        records.record_resume(self.run, self.number, point)
+        if point:
+            older = records.chain(history.records).items()
+            self._chain = [point, *(Position(a, s or 0) for a, s in older if a < point.attempt)]
+            self.live = [each for each in history.live if each.step <= point.step]
+        self._files = set(history.files)
+        return restored
+
+    @property
+    def copy(self) -> int:
+        """Goes into the next save's shards, so that two consecutive checkpoints share no file."""
+        return self._commits % 2
+
+    def commit(
+        self, standing: Standing, shards: Iterable[tuple[str, bytes]], content: dict[str, Any]
+    ) -> Checkpoint:
+        """Store `shards`, each a group and its bytes, then the manifest, and then prune."""
+        stored = {path for each in self.live for path in each.shard_paths}
+        written, uploaded = [], 0
+        for group, data in shards:
+            shard = Shard(hashlib.sha256(data).hexdigest(), len(data), group)
+            written.append(shard)
+            if (path := shard.path(self.number)) not in stored:
+                self._put(path, data)
+                uploaded += len(data)
+        position = Position(self.number, standing.step)
+        chain = [point._asdict() for point in self._chain]
+        text = manifest.encode(
+            standing, written, attempt=self.number, chain=chain, uploaded_bytes=uploaded, **content
+        )
+        self._put(position.path, text)
+        if not self._commits:
+            records.record_commit(self.run, self.number)
+        self._commits += 1
+        checkpoint = manifest.summary(manifest.decode(text, position.path))
+        self.live.append(checkpoint)
+        self._prune()
+        return checkpoint
+
+    def finish(self) -> records.StageResult:
+        """Verify the last and the best checkpoint, and sweep what dead attempts left."""
+        final = self.live[-1]
+        damage = damage_in(self.run.files, final)
+        # A later attempt may have pruned it, which is no damage.
+        records.check_newest(self.run, self.number)
+        if damage:
+            raise TrainrelayError(f"the last checkpoint was damaged after it was saved: {damage}")
+        best = self._best_intact(final)
+        self._files |= set(self.run.files.list(manifest.ROOT))
+        self._prune()
+        return records.StageResult(final.step, best.step)
+
+    def _best_intact(self, final: Checkpoint) -> Checkpoint:
+        best = final
+        for candidate in policy.ranked(self.live):
+            if candidate is final or not (damage := damage_in(self.run.files, candidate)):
+                best = candidate
+                break
+            log.warning("the checkpoint at step %d is damaged: %s", candidate.step, damage)
+        if final.best not in (None, best.step):
+            log.warning("step %d was the best, but is lost; step %d is next", final.best, best.step)
+        return best
+
+    def _put(self, path: str, content: bytes) -> None:
+        self._files.add(path)
+        self.run.files.put(path, content)
+
+    def _prune(self) -> None:
+        self.live = policy.kept(self.live, self.keep, self.needed(self.live))
+        self._files -= set(delete_rest(self.run, self.number, self._files, self.live))
+
+
+def delete_rest(
+    run: Run,
+    attempt: int,
+    files: Collection[str],
+    kept: Sequence[Checkpoint],
+    without: Collection[str] = (),
+) -> list[str]:
+    """Delete the `files` that `kept` does not need, leaving out the groups in `without`."""
+    needed = {each.position.path for each in kept}
+    needed |= {s.path(c.attempt) for c in kept for s in c.shards if s.group not in without}
+    doomed = [path for path in files if path not in needed and manifest.attempt_of(path)]
+    # The list is fixed before this check. An attempt that claims later sees what replaced it.
+    records.check_newest(run, attempt)
+    # Manifests first, so that a crash leaves no checkpoint that lacks its shards.
+    for path in sorted(doomed, key=lambda path: (manifest.position_of(path) is None, path)):
+        run.files.delete(path)
+    return doomed

@@ -1,0 +1,126 @@
+"""What the store holds of a run: its live checkpoints, read and verified."""
+
+import hashlib
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from trainrelay.checkpoint import manifest, records
+from trainrelay.checkpoint.manifest import Checkpoint, Position, Shard
+from trainrelay.errors import Damaged, UsageError
+from trainrelay.process import child
+from trainrelay.store.interface import Files, Run
+
+
+@dataclass(frozen=True)
+class History:
+    records: records.Records
+    files: list[str]
+    """Every file under checkpoints/, abandoned and stray ones too."""
+    live: list[Checkpoint]
+    """In order of step."""
+    unreadable: dict[Position, str]
+    """Live checkpoints whose manifest is damaged, and how."""
+
+    @property
+    def best(self) -> int | None:
+        """The last stage's best step. With nothing measured, that is its latest."""
+        if not self.live:
+            return None
+        newest = self.live[-1]
+        if result := records.results(self.records).get(newest.stage):
+            return result.best
+        return newest.step if newest.best is None else newest.best
+
+    def choose(self, which: str | int) -> Checkpoint:
+        """The checkpoint that `best`, `latest` or a step means. No other is put in its place."""
+        damaged = {position.step: how for position, how in self.unreadable.items()}
+        known = {each.step: each for each in self.live}
+        if not known and not damaged:
+            self.check_not_lost()
+            raise UsageError("the run has no checkpoint yet")
+        ends = [result.step for result in records.results(self.records).values()]
+        latest = max([*known, *damaged, *ends])
+        step = {"best": latest if self.best is None else self.best, "latest": latest}.get(
+            str(which), which
+        )
+        if step in known:
+            return known[step]
+        steps = ", ".join(map(str, known)) or "none"
+        if step in damaged or isinstance(which, str):
+            how = damaged.get(int(step), "its manifest is missing")
+            raise Damaged(f"the checkpoint at step {step} is damaged: {how}. Others: {steps}")
+        raise UsageError(f"the run has no checkpoint at step {which}; it has: {steps}")
+
+    def check_not_lost(self) -> None:
+        if not self.live and not self.unreadable and records.has_committed(self.records):
+            raise Damaged(
+                "this run has committed checkpoints, but the store lists none of them; is its "
+                "artifact folder mounted? It is never restarted from step 0 without a new id"
+            )
+
+
+def read_history(run: Run, known: Collection[Checkpoint] = ()) -> History:
+    """Manifests never change, so those in `known` are not read again."""
+    # Records first: a commit that they note is then sure to be in the listing.
+    facts = run.info().records
+    files = run.files.list(manifest.ROOT)
+    limits, cached = records.chain(facts), {each.position: each for each in known}
+    live, unreadable = [], {}
+    for position in filter(None, map(manifest.position_of, files)):
+        limit = limits.get(position.attempt, -1)
+        if limit is not None and position.step > limit:
+            continue
+        try:
+            live.append(
+                cached.get(position) or manifest.summary(read_manifest(run.files, position))
+            )
+        except Missing:
+            continue  # pruned since the listing
+        except Damaged as damage:
+            unreadable[position] = str(damage)
+    return History(facts, files, sorted(live, key=lambda each: each.step), unreadable)
+
+
+class Missing(Damaged):
+    pass
+
+
+def read_manifest(files: Files, position: Position) -> dict[str, Any]:
+    content = read_verified(files, position.path, manifest.is_intact)
+    found = manifest.decode(content, position.path)
+    if (found["attempt"], found["step"]) != position:
+        raise Damaged(f"{position.path} holds the manifest of step {found['step']}")
+    return found
+
+
+def read_shard(files: Files, attempt: int, shard: Shard) -> bytes:
+    return read_by_digest(files, shard.path(attempt), shard.sha256)
+
+
+def read_by_digest(files: Files, path: str, sha256: str) -> bytes:
+    return read_verified(files, path, lambda data: hashlib.sha256(data).hexdigest() == sha256)
+
+
+def read_verified(files: Files, path: str, is_intact: Callable[[bytes], bool]) -> bytes:
+    """Damaged means absent, or failing its digest twice: once may be a bad transfer."""
+    for _ in range(2):
+        child.beat()
+        content = files.get(path)
+        if content is None:
+            raise Missing(f"{path} is missing")
+        if is_intact(content):
+            return content
+    raise Damaged(f"{path} does not match its digest")
+
+
+def damage_in(files: Files, checkpoint: Checkpoint, skip: Collection[str] = ()) -> str | None:
+    """What is wrong with `checkpoint`, reading all of it but the groups of shards in `skip`."""
+    try:
+        read_manifest(files, checkpoint.position)
+        for shard in checkpoint.shards:
+            if shard.group not in skip:
+                read_shard(files, checkpoint.attempt, shard)
+    except Damaged as damage:
+        return str(damage)
+    return None

@@ -1,0 +1,41 @@
+"""When to save and what to keep, as pure functions."""
+
+from collections.abc import Collection, Sequence
+from typing import TypeVar
+
+from trainrelay.checkpoint.manifest import Standing
+from trainrelay.recipe.schema import Cadence, Keep, Period
+
+S = TypeVar("S", bound=Standing)
+
+
+def period_ends(period: Period, step: int, finished_epoch: int | None) -> bool:
+    """`finished_epoch` is the count of epochs, if `step` was the last of one."""
+    by_steps = period.steps and step % period.steps == 0
+    by_epochs = period.epochs and finished_epoch and finished_epoch % period.epochs == 0
+    return bool(by_steps or by_epochs)
+
+
+def time_is_up(cadence: Cadence, seconds_since_save: float, cost_of_save: float) -> bool:
+    by_seconds = cadence.seconds and seconds_since_save >= cadence.seconds
+    by_overhead = cadence.overhead and seconds_since_save * cadence.overhead >= cost_of_save
+    return bool(by_seconds or by_overhead)
+
+
+def ranked(checkpoints: Sequence[S]) -> list[S]:
+    """The last stage's scored checkpoints, best first. Ties go to the earlier step."""
+    stage = max((each.stage for each in checkpoints), default=0)
+    scored = [
+        (-c.score, c.step, c) for c in checkpoints if c.stage == stage and c.score is not None
+    ]
+    return [each for *_, each in sorted(scored, key=lambda entry: entry[:2])]
+
+
+def kept(checkpoints: Sequence[S], keep: Keep, needed: Collection[int] = ()) -> list[S]:
+    """Those to keep of `checkpoints`, which are in order of step."""
+    steps = {each.step for each in [*checkpoints[-keep.last :], *ranked(checkpoints)[: keep.best]]}
+    steps |= {each.step for each in checkpoints if keep.every and each.step % keep.every == 0}
+    steps |= set(needed)
+    # A fall-back to any of them must still find the best that it remembers.
+    steps |= {each.best for each in checkpoints if each.step in steps and each.best is not None}
+    return [each for each in checkpoints if each.step in steps]

@@ -1,0 +1,66 @@
+"""Saves in the background, one at a time and in order."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from trainrelay.checkpoint import snapshot
+from trainrelay.checkpoint.attempt import Attempt
+from trainrelay.checkpoint.manifest import Standing
+from trainrelay.checkpoint.snapshot import Snapshot, Stateful
+from trainrelay.process import child
+
+log = logging.getLogger(__name__)
+
+
+class Saver:
+    def __init__(self, attempt: Attempt, objects: Mapping[str, Stateful], weights: str | None):
+        self.attempt, self.objects = attempt, objects
+        self.weights = weights
+        """The object to export."""
+        self.cost = 0.02
+        """Seconds that the last save took from training, and of processor time beside it."""
+        self._thread = ThreadPoolExecutor(1, "trainrelay-save")
+        self._pending: Future[None] | None = None
+        self._snapshot: Snapshot | None = None
+
+    def save(self, standing: Standing, before: Callable[[Snapshot], None]) -> None:
+        """Copy the state and return. `before` runs in the background, and may veto by raising."""
+        self.wait()
+        started = time.perf_counter()
+        self._snapshot = taken = snapshot.take(self.objects, self._snapshot)
+        blocked = time.perf_counter() - started
+        self._pending = self._thread.submit(self._commit, standing, taken, before, blocked)
+
+    def busy(self) -> bool:
+        """Whether a save is under way. Raises what a finished one raised."""
+        if self._pending and self._pending.done():
+            self.wait()
+        return self._pending is not None
+
+    def settle(self, seconds: float | None = None) -> None:
+        """Give a save under way this long to end, well or not."""
+        if self._pending:
+            wait([self._pending], seconds)
+
+    def wait(self) -> None:
+        """Raises what the save raised."""
+        if self._pending:
+            self.settle()
+            pending, self._pending = self._pending, None
+            pending.result()
+
+    def _commit(
+        self,
+        standing: Standing,
+        taken: Snapshot,
+        before: Callable[[Snapshot], None],
+        blocked: float,
+    ) -> None:
+        started = time.thread_time()
+        before(taken)
+        shards, content = taken.pack(self.attempt.copy)
+        self.attempt.commit(standing, child.beating(shards), {"weights": self.weights, **content})
+        self.cost = blocked + time.thread_time() - started
+        log.debug("saved step %d", standing.step, extra={"saved": standing.step})

@@ -1,0 +1,150 @@
+"""A copy of the objects' state that training cannot change, and the shards made from it."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, NamedTuple, Protocol
+
+import safetensors.torch
+import torch
+
+from trainrelay.checkpoint import tagged
+from trainrelay.errors import StateError
+
+SHARD_BYTES = 64 << 20
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Piece(NamedTuple):
+    tensor: str
+    offset: tuple[int, ...]
+    data: torch.Tensor
+
+    @property
+    def key(self) -> str:
+        return (
+            f"{self.tensor}@{','.join(map(str, self.offset))}" if any(self.offset) else self.tensor
+        )
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    state: dict[str, Any]
+    """Tagged JSON for each object."""
+    tensors: dict[str, torch.Tensor]
+    groups: dict[str, str]
+
+    def pack(self, copy: int) -> tuple[Iterator[tuple[str, bytes]], dict[str, Any]]:
+        """The shards, made one at a time, and what the manifest says of tensors and state."""
+        shards = self._plan()
+        index: dict[str, Any] = {
+            name: {"dtype": str(t.dtype).removeprefix("torch."), "shape": t.shape, "pieces": []}
+            for name, t in self.tensors.items()
+        }
+        for number, (_, pieces) in enumerate(shards):
+            for piece in pieces:
+                entry = {"shard": number, "key": piece.key, "offset": piece.offset}
+                index[piece.tensor]["pieces"].append(entry)
+        # With a second metadata key, safetensors writes other bytes for the same tensors each time.
+        metadata = {"copy": str(copy)}
+        made = (
+            (group, safetensors.torch.save({piece.key: piece.data for piece in pieces}, metadata))
+            for group, pieces in shards
+        )
+        return made, {"tensors": index, "state": self.state}
+
+    def _plan(self) -> list[tuple[str, list[Piece]]]:
+        shards: list[tuple[str, list[Piece]]] = []
+        filling: dict[str, list[Piece]] = {}
+        room: dict[str, int] = {}
+        for name, tensor in self.tensors.items():
+            group = self.groups[name]
+            for piece in _split(Piece(name, (0,) * tensor.ndim, tensor)):
+                if piece.data.nbytes > room.get(group, -1):
+                    filling[group], room[group] = [], SHARD_BYTES
+                    shards.append((group, filling[group]))
+                filling[group].append(piece)
+                room[group] -= piece.data.nbytes
+        return shards
+
+
+def take(objects: Mapping[str, Stateful], previous: Snapshot | None = None) -> Snapshot:
+    """Copy the state of `objects`, into the buffers of `previous` where they fit."""
+    buffers = previous.tensors if previous else {}
+    snapshot = Snapshot({}, {}, {})
+    # The tensors are held too: a freed one's address could be reused and mistaken for a tie.
+    names: dict[Any, tuple[str, torch.Tensor]] = {}
+    devices = set()
+
+    def keep(owner: str, frozen: set[Any], tensor: torch.Tensor, path: str) -> str:
+        if tensor.layout != torch.strided or tensor.is_meta or not _storable(tensor.dtype):
+            raise StateError(f"cannot save {path}, a {tensor.layout} tensor of {tensor.dtype}")
+        memory = _memory(tensor)
+        if (owner, memory) in names:
+            return names[owner, memory][0]
+        name = path
+        while name in snapshot.tensors:
+            name += "'"
+        buffer = buffers.get(name)
+        if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+            buffer = torch.empty(
+                tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
+            )
+        snapshot.tensors[name] = buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+        snapshot.groups[name] = f"{owner}:frozen" if memory in frozen else owner
+        names[owner, memory] = name, tensor
+        devices.add(tensor.device)
+        return name
+
+    for owner, stateful in objects.items():
+        parameters = stateful.parameters() if isinstance(stateful, torch.nn.Module) else ()
+        frozen = {_memory(each) for each in parameters if not each.requires_grad}
+        state = unwrapped(stateful).state_dict()
+        snapshot.state[owner] = tagged.encode(state, owner, partial(keep, owner, frozen))
+    for device in devices:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    return snapshot
+
+
+def unwrapped(stateful: Any) -> Any:
+    """The model inside torch.compile and DDP, whose keys are the ones that a user knows."""
+    while True:
+        if isinstance(stateful, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+            stateful = stateful.module
+        elif isinstance(stateful, torch.nn.Module) and "_orig_mod" in stateful._modules:
+            stateful = stateful._orig_mod
+        else:
+            return stateful
+
+
+def _memory(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+@cache
+def _storable(dtype: torch.dtype) -> bool:
+    try:
+        safetensors.torch.load(safetensors.torch.save({"": torch.zeros(1, dtype=dtype)}))
+    except Exception:
+        return False
+    return True
+
+
+def _split(piece: Piece, axis: int = 0) -> Iterator[Piece]:
+    """`piece` in contiguous blocks that each fit in a shard."""
+    data = piece.data
+    if data.nbytes <= SHARD_BYTES:
+        yield piece
+        return
+    rows = max(1, SHARD_BYTES // (math.prod(data.shape[axis + 1 :]) * data.itemsize))
+    for start in range(0, data.shape[axis], rows):
+        offset = (*piece.offset[:axis], start, *piece.offset[axis + 1 :])
+        block = data.narrow(axis, start, min(rows, data.shape[axis] - start))
+        yield from _split(Piece(piece.tensor, offset, block), axis + 1)

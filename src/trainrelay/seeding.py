@@ -1,0 +1,24 @@
+"""Randomness as a function of position, so that there is no generator state to lose."""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+
+def seed_for(seed: int, purpose: str, library: str, *position: int) -> int:
+    """32 bits, which every library takes. Given one seed, torch and NumPy draw the same numbers."""
+    text = " ".join(map(str, (seed, purpose, library, *position)))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=4).digest(), "little")
+
+
+def reseed(seed: int, purpose: str, *position: int) -> None:
+    """Seed the global generators of Python, NumPy and torch."""
+    random.seed(seed_for(seed, purpose, "python", *position))
+    np.random.seed(seed_for(seed, purpose, "numpy", *position))
+    torch_seed = seed_for(seed, purpose, "torch", *position)
+    # torch.manual_seed formats a stack trace for every backend that is not initialised.
+    torch.default_generator.manual_seed(torch_seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(torch_seed)
