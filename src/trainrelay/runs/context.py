@@ -1,0 +1,77 @@
+"""The one reference that tasks and child processes are handed."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from trainrelay.checkpoint import records
+from trainrelay.checkpoint.history import read_by_digest
+from trainrelay.recipe.load import Source, Stage
+from trainrelay.recipe.schema import Recipe
+from trainrelay.recipe.targets import Builder, enter
+from trainrelay.store.interface import Run
+from trainrelay.store.patience import Patience, patient
+from trainrelay.store.status import conclude, set_status
+
+log = logging.getLogger(__name__)
+
+PREPARED = "prepared"
+
+
+class RunContext:
+    """A run in its store, its recipe, and the attempt that this process has claimed, if any."""
+
+    def __init__(self, run: Run, source: Source) -> None:
+        self.patience = Patience(source.recipe.checkpoint.outage)
+        self.run = patient(run, self.patience)
+        self.source = source
+        self.attempt: int | None = None
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.source.recipe
+
+    def claim(self) -> None:
+        self.attempt = records.claim(self.run, self.attempt)
+
+    def check_newest(self, run: Run | None = None) -> None:
+        if self.attempt:
+            records.check_newest(run or self.run, self.attempt)
+
+    @contextmanager
+    def tracked(self) -> Iterator[None]:
+        """Keep the run's status true, however the block ends."""
+        log.info("run %s of %s", self.run.run_id, self.recipe.name, extra={"run": self.run})
+        try:
+            set_status(self.run, "running")
+            yield
+        except BaseException as error:
+            conclude(self.run, error, self.check_newest)
+            raise
+        conclude(self.run, None, self.check_newest)
+
+    def once(self, name: str, make: Callable[[], Any]) -> Any:
+        """The JSON value that the run has under `name`. The first to be stored stands for good."""
+        if name not in self.run.info().records:
+            content = json.dumps(make(), indent=1).encode()
+            digest = hashlib.sha256(content).hexdigest()
+            self.run.files.put(_path(name, digest), content)
+            self.run.record(name, digest)
+        return self.stored(name)
+
+    def stored(self, name: str) -> Any:
+        digest = self.run.info().records.get(name)
+        return digest and json.loads(read_by_digest(self.run.files, _path(name, digest), digest))
+
+    def builder(self, stage: Stage | None = None) -> Builder:
+        """In a child process: move to the recipe's folder, ready to build its parts."""
+        enter(self.source.folders)
+        data = self.stored(PREPARED) if self.recipe.data.prepare else None
+        return Builder(self.source, stage or self.source.stages[-1], data)
+
+
+def _path(name: str, digest: str) -> str:
+    return f"{name}/{digest}.json"

@@ -1,0 +1,47 @@
+"""The run's list of its exports: the newest for each step and format."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from trainrelay.checkpoint.manifest import Checkpoint
+from trainrelay.recipe.schema import Export as Settings
+from trainrelay.store.interface import Run, RunInfo
+
+REPORT = "report.json"
+
+_TAG = "trainrelay.export."
+
+
+@dataclass(frozen=True)
+class Export:
+    format: str
+    step: int
+    checkpoint: str
+    """The digest of the checkpoint's manifest."""
+    passed: bool
+    provider: str
+    folder: str
+    """Among the run's files. It holds the report, and the export itself if it passed."""
+    file: str | None
+
+
+def note(run: Run, export: Export) -> None:
+    run.set_tags({f"{_TAG}{export.step:08d}.{export.format}": json.dumps(asdict(export))})
+
+
+def noted(info: RunInfo) -> list[Export]:
+    return [
+        Export(**json.loads(info.tags[key])) for key in sorted(info.tags) if key.startswith(_TAG)
+    ]
+
+
+def awaited(run: Run, settings: Settings, checkpoints: Sequence[Checkpoint]) -> set[int]:
+    """The steps that retention must keep for an export."""
+    steps = {choice for choice in settings.checkpoints if isinstance(choice, int)}
+    if "every" in settings.checkpoints:
+        done = {(each.checkpoint, each.format) for each in noted(run.info())}
+        steps |= {
+            c.step for c in checkpoints for f in settings.formats if (c.sha256, f) not in done
+        }
+    return steps

@@ -1,0 +1,68 @@
+"""The parts of opening a run that need the user's code. They run in child processes."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from trainrelay.errors import suggestion
+from trainrelay.recipe.imports import own_files
+from trainrelay.recipe.load import Source
+from trainrelay.recipe.reader import KeyPath
+from trainrelay.recipe.schema import FILE_FIGURES
+from trainrelay.recipe.targets import Builder, enter
+
+_OBJECTIVE_METHODS = ("inputs", "loss", "metrics", "score")
+
+
+def check(source: Source) -> dict[str, Path]:
+    """Returns the Python files to store with the run."""
+    enter(source.folders)
+    modules = []
+    for stage in source.stages:
+        builder = Builder(source, stage)
+        modules += builder.check()
+        _check_objective(builder)
+    _check_metric_names(builder)
+    for index, file in enumerate(source.recipe.export.files):
+        if isinstance(file, str) and not Path(file).expanduser().exists():
+            raise builder.error(("export", "files", index), f": there is no file {file}")
+    return own_files(modules, source.folders)
+
+
+def prepare(source: Source) -> Any:
+    enter(source.folders)
+    builder = Builder(source, source.stages[0])
+    result = builder.build("data", "prepare")
+    try:
+        return json.loads(json.dumps(result))
+    except (TypeError, ValueError) as error:
+        raise builder.error(("data", "prepare"), f" must return JSON data: {error}") from None
+
+
+def _check_objective(builder: Builder) -> None:
+    made_by = builder.imported(builder.recipe.objective.target, ("objective", "target"))
+    for method in _OBJECTIVE_METHODS if isinstance(made_by, type) else ():
+        if not hasattr(made_by, method):
+            hint = suggestion(method, dir(made_by))
+            raise builder.error(("objective",), f" has no method {method}{hint}")
+
+
+def _check_metric_names(builder: Builder) -> None:
+    """So that a misspelt requirement is not found after a day of training."""
+    recipe = builder.recipe
+    required = recipe.promote.require.keys() - FILE_FIGURES if recipe.promote else ()
+    wanted: dict[KeyPath, str] = {("promote", "require", name): name for name in required}
+    if recipe.monitor.metric:
+        wanted["monitor", "metric"] = recipe.monitor.metric
+    if not wanted or "$" in str(recipe.objective.args):
+        return
+    names = []
+    for name, metric in builder.build("objective").metrics().items():
+        try:
+            value = metric.compute()
+        except Exception:  # it has seen no data, and may give several values once it has
+            return
+        names += value if isinstance(value, dict) else [name]
+    for path, name in wanted.items():
+        if name not in names:
+            raise builder.error(path, f": the objective has no {name}{suggestion(name, names)}")

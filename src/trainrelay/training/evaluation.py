@@ -1,0 +1,95 @@
+"""The validation data, and the objective's metrics on it. Training and the gate share both."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from trainrelay import tree
+from trainrelay.errors import DataError, RecipeError
+from trainrelay.process import child
+from trainrelay.seeding import reseed
+from trainrelay.training.loading import Samples, mapped, streamed
+
+
+class ValidationData:
+    """The same batches in the same order on every pass, random augmentation included."""
+
+    def __init__(self, samples: Samples, size: int) -> None:
+        self.samples, self.size = samples, size
+
+    def groups(self) -> Iterable[list[Any]]:
+        """The samples of each batch, not yet collated."""
+        return streamed(self._groups, workers=0, pin=False)
+
+    def batches(self, workers: int = 0, pin: bool = False) -> Iterable[Any]:
+        collate = self.samples.collate
+        if self.samples.is_stream:
+            return streamed(lambda: map(collate, self._groups()), workers, pin)
+        return mapped(lambda start: collate(self._group(start)), self._starts(), workers, pin)
+
+    def _starts(self) -> range:
+        return range(0, len(self.samples.dataset), self.size)
+
+    def _group(self, start: int) -> list[Any]:
+        self.samples.seek(0, start)
+        return self.samples.fetch(range(start, min(start + self.size, len(self.samples.dataset))))
+
+    def _groups(self) -> Iterator[list[Any]]:
+        if not self.samples.is_stream:
+            yield from map(self._group, self._starts())
+            return
+        self.samples.seek(0)
+        items = iter(self.samples.dataset)
+        for start in itertools.count(0, self.size):
+            self.samples.seek(0, start)
+            if not (group := list(itertools.islice(items, self.size))):
+                return
+            yield group
+
+
+class Scores:
+    """The objective's metrics over one pass."""
+
+    def __init__(self, objective: Any, device: torch.device) -> None:
+        self.objective = objective
+        self.metrics = {name: metric.to(device) for name, metric in objective.metrics().items()}
+        self.batches = 0
+        for metric in self.metrics.values():
+            metric.reset()
+
+    def add(self, outputs: Any, batch: Any) -> None:
+        self.objective.score(self.metrics, outputs, batch)
+        self.batches += 1
+
+    def compute(self) -> dict[str, float]:
+        if not self.batches:
+            raise DataError("data.val has no samples")
+        values: dict[str, Any] = {}
+        for name, metric in self.metrics.items():
+            value = metric.compute()
+            values |= value if isinstance(value, dict) else {name: value}
+        for name, value in values.items():
+            if (count := torch.as_tensor(value).numel()) != 1:
+                raise RecipeError(f"the objective's metric {name} has {count} values, not one")
+        return {name: float(value) for name, value in values.items()}
+
+
+@torch.no_grad()
+def evaluate(
+    model: torch.nn.Module, objective: Any, batches: Iterable[Any], device: torch.device, seed: int
+) -> dict[str, float]:
+    """In full precision, as the export will be. Each module gets its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    scores = Scores(objective, device)
+    for number, loaded in enumerate(child.beating(batches)):
+        batch = tree.to_device(loaded, device)
+        reseed(seed, "validate", number)
+        args, kwargs = objective.inputs(batch)
+        scores.add(model(*args, **kwargs), batch)
+    for module, mode in modes:
+        if module.training != mode:
+            module.train(mode)
+    return scores.compute()

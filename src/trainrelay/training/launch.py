@@ -1,0 +1,58 @@
+"""Training as the flow's process sees it. Nothing here imports torch."""
+
+import logging
+from collections.abc import Callable
+
+from trainrelay.checkpoint import policy, records
+from trainrelay.checkpoint.attempt import delete_rest
+from trainrelay.checkpoint.history import read_history
+from trainrelay.process import supervise
+from trainrelay.recipe.load import Stage
+from trainrelay.runs import exports
+from trainrelay.runs.context import RunContext
+from trainrelay.runs.retries import Retries
+
+
+def train_stage(
+    context: RunContext, stage: Stage, on_save: Callable[[int], None] = lambda _: None
+) -> records.StageResult:
+    """One attempt at `stage`, in a child process, unless the stage has finished."""
+    if result := records.results(context.run.info().records).get(stage.index):
+        return result
+
+    def watch(record: logging.LogRecord) -> None:
+        if hasattr(record, "saved"):
+            on_save(record.saved)
+
+    context.claim()
+    finished: records.StageResult = supervise.call(
+        "trainrelay.training.stage:train",
+        context,
+        stage.index,
+        what="the training process",
+        hang_timeout=stage.recipe.train.hang_timeout,
+        watch=watch,
+    )
+    return finished
+
+
+def retries_for(context: RunContext, stage: Stage) -> Retries:
+    def restored() -> int:
+        points = records.resume_points(context.run.info().records).values()
+        return max((point.step for point in points if point), default=0)
+
+    return Retries(stage.recipe.train.retries, restored)
+
+
+def tidy(context: RunContext) -> None:
+    """Once a run has finished, remove what was kept only for its exports or for a resume."""
+    run, recipe = context.run, context.recipe
+    if recipe.checkpoint.drop_optimizer:
+        records.record_optimizer_dropped(run)
+    history = read_history(run)
+    if history.unreadable or not history.live:
+        return  # damage is for `verify` to show, and for the user to mend
+    needed = exports.awaited(run, recipe.export, history.live) | {history.choose("best").step}
+    kept = policy.kept(history.live, recipe.checkpoint.keep, needed)
+    newest = context.attempt or records.newest_claim(history.records)
+    delete_rest(run, newest, history.files, kept, records.dropped_groups(history.records))

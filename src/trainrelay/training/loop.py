@@ -1,0 +1,135 @@
+"""The training loop. Everything else attaches to it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainrelay import tree
+from trainrelay.errors import RecipeError
+from trainrelay.process import child
+from trainrelay.recipe.schema import Recipe
+from trainrelay.seeding import reseed
+from trainrelay.training.batches import Place, Step
+from trainrelay.training.state import Training
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+Action = Callable[[], None]
+
+
+class Loop:
+    def __init__(self, training: Training, objective: Any, recipe: Recipe) -> None:
+        self.training, self.objective = training, objective
+        self.seed, self.settings = recipe.seed, recipe.train
+        self.forward: Any = _compiled(training.model, recipe.train.compile)
+        self.scaler = torch.GradScaler(
+            training.device.type, enabled=self.settings.precision == "fp16"
+        )
+        self.first_step = training.step
+        self.place = Place()
+        self.losses: dict[str, Tensor] = {}
+
+    def run(self, steps: Iterator[Step], before: Sequence[Action], after: Sequence[Action]) -> None:
+        training = self.training
+        while not training.stopping:
+            child.step = training.step + 1
+            step = next(steps)
+            training.batches = [self._on_device(batch) for batch in step.batches]
+            for action in before:
+                action()
+            self._update(step.sizes)
+            self.place, training.epoch = step.after, step.after.epoch
+            training.step, training.metrics = training.step + 1, {}
+            if self.settings.steps == self.stage_step or self.settings.epochs == training.epoch:
+                training.stop()
+            for action in after:
+                action()
+
+    def _update(self, sizes: list[int]) -> None:
+        training, optimizer, scaler = self.training, self.training.optimizer, self.scaler
+        dtype = _DTYPES.get(self.settings.precision)
+        training.model.zero_grad()
+        optimizer.zero_grad()
+        self.losses = {}
+        for number, (batch, size) in enumerate(zip(training.batches, sizes, strict=True)):
+            reseed(self.seed, "forward", training.step, 0, number)
+            with torch.autocast(training.device.type, dtype, enabled=dtype is not None):
+                losses = _named(self.objective.loss(self.forward, batch))
+            if len(sizes) > 1:
+                losses = {name: loss * (size / sum(sizes)) for name, loss in losses.items()}
+            scaler.scale(losses["loss"]).backward()
+            for name, loss in losses.items():
+                earlier = self.losses.get(name)
+                self.losses[name] = loss.detach() if earlier is None else earlier + loss.detach()
+        if self.settings.clip_norm:
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(training.model.parameters(), self.settings.clip_norm)
+        scaler.step(optimizer)
+        scaler.update()
+        training.loss = self.losses["loss"]
+
+    @property
+    def stage_step(self) -> int:
+        return self.training.step - self.first_step
+
+    @property
+    def finished_epoch(self) -> int | None:
+        """The count of epochs, if the last step ended one."""
+        return self.place.epoch if self.place.batch == 0 else None
+
+    def state_dict(self) -> dict[str, Any]:
+        model = self.training.model
+        return {
+            "step": self.training.step,
+            "place": self.place._asdict(),
+            "finished": self.training.stopping,
+            # A hook may have changed these, and no state_dict holds them.
+            "frozen": [name for name, each in model.named_parameters() if not each.requires_grad],
+            "eval": [name for name, each in model.named_modules() if not each.training],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        training = self.training
+        self.place = Place(**state["place"])
+        training.step, training.epoch = state["step"], self.place.epoch
+        training.stopping = state["finished"]
+        frozen, in_eval = set(state["frozen"]), set(state["eval"])
+        for name, parameter in training.model.named_parameters():
+            parameter.requires_grad_(name not in frozen)
+        for name, module in training.model.named_modules():
+            module.training = name not in in_eval
+
+    def _on_device(self, batch: Any) -> Any:
+        if self.training.device.type != "cpu":
+            batch = tree.to_device(batch, self.training.device)
+        return tree.map_tensors(_channels_last, batch) if self.settings.channels_last else batch
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+def _compiled(model: torch.nn.Module, options: bool | dict[str, Any]) -> Any:
+    if options is False:
+        return model
+    # Left to itself, torch.compile picks kernels by the shapes that the process has seen so far,
+    # and a resumed process has seen others.
+    torch._dynamo.config.recompile_limit = 64
+    return torch.compile(model, **{"dynamic": False} | ({} if options is True else options))
+
+
+def _named(loss: Any) -> dict[str, Tensor]:
+    """`loss` and its parts. A mapping without the key `loss` is summed."""
+    losses = dict(loss) if isinstance(loss, Mapping) else {"loss": loss}
+    if "loss" not in losses:
+        losses["loss"] = sum(losses.values())
+    if not isinstance(losses["loss"], Tensor) or losses["loss"].numel() != 1:
+        found = getattr(losses["loss"], "shape", type(losses["loss"]).__name__)
+        raise RecipeError(f"the objective's loss should be a tensor of one value, not {found}")
+    return {
+        name: torch.as_tensor(value).reshape(())
+        for name, value in losses.items()
+        if isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
+    }

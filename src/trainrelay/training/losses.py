@@ -1,0 +1,77 @@
+"""Watches the loss: for the curves, for the progress bar, and for NaN."""
+
+import logging
+import math
+import statistics
+import time
+from collections import defaultdict
+
+import torch
+
+from trainrelay.errors import Diverged
+from trainrelay.training.curves import Curves
+from trainrelay.training.loop import Loop
+
+progress_log = logging.getLogger("trainrelay.progress")
+
+_READ_SECONDS = 0.2
+# A gradient scaler skips a step whose loss overflowed, but it cannot mend one that always does.
+_SKIPS_ALLOWED = 50
+
+
+class Losses:
+    def __init__(self, loop: Loop, curves: Curves, label: str) -> None:
+        self.loop, self.curves, self.label = loop, curves, label
+        planned = (loop.training.total_steps or math.inf) - loop.first_step
+        self.window = int(min(50, max(1, planned / 200)))
+        """Steps whose mean is one point of the curve."""
+        self._unread: list[tuple[int, dict[str, torch.Tensor], float]] = []
+        self._window: dict[str, list[float]] = defaultdict(list)
+        self._read_at = 0.0
+        self._skips = 0
+        self._rate = 0.0
+
+    def before_step(self) -> None:
+        self._rate = self.loop.training.optimizer.param_groups[0].get("lr", 0.0)
+
+    def after_step(self) -> None:
+        self._unread.append((self.loop.training.step, self.loop.losses, self._rate))
+        # Reading a value waits for the GPU, so it is done a few times a second and not each step.
+        if time.monotonic() - self._read_at > _READ_SECONDS:
+            self.read()
+
+    def read(self) -> None:
+        """Raises `Diverged`. Call it before anything is saved."""
+        self._read_at = time.monotonic()
+        unread, self._unread = self._unread, []
+        seen = []
+        for step, losses, rate in unread:
+            values = {name: loss.item() for name, loss in losses.items()}
+            if self._is_finite(values["loss"], step):
+                seen.append(values["loss"])
+                for name, value in values.items():
+                    self._window[name].append(value)
+            if step % self.window == 0 or step == self.loop.training.total_steps:
+                means = {f"train/{name}": statistics.fmean(v) for name, v in self._window.items()}
+                self.curves.add(step, means | {"train/lr": float(rate)})
+                self._window.clear()
+        if unread:
+            training = self.loop.training
+            progress = {
+                "stage": self.label,
+                "attempt": training.attempt,
+                "step": training.step,
+                "total": training.total_steps,
+                "loss": statistics.fmean(seen or [math.nan]),
+                "finished": training.stopping,
+            }
+            progress_log.debug("step %d", training.step, extra={"progress": progress})
+
+    def _is_finite(self, loss: float, step: int) -> bool:
+        self._skips = 0 if math.isfinite(loss) else self._skips + 1
+        if self._skips > (_SKIPS_ALLOWED if self.loop.scaler.is_enabled() else 0):
+            raise Diverged(
+                f"the loss is {loss} in step {step}; the earlier checkpoints are kept. Look for "
+                "bad samples, or start a run with a lower learning rate or with train.clip_norm"
+            )
+        return self._skips == 0

@@ -1,0 +1,109 @@
+"""Builds what a recipe names, each part under a seed of its own."""
+
+import os
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import default_collate
+
+from trainrelay.errors import suggestion
+from trainrelay.process import child
+from trainrelay.recipe.targets import Builder
+from trainrelay.seeding import reseed
+from trainrelay.training.batches import TrainingData
+from trainrelay.training.evaluation import ValidationData
+from trainrelay.training.loading import Samples, one_thread
+
+
+def seeded(builder: Builder, *path: Any, **options: Any) -> Any:
+    child.beat()
+    reseed(builder.recipe.seed, " ".join(map(str, ("build", *path))))
+    return builder.build(*path, **options)
+
+
+def choose_device(builder: Builder) -> torch.device:
+    train = builder.recipe.train
+    if train.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.benchmark = False
+    if train.device == "cpu" or (train.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index, count = int(train.device.partition(":")[2] or 0), torch.cuda.device_count()
+    if index >= count:
+        problem = f" is {train.device}, but torch sees {count} GPUs here; use auto or cpu"
+        raise builder.error(("train", "device"), problem)
+    torch.cuda.set_device(index)
+    torch.cuda.init()
+    return torch.device("cuda", index)
+
+
+def training_data(builder: Builder) -> TrainingData:
+    """Also makes the stage's length known to the placeholders."""
+    samples = _samples(builder, "train", "collate", f"load stage {builder.stage.index}")
+    builder.values["dataset"] = samples.dataset
+    if samples.is_stream and builder.recipe.data.sampler:
+        raise builder.error(("data", "sampler"), " cannot be used with an iterable data set")
+    data = TrainingData(samples, seeded(builder, "data", "sampler"), builder.recipe)
+    train = builder.recipe.train
+    if data.steps_per_epoch:
+        builder.values["steps_per_epoch"] = data.steps_per_epoch
+        builder.values["total_steps"] = data.steps_per_epoch * (train.epochs or 0)
+    if train.steps:
+        builder.values["total_steps"] = train.steps
+    return data
+
+
+def validation_data(builder: Builder, key: str = "val") -> ValidationData:
+    collate = "val_collate" if builder.recipe.data.val_collate else "collate"
+    samples = _samples(builder, key, collate, "load validation")
+    return ValidationData(samples, builder.recipe.val_batch_size)
+
+
+def build_model(builder: Builder) -> nn.Module:
+    model = seeded(builder, "model")
+    if not isinstance(model, nn.Module):
+        raise builder.error(
+            ("model",), f" should give a torch.nn.Module, not {type(model).__name__}"
+        )
+    builder.values["model"] = model
+    return model
+
+
+def freeze(builder: Builder, model: nn.Module) -> None:
+    """A frozen module also stays in eval mode, so that its batch statistics do not move."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    known = modules | dict(model.named_parameters(remove_duplicate=False))
+    for index, name in enumerate(builder.recipe.train.freeze):
+        if name not in known:
+            hint = suggestion(name, known) or suggestion(name, dict(model.named_children()))
+            raise builder.error(("train", "freeze", index), f": the model has no {name}{hint}")
+        known[name].requires_grad_(False)
+        if name in modules:
+            modules[name].eval()
+
+
+def build_optimizer(builder: Builder, model: nn.Module) -> torch.optim.Optimizer:
+    trainable = [each for each in model.parameters() if each.requires_grad]
+    if not trainable:
+        raise builder.error(("model",), " has no parameter left to train")
+    optimizer: torch.optim.Optimizer = seeded(builder, "train", "optimizer", first=trainable)
+    builder.values["optimizer"] = optimizer
+    return optimizer
+
+
+def _samples(builder: Builder, key: str, collate_key: str, purpose: str) -> Samples:
+    with one_thread():
+        dataset = seeded(builder, "data", key)
+    indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    if isinstance(dataset, torch.utils.data.DataLoader) or not (
+        indexed or hasattr(dataset, "__iter__")
+    ):
+        raise builder.error(
+            ("data", key),
+            " should give a data set, with __len__ and __getitem__ or with __iter__, "
+            f"not {type(dataset).__name__}",
+        )
+    collate = seeded(builder, "data", collate_key) or default_collate
+    return Samples(dataset, collate, builder.recipe.seed, purpose)

@@ -1,0 +1,73 @@
+"""One attempt at one stage: the job of the training process."""
+
+import logging
+import os
+
+import torch
+
+from trainrelay.checkpoint import records
+from trainrelay.checkpoint.attempt import Attempt
+from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.manifest import Checkpoint
+from trainrelay.checkpoint.restore import load_state, read_state, read_weights
+from trainrelay.checkpoint.saver import Saver
+from trainrelay.process import child
+from trainrelay.runs import exports
+from trainrelay.runs.context import RunContext
+from trainrelay.training.curves import Curves
+from trainrelay.training.saving import Saving
+from trainrelay.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def train(context: RunContext, index: int) -> records.StageResult:
+    assert context.attempt is not None
+    run, stage = context.run, context.source.stages[index]
+    recipe = stage.recipe
+    context.patience.on_wait = child.beat
+    # Rounding depends on the number of threads, so every attempt uses the first one's.
+    torch.set_num_threads(int(run.record("threads", str(torch.get_num_threads()))))
+    previous = records.results(run.info().records).get(index - 1)
+
+    def read(checkpoint: Checkpoint) -> dict[str, object]:
+        if previous and checkpoint.stage < index:
+            return {"model": read_weights(run.files, read_history(run).choose(previous.best))}
+        return read_state(run.files, checkpoint)
+
+    attempt = Attempt(
+        run,
+        context.attempt,
+        recipe.checkpoint.keep,
+        lambda live: exports.awaited(run, recipe.export, live),
+    )
+    state = attempt.resume(read) or {}
+    resumed = bool(attempt.live) and attempt.live[-1].stage == index
+
+    def initialise(model: torch.nn.Module) -> None:
+        if previous and not resumed:
+            load_state({"model": model}, state, previous.best)
+
+    first_step = previous.step if previous else 0
+    trainer = Trainer(context.builder(stage), Curves(run), attempt.number, first_step, initialise)
+    if resumed:
+        load_state(trainer.objects, state, attempt.live[-1].step)
+    state.clear()
+    log.info(
+        "%sattempt %d %s step %d on %s, in process %d",
+        f"stage {stage.name}: " if len(context.source.stages) > 1 else "",
+        attempt.number,
+        "resumes from" if resumed else "starts at",
+        trainer.training.step,
+        trainer.training.device,
+        os.getpid(),
+    )
+    saver = Saver(attempt, trainer.objects, trainer.weights)
+    saving = Saving(saver, stage, trainer.losses, trainer.validation, context.patience)
+    try:
+        trainer.run(saving.after_step)
+    finally:
+        saver.settle()  # what was saved before a failure is sound, and the retry starts from it
+    saver.wait()
+    child.step = None
+    return records.record_result(run, index, attempt.finish())

@@ -1,0 +1,122 @@
+"""Puts one stage's parts together around the loop."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from trainrelay.errors import RecipeError
+from trainrelay.recipe.targets import Builder
+from trainrelay.training import parts
+from trainrelay.training.curves import Curves
+from trainrelay.training.ema import MovingAverage
+from trainrelay.training.hooks import Hooks
+from trainrelay.training.loop import Action, Loop
+from trainrelay.training.losses import Losses
+from trainrelay.training.monitor import monitored
+from trainrelay.training.schedule import Schedule
+from trainrelay.training.state import Training
+from trainrelay.training.validation import Validation
+
+
+class Trainer:
+    """`initialise` gives the model the weights that the stage starts from."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        curves: Curves,
+        attempt: int,
+        first_step: int,
+        initialise: Callable[[torch.nn.Module], None],
+    ) -> None:
+        recipe = builder.recipe
+        device = parts.choose_device(builder)
+        self.data = parts.training_data(builder)
+        model = parts.build_model(builder).train()
+        initialise(model)
+        parts.freeze(builder, model)
+        model.to(device)
+        if recipe.train.channels_last:
+            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        objective = builder.values["objective"] = parts.seeded(builder, "objective")
+        if isinstance(objective, torch.nn.Module):
+            objective.to(device)
+        steps = builder.values.get("total_steps")
+        optimizer = parts.build_optimizer(builder, model)
+        training = Training(
+            model, optimizer, device, attempt, first_step, steps and first_step + steps
+        )
+        training._log = lambda values: curves.add(training.step, values)
+        self.training, self.loop = training, Loop(training, objective, recipe)
+        self.losses = Losses(self.loop, curves, builder.stage.name)
+        self.objects: dict[str, Any] = {"model": model, "optimizer": optimizer, "loop": self.loop}
+        """Everything that affects the future."""
+        self.after_step: list[Action] = [self.losses.after_step]
+        if self.loop.scaler.is_enabled():
+            self.objects["scaler"] = self.loop.scaler
+        if hasattr(objective, "state_dict"):
+            self.objects["objective"] = objective
+        self._attach(builder)
+
+    def _attach(self, builder: Builder) -> None:
+        loop, training, recipe = self.loop, self.training, builder.recipe
+        monitor = monitored(builder)
+        self.validation = Validation(builder, self.losses, monitor) if monitor else None
+        listeners = self.validation.listeners if self.validation else []
+        if recipe.train.ema:
+            ema = MovingAverage(training.model, recipe.train.ema)
+            training.ema = self.objects["ema"] = ema.average
+            self.after_step.append(lambda: ema.update(loop.stage_step))
+        if recipe.train.scheduler:
+            schedule = Schedule(builder, monitor)
+            training.scheduler = self.objects["scheduler"] = schedule.scheduler
+            self.after_step.append(
+                lambda: schedule.after_step(loop.stage_step, loop.finished_epoch)
+            )
+            listeners.append(schedule.after_validation)
+        self.hooks = hooks = Hooks(builder, training)
+        self.objects |= hooks.stateful()
+        self.after_step.append(partial(hooks.call, "after_step"))
+        listeners.append(lambda _: hooks.call("after_validation"))
+        if self.validation:
+            self.objects["ranking"] = self.validation.ranking
+            self.after_step.append(self.validation.after_step)
+        self.after_step.append(lambda: hooks.call("on_end") if training.stopping else None)
+        fingerprints = {"data.train": self.data.samples.fingerprint()}
+        if self.validation:
+            fingerprints["data.val"] = self.validation.fingerprint
+        self.objects["data"] = _SameData(fingerprints)
+        # Before any state is restored, so that whatever it changes is changed only once.
+        hooks.call("on_start")
+
+    @property
+    def weights(self) -> str:
+        """The object that is validated and exported."""
+        return "ema" if "ema" in self.objects else "model"
+
+    def run(self, save: Action) -> None:
+        if self.training.stopping:
+            return
+        steps = self.data.steps(self.loop.place, pin=self.training.device.type == "cuda")
+        self.losses.curves.start()
+        before = [partial(self.hooks.call, "before_step"), self.losses.before_step]
+        self.loop.run(steps, before, [*self.after_step, save])
+
+
+class _SameData:
+    def __init__(self, fingerprints: dict[str, str]) -> None:
+        self.fingerprints = fingerprints
+
+    def state_dict(self) -> dict[str, str]:
+        return self.fingerprints
+
+    def load_state_dict(self, state: dict[str, str]) -> None:
+        for key, now in self.fingerprints.items():
+            if state[key] != now:
+                raise RecipeError(
+                    f"{key} has changed since the checkpoint: it had {state[key]}, and now has "
+                    f"{now}. Restore the data, or start a new run. To pin a run's files, "
+                    "use data.prepare"
+                )
