@@ -126,4 +126,5 @@ def decode(content: bytes, path: str) -> dict[str, Any]:
 def summary(manifest: Mapping[str, Any]) -> Checkpoint:
     fields = {name: manifest[name] for name in Checkpoint.__dataclass_fields__}
     shards = tuple(Shard(s["sha256"], s["bytes"], s["group"]) for s in manifest["shards"])
-    return Checkpoint(**fields | {"shards": shards})
+    fields["shards"] = shards
+    return Checkpoint(**fields)

@@ -21,6 +21,7 @@ _PRELOAD = (
     "mlflow.store.model_registry.sqlalchemy_store",
     "trainrelay.export.job",
     "torch.onnx._internal.exporter._compat",
+    "trainrelay.registry.jobs",
 )
 _ENVIRONMENT = {
     # The order of a set of strings must be the same in the process that resumes.

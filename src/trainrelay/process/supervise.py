@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 output_log = logging.getLogger("trainrelay.output")
 
 _TICK = 0.25
-_running: set["_Child"] = set()
+_stopping = threading.Event()
 
 
 def call(
@@ -40,8 +40,6 @@ def call(
     """
     with _signals_held() as signals, ExitStack() as stack:
         running = _Child(stack, job, arguments, output_level, watch, signals)
-        _running.add(running)
-        stack.callback(_running.discard, running)
         running.supervise(hang_timeout)
     if running.signals:
         raise Interrupted(running.signals[0])
@@ -55,10 +53,14 @@ def call(
     raise Killed(f"{what} {_death(running.exit_code)}")
 
 
-def stop_children() -> None:
-    """Kill the children that other threads are waiting for."""
-    for running in list(_running):
-        running.signals += [signal.SIGTERM] * 2
+@contextmanager
+def stopping_children() -> Iterator[None]:
+    """Within it, the children of other threads are killed, and their calls raise `Interrupted`."""
+    _stopping.set()
+    try:
+        yield
+    finally:
+        _stopping.clear()
 
 
 @contextmanager
@@ -120,6 +122,8 @@ class _Child:
                     del readers[source]
                     if source is self.lifeline and self.pid and self.exit_code is None:
                         kill_group(self.pid)
+            if _stopping.is_set():
+                self.signals += [signal.SIGTERM] * 2
             if self.signals and self.pid is None:
                 return
             self._pass_signals_on()

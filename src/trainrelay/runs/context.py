@@ -9,6 +9,7 @@ from typing import Any
 
 from trainrelay.checkpoint import records
 from trainrelay.checkpoint.history import read_by_digest
+from trainrelay.errors import Damaged
 from trainrelay.recipe.load import Source, Stage
 from trainrelay.recipe.schema import Recipe
 from trainrelay.recipe.targets import Builder, enter
@@ -18,7 +19,7 @@ from trainrelay.store.status import conclude, set_status
 
 log = logging.getLogger(__name__)
 
-PREPARED = "prepared"
+PREPARED, SETTINGS, WARM_START = "prepared", "settings", "warm_start"
 
 
 class RunContext:
@@ -41,10 +42,13 @@ class RunContext:
         if self.attempt:
             records.check_newest(run or self.run, self.attempt)
 
+    def announce(self) -> None:
+        log.info("run %s of %s", self.run.run_id, self.recipe.name, extra={"run": self.run})
+
     @contextmanager
     def tracked(self) -> Iterator[None]:
         """Keep the run's status true, however the block ends."""
-        log.info("run %s of %s", self.run.run_id, self.recipe.name, extra={"run": self.run})
+        self.announce()
         try:
             set_status(self.run, "running")
             yield
@@ -71,6 +75,16 @@ class RunContext:
         enter(self.source.folders)
         data = self.stored(PREPARED) if self.recipe.data.prepare else None
         return Builder(self.source, stage or self.source.stages[-1], data)
+
+
+def verify_stored(run: Run) -> Iterator[str]:
+    """The damage to what `once` has stored."""
+    for name, digest in run.info().records.items():
+        try:
+            if name in (PREPARED, SETTINGS, WARM_START):
+                read_by_digest(run.files, _path(name, digest), digest)
+        except Damaged as damage:
+            yield str(damage)
 
 
 def _path(name: str, digest: str) -> str:

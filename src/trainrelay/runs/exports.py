@@ -8,7 +8,7 @@ from trainrelay.checkpoint.manifest import Checkpoint
 from trainrelay.recipe.schema import Export as Settings
 from trainrelay.store.interface import Run, RunInfo
 
-REPORT = "report.json"
+METADATA, REPORT, WEIGHTS = "metadata.json", "report.json", "weights.safetensors"
 
 _TAG = "trainrelay.export."
 

@@ -56,7 +56,7 @@ def _check_metric_names(builder: Builder) -> None:
         wanted["monitor", "metric"] = recipe.monitor.metric
     if not wanted or "$" in str(recipe.objective.args):
         return
-    names = []
+    names: list[str] = []
     for name, metric in builder.build("objective").metrics().items():
         try:
             value = metric.compute()

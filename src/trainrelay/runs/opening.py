@@ -13,7 +13,7 @@ from trainrelay.process import supervise
 from trainrelay.recipe.identity import differences, identity
 from trainrelay.recipe.load import Source, load_stored
 from trainrelay.runs import provenance
-from trainrelay.runs.context import PREPARED, RunContext
+from trainrelay.runs.context import PREPARED, SETTINGS, RunContext
 from trainrelay.store.find import find_run
 from trainrelay.store.interface import Run, Store
 from trainrelay.store.local_files import write_durably
@@ -49,7 +49,7 @@ def open_run(store: Store, source: Source, id: str) -> RunContext:
 
 def reopen(store: Store, reference: str | None, overrides: Sequence[str]) -> RunContext:
     """A stored run with its stored recipe, and by default the newest unfinished one."""
-    run = find_run(store, _newest_unfinished(store) if reference is None else reference)
+    run = run_to_resume(store, reference)
     info = run.info()
     if _FOLDERS_TAG not in info.tags or (text := run.files.get(_RECIPE)) is None:
         raise UsageError(
@@ -86,7 +86,7 @@ def prepare_data(context: RunContext) -> None:
 
 def _refuse_changes(context: RunContext) -> None:
     now = identity(context.source)
-    if changed := differences(context.once("settings", lambda: now), now):
+    if changed := differences(context.once(SETTINGS, lambda: now), now):
         trained = records.has_committed(context.run.info().records)
         raise RecipeError(
             f"run {context.run.run_id} was started with another recipe"
@@ -96,10 +96,12 @@ def _refuse_changes(context: RunContext) -> None:
         )
 
 
-def _newest_unfinished(store: Store) -> str:
+def run_to_resume(store: Store, reference: str | None) -> Run:
+    if reference is not None:
+        return find_run(store, reference)
     for info in store.search():
         if _FOLDERS_TAG in info.tags and read_status(info)[0] != "finished":
-            return info.run_id
+            return store.run(info)
     raise UsageError(f"there is no unfinished run in {store}; `trainrelay show` lists the runs")
 
 

@@ -1,0 +1,97 @@
+"""Finds what a trace has frozen: places where the model's Python reads a value from its input.
+
+A trace keeps the branch that its example took. If the data takes both, the gate sees whether the
+file follows. If it never does, the other branch is forced here, to learn whether there is one.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from trainrelay import tree
+from trainrelay.export.served import Inputs
+from trainrelay.export.subject import Subject
+from trainrelay.export.watching import Site, Watcher
+
+# Every way out of a tensor and into Python.
+_READS = {
+    *("__bool__", "__int__", "__float__", "__index__", "__contains__", "__array__"),
+    *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero"),
+}
+
+
+class Reads(Watcher):
+    """Notes the values that are read from the inputs, and changes the one at `force`."""
+
+    def __init__(self, force: Site | None = None) -> None:
+        self.force = force
+        self.values: dict[Site, set[int]] = defaultdict(set)
+        self.operations: list[Site] = []
+
+    def begin(self, inputs: Sequence[Tensor]) -> None:
+        self._from_input = WeakIdKeyDictionary(dict.fromkeys(inputs))
+        self.operations = []
+
+    def observe(self, site: Site, arguments: Any, result: Any) -> Any:
+        sources, operation = tree.tensors(arguments), site.operation
+        if operation.startswith("new_") or operation.endswith("_like"):
+            sources = sources[1:]
+        elif operation in ("to", "type_as", "expand_as", "view_as"):
+            sources = sources[:1]
+        made = sources[:1] if operation == "__setitem__" else tree.tensors(result)
+        if made:
+            self.operations.append(site)
+        if not any(each in self._from_input for each in sources):
+            return result
+        for tensor in made:
+            self._from_input[tensor] = None
+        if operation in _READS and len(self.values[site]) < 2:
+            self.values[site].add(hash(np.asarray(result).tobytes()))
+        return _other(result) if site == self.force else result
+
+
+def frozen_sites(subject: Subject, example: Inputs, traced: Reads) -> set[Site]:
+    """Sizes are tensors in a trace, so only what an ordinary pass reads too is a value."""
+    if not traced.values:
+        return set()
+    subject.outputs(example, ordinary := Reads())
+    return traced.values.keys() & ordinary.values.keys()
+
+
+def untested_site(
+    subject: Subject, example: Inputs, sites: Collection[Site], seen: Reads
+) -> Site | None:
+    """The first of `sites` that had one value in all the data, and where another would matter."""
+    expected = tree.tensors(subject.outputs(example, usual := Reads()))
+    for site in usual.values:
+        if site not in sites or len(seen.values[site]) > 1:
+            continue
+        try:
+            outputs = tree.tensors(subject.outputs(example, forced := Reads(site)))
+        except Exception:  # an assertion: there is no other branch, only a check of the input
+            continue
+        same = len(outputs) == len(expected) and all(map(_same, outputs, expected))
+        if not same or set(forced.operations) - set(usual.operations):
+            return site
+    return None
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and torch.allclose(one.double(), other.double(), equal_nan=True)
+
+
+def _other(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_other(item) for item in value]
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, int):
+        return value - 1 if value > 0 else value + 1
+    return (
+        np.asarray(value * 2 + 1, value.dtype) if isinstance(value, np.ndarray) else value * 2 + 1
+    )

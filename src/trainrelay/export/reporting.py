@@ -1,0 +1,77 @@
+"""The gate's report, for people."""
+
+import re
+from typing import Any
+
+
+def summary(report: dict[str, Any]) -> str:
+    """One line for a file that passed, and the whole story for one that did not."""
+    what = f"{report['format']} export of step {report['step']}"
+    if report["passed"]:
+        error = max(report["errors"].values())
+        rows = f"{'the first ' if report['capped'] else ''}{report['rows']} rows"
+        line = f"{what} matches PyTorch on {rows} (largest error {error:.1e}, {report['provider']})"
+        return "; ".join([line, *report["notes"]])
+    return "\n".join([f"the {what} was refused", *(f"  {line}" for line in _refusals(report))])
+
+
+def markdown(report: dict[str, Any]) -> str:
+    verdict = "passed" if report["passed"] else "refused"
+    capped = ", capped: the other rows were not checked" if report["capped"] else ""
+    facts = {
+        "exporter": report["exporter"],
+        "provider": report["provider"],
+        "file size": report["bytes"] and f"{report['bytes'] / 1e6:.3g} MB",
+        "rows checked": f"{report['rows']}{capped}",
+        "batch sizes": ", ".join(map(str, report["batch_sizes"])),
+        "input shapes": report["shapes"],
+    }
+    both = {
+        name: [value, report["metrics"]["export"].get(name)]
+        for name, value in report["metrics"].get("pytorch", {}).items()
+    }
+    if latency := report["latency_ms"]:
+        both["latency at batch 1, ms"] = [latency["pytorch"], latency["export"]]
+    errors = {name: [error, report["tolerance"]] for name, error in report["errors"].items()}
+    refusals = "\n".join(f"    {line}" for each in _refusals(report) for line in each.splitlines())
+    sections = [
+        f"# {report['format']} export of step {report['step']}: {verdict}",
+        _table(["", ""], {name: [value] for name, value in facts.items() if value}),
+        _table(["output", "largest relative error", "allowed"], errors),
+        _table(["", "PyTorch", "export"], both),
+        *map(as_text, report["notes"]),
+        refusals and f"## Files that were refused\n\n{refusals}",
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def as_text(text: str) -> str:
+    """`text` with nothing left in it that Markdown or HTML would act on."""
+    return re.sub(r"[^\w ,.:;()/=-]|(?<!\w)_|_(?!\w)", lambda match: f"&#{ord(match[0])};", text)
+
+
+def _refusals(report: dict[str, Any]) -> list[str]:
+    lines = []
+    for refusal in report["refusals"]:
+        lines.append(f"{refusal['exporter'] or 'every exporter'}: {refusal['problem']}")
+        if refusal["diverges_at"]:
+            lines.append(f"  first diverges at {refusal['diverges_at']}")
+    advice = dict.fromkeys(each["advice"] for each in report["refusals"] if each["advice"])
+    if lines and not report["passed"]:
+        fallback = ["Rewrite what the exporters name, or swap it out in export.prepare"]
+        lines += [f"{each}." for each in advice or fallback]
+    return lines
+
+
+def _table(heads: list[str], rows: dict[str, list[Any]]) -> str:
+    if not rows:
+        return ""
+    lines = [heads, ["---"] * len(heads)]
+    lines += [[as_text(name), *map(_cell, values)] for name, values in rows.items()]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        return "not finite"
+    return f"{value:.6g}" if isinstance(value, float) else as_text(str(value))

@@ -1,0 +1,147 @@
+"""Tries each exporter of a format in turn, until one's file passes the gate."""
+
+import logging
+import shutil
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from trainrelay import tree
+from trainrelay.errors import TrainrelayError
+from trainrelay.export import compare, compat, divergence, exporters, frozen
+from trainrelay.export.exporters import EXPORTERS, FILES, Exporter
+from trainrelay.export.gate import Findings, Gate, MoreAxes, as_array, last_line
+from trainrelay.export.runtime import Runner, latency_ms
+from trainrelay.export.served import Inputs, Unservable, Watch, unwatched
+from trainrelay.export.signature import Signature
+from trainrelay.process import child
+from trainrelay.seeding import reseed
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Trial:
+    exporter: str | None
+    """None where no exporter was tried, because none could be right."""
+    problem: str | None = None
+    advice: str | None = None
+    diverges_at: str | None = None
+    findings: Findings | None = None
+    latency_ms: dict[str, float] = field(default_factory=dict)
+
+
+class Search:
+    def __init__(self, signature: Signature, format: str, provider: str, tolerance: float) -> None:
+        self.signature, self.subject = signature, signature.subject
+        self.format, self.provider, self.tolerance = format, provider, tolerance
+        self._mismatches: list[tuple[Trial, Exporter, Inputs]] = []
+
+    def run(self, folder: Path) -> list[Trial]:
+        """If the last trial has no problem, its file is in `folder`."""
+        if random := self._randomness():
+            return [random]
+        trials = []
+        for exporter in EXPORTERS[self.format]:
+            trials.append(self._try(exporter, folder))
+            if trials[-1].problem is None:
+                break
+            log.debug("%s exporter: %s", exporter.name, trials[-1].problem)
+        else:
+            self._locate()
+        return trials
+
+    def _try(self, exporter: Exporter, folder: Path) -> Trial:
+        trial, path = Trial(exporter.name), folder / FILES[self.format]
+        while True:
+            shutil.rmtree(folder)
+            folder.mkdir()
+            example, traced = self.signature.example(), frozen.Reads()
+            try:
+                runners = self._write(
+                    exporter, example, path, traced if exporter.traces else unwatched
+                )
+                sites = frozen.frozen_sites(self.subject, example, traced)
+                gate = Gate(self.signature, runners, self.tolerance, sites)
+                trial.findings = gate.findings
+                gate.check()
+            except MoreAxes:
+                continue
+            except Unservable as refusal:
+                trial.problem, trial.advice = refusal.problem, refusal.advice
+                if refusal.inputs and not exporter.scripts:
+                    self._mismatches.append((trial, exporter, refusal.inputs))
+                return trial
+            trial.latency_ms = self._latencies(runners[0])
+            return trial
+
+    def _latencies(self, runner: Runner) -> dict[str, float]:
+        inputs = self.subject.inputs_of(self.signature.rows[:1])
+        return {
+            "export": latency_ms(lambda: runner(tree.tensors(inputs))),
+            "pytorch": latency_ms(lambda: self.subject.outputs(inputs)),
+        }
+
+    def _write(
+        self,
+        exporter: Exporter,
+        example: Inputs,
+        path: Path,
+        watch: Watch,
+        taps: divergence.Taps | None = None,
+    ) -> list[Runner]:
+        served = self.signature.served
+        returns = "tuple" if self.format == "onnx" or taps else served.returns
+        tensors = tuple(each.clone() for each in tree.tensors(example))
+        try:
+            child.beat()
+            model = compat.script(served.model) if exporter.scripts else None
+            extra = (lambda: taps.values.values()) if taps else tuple
+            module = served.flat(example, returns, watch, model, extra)
+            with torch.no_grad():
+                exporter.write(module, tensors, self.signature, path)
+            child.beat()
+            return exporters.load(self.format, path, self.signature, self.provider)
+        except (Unservable, TrainrelayError):
+            raise
+        except Exception as error:
+            log.debug("%s", error)
+            raise Unservable(f"cannot export: {last_line(error)}") from error
+
+    def _randomness(self) -> Trial | None:
+        inputs = self.subject.inputs_of(self.signature.rows[: self.subject.data.size])
+        passes = []
+        for number in range(2):
+            reseed(0, "gate", number)
+            passes.append([as_array(each) for each in tree.tensors(self.subject.outputs(inputs))])
+        for name, first, second in zip(self.signature.served.outputs, *passes, strict=False):
+            if (found := compare.difference(first, second)).error > self.tolerance:
+                return Trial(
+                    None,
+                    f"the PyTorch model gives two answers for the same inputs in eval mode: {name} "
+                    f"differs by {found.error:.2g} of its scale, so no file can match it",
+                    "Look for F.dropout without training=self.training, noise, or state that "
+                    "forward changes",
+                    divergence.first_random(
+                        lambda taps: self.subject.outputs(inputs, taps), self.tolerance
+                    ),
+                )
+        return None
+
+    def _locate(self) -> None:
+        """Export once more with every intermediate result as an output, and compare those."""
+        for trial, exporter, inputs in self._mismatches[:1]:
+            self.subject.outputs(inputs, expected := divergence.Taps())
+            taps = divergence.Taps(expected)
+            try:
+                with tempfile.TemporaryDirectory() as scratch:
+                    path = Path(scratch, FILES[self.format])
+                    runner = self._write(exporter, self.signature.example(), path, taps, taps)[-1]
+                    tapped = runner(tree.tensors(inputs))[len(self.signature.served.outputs) :]
+            except Exception as error:  # the refusal stands without it
+                log.debug("cannot locate the divergence: %s", error)
+                return
+            actual = dict(zip(taps.values, tapped, strict=False))
+            trial.diverges_at = divergence.first_difference(expected, actual, self.tolerance)

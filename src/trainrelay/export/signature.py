@@ -1,0 +1,169 @@
+"""The names, types and shapes that a file takes and gives, worked out from the data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from trainrelay import tree
+from trainrelay.errors import suggestion
+from trainrelay.export import compare
+from trainrelay.export.served import Inputs, Served, Unservable
+from trainrelay.export.subject import Subject
+from trainrelay.export.survey import Extremes, Row, Sizes
+
+BATCH = "batch"
+ONLY_ONE = "If the model can serve only one sample at a time, set export.batch_size: 1"
+
+Axes = list[dict[int, str]]
+"""For each tensor, the names of its dynamic axes."""
+
+_FIRST_ROWS = 64
+
+
+class Signature:
+    """Starts from the first rows. The gate shows it the rest, which may add dynamic axes."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject, self.batched = subject, subject.settings.batch_size is None
+        limit = min(_FIRST_ROWS, subject.settings.max_rows or _FIRST_ROWS)
+        self.rows = [row for group in subject.groups(limit) for row in group]
+        first = subject.inputs_of(self.rows[:1])
+        self._single = Sizes(tree.tensors(first))
+        self.extremes = Extremes()
+        for row in self.rows:
+            self.see(row)
+        self._batch_inputs: set[tuple[int, int]] = set()
+        self._batch_outputs: set[tuple[int, int]] = set()
+        self._grown: set[tuple[int, int]] = set()
+        if self.batched:
+            self._find_batch_axes()
+        example = self.example()
+        outputs = subject.outputs(example)
+        self.served = Served(subject.model, example, outputs, subject.settings)
+        self.output_sizes = Sizes(tree.tensors(outputs))
+        self.named = self._named_axes()
+        self.typical = self._typical_scales()
+
+    def see(self, row: Row) -> Inputs:
+        """Take note of a row, and return its inputs as a batch of one."""
+        inputs = self.subject.inputs_of([row])
+        tensors = self._checked(inputs, f"row {row.number}", "Every row needs the same inputs")
+        self._single.see(tensors)
+        self.extremes.see(row, tensors)
+        return inputs
+
+    def see_batch(self, inputs: Inputs) -> None:
+        """A collate function may give a batch sizes that no row has alone."""
+        for index, tensor in enumerate(self._checked(inputs, "a batch", ONLY_ONE)):
+            sizes = zip(tensor.shape, self._single.ranges[index], strict=True)
+            self._grown |= {
+                (index, axis) for axis, (size, (low, _)) in enumerate(sizes) if size != low
+            }
+
+    def example(self) -> Inputs:
+        """What to trace with: padded if the data ever is, and with each dynamic axis above 1."""
+        return self.subject.inputs_of(self.extremes.longest_and_shortest()[: 1 + self.batched])
+
+    def input_axes(self) -> Axes:
+        dynamic = self._single.varying() | self._grown | self._batch_inputs
+        axes = _axes(self.served.inputs, dynamic, self._batch_inputs)
+        return [found | named for found, named in zip(axes, self.named, strict=True)]
+
+    def varies_in_data(self, index: int, axis: int) -> bool:
+        return (index, axis) in self._single.varying() | self._batch_inputs
+
+    def output_axes(self) -> Axes:
+        dynamic = self.output_sizes.varying() | self._batch_outputs
+        return _axes(self.served.outputs, dynamic, self._batch_outputs)
+
+    def batch_axis(self, output: int) -> int | None:
+        return min((axis for index, axis in self._batch_outputs if index == output), default=None)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "inputs": _described(self.served.inputs, self._single, self.input_axes()),
+            "outputs": _described(self.served.outputs, self.output_sizes, self.output_axes()),
+        }
+
+    def _checked(self, inputs: Inputs, what: str, advice: str) -> list[Tensor]:
+        tensors = tree.tensors(inputs)
+        if not self._single.fits(tensors):
+            found = ", ".join(f"{each.dtype}{list(each.shape)}" for each in tensors)
+            raise Unservable(
+                f"the inputs of {what} ({found}) differ in number, type or rank from those of the "
+                "first row alone",
+                advice,
+            )
+        return tensors
+
+    def _find_batch_axes(self) -> None:
+        """Wherever they are: those whose size follows the number of copies of one row."""
+        try:
+            inputs = [self.subject.inputs_of(self.rows[:1] * count) for count in (2, 3)]
+            for each in inputs:
+                self.see_batch(each)
+            outputs = [self.subject.outputs(each) for each in inputs]
+        except Unservable:
+            raise
+        except Exception as error:
+            problem = f"the PyTorch model fails on a small batch: {type(error).__name__}: {error}"
+            raise Unservable(problem, ONLY_ONE) from error
+        if len(tree.tensors(outputs[0])) != len(tree.tensors(outputs[1])):
+            raise Unservable(
+                "the number of the model's outputs depends on the batch size", ONLY_ONE
+            )
+        self._batch_inputs, self._batch_outputs = _two_then_three(inputs), _two_then_three(outputs)
+
+    def _named_axes(self) -> Axes:
+        names, builder = self.served.inputs, self.subject.builder
+        named: Axes = [{} for _ in names]
+        for name, axes in self.subject.settings.dynamic.items():
+            if name not in names:
+                problem = f": the model has no input {name}{suggestion(name, names)}"
+                raise builder.error(("export", "dynamic", name), problem)
+            rank = len(self._single.ranges[names.index(name)])
+            if not all(-rank <= axis < rank for axis in axes):
+                raise builder.error(("export", "dynamic", name), f": {name} has only {rank} axes")
+            named[names.index(name)] = {axis % rank: label for axis, label in axes.items()}
+        return named
+
+    def _typical_scales(self) -> list[float]:
+        size = self.subject.data.size
+        groups = [self.rows[start : start + size] for start in range(0, len(self.rows), size)][:8]
+        passes = [tree.tensors(self.subject.outputs(self.subject.inputs_of(g))) for g in groups]
+        return [
+            compare.typical_scale(
+                [each.double().numpy() for each in outputs], self.batch_axis(index)
+            )
+            for index, outputs in enumerate(zip(*passes, strict=False))
+        ]
+
+
+def _two_then_three(pair: Sequence[Any]) -> set[tuple[int, int]]:
+    return {
+        (index, axis)
+        for index, (two, three) in enumerate(zip(*map(tree.tensors, pair), strict=True))
+        for axis, sizes in enumerate(zip(two.shape, three.shape, strict=False))
+        if sizes == (2, 3)
+    }
+
+
+def _axes(names: list[str], dynamic: set[tuple[int, int]], batch: set[tuple[int, int]]) -> Axes:
+    axes: Axes = [{} for _ in names]
+    for index, axis in sorted(dynamic):
+        axes[index][axis] = BATCH if (index, axis) in batch else f"{names[index]}_{axis}"
+    return axes
+
+
+def _described(names: list[str], sizes: Sizes, axes: Axes) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "dtype": str(dtype).removeprefix("torch."),
+            "shape": [dynamic.get(axis, low) for axis, (low, _) in enumerate(ranges)],
+        }
+        for name, dtype, ranges, dynamic in zip(
+            names, sizes.dtypes, sizes.ranges, axes, strict=True
+        )
+    ]

@@ -1,0 +1,102 @@
+"""The PyTorch model and its data: what every file is compared with."""
+
+import copy
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainrelay import tree
+from trainrelay.checkpoint.restore import load_state
+from trainrelay.errors import DataError
+from trainrelay.export.served import Inputs, Watch, call, unwatched
+from trainrelay.export.survey import Row
+from trainrelay.process import child
+from trainrelay.recipe.targets import Builder
+from trainrelay.training import parts
+
+_CPU = torch.device("cpu")
+
+
+class Subject:
+    def __init__(self, builder: Builder, weights: Any, step: int, device: torch.device = _CPU):
+        self.builder, self.settings, self.device = builder, builder.recipe.export, device
+        recipe = builder.recipe
+        # PyTorch's fused attention zeroes padded positions, and cannot be exported.
+        torch.backends.mha.set_fastpath_enabled(False)
+        torch.backends.cudnn.allow_tf32 = False
+        arguments = str([recipe.model.args, recipe.objective.args])
+        if "$total_steps" in arguments or "$steps_per_epoch" in arguments:
+            parts.training_data(builder)
+        self.data = parts.validation_data(builder, "val" if recipe.data.val else "train")
+        self.data.size = self.settings.batch_size or self.data.size
+        model = parts.build_model(builder)
+        if weights is not None:
+            load_state({"model": model}, {"model": weights}, step)
+        self.objective = parts.build_objective(builder, _CPU)
+        prepared = parts.seeded(builder, "export", "prepare", first=model.eval())
+        if prepared is not None and not isinstance(prepared, nn.Module):
+            raise builder.error(("export", "prepare"), " should return a torch.nn.Module")
+        self.model: nn.Module = (model if prepared is None else prepared).cpu().eval()
+        builder.values["model"] = self.model
+
+    def groups(self, limit: int | None = None) -> Iterator[list[Row]]:
+        """The rows of each validation batch, up to `limit` rows."""
+        numbers = itertools.count()
+        seen = 0
+        for samples in child.beating(self.data.groups()):
+            taken = samples if limit is None else samples[: limit - seen]
+            yield [Row(next(numbers), sample) for sample in taken]
+            seen += len(taken)
+            if seen == limit:
+                return
+        if not seen:
+            raise DataError("the validation data has no samples")
+
+    def batch(self, rows: Sequence[Row]) -> Any:
+        # A collate function may change its samples, and the gate uses a row many times.
+        return self.data.samples.collate([tree.map_tensors(_same, row.sample) for row in rows])
+
+    def inputs(self, batch: Any) -> Inputs:
+        args, kwargs = self.objective.inputs(batch)
+        return tuple(args), dict(kwargs)
+
+    def inputs_of(self, rows: Sequence[Row]) -> Inputs:
+        return self.inputs(self.batch(rows))
+
+    def outputs(self, inputs: Inputs, watch: Watch = unwatched) -> Any:
+        child.beat()
+        return tree.to_device(call(self._placed, tree.to_device(inputs, self.device), watch), _CPU)
+
+    def exact_outputs(self, inputs: Inputs) -> list[Tensor] | None:
+        """In double precision, which shows how much of a difference is PyTorch's own rounding."""
+        try:
+            return tree.tensors(call(self._doubled, tree.map_tensors(_double, inputs)))
+        except Exception:  # the model insists on float32 somewhere
+            return None
+
+    def described(self, name: str) -> Any:
+        """`export.classes` or `export.preprocessing`, or else the data set's."""
+        written = getattr(self.settings, name)
+        if written is None:
+            return self.data.samples.attribute(name)
+        return self.builder.value("export", name, written=written)
+
+    @cached_property
+    def _placed(self) -> nn.Module:
+        return self.model if self.device == _CPU else copy.deepcopy(self.model).to(self.device)
+
+    @cached_property
+    def _doubled(self) -> nn.Module:
+        return copy.deepcopy(self.model).double()
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _double(tensor: Tensor) -> Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor

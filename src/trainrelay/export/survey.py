@@ -1,0 +1,77 @@
+"""What the data is like: which axes vary, and which rows are the unusual ones."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class Row(NamedTuple):
+    number: int
+    sample: Any
+
+
+def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
+    return tuple(tuple(each.shape) for each in tensors)
+
+
+class Sizes:
+    """The smallest and largest size seen on each axis of each of a list of tensors."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.dtypes = [each.dtype for each in tensors]
+        self.ranges = [[(size, size) for size in each.shape] for each in tensors]
+
+    def fits(self, tensors: Sequence[Tensor]) -> bool:
+        return [(each.dtype, each.ndim) for each in tensors] == [
+            (dtype, len(ranges)) for dtype, ranges in zip(self.dtypes, self.ranges, strict=True)
+        ]
+
+    def see(self, tensors: Sequence[Tensor]) -> None:
+        for ranges, tensor in zip(self.ranges, tensors, strict=False):
+            if len(ranges) == tensor.ndim:
+                pairs = zip(ranges, tensor.shape, strict=True)
+                ranges[:] = [(min(low, size), max(high, size)) for (low, high), size in pairs]
+
+    def varying(self) -> set[tuple[int, int]]:
+        """Pairs of a tensor's index and an axis."""
+        return {
+            (index, axis)
+            for index, ranges in enumerate(self.ranges)
+            for axis, (low, high) in enumerate(ranges)
+            if low != high
+        }
+
+
+class Extremes:
+    """For each of a few measures, the row with the least and the row with the most."""
+
+    def __init__(self) -> None:
+        self._records: dict[tuple[Any, ...], tuple[float, Row]] = {}
+
+    def see(self, row: Row, tensors: Sequence[Tensor]) -> None:
+        for name, value in _measures(tensors):
+            for sign in (1, -1):
+                record = self._records.get((name, sign))
+                if record is None or sign * value > record[0]:
+                    self._records[name, sign] = sign * value, row
+
+    def rows(self) -> list[Row]:
+        return list({row.number: row for _, row in self._records.values()}.values())
+
+    def longest_and_shortest(self) -> list[Row]:
+        return [self._records["size", sign][1] for sign in (1, -1)]
+
+
+def _measures(tensors: Sequence[Tensor]) -> Iterator[tuple[Any, float]]:
+    yield "size", sum(each.numel() for each in tensors)
+    for index, tensor in enumerate(tensors):
+        yield from (((index, axis), size) for axis, size in enumerate(tensor.shape))
+        if tensor.numel():
+            values = tensor.detach().float().numpy()
+            yield (index, "min"), float(values.min())
+            yield (index, "max"), float(values.max())
+            yield (index, "mean"), float(values.mean())
+            yield (index, "zeros"), float((values == 0).mean())
