@@ -1,5 +1,7 @@
 """The store that the environment names, and the run that a user means."""
 
+import re
+
 from trainrelay.errors import UsageError
 from trainrelay.store.interface import Run, Store
 
@@ -10,6 +12,16 @@ def default_store() -> Store:
     from trainrelay.store.mlflow_client import Connection
 
     return MlflowStore(Connection.from_environment())
+
+
+def find_checkpoint_run(store: Store, reference: str) -> tuple[Run, str | int]:
+    """The run in `RUN[@best|@latest|@STEP]`, and which of its checkpoints is meant."""
+    name, at, which = reference.rpartition("@")
+    if not at or store.search(reference):  # an id may hold an @ of its own
+        return find_run(store, reference), "best"
+    if not re.fullmatch(r"best|latest|[0-9]{1,18}", which):
+        raise UsageError(f"{reference}: after @ comes best, latest or a step")
+    return find_run(store, name), int(which) if which.isdecimal() else which
 
 
 def find_run(store: Store, reference: str) -> Run:

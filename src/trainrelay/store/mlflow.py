@@ -127,7 +127,7 @@ class MlflowStore:
         with self.connection.to("open the experiment") as client:
             if (experiment := client.get_experiment_by_name(name)) is None:
                 # Without an absolute location, artifacts go under the current directory.
-                location = home and (home / "artifacts" / key_of(name)[:8]).as_uri()
+                location = (home / "artifacts" / key_of(name)[:8]).as_uri() if home else None
                 with unless("RESOURCE_ALREADY_EXISTS"):
                     client.create_experiment(name, location)
                 experiment = client.get_experiment_by_name(name)

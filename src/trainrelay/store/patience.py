@@ -81,4 +81,4 @@ def patient(run: Run, patience: Patience) -> Run:
 
 
 def impatient(run: Run) -> Run:
-    return run.inner if isinstance(run, _Patient) else run  # type: ignore[no-any-return]
+    return run.inner if isinstance(run, _Patient) else run

@@ -1,0 +1,112 @@
+"""Whether a challenger replaces the champion, as a pure function of their figures."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainrelay.recipe.schema import Promote
+
+
+@dataclass(frozen=True)
+class Contender:
+    version: int
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    figures: Mapping[str, float | None] = field(default_factory=dict)
+    """Its metrics on the present validation data, latency and size. None is not finite."""
+    unscored: str | None = None
+    """Why it has no figures."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    promoted: bool
+    reason: str
+
+
+def decide(
+    challenger: Contender,
+    champion: Contender | None,
+    monitor: Mapping[str, str] | None,
+    settings: Promote,
+) -> Decision:
+    if monitor is None:
+        return Decision(False, "there is no data.val to score it on")
+    if challenger.unscored:
+        return Decision(False, f"it cannot be scored: {challenger.unscored}")
+    name = monitor["metric"]
+    if (value := challenger.figures.get(name)) is None:
+        return Decision(False, f"its {name} is not a finite number")
+    if unmet := list(_unmet(challenger.figures, settings)):
+        return Decision(False, "; ".join(unmet))
+    if champion is None:
+        return Decision(True, f"{name} {value:.4g}, and there was no {settings.alias} yet")
+    rival = f"version {champion.version}"
+    if champion.metadata and (changed := changes(challenger.metadata, champion.metadata)):
+        return Decision(False, f"callers of {rival} would break: {'; '.join(changed)}")
+    if (other := champion.figures.get(name)) is None:
+        why = champion.unscored or f"its {name} is not a finite number"
+        return Decision(False, f"{rival} cannot be scored: {why}")
+    ours, theirs = _told_apart(value, other)
+    gain = value - other if monitor["mode"] == "max" else other - value
+    if gain <= 0:
+        verb = "ties with" if gain == 0 else "is worse than"
+        return Decision(False, f"{name} {ours} {verb} {rival}'s {theirs}")
+    # 0.98 - 0.97 is a hair under 0.01, and metrics often arrive as float32.
+    if gain < settings.min_gain - 1e-7 * max(abs(value), abs(other)):
+        margin = f"by less than min_gain {settings.min_gain:g}"
+        return Decision(False, f"{name} {ours} beats {rival}'s {theirs} {margin}")
+    return Decision(True, f"{name} {ours} beats {rival}'s {theirs}")
+
+
+def changes(new: Mapping[str, Any], old: Mapping[str, Any]) -> list[str]:
+    """How a version's contract with its callers differs from an older one's."""
+    found = [
+        f"the signature's {side} changed from {_shown(before)} to {_shown(after)}"
+        for side in ("inputs", "outputs")
+        if not _same(after := new["signature"][side], before := old["signature"][side], side)
+    ]
+    return found + [
+        f"the {key} changed from {_cut(old[key])} to {_cut(new[key])}"
+        for key in ("classes", "preprocessing")
+        if new[key] != old[key]
+    ]
+
+
+def _unmet(figures: Mapping[str, float | None], settings: Promote) -> Iterator[str]:
+    for name, bounds in settings.require.items():
+        if (value := figures.get(name)) is None:
+            yield f"{name} is required, but has no finite value"
+        elif bounds.min is not None and value < bounds.min - 1e-7 * abs(bounds.min):
+            yield "{} {} is below the required {}".format(name, *_told_apart(value, bounds.min))
+        elif bounds.max is not None and value > bounds.max + 1e-7 * abs(bounds.max):
+            yield "{} {} is above the allowed {}".format(name, *_told_apart(value, bounds.max))
+
+
+def _same(new: list[dict[str, Any]], old: list[dict[str, Any]], side: str) -> bool:
+    def outline(specs: list[dict[str, Any]]) -> list[tuple[str, str, int]]:
+        return [(each["name"], each["dtype"], len(each["shape"])) for each in specs]
+
+    def same_size(one: int | str, other: int | str) -> bool:
+        # Whether an output's size was seen to vary depends on the weights, as in a detector.
+        dynamic = [isinstance(size, str) for size in (one, other)]
+        return one == other or (any if side == "outputs" else all)(dynamic)
+
+    return outline(new) == outline(old) and all(
+        all(map(same_size, a["shape"], b["shape"])) for a, b in zip(new, old, strict=True)
+    )
+
+
+def _shown(specs: list[dict[str, Any]]) -> str:
+    return ", ".join(f"{s['name']} {s['dtype']}[{', '.join(map(str, s['shape']))}]" for s in specs)
+
+
+def _cut(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 200 else f"{text[:200]}..."
+
+
+def _told_apart(one: float, other: float) -> tuple[str, str]:
+    """Both, with as many digits as it takes to see that they differ."""
+    digits = next((n for n in range(4, 18) if f"{one:.{n}g}" != f"{other:.{n}g}"), 4)
+    return f"{one:.{digits}g}", f"{other:.{digits}g}"

@@ -1,0 +1,74 @@
+"""A version's files: a copy that loads through MLflow with neither trainrelay nor torch."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mlflow import pyfunc
+from mlflow.models import Model, ModelSignature
+from mlflow.types import Schema, TensorSpec
+from mlflow.utils.environment import _mlflow_conda_env, _PythonEnv
+from ruamel.yaml import YAML
+
+from trainrelay.checkpoint.manifest import Checkpoint
+from trainrelay.checkpoint.weights import write_weights
+from trainrelay.export.launch import read_report, verified_files
+from trainrelay.export.metadata import digests
+from trainrelay.export.runtime import CPU
+from trainrelay.runs.exports import METADATA, REPORT, WEIGHTS, Export
+from trainrelay.store.interface import Files
+
+
+def assemble(files: Files, checkpoint: Checkpoint, exports: Sequence[Export], folder: Path) -> None:
+    """`mlflow.onnx.save_model` would write the graph anew. These are the bytes that passed."""
+    for export in sorted(exports, key=lambda each: each.format == "onnx"):
+        validated = read_report(files, export)["files"]
+        for name, file in verified_files(files, export.folder, validated).items():
+            other = name == METADATA and export.format != "onnx"
+            copy = folder / (f"metadata.{export.format}.json" if other else name)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+    write_weights(files, checkpoint, folder / WEIGHTS)
+    onnx = next(each for each in exports if each.format == "onnx")
+    _describe(folder, json.loads((folder / METADATA).read_bytes()), onnx.provider)
+    report = read_report(files, onnx) | {"files": digests(folder)}
+    (folder / REPORT).write_text(json.dumps(report, indent=2))
+
+
+def _describe(folder: Path, metadata: dict[str, Any], provider: str) -> None:
+    versions = metadata["versions"]
+    runtime = "onnxruntime" if provider == CPU else "onnxruntime-gpu[cuda,cudnn]"
+    runtime_version = versions.get("onnxruntime-gpu") or versions["onnxruntime"]
+    requirements = [f"mlflow=={versions['mlflow']}", f"{runtime}=={runtime_version}"]
+    (folder / "requirements.txt").write_text("\n".join(requirements) + "\n")
+    YAML().dump(_mlflow_conda_env(additional_pip_deps=requirements), folder / "conda.yaml")
+    _PythonEnv.current().to_yaml(folder / "python_env.yaml")
+    inputs, outputs = (_schema(metadata["signature"][side]) for side in ("inputs", "outputs"))
+    model = Model(
+        run_id=metadata["run_id"],
+        signature=ModelSignature(inputs, outputs),
+        metadata={key: metadata[key] for key in ("classes", "preprocessing", "step")},
+    )
+    file = metadata["file"]
+    pyfunc.add_to_model(
+        model, "mlflow.onnx", data=file, conda_env="conda.yaml", python_env="python_env.yaml"
+    )
+    providers = list(dict.fromkeys([provider, CPU]))
+    model.add_flavor("onnx", onnx_version=versions["onnx"], data=file, providers=providers)
+    model.save(str(folder / "MLmodel"))
+
+
+def _schema(specs: list[dict[str, Any]]) -> Schema:
+    return Schema(
+        [
+            TensorSpec(
+                np.dtype(spec["dtype"]),
+                [size if isinstance(size, int) else -1 for size in spec["shape"]],
+                spec["name"],
+            )
+            for spec in specs
+        ]
+    )
