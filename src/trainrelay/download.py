@@ -1,5 +1,6 @@
 """Files fetched from a URL."""
 
+import base64
 import hashlib
 import http.client
 import logging
@@ -7,11 +8,12 @@ import shutil
 import urllib.parse
 import urllib.request
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
 from trainrelay.errors import DataError
-from trainrelay.secrets import public_url
+from trainrelay.secrets import public_url, without_credentials
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +21,17 @@ log = logging.getLogger(__name__)
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _open(url: str) -> Any:
+    """urllib would take a user and password for part of the host's name."""
+    request, parts = urllib.request.Request(without_credentials(url)), urllib.parse.urlsplit(url)
+    if parts.username:
+        login = urllib.parse.unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+        request.add_unredirected_header(
+            "Authorization", f"Basic {base64.b64encode(login).decode()}"
+        )
+    return urllib.request.urlopen(request, timeout=60)
 
 
 def download(url: str, path: Path, sha256: str | None = None) -> Path:
@@ -33,7 +46,7 @@ def download(url: str, path: Path, sha256: str | None = None) -> Path:
         log.info("downloading %s", shown)
         partial = path.with_name(f".{path.name}.partial")
         try:
-            with urllib.request.urlopen(url, timeout=60) as response, partial.open("wb") as file:
+            with _open(url) as response, partial.open("wb") as file:
                 shutil.copyfileobj(response, file)
                 if response.length:  # urllib takes a connection that closed early for the end
                     raise OSError(f"the connection closed {response.length} bytes early")

@@ -9,9 +9,11 @@ from pydantic import BaseModel
 
 from trainrelay.recipe.load import Source
 from trainrelay.recipe.reader import KeyPath, dotted
+from trainrelay.recipe.schema import Ema, Recipe
 
 _MAY_CHANGE = {
     "data.workers",
+    "warm_start.allow_missing",
     "train.retries",
     "train.hang_timeout",
     "train.device",
@@ -43,13 +45,14 @@ def differences(before: dict[str, str], now: dict[str, str]) -> list[str]:
 def _settings(value: Any, written: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
     if dotted(path) in _MAY_CHANGE:
         return
+    children: dict[Any, Any] = {}
     if isinstance(value, BaseModel):
         # Defaults are left out, so that a key added by a later release changes no stored run.
-        children = {
-            field.alias or name: getattr(value, name)
-            for name, field in type(value).model_fields.items()
-            if getattr(value, name) != field.default
-        }
+        for name, field in type(value).model_fields.items():
+            if isinstance(setting := getattr(value, name), BaseModel) or setting != field.default:
+                children[field.alias or name] = setting
+        if isinstance(value, Ema) or (isinstance(value, Recipe) and not value.trains):
+            yield (*path, "on" if path else "export_only"), "true"
     elif isinstance(value, dict | list) and value:
         children = dict(enumerate(value)) if isinstance(value, list) else value
     else:

@@ -78,6 +78,8 @@ class Source:
                 raise RecipeError(f"{self.where(('name',), index)}: two stages are named {name}")
             written = merge(shared, {key: change[key] for key in change if key != "name"})
             recipe = validate(written, partial(self.where, stage=index))
+            if len(changes) > 1 and not recipe.trains:
+                raise RecipeError(f"{self.where(('stages', index), 0)}: stage {name} needs train")
             stages.append(Stage(index, name, recipe, written))
         return stages
 
@@ -100,7 +102,9 @@ def load(recipe: str | Path, overrides: Sequence[str] = ()) -> Source:
     """Read `recipe`, which is a path or the name of a ready one."""
     path, label = _find(str(recipe), Path())
     document, files = _with_bases(path, label, ())
-    folders = dict.fromkeys(file.parent for file in files)
+    # A ready recipe has no code or data beside it. Its paths are the user's.
+    own = [file.parent for file in files if file.parent != _configs()]
+    folders = dict.fromkeys(own or [Path.cwd()])
     return _overridden(document, overrides, list(folders), label)
 
 
@@ -120,14 +124,17 @@ def _overridden(
     return Source(document, folders, label)
 
 
+def _configs() -> Path:
+    return Path(str(resources.files("trainrelay")), "configs").resolve()
+
+
 def _find(name: str, folder: Path, prefix: str = "") -> tuple[Path, str]:
     """The file that `name` means, and what to call it in messages."""
-    configs = Path(str(resources.files("trainrelay"))) / "configs"
-    ready = {file.stem: file for file in sorted(configs.glob("*.yaml"))}
+    ready = {file.stem: file for file in sorted(_configs().glob("*.yaml"))}
     path = folder / Path(name).expanduser()
     try:
         if name in ready and not path.is_file():
-            return ready[name].resolve(), f"{name}.yaml"
+            return ready[name], f"{name}.yaml"
         if path.exists():
             return path.parent.resolve() / path.name, name
     except OSError as error:

@@ -13,9 +13,10 @@ from pydantic import (
 )
 
 from trainrelay.recipe.section import Section
+from trainrelay.recipe.warm_start import WarmStart
 
 # Keys of the design that this release cannot honour yet.
-NOT_BUILT = {"schedule", "train.strategy", "train.engine", "train.function", "warm_start"}
+NOT_BUILT = {"schedule", "train.strategy", "train.engine", "train.function"}
 # What `promote.require` may bound besides the objective's metrics.
 FILE_FIGURES = {"latency_ms", "size_mb"}
 
@@ -99,16 +100,16 @@ class Optimizer(Target):
 
 class Scheduler(Target):
     interval: Literal["step", "epoch"] = "step"
-    metric: str | None = Field(None, description="What a plateau scheduler watches.")
+    metric: str | None = Field(default=None, description="What a plateau scheduler watches.")
 
 
 class Data(Section):
-    train: Code
+    train: Code | None = None
     val: Code | None = None
-    prepare: Target | None = Field(None, description="Runs once; its result is $data.KEY.")
-    batch_size: Positive = Field(32, description="Samples per optimizer step.")
+    prepare: Target | None = Field(default=None, description="Runs once; its result is $data.KEY.")
+    batch_size: Positive = Field(default=32, description="Samples per optimizer step.")
     val_batch_size: Positive | None = None
-    workers: Count = Field(0, description="Loader processes.")
+    workers: Count = Field(default=0, description="Loader processes.")
     collate: Code | None = None
     val_collate: Code | None = None
     sampler: Code | None = None
@@ -117,36 +118,43 @@ class Data(Section):
 
 class Ema(Section):
     decay: Share = 0.999
-    warmup: bool = Field(True, description="Start with a small decay that grows towards `decay`.")
+    warmup: bool = Field(
+        default=True, description="Start with a small decay that grows towards `decay`."
+    )
 
 
 class Train(Section):
-    epochs: Positive | None = None
+    epochs: Positive | None = Field(default=None, description="10, unless steps is given.")
     steps: Positive | None = None
     optimizer: Optimizer = Optimizer()
     scheduler: Scheduler | None = None
     device: Annotated[str, _matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")] = "auto"
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    accumulate: Positive = Field(1, description="Micro-batches per step.")
+    accumulate: Positive = Field(default=1, description="Micro-batches per step.")
     clip_norm: Amount | None = None
     ema: Ema | None = None
     freeze: Annotated[list[Annotated[str, _Text]], _Listed] = []
-    compile: bool | dict[str, Any] = Field(False, description="Or torch.compile's arguments.")
+    compile: bool | dict[str, Any] = Field(
+        default=False, description="Or torch.compile's arguments."
+    )
     channels_last: bool = False
     deterministic: bool = False
     hooks: Annotated[list[Code], _Listed] = []
     processes: Positive = 1
     retries: Count = 3
-    hang_timeout: Amount = Field(1800, description="Seconds without progress before a kill.")
+    hang_timeout: Amount = Field(
+        default=1800, description="Seconds without progress before a kill."
+    )
 
-    @model_validator(mode="before")
-    @classmethod
-    def _one_length(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        if "epochs" in data and "steps" in data:
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.epochs and self.steps:
             raise ValueError("takes epochs or steps, not both")
-        return data if "steps" in data else {"epochs": 10} | data
+        return self
+
+    @property
+    def last_epoch(self) -> int | None:
+        return None if self.steps else self.epochs or 10
 
     @field_validator("ema", mode="before")
     @classmethod
@@ -171,27 +179,31 @@ class Period(Section):
 class Monitor(Section):
     metric: str | None = None
     mode: Literal["min", "max"] | None = None
-    patience: Positive | None = Field(None, description="Validations without a new best.")
+    patience: Positive | None = Field(default=None, description="Validations without a new best.")
     every: Period = Period(epochs=1)
 
 
 class Cadence(Period):
     seconds: Amount | None = None
-    overhead: Share | None = Field(None, description="The share of time that saving may take.")
+    overhead: Share | None = Field(
+        default=None, description="The share of time that saving may take."
+    )
 
 
 class Keep(Section):
     last: Positive = 2
     best: Count = 1
-    every: Positive | None = Field(None, description="Keep each multiple of this step for good.")
+    every: Positive | None = Field(
+        default=None, description="Keep each multiple of this step for good."
+    )
 
 
 class Checkpoint(Section):
     every: Cadence = Cadence(overhead=0.02)
     keep: Keep = Keep()
-    drop_optimizer: bool = Field(False, description="Once the run has finished.")
+    drop_optimizer: bool = Field(default=False, description="Once the run has finished.")
     outage: Annotated[float, _Number, Field(ge=0)] = Field(
-        600, description="Seconds to wait for a store that does not answer."
+        default=600, description="Seconds to wait for a store that does not answer."
     )
 
 
@@ -216,21 +228,29 @@ def _file_or_target(value: Any) -> str | Target:
 class Export(Section):
     checkpoints: Annotated[
         list[Annotated[str | int, PlainValidator(_choice_of_checkpoint, str | int)]], _Listed
-    ] = Field(["best"], min_length=1)
-    formats: Annotated[list[Format], _Listed] = Field(["onnx"], description="Empty: no export.")
-    prepare: Target | None = Field(None, description="Gets the model, and returns what to export.")
+    ] = Field(default=["best"], min_length=1)
+    formats: Annotated[list[Format], _Listed] = Field(
+        default=["onnx"], description="Empty: no export."
+    )
+    prepare: Target | None = Field(
+        default=None, description="Gets the model, and returns what to export."
+    )
     opset: Annotated[int, _Number, Field(ge=11)] = 18
     fp16: bool = False
     provider: Literal["auto", "cuda", "cpu"] = "auto"
-    batch_size: Literal[1] | None = Field(None, description="1, for a model that serves no more.")
+    batch_size: Literal[1] | None = Field(
+        default=None, description="1, for a model that serves no more."
+    )
     dynamic: dict[str, dict[int, Annotated[str, _matching(r"[A-Za-z_]\w*", "a name")]]] = Field(
-        {}, description="Per input, the names of axes that may vary: {image: {2: height}}."
+        default={}, description="Per input, the names of axes that may vary: {image: {2: height}}."
     )
     input_names: Annotated[list[str], _Listed] | None = None
     output_names: Annotated[list[str], _Listed] | None = None
-    tolerance: Share | None = Field(None, description="Error relative to an output's scale.")
-    max_rows: Positive | None = Field(None, description="Check only this many rows.")
-    allow_frozen: bool = Field(False, description="Ship a trace with an untested branch.")
+    tolerance: Share | None = Field(
+        default=None, description="Error relative to an output's scale."
+    )
+    max_rows: Positive | None = Field(default=None, description="Check only this many rows.")
+    allow_frozen: bool = Field(default=False, description="Ship a trace with an untested branch.")
     classes: list[Any] | None = None
     preprocessing: Any = None
     files: Annotated[
@@ -255,9 +275,9 @@ class Bounds(Section):
 
 
 class Promote(Section):
-    model: Name | None = Field(None, description="The registered model; by default `name`.")
+    model: Name | None = Field(default=None, description="The registered model; by default `name`.")
     alias: Alias = "champion"
-    require: dict[str, Bounds] = Field({}, description="Metrics, latency_ms and size_mb.")
+    require: dict[str, Bounds] = Field(default={}, description="Metrics, latency_ms and size_mb.")
     min_gain: Annotated[float, _Number, Field(ge=0)] = 0
 
 
@@ -269,11 +289,19 @@ class Recipe(Section):
     model: Code
     data: Data
     objective: Objective = Objective()
-    train: Train
+    train: Train = Train()
+    warm_start: WarmStart | None = None
     monitor: Monitor = Monitor()
     checkpoint: Checkpoint = Checkpoint()
     export: Export = Export()
     promote: Promote | None = None
+
+    @property
+    def trains(self) -> bool:
+        """False for a recipe that only ships the weights of its `warm_start`."""
+        given = self.train.model_fields_set
+        only_running = bool(given) and given <= {"device", "retries", "hang_timeout"}
+        return not self.warm_start or ("train" in self.model_fields_set and not only_running)
 
     @property
     def val_batch_size(self) -> int:

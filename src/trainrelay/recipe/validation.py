@@ -37,11 +37,11 @@ def _explain(error: ErrorDetails, data: dict[str, Any]) -> str:
     # The value is shown as it was written, so that a variable's content stays out of logs.
     written: Any = data
     for depth, key in enumerate(path):
-        try:
-            written = written[key] if isinstance(written, dict | list) else {}[key]
-        except (LookupError, TypeError):
+        children: Any = dict(enumerate(written)) if isinstance(written, list) else written
+        if not isinstance(children, dict) or key not in children:
             path = path[:depth]
             break
+        written = children[key]
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if kind in ("model_type", "dict_type"):
         keys = _keys(path)
@@ -70,6 +70,12 @@ def _section_in(annotation: Any) -> type[BaseModel] | None:
 def _conflicts(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
     """Keys that are each right, but not together."""
     data, export = recipe.data, recipe.export
+    if "train" not in recipe.model_fields_set and not recipe.warm_start:
+        yield ("train",), "is missing; a recipe needs train, warm_start or both"
+    if data.train is None and (recipe.trains or data.val is None):
+        yield ("data", "train" if recipe.trains else "val"), "is missing"
+    if recipe.warm_start and recipe.warm_start.state and not recipe.trains:
+        yield ("warm_start", "state"), "needs train"
     if recipe.train.accumulate > data.batch_size:
         yield ("train", "accumulate"), f"is more than the {data.batch_size} samples of a step"
     if data.val is None and recipe.monitor.model_fields_set:

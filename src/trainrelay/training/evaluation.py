@@ -76,6 +76,10 @@ class Scores:
         return {name: float(value) for name, value in values.items()}
 
 
+def figures(metrics: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+
+
 @torch.no_grad()
 def evaluate(
     model: torch.nn.Module, objective: Any, batches: Iterable[Any], device: torch.device, seed: int

@@ -42,7 +42,7 @@ class Loop:
             self._update(step.sizes)
             self.place, training.epoch = step.after, step.after.epoch
             training.step, training.metrics = training.step + 1, {}
-            if self.settings.steps == self.stage_step or self.settings.epochs == training.epoch:
+            if self._is_at_end():
                 training.stop()
             for action in after:
                 action()
@@ -69,6 +69,11 @@ class Loop:
         scaler.step(optimizer)
         scaler.update()
         training.loss = self.losses["loss"]
+
+    def _is_at_end(self) -> bool:
+        if self.settings.steps:
+            return self.stage_step >= self.settings.steps
+        return self.training.epoch >= (self.settings.last_epoch or 0)
 
     @property
     def stage_step(self) -> int:
@@ -117,7 +122,8 @@ def _compiled(model: torch.nn.Module, options: bool | dict[str, Any]) -> Any:
     # Left to itself, torch.compile picks kernels by the shapes that the process has seen so far,
     # and a resumed process has seen others.
     torch._dynamo.config.recompile_limit = 64
-    return torch.compile(model, **{"dynamic": False} | ({} if options is True else options))
+    arguments: dict[str, Any] = {"dynamic": False} | ({} if options is True else options)
+    return torch.compile(model, **arguments)
 
 
 def _named(loss: Any) -> dict[str, Tensor]:

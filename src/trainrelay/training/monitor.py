@@ -48,6 +48,8 @@ class Ranking:
         """Values and their steps, best first."""
         self.stale = 0
         """Validations since the best."""
+        self.inherited: float | None = None
+        """The best value of a job that this one has taken over. Patience counts against it too."""
 
     @property
     def best(self) -> int | None:
@@ -57,13 +59,14 @@ class Ranking:
         if math.isfinite(value):
             entries = sorted([*self.top, (value, step)], key=lambda e: (self.sign * e[0], e[1]))
             self.top = entries[: self.places]
-        self.stale = 0 if self.best == step else self.stale + 1
+        beats = self.inherited is None or self.sign * value < self.sign * self.inherited
+        self.stale = 0 if self.best == step and beats else self.stale + 1
 
     def __contains__(self, step: int) -> bool:
         return any(step == each for _, each in self.top)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"top": self.top, "stale": self.stale}
+        return {"top": self.top, "stale": self.stale, "inherited": self.inherited}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.top, self.stale = state["top"], state["stale"]
+        self.top, self.stale, self.inherited = state["top"], state["stale"], state["inherited"]

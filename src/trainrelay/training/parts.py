@@ -49,7 +49,7 @@ def training_data(builder: Builder) -> TrainingData:
     train = builder.recipe.train
     if data.steps_per_epoch:
         builder.values["steps_per_epoch"] = data.steps_per_epoch
-        builder.values["total_steps"] = data.steps_per_epoch * (train.epochs or 0)
+        builder.values["total_steps"] = data.steps_per_epoch * (train.last_epoch or 0)
     if train.steps:
         builder.values["total_steps"] = train.steps
     return data
@@ -69,6 +69,11 @@ def build_model(builder: Builder) -> nn.Module:
         )
     builder.values["model"] = model
     return model
+
+
+def build_objective(builder: Builder, device: torch.device) -> Any:
+    objective = builder.values["objective"] = seeded(builder, "objective")
+    return objective.to(device) if isinstance(objective, nn.Module) else objective
 
 
 def freeze(builder: Builder, model: nn.Module) -> None:

@@ -2,6 +2,7 @@
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from trainrelay.process import child
 from trainrelay.recipe.targets import Builder
 from trainrelay.training.monitor import direction, measured
 from trainrelay.training.parts import seeded
@@ -42,6 +43,13 @@ class Schedule:
                 self.scheduler.step(finished_epoch)
         elif self.interval == "step" or finished_epoch:
             self.scheduler.step()
+
+    def advance(self, steps: int, per_epoch: int | None) -> None:
+        """Bring a new scheduler to where it would be after `steps`."""
+        for step in child.beating(range(1, steps + 1)):
+            self.after_step(
+                step, step // per_epoch if per_epoch and step % per_epoch == 0 else None
+            )
 
     def after_validation(self, metrics: dict[str, float]) -> None:
         if self.metric:

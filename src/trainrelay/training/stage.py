@@ -2,6 +2,7 @@
 
 import logging
 import os
+from typing import Any
 
 import torch
 
@@ -12,10 +13,13 @@ from trainrelay.checkpoint.manifest import Checkpoint
 from trainrelay.checkpoint.restore import load_state, read_state, read_weights
 from trainrelay.checkpoint.saver import Saver
 from trainrelay.process import child
+from trainrelay.recipe.load import Stage
 from trainrelay.runs import exports
 from trainrelay.runs.context import RunContext
 from trainrelay.training.curves import Curves
+from trainrelay.training.imported import save_imported
 from trainrelay.training.saving import Saving
+from trainrelay.training.start import warm_start
 from trainrelay.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -28,31 +32,22 @@ def train(context: RunContext, index: int) -> records.StageResult:
     context.patience.on_wait = child.beat
     # Rounding depends on the number of threads, so every attempt uses the first one's.
     torch.set_num_threads(int(run.record("threads", str(torch.get_num_threads()))))
-    previous = records.results(run.info().records).get(index - 1)
-
-    def read(checkpoint: Checkpoint) -> dict[str, object]:
-        if previous and checkpoint.stage < index:
-            return {"model": read_weights(run.files, read_history(run).choose(previous.best))}
-        return read_state(run.files, checkpoint)
-
     attempt = Attempt(
         run,
         context.attempt,
         recipe.checkpoint.keep,
         lambda live: exports.awaited(run, recipe.export, live),
     )
-    state = attempt.resume(read) or {}
-    resumed = bool(attempt.live) and attempt.live[-1].stage == index
+    if recipe.trains:
+        _train(context, stage, attempt)
+    elif attempt.resume(lambda checkpoint: read_state(run.files, checkpoint)) is None:
+        save_imported(context, context.builder(stage), attempt)
+    child.step = None
+    return records.record_result(run, index, attempt.finish())
 
-    def initialise(model: torch.nn.Module) -> None:
-        if previous and not resumed:
-            load_state({"model": model}, state, previous.best)
 
-    first_step = previous.step if previous else 0
-    trainer = Trainer(context.builder(stage), Curves(run), attempt.number, first_step, initialise)
-    if resumed:
-        load_state(trainer.objects, state, attempt.live[-1].step)
-    state.clear()
+def _train(context: RunContext, stage: Stage, attempt: Attempt) -> None:
+    trainer, resumed = _restored(context, stage, attempt)
     log.info(
         "%sattempt %d %s step %d on %s, in process %d",
         f"stage {stage.name}: " if len(context.source.stages) > 1 else "",
@@ -69,5 +64,32 @@ def train(context: RunContext, index: int) -> records.StageResult:
     finally:
         saver.settle()  # what was saved before a failure is sound, and the retry starts from it
     saver.wait()
-    child.step = None
-    return records.record_result(run, index, attempt.finish())
+
+
+def _restored(context: RunContext, stage: Stage, attempt: Attempt) -> tuple[Trainer, bool]:
+    """From this stage's newest checkpoint, or the last stage's best, or else `warm_start`."""
+    run, settings = context.run, stage.recipe.warm_start
+    previous = records.results(run.info().records).get(stage.index - 1)
+
+    def read(checkpoint: Checkpoint) -> dict[str, Any]:
+        if previous and checkpoint.stage < stage.index:
+            return {"model": read_weights(run.files, read_history(run).choose(previous.best))}
+        return read_state(run.files, checkpoint)
+
+    state = attempt.resume(read) or {}
+    resumed = bool(attempt.live) and attempt.live[-1].stage == stage.index
+    started = []
+
+    def initialise(model: torch.nn.Module) -> None:
+        if previous and not resumed:
+            load_state({"model": model}, state, previous.best)
+        elif settings and not resumed:
+            started.append(warm_start(context, settings, model))
+
+    first_step = previous.step if previous else 0
+    trainer = Trainer(context.builder(stage), Curves(run), attempt.number, first_step, initialise)
+    if resumed:
+        load_state(trainer.objects, state, attempt.live[-1].step)
+    elif started and settings and settings.state:
+        trainer.take_over(*started[0])
+    return trainer, resumed

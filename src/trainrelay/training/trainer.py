@@ -1,5 +1,6 @@
 """Puts one stage's parts together around the loop."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from trainrelay.errors import RecipeError
 from trainrelay.recipe.targets import Builder
 from trainrelay.training import parts
+from trainrelay.training.batches import Place
 from trainrelay.training.curves import Curves
 from trainrelay.training.ema import MovingAverage
 from trainrelay.training.hooks import Hooks
@@ -18,6 +20,11 @@ from trainrelay.training.monitor import monitored
 from trainrelay.training.schedule import Schedule
 from trainrelay.training.state import Training
 from trainrelay.training.validation import Validation
+from trainrelay.warm_start.report import Report
+from trainrelay.warm_start.state import take_over
+from trainrelay.warm_start.weights import Weights
+
+log = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -39,10 +46,8 @@ class Trainer:
         parts.freeze(builder, model)
         model.to(device)
         if recipe.train.channels_last:
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        objective = builder.values["objective"] = parts.seeded(builder, "objective")
-        if isinstance(objective, torch.nn.Module):
-            objective.to(device)
+            model.to(memory_format=torch.channels_last)
+        objective = parts.build_objective(builder, device)
         steps = builder.values.get("total_steps")
         optimizer = parts.build_optimizer(builder, model)
         training = Training(
@@ -69,8 +74,8 @@ class Trainer:
             ema = MovingAverage(training.model, recipe.train.ema)
             training.ema = self.objects["ema"] = ema.average
             self.after_step.append(lambda: ema.update(loop.stage_step))
-        if recipe.train.scheduler:
-            schedule = Schedule(builder, monitor)
+        self.schedule = schedule = Schedule(builder, monitor) if recipe.train.scheduler else None
+        if schedule:
             training.scheduler = self.objects["scheduler"] = schedule.scheduler
             self.after_step.append(
                 lambda: schedule.after_step(loop.stage_step, loop.finished_epoch)
@@ -96,12 +101,33 @@ class Trainer:
         """The object that is validated and exported."""
         return "ema" if "ema" in self.objects else "model"
 
+    def take_over(self, weights: Weights, report: Report) -> None:
+        """Go on from another job's optimizer, EMA, step and best value."""
+        training, per_epoch = self.training, self.data.steps_per_epoch
+        step, best = take_over(
+            weights, report, training.model, training.optimizer, training.ema, per_epoch
+        )
+        if training.total_steps is not None and step >= training.total_steps:
+            raise RecipeError(
+                f"warm_start.state: the source is at step {step}, and this recipe ends at step "
+                f"{training.total_steps}; train.epochs or train.steps counts from the very start"
+            )
+        place = Place(*divmod(step, per_epoch)) if per_epoch else Place(weights.epoch or 0)
+        training.step, training.epoch, self.loop.place = step, place.epoch, place
+        if self.schedule:
+            self.schedule.advance(step, per_epoch)
+        if self.validation and best is not None:
+            if weights.best_mode in (None, self.validation.monitor["mode"]):
+                self.validation.ranking.inherited = best
+            else:
+                log.warning("the source's best value is of another metric, so it is not taken over")
+
     def run(self, save: Action) -> None:
         if self.training.stopping:
             return
         steps = self.data.steps(self.loop.place, pin=self.training.device.type == "cuda")
         self.losses.curves.start()
-        before = [partial(self.hooks.call, "before_step"), self.losses.before_step]
+        before: list[Action] = [partial(self.hooks.call, "before_step"), self.losses.before_step]
         self.loop.run(steps, before, [*self.after_step, save])
 
 

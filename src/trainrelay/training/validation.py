@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from trainrelay.checkpoint import policy
 from trainrelay.recipe.targets import Builder
-from trainrelay.training.evaluation import evaluate
+from trainrelay.training.evaluation import evaluate, figures
 from trainrelay.training.losses import Losses
 from trainrelay.training.monitor import Ranking, measured
 from trainrelay.training.parts import validation_data
@@ -40,9 +40,8 @@ class Validation:
         )
         training.metrics = metrics
         training.log({f"val/{key}": value for key, value in metrics.items()})
-        figures = ", ".join(f"{key} {value:.4g}" for key, value in metrics.items())
         mark = "" if self.ranking.stale else " (best)"
-        log.info("step %d: validation %s%s", training.step, figures, mark)
+        log.info("step %d: validation %s%s", training.step, figures(metrics), mark)
         if settings.patience and self.ranking.stale >= settings.patience and not training.stopping:
             log.info("stopping early: no better %s in %d validations", name, self.ranking.stale)
             training.stop()

@@ -1,0 +1,32 @@
+"""A recipe with `warm_start` and no `train`: its weights become the checkpoint at step 0."""
+
+import logging
+
+from trainrelay.checkpoint.attempt import Attempt
+from trainrelay.checkpoint.manifest import Standing, finite
+from trainrelay.checkpoint.saver import Saver
+from trainrelay.recipe.targets import Builder
+from trainrelay.runs.context import RunContext
+from trainrelay.training import parts
+from trainrelay.training.evaluation import evaluate, figures
+from trainrelay.training.monitor import monitored
+from trainrelay.training.start import warm_start
+
+log = logging.getLogger(__name__)
+
+
+def save_imported(context: RunContext, builder: Builder, attempt: Attempt) -> None:
+    recipe = builder.recipe
+    assert recipe.warm_start is not None
+    device = parts.choose_device(builder)
+    model = parts.build_model(builder)
+    warm_start(context, recipe.warm_start, model)
+    objective = parts.build_objective(builder, device)
+    metrics = {}
+    if monitor := monitored(builder):
+        batches = parts.validation_data(builder).batches(recipe.data.workers)
+        metrics = evaluate(model.to(device), objective, batches, device, recipe.seed)
+        log.info("validation %s", figures(metrics))
+    saver = Saver(attempt, {"model": model}, "model")
+    saver.save(Standing(0, 0, finite(metrics), monitor, None), lambda _: None)
+    saver.wait()

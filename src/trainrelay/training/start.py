@@ -1,0 +1,116 @@
+"""`warm_start`: the weights that a run begins with, the same in every attempt."""
+
+import json
+import logging
+import re
+from typing import Any
+
+import safetensors.torch
+from torch import nn
+
+from trainrelay.checkpoint.history import read_by_digest, read_history
+from trainrelay.checkpoint.records import dropped_groups
+from trainrelay.checkpoint.restore import read_state, read_weights
+from trainrelay.errors import DataError, RecipeError, UsageError
+from trainrelay.recipe.warm_start import WarmStart
+from trainrelay.runs.context import WARM_START, RunContext
+from trainrelay.runs.exports import REPORT, WEIGHTS
+from trainrelay.store.find import default_store, find_checkpoint_run, find_run
+from trainrelay.warm_start import sources
+from trainrelay.warm_start.load import load_into
+from trainrelay.warm_start.readers import read
+from trainrelay.warm_start.report import Report
+from trainrelay.warm_start.weights import Weights
+
+log = logging.getLogger(__name__)
+
+_RUN, _REGISTRY = "run:", "models:/"
+
+
+def warm_start(
+    context: RunContext, settings: WarmStart, model: nn.Module
+) -> tuple[Weights, Report]:
+    if settings.source.startswith(_RUN):
+        pin, fetch = _pin_run, _from_run
+    elif settings.source.startswith(_REGISTRY):
+        pin, fetch = _pin_version, _from_version
+    else:
+        pin, fetch = sources.pin, _from_file
+    pinned = context.once(WARM_START, lambda: context.patience(pin, settings))
+    if settings.sha256 and settings.sha256.lower() != pinned["sha256"]:
+        raise DataError(f"warm_start.from has sha256 {pinned['sha256']}, not {settings.sha256}")
+    context.run.set_tags({f"warm_start.{key}": str(value) for key, value in pinned.items()})
+    weights = context.patience(fetch, settings, pinned)
+    report = load_into(model, weights, settings)
+    log.info("%s", report)
+    context.run.files.put("warm_start/report.txt", f"{report}\n".encode())
+    return weights, report
+
+
+def _from_file(settings: WarmStart, pinned: dict[str, Any]) -> Weights:
+    return read(sources.fetch(settings, pinned), settings)
+
+
+def _pin_run(settings: WarmStart) -> dict[str, Any]:
+    run, which = find_checkpoint_run(default_store(), settings.source.removeprefix(_RUN))
+    checkpoint = read_history(run).choose(which)
+    return {"run_id": run.run_id, "step": checkpoint.step, "sha256": checkpoint.sha256}
+
+
+def _from_run(settings: WarmStart, pinned: dict[str, Any]) -> Weights:
+    run = find_run(default_store(), pinned["run_id"])
+    history = read_history(run)
+    checkpoint = next((each for each in history.live if each.sha256 == pinned["sha256"]), None)
+    if checkpoint is None:
+        raise UsageError(
+            f"warm_start: run {run.run_id} no longer has the checkpoint at step {pinned['step']} "
+            "that this run began with; start a new run"
+        )
+    if not settings.state:
+        return Weights(read_weights(run.files, checkpoint), ordered=True)
+    if dropped_groups(history.records):
+        raise RecipeError(
+            f"warm_start.state: run {run.run_id} dropped its optimizer's state when it finished; "
+            "remove warm_start.state to take only the weights"
+        )
+    state = read_state(run.files, checkpoint, ("model", "optimizer", "ema", "ranking"))
+    if "model" not in state:
+        raise RecipeError(f"warm_start.state: run {run.run_id} has no object named model")
+    top = state.get("ranking", {}).get("top")
+    return Weights(
+        state["model"],
+        optimizer=state.get("optimizer"),
+        ema=state.get("ema"),
+        step=checkpoint.step,
+        best=top[0][0] if top else None,
+        best_mode=checkpoint.monitor and checkpoint.monitor["mode"],  # type: ignore[arg-type]
+        ordered=True,
+    )
+
+
+def _pin_version(settings: WarmStart) -> dict[str, Any]:
+    parsed = re.fullmatch(r"models:/([^/@]+)(?:@([\w-]+)|/([0-9]+))", settings.source)
+    if parsed is None:
+        raise RecipeError("warm_start.from: write models:/NAME@ALIAS or models:/NAME/VERSION")
+    name, alias, number = parsed.groups()
+    model = _model(name)
+    if (version := model.aliased(alias) if alias else int(number)) is None:
+        raise UsageError(f"warm_start.from: the model {name} has no alias {alias}")
+    files = model.files(version)
+    digests = json.loads(files.get(REPORT) or "{}").get("files", {})
+    if WEIGHTS not in digests:
+        raise UsageError(f"warm_start.from: version {version} of {name} has no {WEIGHTS}")
+    return {"model": name, "version": version, "sha256": digests[WEIGHTS]}
+
+
+def _from_version(settings: WarmStart, pinned: dict[str, Any]) -> Weights:
+    files = _model(pinned["model"]).files(pinned["version"])
+    return Weights(safetensors.torch.load(read_by_digest(files, WEIGHTS, pinned["sha256"])))
+
+
+def _model(name: str) -> Any:
+    # Imported here, so that training works where MLflow is not installed.
+    from trainrelay.store.mlflow_client import Connection
+    from trainrelay.store.mlflow_model import Model
+
+    return Model(Connection.from_environment(), name)
