@@ -1,0 +1,3 @@
+from trainrelay.cli.app import main
+
+main()

@@ -1,0 +1,157 @@
+"""The commands and their options. Each imports its work late, so that `--help` answers at once."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import App, CycloptsError, Parameter
+
+import trainrelay
+from trainrelay.cli import ending
+from trainrelay.cli.ending import Answer
+from trainrelay.errors import UsageError
+
+app = App(
+    name="trainrelay",
+    help=trainrelay.__doc__,
+    version=trainrelay.__version__,
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+    help_format="plaintext",
+)
+
+Json = Annotated[bool, Parameter(help="Print one JSON object and nothing else.")]
+Overrides = Annotated[str, Parameter(help="Changes to the recipe, as key.path=value.")]
+RunName = Annotated[str, Parameter(help="An MLflow run id, or an --id.")]
+ModelName = Annotated[str, Parameter(help="The registered model.")]
+
+
+@app.command(sort_key=0)
+def run(
+    recipe: Annotated[
+        str, Parameter(help="A recipe's path, or a ready one's name, such as digits.")
+    ],
+    /,
+    *overrides: Overrides,
+    id: Annotated[str | None, Parameter(help="The same name and id continue one run.")] = None,
+    json: Json = False,
+) -> Answer:
+    """Train, export, validate, register and promote."""
+    from trainrelay.cli import running
+
+    return running.run(recipe, overrides, id)
+
+
+@app.command(sort_key=1)
+def resume(
+    run: Annotated[str | None, Parameter(help="By default the newest unfinished run.")] = None,
+    /,
+    *overrides: Overrides,
+    json: Json = False,
+) -> Answer:
+    """Continue a run with its stored recipe."""
+    from trainrelay.cli import running
+
+    if run and re.match(r"\w+(\.\w+)+=|(export|promote|checkpoint)=", run):
+        return running.resume(None, (run, *overrides))
+    return running.resume(run, overrides)
+
+
+@app.command(sort_key=2)
+def show(run: RunName | None = None, /, *, json: Json = False) -> Answer:
+    """Describe one run, or list them all."""
+    from trainrelay.cli import inspecting
+
+    return inspecting.show_all() if run is None else inspecting.show(run)
+
+
+@app.command(sort_key=3)
+def weights(
+    run: Annotated[str, Parameter(help="RUN, RUN@best, RUN@latest or RUN@STEP.")],
+    /,
+    *,
+    output: Annotated[Path, Parameter(alias="-o", help="The file to write.")],
+    json: Json = False,
+) -> Answer:
+    """Write a checkpoint's weights as plain safetensors; by default the best one's."""
+    from trainrelay.cli import inspecting
+
+    return inspecting.weights(run, output)
+
+
+@app.command(sort_key=4)
+def verify(run: RunName, /, *, json: Json = False) -> Answer:
+    """Check every stored byte of a run against its digest."""
+    from trainrelay.cli import inspecting
+
+    return inspecting.verify(run)
+
+
+@app.command(sort_key=5)
+def export(run: RunName, /, *overrides: Overrides, json: Json = False) -> Answer:
+    """Export and validate again, with no training."""
+    from trainrelay.cli import running
+
+    return running.export(run, overrides)
+
+
+@app.command(sort_key=6)
+def promote(
+    name: ModelName,
+    version: Annotated[int, Parameter(help="The challenger.")],
+    /,
+    *,
+    alias: Annotated[str | None, Parameter(help="By default the recipe's.")] = None,
+    force: Annotated[bool, Parameter(help="Promote it whatever the figures say.")] = False,
+    json: Json = False,
+) -> Answer:
+    """Score a version against the champion, and move the alias if it is better."""
+    from trainrelay.cli import running
+
+    return running.promote(name, version, alias, force)
+
+
+@app.command(sort_key=7)
+def rollback(
+    name: ModelName,
+    /,
+    *,
+    alias: Annotated[str, Parameter(help="By default champion.")] = "champion",
+    json: Json = False,
+) -> Answer:
+    """Move the alias back to the version that had it before."""
+    from trainrelay.registry.launch import roll_back
+
+    done = roll_back(name, alias)
+    text = f"{name}@{alias} is version {done['version']} again, in place of {done['previous']}"
+    return Answer(done, text)
+
+
+@app.command(sort_key=8)
+def ui(
+    *,
+    prefect_port: Annotated[int, Parameter(help="By default 4200, or a free one.")] = 4200,
+    mlflow_port: Annotated[int, Parameter(help="By default 5000, or a free one.")] = 5000,
+    json: Json = False,
+) -> Answer:
+    """Serve the Prefect and MLflow pages of the embedded stores, until Ctrl-C."""
+    from trainrelay.cli import pages
+
+    return pages.serve(prefect_port, mlflow_port)
+
+
+def main() -> None:
+    ending.run_to_the_end(_dispatch, as_json="--json" in sys.argv[1:])
+
+
+def _dispatch() -> Answer | None:
+    arguments = sys.argv[1:]
+    if arguments[:1] == ["--json"]:
+        arguments = [*arguments[1:], "--json"]
+    try:
+        answer = app(arguments, exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        command = " ".join(["trainrelay", *(error.command_chain or ())])
+        raise UsageError(f"{error}\nSee `{command} --help`.") from None
+    return answer if isinstance(answer, Answer) else None

@@ -1,0 +1,109 @@
+"""The commands that run a flow."""
+
+import logging
+import os
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from trainrelay import flows
+from trainrelay.cli import summary
+from trainrelay.cli.console import Display, displayed, silence_libraries
+from trainrelay.cli.ending import Answer, explained
+from trainrelay.errors import Outage, Refused, Superseded, TrainrelayError, UsageError
+from trainrelay.flows import embedded
+from trainrelay.process import spawn
+from trainrelay.recipe.load import load
+from trainrelay.runs import opening, report
+from trainrelay.store.find import default_store, find_run
+from trainrelay.store.patience import impatient
+
+log = logging.getLogger(__name__)
+
+
+def run(recipe: str, overrides: Sequence[str], id: str | None) -> Answer:
+    def work(display: Display) -> dict[str, Any]:
+        source = load(recipe, overrides)
+        with _prefect(display, first=lambda: opening.check(source)):
+            return flows.run(source, list(overrides), id)
+
+    return _reported(work)
+
+
+def resume(run: str | None, overrides: Sequence[str]) -> Answer:
+    def work(display: Display) -> dict[str, Any]:
+        run_id = opening.run_to_resume(default_store(), run).run_id
+        with _prefect(display):
+            return flows.resume(run_id, list(overrides))
+
+    return _reported(work)
+
+
+def export(run: str, overrides: Sequence[str]) -> Answer:
+    def work(display: Display) -> dict[str, Any]:
+        run_id = find_run(default_store(), run).run_id
+        with _prefect(display):
+            return flows.export(run_id, list(overrides))
+
+    answer = _reported(work)
+    if not answer.error and answer.data["version"] is None:
+        command = shlex.join(["trainrelay", "resume", answer.data["run_id"], *overrides])
+        answer.text += (
+            f"\n\nNothing was registered. To finish the run with these settings:\n  {command}"
+        )
+    return answer
+
+
+def promote(name: str, version: int, alias: str | None, force: bool) -> Answer:
+    with displayed() as display, _prefect(display):
+        outcome = flows.promote(name, version, alias, force)
+    return Answer(outcome, summary.promotion(outcome))
+
+
+def _reported(work: Callable[[Display], dict[str, Any]]) -> Answer:
+    with displayed() as display:
+        try:
+            data = work(display)
+        except BaseException as failure:
+            return _failed(explained(failure), display)
+    return Answer(data, summary.of_run(data))
+
+
+def _failed(error: TrainrelayError, display: Display) -> Answer:
+    data = report.blank()
+    if display.run is None:
+        return Answer(data, error=error)
+    data["run_id"] = display.run.run_id
+    with suppress(TrainrelayError):
+        data = report.describe(impatient(display.run))
+    command = f"trainrelay resume {data['run_id']}"
+    if isinstance(error, Refused):
+        advice = f"The training is kept. To go on once that is mended: {command} [export.KEY=VALUE]"
+    else:
+        advice = "" if isinstance(error, Superseded | UsageError) else f"To continue: {command}"
+    return Answer(data, error=error, advice=advice)
+
+
+@contextmanager
+def _prefect(display: Display, first: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """The server, torch and Prefect all load at once. `first` may refuse before any run exists."""
+    log.info("starting")
+    spawn.start()
+    with ExitStack() as stack:
+        stack.callback(spawn.stop)
+        server = None
+        if not os.environ.get("PREFECT_API_URL"):
+            server = stack.enter_context(embedded.prefect_server())
+            os.environ["PREFECT_HOME"] = str(embedded.prefect_home())
+            os.environ["PREFECT_API_URL"] = f"{server.url}/api"
+        from trainrelay.flows import hosting, pipeline  # noqa: F401
+
+        silence_libraries(display)
+        first()
+        if server:
+            server.wait_until_ready()
+        elif problem := hosting.unreachable():
+            raise Outage(f"cannot reach Prefect at {os.environ['PREFECT_API_URL']}: {problem}")
+        stack.callback(hosting.flush)
+        yield

@@ -1,0 +1,101 @@
+"""Runs and promotions as text."""
+
+import os
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from trainrelay.secrets import without_credentials
+
+_LOADERS = {
+    "onnx": "onnxruntime.InferenceSession({!r})",
+    "torchscript": "torch.jit.load({!r})",
+    "pt2": "torch.export.load({!r}).module()",
+}
+
+
+def of_run(run: dict[str, Any], in_full: bool = False) -> str:
+    best = next((each["step"] for each in run["checkpoints"] if each["best"]), None)
+    figures = ", ".join(f"{name} {_number(value)}" for name, value in run["metrics"].items())
+    rows = [("run", f"{run['run_id']} (id {run['id']})")]
+    if figures:
+        rows.append(("best", f"step {best}: {figures}"))
+    if in_full or len(run["attempts"]) > 1:
+        rows.append(("attempts", ", ".join(map(_attempt, run["attempts"])) or "none"))
+    if in_full:
+        kept = [
+            f"step {each['step']} ({each['bytes'] / 1e6:.3g} MB)" for each in run["checkpoints"]
+        ]
+        rows.append(("checkpoints", ", ".join(kept) or "none"))
+    for export in run["exports"]:
+        verdict = f"validated on {export['provider']}" if export["passed"] else "refused"
+        rows.append((export["format"], f"step {export['step']}, {verdict}"))
+    if run["version"] is not None:
+        rows.append(("registry", promotion(run)))
+    if run["error"]:
+        rows.append(("error", run["error"]["message"]))
+    lines = [f"{run['name']}: {run['status']} at step {run['step']}"]
+    lines += [f"  {label:<12} {text}" for label, text in rows]
+    return "\n".join(lines + _how_to_load(run, best))
+
+
+def of_runs(runs: Sequence[dict[str, Any]]) -> str:
+    def started(run: dict[str, Any]) -> str:
+        return f"{datetime.fromisoformat(run['started']).astimezone():%Y-%m-%d %H:%M}"
+
+    rows = [("run", "name", "started", "status", "version", "id")] if runs else []
+    rows += [
+        (
+            run["run_id"],
+            run["name"],
+            started(run),
+            run["status"],
+            str(run["version"] or ""),
+            run["id"],
+        )
+        for run in runs
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def promotion(outcome: dict[str, Any]) -> str:
+    version = f"{outcome['model']} version {outcome['version']}"
+    if outcome["reason"] is None:
+        return f"{version}, not yet scored"
+    verdict = f"promoted to {outcome['alias']}" if outcome["promoted"] else "not promoted"
+    return f"{version}, {verdict}: {outcome['reason']}"
+
+
+def _how_to_load(run: dict[str, Any], best: int | None) -> list[str]:
+    lines = []
+    if run["version"] is not None:
+        from trainrelay.store.mlflow_client import Connection
+
+        uri = without_credentials(Connection.from_environment().uri)
+        which = f"@{run['alias']}" if run["promoted"] else f"/{run['version']}"
+        model = f"models:/{run['model']}{which}"
+        lines += [f"mlflow.set_tracking_uri({uri!r})", f"mlflow.pyfunc.load_model({model!r})"]
+    made = [each for each in run["exports"] if each["path"]]
+    shown = [each for each in made if each["step"] == best] or made
+    for export in {each["format"]: each for each in shown}.values():
+        path = Path(export["path"])
+        short = os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+        lines.append(_LOADERS[export["format"]].format(short))
+    text = ["", "Load it in Python:", *(f"  {line}" for line in lines)] if lines else []
+    if run["checkpoints"]:
+        text += [
+            "",
+            f"Get its weights:\n  trainrelay weights {run['run_id']} -o weights.safetensors",
+        ]
+    return text
+
+
+def _attempt(attempt: dict[str, Any]) -> str:
+    step = attempt["resumed_from"]
+    return f"{attempt['attempt']}" + ("" if step is None else f" (resumed from step {step})")
+
+
+def _number(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.4g}"

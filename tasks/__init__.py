@@ -1,0 +1,1 @@
+"""Prefect tasks: each calls the engine once, and returns a small reference."""
