@@ -1,5 +1,73 @@
 import os
+import shutil
+import tempfile
+
+import pytest
 
 from trainrelay import telemetry
 
-os.environ.update(telemetry.OFF, AWS_EC2_METADATA_DISABLED="true")
+# Before any library is imported: no telemetry, and none of the developer's own servers.
+for name in [
+    name for name in os.environ if name.startswith(("MLFLOW_", "PREFECT_", "TRAINRELAY_"))
+]:
+    del os.environ[name]
+SCRATCH = tempfile.mkdtemp(prefix="trainrelay-tests-")
+os.environ.update(
+    telemetry.OFF,
+    AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_OFFLINE="1",
+    OMP_NUM_THREADS="1",
+    PREFECT_HOME=f"{SCRATCH}/prefect",
+    TRAINRELAY_HOME=f"{SCRATCH}/home",
+    XDG_CACHE_HOME=f"{SCRATCH}/cache",
+)
+
+pytest.register_assert_rewrite("tests.harness")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(SCRATCH, ignore_errors=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("torch sees no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def prefect_url():
+    """One real Prefect server for all tests."""
+    from trainrelay.flows import embedded, hosting
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRAINRELAY_HOME", f"{SCRATCH}/server")
+        with embedded.prefect_server() as server:
+            patch.undo()
+            server.wait_until_ready()
+            with hosting.using(server.url):
+                yield f"{server.url}/api"
+
+
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    """Creating MLflow's tables takes seconds, so each home gets a copy."""
+    from trainrelay.store.mlflow_client import Connection
+
+    home = tmp_path_factory.mktemp("empty")
+    with Connection(f"sqlite:///{home}/mlflow.db", home).to("create the tables"):
+        return home / "mlflow.db"
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch, request):
+    """A user's folder with a recipe and its code, and a home of its own."""
+    from tests.harness.project import Project
+
+    monkeypatch.setenv("TRAINRELAY_HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    made = Project(tmp_path, request.getfixturevalue)
+    yield made
+    made.stop_processes()
