@@ -1,13 +1,32 @@
-"""Moves an alias safely. It has no compare-and-set, so each move is first a ledger entry."""
+"""Moves an alias safely. It has no compare-and-set, so each move is first a ledger entry.
 
+The entries and the tags are stored formats, which docs/registry.md describes.
+"""
+
+import getpass
 import json
 import uuid
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
+from datetime import UTC, datetime
 from typing import Literal
 
 from trainrelay.errors import UsageError
 from trainrelay.store.mlflow_model import Model
+
+# MLflow cuts a parameter at 6,000 characters, and JSON may spend six on one.
+_REASON_LENGTH = 800
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _user() -> str | None:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user often has no name
+        return None
 
 
 @dataclass(frozen=True)
@@ -16,7 +35,19 @@ class Move:
     before: int | None
     to: int
     reason: str
+    time: str = field(default_factory=now)
+    user: str | None = field(default_factory=_user)
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """Writing a parameter's own value again succeeds, so no two entries may be equal."""
+
+    def encode(self) -> str:
+        entry = asdict(self) | {"reason": self.reason[:_REASON_LENGTH]}
+        return json.dumps(entry, ensure_ascii=False)
+
+    @staticmethod
+    def decode(text: str) -> "Move":
+        entry = json.loads(text)  # a later release may add keys
+        return Move(**{each.name: entry[each.name] for each in fields(Move)})
 
 
 @dataclass(frozen=True)
@@ -26,7 +57,7 @@ class Standing:
 
 
 def former_holders(moves: Sequence[Move], holder: int | None) -> list[int]:
-    """The versions that rollbacks would go back to, the next one last.
+    """The versions that rollbacks would go back to, the next one first.
 
     Where the alias was not where the last move had left it, someone had moved it by hand.
     """
@@ -34,12 +65,14 @@ def former_holders(moves: Sequence[Move], holder: int | None) -> list[int]:
     for move in moves:
         if move.before is not None and stack[-1:] != [move.before]:
             stack.append(move.before)
-        if move.kind == "rollback":
-            while stack[-1] != move.to:
-                stack.pop()
-        else:
+        if move.kind != "rollback":
             stack.append(move.to)
-    return stack[:-1] if stack[-1:] == [holder] else stack
+            continue
+        while stack and stack[-1] != move.to:
+            stack.pop()
+        # What was rolled back stays out, even if it had held the alias earlier too.
+        stack = [version for version in stack if version != move.before]
+    return [version for version in reversed(stack) if version != holder]
 
 
 class Alias:
@@ -50,51 +83,73 @@ class Alias:
         """Who holds the alias. A move that was entered but cut short is completed first."""
         while True:
             moves, done = self._read()
-            if not done:
-                self._apply(len(moves), moves[-1])
-                continue
             holder = self.model.aliased(self.name)
-            if self._read() == (moves, True):
+            if self._read() != (moves, done):
+                continue
+            if done:
                 return Standing(holder, moves)
+            if holder in (None, moves[-1].before, moves[-1].to):
+                self._apply(len(moves), moves[-1])
+            else:  # it has been moved by hand since, which is the later wish
+                self._finish(len(moves), moves[-1])
 
     def move(self, seen: Standing, move: Move) -> bool:
-        """False if another move came first, and the decision must be made again."""
-        ledger, number = self.model.ledger(beside_version=move.to), len(seen.moves) + 1
-        assert ledger is not None
-        entry = json.dumps(asdict(move))
-        if self.model.connection.record(ledger, f"move.{self.name}.{number}", entry) != entry:
+        """False if the alias has moved since it was `seen`, and the decision must be made again."""
+        if (present := self.standing()) != seen:
+            return any(each.token == move.token for each in present.moves)
+        number, entry = len(seen.moves) + 1, move.encode()
+        if self.model.record(f"move.{self.name}.{number}", entry, move.to) != entry:
             return False
         self._apply(number, move)
         return True
 
     def roll_back(self) -> Move:
-        while True:
-            seen = self.standing()
-            former = [v for v in former_holders(seen.moves, seen.holder) if v != seen.holder]
-            to = next((version for version in reversed(former) if self.model.has(version)), None)
-            if to is None:
-                raise UsageError(f"{self.model.name} has no earlier {self.name} to go back to")
-            move = Move("rollback", seen.holder, to, f"rolled back from version {seen.holder}")
-            if self.move(seen, move):
-                return move
+        moves, done = self._read()
+        holder, seen = self.model.aliased(self.name), self.standing()
+        # To its user, a rollback that was cut short has not happened: they ask for the same one.
+        cut_short = not done and moves[-1].kind == "rollback"
+        if cut_short and (holder, seen.holder) == (moves[-1].before, moves[-1].to):
+            return moves[-1]
+        to = next(filter(self.model.has, former_holders(seen.moves, seen.holder)), None)
+        if to is None:
+            raise UsageError(f"{self.model.name} has no earlier {self.name} to go back to")
+        move = Move("rollback", seen.holder, to, "rolled back")
+        # Trying again would undo the other's move, and could bring back what was to be removed.
+        if not self.move(seen, move):
+            raise UsageError(
+                f"someone else moved {self.model.name}@{self.name} to version "
+                f"{self.standing().holder} just now, so nothing was rolled back"
+            )
+        return move
+
+    def mark(self, version: int, outcome: str) -> None:
+        if self.model.has(version):
+            self.model.set_tag(version, f"trainrelay.outcome.{self.name}", outcome)
 
     def _apply(self, number: int, move: Move) -> None:
-        ledger = self.model.ledger()
-        assert ledger is not None
         # A slow mover may overwrite a later move. It then sees that entry, and puts it right.
         while True:
             if self.model.has(move.to):
                 self.model.set_alias(self.name, move.to)
-            self.model.connection.record(ledger, f"done.{self.name}.{number}", "true")
-            moves, _ = self._read()
-            if len(moves) == number:
-                return
+            moves, done = self._read()
+            if len(moves) <= number:
+                break
             number, move = len(moves), moves[-1]
+        if not done:
+            self._finish(number, move)
+
+    def _finish(self, number: int, move: Move) -> None:
+        if move.kind != "rollback":
+            self.mark(move.to, "forced" if move.kind == "force" else "promoted")
+        else:
+            self.mark(move.to, "restored")
+            if move.before is not None:
+                self.mark(move.before, "rolled_back")
+        self.model.record(f"done.{self.name}.{number}", "true", move.to)
 
     def _read(self) -> tuple[list[Move], bool]:
-        ledger = self.model.ledger()
-        entries = self.model.connection.entries(ledger) if ledger else {}
+        entries = self.model.entries()
         moves: list[Move] = []
         while entry := entries.get(f"move.{self.name}.{len(moves) + 1}"):
-            moves.append(Move(**json.loads(entry)))
+            moves.append(Move.decode(entry))
         return moves, not moves or f"done.{self.name}.{len(moves)}" in entries

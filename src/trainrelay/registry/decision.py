@@ -1,11 +1,15 @@
 """Whether a challenger replaces the champion, as a pure function of their figures."""
 
 import json
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trainrelay.recipe.schema import Promote
+from trainrelay.recipe.schema import FILE_FIGURES, Promote
+
+# 0.98 - 0.97 is a hair under 0.01, and metrics often arrive as float32.
+_ROUNDING = 1.2e-7
+_OTHER_FIGURES = 40
 
 
 @dataclass(frozen=True)
@@ -22,9 +26,34 @@ class Contender:
 class Decision:
     promoted: bool
     reason: str
+    grounds: Mapping[str, Any] = field(default_factory=dict)
+    """The settings and figures behind it, as JSON data."""
 
 
 def decide(
+    challenger: Contender,
+    champion: Contender | None,
+    monitor: Mapping[str, str] | None,
+    settings: Promote,
+) -> Decision:
+    needed = [monitor["metric"], *settings.require, *sorted(FILE_FIGURES)] if monitor else []
+
+    def figures(contender: Contender) -> dict[str, float | None]:
+        # A tag is small, and an objective may have a metric for each of a thousand classes.
+        names = [*needed, *list(contender.figures)[:_OTHER_FIGURES]]
+        return {name: contender.figures[name] for name in names if name in contender.figures}
+
+    grounds = {
+        "monitor": monitor and dict(monitor),
+        "require": {name: b.model_dump(exclude_none=True) for name, b in settings.require.items()},
+        "min_gain": settings.min_gain,
+        "figures": figures(challenger),
+        "champion_figures": figures(champion) if champion else {},
+    }
+    return replace(_verdict(challenger, champion, monitor, settings), grounds=grounds)
+
+
+def _verdict(
     challenger: Contender,
     champion: Contender | None,
     monitor: Mapping[str, str] | None,
@@ -47,13 +76,14 @@ def decide(
     if (other := champion.figures.get(name)) is None:
         why = champion.unscored or f"its {name} is not a finite number"
         return Decision(False, f"{rival} cannot be scored: {why}")
-    ours, theirs = _told_apart(value, other)
     gain = value - other if monitor["mode"] == "max" else other - value
-    if gain <= 0:
-        verb = "ties with" if gain == 0 else "is worse than"
-        return Decision(False, f"{name} {ours} {verb} {rival}'s {theirs}")
-    # 0.98 - 0.97 is a hair under 0.01, and metrics often arrive as float32.
-    if gain < settings.min_gain - 1e-7 * max(abs(value), abs(other)):
+    noise = _ROUNDING * max(abs(value), abs(other))
+    if abs(gain) <= noise:
+        return Decision(False, f"{name} {value:.4g} ties with {rival}'s {other:.4g}")
+    ours, theirs = _told_apart(value, other)
+    if gain < 0:
+        return Decision(False, f"{name} {ours} is worse than {rival}'s {theirs}")
+    if gain < settings.min_gain - noise:
         margin = f"by less than min_gain {settings.min_gain:g}"
         return Decision(False, f"{name} {ours} beats {rival}'s {theirs} {margin}")
     return Decision(True, f"{name} {ours} beats {rival}'s {theirs}")
@@ -67,19 +97,35 @@ def changes(new: Mapping[str, Any], old: Mapping[str, Any]) -> list[str]:
         if not _same(after := new["signature"][side], before := old["signature"][side], side)
     ]
     return found + [
-        f"the {key} changed from {_cut(old[key])} to {_cut(new[key])}"
+        _difference(key, new[key], old[key])
         for key in ("classes", "preprocessing")
         if new[key] != old[key]
     ]
+
+
+def _difference(where: str, new: Any, old: Any) -> str:
+    """The first place where they differ, which in a long list is all that a reader can take in."""
+    keys: Iterable[Any] = ()
+    if isinstance(new, list) and isinstance(old, list):
+        if len(new) != len(old):
+            return f"{where} changed from {len(old)} entries to {len(new)}"
+        keys = range(len(new))
+    elif isinstance(new, dict) and isinstance(old, dict) and new.keys() == old.keys():
+        keys = new
+    for key in keys:
+        if new[key] != old[key]:
+            inner = f"{where}[{key}]" if isinstance(key, int) else f"{where}.{key}"
+            return _difference(inner, new[key], old[key])
+    return f"{where} changed from {_cut(old)} to {_cut(new)}"
 
 
 def _unmet(figures: Mapping[str, float | None], settings: Promote) -> Iterator[str]:
     for name, bounds in settings.require.items():
         if (value := figures.get(name)) is None:
             yield f"{name} is required, but has no finite value"
-        elif bounds.min is not None and value < bounds.min - 1e-7 * abs(bounds.min):
+        elif bounds.min is not None and value < bounds.min - _ROUNDING * abs(bounds.min):
             yield "{} {} is below the required {}".format(name, *_told_apart(value, bounds.min))
-        elif bounds.max is not None and value > bounds.max + 1e-7 * abs(bounds.max):
+        elif bounds.max is not None and value > bounds.max + _ROUNDING * abs(bounds.max):
             yield "{} {} is above the allowed {}".format(name, *_told_apart(value, bounds.max))
 
 

@@ -1,75 +1,42 @@
 """Registering and promoting: the jobs of child processes."""
 
-import json
-import tempfile
 from collections.abc import Sequence
-from datetime import UTC, datetime
-from pathlib import Path
-from typing import Any
 
 from trainrelay.checkpoint.manifest import Checkpoint
+from trainrelay.process import child
 from trainrelay.recipe.schema import Promote
 from trainrelay.registry import package
-from trainrelay.registry.alias import Alias, Move
-from trainrelay.registry.decision import Contender, Decision, changes, decide
+from trainrelay.registry.alias import Alias
+from trainrelay.registry.decision import Contender, Decision, decide
+from trainrelay.registry.launch import ALIAS_TAG, mlflow_run
+from trainrelay.registry.promotion import settle
 from trainrelay.registry.scoring import Scorer
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import Export
 from trainrelay.store.mlflow_model import Model
 
 
-def store_version(
-    context: RunContext, checkpoint: Checkpoint, exports: Sequence[Export], target: str
-) -> None:
-    files = context.run.files
-    with tempfile.TemporaryDirectory(prefix="trainrelay-version-") as scratch:
-        package.assemble(files, checkpoint, exports, Path(scratch))
-        for file in filter(Path.is_file, Path(scratch).rglob("*")):
-            files.put(f"{target}/{file.relative_to(scratch).as_posix()}", file)
+def register(
+    context: RunContext, model: Model, checkpoint: Checkpoint, exports: Sequence[Export]
+) -> int:
+    context.patience.on_wait = child.beat
+    run, settings = mlflow_run(context), context.recipe.promote or Promote()
+    source = f"{run.artifact_uri}/{package.store(context.run.files, checkpoint, exports)}"
+    tags = {"trainrelay.step": str(checkpoint.step), ALIAS_TAG: settings.alias}
+    context.check_newest()
+    return context.patience(model.add_version, run.run_id, checkpoint.sha256, source, tags)
 
 
 def promote(
     context: RunContext, model: Model, version: int, settings: Promote, force: bool
 ) -> Decision:
-    patience, scorer = context.patience, Scorer(context, model)
-    alias, monitor = Alias(model, settings.alias), scorer.monitor()
-    challenger = scorer.contender(version) if monitor else Contender(version)
-    while (seen := patience(alias.standing)).holder != version:
-        champion = None
-        if seen.holder is not None and challenger.figures:
-            champion = scorer.contender(
-                seen.holder, lambda old: not changes(challenger.metadata, old)
-            )
-        decision = decide(challenger, champion, monitor, settings)
-        forced = force and not decision.promoted
-        if forced:
-            decision = Decision(True, f"forced, although {decision.reason}")
+    context.patience.on_wait = child.beat
+    scorer = Scorer(context, model)
+
+    def judge(holder: int | None) -> Decision:
+        monitor = scorer.monitor()
+        contenders = scorer.score(version, holder) if monitor else (Contender(version), None)
         context.check_newest()
-        # Before the move, so that a champion never lacks its figures. A lost race rewrites them.
-        patience(
-            model.set_tags, version, _tags(settings.alias, decision, forced, challenger, champion)
-        )
-        move = Move("force" if forced else "promote", seen.holder, version, decision.reason[:800])
-        if not decision.promoted or patience(alias.move, seen, move):
-            return decision
-    return Decision(True, f"it is the {settings.alias} already")
+        return decide(*contenders, monitor, settings)
 
-
-def _tags(
-    alias: str, decision: Decision, forced: bool, challenger: Contender, champion: Contender | None
-) -> dict[str, str]:
-    def figures(contender: Contender) -> dict[str, Any]:
-        return {"version": contender.version, **dict(list(contender.figures.items())[-40:])}
-
-    details = {
-        "alias": alias,
-        "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "challenger": figures(challenger),
-        "champion": champion and figures(champion),
-    }
-    return {
-        "trainrelay.promoted": json.dumps(decision.promoted),
-        "trainrelay.forced": json.dumps(forced),
-        "trainrelay.reason": decision.reason[:4000],
-        "trainrelay.figures": json.dumps(details),
-    }
+    return settle(Alias(model, settings.alias), version, judge, force, context.patience)

@@ -5,112 +5,160 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from pydantic import ValidationError
+
+from trainrelay import errors
 from trainrelay.checkpoint import policy
 from trainrelay.checkpoint.history import read_history
+from trainrelay.errors import Refused, TrainrelayError, UsageError
 from trainrelay.process import supervise
 from trainrelay.recipe.schema import Promote
 from trainrelay.registry.alias import Alias
 from trainrelay.registry.decision import Decision
+from trainrelay.registry.promotion import settle
+from trainrelay.runs import opening
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import Export
 from trainrelay.runs.report import PROMOTION_TAG
+from trainrelay.store.find import default_store
 from trainrelay.store.interface import key_of
 from trainrelay.store.mlflow import MlflowRun
 from trainrelay.store.mlflow_client import Connection
 from trainrelay.store.mlflow_model import Model
-from trainrelay.store.patience import impatient
+from trainrelay.store.patience import Patience, impatient
 
 log = logging.getLogger(__name__)
 
+ALIAS_TAG = "trainrelay.alias"
+
 
 def register(context: RunContext, exports: Sequence[Export]) -> int:
-    """The version of the best exported checkpoint, which is created if there is none."""
-    run, model = _run_and_model(context)
-    digests = {each.checkpoint for each in exports}
+    """The version of the best exported checkpoint, which is created if it never had one."""
+    model, passed = _model_of(context), [each for each in exports if each.passed]
+    digests = {each.checkpoint for each in passed if each.format == "onnx"}
     exported = [each for each in read_history(context.run).live if each.sha256 in digests]
+    if not exported:
+        raise Refused("there is nothing to register: no checkpoint's ONNX export has passed")
     best = (policy.ranked(exported) or exported[::-1])[0]
-    version = context.patience(model.version_of, run.run_id, best.sha256)
+    version = context.patience(model.version_of, context.run.run_id, best.sha256)
     if version is None:
-        folder = f"versions/step-{best.step:08d}-{key_of(model.name + best.sha256)[:12]}"
-        own = [each for each in exports if each.checkpoint == best.sha256]
-        job = "trainrelay.registry.jobs:store_version"
-        supervise.call(
-            job, context, best, own, folder, what="registering", output_level=logging.DEBUG
-        )
-        context.check_newest()
-        source, tags = f"{run.artifact_uri}/{folder}", {"trainrelay.step": str(best.step)}
-        version = context.patience(model.add_version, run.run_id, best.sha256, source, tags)
+        # A model that was deleted and made again gives its numbers out anew.
+        _note(context, {})
+        own = [each for each in passed if each.checkpoint == best.sha256]
+        version = _in_child("register", context, model, best, own)
     log.info("step %d is version %d of %s", best.step, version, model.name)
-    if _noted(context, model, version) is None:
+    if not _noted(context, model, version):
         _note(context, {"model": model.name, "version": version})
     return version
 
 
 def promote_once(context: RunContext, version: int) -> dict[str, Any]:
     """A run's own promotion. It is decided once, so that a resume cannot undo a rollback."""
-    settings, (_, model) = context.recipe.promote or Promote(), _run_and_model(context)
+    settings, model = context.recipe.promote or Promote(), _model_of(context)
     noted = _noted(context, model, version)
-    if noted and noted.get("settings") == _key(settings):
+    if noted.pop("settings", None) == _key(settings):
         return noted
-    for move in context.patience(Alias(model, settings.alias).standing).moves:
-        if move.to == version:
-            return _conclude(context, model, version, settings, Decision(True, move.reason))
-    return promote(context, model, version, settings, force=False)
-
-
-def promote(
-    context: RunContext, model: Model, version: int, settings: Promote, force: bool
-) -> dict[str, Any]:
-    decision = supervise.call(
-        "trainrelay.registry.jobs:promote",
-        context,
-        model,
-        version,
-        settings,
-        force,
-        what="the promotion's process",
-        output_level=logging.DEBUG,
-    )
-    return _conclude(context, model, version, settings, decision)
-
-
-def roll_back(name: str, alias: str) -> dict[str, Any]:
-    model = Model(Connection.from_environment(), name)
-    move = Alias(model, alias).roll_back()
-    if move.before is not None:
-        model.set_tags(move.before, {"trainrelay.rolled_back_to": str(move.to)})
-    return {"model": name, "alias": alias, "version": move.to, "previous": move.before}
-
-
-def _conclude(
-    context: RunContext, model: Model, version: int, settings: Promote, decision: Decision
-) -> dict[str, Any]:
-    verdict = f"is the {settings.alias}" if decision.promoted else "is not promoted"
-    log.info("version %d %s: %s", version, verdict, decision.reason)
-    outcome = {
-        "model": model.name,
-        "version": version,
-        "alias": settings.alias,
-        "promoted": decision.promoted,
-        "reason": decision.reason[:2000],
-    }
-    _note(context, outcome | {"settings": _key(context.recipe.promote or settings)})
+    moves = context.patience(Alias(model, settings.alias).standing).moves
+    if own := next((move for move in moves if version in (move.to, move.before)), None):
+        by_hand = f"it was made the {settings.alias} by hand"
+        decision = Decision(True, own.reason if own.to == version else by_hand)
+    elif not context.patience(model.has, version):
+        decision = Decision(False, "it has been deleted")
+    else:
+        decision = _in_child("promote", context, model, version, settings, False)
+    outcome = _outcome(model, version, settings.alias, decision)
+    _note(context, outcome | {"settings": _key(settings)})
     return outcome
 
 
-def _run_and_model(context: RunContext) -> tuple[MlflowRun, Model]:
-    run, settings = impatient(context.run), context.recipe.promote
-    assert isinstance(run, MlflowRun)
-    return run, Model(run.connection, (settings and settings.model) or context.recipe.name)
+def promote_version(name: str, version: int, alias: str | None, force: bool) -> dict[str, Any]:
+    """Score a version by the recipe of its run. With `force`, not even that run is needed."""
+    model = Model(Connection.from_environment(), name)
+    patience = Patience(opening.FIRST_CONTACT_SECONDS)
+    tags = patience(model.tags, version)
+    target = _checked(tags.get(ALIAS_TAG, Promote().alias) if alias is None else alias)
+    context = None
+    try:
+        context = _context_of(model, version)
+        settings = (context.recipe.promote or Promote()).model_copy(update={"alias": target})
+        decision = _in_child("promote", context, model, version, settings, force)
+    except (errors.Outage, errors.Interrupted):
+        raise
+    except TrainrelayError as error:
+        if not force:
+            raise
+        lines = str(error).splitlines() or [error.kind]
+        cause = lines[-1] if isinstance(error, errors.CodeError) else lines[0]
+        unscored = Decision(False, f"it cannot be scored: {cause}")
+        decision = settle(Alias(model, target), version, lambda _: unscored, True, patience)
+    outcome = _outcome(model, version, target, decision)
+    # The run reports on its own version and alias, and keeps the reason why it was promoted.
+    if context and (own := context.recipe.promote) and own.alias == target:
+        noted = _noted(context, model, version)
+        if noted and not noted.get("promoted"):
+            _note(context, outcome | {"settings": _key(own)})
+    return outcome
+
+
+def roll_back(name: str, alias: str) -> dict[str, Any]:
+    move = Alias(Model(Connection.from_environment(), name), _checked(alias)).roll_back()
+    return {"model": name, "alias": alias, "version": move.to, "previous": move.before}
+
+
+def mlflow_run(context: RunContext) -> MlflowRun:
+    if not isinstance(run := impatient(context.run), MlflowRun):
+        raise UsageError("promote needs MLflow: a plain folder has no registry")
+    return run
+
+
+def _model_of(context: RunContext) -> Model:
+    name = (context.recipe.promote or Promote()).model or context.recipe.name
+    return Model(mlflow_run(context).connection, name)
+
+
+def _context_of(model: Model, version: int) -> RunContext:
+    store, run_id = default_store(), model.run_id(version)
+    if run_id is None or not store.search(run_id):
+        raise UsageError(
+            f"version {version} of {model.name} has no trainrelay run to be scored by\n"
+            "To promote it unscored, add --force"
+        )
+    return opening.reopen(store, run_id, [])
+
+
+def _checked(alias: str) -> str:
+    try:
+        return Promote(alias=alias).alias
+    except ValidationError as error:
+        problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise UsageError(f"the alias {alias!r} {problem}") from None
+
+
+def _in_child(job: str, context: RunContext, *arguments: Any) -> Any:
+    return supervise.call(
+        f"trainrelay.registry.jobs:{job}",
+        context,
+        *arguments,
+        what=f"the process that was to {job} the version",
+        hang_timeout=max(context.recipe.train.hang_timeout, 1800),
+        output_level=logging.DEBUG,
+    )
+
+
+def _outcome(model: Model, version: int, alias: str, decision: Decision) -> dict[str, Any]:
+    verdict = f"was promoted to {alias}" if decision.promoted else "is not promoted"
+    log.info("version %d %s: %s", version, verdict, decision.reason)
+    facts = {"model": model.name, "version": version, "alias": alias}
+    return facts | {"promoted": decision.promoted, "reason": decision.reason}
 
 
 def _key(settings: Promote) -> str:
-    return key_of(settings.model_dump_json(exclude_defaults=True))
+    return key_of(json.dumps(settings.model_dump(exclude_defaults=True), sort_keys=True))
 
 
-def _noted(context: RunContext, model: Model, version: int) -> dict[str, Any] | None:
+def _noted(context: RunContext, model: Model, version: int) -> dict[str, Any]:
     noted: dict[str, Any] = json.loads(context.run.info().tags.get(PROMOTION_TAG, "{}"))
-    return noted if (noted.get("model"), noted.get("version")) == (model.name, version) else None
+    return noted if (noted.get("model"), noted.get("version")) == (model.name, version) else {}
 
 
 def _note(context: RunContext, facts: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,33 @@ from ruamel.yaml import YAML
 
 from trainrelay.checkpoint.manifest import Checkpoint
 from trainrelay.checkpoint.weights import write_weights
+from trainrelay.download import file_sha256
 from trainrelay.export.launch import read_report, verified_files
 from trainrelay.export.metadata import digests
 from trainrelay.export.runtime import CPU
+from trainrelay.process import child
 from trainrelay.runs.exports import METADATA, REPORT, WEIGHTS, Export
 from trainrelay.store.interface import Files
 
 
-def assemble(files: Files, checkpoint: Checkpoint, exports: Sequence[Export], folder: Path) -> None:
+def store(files: Files, checkpoint: Checkpoint, exports: Sequence[Export]) -> str:
+    """Put a version's files among the run's, and return their folder.
+
+    It is named for their content, so a slow attempt cannot change a version that another made.
+    """
+    with tempfile.TemporaryDirectory(prefix="trainrelay-version-") as scratch:
+        folder = Path(scratch)
+        names = _assemble(files, checkpoint, exports, folder)
+        target = f"versions/step-{checkpoint.step:08d}-{file_sha256(folder / REPORT)[:12]}"
+        # The report goes last: `verify` expects every file that a report names.
+        for name in child.beating([*names, REPORT]):
+            files.put(f"{target}/{name}", folder / name)
+    return target
+
+
+def _assemble(
+    files: Files, checkpoint: Checkpoint, exports: Sequence[Export], folder: Path
+) -> list[str]:
     """`mlflow.onnx.save_model` would write the graph anew. These are the bytes that passed."""
     for export in sorted(exports, key=lambda each: each.format == "onnx"):
         validated = read_report(files, export)["files"]
@@ -36,6 +56,7 @@ def assemble(files: Files, checkpoint: Checkpoint, exports: Sequence[Export], fo
     _describe(folder, json.loads((folder / METADATA).read_bytes()), onnx.provider)
     report = read_report(files, onnx) | {"files": digests(folder)}
     (folder / REPORT).write_text(json.dumps(report, indent=2))
+    return list(report["files"])
 
 
 def _describe(folder: Path, metadata: dict[str, Any], provider: str) -> None:
@@ -51,12 +72,16 @@ def _describe(folder: Path, metadata: dict[str, Any], provider: str) -> None:
         run_id=metadata["run_id"],
         signature=ModelSignature(inputs, outputs),
         metadata={key: metadata[key] for key in ("classes", "preprocessing", "step")},
+        model_uuid=metadata["checkpoint_sha256"][:32],
     )
+    # With no clock and no random id in them, a retry writes the same files to the same folder.
+    del model.utc_time_created
     file = metadata["file"]
     pyfunc.add_to_model(
         model, "mlflow.onnx", data=file, conda_env="conda.yaml", python_env="python_env.yaml"
     )
-    providers = list(dict.fromkeys([provider, CPU]))
+    # The gate ran without TF32, which CUDA would otherwise use.
+    providers = [CPU] if provider == CPU else [[provider, {"use_tf32": "0"}], CPU]
     model.add_flavor("onnx", onnx_version=versions["onnx"], data=file, providers=providers)
     model.save(str(folder / "MLmodel"))
 

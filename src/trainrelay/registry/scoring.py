@@ -1,7 +1,9 @@
-"""Scores a version's ONNX file on the present validation data."""
+"""Scores the ONNX files of two versions side by side, in one pass over the validation data."""
 
+import copy
 import json
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,15 +13,17 @@ import torch
 from trainrelay import tree
 from trainrelay.checkpoint.manifest import finite
 from trainrelay.download import file_sha256
-from trainrelay.errors import Damaged, Outage, RecipeError, UsageError
+from trainrelay.errors import Damaged, NewerFormat, Outage, TrainrelayError, UsageError
 from trainrelay.export import runtime
 from trainrelay.export.gate import last_line
+from trainrelay.export.served import Unservable
 from trainrelay.export.subject import Subject
-from trainrelay.registry.decision import Contender
+from trainrelay.registry.decision import Contender, changes
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.exports import METADATA
+from trainrelay.runs.exports import METADATA, REPORT
+from trainrelay.seeding import reseed
 from trainrelay.store.local_files import LocalFiles
-from trainrelay.store.mlflow_model import Model
+from trainrelay.store.mlflow_model import CHECKPOINT_TAG, Model
 from trainrelay.training.evaluation import Scores
 from trainrelay.training.monitor import monitored
 
@@ -36,48 +40,122 @@ class Scorer:
     def monitor(self) -> dict[str, str] | None:
         return monitored(self.subject.builder) if self.context.recipe.data.val else None
 
-    def contender(self, version: int, worth_scoring: Callable[[Any], bool] = bool) -> Contender:
-        metadata: dict[str, Any] = {}
+    def score(self, version: int, holder: int | None) -> tuple[Contender, Contender | None]:
+        """A fault of a version's own leaves it unscored. A fault of the data is raised."""
+        challenger = self._fetched(version)
+        if challenger.unscored:
+            return challenger.contender(), None
+        champion = None if holder is None else self._fetched(holder)
+        entrants = [challenger]
+        if (
+            champion
+            and not champion.unscored
+            and not changes(challenger.metadata, champion.metadata)
+        ):
+            entrants.append(champion)
+        self._measure(entrants)
+        return challenger.contender(), champion and champion.contender()
+
+    def _fetched(self, version: int) -> "_Entrant":
+        entrant = _Entrant(version)
+        with entrant.at_fault():
+            entrant.metadata, entrant.files = self.context.patience(_fetch, self.model, version)
+        return entrant
+
+    def _measure(self, entrants: Sequence["_Entrant"]) -> None:
+        subject, recipe = self.subject, self.context.recipe
         try:
-            metadata, files = self.context.patience(self._fetch, version)
-            figures = self._figures(metadata, files) if worth_scoring(metadata) else {}
-        except (Outage, RecipeError):
+            provider = runtime.choose_provider(subject.settings.provider)
+        except Unservable as refusal:
+            raise UsageError(f"{refusal.problem}. {refusal.advice}") from None
+        specs = entrants[0].metadata["signature"]["inputs"]
+        batched = any("batch" in spec["shape"] for spec in specs)
+        subject.data.size = recipe.val_batch_size if batched else 1
+        for entrant in entrants:
+            entrant.start(subject.objective, provider)
+        for number, rows in enumerate(subject.groups()):
+            # Collated once, because collating may be random.
+            batch = subject.batch(rows)
+            reseed(recipe.seed, "validate", number)
+            inputs = subject.inputs(batch)
+            if number == 0:
+                structure, one = subject.outputs(inputs), subject.inputs_of(rows[:1])
+            for entrant in entrants:
+                reseed(recipe.seed, "score", number)
+                entrant.add(tree.tensors(inputs), structure, tree.map_tensors(torch.clone, batch))
+        for entrant in entrants:
+            entrant.finish(tree.tensors(one))
+
+
+class _Entrant:
+    """A version while it is scored. It drops out at its first fault."""
+
+    def __init__(self, version: int) -> None:
+        self.version = version
+        self.metadata: dict[str, Any] = {}
+        self.files: list[Path] = []
+        self.figures: dict[str, float | None] = {}
+        self.unscored: str | None = None
+
+    def contender(self) -> Contender:
+        return Contender(self.version, self.metadata, self.figures, self.unscored)
+
+    @contextmanager
+    def at_fault(self) -> Iterator[None]:
+        try:
+            yield
+        except Outage:
             raise
         except Exception as error:
-            known = isinstance(error, Damaged | UsageError)
-            return Contender(version, metadata, unscored=str(error) if known else last_line(error))
-        return Contender(version, metadata, figures)
+            self.unscored = str(error) if isinstance(error, TrainrelayError) else last_line(error)
 
-    def _fetch(self, version: int) -> tuple[dict[str, Any], list[Path]]:
-        files = self.model.files(version)
-        gone = isinstance(files, LocalFiles) and not files.root.is_dir()
-        if gone or METADATA not in (present := files.list("")):
-            raise Damaged(f"it has no {METADATA}; its files are gone, or are not trainrelay's")
-        metadata = json.loads(files.local(METADATA).read_bytes())
-        names = [name for name in metadata["files"] if name.startswith(metadata["file"])]
-        for name in names:
-            if name not in present:
-                raise Damaged(f"its {name} is missing")
-        local = [files.local(name) for name in names]
-        for name, file in zip(names, local, strict=True):
-            if file_sha256(file) != metadata["files"][name]:
-                raise Damaged(f"its {name} is not the file that was validated")
-        return metadata, local
+    def start(self, objective: Any, provider: str) -> None:
+        self.scores = Scores(objective, torch.device("cpu"))
+        # An objective may hand out the same metrics every time.
+        self.scores.metrics = copy.deepcopy(self.scores.metrics)
+        names = [spec["name"] for spec in self.metadata["signature"]["inputs"]]
+        with self.at_fault():
+            self.run = runtime.onnx_runner(self.files[0], names, provider)
 
-    def _figures(self, metadata: dict[str, Any], files: list[Path]) -> dict[str, float | None]:
-        subject, inputs = self.subject, metadata["signature"]["inputs"]
-        batched = any("batch" in spec["shape"] for spec in inputs)
-        subject.data.size = self.context.recipe.val_batch_size if batched else 1
-        provider = runtime.choose_provider(subject.settings.provider)
-        run = runtime.onnx_runner(files[0], [spec["name"] for spec in inputs], provider)
-        scores, structure, one = Scores(subject.objective, torch.device("cpu")), None, []
-        for rows in subject.groups():
-            batch = subject.batch(rows)
-            if structure is None:
-                one = tree.tensors(subject.inputs_of(rows[:1]))
-                structure = subject.outputs(subject.inputs(batch))
-            outputs = run(tree.tensors(subject.inputs(batch)))
-            scores.add(tree.with_tensors(structure, outputs), batch)
-        size_mb = sum(file.stat().st_size for file in files) / 1e6
-        latency_ms = runtime.latency_ms(lambda: run(one))
-        return finite(scores.compute() | {"latency_ms": latency_ms, "size_mb": size_mb})
+    def add(self, inputs: Sequence[torch.Tensor], structure: Any, batch: Any) -> None:
+        if not self.unscored:
+            with self.at_fault():
+                self.scores.add(tree.with_tensors(structure, self.run(inputs)), batch)
+
+    def finish(self, one_row: Sequence[torch.Tensor]) -> None:
+        if not self.unscored:
+            with self.at_fault():
+                metrics = self.scores.compute()
+                own = {
+                    "latency_ms": runtime.latency_ms(lambda: self.run(one_row)),
+                    "size_mb": sum(file.stat().st_size for file in self.files) / 1e6,
+                }
+                self.figures = finite(metrics | own)
+
+
+def _fetch(model: Model, version: int) -> tuple[dict[str, Any], list[Path]]:
+    """A version's metadata, and its ONNX file followed by any external data, all verified."""
+    # Asked first: another tool's files may lie where this machine cannot reach.
+    if CHECKPOINT_TAG not in model.tags(version):
+        raise UsageError("it was not registered by trainrelay")
+    files = model.files(version)
+    gone = isinstance(files, LocalFiles) and not files.root.is_dir()
+    if gone or REPORT not in (present := files.list("")):
+        raise Damaged(f"its files are gone, or are not mounted here (there is no {REPORT})")
+    try:
+        digests: dict[str, str] = json.loads(files.get(REPORT) or "")["files"]
+    except (ValueError, KeyError):
+        raise Damaged(f"its {REPORT} cannot be read") from None
+
+    def verified(name: str) -> Path:
+        if name not in present:
+            raise Damaged(f"its {name} is missing")
+        if file_sha256(file := files.local(name)) != digests.get(name):
+            raise Damaged(f"its {name} is not the file that was validated")
+        return file
+
+    metadata = json.loads(verified(METADATA).read_bytes())
+    if metadata["metadata_version"] > 1:
+        raise NewerFormat("a newer trainrelay made it")
+    graph = metadata["file"]
+    return metadata, [verified(name) for name in (graph, f"{graph}.data") if name in digests]

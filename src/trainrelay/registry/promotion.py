@@ -1,0 +1,45 @@
+"""Carries out a decision: records it on the version, and moves the alias."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+
+from trainrelay.registry.alias import Alias, Move, now
+from trainrelay.registry.decision import Decision
+from trainrelay.store.patience import Patience
+
+Judge = Callable[[int | None], Decision]
+"""Is given the version that holds the alias."""
+
+_REASON_LENGTH = 2000
+
+
+def settle(alias: Alias, version: int, judge: Judge, force: bool, patience: Patience) -> Decision:
+    """Judge `version`, again whenever the alias has moved in the meantime."""
+    while (seen := patience(alias.standing)).holder != version:
+        decision = judge(seen.holder)
+        forced = force and not decision.promoted
+        reason = f"forced, although {decision.reason}" if forced else decision.reason
+        decision = replace(
+            decision, promoted=decision.promoted or force, reason=reason[:_REASON_LENGTH]
+        )
+        record = {
+            "promoted": decision.promoted,
+            "forced": forced,
+            "reason": decision.reason,
+            "time": now(),
+            "champion": seen.holder,
+            **decision.grounds,
+        }
+        # Before the move, so that a champion never lacks its figures. A lost race rewrites them.
+        text = json.dumps(record, ensure_ascii=False)
+        patience(alias.model.set_tag, version, f"trainrelay.decision.{alias.name}", text)
+        if not decision.promoted:
+            if patience(alias.standing) != seen:
+                continue
+            patience(alias.mark, version, "declined")
+            return decision
+        move = Move("force" if forced else "promote", seen.holder, version, decision.reason)
+        if patience(alias.move, seen, move):
+            return decision
+    return Decision(True, f"it is the {alias.name} already")
