@@ -1,6 +1,8 @@
 """What a COCO JSON file says about each of its images."""
 
 import json
+from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -56,8 +58,13 @@ class Labelled:
     objects: list[tuple[str, Annotation]] = field(default_factory=list)
 
 
-def read_coco(path: Path) -> tuple[dict[str, Labelled], list[str]]:
-    """The images by file name, and the names of the categories."""
+def read_coco(
+    path: Path, only: Container[str] | None = None
+) -> tuple[dict[str, Labelled], list[str]]:
+    """The images by file name, and the names of the categories.
+
+    With `only`, other images and their annotations are left out, with whatever mistakes they have.
+    """
     try:
         file = TypeAdapter(_File).validate_python(json.loads(read_text(path)))
     except json.JSONDecodeError as error:
@@ -68,19 +75,22 @@ def read_coco(path: Path) -> tuple[dict[str, Labelled], list[str]]:
         cause = f"{where}: {first['msg']}" if where else "it is not a JSON object"
         raise DataError(f"{path} is not a COCO file: {cause}") from None
     names = {category.id: category.name for category in file.categories}
-    by_id = {picture.id: Labelled(picture) for picture in file.images}
+    pictures = [each for each in file.images if only is None or each.file_name in only]
+    by_id = {picture.id: Labelled(picture) for picture in pictures}
     by_name = {labelled.picture.file_name: labelled for labelled in by_id.values()}
     if len(names) < len(file.categories):
         raise DataError(f"{path}: two categories have the same id")
     if not file.images:
         raise DataError(f"{path} lists no images")
-    for picture in file.images:
-        kept = by_name.get(picture.file_name)
-        if kept is None or kept.picture is not picture:
+    ids = Counter(picture.id for picture in file.images)
+    for picture in pictures:
+        if ids[picture.id] > 1 or by_name[picture.file_name].picture is not picture:
             raise DataError(f"{path}: another image has the id or name of {picture.file_name}")
     for index, annotation in enumerate(file.annotations):
         where = f"{path}: annotations.{index}"
         if annotation.image_id not in by_id:
+            if only is not None:
+                continue
             raise DataError(f"{where} has image_id {annotation.image_id}, which no image has")
         if annotation.category_id not in names:
             raise DataError(

@@ -9,6 +9,11 @@ from trainrelay.model_zoo._splits import composed
 _MADE_BY_SYSTEMS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
 
+def as_path(given: str | Path) -> Path:
+    # With DATA=2024, the recipe hands over a number.
+    return Path(str(given)).expanduser()
+
+
 def visible(folder: Path) -> list[Path]:
     """What is in `folder`, in the same order on every file system."""
     try:
@@ -38,9 +43,9 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
             yield path
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, errors: str = "strict") -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig", errors=errors)
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -27,14 +28,17 @@ class Record(NamedTuple):
     label: str
 
 
-def read_records(path: Path, text: str, label: str) -> list[Record]:
-    """`text` and `label` name the columns, in any case."""
-    content = read_text(path)
+def read_records(path: Path, text: str, label: str, limit: int | None = None) -> list[Record]:
+    """`text` and `label` name the columns, in any case.
+
+    What follows the first `limit` rows may be anything, such as a row that is half written.
+    """
+    content = read_text(path, "strict" if limit is None else "replace")
     if not content.strip():
         raise DataError(f"{path} is empty")
     reader = _json_rows if path.suffix.lower() in JSON_SUFFIXES else _csv_rows
     records = []
-    for line, values in reader(path, content, (text, label)):
+    for line, values in itertools.islice(reader(path, content, (text, label)), limit):
         where = f"{path}:{line}"
         records.append(Record(line, _cell(where, text, values[0]), _cell(where, label, values[1])))
     if not records:

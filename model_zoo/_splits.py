@@ -2,16 +2,20 @@
 
 import hashlib
 import json
+import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from trainrelay.errors import DataError, RecipeError
 
-_TRAIN = ("train", "training")
-_VAL = ("val", "valid", "validation", "dev")
-_TEST = ("test", "testing")
+_SPLIT_NAME = re.compile(
+    r"(?:(?P<train>train|training)|(?P<val>val|valid|validation|dev)|(?P<test>test|testing))"
+    r"(?:[ _-]?(?:set|data))?",
+    re.IGNORECASE,
+)
 
 
 def composed(name: str) -> str:
@@ -50,10 +54,13 @@ def split_files(source: Path, files: list[str], fraction: float) -> tuple[list[s
 
 def ready_made(paths: Iterable[Path]) -> list[Path]:
     """Those of `paths` that are named as a split: training, then validation if there is one."""
-    named = {path.stem.lower(): path for path in paths}
-    train, val = ([named[name] for name in names if name in named] for names in (_TRAIN, _VAL))
-    # Beside bus/ and car/, train/ is a class.
-    if not train or not (val or named.keys() <= {*_TRAIN, *_TEST}):
+    named: dict[str | None, list[Path]] = defaultdict(list)
+    for path in paths:
+        match = _SPLIT_NAME.fullmatch(path.name if path.is_dir() else path.stem)
+        named[match.lastgroup if match else None].append(path)
+    train, val, others = named["train"], named["val"], named[None]
+    # Beside only bus/ and car/, train/ is a class.
+    if not train or (others and not val and not named["test"]):
         return []
     for found in (train, val):
         if len(found) > 1:

@@ -14,6 +14,7 @@ from trainrelay.errors import DataError, suggestion
 from trainrelay.extras import require
 from trainrelay.model_zoo import _images, _splits
 from trainrelay.model_zoo._coco_file import Annotation, Labelled, Picture, RunLengths, read_coco
+from trainrelay.model_zoo._files import as_path
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -36,7 +37,7 @@ def prepare(
     masks: bool = True,
 ) -> dict[str, Any]:
     """Pin the images that the files list. Categories are matched by name, never by id."""
-    root = Path(root).expanduser()
+    root = as_path(root)
     listed, categories = read_coco(root / annotations)
     classes = [_BACKGROUND, *sorted(set(categories) - {_BACKGROUND})]
     masks = masks and any(each.segmentation for one in listed.values() for _, each in one.objects)
@@ -73,9 +74,9 @@ class Coco(Dataset[Sample]):
         size: int = 800,
         augment: bool = False,
     ) -> None:
-        root = Path(root).expanduser()
+        root = as_path(root)
         self._file, self._folder = root / samples["annotations"], root / samples["images"]
-        listed, _ = read_coco(self._file)
+        listed, _ = read_coco(self._file, only=set(samples["files"]))
         if gone := [name for name in samples["files"] if name not in listed]:
             raise DataError(
                 f"{self._file} no longer lists {gone[0]}; put it back, or start a new run"

@@ -7,7 +7,7 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from trainrelay.errors import DataError
+from trainrelay.errors import RecipeError, suggestion
 
 
 class Digits(Dataset[tuple[Tensor, int]]):
@@ -19,7 +19,7 @@ class Digits(Dataset[tuple[Tensor, int]]):
     def __init__(self, split: Literal["train", "val", "test"], noise: float = 0.0) -> None:
         places = {"val": [0], "test": [5], "train": [1, 2, 3, 4, 6, 7, 8, 9]}
         if split not in places:
-            raise DataError(f"split should be train, val or test, not {split!r}")
+            raise RecipeError(f"Digits has no split {split!r}{suggestion(split, places)}")
         digits = load_digits()
         chosen = [index for index in range(len(digits.target)) if index % 10 in places[split]]
         self.images = torch.tensor(digits.images[chosen] / 16, dtype=torch.float32).unsqueeze(1)

@@ -15,6 +15,7 @@ from torch.utils.data import Dataset
 from trainrelay import places
 from trainrelay.download import download
 from trainrelay.errors import DataError, RecipeError, suggestion
+from trainrelay.model_zoo._files import as_path
 
 _URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
 _FILE_PREFIX = {"train": "train", "val": "train", "test": "t10k"}
@@ -42,7 +43,7 @@ class FashionMNIST(Dataset[tuple[Tensor, int]]):
             raise RecipeError(
                 f"Fashion-MNIST has no split {split!r}{suggestion(split, _FILE_PREFIX)}"
             )
-        folder = Path(folder).expanduser() if folder else places.cache() / "fashion-mnist"
+        folder = as_path(folder) if folder else places.cache() / "fashion-mnist"
         image_file = _obtain(folder / f"{_FILE_PREFIX[split]}-images-idx3-ubyte", url)
         label_file = _obtain(folder / f"{_FILE_PREFIX[split]}-labels-idx1-ubyte", url)
         images, labels = _read_idx(image_file), _read_idx(label_file)

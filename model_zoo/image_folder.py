@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 from trainrelay.errors import DataError, suggestion
 from trainrelay.extras import require
 from trainrelay.model_zoo import _images, _splits
-from trainrelay.model_zoo._files import subfolders
+from trainrelay.model_zoo._files import as_path, subfolders
 
 if TYPE_CHECKING:
     from PIL import Image, ImageOps
@@ -21,7 +21,7 @@ else:
 
 def prepare(root: str | Path, val_fraction: float = 0.1) -> dict[str, Any]:
     """Pin the files under `root`, and the one list of classes that both splits use."""
-    root = Path(root).expanduser()
+    root = as_path(root)
     folders = _splits.ready_made(subfolders(root)) or [root]
     listings = [_labelled_files(root, folder) for folder in folders]
     classes = sorted(set(listings[0].values()))
@@ -56,7 +56,7 @@ class ImageFolder(Dataset[tuple[Tensor, int]]):
         size: int = 224,
         augment: bool | Callable[[Image.Image], Image.Image] = False,
     ) -> None:
-        self._root = Path(root).expanduser()
+        self._root = as_path(root)
         self._samples = samples
         self._size = size
         self._augment = _crop_and_flip if augment is True else augment

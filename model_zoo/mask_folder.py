@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from trainrelay.errors import DataError
 from trainrelay.extras import require
 from trainrelay.model_zoo import _images, _splits
-from trainrelay.model_zoo._files import read_text, subfolders
+from trainrelay.model_zoo._files import as_path, read_text, subfolders
 
 if TYPE_CHECKING:
     from PIL import Image, ImageOps
@@ -27,7 +27,7 @@ def prepare(
     root: str | Path, val_fraction: float = 0.1, images: str = "images", masks: str = "masks"
 ) -> dict[str, Any]:
     """Pin the pairs of files under `root`. Every mask is read, to check it and find the classes."""
-    root = Path(root).expanduser()
+    root = as_path(root)
     if splits := _splits.ready_made(subfolders(root)):
         folders = [(split / images, split / masks) for split in splits]
     elif splits := _splits.ready_made(subfolders(root / images)):
@@ -38,6 +38,10 @@ def prepare(
     pairs = listings[0] | listings[-1]
     train, val = listings if folders[1:] else _splits.split_files(root, [*pairs], val_fraction)
     classes, binary = _classes(root, [root / mask for mask in pairs.values()])
+    for image_file, mask_file in pairs.items():
+        with _images.opened(root / image_file) as image, _images.opened(root / mask_file) as mask:
+            if sorted(image.size) != sorted(mask.size):  # either may yet be turned by EXIF
+                raise _wrong_size(root / image_file, image, root / mask_file, mask)
     return {
         "classes": classes,
         "num_classes": len(classes),
@@ -60,7 +64,7 @@ class MaskFolder(Dataset[tuple[Tensor, Tensor]]):
         size: int = 256,
         augment: bool = False,
     ) -> None:
-        self._root = Path(root).expanduser()
+        self._root = as_path(root)
         self._samples = samples["files"]
         self._size = (size, size)
         self._binary = samples["binary"]
@@ -79,10 +83,7 @@ class MaskFolder(Dataset[tuple[Tensor, Tensor]]):
         image_file, mask_file = (self._root / file for file in self._samples[index])
         image, mask = _images.read_image(image_file), _read_mask(mask_file)
         if image.size != mask.size:
-            raise DataError(
-                f"{mask_file} is {mask.width}x{mask.height}, but {image_file} is "
-                f"{image.width}x{image.height} when upright; a mask must cover its image"
-            )
+            raise _wrong_size(image_file, image, mask_file, mask)
         box = _images.random_box(*image.size) if self._augment else None
         pixels = _images.to_tensor(image.resize(self._size, Image.Resampling.BICUBIC, box))
         labels = torch.from_numpy(np.array(mask.resize(self._size, Image.Resampling.NEAREST, box)))
@@ -108,6 +109,15 @@ def _pairs(root: Path, image_folder: Path, mask_folder: Path) -> dict[str, str]:
         image.relative_to(root).as_posix(): masks[name].relative_to(root).as_posix()
         for name, image in images.items()
     }
+
+
+def _wrong_size(
+    image_file: Path, image: Image.Image, mask_file: Path, mask: Image.Image
+) -> DataError:
+    return DataError(
+        f"{mask_file} is {mask.width}x{mask.height}, but {image_file} is "
+        f"{image.width}x{image.height}; a mask must cover its image, as a viewer shows it"
+    )
 
 
 def _by_name(folder: Path) -> dict[str, Path]:

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 
 from trainrelay.errors import DataError, suggestion
 from trainrelay.model_zoo import _splits
-from trainrelay.model_zoo._files import visible
+from trainrelay.model_zoo._files import as_path, visible
 from trainrelay.model_zoo._records import SUFFIXES, Record, read_records
 
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?")
@@ -21,7 +21,7 @@ def prepare(
     path: str | Path, text: str = "text", label: str = "label", val_fraction: float = 0.1
 ) -> dict[str, Any]:
     """Pin the rows that `path` has now. It is a file, or a folder with a train and a val file."""
-    path = Path(path).expanduser()
+    path = as_path(path)
     files = _split_files(path) if path.is_dir() else [path]
     tables = [_read(file, text, label) for file in files]
     classes = _classes(files[0], tables[0])
@@ -59,8 +59,9 @@ class TextTable(Dataset[tuple[str, int]]):
     def __init__(
         self, path: str | Path, samples: Mapping[str, Any], classes: Sequence[str]
     ) -> None:
-        file = Path(path).expanduser() / samples["file"]
-        records = _read(file, *samples["columns"])[: samples["rows"]]
+        file = as_path(path) / samples["file"]
+        text, label = samples["columns"]
+        records = _read(file, text, label, samples["rows"])
         if _digest(records) != samples["digest"]:
             raise DataError(
                 f"the first {samples['rows']} rows of {file} have changed since the run began; "
@@ -95,13 +96,13 @@ def _split_files(folder: Path) -> list[Path]:
     return files
 
 
-def _read(file: Path, text: str, label: str) -> list[Record]:
+def _read(file: Path, text: str, label: str, limit: int | None = None) -> list[Record]:
     # A column of integers comes back from pandas or a spreadsheet as 1.0 as easily as 1.
     return [
         record._replace(label=whole[1])
         if (whole := _WHOLE_NUMBER.fullmatch(record.label))
         else record
-        for record in read_records(file, text, label)
+        for record in read_records(file, text, label, limit)
     ]
 
 

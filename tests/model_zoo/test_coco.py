@@ -78,6 +78,16 @@ def test_added_images_are_left_out_and_a_changed_box_is_noticed(root):
         fingerprint()
 
 
+def test_mistakes_in_added_images_do_not_stop_a_run_that_has_begun(root):
+    data = prepare(root, val_fraction=0.3)
+    before = Coco(root, data["train"], data["classes"]).fingerprint()
+    with edited(coco_folder(root, count=15)) as content:
+        content["annotations"][12]["bbox"][2] = -1
+        content["annotations"][13]["category_id"] = 99
+        content["annotations"][14]["image_id"] = 99
+    assert Coco(root, data["train"], data["classes"]).fingerprint() == before
+
+
 @pytest.mark.parametrize("compressed", [True, False])
 def test_run_lengths_give_the_same_mask_as_polygons(root, compressed):
     clean = plain(load(root)[0])

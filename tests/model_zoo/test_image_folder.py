@@ -56,6 +56,22 @@ def test_class_only_in_validation_is_refused(tmp_path):
         prepare(tmp_path)
 
 
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("train", "test", "unlabelled"),
+        ("train", "train.old", "val"),
+        ("Training_Set", "test_set"),
+    ],
+)
+def test_splits_are_not_taken_for_classes_or_for_each_other(tmp_path, folders):
+    for folder in folders:
+        class_folders(tmp_path / folder)
+    data = prepare(tmp_path, 0.3)
+    assert data["classes"] == ["blue", "red"]
+    assert {file.split("/")[0] for file, _ in data["train"]} == {folders[0]}
+
+
 def test_train_can_be_a_class(tmp_path):
     assert prepare(class_folders(tmp_path, classes=["bus", "train"]), 0.3)["num_classes"] == 2
 

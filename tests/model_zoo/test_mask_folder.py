@@ -98,6 +98,12 @@ def test_bad_mask_is_named(tmp_path, file, content, message):
     path = mask_folders(tmp_path) / file
     path.write_text(content) if isinstance(content, str) else content.save(path)
     with pytest.raises(DataError, match=message):
+        prepare(tmp_path, 0.3)
+
+
+def test_mask_that_lies_on_its_side_is_named(tmp_path):
+    Image.new("L", (64, 40)).save(mask_folders(tmp_path) / "masks/0.png")
+    with pytest.raises(DataError, match=r"0\.png is 64x40, but .* is 40x64"):
         labels(load(tmp_path))
 
 

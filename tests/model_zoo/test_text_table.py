@@ -62,6 +62,24 @@ def test_added_rows_are_left_out_and_never_move_old_ones(tmp_path):
     assert texts(path, before, "val") == val == texts(path, after, "val")[: len(val)]
 
 
+@pytest.mark.parametrize("row", [b"no label yet,", b'"half, writ', b"caf\xc3"])
+def test_unfinished_row_at_the_end_does_not_stop_a_run_that_has_begun(tmp_path, row):
+    path = reviews(tmp_path / "a.csv")
+    data = prepare(path, val_fraction=0.3)
+    before = texts(path, data, "train")
+    path.write_bytes(path.read_bytes() + row)
+    assert texts(path, data, "train") == before
+    with pytest.raises(DataError, match=r"a\.csv:42"):
+        prepare(path)
+
+
+def test_two_files_for_one_split_are_refused(tmp_path):
+    for name in ("train.csv", "train.tsv", "val.csv"):
+        reviews(tmp_path / name)
+    with pytest.raises(DataError, match=r"train\.csv and .*train\.tsv name the same split"):
+        prepare(tmp_path)
+
+
 def test_edited_row_is_refused(tmp_path):
     path = reviews(tmp_path / "a.csv")
     data = prepare(path, val_fraction=0.3)
