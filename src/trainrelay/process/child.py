@@ -1,6 +1,9 @@
 """The child's side: runs one job, and reports to the parent as it goes."""
 
+import atexit
+import copy
 import faulthandler
+import gc
 import logging
 import os
 import pickle
@@ -24,12 +27,13 @@ DUMP_STACKS = signal.SIGUSR1
 
 _PACKAGE = str(Path(__file__).parents[1])
 _EXTRAS = ("progress", "saved")
+_TIDY_SECONDS = 10
 
 step: int | None = None
 """The step that the job is working on, for the report of a failure."""
 
 _channel: tuple[int, Connection] | None = None
-_lock = threading.Lock()
+_lock = threading.RLock()  # a finalizer or a signal handler may log while a message is being sent
 _last_beat = 0.0
 
 
@@ -50,6 +54,7 @@ def beating(items: Iterable[T]) -> Iterator[T]:
 def main(channel: Connection) -> None:
     global _channel
     _channel = os.getpid(), channel
+    atexit._clear()  # those are the nursery's
     faulthandler.enable()
     faulthandler.register(DUMP_STACKS, all_threads=True)
     # A file that is mended within a second of its last change would run from stale bytecode.
@@ -66,9 +71,18 @@ def main(channel: Connection) -> None:
         ending = "result", pkgutil.resolve_name(job)(*pickle.loads(arguments))
     except BaseException as error:
         ending = "error", _reported(error)
-    sys.stdout.flush()
-    sys.stderr.flush()
     _send(*ending)
+    _tidy()
+
+
+def _tidy() -> None:
+    """What the end of a script would do: close the job's files and run its exit handlers."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(_TIDY_SECONDS)
+    atexit._run_exitfuncs()
+    gc.collect()
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
 
 
 def _send(kind: str, content: Any) -> bool:
@@ -110,7 +124,8 @@ def _reported(error: BaseException) -> TrainrelayError:
     trace = traceback.TracebackException.from_exception(error)
     place = [(frame.filename, frame.lineno) for frame in trace.stack]
     if isinstance(error, TrainrelayError):
-        reported = error
+        # A copy, because its traceback would keep the job's objects from being closed.
+        reported = copy.copy(error)
         reported.fault = str(error)
     else:
         own = [index for index, frame in enumerate(trace.stack) if not _is_library(frame.filename)]

@@ -7,6 +7,8 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import wait
 
 from trainrelay import telemetry
 
@@ -23,7 +25,7 @@ _PRELOAD = (
     "torch.onnx._internal.exporter._compat",
     "trainrelay.registry.jobs",
 )
-_ENVIRONMENT = {
+ENVIRONMENT = {
     # The order of a set of strings must be the same in the process that resumes.
     "PYTHONHASHSEED": "0",
     # Asking the CUDA driver whether there is a GPU would make it unusable after a fork.
@@ -38,7 +40,9 @@ def start() -> socket.socket:
     """Start the nursery unless it runs. It imports in the background, so call this early."""
     global _nursery
     with _lock:
-        if _nursery is None or _nursery[0].poll() is not None:
+        # It never writes, so a readable socket is a closed one. Unlike a wait for its process,
+        # this works in a fork of this process too, which shares the nursery.
+        if _nursery is None or wait([_nursery[1]], 0):
             stop()
             telemetry.turn_off()
             ours, theirs = socket.socketpair()
@@ -50,7 +54,7 @@ def start() -> socket.socket:
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
-                    env=os.environ | _ENVIRONMENT,
+                    env=os.environ | ENVIRONMENT,
                     start_new_session=True,
                 )
             _nursery = process, ours
@@ -71,5 +75,6 @@ def stop() -> None:
 
 def fork(module: str, descriptors: Sequence[int]) -> None:
     """Have the nursery import `module` and start a child with these descriptors."""
-    with _lock:
+    # If the nursery dies just now, the caller sees its descriptors close, as for any lost child.
+    with _lock, suppress(ConnectionError):
         socket.send_fds(start(), [module.encode()], descriptors)

@@ -12,7 +12,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import psutil
 
 from trainrelay.errors import Hung, Interrupted, Killed
 from trainrelay.process import child, spawn
@@ -22,7 +24,16 @@ log = logging.getLogger(__name__)
 output_log = logging.getLogger("trainrelay.output")
 
 _TICK = 0.25
+# Launchers such as `timeout` and `uv run` deliver one request to stop as two signals.
+_ECHO_SECONDS = 1
+_DUMP_SECONDS = 3
+_HINTS = {"SIGKILL": " (out of memory?)", "SIGBUS": " (out of shared memory?)"}
 _stopping = threading.Event()
+
+
+class _Signal(NamedTuple):
+    number: int
+    time: float
 
 
 def call(
@@ -35,21 +46,27 @@ def call(
 ) -> Any:
     """Call `job`, a `module:function`, in a child process. `what` names it in messages.
 
-    SIGINT and SIGTERM reach the child as SIGTERM, and a second one as SIGKILL. They take their
+    SIGINT and SIGTERM reach the child as SIGTERM, and a later one as SIGKILL. They take their
     usual effect here only once it has ended.
     """
     with _signals_held() as signals, ExitStack() as stack:
         running = _Child(stack, job, arguments, output_level, watch, signals)
         running.supervise(hang_timeout)
-    if running.signals:
-        raise Interrupted(running.signals[0])
+        match running.ending:
+            # The signal is what gets reported, and that would hide a last save that failed.
+            case ("error", error) if signals and not isinstance(error, Interrupted):
+                log.warning("%s failed as it stopped: %s", what, error)
+    if signals or running.abandoned:
+        raise Interrupted(signals[0].number if signals else signal.SIGTERM)
     match running.ending:
         case ("result", result):
             return result
-        case ("error", error):
+        case ("error", error) if not running.hung:
             raise error
     if running.hung:
         raise Hung(f"{what} made no progress for {hang_timeout:g} s, and was killed")
+    if running.exit_code in (-signal.SIGINT, -signal.SIGTERM):
+        raise Interrupted(-running.exit_code)
     raise Killed(f"{what} {_death(running.exit_code)}")
 
 
@@ -64,20 +81,22 @@ def stopping_children() -> Iterator[None]:
 
 
 @contextmanager
-def _signals_held() -> Iterator[list[int]]:
-    received: list[int] = []
+def _signals_held() -> Iterator[list[_Signal]]:
+    received: list[_Signal] = []
     in_main_thread = threading.current_thread() is threading.main_thread()
     handlers = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in ((signal.SIGINT, signal.SIGTERM) if in_main_thread else ())
+        number: signal.signal(number, lambda n, _: received.append(_Signal(n, time.monotonic())))
+        for number in (signal.SIGINT, signal.SIGTERM)
+        # None is a handler from outside Python, which could not be put back.
+        if in_main_thread and signal.getsignal(number) not in (signal.SIG_IGN, None)
     }
     try:
         yield received
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        if received and in_main_thread:
-            signal.raise_signal(received[0])
+        if received:
+            signal.raise_signal(received[0].number)
 
 
 class _Child:
@@ -88,14 +107,15 @@ class _Child:
         arguments: tuple[Any, ...],
         output_level: int,
         watch: Callable[[logging.LogRecord], None],
-        signals: list[int],
+        signals: list[_Signal],
     ) -> None:
         self.output_level, self.watch, self.signals = output_level, watch, signals
-        self.request = dict(os.environ), Path.cwd(), sys.path, job, pickle.dumps(arguments)
+        environment = os.environ | spawn.ENVIRONMENT
+        self.request = environment, Path.cwd(), sys.path, job, pickle.dumps(arguments)
         self.pid: int | None = None
         self.exit_code: int | None = None
         self.ending: tuple[str, Any] | None = None
-        self.hung = self.terminated = False
+        self.hung = self.terminated = self.abandoned = False
         self.quiet, self.clock = 0.0, time.monotonic()
         self.unfinished_line = b""
         ours, theirs = zip(Pipe(), Pipe(duplex=False), Pipe(), strict=True)
@@ -122,9 +142,8 @@ class _Child:
                     del readers[source]
                     if source is self.lifeline and self.pid and self.exit_code is None:
                         kill_group(self.pid)
-            if _stopping.is_set():
-                self.signals += [signal.SIGTERM] * 2
-            if self.signals and self.pid is None:
+            self.abandoned |= _stopping.is_set()
+            if (self.signals or self.abandoned) and self.pid is None:
                 return
             self._pass_signals_on()
             self._check_progress(hang_timeout)
@@ -167,21 +186,35 @@ class _Child:
         if self.signals and not self.terminated:
             self.terminated = True
             self._signal(signal.SIGTERM)
-        if len(self.signals) > 1:
+            log.info("stopping; to stop at once, send the signal again")
+        insisted = self.signals and self.signals[-1].time - self.signals[0].time > _ECHO_SECONDS
+        if insisted or self.abandoned:
             self._signal(signal.SIGKILL)
 
     def _check_progress(self, hang_timeout: float | None) -> None:
-        if self.pid is None or hang_timeout is None:
+        if self.pid is None or hang_timeout is None or self.hung:
             return
         # Time for which this process was itself frozen or asleep is not held against the child.
         before, self.clock = self.clock, time.monotonic()
         self.quiet += min(self.clock - before, 2 * _TICK)
-        if self.quiet > hang_timeout and not self.hung:
-            self.hung, self.quiet = True, 0
-            log.warning("no progress for %g s; these are the process's stacks", hang_timeout)
-            self._signal(child.DUMP_STACKS)
-        elif self.hung and self.quiet > 2 * _TICK:
+        if self.quiet > hang_timeout and self.ending is None and self.exit_code is None:
+            self.hung = True
+            log.warning("no progress for %g s", hang_timeout)
+            with suppress(psutil.Error):
+                stuck = psutil.Process(self.pid)
+                for process in (stuck, *stuck.children()):  # it may be waiting for a loader worker
+                    self._log_stacks(process)
             self._signal(signal.SIGKILL)
+
+    def _log_stacks(self, process: psutil.Process) -> None:
+        with suppress(psutil.Error, EOFError):
+            process.send_signal(child.DUMP_STACKS)
+            log.warning("the stacks of process %d:", process.pid)
+            seconds, deadline = _DUMP_SECONDS, time.monotonic() + _DUMP_SECONDS
+            while self.output.poll(seconds):
+                self._read_output()
+                if (seconds := min(_TICK, deadline - time.monotonic())) < 0:
+                    break
 
     def _signal(self, number: int) -> None:
         if self.pid and self.exit_code is None:
@@ -194,5 +227,5 @@ def _death(exit_code: int | None) -> str:
         return "was lost, along with the process that kept it"
     if exit_code >= 0:
         return f"exited with code {exit_code}"
-    name = signal.Signals(-exit_code).name
-    return f"was killed by {name}" + (" (out of memory?)" if name == "SIGKILL" else "")
+    name = next((each.name for each in signal.Signals if each == -exit_code), None)
+    return f"was killed by {name or f'signal {-exit_code}'}{_HINTS.get(name or '', '')}"

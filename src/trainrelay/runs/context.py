@@ -4,22 +4,24 @@ import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from trainrelay.checkpoint import records
-from trainrelay.checkpoint.history import read_by_digest
-from trainrelay.errors import Damaged
+from trainrelay.checkpoint.history import Missing, read_by_digest
+from trainrelay.errors import Damaged, Interrupted, Outage, Superseded, TrainrelayError
 from trainrelay.recipe.load import Source, Stage
 from trainrelay.recipe.schema import Recipe
 from trainrelay.recipe.targets import Builder, enter
 from trainrelay.store.interface import Run
-from trainrelay.store.patience import Patience, patient
+from trainrelay.store.patience import Patience, impatient, patient
 from trainrelay.store.status import conclude, set_status
 
 log = logging.getLogger(__name__)
 
 PREPARED, SETTINGS, WARM_START = "prepared", "settings", "warm_start"
+
+_OWN_CAUSE = (Interrupted, Outage, Superseded)
 
 
 class RunContext:
@@ -37,6 +39,8 @@ class RunContext:
 
     def claim(self) -> None:
         self.attempt = records.claim(self.run, self.attempt)
+        # The status names a process, and one that lost the race may have written it last.
+        set_status(self.run, "running")
 
     def check_newest(self, run: Run | None = None) -> None:
         if self.attempt:
@@ -53,6 +57,10 @@ class RunContext:
             set_status(self.run, "running")
             yield
         except BaseException as error:
+            if isinstance(error, TrainrelayError) and not isinstance(error, _OWN_CAUSE):
+                # What a later attempt has pruned looks like damage from here.
+                with suppress(Outage):
+                    self.check_newest(impatient(self.run))
             conclude(self.run, error, self.check_newest)
             raise
         conclude(self.run, None, self.check_newest)
@@ -68,7 +76,12 @@ class RunContext:
 
     def stored(self, name: str) -> Any:
         digest = self.run.info().records.get(name)
-        return digest and json.loads(read_by_digest(self.run.files, _path(name, digest), digest))
+        try:
+            return digest and json.loads(
+                read_by_digest(self.run.files, _path(name, digest), digest)
+            )
+        except Missing as missing:
+            raise Damaged(f"{missing}; is the run's artifact folder mounted?") from None
 
     def builder(self, stage: Stage | None = None) -> Builder:
         """In a child process: move to the recipe's folder, ready to build its parts."""

@@ -10,6 +10,7 @@ from trainrelay.recipe.load import Source
 from trainrelay.recipe.reader import KeyPath
 from trainrelay.recipe.schema import FILE_FIGURES
 from trainrelay.recipe.targets import Builder, enter
+from trainrelay.seeding import reseed
 
 _OBJECTIVE_METHODS = ("inputs", "loss", "metrics", "score")
 
@@ -22,7 +23,7 @@ def check(source: Source) -> dict[str, Path]:
         builder = Builder(source, stage)
         modules += builder.check()
         _check_objective(builder)
-    _check_metric_names(builder)
+        _check_metric_names(builder)
     for index, file in enumerate(source.recipe.export.files):
         if isinstance(file, str) and not Path(file).expanduser().exists():
             raise builder.error(("export", "files", index), f": there is no file {file}")
@@ -32,6 +33,7 @@ def check(source: Source) -> dict[str, Path]:
 def prepare(source: Source) -> Any:
     enter(source.folders)
     builder = Builder(source, source.stages[0])
+    reseed(builder.recipe.seed, "prepare")
     result = builder.build("data", "prepare")
     try:
         return json.loads(json.dumps(result))
@@ -50,7 +52,8 @@ def _check_objective(builder: Builder) -> None:
 def _check_metric_names(builder: Builder) -> None:
     """So that a misspelt requirement is not found after a day of training."""
     recipe = builder.recipe
-    required = recipe.promote.require.keys() - FILE_FIGURES if recipe.promote else ()
+    promote = recipe.promote if builder.stage is builder.source.stages[-1] else None
+    required = promote.require.keys() - FILE_FIGURES if promote else ()
     wanted: dict[KeyPath, str] = {("promote", "require", name): name for name in required}
     if recipe.monitor.metric:
         wanted["monitor", "metric"] = recipe.monitor.metric

@@ -2,28 +2,27 @@
 
 import json
 import logging
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainrelay import places
+from ruamel.yaml import YAMLError
+
 from trainrelay.checkpoint import records
-from trainrelay.errors import RecipeError, UsageError
+from trainrelay.errors import Damaged, RecipeError, UsageError
 from trainrelay.process import supervise
 from trainrelay.recipe.identity import differences, identity
 from trainrelay.recipe.load import Source, load_stored
-from trainrelay.runs import provenance
+from trainrelay.runs import code, provenance
 from trainrelay.runs.context import PREPARED, SETTINGS, RunContext
 from trainrelay.store.find import find_run
-from trainrelay.store.interface import Run, Store
-from trainrelay.store.local_files import write_durably
+from trainrelay.store.interface import Run, Store, check_label
 from trainrelay.store.patience import Patience
 from trainrelay.store.status import read_status
 
 FIRST_CONTACT_SECONDS = 20
 """A store that has not answered yet is more likely a wrong address than an outage."""
 
-_RECIPE, _CODE = "recipe.yaml", "code"
+_RECIPE = "recipe.yaml"
 _FOLDERS_TAG = "trainrelay.folders"
 
 
@@ -38,12 +37,16 @@ def check(source: Source) -> Source:
 
 
 def open_run(store: Store, source: Source, id: str) -> RunContext:
-    if not id.strip() or len(id) > 200 or not id.isprintable():
-        raise UsageError(f"an id is 1 to 200 printable characters, not {id[:220]!r}")
+    check_label("an id", id)
     check(source)
     patience = Patience(min(source.recipe.checkpoint.outage, FIRST_CONTACT_SECONDS))
     context = RunContext(patience(store.open, source.recipe.name, id), source)
     adopt(context)
+    if _FOLDERS_TAG not in context.run.info().tags:
+        context.run.set_parameters(provenance.parameters(source))
+        context.run.set_tags(provenance.tags(source.folders[0]))
+    # Last, because it marks the run as one that can be resumed. Each time, because folders move.
+    context.run.set_tags({_FOLDERS_TAG: json.dumps(list(map(str, source.folders)))})
     return context
 
 
@@ -51,13 +54,19 @@ def reopen(store: Store, reference: str | None, overrides: Sequence[str]) -> Run
     """A stored run with its stored recipe, and by default the newest unfinished one."""
     run = run_to_resume(store, reference)
     info = run.info()
-    if _FOLDERS_TAG not in info.tags or (text := run.files.get(_RECIPE)) is None:
+    if _FOLDERS_TAG not in info.tags:
         raise UsageError(
             f"run {run.run_id} has no stored recipe; run the command or script that started it"
         )
+    label = f"{_RECIPE} of run {run.run_id}"
+    if (text := run.files.get(_RECIPE)) is None:
+        raise Damaged(f"{label} is missing; is its artifact folder mounted?")
     first, *others = map(Path, json.loads(info.tags[_FOLDERS_TAG]))
-    folders = [first if first.is_dir() else Path.cwd(), *others, _fetch_code(run)]
-    source = load_stored(text, overrides, folders, f"{_RECIPE} of run {run.run_id}")
+    folders = code.completed(run, [first if first.is_dir() else Path.cwd(), *others])
+    try:
+        source = load_stored(text, overrides, folders, label)
+    except YAMLError as error:
+        raise Damaged(f"{label} is damaged; run the command that started it again") from error
     context = RunContext(run, source)
     if source.recipe.name != info.name:
         raise RecipeError(f"a run keeps its name: was {info.name}, is now {source.recipe.name}")
@@ -71,12 +80,7 @@ def adopt(context: RunContext) -> None:
     run, source = context.run, context.source
     _refuse_changes(context)
     run.files.put(_RECIPE, source.yaml())
-    for name, file in (source.code or {}).items():
-        run.files.put(f"{_CODE}/{name}", file)
-    if _FOLDERS_TAG not in run.info().tags:
-        run.set_parameters(provenance.parameters(source))
-        folders = json.dumps(list(map(str, source.folders)))
-        run.set_tags(provenance.tags(source.folders[0]) | {_FOLDERS_TAG: folders})
+    code.store(run, source.code or {})
 
 
 def prepare_data(context: RunContext) -> None:
@@ -103,12 +107,3 @@ def run_to_resume(store: Store, reference: str | None) -> Run:
         if _FOLDERS_TAG in info.tags and read_status(info)[0] != "finished":
             return store.run(info)
     raise UsageError(f"there is no unfinished run in {store}; `trainrelay show` lists the runs")
-
-
-def _fetch_code(run: Run) -> Path:
-    folder = places.cache() / _CODE / run.run_id
-    for path in run.files.list(_CODE):
-        file = Path(os.path.normpath(folder / path.removeprefix(f"{_CODE}/")))
-        if file.is_relative_to(folder) and (content := run.files.get(path)) is not None:
-            write_durably(file, content)
-    return folder

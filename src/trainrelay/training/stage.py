@@ -12,11 +12,14 @@ from trainrelay.checkpoint.history import read_history
 from trainrelay.checkpoint.manifest import Checkpoint
 from trainrelay.checkpoint.restore import load_state, read_state, read_weights
 from trainrelay.checkpoint.saver import Saver
+from trainrelay.errors import Damaged
 from trainrelay.process import child
 from trainrelay.recipe.load import Stage
 from trainrelay.runs import exports
 from trainrelay.runs.context import RunContext
+from trainrelay.store.interface import Run
 from trainrelay.training.curves import Curves
+from trainrelay.training.function.stage import train_by_function
 from trainrelay.training.imported import save_imported
 from trainrelay.training.saving import Saving
 from trainrelay.training.start import warm_start
@@ -30,20 +33,29 @@ def train(context: RunContext, index: int) -> records.StageResult:
     run, stage = context.run, context.source.stages[index]
     recipe = stage.recipe
     context.patience.on_wait = child.beat
-    # Rounding depends on the number of threads, so every attempt uses the first one's.
-    torch.set_num_threads(int(run.record("threads", str(torch.get_num_threads()))))
+    _use_first_threads(run)
     attempt = Attempt(
         run,
         context.attempt,
         recipe.checkpoint.keep,
         lambda live: exports.awaited(run, recipe.export, live),
     )
+    if recipe.train.function:
+        return records.record_result(run, index, train_by_function(context, stage, attempt))
     if recipe.trains:
         _train(context, stage, attempt)
     elif attempt.resume(lambda checkpoint: read_state(run.files, checkpoint)) is None:
         save_imported(context, context.builder(stage), attempt)
     child.step = None
     return records.record_result(run, index, attempt.finish())
+
+
+def _use_first_threads(run: Run) -> None:
+    """Rounding depends on the number of threads, so every attempt uses the first one's."""
+    here = torch.get_num_threads()
+    if (first := int(run.record("threads", str(here)))) != here:
+        log.info("using %d threads, not %d: the run began with that many", first, here)
+    torch.set_num_threads(first)
 
 
 def _train(context: RunContext, stage: Stage, attempt: Attempt) -> None:
@@ -72,9 +84,7 @@ def _restored(context: RunContext, stage: Stage, attempt: Attempt) -> tuple[Trai
     previous = records.results(run.info().records).get(stage.index - 1)
 
     def read(checkpoint: Checkpoint) -> dict[str, Any]:
-        if previous and checkpoint.stage < stage.index:
-            return {"model": read_weights(run.files, read_history(run).choose(previous.best))}
-        return read_state(run.files, checkpoint)
+        return read_state(run.files, checkpoint) if checkpoint.stage == stage.index else {}
 
     state = attempt.resume(read) or {}
     resumed = bool(attempt.live) and attempt.live[-1].stage == stage.index
@@ -82,7 +92,7 @@ def _restored(context: RunContext, stage: Stage, attempt: Attempt) -> tuple[Trai
 
     def initialise(model: torch.nn.Module) -> None:
         if previous and not resumed:
-            load_state({"model": model}, state, previous.best)
+            load_state({"model": model}, {"model": _best_weights(run, previous)}, previous.best)
         elif settings and not resumed:
             started.append(warm_start(context, settings, model))
 
@@ -93,3 +103,13 @@ def _restored(context: RunContext, stage: Stage, attempt: Attempt) -> tuple[Trai
     elif started and settings and settings.state:
         trainer.take_over(*started[0])
     return trainer, resumed
+
+
+def _best_weights(run: Run, previous: records.StageResult) -> dict[str, Any]:
+    try:
+        return read_weights(run.files, read_history(run).choose(previous.best))
+    except Damaged as damage:
+        raise Damaged(
+            f"this stage starts from the last one's best checkpoint, at step {previous.best}, "
+            f"which is damaged: {damage}. Restore it from a backup, or start again under a new id"
+        ) from None

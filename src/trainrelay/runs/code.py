@@ -1,0 +1,46 @@
+"""The copy of the user's Python files that a run keeps, for a machine that lacks them."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from trainrelay import places
+from trainrelay.errors import TrainrelayError
+from trainrelay.store.interface import Run
+from trainrelay.store.local_files import write_durably
+
+log = logging.getLogger(__name__)
+
+_FOLDER = "code"
+
+
+def store(run: Run, files: Mapping[str, Path]) -> None:
+    """A file may change, or no bug could be mended. That may change the result, so it is said."""
+    present = set(run.files.list(_FOLDER))
+    for name, file in files.items():
+        path, content = f"{_FOLDER}/{name}", file.read_bytes()
+        if path in present:
+            if run.files.get(path) == content:
+                continue
+            log.warning("%s has changed since the run last used it; it goes on with this one", file)
+        run.files.put(path, content)
+
+
+def completed(run: Run, folders: Sequence[Path]) -> list[Path]:
+    """`folders`, and after them one with the stored files if they lack any."""
+    names = [path.removeprefix(f"{_FOLDER}/") for path in run.files.list(_FOLDER)]
+    if all(any((folder / name).is_file() for folder in folders) for name in names):
+        return list(folders)
+    folder = places.cache() / _FOLDER / run.run_id
+    log.info("some of the run's code is not on this machine; its stored copy goes to %s", folder)
+    for name in names:
+        file = Path(os.path.normpath(folder / name))
+        inside = file.is_relative_to(folder)
+        if inside and (content := run.files.get(f"{_FOLDER}/{name}")) is not None:
+            try:
+                write_durably(file, content)
+            except OSError as error:
+                problem = f"cannot copy the run's code to {folder}: {error.strerror}"
+                raise TrainrelayError(f"{problem}; set XDG_CACHE_HOME") from None
+    return [*folders, folder]

@@ -1,0 +1,39 @@
+"""The flow's process, for tests that kill, freeze or signal it. It prints how it ended.
+
+It has the engine's retries and no Prefect, and borrows the tests' nursery, so that it starts in
+a second. Arguments: the nursery's descriptor, a folder store or "mlflow", recipe, id, overrides.
+"""
+
+import logging
+import os
+import socket
+import sys
+from pathlib import Path
+from unittest import mock
+
+from tests.harness.project import train_to_the_end
+from trainrelay.cli.ending import Answer, run_to_the_end
+from trainrelay.process import spawn
+from trainrelay.recipe.load import load
+from trainrelay.runs import opening
+from trainrelay.store.find import default_store
+from trainrelay.store.folder import FolderStore
+
+
+def main():
+    nursery, where, recipe, id, *overrides = sys.argv[1:]
+    if nursery:
+        spawn._nursery = mock.Mock(), socket.socket(fileno=int(nursery))
+    os.environ["FLOW_PID"] = str(os.getpid())
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    store = default_store() if where == "mlflow" else FolderStore(Path(where))
+    source = opening.check(load(recipe, overrides))
+    if os.environ.get("WAIT_FOR_START"):
+        print("ready", flush=True)
+        sys.stdin.read()
+    context = train_to_the_end(opening.open_run(store, source, id))
+    return Answer({"run_id": context.run.run_id})
+
+
+if __name__ == "__main__":
+    run_to_the_end(main, as_json=True)

@@ -1,0 +1,179 @@
+"""A user's file whose hooks and data sets go wrong on cue. Its folder is the working directory."""
+
+import ctypes
+import logging
+import os
+import re
+import resource
+import signal
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import tiny
+import torch
+
+
+class At:
+    """A hook that calls `do` at an event of a step, in the first `times` attempts to get there.
+
+    The first of them waits until the step `saved` is committed.
+    """
+
+    def __init__(self, step, do="kill", event="after_step", times=1, saved=None):
+        saves = _Saves()
+
+        def cue(training):
+            if training.step == step and (turn := _turn(f"{event}-{step}-{do}")) <= times:
+                if saved and turn == 1:
+                    _wait_until(lambda: saved in saves.steps)
+                globals()[do](training)
+
+        setattr(self, event, cue)
+
+
+class AtWrite:
+    """A hook that calls `do` just before the nth change to a checkpoint's file that matches."""
+
+    def __init__(self, pattern="", nth=1, do="kill"):
+        self.pattern, self.left, self.do = pattern, nth, do
+
+    def on_start(self, training):
+        sys.addaudithook(self.audit)
+
+    def audit(self, event, arguments):
+        if (change := _change(event, arguments)) and re.search(self.pattern, change):
+            self.left -= 1
+            if self.left == 0 and _turn("write") == 1:
+                globals()[self.do](None)
+
+
+class ListWrites:
+    def on_start(self, training):
+        sys.addaudithook(self.audit)
+
+    def audit(self, event, arguments):
+        if change := _change(event, arguments):
+            with Path("writes").open("a") as file:
+                print(change, file=file)
+
+
+class Troubled(tiny.Points):
+    """A data set that calls `do` when it is asked for a sample for the nth time in a process."""
+
+    def __init__(self, nth, do="kill", **points):
+        super().__init__(**points)
+        self.left, self.do = nth, do
+
+    def __getitem__(self, index):
+        self.left -= 1
+        if self.left == 0 and _turn("sample") == 1:
+            globals()[self.do](None)
+        return super().__getitem__(index)
+
+
+def kill(_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def kill_all(_):
+    """The flow's process, the keeper, the trainer and its workers, with no time to react."""
+    others = int(os.environ["FLOW_PID"]), os.getppid()
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in others:
+            os.kill(pid, number)
+    os.killpg(0, signal.SIGKILL)
+
+
+def kill_flow(_):
+    os.kill(int(os.environ["FLOW_PID"]), signal.SIGKILL)
+    hang(_)
+
+
+def freeze_all(_):
+    os.kill(int(os.environ["FLOW_PID"]), signal.SIGSTOP)
+    Path("frozen").write_text(str(os.getpid()))
+    os.killpg(0, signal.SIGSTOP)
+
+
+def segfault(_):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    ctypes.string_at(0)
+
+
+def hang(_):
+    time.sleep(3600)
+
+
+def pause(_):
+    """Until the test lets it go on."""
+    Path("paused").write_text(str(os.getpid()))
+    _wait_until(Path("go").exists)
+    Path("go").unlink()
+
+
+def await_sigterm(_):
+    """So that the signal has arrived before the step ends, however busy the machine is."""
+    handler, arrived = signal.getsignal(signal.SIGTERM), []
+    signal.signal(signal.SIGTERM, lambda *args: arrived.append(handler(*args)))
+    Path("paused").write_text(str(os.getpid()))
+    _wait_until(lambda: arrived)
+
+
+def terminate_everything(_):
+    """As a batch scheduler does."""
+    workers = [each.pid for each in psutil.Process().children()]
+    assert workers
+    for pid in (*workers, os.getppid(), int(os.environ["FLOW_PID"]), os.getpid()):
+        os.kill(pid, signal.SIGTERM)
+
+
+def fail(_):
+    raise ConnectionResetError("the file server hiccupped")
+
+
+def poison_batch(training):
+    training.batches[0][0].fill_(float("nan"))
+
+
+def poison_statistics(training):
+    """The training loss does not use these, so it stays finite."""
+    training.model.body[1].running_var.fill_(float("nan"))
+
+
+def poison_weights(training):
+    with torch.no_grad():
+        training.model.head[1].weight[0, 0] = float("inf")
+
+
+class _Saves(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.steps = set()
+        logging.getLogger("trainrelay").addHandler(self)
+
+    def emit(self, record):
+        self.steps.add(getattr(record, "saved", None))
+
+
+def _change(event, arguments):
+    if event == "open" and "w" in (arguments[1] or ""):
+        verb, path = "create", arguments[0]
+    elif event in ("os.rename", "os.remove"):
+        verb, path = event.removeprefix("os."), arguments[event == "os.rename"]
+    else:
+        return None
+    return f"{verb} {Path(path).name}" if "/checkpoints/" in str(path) else None
+
+
+def _turn(name):
+    """Counted in a file, which outlives the process."""
+    with Path(f"{name}.count").open("a") as file:
+        file.write("x")
+        return file.tell()
+
+
+def _wait_until(condition):
+    while not condition():
+        time.sleep(0.02)
