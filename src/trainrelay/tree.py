@@ -9,6 +9,8 @@ import torch
 
 KeyPath = tuple[Any, ...]
 
+_MOST_DESCRIBED = 8
+
 
 def leaves(tree: Any, path: KeyPath = ()) -> list[tuple[KeyPath, Any]]:
     """Everything in `tree` that is no container, in order, with the keys that lead to it."""
@@ -49,6 +51,21 @@ def with_tensors(tree: Any, replacements: Iterable[torch.Tensor]) -> Any:
 
 def to_device(tree: Any, device: torch.device) -> Any:
     return map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"), tree)
+
+
+def described(tree: Any) -> str:
+    """The type and shape of each leaf, for a message."""
+    found = [
+        f"{'.'.join(map(str, path)) + ': ' if path else ''}{_kind(leaf)}"
+        for path, leaf in leaves(tree)
+    ]
+    return ", ".join(found[:_MOST_DESCRIBED]) + (", ..." if found[_MOST_DESCRIBED:] else "")
+
+
+def _kind(leaf: Any) -> str:
+    if hasattr(leaf, "dtype") and hasattr(leaf, "shape"):
+        return f"{str(leaf.dtype).removeprefix('torch.')} {list(leaf.shape)}"
+    return type(leaf).__name__
 
 
 def _children(tree: Any) -> Mapping[Any, Any] | None:

@@ -1,14 +1,26 @@
 """The `warm_start` section of a recipe."""
 
 import re
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 from urllib.parse import unquote
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from trainrelay.recipe.section import Section
 
 _HUB = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.+))?")
+_VERSION = re.compile(r"models:/([^/@]+)(?:@([\w-]+)|/([0-9]+))")
+
+
+class VersionAddress(NamedTuple):
+    model: str
+    alias: str | None
+    number: str | None
+
+
+def version_address(source: str) -> VersionAddress | None:
+    found = _VERSION.fullmatch(source)
+    return VersionAddress(*found.groups()) if found else None
 
 
 class HubAddress(NamedTuple):
@@ -68,10 +80,26 @@ class WarmStart(Section):
         default=False,
         description="Also take over the optimizer's state, the EMA, the step and the best value.",
     )
+    optional: bool = Field(
+        default=False,
+        description="Start from the model's initial values if models:/NAME@ALIAS names no "
+        "version yet.",
+    )
+
+    @model_validator(mode="after")
+    def _fits_the_source(self) -> Self:
+        version = version_address(self.source)
+        if self.optional and not (version and version.alias):
+            raise ValueError("may be optional only with from: models:/NAME@ALIAS")
+        if self.state and version:
+            raise ValueError("cannot take state from a version, which holds only weights; use run:")
+        return self
 
     @field_validator("source")
     @classmethod
     def _known_source(cls, source: str) -> str:
+        if source.startswith("models:") and not version_address(source):
+            raise ValueError("should be models:/NAME@ALIAS or models:/NAME/VERSION")
         scheme, separator, _ = source.partition("://")
         if "${" in source or not separator or scheme in ("http", "https"):
             return source

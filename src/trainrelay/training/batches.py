@@ -14,9 +14,12 @@ from trainrelay.errors import DataError
 from trainrelay.process import child
 from trainrelay.recipe.schema import Recipe
 from trainrelay.seeding import reseed, seed_for
-from trainrelay.training.loading import Samples, mapped, streamed
+from trainrelay.training.loading import Samples, length_of, mapped, one_thread, streamed
 
 log = logging.getLogger(__name__)
+
+# A sampler without a length that passes over the data this often is taken for an endless one.
+_MOST_PASSES = 100
 
 
 class Place(NamedTuple):
@@ -40,36 +43,49 @@ class TrainingData:
         self.samples, self.sampler = samples, sampler
         self.size, self.drop_last = recipe.data.batch_size, recipe.data.drop_last
         self.parts, self.workers = recipe.train.accumulate, recipe.data.workers
-        counted = samples.dataset if sampler is None else sampler
-        self.steps_per_epoch: int | None = None
-        if hasattr(counted, "__len__"):
-            self.steps_per_epoch = self._steps_in(len(counted))
+        if samples.length == 0:
+            raise DataError("data.train has no samples")
+        length = samples.length if sampler is None else length_of(sampler)
+        self.steps_per_epoch = None if length is None else self._steps_in(length)
 
     def steps(self, start: Place, pin: bool = False) -> Iterator[Step]:
         """Every step from `start` on, without end."""
+        if unseeded := self.samples.unseeded():
+            log.warning(
+                "data.train holds a generator of its own (%s). If it draws from it while loading, "
+                "a resume is not exact: give it a method reseed(seed)",
+                ", ".join(unseeded),
+            )
         if not self.samples.is_stream:
             return iter(mapped(self._load, self._jobs(start), self.workers, pin))
         if self.workers > 1:
             log.info("data.train is iterable, so one worker reads it, which keeps its order fixed")
         if start.batch and start.stream is None:
-            log.info("data.train has no state_dict, so %d batches are read again", start.batch)
-        return iter(streamed(lambda: self._stream(start), self.workers, pin))
+            log.info(
+                "data.train is iterable and has saved no state_dict, so it resumes by replay: "
+                "%d batches are read again",
+                start.batch,
+            )
+        steps = iter(streamed(lambda: self._stream(start), self.workers, pin))
+        return filter(None, child.beating(steps))
 
     def _steps_in(self, samples: int) -> int:
         steps = samples // self.size if self.drop_last else math.ceil(samples / self.size)
         if steps == 0:
             raise DataError(
-                f"data.train has {samples} samples"
+                f"{'data.train has' if self.sampler is None else 'data.sampler gave'} "
+                f"{samples} samples"
                 + (f", fewer than a batch of {self.size}, and drop_last is set" if samples else "")
             )
         return steps
 
     def _order(self, epoch: int) -> Any:
         seed, purpose = self.samples.seed, f"{self.samples.purpose} order"
+        length = self.samples.length or 0
         if self.sampler is None:
             # Unlike a Generator's, RandomState's numbers are the same in every NumPy release.
             generator = np.random.RandomState(seed_for(seed, purpose, "numpy", epoch))
-            return generator.permutation(len(self.samples.dataset))
+            return generator.permutation(length)
         reseed(seed, purpose, epoch)
         own_seed = seed_for(seed, purpose, "sampler", epoch)
         if hasattr(self.sampler, "set_epoch"):
@@ -78,7 +94,12 @@ class TrainingData:
             self.sampler.reseed(own_seed)
         if isinstance(getattr(self.sampler, "generator", None), torch.Generator):
             self.sampler.generator.manual_seed(own_seed)
-        return list(self.sampler)
+        most = None if self.steps_per_epoch else _MOST_PASSES * length
+        with one_thread():
+            order = list(itertools.islice(self.sampler, most))
+        if len(order) == most:
+            raise DataError("data.sampler does not end; it should give the indices of one epoch")
+        return order
 
     def _jobs(self, start: Place) -> Iterator[tuple[Place, list[Any], Place]]:
         for epoch in itertools.count(start.epoch):
@@ -95,13 +116,14 @@ class TrainingData:
 
     def _load(self, job: tuple[Place, list[Any], Place]) -> Step:
         place, indices, after = job
-        batches, parts = [], _split(indices, self.parts)
+        batches, parts = [], self._split(indices)
         for number, part in enumerate(parts):
             self.samples.seek(place.epoch, place.batch, number)
             batches.append(self.samples.collate(self.samples.fetch(part)))
         return Step(batches, list(map(len, parts)), after)
 
-    def _stream(self, start: Place) -> Iterator[Step]:
+    def _stream(self, start: Place) -> Iterator[Step | None]:
+        """None for each batch that is replayed, since only the reader can report progress."""
         if start.stream is not None:
             self.samples.seek(start.epoch)
             self.samples.dataset.load_state_dict(start.stream)
@@ -110,7 +132,7 @@ class TrainingData:
             first = next(resumed, None)
             if first is None and start.batch:
                 raise DataError("data.train has no samples left after its load_state_dict")
-            yield from itertools.chain([first] if first else [], resumed)
+            yield from itertools.chain([first], resumed)
             start = Place(start.epoch + (first is not None))
         for epoch in itertools.count(start.epoch):
             step = None
@@ -118,26 +140,40 @@ class TrainingData:
             for step in self._stream_epoch(epoch, 0, replay):
                 yield step
             if step is None:
-                raise DataError(
-                    f"data.train gave no batch in epoch {epoch + 1}; an iterable data set must "
-                    "start again each time that it is iterated over"
-                )
+                raise DataError(self._why_dry(epoch, replay))
 
-    def _stream_epoch(self, epoch: int, first: int, replay: int) -> Iterator[Step]:
+    def _why_dry(self, epoch: int, replay: int) -> str:
+        if replay:
+            return (
+                f"data.train has changed: epoch {epoch + 1} had more than {replay} batches, and "
+                "now ends sooner. Restore the data, or start a new run"
+            )
+        if epoch:
+            return (
+                f"data.train gave no batch in epoch {epoch + 1}; an iterable data set must "
+                "start again each time that it is iterated over"
+            )
+        if self.drop_last:
+            return f"data.train has fewer samples than a batch of {self.size}, and drop_last is set"
+        return "data.train has no samples"
+
+    def _stream_epoch(self, epoch: int, first: int, replay: int) -> Iterator[Step | None]:
         """Reads one batch ahead, to know which step ends the epoch."""
         self.samples.seek(epoch)
         items = iter(self.samples.dataset)
         waiting: Step | None = None
         for batch in itertools.count(first):
-            child.beat()
             self.samples.seek(epoch, batch)
             rows = list(itertools.islice(items, self.size))
             if len(rows) < (self.size if self.drop_last else 1):
                 break
             if batch < replay:
+                yield None
                 continue
-            parts = _split(rows, self.parts)
+            parts = self._split(rows)
             after = Place(epoch, batch + 1, self._stream_state())
+            # A stream that has just resumed may have drawn more numbers than one that ran on.
+            reseed(self.samples.seed, f"{self.samples.purpose} collate", epoch, batch)
             step = Step(
                 [self.samples.collate(part) for part in parts], list(map(len, parts)), after
             )
@@ -151,9 +187,8 @@ class TrainingData:
         dataset = self.samples.dataset
         return copy.deepcopy(dataset.state_dict()) if hasattr(dataset, "state_dict") else None
 
-
-def _split(items: Sequence[Any], parts: int) -> list[list[Any]]:
-    """`items` in up to `parts` nearly equal runs."""
-    parts = min(parts, len(items))
-    edges = [len(items) * number // parts for number in range(parts + 1)]
-    return [list(items[start:end]) for start, end in itertools.pairwise(edges)]
+    def _split(self, items: Sequence[Any]) -> list[list[Any]]:
+        """Nearly equal micro-batches. A short batch gets fewer: batch norm fails on tiny ones."""
+        parts = min(math.ceil(self.parts * len(items) / self.size), len(items))
+        edges = [len(items) * number // parts for number in range(parts + 1)]
+        return [list(items[start:end]) for start, end in itertools.pairwise(edges)]

@@ -23,10 +23,10 @@ class MovingAverage:
         for old, new in zip(_tensors(self.average), _tensors(self.model), strict=True):
             if not old.is_floating_point():
                 old.copy_(new)
-            elif new.requires_grad:
+            elif isinstance(new, nn.Parameter):  # a frozen one too: a hook may move it
                 moving.append(old)
                 present.append(new)
-            elif not isinstance(new, nn.Parameter):
+            else:
                 # An infinite mask would turn NaN if it were averaged with itself.
                 old.copy_(torch.where(old.isfinite(), old.lerp(new, 1 - decay), new))
         if moving:

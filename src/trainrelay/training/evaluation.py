@@ -1,5 +1,6 @@
 """The validation data, and the objective's metrics on it. Training and the gate share both."""
 
+import copy
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,6 +19,8 @@ class ValidationData:
 
     def __init__(self, samples: Samples, size: int) -> None:
         self.samples, self.size = samples, size
+        rewinds = samples.is_stream and hasattr(samples.dataset, "state_dict")
+        self._start = copy.deepcopy(samples.dataset.state_dict()) if rewinds else None
 
     def groups(self) -> Iterable[list[Any]]:
         """The samples of each batch, not yet collated."""
@@ -26,7 +29,8 @@ class ValidationData:
     def batches(self, workers: int = 0, pin: bool = False) -> Iterable[Any]:
         collate = self.samples.collate
         if self.samples.is_stream:
-            return streamed(lambda: map(collate, self._groups()), workers, pin)
+            # Not in a worker: it would read ahead, and the next pass could start from there.
+            return streamed(lambda: map(collate, self._groups()), workers=0, pin=False)
         return mapped(lambda start: collate(self._group(start)), self._starts(), workers, pin)
 
     def _starts(self) -> range:
@@ -41,6 +45,8 @@ class ValidationData:
             yield from map(self._group, self._starts())
             return
         self.samples.seek(0)
+        if self._start is not None:
+            self.samples.dataset.load_state_dict(copy.deepcopy(self._start))
         items = iter(self.samples.dataset)
         for start in itertools.count(0, self.size):
             self.samples.seek(0, start)
@@ -91,8 +97,12 @@ def evaluate(
     for number, loaded in enumerate(child.beating(batches)):
         batch = tree.to_device(loaded, device)
         reseed(seed, "validate", number)
-        args, kwargs = objective.inputs(batch)
-        scores.add(model(*args, **kwargs), batch)
+        try:
+            args, kwargs = objective.inputs(batch)
+            scores.add(model(*args, **kwargs), batch)
+        except Exception as error:
+            error.add_note(f"The batch of data.val holds {tree.described(batch)}")
+            raise
     for module, mode in modes:
         if module.training != mode:
             module.train(mode)

@@ -1,5 +1,6 @@
 """The user's hooks."""
 
+import logging
 from typing import Any
 
 from trainrelay.errors import suggestion
@@ -7,6 +8,8 @@ from trainrelay.recipe.targets import Builder
 from trainrelay.seeding import reseed
 from trainrelay.training.parts import seeded
 from trainrelay.training.state import Training
+
+log = logging.getLogger(__name__)
 
 EVENTS = ("on_start", "before_step", "after_step", "after_validation", "on_end")
 
@@ -26,6 +29,11 @@ class Hooks:
             if hasattr(hook, "state_dict") and not hasattr(hook, "load_state_dict"):
                 problem = " has state_dict but no load_state_dict, so a resume would lose its state"
                 raise builder.error(("train", "hooks", index), problem)
+            for name in dir(hook):
+                like_event = name.startswith(("on_", "before_", "after_")) and name not in EVENTS
+                if like_event and callable(getattr(type(hook), name, None)):
+                    where, hint = type(hook).__name__, suggestion(name, EVENTS)
+                    log.warning("%s.%s is no event, so it is not called%s", where, name, hint)
 
     def call(self, event: str) -> None:
         for index, hook in enumerate(self.hooks):

@@ -8,6 +8,7 @@ from trainrelay.checkpoint.saver import Saver
 from trainrelay.recipe.targets import Builder
 from trainrelay.runs.context import RunContext
 from trainrelay.training import parts
+from trainrelay.training.curves import Curves
 from trainrelay.training.evaluation import evaluate, figures
 from trainrelay.training.monitor import monitored
 from trainrelay.training.start import warm_start
@@ -18,6 +19,8 @@ log = logging.getLogger(__name__)
 def save_imported(context: RunContext, builder: Builder, attempt: Attempt) -> None:
     recipe = builder.recipe
     assert recipe.warm_start is not None
+    if recipe.warm_start.optional:
+        raise builder.error(("warm_start", "optional"), " needs train, or nothing would be trained")
     device = parts.choose_device(builder)
     model = parts.build_model(builder)
     warm_start(context, recipe.warm_start, model)
@@ -27,6 +30,9 @@ def save_imported(context: RunContext, builder: Builder, attempt: Attempt) -> No
         batches = parts.validation_data(builder).batches(recipe.data.workers)
         metrics = evaluate(model.to(device), objective, batches, device, recipe.seed)
         log.info("validation %s", figures(metrics))
+        curves = Curves(context.run)
+        curves.add(0, {f"val/{name}": value for name, value in metrics.items()})
+        context.patience(curves.flush)
     saver = Saver(attempt, {"model": model}, "model")
     saver.save(Standing(0, 0, finite(metrics), monitor, None), lambda _: None)
     saver.wait()

@@ -1,15 +1,20 @@
 """Loads a batch the same way in any process: seeded by position, and on one thread."""
 
+import random
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
+from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, IterableDataset, Subset
 
+from trainrelay.errors import TrainrelayError
 from trainrelay.seeding import reseed, seed_for
+
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 @dataclass
@@ -23,11 +28,12 @@ class Samples:
 
     def __post_init__(self) -> None:
         self.layers = list(_layers(self.dataset))
+        self.length = length_of(self.dataset)
         self._epoch: int | None = None
 
     @property
     def is_stream(self) -> bool:
-        indexed = hasattr(self.dataset, "__getitem__")
+        indexed = hasattr(self.dataset, "__getitem__") and self.length is not None
         return isinstance(self.dataset, IterableDataset) or not indexed
 
     def attribute(self, name: str) -> Any:
@@ -36,33 +42,55 @@ class Samples:
 
     def fingerprint(self) -> str:
         own = [str(each.fingerprint()) for each in self.layers if hasattr(each, "fingerprint")]
-        sized = hasattr(self.dataset, "__len__")
-        length = f"{len(self.dataset)} samples" if sized else "no length"
+        length = "no length" if self.length is None else f"{self.length} samples"
         return ", ".join([length, *(f"fingerprint {each}" for each in own)])
+
+    def unseeded(self) -> list[str]:
+        """The generators that the data set holds, and that `seek` cannot reach."""
+        return [
+            f"{type(layer).__name__}.{name}"
+            for layer in self.layers
+            if not hasattr(layer, "reseed") and not hasattr(layer, "state_dict")
+            for name, value in getattr(layer, "__dict__", {}).items()
+            if isinstance(value, _GENERATORS)
+        ]
 
     def seek(self, epoch: int, *position: int) -> None:
         """Put every source of randomness where it belongs for the batch at this position."""
-        reseed(self.seed, self.purpose, epoch, *position)
-        for number, layer in enumerate(self.layers):
-            if epoch != self._epoch and hasattr(layer, "set_epoch"):
-                layer.set_epoch(epoch)
-            if hasattr(layer, "reseed"):
-                layer.reseed(seed_for(self.seed, self.purpose, "data", number, epoch, *position))
         if epoch != self._epoch:
+            # Each worker enters an epoch at another batch, and set_epoch may draw numbers.
             self._epoch = epoch
-            self.seek(epoch, *position)  # set_epoch may have drawn from the generators
+            self._reseed(f"{self.purpose} epoch", epoch)
+            for layer in self.layers:
+                if hasattr(layer, "set_epoch"):
+                    layer.set_epoch(epoch)
+        self._reseed(self.purpose, epoch, *position)
 
     def fetch(self, indices: Sequence[Any]) -> list[Any]:
         if getattr(self.dataset, "__getitems__", None):
             return self.dataset.__getitems__(list(indices))  # type: ignore[no-any-return]
         return [self.dataset[index] for index in indices]
 
+    def _reseed(self, purpose: str, *position: int) -> None:
+        reseed(self.seed, purpose, *position)
+        for number, layer in enumerate(self.layers):
+            if hasattr(layer, "reseed"):
+                layer.reseed(seed_for(self.seed, purpose, "data", number, *position))
+
+
+def length_of(items: Any) -> int | None:
+    if not isinstance(items, IterableDataset):
+        return len(items) if hasattr(items, "__len__") else None
+    with suppress(TypeError):  # a ChainDataset has `__len__` even if its parts do not
+        return len(items)  # type: ignore[arg-type]
+    return None
+
 
 def _layers(dataset: Any) -> Iterator[Any]:
     yield dataset
     if isinstance(dataset, Subset):
         yield from _layers(dataset.dataset)
-    elif isinstance(dataset, ConcatDataset):
+    elif isinstance(dataset, ConcatDataset | ChainDataset):
         for each in dataset.datasets:
             yield from _layers(each)
 
@@ -83,8 +111,11 @@ class _Jobs:
         self.load = load
 
     def __getitem__(self, job: Any) -> Any:
-        with one_thread():
-            return self.load(job)
+        try:
+            with one_thread():
+                return self.load(job)
+        except TrainrelayError as error:
+            return error
 
 
 class _Stream(IterableDataset[Any]):
@@ -94,11 +125,30 @@ class _Stream(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         items = self.make()
         while True:
-            with one_thread():
-                item = next(items, self)
+            try:
+                with one_thread():
+                    item = next(items, self)
+            except TrainrelayError as error:
+                item = error
             if item is self:
                 return
             yield item
+
+
+@dataclass
+class _Loaded:
+    """Our errors arrive as items, because a DataLoader would bury their message in a traceback."""
+
+    items: Iterable[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(_unless_error, self.items)
+
+
+def _unless_error(item: Any) -> Any:
+    if isinstance(item, TrainrelayError):
+        raise item
+    return item
 
 
 def mapped(
@@ -106,13 +156,13 @@ def mapped(
 ) -> Iterable[Any]:
     """`load` of each job, in order."""
     if workers == 0:
-        return _Stream(lambda: map(load, jobs))
-    return _loader(_Jobs(load), workers, pin, sampler=jobs)
+        return streamed(lambda: map(load, jobs), workers, pin)
+    return _Loaded(_loader(_Jobs(load), workers, pin, sampler=jobs))
 
 
 def streamed(make: Callable[[], Iterator[Any]], workers: int, pin: bool) -> Iterable[Any]:
     """What `make` yields. One worker at most reads it, or their number would set its order."""
-    return _loader(_Stream(make), 1, pin) if workers else _Stream(make)
+    return _Loaded(_loader(_Stream(make), 1, pin) if workers else _Stream(make))
 
 
 def _loader(dataset: Any, workers: int, pin: bool, **options: Any) -> DataLoader[Any]:

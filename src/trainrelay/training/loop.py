@@ -22,7 +22,11 @@ Action = Callable[[], None]
 class Loop:
     def __init__(self, training: Training, objective: Any, recipe: Recipe) -> None:
         self.training, self.objective = training, objective
-        self.seed, self.settings = recipe.seed, recipe.train
+        self.seed, self.settings, self.batch_size = (
+            recipe.seed,
+            recipe.train,
+            recipe.data.batch_size,
+        )
         self.forward: Any = _compiled(training.model, recipe.train.compile)
         self.scaler = torch.GradScaler(
             training.device.type, enabled=self.settings.precision == "fp16"
@@ -37,12 +41,15 @@ class Loop:
             child.step = training.step + 1
             step = next(steps)
             training.batches = [self._on_device(batch) for batch in step.batches]
+            # Before the hooks, which would not find the last gradients after a resume.
+            training.model.zero_grad()
+            training.optimizer.zero_grad()
             for action in before:
                 action()
             self._update(step.sizes)
             self.place, training.epoch = step.after, step.after.epoch
             training.step, training.metrics = training.step + 1, {}
-            if self._is_at_end():
+            if self.is_at_end():
                 training.stop()
             for action in after:
                 action()
@@ -50,13 +57,15 @@ class Loop:
     def _update(self, sizes: list[int]) -> None:
         training, optimizer, scaler = self.training, self.training.optimizer, self.scaler
         dtype = _DTYPES.get(self.settings.precision)
-        training.model.zero_grad()
-        optimizer.zero_grad()
         self.losses = {}
         for number, (batch, size) in enumerate(zip(training.batches, sizes, strict=True)):
             reseed(self.seed, "forward", training.step, 0, number)
-            with torch.autocast(training.device.type, dtype, enabled=dtype is not None):
-                losses = _named(self.objective.loss(self.forward, batch))
+            try:
+                with torch.autocast(training.device.type, dtype, enabled=dtype is not None):
+                    losses = _named(self.objective.loss(self.forward, batch))
+            except Exception as error:
+                error.add_note(self._about(batch, sum(sizes)))
+                raise
             if len(sizes) > 1:
                 losses = {name: loss * (size / sum(sizes)) for name, loss in losses.items()}
             scaler.scale(losses["loss"]).backward()
@@ -65,12 +74,20 @@ class Loop:
                 self.losses[name] = loss.detach() if earlier is None else earlier + loss.detach()
         if self.settings.clip_norm:
             scaler.unscale_(optimizer)
-            torch.nn.utils.clip_grad_norm_(training.model.parameters(), self.settings.clip_norm)
+            # Not the model's: any that the optimizer lacks still have scaled gradients.
+            parameters = [each for group in optimizer.param_groups for each in group["params"]]
+            torch.nn.utils.clip_grad_norm_(parameters, self.settings.clip_norm)
         scaler.step(optimizer)
         scaler.update()
         training.loss = self.losses["loss"]
 
-    def _is_at_end(self) -> bool:
+    def _about(self, batch: Any, samples: int) -> str:
+        note = f"The batch of data.train holds {tree.described(batch)}"
+        if samples < self.batch_size:
+            note += ". It is an epoch's short last batch, which data.drop_last: true leaves out"
+        return note
+
+    def is_at_end(self) -> bool:
         if self.settings.steps:
             return self.stage_step >= self.settings.steps
         return self.training.epoch >= (self.settings.last_epoch or 0)
@@ -90,6 +107,9 @@ class Loop:
             "step": self.training.step,
             "place": self.place._asdict(),
             "finished": self.training.stopping,
+            # A hook may read these before the next step.
+            "loss": (self.training.loss.item(), self.training.loss.dtype),
+            "metrics": self.training.metrics,
             # A hook may have changed these, and no state_dict holds them.
             "frozen": [name for name, each in model.named_parameters() if not each.requires_grad],
             "eval": [name for name, each in model.named_modules() if not each.training],
@@ -99,7 +119,9 @@ class Loop:
         training = self.training
         self.place = Place(**state["place"])
         training.step, training.epoch = state["step"], self.place.epoch
-        training.stopping = state["finished"]
+        training.stopping, training.metrics = state["finished"], state["metrics"]
+        loss, dtype = state["loss"]
+        training.loss = torch.tensor(loss, dtype=dtype, device=training.device)
         frozen, in_eval = set(state["frozen"]), set(state["eval"])
         for name, parameter in training.model.named_parameters():
             parameter.requires_grad_(name not in frozen)
@@ -134,6 +156,11 @@ def _named(loss: Any) -> dict[str, Tensor]:
     if not isinstance(losses["loss"], Tensor) or losses["loss"].numel() != 1:
         found = getattr(losses["loss"], "shape", type(losses["loss"]).__name__)
         raise RecipeError(f"the objective's loss should be a tensor of one value, not {found}")
+    if not losses["loss"].requires_grad:
+        raise RecipeError(
+            "the objective's loss has no gradient: it was detached, or it depends on no parameter "
+            "that trains"
+        )
     return {
         name: torch.as_tensor(value).reshape(())
         for name, value in losses.items()

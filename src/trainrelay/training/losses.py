@@ -5,6 +5,7 @@ import math
 import statistics
 import time
 from collections import defaultdict
+from typing import Any
 
 import torch
 
@@ -15,8 +16,9 @@ from trainrelay.training.loop import Loop
 progress_log = logging.getLogger("trainrelay.progress")
 
 _READ_SECONDS = 0.2
-# A gradient scaler skips a step whose loss overflowed, but it cannot mend one that always does.
-_SKIPS_ALLOWED = 50
+# A gradient scaler skips a step that overflowed, but it cannot mend one that always does.
+_SKIPS_ALLOWED = 25
+_SMALLEST_SCALE = 1e-4
 
 
 class Losses:
@@ -30,9 +32,10 @@ class Losses:
         self._read_at = 0.0
         self._skips = 0
         self._rate = 0.0
+        self._loss, self._finished = math.nan, False
 
     def before_step(self) -> None:
-        self._rate = self.loop.training.optimizer.param_groups[0].get("lr", 0.0)
+        self._rate = float(self.loop.training.optimizer.param_groups[0].get("lr") or 0)
 
     def after_step(self) -> None:
         self._unread.append((self.loop.training.step, self.loop.losses, self._rate))
@@ -44,28 +47,48 @@ class Losses:
         """Raises `Diverged`. Call it before anything is saved."""
         self._read_at = time.monotonic()
         unread, self._unread = self._unread, []
-        seen = []
+        seen, training = [], self.loop.training
         for step, losses, rate in unread:
             values = {name: loss.item() for name, loss in losses.items()}
             if self._is_finite(values["loss"], step):
                 seen.append(values["loss"])
                 for name, value in values.items():
                     self._window[name].append(value)
-            if step % self.window == 0 or step == self.loop.training.total_steps:
-                means = {f"train/{name}": statistics.fmean(v) for name, v in self._window.items()}
-                self.curves.add(step, means | {"train/lr": float(rate)})
-                self._window.clear()
+            if step % self.window == 0:
+                self._add_point(step, rate)
+        if training.stopping and self._window:
+            self._add_point(training.step, self._rate)
+        if self.loop.scaler.get_scale() < _SMALLEST_SCALE:
+            raise Diverged(
+                f"the gradients are NaN or infinite at every scale by step {training.step}, so "
+                "fp16 skips each update; the earlier checkpoints are kept. Start a run with "
+                "train.precision: bf16 or fp32"
+            )
         if unread:
-            training = self.loop.training
+            self._loss = statistics.fmean(seen or [math.nan])
+        # Early stopping comes after the step's losses have been read.
+        if unread or training.stopping != self._finished:
+            self._finished = training.stopping
             progress = {
                 "stage": self.label,
                 "attempt": training.attempt,
                 "step": training.step,
                 "total": training.total_steps,
-                "loss": statistics.fmean(seen or [math.nan]),
+                "loss": self._loss,
                 "finished": training.stopping,
             }
             progress_log.debug("step %d", training.step, extra={"progress": progress})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"window": dict(self._window), "skips": self._skips}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._window, self._skips = defaultdict(list, state["window"]), state["skips"]
+
+    def _add_point(self, step: int, rate: float) -> None:
+        means = {f"train/{name}": sum(seen) / len(seen) for name, seen in self._window.items()}
+        self.curves.add(step, means | {"train/lr": rate})
+        self._window.clear()
 
     def _is_finite(self, loss: float, step: int) -> bool:
         self._skips = 0 if math.isfinite(loss) else self._skips + 1

@@ -1,13 +1,16 @@
 """Builds what a recipe names, each part under a seed of its own."""
 
 import os
+from functools import partial
+from types import GeneratorType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import default_collate
+from torch.utils.data import BatchSampler, default_collate
 
-from trainrelay.errors import suggestion
+from trainrelay import tree
+from trainrelay.errors import DataError, suggestion
 from trainrelay.process import child
 from trainrelay.recipe.targets import Builder
 from trainrelay.seeding import reseed
@@ -45,7 +48,11 @@ def training_data(builder: Builder) -> TrainingData:
     builder.values["dataset"] = samples.dataset
     if samples.is_stream and builder.recipe.data.sampler:
         raise builder.error(("data", "sampler"), " cannot be used with an iterable data set")
-    data = TrainingData(samples, seeded(builder, "data", "sampler"), builder.recipe)
+    sampler = seeded(builder, "data", "sampler")
+    if isinstance(sampler, BatchSampler | GeneratorType):
+        problem = " should give single indices, anew each epoch, as a torch Sampler does"
+        raise builder.error(("data", "sampler"), f"{problem}; it is a {type(sampler).__name__}")
+    data = TrainingData(samples, sampler, builder.recipe)
     train = builder.recipe.train
     if data.steps_per_epoch:
         builder.values["steps_per_epoch"] = data.steps_per_epoch
@@ -58,6 +65,11 @@ def training_data(builder: Builder) -> TrainingData:
 def validation_data(builder: Builder, key: str = "val") -> ValidationData:
     collate = "val_collate" if builder.recipe.data.val_collate else "collate"
     samples = _samples(builder, key, collate, "load validation")
+    if samples.length == 0:
+        raise DataError(f"data.{key} has no samples")
+    if key == "val" and isinstance(samples.dataset, GeneratorType):
+        problem = " is a generator, which can be read only once; use a class with __iter__"
+        raise builder.error(("data", key), problem)
     return ValidationData(samples, builder.recipe.val_batch_size)
 
 
@@ -91,11 +103,26 @@ def freeze(builder: Builder, model: nn.Module) -> None:
 
 def build_optimizer(builder: Builder, model: nn.Module) -> torch.optim.Optimizer:
     trainable = [each for each in model.parameters() if each.requires_grad]
+    if not trainable and builder.recipe.train.freeze:
+        raise builder.error(("train", "freeze"), " leaves the model no parameter to train")
     if not trainable:
-        raise builder.error(("model",), " has no parameter left to train")
-    optimizer: torch.optim.Optimizer = seeded(builder, "train", "optimizer", first=trainable)
+        raise builder.error(("model",), " has no parameter to train: none requires a gradient")
+    optimizer = seeded(builder, "train", "optimizer", first=trainable)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        problem = f" should give a torch.optim.Optimizer, not {type(optimizer).__name__}"
+        raise builder.error(("train", "optimizer"), problem)
+    optimizer.register_load_state_dict_post_hook(_lay_out_as_parameters)
     builder.values["optimizer"] = optimizer
     return optimizer
+
+
+def _lay_out_as_parameters(optimizer: torch.optim.Optimizer) -> None:
+    """Stored state is contiguous. A fused optimizer would misread it beside channels_last."""
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items():
+            fits = isinstance(value, torch.Tensor) and value.shape == parameter.shape
+            if fits and value.stride() != parameter.stride():
+                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def _samples(builder: Builder, key: str, collate_key: str, purpose: str) -> Samples:
@@ -110,5 +137,20 @@ def _samples(builder: Builder, key: str, collate_key: str, purpose: str) -> Samp
             " should give a data set, with __len__ and __getitem__ or with __iter__, "
             f"not {type(dataset).__name__}",
         )
-    collate = seeded(builder, "data", collate_key) or default_collate
+    collate = seeded(builder, "data", collate_key) or partial(_stacked, key)
+    if not callable(collate):
+        problem = f" should give a function of a list of samples, not {type(collate).__name__}"
+        raise builder.error(("data", collate_key), problem)
     return Samples(dataset, collate, builder.recipe.seed, purpose)
+
+
+def _stacked(key: str, samples: list[Any]) -> Any:
+    try:
+        return default_collate(samples)
+    except (RuntimeError, TypeError, KeyError) as error:
+        kinds = list(dict.fromkeys(map(tree.described, samples)))
+        found = f"one holds {kinds[0]}" + (f"; another holds {kinds[1]}" if kinds[1:] else "")
+        raise DataError(
+            f"the samples of data.{key} cannot be stacked into a batch ({error}): {found}. "
+            "Return tensors of one shape, or give data.collate a function that makes the batch"
+        ) from None

@@ -23,6 +23,17 @@ class Schedule:
         is_plateau = isinstance(made_by, type) and issubclass(made_by, ReduceLROnPlateau)
         defaults = {"mode": mode} if is_plateau and mode else {}
         self.scheduler = seeded(builder, *path, defaults=defaults)
+        self.is_timm = hasattr(self.scheduler, "step_update")
+        if self.is_timm and (settings.metric or hasattr(self.scheduler, "lr_scheduler")):
+            raise builder.error(
+                path,
+                ": timm's plateau scheduler does not save its state, and its others watch no "
+                "metric; use torch.optim.lr_scheduler:ReduceLROnPlateau",
+            )
+        for method in ("step", "state_dict", "load_state_dict"):
+            if not hasattr(self.scheduler, method):
+                found = type(self.scheduler).__name__
+                raise builder.error(path, f" gave a {found}, which has no method {method}")
         if not isinstance(self.scheduler, ReduceLROnPlateau) and not settings.metric:
             self.metric = None
         elif monitor is None:
@@ -37,7 +48,7 @@ class Schedule:
     def after_step(self, steps: int, finished_epoch: int | None) -> None:
         if self.metric:
             return
-        if hasattr(self.scheduler, "step_update"):  # timm's know their own interval
+        if self.is_timm:  # these know their own interval
             self.scheduler.step_update(steps)
             if finished_epoch:
                 self.scheduler.step(finished_epoch)

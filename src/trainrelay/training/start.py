@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from typing import Any
 
 import safetensors.torch
@@ -12,7 +11,7 @@ from trainrelay.checkpoint.history import read_by_digest, read_history
 from trainrelay.checkpoint.records import dropped_groups
 from trainrelay.checkpoint.restore import read_state, read_weights
 from trainrelay.errors import DataError, RecipeError, UsageError
-from trainrelay.recipe.warm_start import WarmStart
+from trainrelay.recipe.warm_start import WarmStart, version_address
 from trainrelay.runs.context import WARM_START, RunContext
 from trainrelay.runs.exports import REPORT, WEIGHTS
 from trainrelay.store.find import default_store, find_checkpoint_run, find_run
@@ -30,6 +29,7 @@ _RUN, _REGISTRY = "run:", "models:/"
 def warm_start(
     context: RunContext, settings: WarmStart, model: nn.Module
 ) -> tuple[Weights, Report]:
+    """Fills `model`. An optional source that does not exist leaves it as it is."""
     if settings.source.startswith(_RUN):
         pin, fetch = _pin_run, _from_run
     elif settings.source.startswith(_REGISTRY):
@@ -37,6 +37,12 @@ def warm_start(
     else:
         pin, fetch = sources.pin, _from_file
     pinned = context.once(WARM_START, lambda: context.patience(pin, settings))
+    if not pinned:
+        log.warning(
+            "%s named no version when this run began, so it starts from the model's initial values",
+            settings.source,
+        )
+        return Weights({}), Report({}, {}, list(model.state_dict()), [], [], [], None)
     if settings.sha256 and settings.sha256.lower() != pinned["sha256"]:
         raise DataError(f"warm_start.from has sha256 {pinned['sha256']}, not {settings.sha256}")
     context.run.set_tags({f"warm_start.{key}": str(value) for key, value in pinned.items()})
@@ -52,8 +58,11 @@ def _from_file(settings: WarmStart, pinned: dict[str, Any]) -> Weights:
 
 
 def _pin_run(settings: WarmStart) -> dict[str, Any]:
-    run, which = find_checkpoint_run(default_store(), settings.source.removeprefix(_RUN))
-    checkpoint = read_history(run).choose(which)
+    try:
+        run, which = find_checkpoint_run(default_store(), settings.source.removeprefix(_RUN))
+        checkpoint = read_history(run).choose(which)
+    except UsageError as error:
+        raise UsageError(f"warm_start.from: {error}") from None
     return {"run_id": run.run_id, "step": checkpoint.step, "sha256": checkpoint.sha256}
 
 
@@ -73,30 +82,39 @@ def _from_run(settings: WarmStart, pinned: dict[str, Any]) -> Weights:
             f"warm_start.state: run {run.run_id} dropped its optimizer's state when it finished; "
             "remove warm_start.state to take only the weights"
         )
-    state = read_state(run.files, checkpoint, ("model", "optimizer", "ema", "ranking"))
+    state = read_state(run.files, checkpoint, ("model", "optimizer", "ema", "ranking", "loop"))
     if "model" not in state:
         raise RecipeError(f"warm_start.state: run {run.run_id} has no object named model")
     top = state.get("ranking", {}).get("top")
+    monitor: Any = checkpoint.monitor or {}
     return Weights(
         state["model"],
         optimizer=state.get("optimizer"),
         ema=state.get("ema"),
         step=checkpoint.step,
+        epoch=state.get("loop", {}).get("place", {}).get("epoch"),
         best=top[0][0] if top else None,
-        best_mode=checkpoint.monitor and checkpoint.monitor["mode"],  # type: ignore[arg-type]
+        best_mode=monitor.get("mode"),
+        best_metric=monitor.get("metric"),
         ordered=True,
     )
 
 
 def _pin_version(settings: WarmStart) -> dict[str, Any]:
-    parsed = re.fullmatch(r"models:/([^/@]+)(?:@([\w-]+)|/([0-9]+))", settings.source)
-    if parsed is None:
-        raise RecipeError("warm_start.from: write models:/NAME@ALIAS or models:/NAME/VERSION")
-    name, alias, number = parsed.groups()
+    """Nothing, if the source is optional and there is no such version."""
+    address = version_address(settings.source)
+    assert address is not None
+    name, alias, number = address
     model = _model(name)
-    if (version := model.aliased(alias) if alias else int(number)) is None:
-        raise UsageError(f"warm_start.from: the model {name} has no alias {alias}")
-    files = model.files(version)
+    try:
+        if (version := int(number) if number else model.aliased(alias)) is None:
+            raise UsageError(f"the model {name} has no alias {alias}")
+        files = model.files(version)
+    except UsageError as error:
+        if settings.optional:
+            return {}
+        hint = "; to train from scratch until it exists, set warm_start.optional: true"
+        raise UsageError(f"warm_start.from: {error}{hint if alias else ''}") from None
     digests = json.loads(files.get(REPORT) or "{}").get("files", {})
     if WEIGHTS not in digests:
         raise UsageError(f"warm_start.from: version {version} of {name} has no {WEIGHTS}")

@@ -34,7 +34,8 @@ class Training:
 
     def log(self, values: Mapping[str, SupportsFloat]) -> None:
         """Add points at this step to curves of the run."""
-        self._log({name: torch.as_tensor(value).item() for name, value in values.items()})
+        with torch.no_grad():
+            self._log({name: float(value) for name, value in values.items()})
 
     def stop(self) -> None:
         """End the stage after this step."""

@@ -58,6 +58,7 @@ class Trainer:
         self.losses = Losses(self.loop, curves, builder.stage.name)
         self.objects: dict[str, Any] = {"model": model, "optimizer": optimizer, "loop": self.loop}
         """Everything that affects the future."""
+        self.objects["losses"] = self.losses
         self.after_step: list[Action] = [self.losses.after_step]
         if self.loop.scaler.is_enabled():
             self.objects["scaler"] = self.loop.scaler
@@ -95,6 +96,8 @@ class Trainer:
         self.objects["data"] = _SameData(fingerprints)
         # Before any state is restored, so that whatever it changes is changed only once.
         hooks.call("on_start")
+        if training.stopping:
+            raise builder.error(("train", "hooks"), ": stop() in on_start leaves no step to save")
 
     @property
     def weights(self) -> str:
@@ -107,17 +110,19 @@ class Trainer:
         step, best = take_over(
             weights, report, training.model, training.optimizer, training.ema, per_epoch
         )
-        if training.total_steps is not None and step >= training.total_steps:
-            raise RecipeError(
-                f"warm_start.state: the source is at step {step}, and this recipe ends at step "
-                f"{training.total_steps}; train.epochs or train.steps counts from the very start"
-            )
         place = Place(*divmod(step, per_epoch)) if per_epoch else Place(weights.epoch or 0)
         training.step, training.epoch, self.loop.place = step, place.epoch, place
+        if self.loop.is_at_end():
+            raise RecipeError(
+                f"warm_start.state: the source is at step {step}, with {place.epoch} epochs done, "
+                "so this recipe has nothing left to train; train.epochs and train.steps count "
+                "from the source's start"
+            )
         if self.schedule:
             self.schedule.advance(step, per_epoch)
         if self.validation and best is not None:
-            if weights.best_mode in (None, self.validation.monitor["mode"]):
+            metric, mode = self.validation.monitor["metric"], self.validation.monitor["mode"]
+            if weights.best_mode in (None, mode) and weights.best_metric in (None, metric):
                 self.validation.ranking.inherited = best
             else:
                 log.warning("the source's best value is of another metric, so it is not taken over")

@@ -22,6 +22,8 @@ class Weights:
     best: float | None = None
     best_mode: Literal["min", "max"] | None = None
     """The direction of the metric that `best` measures, where the source records it."""
+    best_metric: str | None = None
+    """Its name, where the source is a run."""
     layout: Layout | None = None
     """The layout of kernels, where the format fixes one that is not PyTorch's."""
     ordered: bool = False
