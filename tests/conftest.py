@@ -17,6 +17,7 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     HF_HUB_OFFLINE="1",
     OMP_NUM_THREADS="1",
+    PREFECT_SERVER_ALLOW_EPHEMERAL_MODE="false",
     PREFECT_HOME=f"{SCRATCH}/prefect",
     TRAINRELAY_HOME=f"{SCRATCH}/home",
     XDG_CACHE_HOME=f"{SCRATCH}/cache",

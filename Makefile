@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-unattended lint soak test-newest-torch
+
+demo: $(VENV)/.installed
+	$(BIN)/trainrelay run demo
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not unattended" $(ARGS)
+
+# Schedules, workers and the web pages. It needs Chromium on the PATH.
+test-unattended: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -m unattended $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+	$(BIN)/lint-imports
+
+soak: $(VENV)/.installed
+	$(BIN)/python benchmarks/soak.py $(ARGS)
+
+# The export tests in a second environment, with no version pinned.
+test-newest-torch:
+	$(PYTHON) -m venv $(VENV)-newest
+	$(VENV)-newest/bin/pip install --quiet uv
+	$(VENV)-newest/bin/uv pip install --python $(VENV)-newest --compile-bytecode -U -e ".[dev]"
+	$(VENV)-newest/bin/pytest -q -n 2 tests/export $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit("trainrelay needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade pip
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing into $(VENV). With torch's CUDA libraries that is several GB."
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	@touch $@
+
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing into $(VENV). With torch's CUDA libraries that is several GB."
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	@touch $@ $(VENV)/.installed
