@@ -65,6 +65,12 @@ class Diverged(TrainrelayError):
     kind = "diverged"
 
 
+class Inexact(TrainrelayError):
+    """A rehearsal has shown that a resume would change the result."""
+
+    kind = "inexact"
+
+
 class Killed(TrainrelayError):
     """A child process ended without a word."""
 
@@ -109,6 +115,7 @@ class Interrupted(TrainrelayError):
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     """The end of a message about a misspelt `word`: the nearest of `known`, or else all of them."""
     choices = list(known)
-    if close := difflib.get_close_matches(word, choices, n=1):
+    same = [each for each in choices if each.lower() == word.lower()]
+    if close := same or difflib.get_close_matches(word, choices, n=1):
         return f"; did you mean {prefix}{close[0]}?"
     return f"; choose from {', '.join(choices)}" if 0 < len(choices) <= 20 else ""

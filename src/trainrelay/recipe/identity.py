@@ -14,6 +14,7 @@ from trainrelay.recipe.schema import Ema, Recipe
 _MAY_CHANGE = {
     "data.workers",
     "warm_start.allow_missing",
+    "warm_start.optional",
     "train.retries",
     "train.hang_timeout",
     "train.device",
@@ -21,6 +22,8 @@ _MAY_CHANGE = {
     "checkpoint",
     "export",
     "promote",
+    "schedule",
+    "trigger",
 }
 
 

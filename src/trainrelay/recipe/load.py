@@ -19,7 +19,7 @@ from trainrelay.recipe.validation import validate
 
 MAX_EXTENDS = 16
 
-_STAGE_KEYS = ("name", "seed", "model", "data", "objective", "train", "monitor", "checkpoint")
+STAGE_KEYS = ("name", "seed", "model", "data", "objective", "train", "monitor", "checkpoint")
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,8 @@ class Source:
         if not isinstance(change, dict):
             raise RecipeError(f"{self.where(('stages', index), 0)}: a stage should be a map")
         for key in change:
-            if key not in _STAGE_KEYS:
-                hint = suggestion(str(key), _STAGE_KEYS)
+            if key not in STAGE_KEYS:
+                hint = suggestion(str(key), STAGE_KEYS)
                 raise RecipeError(f"{self.where((key,), index)}: a stage cannot set {key}{hint}")
         if isinstance(change.get("data"), dict) and "prepare" in change["data"]:
             raise RecipeError(

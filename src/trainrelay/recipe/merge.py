@@ -3,6 +3,7 @@
 from typing import Any
 
 from trainrelay.errors import RecipeError
+from trainrelay.recipe.keys import is_unknown
 from trainrelay.recipe.reader import Document, KeyPath, dotted, read_value
 
 # Setting the first of a pair drops an inherited second.
@@ -26,7 +27,8 @@ def merge(base: Any, change: Any, path: KeyPath = ()) -> Any:
                 merged.pop(rival, None)
     for key, value in change.items():
         # With nothing to remove, null is Python's None in args, and a stage keeps it for later.
-        keeps_null = "args" in path or path[:1] == ("stages",)
+        # An unknown key keeps it to be refused.
+        keeps_null = "args" in path or path[:1] == ("stages",) or is_unknown((*path, key))
         if value is None and (inherited.get(key) is not None or not keeps_null):
             merged.pop(key, None)
         else:
@@ -65,6 +67,6 @@ def _set(base: Any, value: Any, path: KeyPath, depth: int, label: str) -> Any:
     if depth == len(path) - 1:
         return merge(base, {key: value}, here)
     inner = base if isinstance(base, dict) else {}
-    if value is None and key not in inner and "args" not in path:
+    if value is None and key not in inner and "args" not in path and not is_unknown(path):
         return base
     return inner | {key: _set(inner.get(key), value, path, depth + 1, label)}

@@ -12,11 +12,13 @@ from pydantic import (
     model_validator,
 )
 
+from trainrelay.recipe.schedule import Schedule
 from trainrelay.recipe.section import Section
+from trainrelay.recipe.triggers import Trigger
 from trainrelay.recipe.warm_start import WarmStart
 
 # Keys of the design that this release cannot honour yet.
-NOT_BUILT = {"schedule", "train.strategy", "train.engine", "train.function"}
+NOT_BUILT = {"train.strategy", "train.engine"}
 # What `promote.require` may bound besides the objective's metrics.
 FILE_FIGURES = {"latency_ms", "size_mb"}
 
@@ -124,6 +126,7 @@ class Ema(Section):
 
 
 class Train(Section):
+    function: Target | None = Field(default=None, description="Replaces the built-in loop.")
     epochs: Positive | None = Field(default=None, description="10, unless steps is given.")
     steps: Positive | None = None
     optimizer: Optimizer = Optimizer()
@@ -253,9 +256,7 @@ class Export(Section):
     allow_frozen: bool = Field(default=False, description="Ship a trace with an untested branch.")
     classes: list[Any] | None = None
     preprocessing: Any = None
-    files: Annotated[
-        list[Annotated[str | Target, PlainValidator(_file_or_target, str | Target)]], _Listed
-    ] = []
+    files: Annotated[list[Annotated[str | Target, BeforeValidator(_file_or_target)]], _Listed] = []
     output: Output | None = None
 
     @field_validator("output", mode="before")
@@ -279,6 +280,7 @@ class Promote(Section):
     alias: Alias = "champion"
     require: dict[str, Bounds] = Field(default={}, description="Metrics, latency_ms and size_mb.")
     min_gain: Annotated[float, _Number, Field(ge=0)] = 0
+    approval: bool = Field(default=False, description="Wait for a yes in Prefect's UI.")
 
 
 class Recipe(Section):
@@ -295,6 +297,8 @@ class Recipe(Section):
     checkpoint: Checkpoint = Checkpoint()
     export: Export = Export()
     promote: Promote | None = None
+    schedule: Schedule | None = None
+    trigger: Trigger = Trigger()
 
     @property
     def trains(self) -> bool:

@@ -7,6 +7,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +29,16 @@ _VISIBLE: dict[str, tuple[str, ...]] = {
     "train.optimizer": (*_LENGTHS, "model"),
     "train.scheduler": (*_LENGTHS, "model", "optimizer"),
     "train.hooks": (*_LENGTHS, "model", "optimizer"),
+    "train.function": ("model",),
     "export.prepare": ("model",),
-    "export.files": ("model",),
+    "export.files": ("model", "collate"),
 }
 # These are handed one argument first, unless their args name a placeholder that stands for it.
 _FIRST: dict[str, set[str]] = {
     "train.optimizer": {"model", "optimizer"},
     "train.scheduler": {"model", "optimizer"},
     "export.prepare": {"model"},
+    "train.function": set(),
     "export.files": set(),
 }
 
@@ -140,7 +143,8 @@ class Builder:
             for key, item in args.items():
                 yield from self._check(item, (*path, "args", key))
         elif isinstance(value, dict):
-            if "args" in value and isinstance(value.get("target"), str):
+            name = value.get("target")
+            if isinstance(name, str) and ("args" in value or self._is_importable(name)):
                 raise self.error(path, " should have only target: module:name and args: {...}")
             for key, item in value.items():
                 yield from self._check(item, (*path, key))
@@ -149,6 +153,10 @@ class Builder:
                 yield from self._check(item, (*path, index))
         elif isinstance(value, str) and (match := _PLACEHOLDER.fullmatch(value)):
             self._check_placeholder(match, path)
+
+    def _is_importable(self, name: str) -> bool:
+        """A user's own argument may be named target, and hold any other text."""
+        return _is_code({"target": name}) and bool(find_spec(re.split("[.:]", name)[0]))
 
     def _check_call(self, function: Any, args: dict[str, Any], path: KeyPath) -> None:
         if not callable(function):

@@ -1,14 +1,14 @@
 """Plain data to a `Recipe`, or to the one message that says what is wrong with it."""
 
-import typing
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from trainrelay.errors import RecipeError, suggestion
 from trainrelay.recipe.environment import expand
+from trainrelay.recipe.keys import keys_at
 from trainrelay.recipe.reader import KeyPath, dotted
 from trainrelay.recipe.schema import NOT_BUILT, Recipe
 
@@ -33,7 +33,10 @@ def _explain(error: ErrorDetails, data: dict[str, Any]) -> str:
         if dotted(path) in NOT_BUILT:
             return f"{dotted(path)} is not supported by this release of trainrelay"
         prefix = dotted((*path[:-1], ""))
-        return f"unknown key {dotted(path)}{suggestion(str(path[-1]), _keys(path[:-1]), prefix)}"
+        return f"unknown key {dotted(path)}{suggestion(str(path[-1]), keys_at(path[:-1]), prefix)}"
+    if path[-1:] == ("[key]",):
+        wanted = "text; quote it" if kind == "string_type" else "a whole number"
+        return f"{dotted(path[:-2])}: the key {error['input']!r} should be {wanted}"
     # The value is shown as it was written, so that a variable's content stays out of logs.
     written: Any = data
     for depth, key in enumerate(path):
@@ -44,27 +47,10 @@ def _explain(error: ErrorDetails, data: dict[str, Any]) -> str:
         written = children[key]
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if kind in ("model_type", "dict_type"):
-        keys = _keys(path)
+        keys = keys_at(path)
         problem = "should be a map" + (f" with keys such as {keys[0]}" if keys else "")
     shown = "" if isinstance(written, dict) else f", not {repr(written)[:80]}"
     return f"{dotted(path)} {problem}{shown}"
-
-
-def _keys(path: KeyPath) -> list[str]:
-    """The keys that the schema allows at `path`."""
-    section: type[BaseModel] | None = Recipe
-    for key in path:
-        if section and isinstance(key, str) and key in section.model_fields:
-            section = _section_in(section.model_fields[key].annotation)
-    fields = section.model_fields if section else {}
-    keys = [field.alias or name for name, field in fields.items()]
-    return keys if path else [*keys, "extends", "stages"]
-
-
-def _section_in(annotation: Any) -> type[BaseModel] | None:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return annotation
-    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
 
 
 def _conflicts(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
@@ -72,10 +58,14 @@ def _conflicts(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
     data, export = recipe.data, recipe.export
     if "train" not in recipe.model_fields_set and not recipe.warm_start:
         yield ("train",), "is missing; a recipe needs train, warm_start or both"
-    if data.train is None and (recipe.trains or data.val is None):
-        yield ("data", "train" if recipe.trains else "val"), "is missing"
-    if recipe.warm_start and recipe.warm_start.state and not recipe.trains:
-        yield ("warm_start", "state"), "needs train"
+    loops = recipe.trains and not recipe.train.function
+    if data.train is None and (loops or data.val is None):
+        yield ("data", "train" if loops else "val"), "is missing"
+    if recipe.train.function:
+        yield from _unused_by_function(recipe)
+    for key in ("state", "optional"):
+        if getattr(recipe.warm_start, key, False) and not recipe.trains:
+            yield ("warm_start", key), "needs train"
     if recipe.train.accumulate > data.batch_size:
         yield ("train", "accumulate"), f"is more than the {data.batch_size} samples of a step"
     if data.val is None and recipe.monitor.model_fields_set:
@@ -87,3 +77,16 @@ def _conflicts(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
     several = len(export.checkpoints) > 1 or "every" in export.checkpoints
     if export.output and several and "{step" not in export.output.name:
         yield ("export", "output", "name"), "needs {step}, since several checkpoints are exported"
+
+
+def _unused_by_function(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
+    still_apply = {"function", "device", "deterministic", "processes", "retries", "hang_timeout"}
+    unused: list[KeyPath] = [("train", key) for key in recipe.train.model_fields_set - still_apply]
+    unused += [("data", key) for key in recipe.data.model_fields_set & {"sampler", "drop_last"}]
+    unused += [("monitor", key) for key in recipe.monitor.model_fields_set & {"patience", "every"}]
+    if recipe.warm_start and recipe.warm_start.state:
+        unused.append(("warm_start", "state"))
+    for path in sorted(unused):
+        yield path, "is for the built-in loop, which train.function replaces; remove it"
+    if not set(recipe.export.checkpoints) <= {"best", "latest"}:
+        yield ("export", "checkpoints"), "should be best: only train.function's result is exported"

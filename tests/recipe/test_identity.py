@@ -1,0 +1,37 @@
+import pytest
+
+from trainrelay.recipe.identity import differences, identity
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "data.workers=3",
+        "train.retries=0",
+        "train.device=cpu",
+        "checkpoint.every.steps=2",
+        "export.formats=[pt2]",
+        "promote={}",
+        "seed=0",
+        "train.precision=fp32",
+        "train.optimizer.args.lr=2e-2",
+    ],
+)
+def test_what_cannot_change_the_result_may_change(loaded, change):
+    assert differences(identity(loaded()), identity(loaded("", change))) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "difference"),
+    [
+        ("train.optimizer.args.lr=0.5", "train.optimizer.args.lr: was 0.02, is now 0.5"),
+        ("train.epochs=4", "train.epochs: was 3, is now 4"),
+        ("seed=1", "seed: was not set, is now 1"),
+        ("train.ema=true", "train.ema.on: was not set, is now true"),
+        ("train.freeze=body", 'train.freeze.0: was not set, is now "body"'),
+        ("model.args.sizes=[]", "model.args.sizes: was not set, is now []"),
+        ("data.val.args.seed=null", "data.val.args.seed: was 1, is now not set"),
+    ],
+)
+def test_what_can_change_the_result_is_a_difference(loaded, change, difference):
+    assert differences(identity(loaded()), identity(loaded("", change))) == [difference]
