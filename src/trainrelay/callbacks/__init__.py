@@ -1,0 +1,1 @@
+"""Callbacks that commit another trainer's checkpoints from inside `train.function`."""

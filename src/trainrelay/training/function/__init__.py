@@ -1,0 +1,1 @@
+"""`train.function`: the user's own training code in place of the built-in loop."""

@@ -1,0 +1,118 @@
+"""One attempt at a stage that `train.function` trains."""
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from trainrelay.checkpoint import records
+from trainrelay.checkpoint.attempt import Attempt
+from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.manifest import Checkpoint
+from trainrelay.checkpoint.restore import load_state, read_state, read_weights
+from trainrelay.checkpoint.snapshot import unwrapped
+from trainrelay.process import child
+from trainrelay.recipe.load import Stage
+from trainrelay.recipe.targets import Builder
+from trainrelay.runs.context import RunContext
+from trainrelay.training import parts
+from trainrelay.training.curves import Curves
+from trainrelay.training.evaluation import evaluate, figures
+from trainrelay.training.function.folder import empty_folder
+from trainrelay.training.function.handle import FOLDER, RETURNED, Run
+from trainrelay.training.function.saves import Saves
+from trainrelay.training.monitor import monitored
+from trainrelay.training.start import warm_start
+
+log = logging.getLogger(__name__)
+
+
+def train_by_function(context: RunContext, stage: Stage, attempt: Attempt) -> records.StageResult:
+    """What the function returns is both the stage's last checkpoint and its best."""
+
+    def read(checkpoint: Checkpoint) -> dict[str, Any]:
+        return read_state(context.run.files, checkpoint) if checkpoint.stage == stage.index else {}
+
+    state = attempt.resume(read) or {}
+    if RETURNED not in state:
+        _train(context, stage, attempt, state)
+    child.step = None
+    step = attempt.finish().step
+    return records.StageResult(step, step)
+
+
+def _train(context: RunContext, stage: Stage, attempt: Attempt, state: dict[str, Any]) -> None:
+    builder, curves = context.builder(stage), Curves(context.run)
+    previous = records.results(context.run.info().records).get(stage.index - 1)
+    saves = Saves(attempt, stage, previous.step if previous else 0, curves, context.patience)
+    device = parts.choose_device(builder)
+    model = _starting_model(context, builder, previous).to(device)
+    parts.build_objective(builder, device)
+    saves.monitor = monitored(builder)
+    log.info(
+        "%sattempt %d %s step %d on %s, in process %d",
+        f"stage {stage.name}: " if len(context.source.stages) > 1 else "",
+        attempt.number,
+        "resumes from" if state else "starts at",
+        saves.first_step + saves.step,
+        device,
+        os.getpid(),
+    )
+    curves.start()
+    with empty_folder(context.run.run_id, attempt.number) as folder:
+        resumed = bool(state)
+        folder.load_state_dict(state.pop(FOLDER, {}))
+        run = Run(builder, model, device, folder, saves, dict(state) if resumed else None)
+        state.clear()  # so that its memory is free once the function has restored it
+        try:
+            returned = parts.seeded(builder, "train", "function", first=run)
+        finally:
+            saves.saver.settle()
+            # A trainer may turn the signal into another error, or catch it and return early.
+            saves.stop_if_asked()
+        saves.after_save = lambda: None
+        # A new model, built as an export will build it.
+        model = parts.build_model(builder).to(device)
+        saves.hold({"model": model, RETURNED: nn.Module()}, "model")
+        _load_returned(builder, model, returned)
+        _commit(builder, model, run, saves)
+
+
+def _starting_model(
+    context: RunContext, builder: Builder, previous: records.StageResult | None
+) -> nn.Module:
+    """The same in every attempt, since a function may save only the part that it trains."""
+    model = parts.build_model(builder)
+    if previous:
+        best = read_history(context.run).choose(previous.best)
+        load_state({"model": model}, {"model": read_weights(context.run.files, best)}, best.step)
+    elif builder.recipe.warm_start:
+        warm_start(context, builder.recipe.warm_start, model)
+    return model
+
+
+def _load_returned(builder: Builder, model: nn.Module, returned: Any) -> None:
+    path = "train", "function"
+    weights = unwrapped(returned).state_dict() if isinstance(returned, nn.Module) else returned
+    if not isinstance(weights, Mapping):
+        found = "nothing" if returned is None else f"a {type(returned).__name__}"
+        raise builder.error(path, f" returned {found}; return the model, or its state_dict")
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        problem = f" returned weights that do not fit the recipe's model. {str(error)[:1500]}"
+        raise builder.error(path, problem) from None
+
+
+def _commit(builder: Builder, model: nn.Module, run: Run, saves: Saves) -> None:
+    recipe, step = builder.recipe, max(run._logged_step, saves.step + 1)
+    metrics: dict[str, float] = {}
+    if saves.monitor:
+        batches = parts.validation_data(builder).batches()
+        metrics = evaluate(model, builder.values["objective"], batches, run.device, recipe.seed)
+        run.log(step, {f"val/{name}": value for name, value in metrics.items()})
+        log.info("the returned weights: validation %s", figures(metrics))
+    saves.save(step, metrics, ranked=False)
+    saves.saver.wait()
