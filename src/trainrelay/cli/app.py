@@ -8,8 +8,9 @@ from typing import Annotated
 from cyclopts import App, CycloptsError, Parameter
 
 import trainrelay
-from trainrelay.cli import ending
+from trainrelay.cli import ending, operating
 from trainrelay.cli.ending import Answer
+from trainrelay.cli.options import Json, ModelName, Overrides, RecipeName, RunName
 from trainrelay.errors import UsageError
 
 app = App(
@@ -21,17 +22,10 @@ app = App(
     help_format="plaintext",
 )
 
-Json = Annotated[bool, Parameter(help="Print one JSON object and nothing else.")]
-Overrides = Annotated[str, Parameter(help="Changes to the recipe, as key.path=value.")]
-RunName = Annotated[str, Parameter(help="An MLflow run id, or an --id.")]
-ModelName = Annotated[str, Parameter(help="The registered model.")]
-
 
 @app.command(sort_key=0)
 def run(
-    recipe: Annotated[
-        str, Parameter(help="A recipe's path, or a ready one's name, such as digits.")
-    ],
+    recipe: RecipeName,
     /,
     *overrides: Overrides,
     id: Annotated[str | None, Parameter(help="The same name and id continue one run.")] = None,
@@ -128,7 +122,11 @@ def rollback(
     return Answer(done, text)
 
 
-@app.command(sort_key=8)
+for _command in operating.COMMANDS:
+    app.command(_command, sort_key=8)
+
+
+@app.command(sort_key=9)
 def ui(
     *,
     prefect_port: Annotated[int, Parameter(help="By default 4200, or a free one.")] = 4200,
@@ -139,6 +137,36 @@ def ui(
     from trainrelay.cli import pages
 
     return pages.serve(prefect_port, mlflow_port)
+
+
+@app.command(sort_key=10)
+def init(
+    folder: Annotated[Path, Parameter(help="By default the present one.")] = Path(),
+    /,
+    *,
+    schema: Annotated[bool, Parameter(help="Write only the JSON Schema.")] = False,
+    json: Json = False,
+) -> Answer:
+    """Write a starter recipe, its Python file, and a JSON Schema for editors."""
+    from trainrelay.cli import starting
+
+    return starting.init(folder, schema)
+
+
+@app.command(sort_key=11)
+def check(recipe: RecipeName, /, *overrides: Overrides, json: Json = False) -> Answer:
+    """Rehearse a few steps, a resume and the exports, and store nothing."""
+    from trainrelay.cli import starting
+
+    return starting.check(recipe, overrides)
+
+
+@app.command(sort_key=12)
+def doctor(*, json: Json = False) -> Answer:
+    """Try the devices, ONNX Runtime, the installed packages and both stores."""
+    from trainrelay.cli import starting
+
+    return starting.doctor()
 
 
 def main() -> None:

@@ -66,16 +66,18 @@ def run_to_the_end(command: Callable[[], Answer | None], as_json: bool) -> NoRet
 
 def _print(answer: Answer, as_json: bool, out: TextIO) -> None:
     data = {"error": None} | answer.data
+    if error := answer.error:
+        message = without_credentials(str(error))
+        data |= {"status": error.status, "error": {"kind": error.kind, "message": message}}
     with suppress(BrokenPipeError):
-        if error := answer.error:
-            message = without_credentials(str(error))
-            data |= {"status": error.status, "error": {"kind": error.kind, "message": message}}
-            prefix = "" if isinstance(error, Interrupted) else "error: "
-            print(f"{prefix}{message}\n{answer.advice}".strip(), file=sys.stderr)
-        sys.stderr.flush()
         if as_json or answer.text:
             print(json.dumps(data, allow_nan=False) if as_json else answer.text, file=out)
         out.flush()
+    with suppress(BrokenPipeError):
+        if error:
+            prefix = "" if isinstance(error, Interrupted) else "error: "
+            print(f"{prefix}{message}\n{answer.advice}".strip(), file=sys.stderr)
+        sys.stderr.flush()
 
 
 def _terminate(*_: object) -> None:

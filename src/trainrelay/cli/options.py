@@ -1,0 +1,13 @@
+"""Options that several commands take."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+Json = Annotated[bool, Parameter(help="Print one JSON object and nothing else.")]
+Overrides = Annotated[str, Parameter(help="Changes to the recipe, as key.path=value.")]
+RecipeName = Annotated[
+    str, Parameter(help="A recipe's path, or a ready one's name, such as digits.")
+]
+RunName = Annotated[str, Parameter(help="An MLflow run id, or an --id.")]
+ModelName = Annotated[str, Parameter(help="The registered model.")]

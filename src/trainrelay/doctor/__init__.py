@@ -1,0 +1,1 @@
+"""`trainrelay doctor`: the state of the installation."""

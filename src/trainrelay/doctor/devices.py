@@ -1,0 +1,54 @@
+"""What torch and ONNX Runtime can really use. It runs in a child process, since it may crash."""
+
+import shutil
+
+import onnx
+import torch
+
+from trainrelay.doctor.finding import Finding
+from trainrelay.export import runtime
+from trainrelay.export.served import Unservable
+
+
+def devices() -> list[Finding]:
+    found = [Finding("cpu", f"torch {torch.__version__}, {torch.get_num_threads()} threads")]
+    found += [_gpu(index) for index in range(torch.cuda.device_count())]
+    if torch.cuda.device_count():
+        return found
+    if not shutil.which("nvidia-smi"):
+        return [*found, Finding("gpu", "none; training and validation use the CPU")]
+    if torch.version.cuda is None:
+        remedy = "install a CUDA build of torch"
+    else:
+        remedy = (
+            f"check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows a GPU and CUDA "
+            f"{torch.version.cuda} or newer"
+        )
+    return [*found, Finding("gpu", "NVIDIA's driver is installed, but torch sees no GPU", remedy)]
+
+
+def providers() -> list[Finding]:
+    import onnxruntime
+
+    text = '<ir_version: 8, opset_import: ["" : 18]> g (float[1] x) => (float[1] y) {y = Neg(x)}'
+    model = onnx.parser.parse_model(text).SerializeToString()
+    session = onnxruntime.InferenceSession(model, providers=[runtime.CPU])
+    session.run(None, {"x": torch.ones(1).numpy()})
+    found = Finding("onnxruntime", f"{onnxruntime.__version__} loads {runtime.CPU}")
+    try:
+        runtime.choose_provider("cuda")
+    except Unservable as refusal:
+        problem = Finding("onnxruntime", refusal.problem, refusal.advice)
+        return [found, problem] if torch.cuda.is_available() else [found]
+    return [found._replace(text=f"{found.text} and {runtime.CUDA}")]
+
+
+def _gpu(index: int) -> Finding:
+    try:
+        facts = torch.cuda.get_device_properties(index)
+        ones = torch.ones(2, 2, device=f"cuda:{index}")
+        (ones @ ones).sum().item()
+    except RuntimeError as error:
+        remedy = "see nvidia-smi; if the GPU is free, install a torch that is built for it"
+        return Finding(f"cuda:{index}", str(error).partition("\n")[0], remedy)
+    return Finding(f"cuda:{index}", f"{facts.name}, {facts.total_memory / 2**30:.0f} GiB")

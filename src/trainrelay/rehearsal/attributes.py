@@ -1,0 +1,77 @@
+"""The plain attributes of the user's objects, where state hides from `state_dict`."""
+
+import hashlib
+import random
+import types
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+_DEPTH = 6
+_ITEMS = 64
+_TENSOR_BYTES = 1 << 20
+
+
+Attribute = tuple[bool, str]
+"""Whether it is a generator, and its value or a digest of it."""
+
+
+def attributes(objects: Mapping[str, Any]) -> dict[str, Attribute]:
+    """Numbers, small tensors, lengths and generators by their path. A "cache" is no state."""
+    seen: set[int] = set()
+    return {path: found for name in objects for path, found in _walk(objects[name], name, 0, seen)}
+
+
+def digest(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    content = value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode()
+    return hashlib.sha256(content).hexdigest()
+
+
+def _walk(value: Any, path: str, depth: int, seen: set[int]) -> Iterator[tuple[str, Attribute]]:
+    if isinstance(value, int | float | np.number):
+        yield path, (False, str(value))
+    elif (state := _generator_state(value)) is not None:
+        yield path, (True, digest(state))
+    elif isinstance(value, torch.Tensor | np.ndarray):
+        # What a module kept of its last forward pass is the same after a resume's first step.
+        plain = type(value) is np.ndarray or (type(value) is torch.Tensor and not value.is_sparse)
+        if plain and value.nbytes <= _TENSOR_BYTES and value.dtype != object:
+            yield path, (False, f"values {digest(value)[:6]}")
+    elif id(value) not in seen and depth < _DEPTH:
+        seen.add(id(value))
+        if isinstance(value, list | deque):
+            yield f"len({path})", (False, str(len(value)))
+        for name, child in _children(value):
+            if "cache" not in name.lower():
+                is_layer = isinstance(child, torch.nn.Module)
+                yield from _walk(child, f"{path}{name}", 0 if is_layer else depth + 1, seen)
+
+
+def _children(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, list | tuple | deque):
+        return [(f"[{n}]", item) for n, item in enumerate(value)] if len(value) <= _ITEMS else []
+    if isinstance(value, dict):
+        named = [(f"[{key!r}]", item) for key, item in value.items() if isinstance(key, str)]
+        return named if len(value) <= _ITEMS else []
+    if isinstance(value, type | types.ModuleType | types.FunctionType):
+        return []
+    fields = dict(getattr(value, "__dict__", {}))
+    if isinstance(value, torch.nn.Module):
+        fields |= fields.pop("_modules") | fields.pop("_buffers")
+        del fields["_parameters"]
+    return [(f".{name}", item) for name, item in fields.items()]
+
+
+def _generator_state(value: Any) -> Any:
+    if isinstance(value, torch.Generator):
+        return value.get_state()
+    if isinstance(value, np.random.Generator):
+        return value.bit_generator.state
+    if isinstance(value, np.random.RandomState):
+        return [np.asarray(part).tolist() for part in value.get_state()]
+    return value.getstate() if type(value) is random.Random else None
