@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from trainrelay.errors import RecipeError, suggestion
 
-_NUMBERED_MODULE = re.compile(r"(?:[^.]+\.)*?\d+(?=\.)")
+# The outermost module like `blocks.3`, or in a model with none, like `denseblock3` or `Mixed_5b`.
+_NUMBERED_MODULES = (re.compile(r"(?:[^.]+\.)*?\d+(?=\.)"), re.compile(r"\D*\d[^.]*(?=\.)"))
 _LEARNED_TOKEN = re.compile(r"(_token|_tokens|pos_embed|position_embeddings|_bias_table)$")
 
 
@@ -95,13 +96,7 @@ def grouped(
 
 def _depths(names: list[str], layers: Sequence[str] | None) -> dict[str, int]:
     """How many layers each parameter lies below the head, which is all after the last layer."""
-    if layers is None:
-        layers = list(dict.fromkeys(m[0] for m in map(_NUMBERED_MODULE.match, names) if m))
-    if not layers:
-        raise RecipeError(
-            "layer_decay found no numbered modules in the model; list its layers, from input to "
-            "output, in the optimizer's `layers`"
-        )
+    layers = layers or _numbered_layers(names)
     depths = {}
     for index, layer in enumerate(layers):
         inside = [name for name in names if f"{name}.".startswith(f"{layer}.")]
@@ -114,3 +109,15 @@ def _depths(names: list[str], layers: Sequence[str] | None) -> dict[str, int]:
     for name in names[:last]:
         depth = depths.setdefault(name, depth)
     return depths
+
+
+def _numbered_layers(names: list[str]) -> list[str]:
+    for pattern in _NUMBERED_MODULES:
+        layers = list(dict.fromkeys(found[0] for found in map(pattern.match, names) if found))
+        # The last module of a plain nn.Sequential is its head.
+        if layers := [layer for layer in layers if not names[-1].startswith(f"{layer}.")]:
+            return layers
+    raise RecipeError(
+        "layer_decay found no numbered modules in the model; list its layers, from input to "
+        "output, in the optimizer's `layers`"
+    )

@@ -69,6 +69,13 @@ def test_each_layer_learns_slower_than_the_next_under_a_schedule():
     assert lr["stem.weight"] == lr["cls_token"] == 0.5**12
 
 
+@pytest.mark.parametrize("names", [["0", "1", "2"], ["conv1", "Mixed_5b", "fc"]])
+def test_last_module_is_the_head_however_the_layers_are_numbered(names):
+    model = nn.ModuleDict({name: nn.Linear(2, 2) for name in names})
+    lr = setting(model, grouped(model, lr=1, layer_decay=0.5), "lr")
+    assert [lr[f"{name}.weight"] for name in names] == [0.25, 0.5, 1]
+
+
 def test_layers_can_be_named_and_frozen_parameters_are_left_out():
     model = Net()
     model.stem.requires_grad_(False)

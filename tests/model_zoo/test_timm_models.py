@@ -3,6 +3,7 @@ import timm
 import torch
 
 from trainrelay.errors import RecipeError
+from trainrelay.model_zoo.optim import grouped
 from trainrelay.model_zoo.timm_models import Classifier, Segmenter
 
 
@@ -22,6 +23,17 @@ def test_segmenter_labels_every_pixel_and_takes_published_weights(name):
     assert logits.shape == (2, 3, 70, 45)
     assert [key for key, parameter in model.named_parameters() if parameter.grad is None] == []
     assert model.backbone.state_dict().keys() <= timm.create_model(name).state_dict().keys()
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit", "densenet121", "regnety_002"])
+def test_layer_decay_falls_from_the_head_to_the_stem(name):
+    with torch.device("meta"):
+        model = Classifier(name, classes=3)
+    groups = grouped(model, lr=1, layer_decay=0.5).param_groups
+    rate = {parameter: group["lr"] for group in groups for parameter in group["params"]}
+    rates = [rate[parameter] for parameter in model.parameters()]
+    assert rates == sorted(rates)
+    assert rates[0] < 0.1 < rates[-1] == 1
 
 
 def test_unknown_model_is_refused():
