@@ -7,7 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, FiniteFloat, TypeAdapter, ValidationError
+from pydantic import (
+    AfterValidator,
+    Field,
+    FiniteFloat,
+    StringConstraints,
+    TypeAdapter,
+    ValidationError,
+)
 
 from trainrelay.errors import DataError
 from trainrelay.model_zoo._files import read_text
@@ -42,7 +49,9 @@ class Picture:
 @dataclass(slots=True)
 class _Category:
     id: Id
-    name: Annotated[str, AfterValidator(composed)]
+    name: Annotated[
+        str, StringConstraints(strip_whitespace=True, min_length=1), AfterValidator(composed)
+    ]
 
 
 @dataclass(slots=True)

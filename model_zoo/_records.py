@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES)
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20
 _LONGEST_FIELD = 2**31 - 1
+# What JSON holds of an emoji that was cut in two. A tokenizer stops on it, and names no row.
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 _Rows = Iterator[tuple[int, list[Any]]]
 
@@ -51,6 +54,8 @@ def _cell(where: str, column: str, value: Any) -> str:
         raise DataError(f"{where}: {column!r} must be one value, not {json.dumps(value)[:60]}")
     if value is None or value != value or not str(value).strip():
         raise DataError(f"{where}: {column!r} is empty; fill it in, or delete the row")
+    if half := _HALF_CHARACTER.search(str(value)):
+        raise DataError(f"{where}: {column!r} holds half a character, {half[0]!a}; delete that")
     return composed(value.strip()) if isinstance(value, str) else json.dumps(value)
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 import unicodedata
 from collections import defaultdict
@@ -11,6 +12,9 @@ from typing import Any
 
 from trainrelay.errors import DataError, RecipeError
 
+log = logging.getLogger(__name__)
+
+_CLASSES_SHOWN = 12
 _SPLIT_NAME = re.compile(
     r"(?:(?P<train>train|training)|(?P<val>val|valid|validation|dev)|(?P<test>test|testing))"
     r"(?:[ _-]?(?:set|data))?",
@@ -66,6 +70,14 @@ def ready_made(paths: Iterable[Path]) -> list[Path]:
         if len(found) > 1:
             raise DataError(f"{found[0]} and {found[1]} name the same split; keep one of them")
     return train + val
+
+
+def announce(source: Path, classes: list[str], train: int, val: int) -> None:
+    """A wrong folder or column may be valid data. Then only its classes give it away."""
+    shown = ", ".join(map(repr, classes[:_CLASSES_SHOWN]))
+    more = ", ..." if classes[_CLASSES_SHOWN:] else ""
+    counts = f"{train} samples to train and {val} to validate, in {len(classes)} classes"
+    log.info("%s: %s: %s%s", source, counts, shown, more)
 
 
 def digest(content: Any) -> str:

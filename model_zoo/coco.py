@@ -49,6 +49,7 @@ def prepare(
     else:
         train, val = _splits.split_files(root / annotations, sorted(listed), val_fraction)
         val_annotations, val_images = annotations, images
+    _splits.announce(root / annotations, classes, len(train), len(val))
     return {
         "classes": classes,
         "num_classes": len(classes),

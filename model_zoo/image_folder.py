@@ -36,6 +36,7 @@ def prepare(root: str | Path, val_fraction: float = 0.1) -> dict[str, Any]:
         )
     labels = listings[0] | listings[-1]
     train, val = listings if folders[1:] else _splits.split_files(root, [*labels], val_fraction)
+    _splits.announce(root, classes, len(train), len(val))
     indices = {name: index for index, name in enumerate(classes)}
     return {
         "classes": classes,

@@ -42,6 +42,7 @@ def prepare(
         with _images.opened(root / image_file) as image, _images.opened(root / mask_file) as mask:
             if sorted(image.size) != sorted(mask.size):  # either may yet be turned by EXIF
                 raise _wrong_size(root / image_file, image, root / mask_file, mask)
+    _splits.announce(root, classes, len(train), len(val))
     return {
         "classes": classes,
         "num_classes": len(classes),

@@ -13,8 +13,10 @@ from trainrelay.model_zoo import _splits
 from trainrelay.model_zoo._files import as_path, visible
 from trainrelay.model_zoo._records import SUFFIXES, Record, read_records
 
-_WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?")
-_NO_NUMBER = {"n/a", "#n/a", "na", "nan", "null", "none", "inf", "infinity", "-", "?"}
+_WHOLE_NUMBER = re.compile(r"-?\d+")
+_FLOAT = re.compile(r"-?\d{1,15}(\.\d+|(\.\d+)?[eE][-+]\d\d?)")
+_FAILED_FORMULA = re.compile(r"#(N/A|DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!)")
+_NO_NUMBER = {"n/a", "na", "nan", "null", "none", "inf", "infinity", "-", "?"}
 
 
 def prepare(
@@ -35,9 +37,10 @@ def prepare(
         }
         for file, table in zip(files, tables, strict=True)
     ]
+    total, held = sum(map(len, tables)), len(tables[-1])
     if not files[1:]:
         held = sum(_splits.held_out(record.text, val_fraction) for record in tables[0])
-        _splits.check_split(files[0], len(tables[0]), held, val_fraction)
+        _splits.check_split(files[0], total, held, val_fraction)
     known = set(classes)
     for record in tables[-1]:
         if record.label not in known:
@@ -45,6 +48,7 @@ def prepare(
                 f"{files[-1]}:{record.line}: {files[0].name} has no label {record.label!r}"
                 f"{suggestion(record.label, classes)}"
             )
+    _splits.announce(path, classes, total - held, held)
     return {
         "classes": classes,
         "num_classes": len(classes),
@@ -97,13 +101,14 @@ def _split_files(folder: Path) -> list[Path]:
 
 
 def _read(file: Path, text: str, label: str, limit: int | None = None) -> list[Record]:
-    # A column of integers comes back from pandas or a spreadsheet as 1.0 as easily as 1.
-    return [
-        record._replace(label=whole[1])
-        if (whole := _WHOLE_NUMBER.fullmatch(record.label))
-        else record
-        for record in read_records(file, text, label, limit)
-    ]
+    records = read_records(file, text, label, limit)
+    return [record._replace(label=_plain(record.label)) for record in records]
+
+
+def _plain(label: str) -> str:
+    """A column of integers comes back from pandas as 1.0, and from NumPy as 1.0e+00."""
+    is_whole = _FLOAT.fullmatch(label) and float(label).is_integer()
+    return str(int(float(label))) if is_whole else label
 
 
 def _digest(records: list[Record]) -> str:
@@ -120,12 +125,19 @@ def _classes(file: Path, records: list[Record]) -> list[str]:
                 f"{file}:{record.line}: the label {record.label!r} is {first.label!r} on line "
                 f"{first.line}; spell it one way"
             )
-    words = [key for key, record in spellings.items() if not _WHOLE_NUMBER.fullmatch(record.label)]
-    if words and len(words) < len(spellings) and _NO_NUMBER.issuperset(words):
-        record = spellings[words[0]]
+    words = [record for record in records if not _WHOLE_NUMBER.fullmatch(record.label)]
+    for record in words:
+        if _FAILED_FORMULA.fullmatch(record.label):
+            raise DataError(
+                f"{file}:{record.line}: the label is a spreadsheet's error, {record.label}; "
+                "fill it in, or delete the row"
+            )
+    # A word that recurs among numbers, such as "3+" or "other", is a class.
+    is_stray = len(words) == 1 or all(record.label.casefold() in _NO_NUMBER for record in words)
+    if is_stray and 0 < len(words) < len(records):
         raise DataError(
-            f"{file}:{record.line}: the label is {record.label!r}, but the others are numbers; "
-            "fill it in, or delete the row"
+            f"{file}:{words[0].line}: the label is {words[0].label!r}, but the others are numbers; "
+            "correct it, or delete the row"
         )
     classes = sorted(record.label for record in spellings.values())
     if len(classes) < 2:

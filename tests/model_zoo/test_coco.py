@@ -59,6 +59,13 @@ def test_categories_are_matched_by_name_not_id(root):
     assert plain(val[0]) == plain(train[0])
 
 
+def test_spaces_around_a_category_make_no_other_class(root):
+    with edited(root, to="val.json") as content:
+        content["categories"][0]["name"] = " red "
+    data = prepare(root, annotations="val.json", val_annotations="annotations.json")
+    assert data["classes"] == ["__background__", "blue", "red"]
+
+
 def test_added_images_are_left_out_and_a_changed_box_is_noticed(root):
     data = prepare(root, val_fraction=0.3)
     assert len(data["train"]["files"]) + len(data["val"]["files"]) == 12
@@ -150,6 +157,7 @@ def test_file_with_only_boxes_has_no_masks(root):
         ("images", {"id": 1}, "another image has the id or name of 0.png"),
         ("images", {"file_name": "gone.png"}, "lists gone.png, but there is no"),
         ("images", {"width": 80}, "says 80x64"),
+        ("categories", {"name": " "}, "categories.0.name: String should have at least 1"),
         ("categories", {"id": 7}, "two categories have the same id"),
     ],
 )

@@ -48,9 +48,14 @@ def test_long_text_and_unusual_line_separators_stay_whole(tmp_path):
 
 def test_numbers_as_labels_keep_their_order(tmp_path):
     path = tmp_path / "a.jsonl"
-    labels = [10, "9", 9.0, 2] * 5
+    labels = [10, "9", 9.0, 2, "1.000000000000000000e+01"] * 5
     path.write_text("\n".join(json.dumps({"body": n, "y": y}) for n, y in enumerate(labels)))
     assert prepare(path, "body", "y", 0.5)["classes"] == ["2", "9", "10"]
+
+
+def test_word_that_recurs_among_numbers_is_a_class(tmp_path):
+    rows = read(tmp_path, "text,label\na,01\nb,3+\nc,3+\nd,1e5\ne,1.5")
+    assert [label for _, label in rows] == ["01", "3+", "3+", "1e5", "1.5"]
 
 
 def test_added_rows_are_left_out_and_never_move_old_ones(tmp_path):
@@ -78,6 +83,20 @@ def test_two_files_for_one_split_are_refused(tmp_path):
         reviews(tmp_path / name)
     with pytest.raises(DataError, match=r"train\.csv and .*train\.tsv name the same split"):
         prepare(tmp_path)
+
+
+def test_log_counts_the_splits_and_names_the_classes(tmp_path, caplog):
+    path = reviews(tmp_path / "a.csv")
+    with caplog.at_level("INFO", "trainrelay"):
+        data = prepare(path, val_fraction=0.3)
+        prepare(path, label="text", val_fraction=0.3)
+    train, val = (len(texts(path, data, split)) for split in ("train", "val"))
+    right, wrong = caplog.messages
+    assert right.endswith(
+        f"a.csv: {train} samples to train and {val} to validate, in 2 classes: 'bad', 'good'"
+    )
+    assert "in 40 classes: 'awful film 0', " in wrong
+    assert wrong.endswith("', ...")
 
 
 def test_edited_row_is_refused(tmp_path):
@@ -111,13 +130,16 @@ def test_validation_file_uses_the_training_classes(tmp_path):
         (".csv", CLEAN + "fine,Good", ":6: the label 'Good' is 'good' on line 2"),
         (".csv", CLEAN + "fine,bad.", ":6: the label 'bad.' is 'bad' on line 3"),
         (".csv", "text,label\na,0\nb,1\nc,N/A", ":4: the label is 'N/A', but the others"),
+        (".csv", "text,label\na,0\nb,about 1\nc,1", ":3: the label is 'about 1', but the others"),
+        (".csv", CLEAN + "fine,#REF!", ":6: the label is a spreadsheet's error, #REF!"),
+        (".jsonl", '{"text": "so \\ud83d", "label": 1}', r":1: 'text' holds half .*\\ud83d"),
         (".csv", CLEAN.encode("cp1252"), ":2: this is not UTF-8"),
         (".csv", "text,label\na,b", " has only the label 'b'"),
         (".jsonl", JSON_LINES + '{"text": "a"', ":4: each line must be one JSON object"),
         (".jsonl", JSON_LINES + '{"text": "a", "label": NaN}', ":4: 'label' is empty"),
         (".jsonl", '{"text": "a", "label": [1, 2]}', ":1: 'label' must be one value"),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_bad_table_is_refused_with_its_line(tmp_path, suffix, content, message):
     with pytest.raises(DataError, match=f"train{suffix}{message}"):
