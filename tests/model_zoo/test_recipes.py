@@ -1,0 +1,275 @@
+"""The recipes in configs/, through the engine."""
+
+import json
+import shutil
+
+import numpy as np
+import onnxruntime
+import pytest
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+
+from tests.harness.project import assert_same_state
+from tests.model_zoo import samples
+from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.restore import read_weights
+from trainrelay.errors import DataError, Killed, RecipeError
+from trainrelay.export import launch
+from trainrelay.process import spawn
+from trainrelay.runs.context import PREPARED
+from trainrelay.runs.report import describe
+
+# The save of step 4 waits for that of step 2, so one of them is committed by then.
+KILL = "train.hooks=[{target: trainrelay.model_zoo.faults:KillOnce, args: {step: 5}}]"
+SHORT = [
+    "train.steps=5",
+    "checkpoint.every={steps: 2}",
+    "data.batch_size=4",
+    "data.prepare.args.val_fraction=0.3",
+    "train.device=cpu",
+    "export.provider=cpu",
+]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def libraries_imported_once():
+    """Otherwise each of the many child processes would spend seconds on these imports."""
+    libraries = (
+        "torchmetrics",
+        "torch._dynamo",
+        "trainrelay.training.stage",
+        "trainrelay.export.job",
+        "torch.onnx._internal.exporter._compat",
+        "timm",
+        "transformers.models.auto.modeling_auto",
+        "transformers.models.auto.tokenization_auto",
+        "transformers.models.dinov2.modeling_dinov2",
+        "transformers.models.distilbert.modeling_distilbert",
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(spawn, "_PRELOAD", libraries)
+        spawn.stop()
+        spawn.start()
+        yield
+    spawn.stop()
+
+
+@pytest.fixture(autouse=True)
+def relative_data(project, monkeypatch):
+    monkeypatch.setenv("DATA", "data")
+    torch.manual_seed(0)
+
+
+def sized(size):
+    return [f"data.{split}.args.size={size}" for split in ("train", "val")]
+
+
+def timm_weights(root, name):
+    save_file(timm.create_model(name).state_dict(), root / "start.safetensors")
+    return "warm_start.from=start.safetensors"
+
+
+def image_classifier(root):
+    samples.class_folders(root / "data")
+    return ["model.args.name=test_resnet", timm_weights(root, "test_resnet"), *sized(48)]
+
+
+def linear_probe(root):
+    samples.class_folders(root / "data")
+    samples.tiny_dinov2(root / "hub")
+    return ["model.args.name=hub", "warm_start.from=hub", *sized(28)]
+
+
+def segmentation(root):
+    samples.mask_folders(root / "data")
+    model = "model.args={name: test_resnet, width: 8}"
+    return [model, timm_weights(root, "test_resnet"), *sized(48)]
+
+
+def detection(root):
+    samples.coco_folder(root / "data")
+    pool = "{target: 'torchvision.ops:MultiScaleRoIAlign', args: {%s}}" % (  # noqa: UP031
+        "featmap_names: ['0', '1'], output_size: 2, sampling_ratio: 2"
+    )
+    return [
+        "model.args.backbone=resnet18",
+        timm_weights(root, "resnet18"),
+        f"model.args={{box_roi_pool: {pool}, mask_roi_pool: {pool}}}",
+        "model.args={rpn_post_nms_top_n_train: 16, rpn_post_nms_top_n_test: 8}",
+        "model.args={box_batch_size_per_image: 8, box_detections_per_img: 4}",
+        "train.freeze=[backbone.body]",
+        *sized(64),
+    ]
+
+
+def text_classifier(root):
+    samples.reviews(root / "data")
+    samples.tiny_distilbert(root / "hub")
+    keys = ("model.args.name", "data.collate.args.name", "export.files.0.args.name")
+    return [f"{key}=hub" for key in (*keys, "warm_start.from")]
+
+
+def ready(project, recipe):
+    project.recipe = recipe.__name__
+    return [*SHORT, *recipe(project.root)]
+
+
+def killed_and_exported(project, recipe):
+    """Asserts that a kill changes nothing and that the gate passes. Gives the export's folder."""
+    overrides = ready(project, recipe)
+    calm = project.train(*overrides, "data.workers=0", id="calm")
+    killed = project.train(*overrides, KILL, id="killed")
+    first, second = describe(killed.run)["attempts"]
+    assert first["resumed_from"] is None
+    assert second["resumed_from"] in (2, 3, 4)
+    assert_same_state(calm.run, killed.run)
+    (best,) = launch.chosen(killed)
+    export, report = launch.export(killed, best, "onnx")
+    assert export.passed, report["refusals"]
+    assert report["metrics"]["export"] == pytest.approx(best.metrics, abs=1e-3)
+    files = launch.verified_files(killed.run.files, export.folder, report["files"])
+    return files["model.onnx"].parent
+
+
+def served(folder, *inputs):
+    session = onnxruntime.InferenceSession(
+        folder / "model.onnx", providers=["CPUExecutionProvider"]
+    )
+    feed = dict(zip((each.name for each in session.get_inputs()), inputs, strict=True))
+    names = (each.name for each in session.get_outputs())
+    return dict(zip(names, session.run(None, feed), strict=True))
+
+
+def classes(folder):
+    return json.loads((folder / "metadata.json").read_text())["classes"]
+
+
+def pixels(*shape):
+    return np.random.default_rng(0).random(shape, np.float32)
+
+
+def weights(run):
+    return read_weights(run.files, read_history(run).choose("latest"))
+
+
+def test_image_classifier_survives_a_kill_and_exports(project):
+    folder = killed_and_exported(project, image_classifier)
+    (logits,) = served(folder, pixels(5, 3, 48, 48)).values()
+    assert logits.shape == (5, 2)
+    assert classes(folder) == ["blue", "red"]
+
+
+def test_linear_probe_survives_a_kill_and_exports_with_its_backbone_untouched(project):
+    folder = killed_and_exported(project, linear_probe)
+    (logits,) = served(folder, pixels(5, 3, 28, 28)).values()
+    assert logits.shape == (5, 2)
+    trained = weights(project.run("killed"))
+    backbone = [value for key, value in trained.items() if key.startswith("backbone.")]
+    published = load_file(project.root / "hub/model.safetensors").values()
+    assert sorted(each.flatten().tolist() for each in backbone) == sorted(
+        each.flatten().tolist() for each in published
+    )
+
+
+def test_segmentation_survives_a_kill_and_exports(project):
+    folder = killed_and_exported(project, segmentation)
+    (logits,) = served(folder, pixels(5, 3, 48, 48)).values()
+    assert logits.shape == (5, 3, 48, 48)
+    assert "miou" in describe(project.run("killed"))["metrics"]
+
+
+def test_detection_survives_a_kill_and_exports(project):
+    folder = killed_and_exported(project, detection)
+    found = served(folder, pixels(3, 30, 64))
+    assert {name: each.shape for name, each in found.items()} == {
+        "boxes": (4, 4),
+        "labels": (4,),
+        "scores": (4,),
+        "masks": (4, 1, 4, 4),
+    }
+    assert classes(folder) == ["__background__", "blue", "red"]
+
+
+def test_text_classifier_survives_a_kill_and_exports_for_any_length(project):
+    folder = killed_and_exported(project, text_classifier)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+    def logits(*texts):
+        encoded = tokenizer.encode_batch(list(texts))
+        ids, mask = [each.ids for each in encoded], [each.attention_mask for each in encoded]
+        return served(folder, np.array(ids), np.array(mask))["logits"]
+
+    padded, _ = logits("dull", "very " * 40 + "fine")
+    assert padded == pytest.approx(logits("dull")[0], abs=1e-6)
+    assert classes(folder) == ["bad", "good"]
+
+
+def test_images_and_a_class_added_during_a_run_wait_for_the_next(project):
+    overrides = [*ready(project, image_classifier), "data.workers=0"]
+    calm = project.train(*overrides, id="calm")
+    with pytest.raises(Killed):
+        project.train(*overrides, KILL, "train.retries=0", id="killed")
+    samples.class_folders(project.root / "data", range(20), ("amber", "blue", "red"))
+    assert_same_state(calm.run, project.train(*overrides, KILL, id="killed").run)
+    before, after = calm.stored(PREPARED), project.train(*overrides, id="next").stored(PREPARED)
+    assert after["classes"] == ["amber", "blue", "red"]
+    for split in ("train", "val"):
+        assert {file for file, _ in before[split]} < {file for file, _ in after[split]}
+
+
+def test_messy_folder_trains_as_the_clean_one(project, monkeypatch):
+    overrides = [*ready(project, image_classifier), "data.workers=0"]
+    clean = project.train(*overrides, id="clean")
+    messy = shutil.copytree(project.root / "data", project.root / "2024")
+    for number, path in enumerate(sorted(messy.glob("*/*.png"))):
+        image = Image.open(path).convert("RGBA")
+        path.unlink()
+        (samples.save_sideways if number % 2 else samples.save)(image, path.with_suffix(".PNG"))
+        path.with_name(f"._{path.name}").write_bytes(b"resource fork")
+    (messy / "red/Thumbs.db").write_bytes(b"thumbnails")
+    samples.class_folders(messy, classes=[".ipynb_checkpoints"])
+    monkeypatch.setenv("DATA", "2024")
+    torch.testing.assert_close(
+        weights(project.train(*overrides, id="messy").run), weights(clean.run), rtol=0, atol=0
+    )
+
+
+def test_image_cut_short_is_named_with_no_traceback_from_a_worker(project):
+    overrides = ready(project, image_classifier)
+    path = project.root / "data/red/red3.png"
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(DataError, match=r"cannot read the image .*red3\.png") as raised:
+        project.train(*overrides, "train.retries=0")
+    assert "Traceback" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "library", "extra"),
+    [
+        ("image_classifier", "timm", "vision"),
+        ("segmentation", "PIL", "vision"),
+        ("detection", "pycocotools", "vision"),
+        ("detection", "torchvision", "vision"),
+        ("linear_probe", "transformers", "text"),
+        ("text_classifier", "transformers", "text"),
+    ],
+)
+def test_missing_extra_names_its_install_command_before_any_run(project, recipe, library, extra):
+    # The first thing that the recipe imports makes the library unimportable.
+    project.write(
+        "uninstall.py",
+        f"""
+        import sys
+        for name in [name for name in sys.modules if name.partition(".")[0] == "{library}"]:
+            del sys.modules[name]
+        sys.modules["{library}"] = None
+        """,
+    )
+    project.recipe = project.write("recipe.yaml", f"extends: {recipe}")
+    project.write("own.py", "import uninstall\nfrom torch.nn import Identity")
+    with pytest.raises(RecipeError, match=rf'{library}\S* is not installed.*".\[{extra}\]"'):
+        project.open("stages=[{model: {target: own:Identity}, name: first}, {name: second}]")
+    assert not list(project.store.search())
