@@ -10,23 +10,16 @@ import os
 import subprocess
 import sys
 import sysconfig
-import time
 from pathlib import Path
 
-import onnxruntime
-from torch.utils.data import DataLoader
-
-from trainrelay.model_zoo.fashion_mnist import FashionMNIST
+from trainrelay import telemetry
 
 PUBLISHED = 0.916
 
 
-def train(overrides: list[str]) -> dict[str, object]:
+def train(recipe: str, overrides: list[str]) -> dict[str, object]:
     command = Path(sysconfig.get_path("scripts"), "trainrelay")
-    start = time.monotonic()
-    done = subprocess.run(
-        [command, "run", "fashion_mnist", *overrides, "--json"], stdout=subprocess.PIPE
-    )
+    done = subprocess.run([command, "run", recipe, *overrides, "--json"], stdout=subprocess.PIPE)
     if done.returncode:
         sys.exit(done.stdout.decode())
     run = json.loads(done.stdout)
@@ -35,11 +28,16 @@ def train(overrides: list[str]) -> dict[str, object]:
         "onnx": export["path"],
         "step": export["step"],
         "val_accuracy": run["metrics"]["accuracy"],
-        "seconds": round(time.monotonic() - start),
     }
 
 
 def accuracy_on_test_set(file: str) -> float:
+    # Imported here because ONNX Runtime reads its telemetry setting as it loads.
+    import onnxruntime
+    from torch.utils.data import DataLoader
+
+    from trainrelay.model_zoo.fashion_mnist import FashionMNIST
+
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
     (image_input,) = session.get_inputs()
     test = FashionMNIST("test", os.environ.get("FASHION_MNIST"))
@@ -55,7 +53,8 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="key.path=value")
     parser.add_argument("--onnx", metavar="FILE", help="score this file, and train nothing")
     args = parser.parse_args()
-    result = {"onnx": args.onnx} if args.onnx else train(args.overrides)
+    telemetry.turn_off()
+    result = {"onnx": args.onnx} if args.onnx else train("fashion_mnist", args.overrides)
     accuracy = accuracy_on_test_set(str(result["onnx"]))
     print(json.dumps({**result, "test_accuracy": accuracy}))
     if accuracy < PUBLISHED:
