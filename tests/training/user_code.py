@@ -1,5 +1,6 @@
 """A user's file, with one of each kind of part that the tests train with."""
 
+import gc
 import logging
 import os
 import random
@@ -15,6 +16,7 @@ from torch.utils.data import IterableDataset, WeightedRandomSampler
 
 from trainrelay.errors import DataError
 from trainrelay.model_zoo.objectives import Classification
+from trainrelay.training.losses import Losses
 
 
 class Kill(logging.Handler):
@@ -380,3 +382,17 @@ class Drift:
     def after_step(self, training):
         if training.step == 1:
             training.model.body.bias.data += 1
+
+
+class FlushAndKill:
+    """Dies in its first attempt at `step`, after the curves have reached the store."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def after_step(self, training):
+        if (training.attempt, training.step) == (1, self.step):
+            [losses] = [each for each in gc.get_objects() if type(each) is Losses]
+            losses.read()
+            losses.curves.flush()
+            os.kill(os.getpid(), signal.SIGKILL)
