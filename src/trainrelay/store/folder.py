@@ -3,14 +3,14 @@
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 from trainrelay.errors import Outage
 from trainrelay.store.interface import ID_TAG, Point, Run, RunInfo, key_of
-from trainrelay.store.local_files import LocalFiles, write_durably
+from trainrelay.store.local_files import LocalFiles, check_mounted, write_durably
 
 
 @contextmanager
@@ -34,29 +34,29 @@ class FolderRun:
         return LocalFiles(self.root / "artifacts")
 
     def info(self) -> RunInfo:
-        with _outages(self.root):
+        with self._mounted():
             about = json.loads((self.root / "run.json").read_bytes())
             records, tags = self._read("records"), self._read("tags")
         return RunInfo(self.run_id, about["name"], about["started"], records, tags)
 
     def record(self, key: str, value: str) -> str:
         file = self._file("records", key)
-        with _outages(self.root):
+        with self._mounted():
             write_durably(file, value.encode(), replace=False)
             return file.read_bytes().decode()
 
     def set_parameters(self, parameters: Mapping[str, str]) -> None:
-        with _outages(self.root):
+        with self._mounted():
             content = json.dumps(parameters, indent=1).encode()
             write_durably(self.root / "parameters.json", content, replace=False)
 
     def set_tags(self, tags: Mapping[str, str]) -> None:
-        with _outages(self.root):
+        with self._mounted():
             for key, value in tags.items():
                 write_durably(self._file("tags", key), value.encode())
 
     def log(self, points: Sequence[Point]) -> None:
-        with _outages(self.root), (self.root / "metrics.jsonl").open("a") as file:
+        with self._mounted(), (self.root / "metrics.jsonl").open("a") as file:
             file.writelines(json.dumps(point._asdict()) + "\n" for point in points)
             file.flush()
             logged = self.logged() | {point.name: point.step for point in points}
@@ -64,23 +64,35 @@ class FolderRun:
 
     def logged(self) -> dict[str, int]:
         file = self.root / "logged.json"
-        with _outages(self.root):
+        with self._mounted():
             return json.loads(file.read_bytes()) if file.exists() else {}
 
     def set_status(self, status: str) -> None:
         """A folder has no pages to tell."""
 
+    @contextmanager
+    def _mounted(self) -> Iterator[None]:
+        """A record in a folder that was made anew would stand against no other."""
+        with _outages(self.root):
+            check_mounted(self.root)
+            yield
+
     def _file(self, kind: str, key: str) -> Path:
         return self.root / kind / quote(key, safe="")
 
     def _read(self, kind: str) -> dict[str, str]:
-        files = (self.root / kind).glob("[!.]*")
+        files = []
+        with suppress(FileNotFoundError):  # glob would also take an unreadable folder for empty
+            files = [file for file in (self.root / kind).iterdir() if file.name[0] != "."]
         return {unquote(file.name): file.read_bytes().decode() for file in files}
 
 
 @dataclass(frozen=True)
 class FolderStore:
     root: Path
+
+    def __str__(self) -> str:
+        return str(self.root)
 
     def open(self, name: str, id: str) -> Run:
         run = FolderRun(self.root / key_of(json.dumps([name, id])))

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from trainrelay.errors import UsageError
+
 
 class Point(NamedTuple):
     """One value on a curve."""
@@ -64,7 +66,7 @@ class Run(Protocol):
 
     def log(self, points: Sequence[Point]) -> None: ...
 
-    def logged(self) -> dict[str, int]:
+    def logged(self) -> Mapping[str, int]:
         """The last step of each curve."""
 
     def set_status(self, status: str) -> None:
@@ -82,6 +84,11 @@ class Store(Protocol):
 
 
 ID_TAG = "trainrelay.id"
+
+
+def check_label(what: str, text: str) -> None:
+    if not (isinstance(text, str) and text.strip() and len(text) <= 200 and text.isprintable()):
+        raise UsageError(f"{what} is 1 to 200 printable characters, not {text!r:.220}")
 
 
 def key_of(text: str) -> str:

@@ -43,15 +43,23 @@ class LocalFiles:
     def delete(self, path: str) -> None:
         with self._at(path, "delete") as file:
             file.unlink(missing_ok=True)
+            if file.parent != self.root:
+                with suppress(OSError):  # it holds other files
+                    file.parent.rmdir()
 
     @contextmanager
     def _at(self, path: str, verb: str) -> Iterator[Path]:
         try:
-            if not self.root.is_dir():
-                raise Outage(f"the run's artifact folder {self.root} is missing; is it mounted?")
+            check_mounted(self.root)
             yield self.root / path
+            check_mounted(self.root)  # or a mount that has just gone would pass for an absent file
         except OSError as error:
             raise Outage(f"cannot {verb} {self.root / path}: {error.strerror}") from error
+
+
+def check_mounted(folder: Path) -> None:
+    if not folder.is_dir():
+        raise Outage(f"the run's artifact folder {folder} is missing; is it mounted?")
 
 
 def write_durably(file: Path, content: bytes | Path, *, replace: bool = True) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from mlflow.entities import Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
 
 from trainrelay.errors import UsageError
 from trainrelay.secrets import without_credentials
@@ -19,6 +20,22 @@ T = TypeVar("T")
 _KEY_TAG = "trainrelay.key"
 _RECORD = "trainrelay."
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "interrupted": "KILLED"}
+
+
+class _BySafeName(Mapping[str, int]):
+    """Finds the curve acc@1, which MLflow holds as acc_1."""
+
+    def __init__(self, steps: dict[str, int]) -> None:
+        self._steps = steps
+
+    def __getitem__(self, name: str) -> int:
+        return self._steps[_safe(name)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._steps)
+
+    def __len__(self) -> int:
+        return len(self._steps)
 
 
 @dataclass(frozen=True)
@@ -59,10 +76,10 @@ class MlflowRun:
             for batch in _batches(metrics, 1000):
                 client.log_batch(self.run_id, metrics=batch, synchronous=True)
 
-    def logged(self) -> dict[str, int]:
+    def logged(self) -> Mapping[str, int]:
         with self.connection.to("read metrics") as client:
             latest = client.get_run(self.run_id).data.to_proto().metrics
-        return {metric.key: metric.step for metric in latest}
+        return _BySafeName({metric.key: metric.step for metric in latest})
 
     def set_status(self, status: str) -> None:
         with self.connection.to("write the status") as client:
@@ -91,8 +108,10 @@ class MlflowStore:
                 run_id = self.connection.record(ledger, entry, created.info.run_id)
                 if run_id != created.info.run_id:
                     client.delete_run(created.info.run_id)
-            found = client.get_run(run_id)
-        if found.info.lifecycle_stage == "deleted":
+            found = None
+            with unless("RESOURCE_DOES_NOT_EXIST"):  # `mlflow gc` has removed it for good
+                found = client.get_run(run_id)
+        if found is None or found.info.lifecycle_stage == "deleted":
             raise UsageError(f"the run with id {id} was deleted; restore it, or use another id")
         run = self._run(found, name)
         if _KEY_TAG not in found.data.tags:
@@ -102,6 +121,16 @@ class MlflowStore:
     def run(self, info: RunInfo) -> Run:
         with self.connection.to("read the run") as client:
             return self._run(client.get_run(info.run_id), info.name)
+
+    def ledger(self, name: str) -> Run:
+        """The ledger of the experiment `name`. Its files hold what belongs to no one run."""
+        ledger = self._experiment(name)[1]
+        self.connection.entries(ledger)  # restores it if it was deleted
+        with self.connection.to("read a ledger") as client:
+            run = self._run(client.get_run(ledger), name)
+            if isinstance(files := run.files, LocalFiles):
+                files.root.mkdir(parents=True, exist_ok=True)
+        return run
 
     def search(self, reference: str | None = None) -> list[RunInfo]:
         if self.connection.is_empty:
@@ -138,7 +167,11 @@ class MlflowStore:
             if (ledger := experiment.tags.get(LEDGER_TAG)) is None:
                 owner = f"experiment {experiment_id} {experiment.creation_time}"
                 ledger = self.connection.ledger(experiment_id, owner)
-                client.set_experiment_tag(experiment_id, LEDGER_TAG, ledger)
+                try:
+                    client.set_experiment_tag(experiment_id, LEDGER_TAG, ledger)
+                except MlflowException:  # on PostgreSQL, the second of two new tags is refused
+                    if LEDGER_TAG not in client.get_experiment(experiment_id).tags:
+                        raise
         return experiment_id, ledger
 
     def _run(self, run: Any, name: str) -> MlflowRun:

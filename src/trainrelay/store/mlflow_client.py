@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from urllib.parse import quote
 
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
+from sqlalchemy import URL, make_url
 
 from trainrelay import places
 from trainrelay.errors import Outage, TrainrelayError
@@ -29,17 +29,23 @@ class Connection:
 
     @staticmethod
     def from_environment() -> "Connection":
-        if uri := os.environ.get("MLFLOW_TRACKING_URI"):
-            scheme, _, file = uri.partition(":///")
+        if not (uri := os.environ.get("MLFLOW_TRACKING_URI")):
+            return Connection(_sqlite_uri(places.home() / "mlflow.db"), places.home())
+        if file := Connection(uri).file:
             # Child processes work in the recipe's folder, where a relative path means another file.
-            return Connection(f"sqlite:///{Path(file).resolve()}" if scheme == "sqlite" else uri)
-        home = places.home()
-        return Connection(f"sqlite:///{quote(str(home / 'mlflow.db'), safe='/ ')}", home)
+            uri = make_url(uri).set(database=str(file.resolve())).render_as_string()
+        return Connection(uri)
+
+    @property
+    def file(self) -> Path | None:
+        """The database, if it is SQLite."""
+        name = make_url(self.uri).database if self.uri.startswith("sqlite:///") else None
+        return Path(name) if name else None
 
     @property
     def is_empty(self) -> bool:
-        """Whether this is an embedded store that nothing has made yet."""
-        return self.home is not None and not (self.home / "mlflow.db").exists()
+        """Whether this is an SQLite store that nothing has made yet."""
+        return self.file is not None and not self.file.exists()
 
     @contextmanager
     def to(self, action: str) -> Iterator[MlflowClient]:
@@ -109,26 +115,28 @@ def _client(connection: Connection) -> MlflowClient:
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     for name in ("mlflow.store", "mlflow.tracking", "alembic"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    if connection.home is None:
-        return MlflowClient(connection.uri)
-    connection.home.mkdir(parents=True, exist_ok=True)
-    # Two processes that initialise one SQLite store at once corrupt it.
-    with FileLock(connection.home / "mlflow.lock"):
-        if connection.is_empty:
-            _create_database(connection.home)
-        return MlflowClient(connection.uri, registry_uri=connection.uri)
+    if connection.file and connection.is_empty:
+        connection.file.parent.mkdir(parents=True, exist_ok=True)
+        # Two processes that initialise one SQLite store at once corrupt it.
+        with FileLock(f"{connection.file}.lock"):
+            if connection.is_empty:
+                _create_database(connection.file)
+    return MlflowClient(connection.uri, registry_uri=connection.uri if connection.home else None)
 
 
-def _create_database(home: Path) -> None:
+def _sqlite_uri(file: Path) -> str:
+    # Whether SQLAlchemy unquotes a path depends on its version, so it does the quoting too.
+    return URL.create("sqlite", database=str(file)).render_as_string()
+
+
+def _create_database(file: Path) -> None:
     """Build it under another name: a kill in MLflow's migrations leaves one that never opens."""
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
-    partial = home / f".mlflow-{time.time_ns()}.db"
-    store = SqlAlchemyStore(
-        f"sqlite:///{quote(str(partial), safe='/ ')}", (home / "artifacts").as_uri()
-    )
+    partial = file.with_name(f".mlflow-{time.time_ns()}.db")
+    store = SqlAlchemyStore(_sqlite_uri(partial), file.with_name("artifacts").as_uri())
     store.engine.dispose()
-    partial.replace(home / "mlflow.db")
+    partial.replace(file)
 
 
 def _cause(error: BaseException) -> str:
@@ -138,4 +146,6 @@ def _cause(error: BaseException) -> str:
         if isinstance(behind, OSError) and behind.strerror:
             return behind.strerror
         behind = behind.__cause__ or behind.__context__
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:400]
+    # A failed download gives its reason only after the address and a banner.
+    text = str(error).rpartition(" #####\n")[2].strip() or type(error).__name__
+    return without_credentials(text.splitlines()[0])[:400]

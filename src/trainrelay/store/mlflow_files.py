@@ -1,6 +1,7 @@
 """The files at one of MLflow's artifact addresses."""
 
 import posixpath
+import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from mlflow.utils.file_utils import local_file_uri_to_path
 
 from trainrelay import places
-from trainrelay.errors import Outage
+from trainrelay.errors import Outage, UsageError
 from trainrelay.store.interface import Files, key_of
 from trainrelay.store.local_files import LocalFiles, write_durably
 from trainrelay.store.mlflow_client import Connection
@@ -30,6 +31,9 @@ class RemoteFiles:
     uri: str
 
     def put(self, path: str, content: bytes | Path) -> None:
+        # MLflow puts the path in a URL as it is, and would store a#b as a.
+        if re.search("[#?%]", path):
+            raise UsageError(f"cannot store {path} in MLflow; rename it without #, ? and %")
         folder, name = posixpath.split(path)
         with self.connection.to(f"upload {path}"), tempfile.TemporaryDirectory() as scratch:
             file = Path(scratch, name)
