@@ -29,11 +29,11 @@ class Attempt:
         self._chain: list[Position] = []
         self._files: set[str] = set()
         self._commits = 0
+        self._results: dict[int, records.StageResult] = {}
 
     def resume(self, read: Callable[[Checkpoint], T]) -> T | None:
         """What `read` makes of the newest checkpoint that it does not find damaged."""
         history = read_history(self.run)
-        history.check_not_lost()
         readable = {each.position: each for each in history.live}
         damage, point, restored = [], None, None
         for position in sorted([*readable, *history.unreadable], key=lambda each: -each.step):
@@ -43,8 +43,12 @@ class Attempt:
                 restored, point = read(readable[position]), position
                 break
             except Damaged as error:
+                # What a later attempt has pruned looks like damage from here.
+                records.check_newest(self.run, self.number)
                 damage.append(f"step {position.step}: {error}")
                 log.warning("the checkpoint at step %d is damaged: %s", position.step, error)
+        records.check_newest(self.run, self.number)
+        history.check_not_lost()
         if damage and point is None:
             raise Damaged(
                 "every checkpoint of this run is damaged, so it cannot be resumed; restore the "
@@ -57,7 +61,10 @@ class Attempt:
             older = records.chain(history.records).items()
             self._chain = [point, *(Position(a, s or 0) for a, s in older if a < point.attempt)]
             self.live = [each for each in history.live if each.step <= point.step]
-        self._files = set(history.files)
+            for position, how in history.unreadable.items():
+                if position.step < point.step:
+                    log.warning("the checkpoint at step %d is lost: %s", position.step, how)
+        self._files, self._results = set(history.files), records.results(history.records)
         return restored
 
     @property
@@ -99,10 +106,11 @@ class Attempt:
         records.check_newest(self.run, self.number)
         if damage:
             raise TrainrelayError(f"the last checkpoint was damaged after it was saved: {damage}")
-        best = self._best_intact(final)
+        result = records.StageResult(final.step, self._best_intact(final).step)
+        self._results[final.stage] = result
         self._files |= set(self.run.files.list(manifest.ROOT))
         self._prune()
-        return records.StageResult(final.step, best.step)
+        return result
 
     def _best_intact(self, final: Checkpoint) -> Checkpoint:
         best = final
@@ -120,7 +128,11 @@ class Attempt:
         self.run.files.put(path, content)
 
     def _prune(self) -> None:
-        self.live = policy.kept(self.live, self.keep, self.needed(self.live))
+        needed = set(self.needed(self.live))
+        # A stage's manifests do not name its best, if that took the place of a damaged one.
+        stages = {each.stage for each in policy.kept(self.live, self.keep, needed)}
+        needed |= {result.best for stage, result in self._results.items() if stage in stages}
+        self.live = policy.kept(self.live, self.keep, needed)
         self._files -= set(delete_rest(self.run, self.number, self._files, self.live))
 
 

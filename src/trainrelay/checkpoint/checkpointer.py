@@ -1,5 +1,7 @@
 """trainrelay's checkpoints for a hand-written training loop."""
 
+import logging
+import operator
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -7,6 +9,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Literal, Self, SupportsFloat
 
+import pydantic
 import torch
 
 from trainrelay import seeding, telemetry
@@ -22,9 +25,11 @@ from trainrelay.errors import UsageError, suggestion
 from trainrelay.recipe.schema import Checkpoint, Keep
 from trainrelay.store.find import default_store
 from trainrelay.store.folder import FolderStore
-from trainrelay.store.interface import Point, Run
+from trainrelay.store.interface import Point, Run, check_label
 from trainrelay.store.patience import Patience, patient
 from trainrelay.store.status import conclude, set_status
+
+log = logging.getLogger(__name__)
 
 
 class Checkpointer:
@@ -47,6 +52,11 @@ class Checkpointer:
         keep: Mapping[str, int] | None = None,
         folder: str | Path | None = None,
     ) -> None:
+        id = name if id is None else id
+        check_label("a name", name)
+        check_label("an id", id)
+        if not isinstance(objects, Mapping) or not objects:
+            raise UsageError('objects should map names to what is saved, as {"model": model} does')
         for key, stateful in objects.items():
             if not (hasattr(stateful, "state_dict") and hasattr(stateful, "load_state_dict")):
                 raise UsageError(f"{key} cannot be saved: it lacks state_dict or load_state_dict")
@@ -58,12 +68,11 @@ class Checkpointer:
         self._monitor: dict[str, str] | None = (
             {"metric": monitor, "mode": mode} if monitor else None
         )
-        self._keep = Keep.model_validate(keep or {})
+        self._keep = _retention(keep or {})
         self._saver: Saver | None = None
-        self._saved: list[Standing] = []
         telemetry.turn_off()
-        store = FolderStore(Path(folder).resolve()) if folder else default_store()
-        self._run: Run = patient(store.open(name, id or name), Patience(Checkpoint().outage))
+        store = FolderStore(Path(folder).expanduser().resolve()) if folder else default_store()
+        self._run: Run = patient(store.open(name, id), Patience(Checkpoint().outage))
 
     @property
     def run_id(self) -> str:
@@ -74,9 +83,9 @@ class Checkpointer:
 
         With `only`, the other objects stay as they are.
         """
-        if self._saver:
-            self._saver.wait()
         objects = self._chosen(only)
+        self.wait()
+        self._saver = None  # after a restore that fails, nothing may be saved
         attempt = Attempt(self._run, records.claim(self._run), self._keep)
         state = attempt.resume(
             lambda each: read_state(self._run.files, each, None if only is None else objects)
@@ -86,17 +95,16 @@ class Checkpointer:
             load_state(objects, state, step)
         modules = [key for key, each in self._objects.items() if isinstance(each, torch.nn.Module)]
         weights = next((key for key in ("ema", "model", *modules) if key in modules), None)
-        self._saver, self._saved = Saver(attempt, self._objects, weights), list(attempt.live)
         self._soundness = Soundness({key: self._objects[key] for key in modules})
-        self._logged = self._run.logged()
+        self._restored, self._logged = step, self._run.logged()
         set_status(self._run, "running")
+        self._saver = Saver(attempt, self._objects, weights)
         return step
 
     def load(self, which: str | int = "best", only: Collection[str] | None = None) -> int:
         """Load `best`, `latest` or a step into the objects, without taking over the run."""
         objects = self._chosen(only)
-        if self._saver:
-            self._saver.wait()
+        self.wait()
         checkpoint = read_history(self._run).choose(which)
         load_state(objects, read_state(self._run.files, checkpoint, objects), checkpoint.step)
         return checkpoint.step
@@ -109,12 +117,20 @@ class Checkpointer:
         """Copy the state after `step` finished steps. It is stored in the background."""
         if self._saver is None:
             raise UsageError("call restore() before save(), also in a new run")
-        if step <= (last := self._saved[-1].step if self._saved else -1):
-            raise UsageError(f"cannot save step {step}: steps must rise, and the last was {last}")
-        step = int(step)
-        values = {name: _number(value) for name, value in (metrics or {}).items()}
+        if not hasattr(step, "__index__") or (step := operator.index(step)) < 0:
+            raise UsageError(f"a step is a whole number from 0 on, not {step!r}")
+        values = {str(name): _number(name, value) for name, value in (metrics or {}).items()}
+        self._saver.wait()
+        live = self._saver.attempt.live
+        if live and step < live[-1].step:
+            raise UsageError(f"cannot save step {step} after step {live[-1].step}: steps must rise")
+        if live and step == live[-1].step:
+            # A script that ends with a save comes here each time that it is run once more.
+            if step != self._restored:
+                log.warning("step %d is saved already, and stays as it is", step)
+            return
         standing = Standing(step, 0, finite(values), self._monitor, None)
-        best = policy.ranked([*self._saved, standing])[:1]
+        best = policy.ranked([*live, standing])[:1]
         standing = replace(standing, best=best[0].step if best else None)
         new = [name for name in values if step > self._logged.get(name, -1)]
         points = [Point(name, values[name], step, time.time()) for name in new]
@@ -124,7 +140,6 @@ class Checkpointer:
             self._run.log(points)
 
         self._saver.save(standing, before)
-        self._saved = [*best, standing]
 
     def wait(self) -> None:
         """Return once every save is committed. Raises what a save raised."""
@@ -145,6 +160,9 @@ class Checkpointer:
             self.wait()
             if error is None and attempt.live:
                 attempt.finish()
+                if self._monitor and not policy.ranked(attempt.live):
+                    metric = self._monitor["metric"]
+                    log.warning("no save had a finite %s, so the best is the latest", metric)
         except BaseException as failure:
             error = failure
             raise
@@ -159,5 +177,17 @@ class Checkpointer:
         return {name: self._objects[name] for name in names}
 
 
-def _number(value: SupportsFloat) -> float:
-    return float(value.detach() if isinstance(value, torch.Tensor) else value)
+def _retention(keep: Mapping[str, int]) -> Keep:
+    try:
+        return Keep.model_validate(keep)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, ("keep", *problem["loc"])))
+        raise UsageError(f"{where}: {problem['msg']}; keep takes last, best and every") from None
+
+
+def _number(name: str, value: SupportsFloat) -> float:
+    try:
+        return float(value.detach() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(f"the metric {name} is not one number: {error}") from None

@@ -11,6 +11,8 @@ from trainrelay.errors import Damaged, UsageError
 from trainrelay.process import child
 from trainrelay.store.interface import Files, Run
 
+_READS = 4
+
 
 @dataclass(frozen=True)
 class History:
@@ -52,8 +54,12 @@ class History:
             raise Damaged(f"the checkpoint at step {step} is damaged: {how}. Others: {steps}")
         raise UsageError(f"the run has no checkpoint at step {which}; it has: {steps}")
 
+    @property
+    def is_lost(self) -> bool:
+        return not self.live and not self.unreadable and records.has_committed(self.records)
+
     def check_not_lost(self) -> None:
-        if not self.live and not self.unreadable and records.has_committed(self.records):
+        if self.is_lost:
             raise Damaged(
                 "this run has committed checkpoints, but the store lists none of them; is its "
                 "artifact folder mounted? It is never restarted from step 0 without a new id"
@@ -62,11 +68,21 @@ class History:
 
 def read_history(run: Run, known: Collection[Checkpoint] = ()) -> History:
     """Manifests never change, so those in `known` are not read again."""
+    for _ in range(_READS):
+        history, overtaken = _read_history(run, known)
+        if not overtaken:
+            break
+        known = [*known, *history.live]
+    return history
+
+
+def _read_history(run: Run, known: Collection[Checkpoint]) -> tuple[History, bool]:
+    """The history, and whether a run that is still training has pruned it meanwhile."""
     # Records first: a commit that they note is then sure to be in the listing.
     facts = run.info().records
     files = run.files.list(manifest.ROOT)
     limits, cached = records.chain(facts), {each.position: each for each in known}
-    live, unreadable = [], {}
+    live, unreadable, overtaken = [], {}, False
     for position in filter(None, map(manifest.position_of, files)):
         limit = limits.get(position.attempt, -1)
         if limit is not None and position.step > limit:
@@ -76,10 +92,12 @@ def read_history(run: Run, known: Collection[Checkpoint] = ()) -> History:
                 cached.get(position) or manifest.summary(read_manifest(run.files, position))
             )
         except Missing:
-            continue  # pruned since the listing
+            overtaken = True
         except Damaged as damage:
             unreadable[position] = str(damage)
-    return History(facts, files, sorted(live, key=lambda each: each.step), unreadable)
+    history = History(facts, files, sorted(live, key=lambda each: each.step), unreadable)
+    newer = max(filter(None, map(manifest.attempt_of, files)), default=0) > max(limits, default=0)
+    return history, overtaken or newer or history.is_lost
 
 
 class Missing(Damaged):
@@ -114,13 +132,12 @@ def read_verified(files: Files, path: str, is_intact: Callable[[bytes], bool]) -
     raise Damaged(f"{path} does not match its digest")
 
 
-def damage_in(files: Files, checkpoint: Checkpoint, skip: Collection[str] = ()) -> str | None:
-    """What is wrong with `checkpoint`, reading all of it but the groups of shards in `skip`."""
+def damage_in(files: Files, checkpoint: Checkpoint) -> str | None:
+    """What is wrong with `checkpoint`, if anything. All of it is read."""
     try:
         read_manifest(files, checkpoint.position)
         for shard in checkpoint.shards:
-            if shard.group not in skip:
-                read_shard(files, checkpoint.attempt, shard)
+            read_shard(files, checkpoint.attempt, shard)
     except Damaged as damage:
         return str(damage)
     return None

@@ -24,10 +24,12 @@ def time_is_up(cadence: Cadence, seconds_since_save: float, cost_of_save: float)
 
 def ranked(checkpoints: Sequence[S]) -> list[S]:
     """The last stage's scored checkpoints, best first. Ties go to the earlier step."""
-    stage = max((each.stage for each in checkpoints), default=0)
-    scored = [
-        (-c.score, c.step, c) for c in checkpoints if c.stage == stage and c.score is not None
-    ]
+    if not checkpoints:
+        return []
+    newest = max(checkpoints, key=lambda each: each.step)
+    # A script may change what it monitors, and two metrics' values do not compare.
+    peers = [c for c in checkpoints if (c.stage, c.monitor) == (newest.stage, newest.monitor)]
+    scored = [(-c.score, c.step, c) for c in peers if c.score is not None]
     return [each for *_, each in sorted(scored, key=lambda entry: entry[:2])]
 
 

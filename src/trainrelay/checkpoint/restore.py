@@ -29,14 +29,18 @@ def read_weights(files: Files, checkpoint: Checkpoint, name: str | None = None) 
     if name not in manifest["state"]:
         names = ", ".join(manifest["state"])
         raise StateError(f"the checkpoint has no {name or 'model'}; its objects are {names}")
+    for entry in manifest["tensors"].values():
+        entry.pop("order", None)  # safetensors takes only contiguous tensors
     return _read(files, checkpoint, manifest, [name])[name]  # type: ignore[no-any-return]
 
 
 def load_state(objects: Mapping[str, Stateful], state: Mapping[str, Any], step: int) -> None:
-    if objects.keys() != state.keys():
+    if lacking := [name for name in objects if name not in state]:
+        raise StateError(f"the checkpoint at step {step} holds no state of {', '.join(lacking)}")
+    if extra := [name for name in state if name not in objects]:
         raise StateError(
-            f"the checkpoint at step {step} holds the state of {', '.join(state) or 'nothing'}, "
-            f"but it is to be restored into {', '.join(objects)}"
+            f"the checkpoint at step {step} holds the state of {', '.join(extra)} too, "
+            f"but it is to be restored only into {', '.join(objects) or 'nothing'}"
         )
     # A scheduler may set the learning rate as it loads, so optimizers have the last word.
     for name in sorted(objects, key=lambda name: isinstance(objects[name], torch.optim.Optimizer)):
@@ -58,16 +62,20 @@ def _read(
     pieces = defaultdict(list)
     for name, entry in manifest["tensors"].items():
         for piece in entry["pieces"]:
-            pieces[piece["shard"]].append((name, entry["shape"], piece))
+            pieces[piece["shard"]].append((name, entry, piece))
     tensors: dict[str, torch.Tensor] = {}
     for number, shard in enumerate(checkpoint.shards):
         if shard.group.removesuffix(":frozen") not in wanted:
             continue
         stored = safetensors.torch.load(read_shard(files, checkpoint.attempt, shard))
-        for name, shape, piece in pieces[number]:
+        for name, entry, piece in pieces[number]:
             block = stored[piece["key"]]
             if name not in tensors:
-                tensors[name] = torch.empty(shape, dtype=block.dtype, device="cpu")
+                # An optimizer keeps the layout that it is given, and a fused one needs its model's.
+                order = entry.get("order", range(block.ndim))
+                tensors[name] = torch.empty_permuted(
+                    entry["shape"], tuple(order), dtype=block.dtype, device="cpu"
+                )
             spans = zip(piece["offset"], block.shape, strict=True)
             tensors[name][tuple(slice(start, start + size) for start, size in spans)] = block
     return {name: tagged.decode(manifest["state"][name], tensors.__getitem__) for name in wanted}

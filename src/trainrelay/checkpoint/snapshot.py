@@ -39,6 +39,8 @@ class Snapshot:
     """Tagged JSON for each object."""
     tensors: dict[str, torch.Tensor]
     groups: dict[str, str]
+    orders: dict[str, list[int]]
+    """For a tensor that was not contiguous, its dimensions from the outermost in memory."""
 
     def pack(self, copy: int) -> tuple[Iterator[tuple[str, bytes]], dict[str, Any]]:
         """The shards, made one at a time, and what the manifest says of tensors and state."""
@@ -47,6 +49,8 @@ class Snapshot:
             name: {"dtype": str(t.dtype).removeprefix("torch."), "shape": t.shape, "pieces": []}
             for name, t in self.tensors.items()
         }
+        for name, order in self.orders.items():
+            index[name]["order"] = order
         for number, (_, pieces) in enumerate(shards):
             for piece in pieces:
                 entry = {"shard": number, "key": piece.key, "offset": piece.offset}
@@ -77,14 +81,15 @@ class Snapshot:
 def take(objects: Mapping[str, Stateful], previous: Snapshot | None = None) -> Snapshot:
     """Copy the state of `objects`, into the buffers of `previous` where they fit."""
     buffers = previous.tensors if previous else {}
-    snapshot = Snapshot({}, {}, {})
+    snapshot = Snapshot({}, {}, {}, {})
     # The tensors are held too: a freed one's address could be reused and mistaken for a tie.
     names: dict[Any, tuple[str, torch.Tensor]] = {}
     devices = set()
 
     def keep(owner: str, frozen: set[Any], tensor: torch.Tensor, path: str) -> str:
-        if tensor.layout != torch.strided or tensor.is_meta or not _storable(tensor.dtype):
-            raise StateError(f"cannot save {path}, a {tensor.layout} tensor of {tensor.dtype}")
+        if not is_plain(tensor):
+            kind = "meta" if tensor.is_meta else "nested" if tensor.is_nested else tensor.layout
+            raise StateError(f"cannot save {path}, a {kind} tensor of {tensor.dtype}")
         memory = _memory(tensor)
         if (owner, memory) in names:
             return names[owner, memory][0]
@@ -98,13 +103,15 @@ def take(objects: Mapping[str, Stateful], previous: Snapshot | None = None) -> S
             )
         snapshot.tensors[name] = buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
         snapshot.groups[name] = f"{owner}:frozen" if memory in frozen else owner
+        if not tensor.is_contiguous():
+            snapshot.orders[name] = sorted(range(tensor.ndim), key=lambda i: -tensor.stride(i))
         names[owner, memory] = name, tensor
         devices.add(tensor.device)
         return name
 
     for owner, stateful in objects.items():
         parameters = stateful.parameters() if isinstance(stateful, torch.nn.Module) else ()
-        frozen = {_memory(each) for each in parameters if not each.requires_grad}
+        frozen = {_memory(p) for p in parameters if not p.requires_grad and is_plain(p)}
         state = unwrapped(stateful).state_dict()
         snapshot.state[owner] = tagged.encode(state, owner, partial(keep, owner, frozen))
     for device in devices:
@@ -124,8 +131,14 @@ def unwrapped(stateful: Any) -> Any:
             return stateful
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    hollow = tensor.is_meta or tensor.is_nested or torch.nn.parameter.is_lazy(tensor)
+    return not hollow and tensor.layout == torch.strided and _storable(tensor.dtype)
+
+
 def _memory(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), *view
 
 
 @cache

@@ -6,25 +6,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainrelay.checkpoint.snapshot import Snapshot, unwrapped
+from trainrelay.checkpoint.snapshot import Snapshot, is_plain, unwrapped
 from trainrelay.errors import Diverged
 
 
 class Soundness:
     def __init__(self, modules: Mapping[str, Any]) -> None:
         self.names = set(modules)
-        # A buffer may start out infinite for good reason, as an attention mask does.
+        # A tensor may start out infinite for good reason, as an attention mask does.
         self.exempt = {
             f"{name}/{key}"
             for name, module in modules.items()
-            for key, buffer in unwrapped(module).named_buffers()
-            if not torch.nn.parameter.is_lazy(buffer) and not buffer.isfinite().all()
+            for key, value in unwrapped(module).state_dict().items()
+            if isinstance(value, torch.Tensor) and is_plain(value) and not _is_finite(value)
         }
 
     def check(self, snapshot: Snapshot, step: int) -> None:
         for name, tensor in snapshot.tensors.items():
             watched = snapshot.groups[name] in self.names and name not in self.exempt
-            if watched and tensor.is_floating_point() and not _is_finite(tensor):
+            if watched and not _is_finite(tensor):
                 raise Diverged(
                     f"{name} holds NaN or infinity after step {step}, so it was not saved; "
                     "the earlier checkpoints are kept"
@@ -32,6 +32,8 @@ class Soundness:
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return True
     # Through NumPy, because torch would start a second team of threads beside the trainer's.
-    array = (tensor if tensor.itemsize >= 4 else tensor.float()).numpy()
+    array = (tensor if tensor.itemsize >= 4 else tensor.float()).numpy(force=True)
     return bool(np.isfinite(array).all())

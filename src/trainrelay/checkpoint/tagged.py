@@ -53,9 +53,9 @@ def encode(value: Any, path: str, keep: Callable[[torch.Tensor, str], str]) -> A
         return {"$deque": [value.maxlen, items(value)]}
     if kind is bytes:
         return {"$bytes": base64.b64encode(value).decode()}
-    if kind is np.ndarray and value.dtype.kind in "biuf":
+    if kind is np.ndarray and _is_portable(value.dtype):
         return {"$ndarray": keep(torch.from_numpy(value.copy()), path)}
-    if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+    if isinstance(value, np.generic) and _is_portable(value.dtype):
         return {"$numpy": [value.dtype.name, encode(value.item(), path, keep)]}
     if kind is torch.dtype:
         return {"$dtype": str(value).removeprefix("torch.")}
@@ -65,6 +65,10 @@ def encode(value: Any, path: str, keep: Callable[[torch.Tensor, str], str]) -> A
         f"cannot save {path}, which is a {kind.__module__}.{kind.__qualname__}; a state_dict may "
         "hold tensors, arrays, numbers, text and containers of them"
     )
+
+
+def _is_portable(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biuf" and dtype.itemsize <= 8 and dtype.isnative
 
 
 def decode(value: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
