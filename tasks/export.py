@@ -1,12 +1,11 @@
 """The task that exports and validates."""
 
-from prefect.artifacts import create_markdown_artifact
-
 from trainrelay.checkpoint.manifest import Checkpoint
 from trainrelay.export import launch, reporting
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import Export
 from trainrelay.runs.retries import Retries
+from trainrelay.tasks import page
 from trainrelay.tasks.options import as_task
 
 
@@ -15,7 +14,7 @@ def export(context: RunContext, checkpoint: Checkpoint, format: str, again: bool
 
     def export() -> Export:
         made, report = launch.export(context, checkpoint, format, again)
-        create_markdown_artifact(reporting.markdown(report), f"export-{format}", name)
+        page.report(f"export-{format}", name, reporting.markdown(report))
         return made
 
     return as_task(export, name, Retries(context.recipe.train.retries))()

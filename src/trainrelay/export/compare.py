@@ -1,5 +1,6 @@
 """Whether a file's output matches the model's, as pure functions of arrays."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,9 @@ Array = NDArray[Any]
 FP32_TOLERANCE = 1e-4
 FP16_TOLERANCE = 1e-2
 
-# A value this large that both sides agree on exactly is a mask, such as -1e9, and sets no scale.
-_MASK = 1e4
+# Values this large, and this many times the rest of their row, are a mask such as -1e9 or a
+# quantity in other units. As the row's scale they would hide any error in the rest.
+_OUTSIZED, _GAP = 1e3, 100
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Difference:
 
 def typical_scale(outputs: list[Array], batch_axis: int | None) -> float:
     """The median size of an output's rows. A row that is near zero is measured against this."""
-    sizes = [size for each in outputs for size in _scales(_rows(each, batch_axis), None)]
+    sizes = [size for each in outputs for size in _scales(_sizes(_rows(each, batch_axis)))]
     return float(np.median(sizes)) if sizes else 0.0
 
 
@@ -40,26 +42,56 @@ def difference(
     if expected.size == 0:
         return Difference(0.0)
     want, got = _rows(expected, batch_axis), _rows(actual, batch_axis)
-    if expected.dtype.kind != "f":
+    if expected.dtype.kind not in "fc":
         # Rounding may tip a near-tie in one pixel of a million, but never in a row's only label.
         shares = (want != got).mean(axis=1)
         row = int(shares.argmax())
         column = int((want[row] != got[row]).argmax())
         return Difference(float(shares[row]), row, _values(got[row, column], want[row, column]))
-    want, got = want.astype(np.float64), got.astype(np.float64)
     same = (want == got) | (np.isnan(want) & np.isnan(got))
     with np.errstate(all="ignore"):
-        scales = np.maximum(_scales(want, same), typical)
-        errors = np.where(same, 0.0, np.abs(got - want) / scales[:, None])
+        sizes = _sizes(want)
+        scales = np.maximum(sizes, np.maximum(_scales(sizes), typical)[:, None])
+        gaps = np.abs(np.subtract(got, want, dtype=np.promote_types(want.dtype, np.float64)))
+        errors = np.where(same, 0.0, gaps / scales)
     errors[np.isnan(errors)] = np.inf
     row, column = map(int, np.unravel_index(errors.argmax(), errors.shape))
     return Difference(float(errors[row, column]), row, _values(got[row, column], want[row, column]))
 
 
+def tied_order(
+    expected: Sequence[Array], actual: Sequence[Array], tolerance: float
+) -> list[int] | None:
+    """If the outputs are one list of items ranked by a score, the order that fits `actual` best.
+
+    An item changes places only with one of the same score, which a detector may list either way.
+    """
+    count = len(expected[0]) if expected[0].ndim else 0
+    pairs = list(zip(expected, actual, strict=True))
+    if count < 2 or any(w.shape != g.shape or w.shape[:1] != (count,) for w, g in pairs):
+        return None
+    ranked = (w for w in expected if w.ndim == 1 and w.dtype.kind == "f" and all(w[:-1] >= w[1:]))
+    if (scores := next(ranked, None)) is None:
+        return None
+    order: list[int] = []
+    for place in range(count):
+        tied = np.abs(scores - scores[place]) <= tolerance * np.abs(scores).max()
+        tied[order] = False
+        distances = {
+            int(other): max(difference(w[place : place + 1], g[[other]]).error for w, g in pairs)
+            for other in np.flatnonzero(tied)
+        }
+        if not distances:
+            return None
+        order.append(min(distances, key=distances.__getitem__))
+    return order
+
+
 def metrics_agree(expected: float, actual: float, tolerance: float) -> bool:
     if not np.isfinite(expected) or not np.isfinite(actual):
         return str(expected) == str(actual)
-    return abs(actual - expected) <= max(tolerance, 1e-3) * max(abs(expected), 1.0)
+    # A tolerance that is raised for one noisy output does not excuse a worse model.
+    return abs(actual - expected) <= min(max(tolerance, 1e-3), 1e-2) * max(abs(expected), 1.0)
 
 
 def _rows(array: Array, batch_axis: int | None) -> Array:
@@ -68,12 +100,15 @@ def _rows(array: Array, batch_axis: int | None) -> Array:
     return np.moveaxis(array, batch_axis, 0).reshape(array.shape[batch_axis], -1)
 
 
-def _scales(rows: Array, same: Array | None) -> Array:
-    sizes = np.abs(rows.astype(np.float64))
-    masks = sizes >= _MASK if same is None else same & (sizes >= _MASK)
-    counted = np.where(np.isfinite(sizes) & ~masks, sizes, 0.0)
-    scales: Array = counted.max(axis=1, initial=0.0)
-    return scales
+def _sizes(rows: Array) -> Array:
+    return np.where(np.isfinite(rows), np.abs(rows), 0).astype(np.float64)
+
+
+def _scales(sizes: Array) -> Array:
+    outsized = sizes >= _OUTSIZED
+    rest = sizes.max(axis=1, where=~outsized, initial=0.0)
+    apart = (rest > 0) & (sizes.min(axis=1, where=outsized, initial=np.inf) >= _GAP * rest)
+    return np.where(apart, rest, sizes.max(axis=1, initial=0.0))
 
 
 def _values(actual: Any, expected: Any) -> str:

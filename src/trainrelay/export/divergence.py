@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainrelay.export import compare
-from trainrelay.export.gate import as_array
+from trainrelay.export.served import as_array
 from trainrelay.export.watching import Site, Watcher
 
 _MAX_TAPS, _MAX_BYTES = 1000, 1 << 30
@@ -43,7 +43,7 @@ def first_difference(expected: Taps, actual: dict[Site, Tensor], tolerance: floa
         if site not in actual:
             skipped = skipped or f"{site}, whose {site.operation} the file does not run"
             continue
-        found = compare.difference(as_array(value.cpu()), as_array(actual[site].cpu()))
+        found = compare.difference(as_array(value), as_array(actual[site]))
         if found.error > tolerance:
             return skipped or f"{site}, in the result of {site.operation}"
         skipped = None  # the two agree again, so that was only another way to the same result

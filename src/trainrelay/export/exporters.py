@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from onnx_ir.passes.common import NameFixPass
 from torch import Tensor, nn
 
 from trainrelay import tree
@@ -52,7 +53,12 @@ def _onnx_dynamo(module: nn.Module, example: Example, signature: Signature, path
     with onnx_file.finished(path, example, signature) as draft:
         options = _onnx_options(signature)
         shapes = axes if any(axes) else None
-        torch.onnx.export(module, example, draft, dynamo=True, dynamic_shapes=shapes, **options)
+        program: Any = torch.onnx.export(
+            module, example, dynamo=True, dynamic_shapes=shapes, **options
+        )
+        # It names values after their operations, and an output may be `embedding` or `mean` too.
+        NameFixPass()(program.model)
+        program.save(draft, external_data=True)
 
 
 def _onnx_torchscript(

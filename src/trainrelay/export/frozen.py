@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainrelay import tree
@@ -32,6 +33,8 @@ class Reads(Watcher):
         self.force = force
         self.values: dict[Site, set[int]] = defaultdict(set)
         self.operations: list[Site] = []
+        self.first_number: Site | None = None
+        """Where a size or a value first became a Python number."""
 
     def begin(self, inputs: Sequence[Tensor]) -> None:
         self._from_input = WeakIdKeyDictionary(dict.fromkeys(inputs))
@@ -50,6 +53,8 @@ class Reads(Watcher):
             return result
         for tensor in made:
             self._from_input[tensor] = None
+        if operation in ("__len__", "__int__", "__float__", "item"):
+            self.first_number = self.first_number or site
         if operation in _READS and len(self.values[site]) < 2:
             self.values[site].add(hash(np.asarray(result).tobytes()))
         return _other(result) if site == self.force else result
@@ -79,6 +84,23 @@ def untested_site(
         if not same or set(forced.operations) - set(usual.operations):
             return site
     return None
+
+
+def selects_by_value(subject: Subject, example: Inputs) -> bool:
+    """Whether the size of any result depends on values, as after a threshold."""
+    with _Tags() as seen:
+        subject.outputs(example)
+    return torch.Tag.dynamic_output_shape in seen.tags
+
+
+class _Tags(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tags: set[torch.Tag] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.tags.update(func.tags)
+        return func(*args, **(kwargs or {}))
 
 
 def _same(one: Tensor, other: Tensor) -> bool:

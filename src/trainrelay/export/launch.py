@@ -27,6 +27,10 @@ _NOT_IN_KEY = {"checkpoints", "formats", "output"}
 def chosen(context: RunContext) -> list[Checkpoint]:
     """The checkpoints that `export.checkpoints` means."""
     history, choices = read_history(context.run), context.recipe.export.checkpoints
+    if "every" in choices:
+        for position, damage in history.unreadable.items():
+            log.warning("step %d cannot be exported: %s", position.step, damage)
+        choices = [*choices, "latest"]  # an error if there is none
     named = [history.choose(choice) for choice in choices if choice != "every"]
     found = {each.step: each for each in (history.live if "every" in choices else []) + named}
     return [found[step] for step in sorted(found)]
@@ -116,12 +120,21 @@ def _copy_out(context: RunContext, made: Export, digests: dict[str, str]) -> Non
         name=context.recipe.name, run=context.run.run_id, step=made.step, format=made.format
     )
     folder = context.source.folders[0] / Path(output.folder).expanduser() / name
-    # Formats may share a folder, and the first one's metadata then keeps the plain name.
-    shared = "{format" not in output.name and made.format != context.recipe.export.formats[0]
     try:
+        # Formats may share a folder, and the first one's metadata then keeps the plain name.
+        shared = _format_described(folder / exports.METADATA) not in (None, made.format)
         for file, local in verified_files(context.run.files, made.folder, digests).items():
             renamed = shared and file == exports.METADATA
             write_durably(folder / (f"metadata.{made.format}.json" if renamed else file), local)
     except OSError as error:
         raise UsageError(f"export.output: cannot write to {folder}: {error.strerror}") from None
     log.info("copied it to %s", folder)
+
+
+def _format_described(metadata: Path) -> str | None:
+    try:
+        return str(json.loads(metadata.read_bytes())["format"])
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError):
+        return "the user's own"

@@ -3,49 +3,57 @@
 import json
 import re
 import shutil
-from pathlib import Path
+import tempfile
+from collections.abc import Mapping, Sequence
+from datetime import date
+from pathlib import Path, PurePath
 from typing import Any
 
 from trainrelay.download import file_sha256
+from trainrelay.export.exporters import FILES
+from trainrelay.export.paths import without_paths
 from trainrelay.export.subject import Subject
 from trainrelay.runs.exports import METADATA, REPORT, WEIGHTS
-from trainrelay.secrets import without_credentials
 
 # The files of a registered version lie beside those of its ONNX export.
-_RESERVED = {METADATA, REPORT, "report.md", "MLmodel", "requirements.txt", WEIGHTS}
-_ABSOLUTE = re.compile(r"(?:^|(?<=:-)|(?<=file://))[/~][^}\n]*/([^/}\n]+)/?")
+_RESERVED = {
+    *(METADATA, REPORT, "report.md", WEIGHTS, *FILES.values(), f"{FILES['onnx']}.data"),
+    *("MLmodel", "requirements.txt", "conda.yaml", "python_env.yaml"),
+    *(f"metadata.{format}.json" for format in FILES),
+}
 
 
 def describe_data(subject: Subject) -> dict[str, Any]:
     """The classes and the preprocessing, as JSON data."""
-    preprocessing = without_paths(subject.described("preprocessing"))
-    found = {"classes": subject.described("classes"), "preprocessing": preprocessing}
-    return dict(json.loads(json.dumps(found, default=_plain), parse_constant=str))
+    classes, preprocessing = (_as_json(subject.described(n)) for n in ("classes", "preprocessing"))
+    return {"classes": classes, "preprocessing": without_paths(preprocessing)}
 
 
 def add_files(subject: Subject, folder: Path) -> None:
     builder = subject.builder
+    builder.values["collate"] = subject.data.samples.collate
     for index, entry in enumerate(subject.settings.files):
-        own = digests(folder)
-        if not isinstance(entry, str):
-            builder.build("export", "files", index, first=folder)
-        elif (source := Path(entry).expanduser()).is_dir():
-            shutil.copytree(source, folder / source.resolve().name, dirs_exist_ok=True)
-        else:
-            shutil.copyfile(source, folder / source.name)
-        now = digests(folder)
-        taken = [name for name in now if name in _RESERVED or own.get(name, now[name]) != now[name]]
-        for name in [*taken, *(own.keys() - now.keys())]:
-            problem = f" would replace the export's own {name}; put it in a folder"
-            raise builder.error(("export", "files", index), problem)
+        key = ("export", "files", index)
+        # Apart from the export, so that nothing can touch the file that has passed the gate.
+        with tempfile.TemporaryDirectory() as scratch:
+            added = Path(scratch)
+            if not isinstance(entry, str):
+                builder.build(*key, first=added)
+            elif (source := Path(entry).expanduser()).is_dir():
+                shutil.copytree(source, added / source.resolve().name)
+            elif source.exists():
+                shutil.copyfile(source, added / source.name)
+            else:
+                raise builder.error(key, f": there is no file {entry}")
+            for name in digests(added):
+                if name.partition("/")[0] in _RESERVED or (folder / name).exists():
+                    raise builder.error(key, f": the name {name} is taken; put it in a folder")
+            shutil.copytree(added, folder, dirs_exist_ok=True)
 
 
 def write(folder: Path, facts: dict[str, Any]) -> None:
-    content = {"metadata_version": 1, **facts, "files": digests(folder)}
-    text = json.dumps(content, indent=2, ensure_ascii=False)
-    # A recipe may hold an infinity, and JSON may not.
-    strict = json.dumps(json.loads(text, parse_constant=str), indent=2, ensure_ascii=False)
-    (folder / METADATA).write_text(strict + "\n", encoding="utf-8")
+    content = _as_json({"metadata_version": 1, **facts, "files": digests(folder)})
+    (folder / METADATA).write_text(json.dumps(content, indent=2) + "\n")
 
 
 def digests(folder: Path) -> dict[str, str]:
@@ -53,19 +61,18 @@ def digests(folder: Path) -> dict[str, str]:
     return {path.relative_to(folder).as_posix(): file_sha256(path) for path in files}
 
 
-def without_paths(value: Any) -> Any:
-    """`value` with each absolute path cut down to its last part, and no credentials."""
-    if isinstance(value, dict):
-        return {key: without_paths(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [without_paths(item) for item in value]
-    if isinstance(value, str | Path):
-        return without_credentials(_ABSOLUTE.sub(r".../\1", str(value)))
-    return value
+def _as_json(value: Any) -> Any:
+    # A recipe may hold an infinity, and JSON may not.
+    return json.loads(json.dumps(value, default=_plain), parse_constant=str)
 
 
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence):
+        return list(value)
     # A transform's text says what it does. An address in it would differ from run to run.
-    return without_paths(re.sub(r" at 0x[0-9a-f]+", "", repr(value)))
+    text = str(value) if isinstance(value, PurePath | date) else repr(value)
+    return without_paths(re.sub(r" at 0x[0-9a-f]+", "", text))

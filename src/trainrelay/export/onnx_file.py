@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +30,27 @@ def finished(path: Path, example: Sequence[Tensor], signature: Signature) -> Ite
         raise Unservable(f"wrote opset {opset}, not {settings.opset}", "Try another export.opset")
     _strip(model)
     _restore_inputs(model.graph, example, signature)
+    for output, axes in zip(model.graph.output, signature.output_axes(), strict=False):
+        for axis, dimension in enumerate(output.type.tensor_type.shape.dim):
+            if axis in axes:
+                dimension.dim_param = axes[axis]
     if settings.fp16:
         model, size = _halved(model), size // 2
     external = size > ONE_FILE_BYTES
-    onnx.save(model, path, save_as_external_data=external, location=f"{path.name}.data")
+    # onnx refuses a name that is taken in the working directory, which is the user's.
+    with chdir(path.parent):
+        onnx.save(model, path, save_as_external_data=external, location=f"{path.name}.data")
+
+
+def open_axes(path: Path) -> set[tuple[int, int]]:
+    """The axes of its outputs for which the file states no size."""
+    outputs = onnx.load(path, load_external_data=False).graph.output
+    return {
+        (index, axis)
+        for index, output in enumerate(outputs)
+        for axis, dimension in enumerate(output.type.tensor_type.shape.dim)
+        if not dimension.HasField("dim_value")
+    }
 
 
 def _strip(message: Any) -> None:

@@ -25,6 +25,9 @@ def markdown(report: dict[str, Any]) -> str:
         "rows checked": f"{report['rows']}{capped}",
         "batch sizes": ", ".join(map(str, report["batch_sizes"])),
         "input shapes": report["shapes"],
+        "sizes checked": ", ".join(
+            f"{axis} {low} to {high}" for axis, (low, high) in report["checked_sizes"].items()
+        ),
     }
     both = {
         name: [value, report["metrics"]["export"].get(name)]

@@ -66,6 +66,7 @@ def _session(model: str | bytes, provider: str, optimise: bool) -> Any:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if provider == CPU:
         return onnxruntime.InferenceSession(model, options, [CPU])
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     with _complaints() as complaints:
         onnxruntime.preload_dlls()
         # TF32 would hide errors a hundred times larger than fp32's own.
@@ -77,6 +78,12 @@ def _session(model: str | bytes, provider: str, optimise: bool) -> Any:
             + (_cause(complaints[0]) if built else "the installed onnxruntime has no CUDA build"),
             'Check the NVIDIA driver, and that "onnxruntime-gpu[cuda,cudnn]" is installed and '
             "onnxruntime is not. To validate on the CPU, set export.provider: cpu",
+        )
+    if CUDA not in {each.ep_name for each in session.get_provider_graph_assignment_info()}:
+        raise Unservable(
+            "CUDA was asked for, but ONNX Runtime has put every operation on the CPU",
+            "Its CUDA kernels lag behind new opsets, so try a lower export.opset. To validate on "
+            "the CPU, set export.provider: cpu",
         )
     session.disable_fallback()
     return session

@@ -3,6 +3,7 @@
 import logging
 import shutil
 import tempfile
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,12 +11,13 @@ import torch
 
 from trainrelay import tree
 from trainrelay.errors import TrainrelayError
-from trainrelay.export import compare, compat, divergence, exporters, frozen
+from trainrelay.export import compare, compat, divergence, exporters, frozen, onnx_file
 from trainrelay.export.exporters import EXPORTERS, FILES, Exporter
-from trainrelay.export.gate import Findings, Gate, MoreAxes, as_array, last_line
+from trainrelay.export.gate import Findings, Gate, MoreAxes, last_line
 from trainrelay.export.runtime import Runner, latency_ms
-from trainrelay.export.served import Inputs, Unservable, Watch, unwatched
-from trainrelay.export.signature import Signature
+from trainrelay.export.served import Inputs, Unservable, Watch, as_array, unwatched
+from trainrelay.export.signature import Axes, Signature
+from trainrelay.export.watching import failing_line
 from trainrelay.process import child
 from trainrelay.seeding import reseed
 
@@ -59,6 +61,7 @@ class Search:
             shutil.rmtree(folder)
             folder.mkdir()
             example, traced = self.signature.example(), frozen.Reads()
+            output_axes = self.signature.output_axes()
             try:
                 runners = self._write(
                     exporter, example, path, traced if exporter.traces else unwatched
@@ -67,18 +70,31 @@ class Search:
                 gate = Gate(self.signature, runners, self.tolerance, sites)
                 trial.findings = gate.findings
                 gate.check()
+                if self.format == "onnx":
+                    self._check_stated_sizes(path, output_axes)
             except MoreAxes:
                 continue
             except Unservable as refusal:
                 trial.problem, trial.advice = refusal.problem, refusal.advice
                 if refusal.inputs and not exporter.scripts:
                     self._mismatches.append((trial, exporter, refusal.inputs))
+                if trial.findings and not refusal.inputs and (site := traced.first_number):
+                    trial.diverges_at = f"{site}, where {site.operation} gives the trace a constant"
                 return trial
             trial.latency_ms = self._latencies(runners[0])
             return trial
 
+    def _check_stated_sizes(self, path: Path, exported_with: Axes) -> None:
+        """Neither the file nor the signature may state a size for an output that can vary."""
+        signature, stated_open = self.signature, onnx_file.open_axes(path)
+        varied = signature.output_sizes.varying()
+        if signature.output_axes() != exported_with and varied - stated_open:
+            raise MoreAxes
+        if frozen.selects_by_value(self.subject, signature.example()):
+            signature.open_outputs = stated_open
+
     def _latencies(self, runner: Runner) -> dict[str, float]:
-        inputs = self.subject.inputs_of(self.signature.rows[:1])
+        inputs = self.signature.one_row()
         return {
             "export": latency_ms(lambda: runner(tree.tensors(inputs))),
             "pytorch": latency_ms(lambda: self.subject.outputs(inputs)),
@@ -97,10 +113,11 @@ class Search:
         tensors = tuple(each.clone() for each in tree.tensors(example))
         try:
             child.beat()
-            model = compat.script(served.model) if exporter.scripts else None
-            extra = (lambda: taps.values.values()) if taps else tuple
-            module = served.flat(example, returns, watch, model, extra)
-            with torch.no_grad():
+            # The tracer warns of whatever might be wrong. The gate finds out what is.
+            with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+                model = compat.script(served.model) if exporter.scripts else None
+                extra = (lambda: taps.values.values()) if taps else tuple
+                module = served.flat(example, returns, watch, model, extra)
                 exporter.write(module, tensors, self.signature, path)
             child.beat()
             return exporters.load(self.format, path, self.signature, self.provider)
@@ -108,7 +125,8 @@ class Search:
             raise
         except Exception as error:
             log.debug("%s", error)
-            raise Unservable(f"cannot export: {last_line(error)}") from error
+            place = f" {line}" if (line := failing_line(error)) else ""
+            raise Unservable(f"cannot export{place}: {last_line(error)}") from error
 
     def _randomness(self) -> Trial | None:
         inputs = self.subject.inputs_of(self.signature.rows[: self.subject.data.size])
@@ -132,7 +150,7 @@ class Search:
 
     def _locate(self) -> None:
         """Export once more with every intermediate result as an output, and compare those."""
-        for trial, exporter, inputs in self._mismatches[:1]:
+        for trial, exporter, inputs in self._mismatches:
             self.subject.outputs(inputs, expected := divergence.Taps())
             taps = divergence.Taps(expected)
             try:
@@ -142,6 +160,8 @@ class Search:
                     tapped = runner(tree.tensors(inputs))[len(self.signature.served.outputs) :]
             except Exception as error:  # the refusal stands without it
                 log.debug("cannot locate the divergence: %s", error)
-                return
+                continue
             actual = dict(zip(taps.values, tapped, strict=False))
             trial.diverges_at = divergence.first_difference(expected, actual, self.tolerance)
+            if trial.diverges_at:
+                return

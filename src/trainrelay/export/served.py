@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trainrelay import tree
 from trainrelay.errors import RecipeError
+from trainrelay.export.compare import Array
 from trainrelay.recipe.schema import Export
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -33,11 +34,21 @@ def unwatched(_: Sequence[Tensor]) -> AbstractContextManager[Any]:
 
 
 @torch.no_grad()
-def call(model: nn.Module, inputs: Inputs, watch: Watch = unwatched) -> Any:
+def call(model: Callable[..., Any], inputs: Inputs, watch: Watch = unwatched) -> Any:
     """The model gets copies, because it may write to its inputs."""
     args, kwargs = copies = tree.map_tensors(torch.clone, inputs)
     with watch(tree.tensors(copies)):
         return model(*args, **kwargs)
+
+
+def as_array(tensor: Tensor) -> Array:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def constants(nested: Any) -> dict[tree.KeyPath, str]:
+    """What is no tensor in inputs or outputs. A file has no place for it."""
+    others = [pair for pair in tree.leaves(nested) if not isinstance(pair[1], Tensor | None)]
+    return {path: repr(leaf) for path, leaf in others}
 
 
 class Served:
@@ -55,6 +66,7 @@ class Served:
         found = [input_name(path) for path in _tensor_paths(inputs)]
         self.inputs = _names(found, settings.input_names, "input", ())
         self.outputs = _names(_tensor_paths(outputs), settings.output_names, "output", self.inputs)
+        self.left_out = ["_".join(map(str, path)) for path in constants(outputs)]
         sequence = isinstance(outputs, list | tuple) and all(type(o) is Tensor for o in outputs)
         self.returns: Returns = (
             "tensor" if isinstance(outputs, Tensor) else "tuple" if sequence else "dict"
@@ -108,7 +120,7 @@ def _names(
         names.append(name)
     if given is None:
         return names
-    plain = all(name.isidentifier() and not keyword.iskeyword(name) for name in given)
+    plain = all(n.isidentifier() and n.isascii() and not keyword.iskeyword(n) for n in given)
     if len({*given} - {*taken, "self"}) != len(names) or len(given) != len(names) or not plain:
         raise RecipeError(
             f"export.{kind}_names should be {len(names)} different identifiers, "

@@ -8,7 +8,7 @@ from torch import Tensor
 from trainrelay import tree
 from trainrelay.errors import suggestion
 from trainrelay.export import compare
-from trainrelay.export.served import Inputs, Served, Unservable
+from trainrelay.export.served import Inputs, Served, Unservable, as_array
 from trainrelay.export.subject import Subject
 from trainrelay.export.survey import Extremes, Row, Sizes
 
@@ -36,6 +36,8 @@ class Signature:
         self._batch_inputs: set[tuple[int, int]] = set()
         self._batch_outputs: set[tuple[int, int]] = set()
         self._grown: set[tuple[int, int]] = set()
+        self.open_outputs: set[tuple[int, int]] = set()
+        """Axes whose size the values of an input decide, even if the data never shows it."""
         if self.batched:
             self._find_batch_axes()
         example = self.example()
@@ -65,16 +67,40 @@ class Signature:
         """What to trace with: padded if the data ever is, and with each dynamic axis above 1."""
         return self.subject.inputs_of(self.extremes.longest_and_shortest()[: 1 + self.batched])
 
+    def unpadded(self) -> Inputs:
+        """The longest row, which leaves no mask empty when it is cut short."""
+        return self.subject.inputs_of(self._longest() * (1 + self.batched))
+
+    def one_row(self) -> Inputs:
+        """What latency is measured on: the first row, unless the model cannot take it alone."""
+        try:
+            self.subject.outputs(inputs := self.subject.inputs_of(self.rows[:1]))
+        except Exception:
+            return self.subject.inputs_of(self._longest())
+        return inputs
+
     def input_axes(self) -> Axes:
         dynamic = self._single.varying() | self._grown | self._batch_inputs
         axes = _axes(self.served.inputs, dynamic, self._batch_inputs)
         return [found | named for found, named in zip(axes, self.named, strict=True)]
 
-    def varies_in_data(self, index: int, axis: int) -> bool:
-        return (index, axis) in self._single.varying() | self._batch_inputs
+    def named_only(self) -> dict[str, list[tuple[int, int]]]:
+        """The axes of each name in `export.dynamic` that has one which the data does not vary."""
+        axes: dict[str, list[tuple[int, int]]] = {}
+        for index, named in enumerate(self.named):
+            for axis, name in named.items():
+                axes.setdefault(name, []).append((index, axis))
+        varied = self._single.varying() | self._grown
+        return {name: pairs for name, pairs in axes.items() if not varied.issuperset(pairs)}
+
+    def varying_together(self) -> list[list[tuple[int, int]]]:
+        return self._single.varying_together()
+
+    def range_in_data(self, index: int, axis: int) -> tuple[int, int]:
+        return self._single.ranges[index][axis]
 
     def output_axes(self) -> Axes:
-        dynamic = self.output_sizes.varying() | self._batch_outputs
+        dynamic = self.output_sizes.varying() | self._batch_outputs | self.open_outputs
         return _axes(self.served.outputs, dynamic, self._batch_outputs)
 
     def batch_axis(self, output: int) -> int | None:
@@ -85,6 +111,9 @@ class Signature:
             "inputs": _described(self.served.inputs, self._single, self.input_axes()),
             "outputs": _described(self.served.outputs, self.output_sizes, self.output_axes()),
         }
+
+    def _longest(self) -> list[Row]:
+        return self.extremes.longest_and_shortest()[:1]
 
     def _checked(self, inputs: Inputs, what: str, advice: str) -> list[Tensor]:
         tensors = tree.tensors(inputs)
@@ -100,7 +129,7 @@ class Signature:
     def _find_batch_axes(self) -> None:
         """Wherever they are: those whose size follows the number of copies of one row."""
         try:
-            inputs = [self.subject.inputs_of(self.rows[:1] * count) for count in (2, 3)]
+            inputs = [self.subject.inputs_of(self._longest() * count) for count in (2, 3)]
             for each in inputs:
                 self.see_batch(each)
             outputs = [self.subject.outputs(each) for each in inputs]
@@ -125,7 +154,13 @@ class Signature:
             rank = len(self._single.ranges[names.index(name)])
             if not all(-rank <= axis < rank for axis in axes):
                 raise builder.error(("export", "dynamic", name), f": {name} has only {rank} axes")
-            named[names.index(name)] = {axis % rank: label for axis, label in axes.items()}
+            index = names.index(name)
+            # Consumers find the batch axis by its name.
+            named[index] = {
+                axis % rank: label
+                for axis, label in axes.items()
+                if (index, axis % rank) not in self._batch_inputs
+            }
         return named
 
     def _typical_scales(self) -> list[float]:
@@ -134,9 +169,10 @@ class Signature:
         passes = [tree.tensors(self.subject.outputs(self.subject.inputs_of(g))) for g in groups]
         return [
             compare.typical_scale(
-                [each.double().numpy() for each in outputs], self.batch_axis(index)
+                [as_array(each[index]) for each in passes if index < len(each)],
+                self.batch_axis(index),
             )
-            for index, outputs in enumerate(zip(*passes, strict=False))
+            for index in range(len(self.served.outputs))
         ]
 
 

@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -27,7 +27,6 @@ class Subject:
         recipe = builder.recipe
         # PyTorch's fused attention zeroes padded positions, and cannot be exported.
         torch.backends.mha.set_fastpath_enabled(False)
-        torch.backends.cudnn.allow_tf32 = False
         arguments = str([recipe.model.args, recipe.objective.args])
         if "$total_steps" in arguments or "$steps_per_epoch" in arguments:
             parts.training_data(builder)
@@ -42,6 +41,9 @@ class Subject:
             raise builder.error(("export", "prepare"), " should return a torch.nn.Module")
         self.model: nn.Module = (model if prepared is None else prepared).cpu().eval()
         builder.values["model"] = self.model
+        # Only now, because the user's code may ask for TF32 as it is imported.
+        torch.backends.cudnn.allow_tf32 = False
+        torch.set_float32_matmul_precision("highest")
 
     def groups(self, limit: int | None = None) -> Iterator[list[Row]]:
         """The rows of each validation batch, up to `limit` rows."""
@@ -78,6 +80,27 @@ class Subject:
         except Exception:  # the model insists on float32 somewhere
             return None
 
+    def nudged_outputs(self, inputs: Inputs, shares: Sequence[float]) -> Iterator[Any]:
+        """For each share, with the weights moved at random by up to that, and the opposite way."""
+        model, placed = self._placed, tree.to_device(inputs, self.device)
+        for (seed, share), sign in itertools.product(enumerate(shares), (1, -1)):
+            child.beat()
+            generator = torch.Generator(self.device).manual_seed(seed)
+            weights = {
+                name: each.detach()
+                * torch.empty_like(each)
+                .uniform_(-1, 1, generator=generator)
+                .mul(sign * share)
+                .add(1)
+                for name, each in model.named_parameters()
+                if each.is_floating_point()
+            }
+            try:
+                outputs = call(partial(_with_weights, model, weights), placed)
+            except Exception:  # a module that is already compiled keeps its own weights
+                return
+            yield tree.to_device(outputs, _CPU)
+
     def described(self, name: str) -> Any:
         """`export.classes` or `export.preprocessing`, or else the data set's."""
         written = getattr(self.settings, name)
@@ -92,6 +115,14 @@ class Subject:
     @cached_property
     def _doubled(self) -> nn.Module:
         return copy.deepcopy(self.model).double()
+
+
+def _nudged(weight: Tensor, share: float, generator: torch.Generator) -> Tensor:
+    return weight + share * weight * torch.empty_like(weight).uniform_(-1, 1, generator=generator)
+
+
+def _with_weights(model: nn.Module, weights: dict[str, Tensor], /, *args: Any, **kw: Any) -> Any:
+    return torch.func.functional_call(model, weights, args, kw)
 
 
 def _same(tensor: Tensor) -> Tensor:

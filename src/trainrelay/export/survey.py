@@ -23,6 +23,7 @@ class Sizes:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.dtypes = [each.dtype for each in tensors]
         self.ranges = [[(size, size) for size in each.shape] for each in tensors]
+        self._histories: dict[tuple[int, int], int] = {}
 
     def fits(self, tensors: Sequence[Tensor]) -> bool:
         return [(each.dtype, each.ndim) for each in tensors] == [
@@ -30,10 +31,12 @@ class Sizes:
         ]
 
     def see(self, tensors: Sequence[Tensor]) -> None:
-        for ranges, tensor in zip(self.ranges, tensors, strict=False):
+        for index, (ranges, tensor) in enumerate(zip(self.ranges, tensors, strict=False)):
             if len(ranges) == tensor.ndim:
                 pairs = zip(ranges, tensor.shape, strict=True)
                 ranges[:] = [(min(low, size), max(high, size)) for (low, high), size in pairs]
+                for axis, size in enumerate(tensor.shape):
+                    self._histories[index, axis] = hash((self._histories.get((index, axis)), size))
 
     def varying(self) -> set[tuple[int, int]]:
         """Pairs of a tensor's index and an axis."""
@@ -43,6 +46,13 @@ class Sizes:
             for axis, (low, high) in enumerate(ranges)
             if low != high
         }
+
+    def varying_together(self) -> list[list[tuple[int, int]]]:
+        """The varying axes, in groups that have always had one size, such as tokens and a mask."""
+        groups: dict[int, list[tuple[int, int]]] = {}
+        for pair in sorted(self.varying()):
+            groups.setdefault(self._histories[pair], []).append(pair)
+        return list(groups.values())
 
 
 class Extremes:
@@ -70,7 +80,7 @@ def _measures(tensors: Sequence[Tensor]) -> Iterator[tuple[Any, float]]:
     for index, tensor in enumerate(tensors):
         yield from (((index, axis), size) for axis, size in enumerate(tensor.shape))
         if tensor.numel():
-            values = tensor.detach().float().numpy()
+            values = (tensor.abs() if tensor.is_complex() else tensor).float().numpy(force=True)
             yield (index, "min"), float(values.min())
             yield (index, "max"), float(values.max())
             yield (index, "mean"), float(values.mean())

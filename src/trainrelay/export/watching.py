@@ -1,6 +1,7 @@
 """Watches a forward pass operation by operation, and knows which line asked for each."""
 
 import sys
+import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -48,6 +49,17 @@ class Watcher(TorchFunctionMode):
         place = (*_caller(), getattr(func, "__name__", str(func)))
         self._repeats[place] += 1
         return self.observe(Site(*place, self._repeats[place]), (args, kwargs), result)
+
+
+def failing_line(error: BaseException) -> str | None:
+    """The innermost line of the model's own code that `error`, or its cause, passed through."""
+    lines = [
+        f"{Path(frame.f_code.co_filename).name}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if isinstance(frame.f_locals.get("self"), torch.nn.Module)
+        and not frame.f_code.co_filename.startswith((_TORCH + "/", _OURS, "<"))
+    ]
+    return (error.__cause__ and failing_line(error.__cause__)) or (lines[-1] if lines else None)
 
 
 def _caller() -> tuple[str, int]:

@@ -1,0 +1,38 @@
+"""Takes this machine's paths out of what ships."""
+
+import os
+import re
+from pathlib import PurePath
+from typing import Any
+
+from trainrelay.secrets import without_credentials
+
+# After the start, a separator, the `:-` of a variable's default, or the `://` of a file's address.
+_PATH = re.compile(
+    r"""(?:^|(?<=[\s'"=(\[,])|(?<=:-)|(?<=:(?://))|(?<=:///))"""
+    r"""((?:~\w*(?=/)|/[^/\s'"(){},]+))((?:/[^/\n'"{}]*(?=/))*)(?:/([^/\s'"(){},]*))?"""
+)
+
+
+def without_paths(value: Any, elsewhere_too: bool = False) -> Any:
+    """`value` with each absolute path cut down to its last part, and no credentials.
+
+    Text such as "/255" is no path. So its first folder must exist here, unless `elsewhere_too`.
+    """
+
+    def cut(match: re.Match[str]) -> str:
+        top, middle, last = match.groups("")
+        if top[0] == "~" or os.path.exists(top) or (elsewhere_too and (middle or last)):  # noqa: PTH110
+            return f".../{last or PurePath(top + middle).name}"
+        return match[0]
+
+    def clean(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {clean(key): clean(each) for key, each in item.items()}
+        if isinstance(item, list | tuple):
+            return [clean(each) for each in item]
+        if isinstance(item, str | PurePath):
+            return _PATH.sub(cut, without_credentials(str(item)))
+        return item
+
+    return clean(value)

@@ -1,0 +1,78 @@
+"""Providers. The tests marked `gpu` have never been run."""
+
+import pytest
+import torch
+
+from trainrelay.export import runtime
+from trainrelay.export.served import Unservable
+
+without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs CUDA not to work")
+NAMES_THE_CAUSE = r"fell back to the CPU: .*(cannot open shared object|CUDA failure|no CUDA build)"
+
+
+@without_gpu
+def test_auto_is_the_cpu_where_torch_sees_no_gpu(ship):
+    assert ship("Linear", only="trace", provider="auto").report["provider"] == runtime.CPU
+
+
+@without_gpu
+@pytest.mark.parametrize("setting", ["auto", "cuda"])
+def test_falling_back_to_the_cpu_is_a_failure_that_names_the_cause(monkeypatch, setting):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: setting == "auto")
+    with pytest.raises(Unservable, match=NAMES_THE_CAUSE):
+        runtime.choose_provider(setting)
+    assert runtime.choose_provider("cpu") == runtime.CPU
+
+
+@without_gpu
+def test_nothing_ships_when_cuda_was_asked_for_and_is_missing(ship):
+    shipped = ship("Linear", provider="cuda")
+    assert not shipped.passed
+    assert "fell back to the CPU" in shipped.text and "export.provider: cpu" in shipped.text
+
+
+@without_gpu
+def test_a_cuda_session_with_every_operation_on_the_cpu_is_a_failure(monkeypatch):
+    import onnxruntime
+
+    providers = [runtime.CUDA, runtime.CPU]
+    monkeypatch.setattr(onnxruntime.InferenceSession, "get_providers", lambda _: providers)
+    with pytest.raises(Unservable, match="every operation on the CPU"):
+        runtime.choose_provider("cuda")
+
+
+@without_gpu
+def test_the_cpu_does_not_vouch_for_fp16_unless_it_is_chosen(ship):
+    shipped = ship("Linear", provider="auto", fp16=True)
+    assert not shipped.passed
+    assert "there is no GPU here" in shipped.text
+
+
+def test_torchs_own_formats_say_that_they_were_checked_on_the_cpu(ship):
+    shipped = ship("Linear", provider="cuda", format="torchscript")
+    assert shipped.report["provider"] == "cpu"
+    assert "export.provider applies to ONNX only" in shipped.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp16", [False, True])
+@pytest.mark.parametrize(
+    ("model", "data", "collate"),
+    [
+        ("resnet18", ("Rows", {"shape": [3, 32, 32], "count": 200}), None),
+        ("vit", ("Rows", {"shape": [3, 16, 16], "count": 200}), None),
+        ("Lstm", ("Sentences", {"count": 200}), "pad"),
+        ("Encoder", ("Sentences", {"count": 200}), "pad"),
+    ],
+)
+def test_common_models_pass_on_cuda(ship, model, data, collate, fp16):
+    shipped = ship(model, data, collate=collate, provider="auto", fp16=fp16)
+    assert shipped.report["provider"] == runtime.CUDA
+    shipped.assert_right(tolerance=1e-2 if fp16 else 1e-4)
+
+
+@pytest.mark.gpu
+def test_a_wrong_file_is_refused_on_cuda(ship):
+    shipped = ship("SumPool", ("Rows", {"shape": [1, 4, 4]}), provider="cuda")
+    assert shipped.report["provider"] == runtime.CUDA
+    assert not shipped.passed and "avg_pool2d" in shipped.text
