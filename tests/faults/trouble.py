@@ -14,18 +14,21 @@ import psutil
 import tiny
 import torch
 
+from trainrelay.model_zoo.objectives import Classification
+
 
 class At:
     """A hook that calls `do` at an event of a step, in the first `times` attempts to get there.
 
-    The first of them waits until the step `saved` is committed.
+    It lets `skip` attempts pass before them. The first waits until the step `saved` is committed.
     """
 
-    def __init__(self, step, do="kill", event="after_step", times=1, saved=None):
+    def __init__(self, step, do="kill", event="after_step", times=1, saved=None, skip=0):
         saves = _Saves()
 
         def cue(training):
-            if training.step == step and (turn := _turn(f"{event}-{step}-{do}")) <= times:
+            turn = _turn(f"{event}-{step}-{do}") - skip if training.step == step else 0
+            if 1 <= turn <= times:
                 if saved and turn == 1:
                     _wait_until(lambda: saved in saves.steps)
                 globals()[do](training)
@@ -43,10 +46,12 @@ class AtWrite:
         sys.addaudithook(self.audit)
 
     def audit(self, event, arguments):
+        if event == "os.rename" and str(arguments[1]).endswith(".safetensors"):
+            self.last_shard = Path(arguments[1])
         if (change := _change(event, arguments)) and re.search(self.pattern, change):
             self.left -= 1
             if self.left == 0 and _turn("write") == 1:
-                globals()[self.do](None)
+                globals()[self.do](self)
 
 
 class ListWrites:
@@ -71,6 +76,32 @@ class Troubled(tiny.Points):
         if self.left == 0 and _turn("sample") == 1:
             globals()[self.do](None)
         return super().__getitem__(index)
+
+
+class Overflowing(Classification):
+    def loss(self, model, batch):
+        return super().loss(model, batch) * (float("inf") if torch.rand(()) < 0.3 else 1)
+
+
+class Summing(tiny.Net):
+    """Torch splits a long sum between threads, and so rounds it by their number."""
+
+    def forward(self, x):
+        return super().forward(x) * (torch.rand(300_000) * 1e-5).sum()
+
+
+class Files(tiny.Points):
+    def __init__(self, names=None):
+        names = names or list_files()["names"]
+        self.numbers = [int(Path("data", name).read_text()) for name in names]
+        super().__init__(len(names), sum(self.numbers))
+
+    def fingerprint(self):
+        return sum(self.numbers)
+
+
+def list_files():
+    return {"names": sorted(file.name for file in Path("data").iterdir())}
 
 
 def kill(_):
@@ -127,6 +158,10 @@ def terminate_everything(_):
     assert workers
     for pid in (*workers, os.getppid(), int(os.environ["FLOW_PID"]), os.getpid()):
         os.kill(pid, signal.SIGTERM)
+
+
+def rot(hook):
+    hook.last_shard.write_bytes(b"")
 
 
 def fail(_):

@@ -47,6 +47,9 @@ def _import(module: str) -> None:
     with suppress(Exception):  # the child imports it again, and has a channel for the error
         importlib.import_module(module)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with suppress(ChildProcessError):  # a keeper that ended meanwhile would stay a zombie
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
 
 
 def _fork(function: Callable[..., None], *args: object) -> int:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from ruamel.yaml import YAMLError
+from ruamel.yaml import YAML, YAMLError
 
 from trainrelay.checkpoint import records
 from trainrelay.errors import Damaged, RecipeError, UsageError
@@ -63,10 +63,9 @@ def reopen(store: Store, reference: str | None, overrides: Sequence[str]) -> Run
         raise Damaged(f"{label} is missing; is its artifact folder mounted?")
     first, *others = map(Path, json.loads(info.tags[_FOLDERS_TAG]))
     folders = code.completed(run, [first if first.is_dir() else Path.cwd(), *others])
-    try:
-        source = load_stored(text, overrides, folders, label)
-    except YAMLError as error:
-        raise Damaged(f"{label} is damaged; run the command that started it again") from error
+    if not _is_a_map(text):
+        raise Damaged(f"{label} is damaged; run the command that started it again")
+    source = load_stored(text, overrides, folders, label)
     context = RunContext(run, source)
     if source.recipe.name != info.name:
         raise RecipeError(f"a run keeps its name: was {info.name}, is now {source.recipe.name}")
@@ -86,6 +85,13 @@ def adopt(context: RunContext) -> None:
 def prepare_data(context: RunContext) -> None:
     job = "trainrelay.runs.jobs:prepare"
     context.once(PREPARED, lambda: supervise.call(job, context.source, what="data.prepare"))
+
+
+def _is_a_map(text: bytes) -> bool:
+    try:
+        return isinstance(YAML(typ="safe", pure=True).load(text), dict)
+    except YAMLError:
+        return False
 
 
 def _refuse_changes(context: RunContext) -> None:

@@ -34,9 +34,13 @@ def delay(failures: Sequence[Failure], retries: int) -> float | None:
     fault = getattr(error, "fault", None)
     repeated = fault and any(getattr(each.error, "fault", None) == fault for each in failures[:-1])
     count = sum(each.restored == restored for each in failures)
-    if isinstance(error, _FINAL) or not isinstance(error, Exception) or repeated or count > retries:
+    if _is_final(error) or repeated or count > retries:
         return None
     return 0 if count == 1 else min(2 ** (count - 2), _LONGEST_DELAY)
+
+
+def _is_final(error: BaseException) -> bool:
+    return isinstance(error, _FINAL) or not isinstance(error, Exception)
 
 
 class Retries:
@@ -48,7 +52,7 @@ class Retries:
 
     def again(self, error: BaseException) -> bool:
         """Note a failure. If it is to be retried, say so, and return when it is time."""
-        self.failures.append(Failure(error, 0 if isinstance(error, _FINAL) else self.restored()))
+        self.failures.append(Failure(error, 0 if _is_final(error) else self.restored()))
         if (seconds := delay(self.failures, self.retries)) is None:
             return False
         summary = str(error).partition("\n")[0] or type(error).__name__
