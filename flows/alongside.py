@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def exporting_alongside(
-    context: RunContext,
+    context: RunContext, progressed: Callable[[], None]
 ) -> Iterator[tuple[Callable[[int], None], list[Export]]]:
     """Gives what to call with each saved step, and the list that the exports end up in."""
     settings = context.recipe.export
@@ -40,6 +40,7 @@ def exporting_alongside(
             log.warning("step %d will be exported again after training: %s", step, error)
 
     def on_save(step: int) -> None:
+        progressed()
         if "every" in settings.checkpoints:
             thread.submit(flow_context.run, export_step, step)
 

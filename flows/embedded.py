@@ -17,7 +17,10 @@ from filelock import FileLock
 
 from trainrelay import places, telemetry
 from trainrelay.errors import Outage
+from trainrelay.flows import addresses
 from trainrelay.process.tether import HOST, Server, reserve_port
+
+_LEASES_ON_DISK = "prefect.server.concurrency.lease_storage.filesystem"
 
 
 def prefect_home() -> Path:
@@ -45,15 +48,22 @@ def prefect_server(ui: bool = False, port: int = 0) -> Iterator[Server]:
             "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
             "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
             "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+            # Automations are for the server that stays up, which may share this database.
+            "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": str(ui),
+            # Prefect's default forgets them at a restart, and then crashes the runs that hold one.
+            "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": _LEASES_ON_DISK,
             # Or a page from any site could read and start runs through the user's browser.
             "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": f"http://localhost:{port}",
         }
         command = [__name__, str(reserved.fileno()), str(int(ui))]
         log = home / "server.log"
         server = Server("Prefect", command, environment, port, log, [reserved.fileno()])
+    if not ui:
+        addresses.pageless.add(f"{server.url}/api")
     try:
         yield server
     finally:
+        addresses.pageless.discard(f"{server.url}/api")
         server.stop()
 
 

@@ -1,8 +1,11 @@
 """Gives a flow a Prefect server when it has none, and sends trainrelay's log to its page."""
 
 import logging
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import wraps
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Flow, get_client
@@ -11,12 +14,16 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogHandler, APILogWorker
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
+from trainrelay.errors import TrainrelayError
 from trainrelay.flows import embedded
 from trainrelay.process import spawn
 from trainrelay.recipe.load import Source
+from trainrelay.secrets import redacting, without_credentials
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_PREFIX = "trainrelay-"
 
 
 class HostedFlow(Flow[P, T]):
@@ -30,13 +37,23 @@ class HostedFlow(Flow[P, T]):
             return super().__call__(*args, **kwargs)
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        plain = {key: str(v) if isinstance(v, Source) else v for key, v in parameters.items()}
-        return super().serialize_parameters(plain)
+        return super().serialize_parameters({k: _public(v) for k, v in parameters.items()})
+
+
+def _public(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_public(item) for item in value]
+    return without_credentials(str(value)) if isinstance(value, str | Source | Path) else value
 
 
 def flow(function: Callable[P, T]) -> HostedFlow[P, T]:
-    name = f"trainrelay-{function.__name__}"
-    return HostedFlow(function, name=name, validate_parameters=False, persist_result=False)
+    @wraps(function)
+    def redacted(*args: P.args, **kwargs: P.kwargs) -> T:
+        with redacting():
+            return function(*args, **kwargs)
+
+    name = f"{_PREFIX}{function.__name__}"
+    return HostedFlow(redacted, name=name, validate_parameters=False, persist_result=False)
 
 
 @contextmanager
@@ -63,9 +80,27 @@ def flush() -> None:
 class _ToFlowRun(APILogHandler):
     def emit(self, record: logging.LogRecord) -> None:
         if FlowRunContext.get() is not None:
+            _redact(record)
             super().emit(record)
+
+
+def _redact(record: logging.LogRecord) -> None:
+    """In place, so that the handlers after this one see no credentials either."""
+    text, error = record.getMessage(), record.exc_info and record.exc_info[1]
+    # One of trainrelay's errors says it all, and its traceback would bury that under Prefect's.
+    if error and not isinstance(error, TrainrelayError):
+        text += "\n" + "".join(traceback.format_exception(error))
+    record.msg, record.args, record.exc_info = without_credentials(text), None, None
+
+
+def _redact_prefects(record: logging.LogRecord) -> bool:
+    if str(getattr(record, "flow_name", "")).startswith(_PREFIX):
+        _redact(record)
+    return True
 
 
 _logger = logging.getLogger("trainrelay")
 _logger.addHandler(_ToFlowRun(logging.INFO))
 _logger.setLevel(_logger.level or logging.INFO)
+for _name in ("prefect.flow_runs", "prefect.task_runs"):
+    logging.getLogger(_name).addFilter(_redact_prefects)

@@ -1,27 +1,26 @@
 """What runs after what."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from prefect.runtime import flow_run
 
-from trainrelay.errors import UsageError
 from trainrelay.export.launch import chosen, require_passed
+from trainrelay.flows import approval, links
 from trainrelay.flows.alongside import exporting_alongside
 from trainrelay.flows.hosting import flow
 from trainrelay.recipe.load import Source, load
-from trainrelay.recipe.schema import Promote
+from trainrelay.recipe.schema import Train
 from trainrelay.registry import launch as registry
 from trainrelay.runs import opening
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import Export
 from trainrelay.runs.report import describe
 from trainrelay.store.find import default_store
-from trainrelay.store.mlflow_client import Connection
-from trainrelay.store.mlflow_model import Model
 from trainrelay.tasks import export as export_tasks
+from trainrelay.tasks import page
 from trainrelay.tasks import registry as registry_tasks
 from trainrelay.tasks import training as training_tasks
 from trainrelay.training.launch import tidy
@@ -33,7 +32,7 @@ def run(
 ) -> dict[str, Any]:
     """Train, export, validate, register and promote. The same name and `id` continue a run."""
     source = recipe if isinstance(recipe, Source) else load(recipe, overrides)
-    return _pipeline(
+    return pipeline(
         opening.open_run(default_store(), source, str(flow_run.id) if id is None else id)
     )
 
@@ -43,16 +42,13 @@ def resume(run: str | None = None, overrides: Sequence[str] = ()) -> dict[str, A
     """Continue a run with its stored recipe; by default the newest unfinished one."""
     context = opening.reopen(default_store(), run, overrides)
     opening.adopt(context)
-    return _pipeline(context)
+    return pipeline(context)
 
 
 @flow
 def export(run: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Export and validate again, with no training. The run's recipe and the registry stay as is."""
-    context = opening.reopen(default_store(), run, overrides)
-    context.announce()
-    exports = _export_chosen(context, again=True)
-    return describe(context.run, exports) | {"status": "finished", "error": None}
+    return export_again(opening.reopen(default_store(), run, overrides))
 
 
 @flow
@@ -60,28 +56,44 @@ def promote(
     name: str, version: int, alias: str | None = None, force: bool = False
 ) -> dict[str, Any]:
     """Score a version against the champion, by the recipe of the run that made it."""
-    model = Model(Connection.from_environment(), name)
-    if (run_id := model.run_id(version)) is None or not default_store().search(run_id):
-        raise UsageError(f"version {version} of {name} has no trainrelay run to be scored by")
-    context = opening.reopen(default_store(), run_id, [f"promote.alias={alias}"] if alias else [])
-    settings = context.recipe.promote or Promote()
-    decide = partial(registry.promote, context, model, version, settings, force)
-    return registry_tasks.promote(context, decide)
+    return challenge(partial(registry.promote_version, name, version, alias, force))
 
 
-def _pipeline(context: RunContext) -> dict[str, Any]:
-    with context.tracked():
-        if context.recipe.data.prepare:
-            training_tasks.prepare(context)
-        with exporting_alongside(context) as (on_save, early_exports):
-            for stage in context.source.stages:
-                training_tasks.train(context, stage, on_save)
-        exports = _export_chosen(context, earlier=early_exports)
+def pipeline(context: RunContext, progressed: Callable[[], None] = lambda: None) -> dict[str, Any]:
+    """`progressed` is called whenever a checkpoint has been saved."""
+    retries = context.recipe.train.retries
+    links.link_back(context)
+    with links.shown(context):
+        with context.tracked():
+            if context.recipe.data.prepare:
+                training_tasks.prepare(context)
+            with exporting_alongside(context, progressed) as (on_save, early_exports):
+                for stage in context.source.stages:
+                    training_tasks.train(context, stage, on_save)
+            exports = _export_chosen(context, earlier=early_exports)
+            if context.recipe.promote:
+                version = registry_tasks.register(context, exports)
+                decide = partial(registry.promote_once, context, version)
+                outcome = registry_tasks.promote(decide, retries)
+            tidy(context)
+        # The run has finished by now, however long a person takes to answer.
         if context.recipe.promote:
-            version = registry_tasks.register(context, exports)
-            registry_tasks.promote(context, partial(registry.promote_once, context, version))
-        tidy(context)
+            approval.settled(outcome, decide, retries)
     return describe(context.run)
+
+
+def export_again(context: RunContext) -> dict[str, Any]:
+    context.announce()
+    with links.shown(context):
+        exports = _export_chosen(context, again=True)
+    return describe(context.run, exports) | {"status": "finished", "error": None}
+
+
+def challenge(decide: approval.Decide) -> dict[str, Any]:
+    retries = Train().retries
+    with page.showing(None):
+        outcome = registry_tasks.promote(partial(decide, None), retries)
+        return approval.settled(outcome, decide, retries)
 
 
 def _export_chosen(

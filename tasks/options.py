@@ -1,12 +1,14 @@
 """How every task is run."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 
 from trainrelay.runs.retries import Retries
+from trainrelay.secrets import redacting
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -21,8 +23,13 @@ def as_task(work: Callable[P, T], name: str, retries: Retries) -> Task[P, T]:
     def again(task: Any, task_run: Any, state: Any) -> bool:
         return retries.again(state.data)
 
+    @wraps(work)
+    def redacted(*args: P.args, **kwargs: P.kwargs) -> T:
+        with redacting():
+            return work(*args, **kwargs)
+
     return Task(
-        work,
+        redacted,
         name=work.__name__.strip("_"),
         # As a function, because Prefect would take braces in a text for a template.
         task_run_name=lambda: name,

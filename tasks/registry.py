@@ -1,30 +1,58 @@
 """The tasks that register and promote."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
-from prefect.artifacts import create_markdown_artifact
-
+from trainrelay.errors import Outage
 from trainrelay.export.reporting import as_text
 from trainrelay.registry import launch
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import Export
 from trainrelay.runs.retries import Retries
+from trainrelay.tasks import page
 from trainrelay.tasks.options import as_task
 
 
 def register(context: RunContext, exports: Sequence[Export]) -> int:
-    return as_task(launch.register, "register", Retries(context.recipe.train.retries))(
-        context, exports
-    )
+    def register() -> int:
+        return launch.register(context, exports)
+
+    return as_task(register, "register", Retries(context.recipe.train.retries))()
 
 
-def promote(context: RunContext, decide: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def promote(decide: Callable[[], dict[str, Any]], retries: int) -> dict[str, Any]:
     def promote() -> dict[str, Any]:
         outcome = decide()
-        verdict = f"is the {outcome['alias']}" if outcome["promoted"] else "is not promoted"
-        title = as_text(f"{outcome['model']} version {outcome['version']} {verdict}")
-        create_markdown_artifact(f"# {title}\n\n{as_text(outcome['reason'])}\n", "promotion")
+        page.report("promotion", "promotion", comparison(outcome))
         return outcome
 
-    return as_task(promote, "promote", Retries(context.recipe.train.retries))()
+    return as_task(promote, "promote", Retries(retries))()
+
+
+def comparison(outcome: dict[str, Any]) -> str:
+    """The decision in Markdown, with the figures of both versions."""
+    verdict = f"is the {outcome['alias']}" if outcome["promoted"] else "is not promoted"
+    if launch.awaits_approval(outcome):
+        verdict = f"may become the {outcome['alias']}"
+    title = as_text(f"{outcome['model']} version {outcome['version']} {verdict}")
+    lines = [f"# {title}", "", as_text(outcome["reason"]), ""]
+    grounds: dict[str, Any] = {}
+    with suppress(Outage):  # the decision is made and stored; this is only its picture
+        grounds = launch.grounds(outcome)
+    columns = {
+        f"version {outcome['version']}": grounds.get("figures"),
+        f"version {grounds.get('champion')}, to beat": grounds.get("champion_figures"),
+    }
+    if scored := {head: figures for head, figures in columns.items() if figures}:
+        rows = [["figure", *scored], ["---"] * (len(scored) + 1)]
+        rows += [
+            [as_text(name), *(_number(figures.get(name)) for figures in scored.values())]
+            for name in grounds["figures"]
+        ]
+        lines += [f"| {' | '.join(row)} |" for row in rows]
+    return "\n".join(lines) + "\n"
+
+
+def _number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.6g}"

@@ -29,6 +29,32 @@ class Decision:
     grounds: Mapping[str, Any] = field(default_factory=dict)
     """The settings and figures behind it, as JSON data."""
 
+    @property
+    def awaits_approval(self) -> bool:
+        return not self.promoted and self.grounds.get("approval") == "awaited"
+
+
+@dataclass(frozen=True)
+class Approval:
+    """A person's answer, given with this champion's figures in front of them."""
+
+    champion: int | None
+    granted: bool
+    note: str = ""
+
+
+def approved(decision: Decision, champion: int | None, answer: Approval | None) -> Decision:
+    """`decision` under `promote.approval`. A yes counts only against the champion it was for."""
+    if not decision.promoted:
+        return decision
+    if answer is None or (answer.granted and answer.champion != champion):
+        state, reason = "awaited", f"{decision.reason}, but it waits for approval"
+    else:
+        state = "granted" if answer.granted else "refused"
+        reason = f"{decision.reason}, {'and' if answer.granted else 'but'} approval was {state}"
+        reason += f": {answer.note}" if answer.note else ""
+    return Decision(state == "granted", reason, {**decision.grounds, "approval": state})
+
 
 def decide(
     challenger: Contender,

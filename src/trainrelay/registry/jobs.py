@@ -7,7 +7,7 @@ from trainrelay.process import child
 from trainrelay.recipe.schema import Promote
 from trainrelay.registry import package
 from trainrelay.registry.alias import Alias
-from trainrelay.registry.decision import Contender, Decision, decide
+from trainrelay.registry.decision import Approval, Contender, Decision, approved, decide
 from trainrelay.registry.launch import ALIAS_TAG, mlflow_run
 from trainrelay.registry.promotion import settle
 from trainrelay.registry.scoring import Scorer
@@ -28,7 +28,12 @@ def register(
 
 
 def promote(
-    context: RunContext, model: Model, version: int, settings: Promote, force: bool
+    context: RunContext,
+    model: Model,
+    version: int,
+    settings: Promote,
+    force: bool,
+    answer: Approval | None = None,
 ) -> Decision:
     context.patience.on_wait = child.beat
     scorer = Scorer(context, model)
@@ -37,6 +42,7 @@ def promote(
         monitor = scorer.monitor()
         contenders = scorer.score(version, holder) if monitor else (Contender(version), None)
         context.check_newest()
-        return decide(*contenders, monitor, settings)
+        decision = decide(*contenders, monitor, settings)
+        return approved(decision, holder, answer) if settings.approval else decision
 
     return settle(Alias(model, settings.alias), version, judge, force, context.patience)

@@ -14,7 +14,7 @@ from trainrelay.errors import Refused, TrainrelayError, UsageError
 from trainrelay.process import supervise
 from trainrelay.recipe.schema import Promote
 from trainrelay.registry.alias import Alias
-from trainrelay.registry.decision import Decision
+from trainrelay.registry.decision import Approval, Decision
 from trainrelay.registry.promotion import settle
 from trainrelay.runs import opening
 from trainrelay.runs.context import RunContext
@@ -52,7 +52,9 @@ def register(context: RunContext, exports: Sequence[Export]) -> int:
     return version
 
 
-def promote_once(context: RunContext, version: int) -> dict[str, Any]:
+def promote_once(
+    context: RunContext, version: int, answer: Approval | None = None
+) -> dict[str, Any]:
     """A run's own promotion. It is decided once, so that a resume cannot undo a rollback."""
     settings, model = context.recipe.promote or Promote(), _model_of(context)
     noted = _noted(context, model, version)
@@ -65,14 +67,24 @@ def promote_once(context: RunContext, version: int) -> dict[str, Any]:
     elif not context.patience(model.has, version):
         decision = Decision(False, "it has been deleted")
     else:
-        decision = _in_child("promote", context, model, version, settings, False)
+        decision = _in_child("promote", context, model, version, settings, False, answer)
     outcome = _outcome(model, version, settings.alias, decision)
-    _note(context, outcome | {"settings": _key(settings)})
+    _note_outcome(context, outcome, settings)
     return outcome
 
 
-def promote_version(name: str, version: int, alias: str | None, force: bool) -> dict[str, Any]:
-    """Score a version by the recipe of its run. With `force`, not even that run is needed."""
+def promote_version(
+    name: str,
+    version: int,
+    alias: str | None,
+    force: bool,
+    answer: Approval | None = None,
+    terms: Promote | None = None,
+) -> dict[str, Any]:
+    """Score a version by the recipe of its run. With `force`, not even that run is needed.
+
+    `terms` take the place of that recipe's `promote` section.
+    """
     model = Model(Connection.from_environment(), name)
     patience = Patience(opening.FIRST_CONTACT_SECONDS)
     tags = patience(model.tags, version)
@@ -80,24 +92,37 @@ def promote_version(name: str, version: int, alias: str | None, force: bool) -> 
     context = None
     try:
         context = _context_of(model, version)
-        settings = (context.recipe.promote or Promote()).model_copy(update={"alias": target})
-        decision = _in_child("promote", context, model, version, settings, force)
+        settings = terms or context.recipe.promote or Promote()
+        settings = settings.model_copy(update={"alias": target})
+        decision = _in_child("promote", context, model, version, settings, force, answer)
     except (errors.Outage, errors.Interrupted):
         raise
     except TrainrelayError as error:
-        if not force:
+        # Whoever set the alias `candidate` looks for the answer on the version.
+        if not (force or (terms and isinstance(error, UsageError))):
             raise
         lines = str(error).splitlines() or [error.kind]
         cause = lines[-1] if isinstance(error, errors.CodeError) else lines[0]
         unscored = Decision(False, f"it cannot be scored: {cause}")
-        decision = settle(Alias(model, target), version, lambda _: unscored, True, patience)
+        decision = settle(Alias(model, target), version, lambda _: unscored, force, patience)
     outcome = _outcome(model, version, target, decision)
     # The run reports on its own version and alias, and keeps the reason why it was promoted.
     if context and (own := context.recipe.promote) and own.alias == target:
         noted = _noted(context, model, version)
         if noted and not noted.get("promoted"):
-            _note(context, outcome | {"settings": _key(own)})
+            _note_outcome(context, outcome, own)
     return outcome
+
+
+def awaits_approval(outcome: dict[str, Any]) -> bool:
+    return "awaits_approval" in outcome
+
+
+def grounds(outcome: dict[str, Any]) -> dict[str, Any]:
+    """The record of the last decision on an outcome's version, with its figures."""
+    model = Model(Connection.from_environment(), outcome["model"])
+    tags = model.tags(outcome["version"]) if model.has(outcome["version"]) else {}
+    return dict(json.loads(tags.get(f"trainrelay.decision.{outcome['alias']}", "{}")))
 
 
 def roll_back(name: str, alias: str) -> dict[str, Any]:
@@ -148,7 +173,9 @@ def _in_child(job: str, context: RunContext, *arguments: Any) -> Any:
 def _outcome(model: Model, version: int, alias: str, decision: Decision) -> dict[str, Any]:
     verdict = f"was promoted to {alias}" if decision.promoted else "is not promoted"
     log.info("version %d %s: %s", version, verdict, decision.reason)
-    facts = {"model": model.name, "version": version, "alias": alias}
+    facts: dict[str, Any] = {"model": model.name, "version": version, "alias": alias}
+    if decision.awaits_approval:
+        facts["awaits_approval"] = {"champion": decision.grounds["champion"]}
     return facts | {"promoted": decision.promoted, "reason": decision.reason}
 
 
@@ -159,6 +186,12 @@ def _key(settings: Promote) -> str:
 def _noted(context: RunContext, model: Model, version: int) -> dict[str, Any]:
     noted: dict[str, Any] = json.loads(context.run.info().tags.get(PROMOTION_TAG, "{}"))
     return noted if (noted.get("model"), noted.get("version")) == (model.name, version) else {}
+
+
+def _note_outcome(context: RunContext, outcome: dict[str, Any], settings: Promote) -> None:
+    """The key of the settings marks it as decided, which a wait for approval is not."""
+    decided = {} if awaits_approval(outcome) else {"settings": _key(settings)}
+    _note(context, outcome | decided)
 
 
 def _note(context: RunContext, facts: dict[str, Any]) -> None:

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import replace
 
 from trainrelay.registry.alias import Alias, Move, now
 from trainrelay.registry.decision import Decision
+from trainrelay.secrets import without_credentials
 from trainrelay.store.patience import Patience
 
 Judge = Callable[[int | None], Decision]
@@ -20,15 +20,16 @@ def settle(alias: Alias, version: int, judge: Judge, force: bool, patience: Pati
         decision = judge(seen.holder)
         forced = force and not decision.promoted
         reason = f"forced, although {decision.reason}" if forced else decision.reason
-        decision = replace(
-            decision, promoted=decision.promoted or force, reason=reason[:_REASON_LENGTH]
+        decision = Decision(
+            decision.promoted or force,
+            without_credentials(reason)[:_REASON_LENGTH],
+            {"champion": seen.holder, **decision.grounds},
         )
         record = {
             "promoted": decision.promoted,
             "forced": forced,
             "reason": decision.reason,
             "time": now(),
-            "champion": seen.holder,
             **decision.grounds,
         }
         # Before the move, so that a champion never lacks its figures. A lost race rewrites them.
@@ -37,7 +38,8 @@ def settle(alias: Alias, version: int, judge: Judge, force: bool, patience: Pati
         if not decision.promoted:
             if patience(alias.standing) != seen:
                 continue
-            patience(alias.mark, version, "declined")
+            outcome = "awaiting_approval" if decision.awaits_approval else "declined"
+            patience(alias.mark, version, outcome)
             return decision
         move = Move("force" if forced else "promote", seen.holder, version, decision.reason)
         if patience(alias.move, seen, move):

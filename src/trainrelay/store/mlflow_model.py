@@ -80,6 +80,16 @@ class Model:
         version = self._registered().aliases.get(alias)
         return None if version is None else int(version)
 
+    def aliases_and_tags(self) -> tuple[dict[str, int], dict[str, str]]:
+        """Those of the registered model, in one request. Empty, if there is none yet."""
+        if (found := self._find()) is None:
+            return {}, {}
+        return {alias: int(version) for alias, version in found.aliases.items()}, dict(found.tags)
+
+    def set_own_tag(self, key: str, value: str) -> None:
+        with self.connection.to("tag the model") as client:
+            client.set_registered_model_tag(self.name, key, value)
+
     def set_alias(self, alias: str, version: int) -> None:
         with self.connection.to("move the alias") as client:
             client.set_registered_model_alias(self.name, alias, str(version))

@@ -1,0 +1,158 @@
+"""What every run of a deployment does so that it needs nobody: heartbeats, the cap, its ending."""
+
+import contextvars
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import wraps
+from typing import Any
+
+from httpx import HTTPError
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
+from prefect.client.schemas.objects import FlowRun
+from prefect.context import FlowRunContext
+from prefect.events import emit_event
+from prefect.exceptions import Abort, TerminationSignal
+from prefect.states import Crashed
+
+from trainrelay.errors import Interrupted, Outage, Superseded, UsageError
+from trainrelay.flows import automations, delivery, hosting, links, recovery, ticks
+from trainrelay.process import spawn
+from trainrelay.recipe.load import Source, load
+from trainrelay.secrets import without_credentials
+
+log = logging.getLogger(__name__)
+
+RETRIES_LABEL = "trainrelay.retries"
+
+served_recipe: str | None = None
+"""Set in a process that `serve` started. It is no parameter, or a trigger could choose it."""
+
+
+class Attendance:
+    def __init__(self) -> None:
+        context = FlowRunContext.get()
+        if context is None or context.flow_run is None or not context.flow_run.deployment_id:
+            raise UsageError("this flow is for deployments; call trainrelay.flows.run instead")
+        client: Any = context.client
+        self.client: SyncPrefectClient = client
+        self.flow_run: FlowRun = context.flow_run
+        self.deployment = self.client.read_deployment(context.flow_run.deployment_id)
+        # The deployment's own: whoever creates a flow run may choose that run's labels.
+        self.labels: dict[str, Any] = self.deployment.labels or {}
+        self._states = self.client.read_flow_run_states(self.flow_run.id)
+        self._progress_unsaid = recovery.crashes(self._states) > 0
+
+    def source(self, overrides: Sequence[str] = ()) -> Source:
+        if served_recipe:
+            return load(served_recipe, overrides)
+        return delivery.receive(self.labels, overrides)
+
+    def begin(self) -> None:
+        if not served_recipe:
+            delivery.use_store(self.labels)
+        if self.flow_run.run_count > 1:
+            self._end_dead_tasks()
+        elif self.flow_run.auto_scheduled and (count := ticks.absorb(self.client, self.flow_run)):
+            log.info("this run stands in for %d more that the schedule had made due", count)
+        # On a pool every crash is rescheduled, because an automation cannot tell progress.
+        retries = int(self.labels[RETRIES_LABEL])
+        ending = recovery.after_crash(self._states, forgiven(self.flow_run), retries)
+        if ending.is_final():
+            log.error("%s", ending.message)
+            self.client.set_flow_run_state(self.flow_run.id, ending)
+            links.reconcile(self.client)
+            raise Abort(ending.message)
+
+    def progressed(self) -> None:
+        """A new checkpoint forgives the crashes so far."""
+
+        def say() -> None:
+            try:
+                labels = {recovery.PROGRESS_LABEL: recovery.crashes(self._states)}
+                self.client.update_flow_run_labels(self.flow_run.id, dict(labels))
+            except HTTPError:
+                self._progress_unsaid = True
+
+        if self._progress_unsaid:
+            self._progress_unsaid = False
+            threading.Thread(target=contextvars.copy_context().run, args=[say], daemon=True).start()
+
+    def _end_dead_tasks(self) -> None:
+        running = {"state": {"type": {"any_": ["PENDING", "RUNNING"]}}}
+        for task in self.client.read_task_runs(
+            flow_run_filter=FlowRunFilter.model_validate({"id": {"any_": [self.flow_run.id]}}),
+            task_run_filter=TaskRunFilter.model_validate(running),
+        ):
+            self.client.set_task_run_state(task.id, Crashed(message="Its process ended."), True)
+
+
+def forgiven(flow_run: FlowRun) -> int:
+    count = (flow_run.labels or {}).get(recovery.PROGRESS_LABEL)
+    return count if isinstance(count, int) else 0
+
+
+def attended(
+    work: Callable[[Attendance, dict[str, Any]], dict[str, Any] | None],
+) -> hosting.HostedFlow[..., Any]:
+    """`work` as the flow of a deployment. It is given the flow run's parameters, unchecked."""
+
+    @wraps(work, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
+    def body(**parameters: Any) -> Any:
+        spawn.start()
+        try:
+            with _heartbeats():
+                attendance = Attendance()
+                attendance.begin()
+                return work(attendance, parameters)
+        except Superseded as error:
+            # Both attempts are one flow run, and its state is the later attempt's to write.
+            log.warning("%s", error)
+            raise Abort(str(error)) from None
+        except (Interrupted, Outage, HTTPError) as error:
+            # None of these is the run's own fault, so it is recovered as after a crash.
+            return Crashed(message=without_credentials(str(error)))
+        except TerminationSignal:
+            if served_recipe:  # `serve` knows why, and Prefect would call it a crash
+                raise Abort("stopped") from None
+            raise
+
+    del body.__wrapped__  # or Prefect would take the signature of `work`
+    made = hosting.flow(body)
+    made.on_crashed(_write_status)
+    made.on_cancellation(_write_status)
+    return made
+
+
+def _write_status(flow: Any, flow_run: FlowRun, state: Any) -> None:
+    """A worker calls this in a new process, once the flow's own has gone."""
+    assert flow_run.deployment_id is not None
+    with get_client(sync_client=True) as client, suppress(Outage):
+        if not served_recipe:
+            delivery.use_store(client.read_deployment(flow_run.deployment_id).labels or {})
+        links.reconcile(client, stopped=flow_run.id if state.is_cancelling() else None)
+
+
+@contextmanager
+def _heartbeats() -> Iterator[None]:
+    """Prefect's own come every three minutes, by a setting of whatever machine runs the flow."""
+    context = FlowRunContext.get()
+    assert context is not None and context.flow_run is not None
+    resource = {
+        "prefect.resource.id": f"prefect.flow-run.{context.flow_run.id}",
+        "prefect.resource.name": context.flow_run.name,
+    }
+    over = threading.Event()
+
+    def beat() -> None:
+        while not over.wait(automations.HEARTBEAT_SECONDS):
+            emit_event(automations.HEARTBEAT, resource)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[beat], daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()

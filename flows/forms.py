@@ -1,0 +1,150 @@
+"""The Run forms of a recipe's deployments, and the overrides that a filled-in form stands for."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+
+from trainrelay.errors import RecipeError, UsageError, suggestion
+from trainrelay.recipe.load import Source
+from trainrelay.recipe.schema import Format
+from trainrelay.recipe.triggers import guard
+
+_LENGTHS = ("train.epochs", "train.steps")
+
+
+class _Field(NamedTuple):
+    type: Any
+    settings: Any
+    key: str | None = None
+    """The key of the recipe that it sets."""
+
+
+class Form:
+    def __init__(self, source: Source, fields: Mapping[str, _Field]) -> None:
+        self.source, self.fields = source, fields
+        definitions: dict[str, Any] = {name: (f.type, f.settings) for name, f in fields.items()}
+        config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+        self.model: type[BaseModel] = create_model("Parameters", __config__=config, **definitions)
+
+    def schema(self) -> dict[str, Any]:
+        schema = self.model.model_json_schema()
+        for position, field in enumerate(schema["properties"].values()):
+            field["position"] = position
+            # An empty field means the recipe's value, so that it follows edits of the recipe.
+            if field.get("default") is None:
+                field.pop("default", None)
+        return schema
+
+    def read(self, parameters: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """The values that were given, and their overrides. The UI's own check can be turned off."""
+        given = {name: value for name, value in parameters.items() if value not in (None, [], "")}
+        try:
+            values = self.model.model_validate(given).model_dump(exclude_unset=True)
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = str(first["loc"][0])
+            if first["type"] == "extra_forbidden":
+                problem = f"the form has no such field{suggestion(name, self.fields)}"
+            else:
+                problem = f"{first['msg'].removeprefix('Input ')}, not {first['input']!r:.80}"
+            raise UsageError(f"{name}: {problem}") from None
+        if "epochs" in values and "steps" in values:
+            raise UsageError("give epochs or steps, not both")
+        listed = [text for text in values.get("overrides", ()) if text.strip()]
+        guard(listed, self.source.recipe.trigger)
+        for text in listed:
+            _refuse_hidden(text.partition("=")[0].strip(), self.source)
+        own = [
+            f"{f.key}={json.dumps(values[n])}"
+            for n, f in self.fields.items()
+            if f.key and n in values
+        ]
+        return values, own + listed + (["promote=null"] if values.get("promote") is False else [])
+
+
+def to_run(source: Source) -> Form:
+    recipe = source.recipe
+    fields = _training(source) if recipe.trains and not recipe.train.function else {}
+    seed = _field("Seed", f"Decides all that is random. {_unless_given(recipe.seed)}")
+    fields |= {"seed": _Field(int, seed, "seed"), "formats": _formats(recipe.export.formats)}
+    if recipe.promote:
+        text = f"Register the result, and make it the {recipe.promote.alias} if it is better."
+        fields["promote"] = _Field(bool, Field(True, title="Promote", description=text))
+    return Form(source, fields | {"overrides": _overrides(source, "data.batch_size=128")})
+
+
+def to_export(source: Source) -> Form:
+    text = "An MLflow run id, or an --id. Leave it empty for the newest finished run."
+    fields = {
+        "run": _Field(str, _field("Run", text, max_length=200)),
+        "formats": _formats("that run's formats"),
+        "overrides": _overrides(source, "export.checkpoints=latest"),
+    }
+    return Form(source, fields)
+
+
+def to_promote(source: Source) -> Form:
+    text = "The challenger. Leave it empty for the version that has the alias candidate."
+    return Form(source, {"version": _Field(int, _field("Version", text, ge=1))})
+
+
+def _refuse_hidden(key: str, source: Source) -> None:
+    """A stage's keys win over the shared ones, and a value that changes nothing is a mistake."""
+    rivals = _LENGTHS if key in _LENGTHS else (key,)
+    stages = source.written.get("stages")
+    if stages and all(any(_has(stage, each) for each in rivals) for stage in stages):
+        last = f"stages.{len(stages) - 1}.{key}"
+        raise RecipeError(f"override {key}: every stage has its own; set one, such as {last}")
+
+
+def _has(data: Any, key: str) -> bool:
+    for name in key.split("."):
+        if not isinstance(data, dict) or name not in data:
+            return False
+        data = data[name]
+    return True
+
+
+def _training(source: Source) -> dict[str, _Field]:
+    train, last = source.recipe.train, source.stages[-1]
+    staged = "stages" in source.written
+    at = f"stages.{last.index}.train" if staged else "train"
+    of = f" of the last stage, {last.name}" if staged else ""
+    length = f"{train.steps} steps" if train.steps else f"{train.last_epoch} epochs"
+    # A cyclic scheduler sets the rate itself, and ignores the optimizer's.
+    peak = train.scheduler.args.get("max_lr") if train.scheduler else None
+    rate = peak or train.optimizer.args.get("lr")
+    rate_key = f"{at}.scheduler.args.max_lr" if peak else f"{at}.optimizer.args.lr"
+    what = "The scheduler's peak rate" if peak else "The optimizer's rate"
+    shown = rate if isinstance(rate, int | float) else "the recipe's"
+    epochs = _field("Epochs", f"Passes over the data{of}. {_unless_given(length)}", ge=1)
+    steps = _field("Steps", f"Optimizer updates{of}, in place of epochs.", ge=1)
+    learning_rate = _field("Learning rate", f"{what}{of}. {_unless_given(shown)}", gt=0)
+    return {
+        "epochs": _Field(int, epochs, f"{at}.epochs"),
+        "steps": _Field(int, steps, f"{at}.steps"),
+        "learning_rate": _Field(float, learning_rate, rate_key),
+    }
+
+
+def _formats(usual: Any) -> _Field:
+    shown = usual if isinstance(usual, str) else " and ".join(usual) or "none"
+    text = f"What to export. {_unless_given(shown)}"
+    return _Field(list[Format], _field("Formats", text), "export.formats")
+
+
+def _overrides(source: Source, example: str) -> _Field:
+    allowed = "".join(f", {key}" for key in source.recipe.trigger.allow)
+    text = f"Each is key.path=value, such as {example}. Only numbers and choices may be set"
+    text += f", and these keys: {allowed[2:]}." if allowed else "."
+    return _Field(list[str], _field("Overrides", text, max_length=100))
+
+
+def _field(title: str, description: str, **bounds: Any) -> Any:
+    return Field(None, title=title, description=description, **bounds)
+
+
+def _unless_given(value: object) -> str:
+    return f"Leave it empty for {value}."

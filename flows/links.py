@@ -1,0 +1,95 @@
+"""Ties a flow run to its MLflow run: each links to the other, and they agree on how it ended."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from uuid import UUID
+
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.objects import StateType
+from prefect.exceptions import ObjectNotFound
+from prefect.runtime import flow_run
+from prefect.settings import get_current_settings
+from prefect.states import Crashed
+
+from trainrelay.export.reporting import as_text
+from trainrelay.flows import addresses
+from trainrelay.runs.context import RunContext
+from trainrelay.secrets import public_url, without_credentials
+from trainrelay.store import mlflow_pages
+from trainrelay.store.find import default_store
+from trainrelay.store.interface import ID_TAG
+from trainrelay.store.mlflow import MlflowRun
+from trainrelay.store.mlflow_client import Connection
+from trainrelay.store.patience import impatient
+from trainrelay.store.status import read_status, set_status
+from trainrelay.tasks import page
+
+FLOW_RUN_TAG = "trainrelay.flow_run"
+
+_IDLE = {StateType.FAILED, StateType.CRASHED, StateType.CANCELLED, StateType.SCHEDULED}
+_HANDOVER_SECONDS = 1
+_DESCRIPTION_TAG = "mlflow.note.content"
+_LINK_TEXT = "[Open the flow run in Prefect]"
+
+
+def is_pageless() -> bool:
+    return get_current_settings().api.url in addresses.pageless
+
+
+def flow_run_page() -> str:
+    server = addresses.read()["prefect"] if is_pageless() else get_current_settings().ui_url
+    return f"{public_url(server or '').rstrip('/')}/runs/flow-run/{flow_run.id}"
+
+
+@contextmanager
+def shown(context: RunContext) -> Iterator[None]:
+    """Within it, the flow run's page shows the run and links to it."""
+    run = impatient(context.run)
+    assert isinstance(run, MlflowRun)
+    uri = run.connection.uri
+    server = addresses.read()["mlflow"] if run.connection.home else public_url(uri).rstrip("/")
+    text = f"Run {run.run_id} of {as_text(context.recipe.name)}"
+    if server.startswith(("http://", "https://")):
+        text = f"[{text} in MLflow]({mlflow_pages.page_of(run, server)})"
+    with page.showing(run):
+        page.report("mlflow-run", "MLflow run", text)
+        yield
+
+
+def link_back(context: RunContext) -> None:
+    """Make this flow run the one that the run's page in MLflow leads to."""
+    present = context.run.info().tags
+    tags = {FLOW_RUN_TAG: str(flow_run.id), f"{FLOW_RUN_TAG}_url": flow_run_page()}
+    description = present.get(_DESCRIPTION_TAG, _LINK_TEXT)
+    if description.startswith(_LINK_TEXT) and not description.partition(")")[2]:  # not edited
+        tags[_DESCRIPTION_TAG] = f"{_LINK_TEXT}({flow_run_page()})"
+    if present.get("mlflow.runName") == present.get(ID_TAG) == str(flow_run.id):
+        tags["mlflow.runName"] = str(flow_run.name)
+    context.run.set_tags(tags)
+
+
+def reconcile(client: SyncPrefectClient, stopped: UUID | None = None) -> None:
+    """A killed process writes no status. Write it for each run that nothing works on any more.
+
+    `stopped` is a flow run whose process is known to be gone, whatever its state says.
+    """
+    for info in mlflow_pages.shown_as_running(Connection.from_environment(), FLOW_RUN_TAG):
+        try:
+            owner = client.read_flow_run(UUID(info.tags[FLOW_RUN_TAG]))
+        except (ObjectNotFound, ValueError):  # it is another Prefect server's
+            continue
+        state, (status, error) = owner.state, read_status(info)
+        if state and (state.type in _IDLE or owner.id == stopped):
+            status = "failed" if state.is_failed() else "interrupted"
+            message = f"its flow run is {state.name}. {state.message or ''}".strip()
+            error = {"kind": "killed", "message": without_credentials(message)}
+        elif status != "interrupted" or owner.deployment_id:
+            continue
+        # A new attempt writes its link and then its status, and may be between the two.
+        time.sleep(_HANDOVER_SECONDS)
+        run = default_store().run(info)
+        if run.info().tags == info.tags:
+            set_status(run, status, error)
+            if not owner.deployment_id:  # nothing else tells Prefect of a killed `trainrelay run`
+                client.set_flow_run_state(owner.id, Crashed(message=error["message"]))

@@ -1,0 +1,20 @@
+"""The alias `candidate`, which asks for a promotion. It is polled: webhooks need a server."""
+
+from collections.abc import Callable
+
+from trainrelay.store.mlflow_model import Model
+
+CANDIDATE = "candidate"
+
+_SEEN_TAG = "trainrelay.candidate"
+
+
+def notice(model: Model, ask: Callable[[int], object]) -> None:
+    """Call `ask` with the candidate, once for each time that the alias is seen to have moved."""
+    aliases, tags = model.aliases_and_tags()
+    version = aliases.get(CANDIDATE)
+    if tags.get(_SEEN_TAG, "none") != (seen := str(version or "none")):
+        # In this order, a kill in between asks twice and never loses the request.
+        if version is not None:
+            ask(version)
+        model.set_own_tag(_SEEN_TAG, seen)

@@ -1,0 +1,145 @@
+"""What a flow run's page shows. A Prefect server that is down never holds up or fails the work."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar, copy_context
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from httpx import HTTPError
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.client.schemas.filters import ArtifactFilter
+from prefect.context import FlowRunContext, TaskRunContext
+from prefect.exceptions import PrefectException
+
+from trainrelay.errors import Outage
+from trainrelay.secrets import without_credentials
+from trainrelay.store import mlflow_pages
+from trainrelay.store.mlflow import MlflowRun
+from trainrelay.tasks import chart
+
+log = logging.getLogger(__name__)
+
+_SEND_SECONDS = 2
+_CURVES_SECONDS = 10
+_MOST_CURVES = 9
+
+_current: ContextVar["Page | None"] = ContextVar("trainrelay.page", default=None)
+
+
+class _Slot(NamedTuple):
+    """A place on the page. What a later attempt puts there replaces what it holds."""
+
+    key: str
+    title: str | None = None
+
+
+class Page:
+    def __init__(self, run: MlflowRun | None) -> None:
+        context = FlowRunContext.get()
+        assert context is not None and context.flow_run is not None
+        self.run, self.flow_run_id = run, context.flow_run.id
+        self.client: Any = context.client
+        self.closing = threading.Event()
+        self._waiting: dict[_Slot, ArtifactCreate] = {}
+        self._ids: dict[_Slot, UUID] = {}
+        self._lock = threading.Lock()
+        self._draw_at = time.monotonic() + _CURVES_SECONDS / 2
+        self._stale = True
+
+    def put(self, slot: _Slot, type: str, data: Any, description: str) -> None:
+        task = TaskRunContext.get()
+        artifact = ArtifactCreate(
+            key=slot.key,
+            type=type,
+            data=data,
+            description=description,
+            flow_run_id=self.flow_run_id,
+            task_run_id=task.task_run.id if task else None,
+        )
+        with self._lock:
+            self._waiting[slot] = artifact
+
+    def progress(self, facts: dict[str, Any]) -> None:
+        step, total = facts["step"], facts["total"]
+        share = 100 if facts["finished"] else min(100, 100 * step / total) if total else 0
+        text = f"step {step}{f' of {total}' if total else ''}, loss {facts['loss']:.4g}"
+        self.put(_Slot("progress"), "progress", share, f"{text}, attempt {facts['attempt']}")
+        self._stale = True
+
+    def keep_sending(self) -> None:
+        last = False
+        while not last:
+            last = self.closing.wait(_SEND_SECONDS)
+            if last or (self._stale and time.monotonic() > self._draw_at):
+                with suppress(Outage):
+                    self._draw()
+            try:
+                self._send()
+            except (
+                HTTPError,
+                PrefectException,
+            ) as error:  # what was not sent waits for the next round
+                log.debug("cannot update the flow run's page: %s", error)
+
+    def _draw(self) -> None:
+        started, self._stale = time.monotonic(), False
+        curves = mlflow_pages.curves(self.run, _MOST_CURVES) if self.run else {}
+        if curves := {name: points for name, points in curves.items() if points}:
+            self.put(_Slot("curves"), "image", chart.picture(curves), "Loss and metrics by step")
+        # Reading the curves of a long run takes a while, and must stay a small share of the time.
+        now = time.monotonic()
+        self._draw_at = now + max(_CURVES_SECONDS, 50 * (now - started))
+
+    def _send(self) -> None:
+        with self._lock:
+            waiting = dict(self._waiting)
+        for slot, artifact in waiting.items():
+            if known := self._ids.get(slot) or self._left_by_an_earlier_attempt(slot):
+                change = ArtifactUpdate(data=artifact.data, description=artifact.description)
+                self.client.update_artifact(known, change)
+            self._ids[slot] = known or self.client.create_artifact(artifact).id
+            with self._lock:
+                if self._waiting[slot] is artifact:
+                    del self._waiting[slot]
+
+    def _left_by_an_earlier_attempt(self, slot: _Slot) -> UUID | None:
+        wanted = {"flow_run_id": {"any_": [self.flow_run_id]}, "key": {"any_": [slot.key]}}
+        found = self.client.read_artifacts(artifact_filter=ArtifactFilter.model_validate(wanted))
+        return next((each.id for each in found if slot.title in (None, each.description)), None)
+
+
+@contextmanager
+def showing(run: MlflowRun | None) -> Iterator[None]:
+    """Within it, the flow run's page follows `run`, and takes reports."""
+    page = Page(run)
+    # In the flow's context, which holds Prefect's settings.
+    thread = threading.Thread(target=copy_context().run, args=[page.keep_sending], daemon=True)
+    thread.start()
+    token = _current.set(page)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+        page.closing.set()
+        thread.join()
+
+
+def report(key: str, title: str, markdown: str) -> None:
+    if page := _current.get():
+        page.put(_Slot(key, title), "markdown", without_credentials(markdown), title)
+
+
+def _note_progress(record: logging.LogRecord) -> bool:
+    if (page := _current.get()) and hasattr(record, "progress"):
+        page.progress(record.progress)
+    return logging.getLogger("trainrelay").isEnabledFor(record.levelno)
+
+
+# A filter, so that the page gets these records and handlers get no more of them than they did.
+_progress_log = logging.getLogger("trainrelay.progress")
+_progress_log.setLevel(logging.DEBUG)
+_progress_log.addFilter(_note_progress)
