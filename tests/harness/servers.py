@@ -32,15 +32,23 @@ from trainrelay.process.tether import HOST, Server, reserve_port
 BUCKET = "artifacts"
 
 _START_SECONDS = 300
+_AUTH = """\
+[mlflow]
+default_permission = READ
+database_uri = sqlite:///basic_auth.db
+admin_username = admin
+auth_cache_ttl_seconds = 600
+"""
 
 
 @contextmanager
-def mlflow_server(folder, database=None, s3=None, proxied=True):
+def mlflow_server(folder, database=None, s3=None, proxied=True, password=None):
     """Yields the URL of an `mlflow server`, on the URI `database` or on SQLite in `folder`.
 
     Artifacts go to the S3 server at the URL `s3`, or to `folder`/artifacts. If `proxied`, clients
     reach them through the server. If not, they need `s3_environment`, and the server serves
     `folder`/artifacts only to experiments that were made with an mlflow-artifacts: location.
+    With `password`, it asks for basic auth as `admin`.
     """
     folder.mkdir(parents=True, exist_ok=True)
     local, port = (folder / "artifacts").as_uri(), _free_port()
@@ -52,6 +60,13 @@ def mlflow_server(folder, database=None, s3=None, proxied=True):
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("MLFLOW_", "AWS_"))}
     environment |= telemetry.OFF | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     environment |= s3_environment(s3) if s3 else {}
+    if password:
+        command += ["--app-name", "basic-auth"]
+        # Without the cache, each request costs a password hash.
+        (config := folder / "auth.ini").write_text(_AUTH)
+        environment["MLFLOW_AUTH_CONFIG_PATH"] = str(config)
+        environment["MLFLOW_AUTH_ADMIN_PASSWORD"] = password
+        environment["MLFLOW_FLASK_SERVER_SECRET_KEY"] = "only for tests"
     with _running(Server("MLflow", command, environment, port, folder / "mlflow.log")) as url:
         yield url
 

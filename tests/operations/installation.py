@@ -1,0 +1,180 @@
+"""A team's installation: recipes, long-lived commands, and Prefect's API as its UI uses it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tests.harness import tiny
+from tests.harness.project import train_to_the_end
+from trainrelay.recipe.load import load
+from trainrelay.runs import opening
+from trainrelay.store.find import find_run
+from trainrelay.store.folder import FolderStore
+from trainrelay.store.mlflow import MlflowStore
+
+# 7 steps an epoch and 280 in all. A held run lasts minutes, and has a checkpoint at step 50.
+RECIPE = """\
+name: tiny
+model: {target: tiny:Net}
+data:
+  train: {target: tiny:Points, args: {noise: 0.1}}
+  val: {target: tiny:Points, args: {count: 200, seed: 1}}
+  batch_size: 8
+train:
+  epochs: 40
+  optimizer: {target: torch.optim:AdamW, args: {lr: 0.002}}
+  hooks: [{target: held:Hold, args: {step: 55}}]
+monitor: {every: {steps: 50}}
+checkpoint: {every: {steps: 50}}
+"""
+ENDED = ("COMPLETED", "FAILED", "CANCELLED")
+
+
+class Site:
+    def __init__(self, root):
+        self.root, self.folder, self.log = root, root / "project", root / "log"
+        self.folder.mkdir()
+        for file in (tiny.__file__, Path(__file__).with_name("held.py")):
+            shutil.copy(file, self.folder)
+        self.write("tiny.yaml", RECIPE)
+        self.log.touch()
+        self.environment = os.environ | {
+            "TRAINRELAY_HOME": str(root / "home"),
+            "HOLD": str(root),
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        }
+        self.prefect = self.mlflow = self.connection = None
+        self._processes = []
+
+    def write(self, name, text):
+        (self.folder / name).write_text(text)
+
+    def start(self, *command, cwd=None, env=None, stdout=None):
+        with self.log.open("a") as log:
+            options = {"cwd": cwd or self.folder, "env": self.environment | (env or {})}
+            process = psutil.Popen(command, stdout=stdout or log, stderr=log, **options)
+        self._processes.append(process)
+        return process
+
+    def command(self, *arguments):
+        process = self.start("trainrelay", *arguments, "--json", stdout=subprocess.PIPE)
+        return json.loads(process.communicate(timeout=300)[0])
+
+    def serve(self, *recipes):
+        """At the addresses that it had before, if it has served."""
+        ports = [url.rpartition(":")[2] if url else "0" for url in (self.prefect, self.mlflow)]
+        options = ["--prefect-port", ports[0], "--mlflow-port", ports[1], "--json"]
+        with (out := self.root / "addresses").open("w") as file:
+            self.server = self.start("trainrelay", "serve", *recipes, *options, stdout=file)
+        self.eventually(lambda: out.read_text().endswith("}\n"))
+        printed = json.loads(out.read_text())
+        assert printed["error"] is None
+        self.prefect, self.mlflow = printed["prefect"], printed["mlflow"]
+
+    def close(self):
+        for process in self._processes:
+            kill_tree(process)
+            process.wait()
+
+    def eventually(self, condition, seconds=240):
+        deadline = time.monotonic() + seconds
+        while True:
+            with suppress(httpx.TransportError):
+                if found := condition():
+                    return found
+            assert time.monotonic() < deadline, self.log.read_text()[-4000:]
+            time.sleep(0.3)
+
+    def ask(self, method, path, body=None):
+        return httpx.request(
+            method, f"{self.prefect}/api{path}", json=body, trust_env=False, timeout=60
+        )
+
+    def api(self, method, path, body=None):
+        answer = self.ask(method, path, body).raise_for_status()
+        return answer.json() if answer.content else None
+
+    def deployment(self, name="tiny", kind="run"):
+        return self.api("GET", f"/deployments/name/trainrelay-{kind}/{name}")["id"]
+
+    def trigger(self, name="tiny", kind="run", **parameters):
+        path = f"/deployments/{self.deployment(name, kind)}/create_flow_run"
+        return self.api("POST", path, {"parameters": parameters})["id"]
+
+    def flow_runs(self, name="tiny", kind="run"):
+        wanted = {"deployments": {"id": {"any_": [self.deployment(name, kind)]}}}
+        return self.api("POST", "/flow_runs/filter", wanted | {"sort": "EXPECTED_START_TIME_ASC"})
+
+    def state(self, id):
+        return self.api("GET", f"/flow_runs/{id}")["state"]
+
+    def states(self, id):
+        found = self.api("GET", f"/flow_run_states/?flow_run_id={id}")
+        return [each["name"] for each in sorted(found, key=lambda each: each["timestamp"])]
+
+    def reaches(self, id, *types):
+        """Fails at once if the run ends in any other way."""
+        state = self.eventually(lambda: (now := self.state(id))["type"] in (*types, *ENDED) and now)
+        assert state["type"] in types, f"{state['message']}\n{self.log.read_text()[-4000:]}"
+        return state
+
+    def of(self, id, what):
+        """A flow run's `logs`, `task_runs` or `artifacts`."""
+        key, field = ("flow_runs", "id") if what == "task_runs" else (what, "flow_run_id")
+        return self.api("POST", f"/{what}/filter", {key: {field: {"any_": [id]}}})
+
+    def run(self, id):
+        return find_run(MlflowStore(self.connection), id)
+
+    def status_in_mlflow(self, id):
+        with self.connection.to("read the status") as client:
+            return client.get_run(self.run(id).run_id).info.status
+
+    def uninterrupted(self, recipe, *overrides):
+        source, store = load(self.folder / recipe, overrides), FolderStore(self.root / "store")
+        return train_to_the_end(opening.open_run(store, source, str([recipe, overrides]))).run
+
+    @contextmanager
+    def holding(self):
+        (self.root / "hold").touch()
+        try:
+            yield
+        finally:
+            (self.root / "hold").unlink()
+            (self.root / "trainer").unlink(missing_ok=True)
+
+    def trainer(self, other_than=None):
+        """The process of the held run, once it has a checkpoint."""
+        file = self.root / "trainer"
+        pid = other_than and other_than.pid
+        self.eventually(lambda: file.exists() and int(file.read_text()) != pid)
+        return psutil.Process(int(file.read_text()))
+
+    def gone(self, *processes):
+        self.eventually(lambda: not any(map(_is_alive, processes)), 60)
+
+
+def flow_of(trainer):
+    """The process of the flow, which started the nursery that `trainer` was forked from."""
+    return next(each for each in trainer.parents() if each.cmdline() != trainer.cmdline())
+
+
+def kill_tree(process):
+    with suppress(psutil.NoSuchProcess):
+        for each in [process, *process.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+
+
+def _is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -1,0 +1,139 @@
+"""One `trainrelay serve`, used through Prefect's API and MLflow's registry."""
+
+import json
+import signal
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.harness.project import assert_same_state
+from tests.operations.browser import chromium
+from tests.operations.installation import flow_of
+from trainrelay.runs.report import describe
+
+pytestmark = [pytest.mark.unattended, pytest.mark.timeout(600)]
+
+UNEXPORTED = "export: {formats: []}"
+RECIPES = {
+    "plain": UNEXPORTED,
+    "fragile": "train: {retries: 0}\npromote: {}",
+    "staged": f"{UNEXPORTED}\nstages: [{{name: head, train: {{steps: 20}}}}, {{name: all}}]",
+    "asking": "promote: {approval: true}",
+}
+FILES = [f"{name}.yaml" for name in RECIPES]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def serving(site):
+    for name, text in RECIPES.items():
+        site.write(f"{name}.yaml", f"extends: tiny.yaml\nname: {name}\n{text}\n")
+    site.serve(*FILES)
+
+
+def resumes(site, id):
+    return [each["resumed_from"] for each in describe(site.run(id))["attempts"]]
+
+
+def test_crash_in_the_second_stage_is_recovered_while_another_run_queues(site):
+    with site.holding():
+        id = site.trigger("staged")
+        trainer = site.trainer()
+        queued = site.trigger("plain", steps=3)
+        flow_of(trainer).kill()
+        site.gone(trainer)
+        site.trainer(other_than=trainer)
+        assert site.state(queued)["type"] == "SCHEDULED"
+    site.reaches(id, "COMPLETED")
+    site.reaches(queued, "COMPLETED")
+
+    assert {"Crashed", "Recovering"} <= set(site.states(id))
+    first, second, resumed = resumes(site, id)
+    assert first is None and second == 20 and resumed >= 50
+    assert_same_state(site.run(id), site.uninterrupted("staged.yaml"))
+    tasks = site.of(id, "task_runs")
+    assert {each["name"] for each in tasks} == {"train head", "train all"}
+    assert {each["state_type"] for each in tasks} == {"COMPLETED", "CRASHED"}
+    assert site.status_in_mlflow(id) == "FINISHED"
+
+
+def test_cancel_saves_stops_and_is_not_retried(site):
+    with site.holding():
+        id = site.trigger("plain")
+        trainer = site.trainer()
+        flow = flow_of(trainer)
+        site.api("POST", f"/flow_runs/{id}/set_state", {"state": {"type": "CANCELLING"}})
+        site.reaches(id, "CANCELLED")
+        site.gone(trainer, flow)
+    report = describe(site.run(id))
+    assert report["status"] == "interrupted" and 55 <= report["step"] < 100
+    assert site.status_in_mlflow(id) == "KILLED"
+    assert site.states(id)[-1] == "Cancelled" and "Recovering" not in site.states(id)
+
+
+def test_bad_values_are_refused_before_a_run_exists(site):
+    path = f"/deployments/{site.deployment('plain')}/create_flow_run"
+    answer = site.ask("POST", path, {"parameters": {"epochs": 0}})
+    assert answer.status_code == 409 and "epochs" in answer.text
+
+    id = site.trigger("plain", overrides=["model.args.trust_remote_code=true"])
+    assert "a trigger may not change this key" in site.reaches(id, "FAILED")["message"]
+    assert id not in [run["id"] for run in site.command("show")["runs"]]
+
+
+def test_restarts_of_prefect_and_of_serve_lose_no_run(site):
+    with site.holding():
+        id = site.trigger("plain")
+        trainer = site.trainer()
+        for process in site.server.children():
+            if "trainrelay.flows.embedded" in process.cmdline():
+                (server,) = process.children()
+        server.kill()
+        site.gone(server)
+        assert site.reaches(id, "RUNNING") and trainer.is_running()
+
+        site.server.terminate()
+        assert site.server.wait(120) == 128 + signal.SIGTERM
+        site.gone(trainer)
+        assert site.status_in_mlflow(id) == "KILLED"
+        site.serve(*FILES)
+        trainer = site.trainer(other_than=trainer)
+
+        everyone = site.server.children(recursive=True)
+        site.server.kill()
+        site.gone(*everyone)
+    site.serve(*FILES)
+    site.reaches(id, "COMPLETED")
+    assert len(resumes(site, id)) == 3
+    assert_same_state(site.run(id), site.uninterrupted("plain.yaml"))
+
+
+def test_run_from_the_command_line_shows_up(site):
+    report = site.command("run", "plain.yaml", "train.steps=2", "--id", "by hand")
+    flow_run = site.run("by hand").info().tags["trainrelay.flow_run"]
+    assert report["status"] == "finished" and site.state(flow_run)["type"] == "COMPLETED"
+
+
+def answer(site, id, approve):
+    state = site.reaches(id, "PAUSED")
+    keys = state["state_details"]["run_input_keyset"]
+    shown = site.ask("GET", f"/flow_runs/{id}/input/{keys['description']}").text
+    site.api("POST", f"/flow_runs/{id}/resume", {"run_input": {"approve": approve}})
+    site.reaches(id, "COMPLETED")
+    return shown
+
+
+def test_approval_waits_and_the_alias_candidate_asks_again(site):
+    id = site.trigger("asking", steps=30)
+    assert "asking version 1 may become the champion" in answer(site, id, "no")
+    with site.connection.to("use the registry") as client:
+        assert client.get_registered_model("asking").aliases == {}
+        client.set_registered_model_alias("asking", "candidate", "1")
+    (asked,) = site.eventually(lambda: site.flow_runs("asking", "promote"))
+    assert "accuracy" in answer(site, asked["id"], "yes")
+    with site.connection.to("use the registry") as client:
+        version = client.get_model_version_by_alias("asking", "champion")
+    assert json.loads(version.tags["trainrelay.decision.champion"])["promoted"]
+
+    exported = site.trigger("asking", "export", formats=["torchscript"])
+    site.reaches(exported, "COMPLETED")
+    assert {each["format"] for each in describe(site.run(id))["exports"]} == {"onnx", "torchscript"}
