@@ -99,8 +99,8 @@ def _create(
         schedules=_schedules(schedule),
         tags=[automations.TAG, *([automations.POOL_TAG] if pool else [])],
         labels=labels,
-        work_pool_name=pool and pool.name,
-        work_queue_name=pool and pool.queue,
+        work_pool_name=pool.name if pool else None,
+        work_queue_name=pool.queue if pool else None,
         job_variables=dict(pool.job_variables) if pool else {},
     )
     # The client's own method takes no labels. What is not sent, such as a pause, stays as it is.

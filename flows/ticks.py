@@ -33,7 +33,7 @@ def absorb(client: SyncPrefectClient, tick: FlowRun) -> int:
         if run.auto_scheduled and not run.run_count and run.id not in skipped
     }:
         for other in others:
-            state = Cancelled(name="Skipped", message=f"The run {tick.name} stands in for it.")
-            client.set_flow_run_state(other, state)
+            why = f"The run {tick.name} stands in for it."
+            client.set_flow_run_state(other, Cancelled(name="Skipped", message=why))
         skipped |= others
     return len(skipped)

@@ -62,7 +62,8 @@ def test_every_checkpoint_is_exported_during_training_and_retention_waits(projec
     project.write("turns.py", TURNS)
     before = {page.id for page in project.flows and pages("torchscript")}
     result = project.flow(
-        "export={checkpoints: every, formats: torchscript, prepare: {target: 'turns:hold_exports'}}",
+        "export={checkpoints: every, formats: torchscript}",
+        "export.prepare.target=turns:hold_exports",
         "train.hooks=[{target: 'turns:WaitForAnExport'}]",
         "checkpoint.keep={last: 1, best: 0}",
         "data.val=null",

@@ -104,7 +104,7 @@ def take(objects: Mapping[str, Stateful], previous: Snapshot | None = None) -> S
         snapshot.tensors[name] = buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
         snapshot.groups[name] = f"{owner}:frozen" if memory in frozen else owner
         if not tensor.is_contiguous():
-            snapshot.orders[name] = sorted(range(tensor.ndim), key=lambda i: -tensor.stride(i))
+            snapshot.orders[name] = sorted(range(tensor.ndim), key=lambda i: -tensor.stride()[i])
         names[owner, memory] = name, tensor
         devices.add(tensor.device)
         return name

@@ -108,7 +108,7 @@ def _scales(sizes: Array) -> Array:
     outsized = sizes >= _OUTSIZED
     rest = sizes.max(axis=1, where=~outsized, initial=0.0)
     apart = (rest > 0) & (sizes.min(axis=1, where=outsized, initial=np.inf) >= _GAP * rest)
-    return np.where(apart, rest, sizes.max(axis=1, initial=0.0))
+    return np.asarray(np.where(apart, rest, sizes.max(axis=1, initial=0.0)))
 
 
 def _values(actual: Any, expected: Any) -> str:

@@ -95,7 +95,7 @@ def selects_by_value(subject: Subject, example: Inputs) -> bool:
 
 class _Tags(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.tags: set[torch.Tag] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -117,10 +117,6 @@ class Subject:
         return copy.deepcopy(self.model).double()
 
 
-def _nudged(weight: Tensor, share: float, generator: torch.Generator) -> Tensor:
-    return weight + share * weight * torch.empty_like(weight).uniform_(-1, 1, generator=generator)
-
-
 def _with_weights(model: nn.Module, weights: dict[str, Tensor], /, *args: Any, **kw: Any) -> Any:
     return torch.func.functional_call(model, weights, args, kw)
 

@@ -36,8 +36,10 @@ def judge(
     def against(reference: Any, outputs: Sequence[Tensor]) -> list[Difference]:
         pairs = enumerate(zip(tree.tensors(reference), outputs, strict=True))
         return [
-            compare.difference(*map(as_array, pair), signature.batch_axis(i), signature.typical[i])
-            for i, pair in pairs
+            compare.difference(
+                as_array(right), as_array(given), signature.batch_axis(i), signature.typical[i]
+            )
+            for i, (right, given) in pairs
         ]
 
     def beyond(differences: list[Difference]) -> list[int]:

@@ -26,7 +26,7 @@ output_log = logging.getLogger("trainrelay.output")
 _TICK = 0.25
 # Launchers such as `timeout` and `uv run` deliver one request to stop as two signals.
 _ECHO_SECONDS = 1
-_DUMP_SECONDS = 3
+_DUMP_SECONDS = 3.0
 _HINTS = {"SIGKILL": " (out of memory?)", "SIGBUS": " (out of shared memory?)"}
 _stopping = threading.Event()
 

@@ -54,7 +54,7 @@ class Scorer:
         ):
             entrants.append(champion)
         self._measure(entrants)
-        return challenger.contender(), champion and champion.contender()
+        return challenger.contender(), champion.contender() if champion else None
 
     def _fetched(self, version: int) -> "_Entrant":
         entrant = _Entrant(version)

@@ -35,7 +35,7 @@ class Model:
                 int(each.version)
                 for each in client.search_model_versions(f"run_id = '{run_id}'")
                 if (each.name, each.tags.get(CHECKPOINT_TAG)) == (self.name, checkpoint)
-                and not each.source.startswith("models:")  # a copy, which has the same tags
+                and not str(each.source).startswith("models:")  # a copy, which has the same tags
             )
         if entered is None and not found:
             return None

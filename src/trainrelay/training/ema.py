@@ -19,7 +19,8 @@ class MovingAverage:
         decay = self.settings.decay
         if self.settings.warmup:
             decay = min(decay, (1 + updates) / (10 + updates))
-        moving, present = [], []
+        moving: list[torch.Tensor] = []
+        present: list[torch.Tensor] = []
         for old, new in zip(_tensors(self.average), _tensors(self.model), strict=True):
             if not old.is_floating_point():
                 old.copy_(new)
