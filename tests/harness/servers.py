@@ -1,4 +1,4 @@
-"""Real servers on loopback: MLflow, PostgreSQL, S3 (moto's), and a proxy that fails on demand.
+"""Real servers on loopback: MLflow, Prefect, PostgreSQL, S3 (moto's), and a proxy that fails.
 
     with mlflow_server(folder) as url, FaultyProxy(url) as proxy:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", proxy.url)
@@ -68,6 +68,18 @@ def mlflow_server(folder, database=None, s3=None, proxied=True, password=None):
         environment["MLFLOW_AUTH_ADMIN_PASSWORD"] = password
         environment["MLFLOW_FLASK_SERVER_SECRET_KEY"] = "only for tests"
     with _running(Server("MLflow", command, environment, port, folder / "mlflow.log")) as url:
+        yield url
+
+
+@contextmanager
+def prefect_server(folder):
+    """Yields the URL of a `prefect server start`, with all its services."""
+    folder.mkdir(parents=True, exist_ok=True)
+    port = _free_port()
+    command = ["prefect", "server", "start", "--host", HOST, "--port", str(port), "--no-ui"]
+    environment = os.environ | telemetry.OFF | {"PREFECT_HOME": str(folder)}
+    environment["PREFECT_API_URL"] = f"http://{HOST}:{port}/api"
+    with _running(Server("Prefect", command, environment, port, folder / "prefect.log")) as url:
         yield url
 
 

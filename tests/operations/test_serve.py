@@ -137,3 +137,36 @@ def test_approval_waits_and_the_alias_candidate_asks_again(site):
     exported = site.trigger("asking", "export", formats=["torchscript"])
     site.reaches(exported, "COMPLETED")
     assert {each["format"] for each in describe(site.run(id))["exports"]} == {"onnx", "torchscript"}
+
+
+def test_in_the_browser_a_run_is_started_killed_retried_and_found_in_the_registry(site):
+    with chromium(site.prefect, site.mlflow) as page:
+        with site.holding():
+            page.goto(f"{site.prefect}/v2/deployments/deployment/{site.deployment('fragile')}/run")
+            page.get_by_role("spinbutton", name="Epochs").fill("12")
+            page.get_by_role("spinbutton", name="Learning rate").fill("0.004")
+            page.get_by_role("button", name="Submit").click()
+            trainer = site.trainer()
+            (id,) = [run["id"] for run in site.flow_runs("fragile")]
+            flow_of(trainer).kill()
+            assert "Retry resumes it" in site.reaches(id, "FAILED")["message"]
+
+        page.goto(f"{site.prefect}/v2/runs/flow-run/{id}")
+        page.get_by_role("button", name="Open menu").first.click()
+        page.get_by_role("menuitem", name="Retry").click()
+        page.get_by_role("alertdialog").get_by_role("button", name="Retry").click()
+        site.eventually(lambda: site.state(id)["type"] != "FAILED")
+        site.reaches(id, "COMPLETED")
+        page.reload()
+        expect(page.get_by_text("from step 50").first).to_be_visible()
+        page.get_by_role("tab", name="Artifacts").click()
+        for key in ("curves", "export-onnx", "promotion", "mlflow-run"):
+            expect(page.get_by_text(key).first).to_be_visible()
+
+        page.goto(f"{site.mlflow}/#/models/fragile")
+        row = page.get_by_role("row").filter(has_text="Version 1")
+        expect(row).to_contain_text("champion")
+
+    assert resumes(site, id) == [None, 50]
+    twin = site.uninterrupted("fragile.yaml", "train.epochs=12", "train.optimizer.args.lr=0.004")
+    assert_same_state(site.run(id), twin)
