@@ -51,9 +51,7 @@ def export(attendance: Attendance, parameters: dict[str, Any]) -> dict[str, Any]
     ]
     if not found:
         raise UsageError(f"{name} has no {f'run {reference}' if reference else 'finished run'}")
-    # An export registers nothing, so the promotion's need for ONNX does not bind it.
-    context = opening.reopen(default_store(), found[0].run_id, ["promote=null", *overrides])
-    return pipeline.export_again(context)
+    return pipeline.export_again(found[0].run_id, overrides)
 
 
 @attended

@@ -48,7 +48,7 @@ def resume(run: str | None = None, overrides: Sequence[str] = ()) -> dict[str, A
 @flow
 def export(run: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Export and validate again, with no training. The run's recipe and the registry stay as is."""
-    return export_again(opening.reopen(default_store(), run, overrides))
+    return export_again(run, overrides)
 
 
 @flow
@@ -82,7 +82,9 @@ def pipeline(context: RunContext, progressed: Callable[[], None] = lambda: None)
     return describe(context.run)
 
 
-def export_again(context: RunContext) -> dict[str, Any]:
+def export_again(run: str, overrides: Sequence[str]) -> dict[str, Any]:
+    # An export registers nothing, so the promotion's need for ONNX does not bind it.
+    context = opening.reopen(default_store(), run, ["promote=null", *overrides])
     context.announce()
     with links.shown(context):
         exports = _export_chosen(context, again=True)

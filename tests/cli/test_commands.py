@@ -107,6 +107,8 @@ def test_export_promote_and_rollback(cli, project, prefect_url, monkeypatch):
     monkeypatch.setenv("PREFECT_API_URL", prefect_url)
     again = cli("export", "one", "export.formats=[torchscript]", "--json")
     assert [(e["format"], e["passed"]) for e in again.json["exports"]] == [("torchscript", True)]
+    project.flow("export.formats=[]", id="unregistered")
+    assert "resume" not in cli("export", "unregistered", "export.formats=[torchscript]").out
     declined = cli("promote", "tiny", 2)
     assert (declined.code, "not promoted" in declined.out) == (0, True)
     assert cli("promote", "tiny", 2, "--force", "--json").json["promoted"] is True

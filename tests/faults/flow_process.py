@@ -29,7 +29,7 @@ def main():
     store = default_store() if where == "mlflow" else FolderStore(Path(where))
     source = opening.check(load(recipe, overrides))
     if os.environ.get("WAIT_FOR_START"):
-        print("ready", flush=True)
+        print("ready to start", file=sys.stderr, flush=True)
         sys.stdin.read()
     context = train_to_the_end(opening.open_run(store, source, id))
     return Answer({"run_id": context.run.run_id})

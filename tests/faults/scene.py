@@ -94,8 +94,7 @@ class Flow:
 def together(project, ids, *overrides):
     """Flows that open their runs at the same moment."""
     flows = [Flow(project, *overrides, id=id, env={"WAIT_FOR_START": "1"}) for id in ids]
-    for flow in flows:
-        assert flow.process.stdout.readline() == "ready\n", flow.log.read_text()
+    wait_until(lambda: all(flow.has_said("ready to start") for flow in flows))
     for flow in flows:
         flow.process.stdin.close()
     return [flow.ended() for flow in flows]

@@ -89,13 +89,14 @@ def test_longer_outage_stops_the_run_resumably(project, proxy, id, in_background
 def test_failed_uploads_and_lost_answers_are_repeated(project, proxy, id, assert_unharmed):
     faults = [
         proxy.fail(503, "PUT", "safetensors", times=2),
-        proxy.fail(500, "PUT", "step-0*10", times=1),
-        proxy.fail(502, "PUT", "step-0*15", times=1, after=True),
+        proxy.fail(500, "PUT", "step-", times=1),
+        proxy.fail(502, "PUT", "step-", times=1, after=True),
         proxy.fail(503, "DELETE", times=1),
         proxy.fail(504, "POST", "log-parameter", times=3, after=True),
     ]
-    run = project.train(EVERY_FIFTH, id=id).run
-    assert all(fault.hits == fault.times for fault in faults)
+    # Saves are skipped while the store is out, so only the first and the last are sure to come.
+    run = project.train(EVERY_FIFTH, "checkpoint.keep.last=1", id=id).run
+    assert [fault.hits for fault in faults] == [fault.times for fault in faults]
     assert resumed_from(run) == [None]
     assert_unharmed(run, EVERY_FIFTH)
 

@@ -11,7 +11,7 @@ from trainrelay.recipe.triggers import OPEN_KEYS
 STAGES = "stages=[{name: head, train: {epochs: 1}}, {name: all, train: {epochs: 2}}]"
 
 
-def submit(recipe, *own, **parameters):
+def submit(recipe, /, *own, **parameters):
     """The recipe as a run with this form would have it. `own` are the recipe's own changes."""
     overrides = forms.to_run(load(recipe, own)).read(parameters)[1]
     return load(recipe, [*own, *overrides])

@@ -158,7 +158,7 @@ def test_in_the_browser_a_run_is_started_killed_retried_and_found_in_the_registr
         site.eventually(lambda: site.state(id)["type"] != "FAILED")
         site.reaches(id, "COMPLETED")
         page.reload()
-        expect(page.get_by_text("from step 50").first).to_be_visible()
+        expect(page.get_by_text("resumes from step 50").first).to_be_visible()
         page.get_by_role("tab", name="Artifacts").click()
         for key in ("curves", "export-onnx", "promotion", "mlflow-run"):
             expect(page.get_by_text(key).first).to_be_visible()

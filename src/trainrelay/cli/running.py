@@ -18,6 +18,7 @@ from trainrelay.recipe.load import load
 from trainrelay.runs import opening, report
 from trainrelay.store.find import default_store, find_run
 from trainrelay.store.patience import impatient
+from trainrelay.store.status import read_status
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def export(run: str, overrides: Sequence[str]) -> Answer:
             return flows.export(run_id, list(overrides))
 
     answer = _reported(work)
-    if not answer.error and answer.data["version"] is None:
+    if not answer.error and read_status(find_run(default_store(), run).info())[0] != "finished":
         command = shlex.join(["trainrelay", "resume", answer.data["run_id"], *overrides])
         answer.text += (
             f"\n\nNothing was registered. To finish the run with these settings:\n  {command}"

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -145,6 +146,9 @@ def _cause(error: BaseException) -> str:
     while behind is not None:
         if isinstance(behind, OSError) and behind.strerror:
             return behind.strerror
+        # MLflow gives the status of a server's error last, after three copies of the address.
+        if status := re.search(r"too many (\d{3}) error responses", str(behind)):
+            return f"it answered with status {status[1]}"
         behind = behind.__cause__ or behind.__context__
     # A failed download gives its reason only after the address and a banner.
     text = str(error).rpartition(" #####\n")[2].strip() or type(error).__name__
