@@ -1,0 +1,64 @@
+"""What each release stored opens whole."""
+
+import mlflow
+import pytest
+import safetensors.torch
+import torch
+
+from tests.harness import tiny
+from tests.harness.project import state_of
+from tests.released import homes
+from trainrelay.checkpoint import manifest
+from trainrelay.checkpoint.verify import verify_checkpoints
+from trainrelay.runs.report import describe
+
+
+@pytest.fixture(params=range(1, manifest.FORMAT + 1), ids="format-{}".format)
+def shown(request, project, empty_database):
+    found = homes.unpack(homes.HERE / f"format-{request.param}.zip", project.root, empty_database)
+    project.folder.rename(project.root / "unused")
+    project.use_mlflow()
+    return found
+
+
+def weights(project, id):
+    return safetensors.torch.load_file(project.root / f"{id}.safetensors")
+
+
+def assert_holds(now, then):
+    """A later release may add keys."""
+    if isinstance(then, dict):
+        for key in then:
+            assert_holds(now[key], then[key])
+    elif isinstance(then, list):
+        for pair in zip(now, then, strict=True):
+            assert_holds(*pair)
+    else:
+        assert now == then
+
+
+def test_runs_are_described_as_they_were_and_have_their_weights(project, shown):
+    assert [each["status"] for each in shown.values()] == ["finished", "finished", "failed"]
+    for id, then in shown.items():
+        run = project.run(id)
+        assert_holds(describe(run), then)
+        assert {bool(each["damage"]) for each in verify_checkpoints(run)} == {False}
+        stored = dict(state_of(run, "best")["model"])
+        torch.testing.assert_close(stored, weights(project, id), rtol=0, atol=0)
+
+
+def test_champion_answers_as_its_weights_do(project, shown):
+    uri = f"sqlite:///{project.home}/mlflow.db"
+    version = mlflow.MlflowClient(uri, uri).get_model_version_by_alias("tiny", "champion")
+    assert version.run_id == shown["second"]["run_id"]
+    model, points = tiny.Net().eval(), tiny.Points(7, seed=9).points
+    model.load_state_dict(weights(project, "second"))
+    (answer,) = mlflow.pyfunc.load_model(version.source).predict(points.numpy()).values()
+    torch.testing.assert_close(torch.from_numpy(answer), model(points).detach())
+
+
+def test_unfinished_run_resumes_with_its_stored_code_and_challenges_the_champion(project, shown):
+    report = project.flows.resume()
+    assert (report["id"], report["status"], report["step"]) == ("unfinished", "finished", 21)
+    assert report["attempts"][-1]["resumed_from"] == shown["unfinished"]["step"] > 0
+    assert report["version"] == 3 and "version 2's" in report["reason"]
