@@ -86,7 +86,8 @@ class Flow:
         return text in self.log.read_text()
 
     def ended(self):
-        with self.process.stdin, self.process.stdout:
+        self.process.stdin.close()
+        with self.process.stdout:
             out = self.process.stdout.read()
         return Finished(self.process.wait(DEADLINE), out, self.log.read_text())
 
