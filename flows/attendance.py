@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import wraps
+from inspect import Parameter, Signature
 from typing import Any
 
 from httpx import HTTPError
@@ -19,7 +20,7 @@ from prefect.exceptions import Abort, TerminationSignal
 from prefect.states import Crashed
 
 from trainrelay.errors import Interrupted, Outage, Superseded, UsageError
-from trainrelay.flows import automations, delivery, hosting, links, recovery, ticks
+from trainrelay.flows import automations, delivery, forms, hosting, links, recovery, ticks
 from trainrelay.process import spawn
 from trainrelay.recipe.load import Source, load
 from trainrelay.secrets import without_credentials
@@ -120,7 +121,10 @@ def attended(
                 raise Abort("stopped") from None
             raise
 
-    del body.__wrapped__  # or Prefect would take the signature of `work`
+    # Prefect hands a deployment's parameters only to a function that names each of them.
+    fields = [Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in forms.FIELDS]
+    body.__signature__ = Signature(fields)  # type: ignore[attr-defined]
+    del body.__wrapped__
     made = hosting.flow(body)
     made.on_crashed(_write_status)
     made.on_cancellation(_write_status)

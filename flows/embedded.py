@@ -71,9 +71,11 @@ def _serve(descriptor: int, ui: bool) -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
+    from trainrelay.flows.busy import repeating
+
     _migrate(Path(os.environ["PREFECT_HOME"]))
     app = create_app(ephemeral=not ui, webserver_only=False, final=True)
-    config = uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=3)
+    config = uvicorn.Config(repeating(app), log_level="error", timeout_graceful_shutdown=3)
     uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
 
 

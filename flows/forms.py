@@ -11,6 +11,10 @@ from trainrelay.recipe.load import Source
 from trainrelay.recipe.schema import Format
 from trainrelay.recipe.triggers import guard
 
+_OF_A_RUN = ("epochs", "steps", "learning_rate", "seed", "formats", "promote", "overrides")
+FIELDS = (*_OF_A_RUN, "run", "version")
+"""Those of all forms."""
+
 _LENGTHS = ("train.epochs", "train.steps")
 
 

@@ -94,9 +94,14 @@ class Site:
             time.sleep(0.3)
 
     def ask(self, method, path, body=None):
-        return httpx.request(
-            method, f"{self.prefect}/api{path}", json=body, trust_env=False, timeout=60
-        )
+        """Like Prefect's client, it asks again if the server's SQLite was busy."""
+        url = f"{self.prefect}/api{path}"
+        for _ in range(20):
+            answer = httpx.request(method, url, json=body, trust_env=False, timeout=60)
+            if answer.status_code != httpx.codes.SERVICE_UNAVAILABLE:
+                break
+            time.sleep(0.1)
+        return answer
 
     def api(self, method, path, body=None):
         answer = self.ask(method, path, body).raise_for_status()

@@ -152,3 +152,9 @@ def test_export_and_promote_forms_are_guarded_too(project):
         forms.to_export(source).read({"overrides": ["export.output=elsewhere"]})
     with pytest.raises(UsageError, match="force: the form has no such field"):
         forms.to_promote(source).read({"version": 1, "force": True})
+
+
+def test_the_deployed_flows_take_every_field():
+    source = load("digits")
+    made = forms.to_run(source), forms.to_export(source), forms.to_promote(source)
+    assert {name for form in made for name in form.fields} == set(forms.FIELDS)

@@ -2,7 +2,9 @@
 
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 from playwright.sync_api import expect
 
@@ -105,6 +107,16 @@ def test_restarts_of_prefect_and_of_serve_lose_no_run(site):
     site.reaches(id, "COMPLETED")
     assert len(resumes(site, id)) == 3
     assert_same_state(site.run(id), site.uninterrupted("plain.yaml"))
+
+
+def test_a_button_does_not_fail_because_the_database_is_busy(site):
+    def submit(_):
+        later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2100-01-01T00:00:00Z"}}
+        return client.post(url, json={"state": later}).status_code
+
+    url = f"{site.prefect}/api/deployments/{site.deployment('plain')}/create_flow_run"
+    with httpx.Client(trust_env=False, timeout=120) as client, ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(submit, range(20))) == {201}
 
 
 def test_run_from_the_command_line_shows_up(site):

@@ -71,6 +71,8 @@ def reserve_port(preferred: int = 0) -> socket.socket:
         reserved.bind((HOST, preferred))
     except OSError:
         reserved.bind((HOST, 0))
+    # Or its closed connections would keep a restarted server from this port for a minute.
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
     return reserved
 
 
