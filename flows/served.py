@@ -1,5 +1,6 @@
 """The process in which `serve` executes one flow run. It stops however `serve` ends."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -15,6 +16,10 @@ from trainrelay.process import spawn
 
 GRACE_SECONDS = 300
 """How long a run may take to save and stop."""
+
+_LAST_WORDS_SECONDS = 10
+# `serve` says once that Prefect is away. These would say it for every event, with a traceback.
+_NOISY = ("FlowRunSuspendingObserver", "events.clients", "_internal")
 
 
 def start(kind: str, recipe: str, flow_run: UUID, turn: int) -> subprocess.Popen[bytes]:
@@ -47,7 +52,12 @@ def _stop_when_orphaned(flow_run: UUID) -> None:
     with suppress(OSError):
         note_stop(flow_run)
     os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(GRACE_SECONDS)
+    # Prefect's server may have gone with `serve`, and its client would try for minutes. The next
+    # `serve` waits for this process, and tells Prefect itself.
+    deadline = time.monotonic() + GRACE_SECONDS
+    while spawn.has_children() and time.monotonic() < deadline:
+        time.sleep(0.5)
+    time.sleep(_LAST_WORDS_SECONDS)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -60,6 +70,8 @@ def _execute(kind: str, recipe: str, id: UUID) -> None:
 
     from trainrelay.flows import attendance, deployed, hosting
 
+    for name in _NOISY:
+        logging.getLogger(f"prefect.{name}").setLevel(logging.CRITICAL)
     attendance.served_recipe = recipe
     with get_client(sync_client=True) as client:
         flow_run = client.read_flow_run(id)

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import wait
 
+import psutil
+
 from trainrelay import telemetry
 
 # In the order in which a run needs them. The nursery imports ahead while it has no request.
@@ -71,6 +73,12 @@ def stop() -> None:
             process.kill()
             process.wait()
             _nursery = None
+
+
+def has_children() -> bool:
+    with _lock, suppress(psutil.NoSuchProcess):
+        return _nursery is not None and bool(psutil.Process(_nursery[0].pid).children())
+    return False
 
 
 def fork(module: str, descriptors: Sequence[int]) -> None:

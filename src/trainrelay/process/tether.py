@@ -48,7 +48,8 @@ class Server:
     def check_running(self) -> None:
         if self._process.poll() is not None:
             last = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise TrainrelayError(f"the {self.name} server stopped: {last} (its log is {self.log})")
+            said = f": {last}" if last else ""
+            raise TrainrelayError(f"the {self.name} server stopped{said} (its log is {self.log})")
 
     def wait_until_ready(self) -> None:
         while True:
