@@ -56,7 +56,7 @@ class Attendance:
         if not served_recipe:
             delivery.use_store(self.labels)
         if self.flow_run.run_count > 1:
-            self._end_dead_tasks()
+            end_dead_tasks(self.client, self.flow_run)
         elif self.flow_run.auto_scheduled and (count := ticks.absorb(self.client, self.flow_run)):
             log.info("this run stands in for %d more that the schedule had made due", count)
         # On a pool every crash is rescheduled, because an automation cannot tell progress.
@@ -82,13 +82,14 @@ class Attendance:
             self._progress_unsaid = False
             threading.Thread(target=contextvars.copy_context().run, args=[say], daemon=True).start()
 
-    def _end_dead_tasks(self) -> None:
-        running = {"state": {"type": {"any_": ["PENDING", "RUNNING"]}}}
-        for task in self.client.read_task_runs(
-            flow_run_filter=FlowRunFilter.model_validate({"id": {"any_": [self.flow_run.id]}}),
-            task_run_filter=TaskRunFilter.model_validate(running),
-        ):
-            self.client.set_task_run_state(task.id, Crashed(message="Its process ended."), True)
+
+def end_dead_tasks(client: SyncPrefectClient, flow_run: FlowRun) -> None:
+    running = {"state": {"type": {"any_": ["PENDING", "RUNNING"]}}}
+    for task in client.read_task_runs(
+        flow_run_filter=FlowRunFilter.model_validate({"id": {"any_": [flow_run.id]}}),
+        task_run_filter=TaskRunFilter.model_validate(running),
+    ):
+        client.set_task_run_state(task.id, Crashed(message="Its process ended."), True)
 
 
 def forgiven(flow_run: FlowRun) -> int:

@@ -23,7 +23,7 @@ from prefect.states import Cancelled, Crashed, Pending, Scheduled
 
 from trainrelay import places
 from trainrelay.flows import recovery, served, ticks
-from trainrelay.flows.attendance import forgiven
+from trainrelay.flows.attendance import end_dead_tasks, forgiven
 from trainrelay.flows.deployments import Deployment
 from trainrelay.recipe.load import Source
 from trainrelay.store.local_files import write_durably
@@ -138,6 +138,7 @@ class Dispatcher:
             state, mine = run.state, run.infrastructure_pid in (self._me, None)
             stopped = served.stopped_with_serve(run.id)
             if mine and (true := without_process(state, stopped, self._exit_codes.get(run.id))):
+                end_dead_tasks(self.client, run)
                 self._set(run, state := true)
             if state.is_crashed():
                 states = self.client.read_flow_run_states(run.id)

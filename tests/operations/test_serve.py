@@ -158,18 +158,22 @@ def test_in_the_browser_a_run_is_started_killed_retried_and_found_in_the_registr
             page.get_by_role("spinbutton", name="Epochs").fill("12")
             page.get_by_role("spinbutton", name="Learning rate").fill("0.004")
             page.get_by_role("button", name="Submit").click()
+            expect(page.get_by_text("scheduled to start now")).to_be_visible()
             trainer = site.trainer()
             (id,) = [run["id"] for run in site.flow_runs("fragile")]
             flow_of(trainer).kill()
             assert "Retry resumes it" in site.reaches(id, "FAILED")["message"]
+            assert "RUNNING" not in {task["state_type"] for task in site.of(id, "task_runs")}
 
         page.goto(f"{site.prefect}/v2/runs/flow-run/{id}")
         page.get_by_role("button", name="Open menu").first.click()
         page.get_by_role("menuitem", name="Retry").click()
         page.get_by_role("alertdialog").get_by_role("button", name="Retry").click()
+        expect(page.get_by_role("alertdialog")).to_be_hidden()
+        page.goto("about:blank")  # drawing the timeline takes a whole core
         site.eventually(lambda: site.state(id)["type"] != "FAILED")
         site.reaches(id, "COMPLETED")
-        page.reload()
+        page.goto(f"{site.prefect}/v2/runs/flow-run/{id}")
         expect(page.get_by_text("resumes from step 50").first).to_be_visible()
         page.get_by_role("tab", name="Artifacts").click()
         for key in ("curves", "export-onnx", "promotion", "mlflow-run"):
@@ -177,7 +181,7 @@ def test_in_the_browser_a_run_is_started_killed_retried_and_found_in_the_registr
 
         page.goto(f"{site.mlflow}/#/models/fragile")
         row = page.get_by_role("row").filter(has_text="Version 1")
-        expect(row).to_contain_text("champion")
+        expect(row.get_by_role("status", name="champion", exact=True)).to_be_visible()
 
     assert resumes(site, id) == [None, 50]
     twin = site.uninterrupted("fragile.yaml", "train.epochs=12", "train.optimizer.args.lr=0.004")
