@@ -118,7 +118,8 @@ def attended(
             # None of these is the run's own fault, so it is recovered as after a crash.
             return Crashed(message=without_credentials(str(error)))
         except TerminationSignal:
-            if served_recipe:  # `serve` knows why, and Prefect would call it a crash
+            # Prefect would call it a crash. Whoever sent the signal writes the true state.
+            if served_recipe or _is_cancelling():
                 raise Abort("stopped") from None
             raise
 
@@ -130,6 +131,15 @@ def attended(
     made.on_crashed(_write_status)
     made.on_cancellation(_write_status)
     return made
+
+
+def _is_cancelling() -> bool:
+    context = FlowRunContext.get()
+    assert context is not None and context.flow_run is not None
+    with suppress(HTTPError), get_client(sync_client=True) as client:
+        state = client.read_flow_run(context.flow_run.id).state
+        return state is not None and state.is_cancelling()
+    return False
 
 
 def _write_status(flow: Any, flow_run: FlowRun, state: Any) -> None:

@@ -111,6 +111,20 @@ def test_run_outlives_its_machine_and_its_process_and_leaks_no_secret(site):
         assert not any(os.fsencode(secret) in content for content in stored)
 
 
+def test_cancel_saves_and_is_not_taken_for_a_crash(site):
+    third = worker(site, "third")
+    with site.holding():
+        id = site.trigger("pooled", seed=1)
+        trainer = site.trainer()
+        site.api("POST", f"/flow_runs/{id}/set_state", {"state": {"type": "CANCELLING"}})
+        site.reaches(id, "CANCELLED")
+        site.gone(trainer)
+    site.eventually(lambda: site.status_in_mlflow(id) == "KILLED", 60)
+    kill_tree(third)
+    assert describe(site.run(id))["step"] >= 55
+    assert not {"Crashed", "Recovering"} & set(site.states(id))
+
+
 def test_deploy_names_a_pool_or_job_variable_that_does_not_exist(site):
     def refusal(*options):
         return site.command("deploy", "pooled.yaml", *options)["error"]["message"]
