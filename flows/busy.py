@@ -15,7 +15,8 @@ def repeating(app: ASGIApp) -> ASGIApp:
 
     async def handle(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await app(scope, receive, send)
+            await app(scope, receive, send)
+            return
         body = await Request(scope, receive).body()
 
         async def answered(last: bool) -> bool:
