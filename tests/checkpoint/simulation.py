@@ -77,6 +77,8 @@ class Process:
         self.wrote_status = True
 
     def put(self, path, content):
+        content = b"".join(content) if isinstance(content, list) else content
+
         def effect():
             self.world.files[path] = content
             self.oracle.wrote(self.number, path, content)
@@ -163,8 +165,8 @@ class Process:
                 top = score, step
             metrics = {} if score is None else {"score": score}
             shards = [
-                ("model", f"{step} of {self.number}, copy {attempt.copy}, intact".encode()),
-                ("model:frozen", f"copy {attempt.copy}, intact".encode()),
+                ("model", [f"{step} of {self.number}, copy {attempt.copy}, intact".encode()]),
+                ("model:frozen", [f"copy {attempt.copy}, intact".encode()]),
             ]
             lineage = self.oracle.lineages.get(self.number, [])
             held = {p for each in lineage if self.oracle.is_readable(each) for p in each.shards}

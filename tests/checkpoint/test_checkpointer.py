@@ -37,10 +37,10 @@ def make(tmp_path):
 def test_documented_examples_resume_exactly_and_load_one_object(project):
     project.use_mlflow()
     gan, sample = pages.files("checkpointer.md").values()
-    runpy.run_path(project.write("whole.py", gan.replace('"gan"', '"whole"')))
+    runpy.run_path(str(project.write("whole.py", gan.replace('"gan"', '"whole"'))))
     killed = subprocess.run([sys.executable, project.write("killed.py", gan + KILL)])
     assert killed.returncode == -signal.SIGKILL
-    runpy.run_path(project.write("gan.py", gan))
+    runpy.run_path(str(project.write("gan.py", gan)))
 
     run = project.run("gan")
     assert_same_state(run, project.run("whole"))
@@ -48,7 +48,7 @@ def test_documented_examples_resume_exactly_and_load_one_object(project):
     assert [each["resumed_from"] for each in report["attempts"]] == [None, 150]
     assert (report["status"], report["step"]) == ("finished", 300)
 
-    loaded = runpy.run_path(project.write("sample.py", sample))["generator"].state_dict()
+    loaded = runpy.run_path(str(project.write("sample.py", sample)))["generator"].state_dict()
     torch.testing.assert_close(loaded, state_of(run, "best")["generator"], rtol=0, atol=0)
     assert describe(run) == report
 

@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from trainrelay.checkpoint import manifest, snapshot, tagged
+from trainrelay.checkpoint.buffers import Buffers
 from trainrelay.checkpoint.history import read_history, read_manifest
 from trainrelay.checkpoint.restore import load_state, read_state, read_weights
 from trainrelay.checkpoint.verify import verify_checkpoints
@@ -251,12 +252,13 @@ def test_frozen_weights_are_sent_twice_and_then_never_again(start, run):
 
 def test_a_snapshot_is_a_copy_in_the_buffers_of_the_last(holder):
     objects = {"model": holder({"same": torch.zeros(3), "grows": torch.zeros(1)})}
-    first = snapshot.take(objects)
+    buffers = Buffers()
+    first = snapshot.take(objects, buffers)
     objects["model"].state["same"] += 1
     assert not first.tensors["model/same"].any()
     objects["model"].state["grows"] = torch.ones(2)
 
-    second = snapshot.take(objects, first)
+    second = snapshot.take(objects, buffers)
 
     assert second.tensors["model/same"] is first.tensors["model/same"]
     assert [each.tolist() for each in second.tensors.values()] == [[1, 1, 1], [1, 1]]

@@ -2,15 +2,20 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Collection, Iterable, Sequence
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from trainrelay.checkpoint import manifest, policy, records
 from trainrelay.checkpoint.history import damage_in, read_history
 from trainrelay.checkpoint.manifest import Checkpoint, Position, Shard, Standing
+from trainrelay.checkpoint.threads import in_threads, threads_for
 from trainrelay.errors import Damaged, TrainrelayError
+from trainrelay.process import child
 from trainrelay.recipe.schema import Keep
-from trainrelay.store.interface import Run
+from trainrelay.store.interface import Content, Parts, Run
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +31,15 @@ class Attempt:
         self.needed = needed
         """Gives the steps to keep beyond the policy."""
         self.live: list[Checkpoint] = []
+        self.contenders: list[Checkpoint] = []
+        """Those of `live` that retention must still look at. Any best and the newest are there."""
+        self.helped = 0.0
+        """Seconds of processor time that commits have taken in other threads than their own."""
         self._chain: list[Position] = []
-        self._files: set[str] = set()
+        self._for_good: set[int] = set()
+        self._uses: Counter[str] = Counter()
+        """For each file, the live checkpoints that need it."""
+        self._unused: set[str] = set()
         self._commits = 0
         self._results: dict[int, records.StageResult] = {}
 
@@ -60,11 +72,14 @@ class Attempt:
         if point:
             older = records.chain(history.records).items()
             self._chain = [point, *(Position(a, s or 0) for a, s in older if a < point.attempt)]
-            self.live = [each for each in history.live if each.step <= point.step]
+            for each in history.live:
+                if each.step <= point.step:
+                    self._add(each)
             for position, how in history.unreadable.items():
                 if position.step < point.step:
                     log.warning("the checkpoint at step %d is lost: %s", position.step, how)
-        self._files, self._results = set(history.files), records.results(history.records)
+        self._unused = set(history.files) - self._uses.keys()
+        self._results = records.results(history.records)
         return restored
 
     @property
@@ -73,17 +88,11 @@ class Attempt:
         return self._commits % 2
 
     def commit(
-        self, standing: Standing, shards: Iterable[tuple[str, bytes]], content: dict[str, Any]
+        self, standing: Standing, shards: Sequence[tuple[str, Parts]], content: dict[str, Any]
     ) -> Checkpoint:
         """Store `shards`, each a group and its bytes, then the manifest, and then prune."""
-        stored = {path for each in self.live for path in each.shard_paths}
-        written, uploaded = [], 0
-        for group, data in shards:
-            shard = Shard(hashlib.sha256(data).hexdigest(), len(data), group)
-            written.append(shard)
-            if (path := shard.path(self.number)) not in stored:
-                self._put(path, data)
-                uploaded += len(data)
+        written = self._store(shards)
+        uploaded = sum(each.bytes for each in written if each.path(self.number) not in self._uses)
         position = Position(self.number, standing.step)
         chain = [point._asdict() for point in self._chain]
         text = manifest.encode(
@@ -94,7 +103,7 @@ class Attempt:
             records.record_commit(self.run, self.number)
         self._commits += 1
         checkpoint = manifest.summary(manifest.decode(text, position.path))
-        self.live.append(checkpoint)
+        self._add(checkpoint)
         self._prune()
         return checkpoint
 
@@ -108,7 +117,7 @@ class Attempt:
             raise TrainrelayError(f"the last checkpoint was damaged after it was saved: {damage}")
         result = records.StageResult(final.step, self._best_intact(final).step)
         self._results[final.stage] = result
-        self._files |= set(self.run.files.list(manifest.ROOT))
+        self._unused |= set(self.run.files.list(manifest.ROOT)) - self._uses.keys()
         self._prune()
         return result
 
@@ -123,17 +132,60 @@ class Attempt:
             log.warning("step %d was the best, but is lost; step %d is next", final.best, best.step)
         return best
 
-    def _put(self, path: str, content: bytes) -> None:
-        self._files.add(path)
+    def _store(self, shards: Sequence[tuple[str, Parts]]) -> list[Shard]:
+        spent, caller = [], threading.current_thread()
+
+        def store(given: tuple[str, Parts]) -> Shard:
+            (group, parts), digest, started = given, hashlib.sha256(), time.thread_time()
+            child.beat()
+            for part in parts:
+                digest.update(part)
+            shard = Shard(digest.hexdigest(), sum(map(len, parts)), group)
+            if (path := shard.path(self.number)) not in self._uses:
+                self._put(path, parts)
+            if threading.current_thread() is not caller:
+                spent.append(time.thread_time() - started)
+            return shard
+
+        size = sum(len(part) for _, parts in shards for part in parts)
+        written = in_threads(store, shards, threads_for(size))
+        self.helped += sum(spent)
+        return written
+
+    def _put(self, path: str, content: Content) -> None:
+        self._unused.add(path)
         self.run.files.put(path, content)
 
+    def _add(self, checkpoint: Checkpoint) -> None:
+        self.live.append(checkpoint)
+        self.contenders.append(checkpoint)
+        self._uses.update(checkpoint.paths)
+        self._unused -= checkpoint.paths
+
+    def _drop(self, checkpoint: Checkpoint) -> None:
+        self.live = [each for each in self.live if each is not checkpoint]
+        for path in checkpoint.paths:
+            self._uses[path] -= 1
+            if not self._uses[path]:
+                del self._uses[path]
+                self._unused.add(path)
+
     def _prune(self) -> None:
-        needed = set(self.needed(self.live))
+        """It looks only at the contenders, so that a save is no slower in a longer run."""
+        contenders = self.contenders
+        self._for_good |= policy.for_good(contenders, self.keep)
+        steps = {each.step for each in contenders}
+        needed = {*self.needed(contenders), *(steps & self._for_good)}
         # A stage's manifests do not name its best, if that took the place of a damaged one.
-        stages = {each.stage for each in policy.kept(self.live, self.keep, needed)}
+        stages = {each.stage for each in policy.kept(contenders, self.keep, needed)}
         needed |= {result.best for stage, result in self._results.items() if stage in stages}
-        self.live = policy.kept(self.live, self.keep, needed)
-        self._files -= set(delete_rest(self.run, self.number, self._files, self.live))
+        kept = policy.kept(contenders, self.keep, needed)
+        dropped = steps - {each.step for each in kept}
+        for each in contenders:
+            if each.step in dropped:
+                self._drop(each)
+        self.contenders = policy.contending(kept, self.keep, self._for_good)
+        self._unused -= set(delete_rest(self.run, self.number, self._unused, ()))
 
 
 def delete_rest(

@@ -37,7 +37,7 @@ class Checkpointer:
 
     The same `name` and `id` continue the same run. It is kept in MLflow, as a recipe's run is, or
     in the plain `folder`. `monitor` names the metric that ranks checkpoints, in the direction of
-    `mode`. `keep` takes `last`, `best` and `every`, as in a recipe.
+    `mode`. `keep` takes `last`, `best` and `every`, and `overlap` is as in a recipe.
     """
 
     def __init__(
@@ -51,6 +51,7 @@ class Checkpointer:
         mode: Literal["min", "max"] = "min",
         keep: Mapping[str, int] | None = None,
         folder: str | Path | None = None,
+        overlap: bool = False,
     ) -> None:
         id = name if id is None else id
         check_label("a name", name)
@@ -64,7 +65,7 @@ class Checkpointer:
                 raise UsageError(f"{key!r} cannot name an object; use text without a colon")
         if mode not in ("min", "max"):
             raise UsageError(f"mode should be min or max, not {mode!r}")
-        self._objects, self._seed = dict(objects), seed
+        self._objects, self._seed, self._overlap = dict(objects), seed, overlap
         self._monitor: dict[str, str] | None = (
             {"metric": monitor, "mode": mode} if monitor else None
         )
@@ -87,9 +88,8 @@ class Checkpointer:
         self.wait()
         self._saver = None  # after a restore that fails, nothing may be saved
         attempt = Attempt(self._run, records.claim(self._run), self._keep)
-        state = attempt.resume(
-            lambda each: read_state(self._run.files, each, None if only is None else objects)
-        )
+        wanted = None if only is None else objects
+        state = attempt.resume(lambda each: read_state(self._run.files, each, wanted, objects))
         step = attempt.live[-1].step if attempt.live else 0
         if state is not None:
             load_state(objects, state, step)
@@ -98,7 +98,7 @@ class Checkpointer:
         self._soundness = Soundness({key: self._objects[key] for key in modules})
         self._restored, self._logged = step, self._run.logged()
         set_status(self._run, "running")
-        self._saver = Saver(attempt, self._objects, weights)
+        self._saver = Saver(attempt, self._objects, weights, self._overlap)
         return step
 
     def load(self, which: str | int = "best", only: Collection[str] | None = None) -> int:
@@ -121,7 +121,7 @@ class Checkpointer:
             raise UsageError(f"a step is a whole number from 0 on, not {step!r}")
         values = {str(name): _number(name, value) for name, value in (metrics or {}).items()}
         self._saver.wait()
-        live = self._saver.attempt.live
+        live = self._saver.attempt.contenders
         if live and step < live[-1].step:
             raise UsageError(f"cannot save step {step} after step {live[-1].step}: steps must rise")
         if live and step == live[-1].step:

@@ -7,6 +7,7 @@ from typing import Any
 
 from trainrelay.checkpoint import manifest, records
 from trainrelay.checkpoint.manifest import Checkpoint, Position, Shard
+from trainrelay.checkpoint.threads import in_threads, threads_for
 from trainrelay.errors import Damaged, UsageError
 from trainrelay.process import child
 from trainrelay.store.interface import Files, Run
@@ -136,8 +137,11 @@ def damage_in(files: Files, checkpoint: Checkpoint) -> str | None:
     """What is wrong with `checkpoint`, if anything. All of it is read."""
     try:
         read_manifest(files, checkpoint.position)
-        for shard in checkpoint.shards:
-            read_shard(files, checkpoint.attempt, shard)
+        in_threads(
+            lambda shard: len(read_shard(files, checkpoint.attempt, shard)),
+            checkpoint.shards,
+            threads_for(checkpoint.bytes),
+        )
     except Damaged as damage:
         return str(damage)
     return None

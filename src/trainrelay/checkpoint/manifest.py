@@ -77,6 +77,10 @@ class Checkpoint(Standing):
         return [shard.path(self.attempt) for shard in self.shards]
 
     @property
+    def paths(self) -> set[str]:
+        return {self.position.path, *self.shard_paths}
+
+    @property
     def bytes(self) -> int:
         return sum(shard.bytes for shard in self.shards)
 

@@ -36,8 +36,23 @@ def ranked(checkpoints: Sequence[S]) -> list[S]:
 def kept(checkpoints: Sequence[S], keep: Keep, needed: Collection[int] = ()) -> list[S]:
     """Those to keep of `checkpoints`, which are in order of step."""
     steps = {each.step for each in [*checkpoints[-keep.last :], *ranked(checkpoints)[: keep.best]]}
-    steps |= {each.step for each in checkpoints if keep.every and each.step % keep.every == 0}
-    steps |= set(needed)
+    steps |= for_good(checkpoints, keep) | set(needed)
     # A fall-back to any of them must still find the best that it remembers.
     steps |= {each.best for each in checkpoints if each.step in steps and each.best is not None}
     return [each for each in checkpoints if each.step in steps]
+
+
+def for_good(checkpoints: Sequence[Standing], keep: Keep) -> set[int]:
+    """The steps that `keep.every` keeps, and the best that each of them names."""
+    multiples = [each for each in checkpoints if keep.every and each.step % keep.every == 0]
+    return {step for each in multiples for step in (each.step, each.best) if step is not None}
+
+
+def contending(checkpoints: Sequence[S], keep: Keep, settled: Collection[int]) -> list[S]:
+    """`checkpoints` without those that are kept for good, and have no say in what else is kept."""
+    leading = {each.step for each in kept(checkpoints, keep.model_copy(update={"every": None}))}
+    return [
+        each
+        for each in checkpoints
+        if each.step not in settled or each.step in leading or each.stage != checkpoints[-1].stage
+    ]

@@ -1,25 +1,33 @@
 """A checkpoint's state, read back and verified, and its way into the objects."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-import safetensors.torch
 import torch
 
-from trainrelay.checkpoint import tagged
+from trainrelay.checkpoint import shard_file, tagged
 from trainrelay.checkpoint.history import read_manifest, read_shard
 from trainrelay.checkpoint.manifest import Checkpoint
-from trainrelay.checkpoint.snapshot import Stateful, unwrapped
+from trainrelay.checkpoint.snapshot import Stateful, is_plain, unwrapped
+from trainrelay.checkpoint.threads import in_threads, threads_for
 from trainrelay.errors import StateError, TrainrelayError
 from trainrelay.store.interface import Files
 
 
 def read_state(
-    files: Files, checkpoint: Checkpoint, only: Collection[str] | None = None
+    files: Files,
+    checkpoint: Checkpoint,
+    only: Collection[str] | None = None,
+    into: Mapping[str, Stateful] | None = None,
 ) -> dict[str, Any]:
-    """Each object's state, on the CPU: a GPU that held the training may not hold this as well."""
-    return _read(files, checkpoint, read_manifest(files, checkpoint.position), only)
+    """Each object's state, on the CPU: a GPU that held the training may not hold this as well.
+
+    The modules among `into` lend their own tensors, so that their weights are not held twice.
+    Damage then leaves them half overwritten.
+    """
+    manifest = read_manifest(files, checkpoint.position)
+    return _read(files, checkpoint, manifest, only, dict(_lent(into or {}, manifest)))
 
 
 def read_weights(files: Files, checkpoint: Checkpoint, name: str | None = None) -> dict[str, Any]:
@@ -31,7 +39,7 @@ def read_weights(files: Files, checkpoint: Checkpoint, name: str | None = None) 
         raise StateError(f"the checkpoint has no {name or 'model'}; its objects are {names}")
     for entry in manifest["tensors"].values():
         entry.pop("order", None)  # safetensors takes only contiguous tensors
-    return _read(files, checkpoint, manifest, [name])[name]  # type: ignore[no-any-return]
+    return _read(files, checkpoint, manifest, [name], {})[name]  # type: ignore[no-any-return]
 
 
 def load_state(objects: Mapping[str, Stateful], state: Mapping[str, Any], step: int) -> None:
@@ -56,26 +64,68 @@ def load_state(objects: Mapping[str, Stateful], state: Mapping[str, Any], step: 
 
 
 def _read(
-    files: Files, checkpoint: Checkpoint, manifest: dict[str, Any], only: Collection[str] | None
+    files: Files,
+    checkpoint: Checkpoint,
+    manifest: dict[str, Any],
+    only: Collection[str] | None,
+    tensors: dict[str, torch.Tensor],
 ) -> dict[str, Any]:
     wanted = [name for name in manifest["state"] if only is None or name in only]
     pieces = defaultdict(list)
     for name, entry in manifest["tensors"].items():
         for piece in entry["pieces"]:
-            pieces[piece["shard"]].append((name, entry, piece))
-    tensors: dict[str, torch.Tensor] = {}
-    for number, shard in enumerate(checkpoint.shards):
-        if shard.group.removesuffix(":frozen") not in wanted:
-            continue
-        stored = safetensors.torch.load(read_shard(files, checkpoint.attempt, shard))
-        for name, entry, piece in pieces[number]:
-            block = stored[piece["key"]]
-            if name not in tensors:
-                # An optimizer keeps the layout that it is given, and a fused one needs its model's.
-                order = entry.get("order", range(block.ndim))
-                tensors[name] = torch.empty_permuted(
-                    entry["shape"], tuple(order), dtype=block.dtype, device="cpu"
-                )
-            spans = zip(piece["offset"], block.shape, strict=True)
-            tensors[name][tuple(slice(start, start + size) for start, size in spans)] = block
+            if checkpoint.shards[piece["shard"]].group.removesuffix(":frozen") in wanted:
+                pieces[piece["shard"]].append((name, piece))
+                if name not in tensors:
+                    tensors[name] = _empty(entry)
+
+    def unpack(number: int) -> None:
+        shard = shard_file.Reader(read_shard(files, checkpoint.attempt, checkpoint.shards[number]))
+        for name, piece in pieces[number]:
+            shard.copy(piece["key"], tensors[name], piece["offset"])
+
+    size = sum(checkpoint.shards[number].bytes for number in pieces)
+    in_threads(unpack, sorted(pieces), threads_for(size))
     return {name: tagged.decode(manifest["state"][name], tensors.__getitem__) for name in wanted}
+
+
+def _empty(entry: Mapping[str, Any]) -> torch.Tensor:
+    # An optimizer keeps the layout that it is given, and a fused one needs its model's.
+    order = tuple(entry.get("order", range(len(entry["shape"]))))
+    dtype = vars(torch).get(entry["dtype"])
+    if not isinstance(dtype, torch.dtype) or not shard_file.is_storable(dtype):
+        raise StateError(
+            f"the checkpoint holds tensors of {entry['dtype']}, which this torch or safetensors "
+            "cannot read; upgrade them"
+        )
+    return torch.empty_permuted(entry["shape"], order, dtype=dtype, device="cpu")
+
+
+def _lent(
+    objects: Mapping[str, Stateful], manifest: Mapping[str, Any]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """The modules' tensors, each with the name of the stored one that would be copied into it."""
+    for owner, stateful in objects.items():
+        module, state = unwrapped(stateful), manifest["state"].get(owner)
+        if not (_only_copies(module) and isinstance(state, dict) and "$module" in state):
+            continue
+        own = dict(module.named_parameters()) | dict(module.named_buffers())
+        for key, value in state["$module"][0]:
+            tensor = own.get(key) if isinstance(key, str) else None
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and isinstance(value, dict):
+                assert tensor is not None
+                entry = manifest["tensors"].get(value.get("$tensor"))
+                kind = entry and (f"torch.{entry['dtype']}", tuple(entry["shape"]))
+                if is_plain(tensor) and kind == (str(tensor.dtype), tensor.shape):
+                    yield value["$tensor"], tensor.detach()
+
+
+def _only_copies(module: Any) -> bool:
+    """Whether its loading is all torch's. Other code may change a tensor before it reads it."""
+    loads = getattr(module.load_state_dict, "__func__", None)
+    return loads is torch.nn.Module.load_state_dict and not any(
+        each._load_state_dict_pre_hooks
+        or each._load_state_dict_post_hooks
+        or each._load_from_state_dict.__module__.partition(".")[0] not in ("torch", "torchvision")
+        for each in module.modules()
+    )

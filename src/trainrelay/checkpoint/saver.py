@@ -5,31 +5,42 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+import torch
+
 from trainrelay.checkpoint import snapshot
 from trainrelay.checkpoint.attempt import Attempt
+from trainrelay.checkpoint.buffers import Buffers
 from trainrelay.checkpoint.manifest import Standing
 from trainrelay.checkpoint.snapshot import Snapshot, Stateful
-from trainrelay.process import child
 
 log = logging.getLogger(__name__)
 
+_LEAST_SECONDS = 0.02
+_BYTES_A_SECOND = 400e6
+
 
 class Saver:
-    def __init__(self, attempt: Attempt, objects: Mapping[str, Stateful], weights: str | None):
+    def __init__(
+        self,
+        attempt: Attempt,
+        objects: Mapping[str, Stateful],
+        weights: str | None,
+        overlap: bool = False,
+    ) -> None:
         self.attempt, self.objects = attempt, objects
         self.weights = weights
         """The object to export."""
-        self.cost = 0.02
+        self.cost = _first_cost(objects)
         """Seconds that the last save took from training, and of processor time beside it."""
         self._thread = ThreadPoolExecutor(1, "trainrelay-save")
         self._pending: Future[None] | None = None
-        self._snapshot: Snapshot | None = None
+        self._buffers = Buffers(overlap)
 
     def save(self, standing: Standing, before: Callable[[Snapshot], None]) -> None:
         """Copy the state and return. `before` runs in the background, and may veto by raising."""
         self.wait()
         started = time.perf_counter()
-        self._snapshot = taken = snapshot.take(self.objects, self._snapshot)
+        taken = snapshot.take(self.objects, self._buffers)
         blocked = time.perf_counter() - started
         self._pending = self._thread.submit(self._commit, standing, taken, before, blocked)
 
@@ -58,9 +69,18 @@ class Saver:
         before: Callable[[Snapshot], None],
         blocked: float,
     ) -> None:
-        started = time.thread_time()
+        started = time.thread_time() + self.attempt.helped
+        self._buffers.arrive()
         before(taken)
         shards, content = taken.pack(self.attempt.copy)
-        self.attempt.commit(standing, child.beating(shards), {"weights": self.weights, **content})
-        self.cost = blocked + time.thread_time() - started
+        self.attempt.commit(standing, shards, {"weights": self.weights, **content})
+        self.cost = blocked + time.thread_time() + self.attempt.helped - started
         log.debug("saved step %d", standing.step, extra={"saved": standing.step})
+
+
+def _first_cost(objects: Mapping[str, Stateful]) -> float:
+    """A guess, until a save has been timed. Adam keeps two more numbers for each that trains."""
+    modules = [each for each in objects.values() if isinstance(each, torch.nn.Module)]
+    parameters = [each for module in modules for each in module.parameters()]
+    size = sum(p.nbytes * (3 if p.requires_grad else 1) for p in parameters if snapshot.is_plain(p))
+    return _LEAST_SECONDS + size / _BYTES_A_SECOND

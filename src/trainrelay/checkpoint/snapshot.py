@@ -3,14 +3,15 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-import safetensors.torch
 import torch
 
-from trainrelay.checkpoint import tagged
+from trainrelay.checkpoint import shard_file, tagged
+from trainrelay.checkpoint.buffers import Buffers
 from trainrelay.errors import StateError
+from trainrelay.store.interface import Parts
 
 SHARD_BYTES = 64 << 20
 
@@ -42,8 +43,8 @@ class Snapshot:
     orders: dict[str, list[int]]
     """For a tensor that was not contiguous, its dimensions from the outermost in memory."""
 
-    def pack(self, copy: int) -> tuple[Iterator[tuple[str, bytes]], dict[str, Any]]:
-        """The shards, made one at a time, and what the manifest says of tensors and state."""
+    def pack(self, copy: int) -> tuple[list[tuple[str, Parts]], dict[str, Any]]:
+        """Each shard's group and bytes, and what the manifest says of tensors and state."""
         shards = self._plan()
         index: dict[str, Any] = {
             name: {"dtype": str(t.dtype).removeprefix("torch."), "shape": t.shape, "pieces": []}
@@ -55,12 +56,11 @@ class Snapshot:
             for piece in pieces:
                 entry = {"shard": number, "key": piece.key, "offset": piece.offset}
                 index[piece.tensor]["pieces"].append(entry)
-        # With a second metadata key, safetensors writes other bytes for the same tensors each time.
         metadata = {"copy": str(copy)}
-        made = (
-            (group, safetensors.torch.save({piece.key: piece.data for piece in pieces}, metadata))
+        made = [
+            (group, shard_file.encode({piece.key: piece.data for piece in pieces}, metadata))
             for group, pieces in shards
-        )
+        ]
         return made, {"tensors": index, "state": self.state}
 
     def _plan(self) -> list[tuple[str, list[Piece]]]:
@@ -78,46 +78,36 @@ class Snapshot:
         return shards
 
 
-def take(objects: Mapping[str, Stateful], previous: Snapshot | None = None) -> Snapshot:
-    """Copy the state of `objects`, into the buffers of `previous` where they fit."""
-    buffers = previous.tensors if previous else {}
-    snapshot = Snapshot({}, {}, {}, {})
+def take(objects: Mapping[str, Stateful], buffers: Buffers) -> Snapshot:
+    """Copy the state of `objects` into `buffers`, which the last snapshot thereby loses."""
+    state, groups, orders = {}, {}, {}
     # The tensors are held too: a freed one's address could be reused and mistaken for a tie.
-    names: dict[Any, tuple[str, torch.Tensor]] = {}
-    devices = set()
+    sources: dict[str, torch.Tensor] = {}
 
-    def keep(owner: str, frozen: set[Any], tensor: torch.Tensor, path: str) -> str:
+    def keep(
+        owner: str, frozen: set[Any], names: dict[Any, str], tensor: torch.Tensor, name: str
+    ) -> str:
         if not is_plain(tensor):
             kind = "meta" if tensor.is_meta else "nested" if tensor.is_nested else tensor.layout
-            raise StateError(f"cannot save {path}, a {kind} tensor of {tensor.dtype}")
+            raise StateError(f"cannot save {name}, a {kind} tensor of {tensor.dtype}")
         memory = _memory(tensor)
-        if (owner, memory) in names:
-            return names[owner, memory][0]
-        name = path
-        while name in snapshot.tensors:
+        if memory in names:
+            return names[memory]
+        while name in sources:
             name += "'"
-        buffer = buffers.get(name)
-        if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-            buffer = torch.empty(
-                tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
-            )
-        snapshot.tensors[name] = buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
-        snapshot.groups[name] = f"{owner}:frozen" if memory in frozen else owner
+        names[memory], sources[name] = name, tensor
+        groups[name] = f"{owner}:frozen" if memory in frozen else owner
         if not tensor.is_contiguous():
-            snapshot.orders[name] = sorted(range(tensor.ndim), key=lambda i: -tensor.stride()[i])
-        names[owner, memory] = name, tensor
-        devices.add(tensor.device)
+            orders[name] = sorted(range(tensor.ndim), key=lambda i: -tensor.stride()[i])
         return name
 
     for owner, stateful in objects.items():
         parameters = stateful.parameters() if isinstance(stateful, torch.nn.Module) else ()
         frozen = {_memory(p) for p in parameters if not p.requires_grad and is_plain(p)}
-        state = unwrapped(stateful).state_dict()
-        snapshot.state[owner] = tagged.encode(state, owner, partial(keep, owner, frozen))
-    for device in devices:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-    return snapshot
+        own = unwrapped(stateful).state_dict()
+        state[owner] = tagged.encode(own, owner, partial(keep, owner, frozen, {}))
+    buffers.fill(sources)
+    return Snapshot(state, buffers.host, groups, orders)
 
 
 def unwrapped(stateful: Any) -> Any:
@@ -133,21 +123,12 @@ def unwrapped(stateful: Any) -> Any:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     hollow = tensor.is_meta or tensor.is_nested or torch.nn.parameter.is_lazy(tensor)
-    return not hollow and tensor.layout == torch.strided and _storable(tensor.dtype)
+    return not hollow and tensor.layout == torch.strided and shard_file.is_storable(tensor.dtype)
 
 
 def _memory(tensor: torch.Tensor) -> tuple[Any, ...]:
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), *view
-
-
-@cache
-def _storable(dtype: torch.dtype) -> bool:
-    try:
-        safetensors.torch.load(safetensors.torch.save({"": torch.zeros(1, dtype=dtype)}))
-    except Exception:
-        return False
-    return True
 
 
 def _split(piece: Piece, axis: int = 0) -> Iterator[Piece]:

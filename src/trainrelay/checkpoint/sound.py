@@ -9,6 +9,8 @@ import torch
 from trainrelay.checkpoint.snapshot import Snapshot, is_plain, unwrapped
 from trainrelay.errors import Diverged
 
+_CHUNK = 1 << 20
+
 
 class Soundness:
     def __init__(self, modules: Mapping[str, Any]) -> None:
@@ -35,5 +37,6 @@ def _is_finite(tensor: torch.Tensor) -> bool:
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return True
     # Through NumPy, because torch would start a second team of threads beside the trainer's.
-    array = (tensor if tensor.itemsize >= 4 else tensor.float()).numpy(force=True)
-    return bool(np.isfinite(array).all())
+    chunks = tensor.detach().flatten().split(_CHUNK) if tensor.numel() > _CHUNK else [tensor]
+    arrays = ((each if each.itemsize >= 4 else each.float()).numpy(force=True) for each in chunks)
+    return all(np.isfinite(array).all() for array in arrays)

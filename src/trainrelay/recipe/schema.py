@@ -205,6 +205,9 @@ class Checkpoint(Section):
     every: Cadence = Cadence(overhead=0.02)
     keep: Keep = Keep()
     drop_optimizer: bool = Field(default=False, description="Once the run has finished.")
+    overlap: bool = Field(
+        default=False, description="Spend GPU memory so that a save overlaps the next steps."
+    )
     outage: Annotated[float, _Number, Field(ge=0)] = Field(
         default=600, description="Seconds to wait for a store that does not answer."
     )

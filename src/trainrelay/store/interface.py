@@ -8,6 +8,10 @@ from typing import NamedTuple, Protocol
 
 from trainrelay.errors import UsageError
 
+Parts = list[bytes | memoryview]
+"""One file's content, in pieces that need not be joined in memory."""
+Content = bytes | Parts | Path
+
 
 class Point(NamedTuple):
     """One value on a curve."""
@@ -29,7 +33,7 @@ class RunInfo:
 
 
 class Files(Protocol):
-    def put(self, path: str, content: bytes | Path) -> None:
+    def put(self, path: str, content: Content) -> None:
         """Store a file durably. It appears whole or not at all."""
 
     def get(self, path: str) -> bytes | None:

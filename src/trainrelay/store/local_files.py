@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainrelay.errors import Outage
+from trainrelay.store.interface import Content
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class LocalFiles:
     root: Path
     """Made with the run and never again, so that a missing mount is not taken for an empty run."""
 
-    def put(self, path: str, content: bytes | Path) -> None:
+    def put(self, path: str, content: Content) -> None:
         with self._at(path, "write") as file:
             write_durably(file, content)
 
@@ -62,7 +63,7 @@ def check_mounted(folder: Path) -> None:
         raise Outage(f"the run's artifact folder {folder} is missing; is it mounted?")
 
 
-def write_durably(file: Path, content: bytes | Path, *, replace: bool = True) -> None:
+def write_durably(file: Path, content: Content, *, replace: bool = True) -> None:
     """Put `content` at `file` in one step. Without `replace`, a file that is there stays."""
     _make_folder(file.parent)
     partial = file.with_name(f".{uuid.uuid4().hex}.partial")
@@ -72,7 +73,7 @@ def write_durably(file: Path, content: bytes | Path, *, replace: bool = True) ->
                 with content.open("rb") as original:
                     shutil.copyfileobj(original, out)
             else:
-                out.write(content)
+                out.writelines(content if isinstance(content, list) else [content])
             out.flush()
             os.fsync(out.fileno())
         if replace:

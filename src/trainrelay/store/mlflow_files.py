@@ -13,7 +13,7 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 
 from trainrelay import places
 from trainrelay.errors import Outage, UsageError
-from trainrelay.store.interface import Files, key_of
+from trainrelay.store.interface import Content, Files, key_of
 from trainrelay.store.local_files import LocalFiles, write_durably
 from trainrelay.store.mlflow_client import Connection
 
@@ -30,7 +30,7 @@ class RemoteFiles:
     connection: Connection
     uri: str
 
-    def put(self, path: str, content: bytes | Path) -> None:
+    def put(self, path: str, content: Content) -> None:
         # MLflow puts the path in a URL as it is, and would store a#b as a.
         if re.search("[#?%]", path):
             raise UsageError(f"cannot store {path} in MLflow; rename it without #, ? and %")
@@ -40,7 +40,8 @@ class RemoteFiles:
             if isinstance(content, Path):
                 file.symlink_to(content.resolve())
             else:
-                file.write_bytes(content)
+                with file.open("wb") as out:
+                    out.writelines(content if isinstance(content, list) else [content])
             self._repository.log_artifact(str(file), folder or None)
 
     def get(self, path: str) -> bytes | None:

@@ -1,6 +1,7 @@
 """Riding out an outage."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
@@ -23,18 +24,24 @@ class Patience:
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self.waiting = False
         self.at_risk: Callable[[], str] = str
         self.on_wait: Callable[[], None] = lambda: None
+        self._waiting: set[int] = set()
+
+    @property
+    def waiting(self) -> bool:
+        """Whether any thread is."""
+        return bool(self._waiting)
 
     def __call__(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         reminded = -float("inf")
 
         def remind(state: tenacity.RetryCallState) -> None:
             nonlocal reminded
-            self.waiting = True
+            self._waiting.add(threading.get_ident())
             self.on_wait()
-            if time.monotonic() - reminded > _REMIND_SECONDS and state.outcome:
+            speaks = min(self._waiting.copy()) == threading.get_ident()  # for all that wait
+            if speaks and time.monotonic() - reminded > _REMIND_SECONDS and state.outcome:
                 reminded = time.monotonic()
                 left = self.seconds - (state.seconds_since_start or 0)
                 problem = state.outcome.exception()
@@ -50,7 +57,7 @@ class Patience:
         try:
             result = retrying(function, *args, **kwargs)
         finally:
-            self.waiting = False
+            self._waiting.discard(threading.get_ident())
         if reminded > -float("inf"):
             log.info("the store answers again")
         return result

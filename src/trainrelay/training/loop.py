@@ -13,6 +13,7 @@ from trainrelay.recipe.schema import Recipe
 from trainrelay.seeding import reseed
 from trainrelay.training.batches import Place, Step
 from trainrelay.training.state import Training
+from trainrelay.training.transfer import Feed
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -31,6 +32,7 @@ class Loop:
         self.scaler = torch.GradScaler(
             training.device.type, enabled=self.settings.precision == "fp16"
         )
+        self._feed = Feed(training.device)
         self.first_step = training.step
         self.place = Place()
         self.losses: dict[str, Tensor] = {}
@@ -129,8 +131,7 @@ class Loop:
             module.training = name not in in_eval
 
     def _on_device(self, batch: Any) -> Any:
-        if self.training.device.type != "cpu":
-            batch = tree.to_device(batch, self.training.device)
+        batch = self._feed(batch)
         return tree.map_tensors(_channels_last, batch) if self.settings.channels_last else batch
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 import statistics
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from trainrelay.errors import Diverged
 from trainrelay.training.curves import Curves
 from trainrelay.training.loop import Loop
+from trainrelay.training.transfer import Readback
 
 progress_log = logging.getLogger("trainrelay.progress")
 
@@ -20,6 +21,9 @@ _READ_SECONDS = 0.2
 _SKIPS_ALLOWED = 25
 _SMALLEST_SCALE = 1e-4
 
+_Step = tuple[int, dict[str, torch.Tensor], float | torch.Tensor]
+"""Its number, losses and learning rate."""
+
 
 class Losses:
     def __init__(self, loop: Loop, curves: Curves, label: str) -> None:
@@ -27,27 +31,37 @@ class Losses:
         planned = (loop.training.total_steps or math.inf) - loop.first_step
         self.window = int(min(50, max(1, planned / 200)))
         """Steps whose mean is one point of the curve."""
-        self._unread: list[tuple[int, dict[str, torch.Tensor], float]] = []
+        self._unread: list[_Step] = []
+        self._coming: deque[Readback[tuple[list[_Step], float | torch.Tensor]]] = deque()
         self._window: dict[str, list[float]] = defaultdict(list)
         self._read_at = 0.0
         self._skips = 0
-        self._rate = 0.0
+        self._rate: float | torch.Tensor = 0.0
         self._loss, self._finished = math.nan, False
 
     def before_step(self) -> None:
-        self._rate = float(self.loop.training.optimizer.param_groups[0].get("lr") or 0)
+        rate = self.loop.training.optimizer.param_groups[0].get("lr")
+        self._rate = rate.detach().clone() if isinstance(rate, torch.Tensor) else float(rate or 0)
 
     def after_step(self) -> None:
         self._unread.append((self.loop.training.step, self.loop.losses, self._rate))
-        # Reading a value waits for the GPU, so it is done a few times a second and not each step.
         if time.monotonic() - self._read_at > _READ_SECONDS:
-            self.read()
+            self.read(wait=self.loop.training.stopping)
 
-    def read(self) -> None:
-        """Raises `Diverged`. Call it before anything is saved."""
+    def read(self, wait: bool = True) -> None:
+        """Raises `Diverged`. Call it before anything is saved.
+
+        Without `wait`, what a GPU has yet to compute is left for the next call.
+        """
         self._read_at = time.monotonic()
-        unread, self._unread = self._unread, []
-        seen, training = [], self.loop.training
+        training, scaler = self.loop.training, self.loop.scaler
+        # Unlike get_scale, this does not wait for a GPU.
+        scale = scaler.scale(torch.ones((), device=training.device)) if scaler.is_enabled() else 1.0
+        self._coming.append(Readback((self._unread, scale), training.device))
+        self._unread, unread, seen, scale = [], [], [], 1.0
+        while self._coming and (wait or self._coming[0].has_arrived()):
+            steps, scale = self._coming.popleft().wait()
+            unread += steps
         for step, losses, rate in unread:
             values = {name: loss.item() for name, loss in losses.items()}
             if self._is_finite(values["loss"], step):
@@ -55,10 +69,10 @@ class Losses:
                 for name, value in values.items():
                     self._window[name].append(value)
             if step % self.window == 0:
-                self._add_point(step, rate)
+                self._add_point(step, float(rate))
         if training.stopping and self._window:
-            self._add_point(training.step, self._rate)
-        if self.loop.scaler.get_scale() < _SMALLEST_SCALE:
+            self._add_point(training.step, float(self._rate))
+        if scale < _SMALLEST_SCALE:
             raise Diverged(
                 f"the gradients are NaN or infinite at every scale by step {training.step}, so "
                 "fp16 skips each update; the earlier checkpoints are kept. Start a run with "

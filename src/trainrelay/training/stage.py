@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -69,7 +71,7 @@ def _train(context: RunContext, stage: Stage, attempt: Attempt) -> None:
         trainer.training.device,
         os.getpid(),
     )
-    saver = Saver(attempt, trainer.objects, trainer.weights)
+    saver = Saver(attempt, trainer.objects, trainer.weights, stage.recipe.checkpoint.overlap)
     saving = Saving(saver, stage, trainer.losses, trainer.validation, context.patience)
     try:
         trainer.run(saving.after_step)
@@ -82,27 +84,39 @@ def _restored(context: RunContext, stage: Stage, attempt: Attempt) -> tuple[Trai
     """From this stage's newest checkpoint, or the last stage's best, or else `warm_start`."""
     run, settings = context.run, stage.recipe.warm_start
     previous = records.results(run.info().records).get(stage.index - 1)
+    builder, curves = context.builder(stage), Curves(run)
 
-    def read(checkpoint: Checkpoint) -> dict[str, Any]:
-        return read_state(run.files, checkpoint) if checkpoint.stage == stage.index else {}
+    def build(initialise: Callable[[torch.nn.Module], None]) -> Trainer:
+        return Trainer(
+            builder, curves, attempt.number, previous.step if previous else 0, initialise
+        )
 
-    state = attempt.resume(read) or {}
-    resumed = bool(attempt.live) and attempt.live[-1].stage == stage.index
+    # Built before a checkpoint is read, so that the weights are read straight into the model.
+    blank = cache(lambda: build(lambda _: None))
+
+    def read(checkpoint: Checkpoint) -> dict[str, Any] | None:
+        if checkpoint.stage != stage.index:
+            return None
+        return read_state(run.files, checkpoint, into=blank().objects)
+
+    if state := attempt.resume(read):
+        load_state(blank().objects, state, attempt.live[-1].step)
+        return blank(), True
+    if blank.cache_info().currsize:  # all of this stage's checkpoints were damaged
+        blank.cache_clear()
+        builder, curves = context.builder(stage), Curves(run)
     started = []
 
     def initialise(model: torch.nn.Module) -> None:
-        if previous and not resumed:
+        if previous:
             load_state({"model": model}, {"model": _best_weights(run, previous)}, previous.best)
-        elif settings and not resumed:
+        elif settings:
             started.append(warm_start(context, settings, model))
 
-    first_step = previous.step if previous else 0
-    trainer = Trainer(context.builder(stage), Curves(run), attempt.number, first_step, initialise)
-    if resumed:
-        load_state(trainer.objects, state, attempt.live[-1].step)
-    elif started and settings and settings.state:
+    trainer = build(initialise)
+    if started and settings and settings.state:
         trainer.take_over(*started[0])
-    return trainer, resumed
+    return trainer, False
 
 
 def _best_weights(run: Run, previous: records.StageResult) -> dict[str, Any]:

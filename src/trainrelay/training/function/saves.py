@@ -50,7 +50,7 @@ class Saves:
     def hold(self, objects: Mapping[str, Stateful], weights: str | None) -> None:
         """From now on checkpoints hold `objects`."""
         self.saver.wait()
-        self.saver = Saver(self.attempt, objects, weights)
+        self.saver = Saver(self.attempt, objects, weights, self.stage.recipe.checkpoint.overlap)
         modules = {name: each for name, each in objects.items() if isinstance(each, nn.Module)}
         self._soundness = Soundness(modules)
 

@@ -1,0 +1,76 @@
+"""The memory that snapshots are copied into. It is kept from one save to the next."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+Tensors = Mapping[str, Tensor]
+
+
+class Buffers:
+    """With `overlap`, a GPU's tensors are copied on the GPU, and from there on a side stream.
+
+    A side stream that read the tensors themselves would race with whatever the next step writes:
+    batch statistics, a hook, or a forward pass that changes its weights. The spare copy is made in
+    the order of the training's own stream, so nothing can tear it.
+    """
+
+    def __init__(self, overlap: bool = False) -> None:
+        self.overlap = overlap
+        self.host: dict[str, Tensor] = {}
+        self._spare: dict[str, Tensor] = {}
+        self._copied: dict[torch.device, torch.cuda.Event] = {}
+
+    def fill(self, sources: Tensors) -> None:
+        """Once this returns, the sources may change. Call `arrive` before reading `host`."""
+        on_gpu = {name: each for name, each in sources.items() if each.is_cuda}
+        self.host = _fitted(self.host, sources, _on_host)
+        self._spare = _fitted(self._spare, on_gpu if self.overlap else {}, torch.empty_like)
+        _copy({name: each for name, each in sources.items() if name not in on_gpu}, self.host)
+        _copy(on_gpu, self._spare or self.host, non_blocking=True)
+        self._copied = {
+            device: torch.cuda.current_stream(device).record_event()
+            for device in {each.device for each in on_gpu.values()}
+        }
+        if not self.overlap:
+            for event in self._copied.values():
+                event.synchronize()
+
+    def arrive(self) -> None:
+        """Bring the spare copy to the host. Any thread may call it."""
+        for device, event in self._copied.items() if self.overlap else ():
+            side = torch.cuda.Stream(device)
+            side.wait_event(event)
+            with torch.cuda.stream(side):
+                here = {name: each for name, each in self._spare.items() if each.device == device}
+                _copy(here, self.host, non_blocking=True)
+            side.synchronize()
+
+
+def _on_host(like: Tensor) -> Tensor:
+    return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+
+
+def _fitted(kept: Tensors, sources: Tensors, make: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+    fitted = {}
+    for name, source in sources.items():
+        buffer = kept.get(name)
+        fits = buffer is not None and buffer.shape == source.shape and buffer.dtype == source.dtype
+        if fits and buffer is not None and (buffer.is_cpu or buffer.device == source.device):
+            fitted[name] = buffer
+        else:
+            fitted[name] = make(source)
+    return fitted
+
+
+@torch.no_grad()
+def _copy(sources: Tensors, buffers: Tensors, non_blocking: bool = False) -> None:
+    # On a GPU, a list of one type is copied by a few kernels, and a mixed one by one a tensor.
+    lists = defaultdict(list)
+    for name, source in sources.items():
+        lists[source.dtype].append(name)
+    for names in lists.values():
+        targets = [buffers[name] for name in names]
+        torch._foreach_copy_(targets, [sources[name] for name in names], non_blocking)

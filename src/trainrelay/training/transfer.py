@@ -1,0 +1,62 @@
+"""Tensors on their way to the GPU and back, without the training thread waiting for either."""
+
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from trainrelay import tree
+
+T = TypeVar("T")
+
+
+class Feed:
+    """Moves batches to the device.
+
+    The host runs ahead of a GPU, so a copy on a side stream overlaps the step before it.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def __call__(self, batch: T) -> T:
+        if self._stream is None:
+            return batch
+        main = torch.cuda.current_stream(self.device)
+
+        def move(tensor: Tensor) -> Tensor:
+            if tensor.is_cuda or tensor.is_nested or tensor.layout != torch.strided:
+                return tensor.to(self.device)
+            pinned = tensor if tensor.is_pinned() else _pinned(tensor)
+            with torch.cuda.stream(self._stream):
+                moved = pinned.to(self.device, non_blocking=True)
+            moved.record_stream(main)  # or the next batch could get its memory while it is in use
+            return moved
+
+        moved: T = tree.map_tensors(move, batch)
+        main.wait_stream(self._stream)
+        return moved
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    # Tensor.pin_memory refuses an expanded tensor.
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+
+
+class Readback(Generic[T]):
+    """Tensors in any containers, which are asked for now and looked at once they are here."""
+
+    def __init__(self, values: T, device: torch.device) -> None:
+        self._values, self._event = values, None
+        if device.type == "cuda":
+            self._values = tree.map_tensors(lambda each: each.to("cpu", non_blocking=True), values)
+            self._event = torch.cuda.current_stream(device).record_event()
+
+    def has_arrived(self) -> bool:
+        return self._event is None or bool(self._event.query())
+
+    def wait(self) -> T:
+        if self._event is not None:
+            self._event.synchronize()
+        return self._values
