@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-unattended lint soak test-newest-torch
+.PHONY: demo test test-unattended lint soak bench test-newest-torch
 
 demo: $(VENV)/.installed
 	$(BIN)/trainrelay run demo
@@ -22,6 +22,9 @@ lint: $(VENV)/.installed-dev
 
 soak: $(VENV)/.installed
 	$(BIN)/python benchmarks/soak.py $(ARGS)
+
+bench: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.bench $(ARGS)
 
 # The export tests in a second environment, with no version pinned.
 test-newest-torch:

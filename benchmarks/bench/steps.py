@@ -1,0 +1,85 @@
+"""The built-in loop's speed, and what the default cadence adds to a run."""
+
+import uuid
+from functools import partial
+
+import torch
+
+from benchmarks.bench import savers
+from benchmarks.bench.memory import apart
+from benchmarks.bench.results import OURS, Result, Target, interleaved, timed
+from benchmarks.bench.states import ResNet50
+from benchmarks.bench.workloads import Clocked, Images, bare_loop, recipe
+from trainrelay.recipe.load import load
+from trainrelay.runs import opening
+from trainrelay.store.find import default_store
+from trainrelay.training import launch
+
+NO_SAVES = "checkpoint.every={steps: 1000000000}"
+
+
+def measure(scratch, quick):
+    steps, clock = 30 if quick else 3000, scratch / "clock"
+    model, data = (Clocked, {"steps": steps, "file": str(clock)}), (Images, {"count": 64 * steps})
+    file = recipe(scratch, model, data, train={"steps": steps, "device": "cpu"})
+
+    def rate(train, *arguments):
+        clock.unlink(missing_ok=True)
+        train(*arguments)
+        return float(clock.read_text())
+
+    contestants = {
+        "bare loop": partial(rate, apart, bare, steps, clock),
+        OURS: partial(rate, train, file, NO_SAVES),
+        "Lightning": partial(rate, apart, lightning, steps, clock),
+    }
+    samples = interleaved(contestants, 1 if quick else 9, warm_up=0)
+    targets = [Target("bare loop", 0.97, at_least=True), Target("Lightning", 1, at_least=True)]
+    yield Result("A small CNN with no saves", "steps a second", samples, targets, True)
+    yield _cadence("a small CNN", file, 1 if quick else 9)
+
+    model = ResNet50, {"width": 2 if quick else 64}
+    data = Images, {"count": 1024, "shape": [3, 32, 32]}
+    file = recipe(scratch, model, data, 8, train={"steps": 3 if quick else 200, "device": "cpu"})
+    yield _cadence("ResNet-50", file, 1 if quick else 3)
+
+
+def train(file, *overrides):
+    """What the flow's training task does. Returns its seconds."""
+    context = opening.open_run(default_store(), load(file, overrides), uuid.uuid4().hex)
+    return timed(launch.train_stage, context, context.source.stages[0])
+
+
+def bare(steps, clock):
+    bare_loop(Clocked(steps, clock), Images(64 * steps), steps)
+
+
+def lightning(steps, clock):
+    from lightning.pytorch import LightningModule, Trainer
+    from lightning.pytorch.loggers import MLFlowLogger
+
+    class Module(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = Clocked(steps, clock)
+
+        def training_step(self, batch):
+            loss = torch.nn.functional.cross_entropy(self.model(batch[0]), batch[1])
+            self.log("loss", loss)
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    store, options = default_store(), savers.quiet_lightning()
+    run_id = store.open("peer", uuid.uuid4().hex).run_id
+    logger = MLFlowLogger(tracking_uri=store.connection.uri, run_id=run_id)
+    loader = torch.utils.data.DataLoader(Images(64 * steps), 64, shuffle=True)
+    Trainer(max_steps=steps, logger=logger, **options).fit(Module(), loader)
+
+
+def _cadence(what, file, rounds):
+    last = "only the last save"
+    contestants = {last: partial(train, file, NO_SAVES), "default cadence": partial(train, file)}
+    samples = interleaved(contestants, rounds, warm_up=0)
+    return Result(f"Training {what}", "s", samples, [Target(last, 1.03, "default cadence")])

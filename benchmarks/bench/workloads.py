@@ -1,0 +1,82 @@
+"""The user's code in the benchmark's recipes. The peers train the same models on the same data."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from trainrelay.model_zoo.digits import SmallCnn
+
+WARM_STEPS = 20
+
+
+class Images(torch.utils.data.Dataset):
+    """`count` samples, of which 1,024 differ."""
+
+    def __init__(self, count, shape=(1, 8, 8)):
+        self.count, self.images = count, torch.rand(1024, *shape)
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return self.images[index % 1024], index % 10
+
+
+class Clocked(SmallCnn):
+    """Writes its steps a second to `file`, so that no loop needs a hook to be measured."""
+
+    def __init__(self, steps, file):
+        super().__init__()
+        self.file, self.clock = Path(file), {WARM_STEPS: 0.0, steps: 0.0}
+        self.calls = iter(range(1, steps + 1))
+
+    def forward(self, image):
+        if (call := next(self.calls)) in self.clock:
+            self.clock[call] = time.perf_counter()
+            if call > WARM_STEPS:
+                seconds = self.clock[call] - self.clock[WARM_STEPS]
+                self.file.write_text(str((call - WARM_STEPS) / seconds))
+        return super().forward(image)
+
+
+class KillOnce:
+    """A hook. It writes the seconds from its kill to the end of the next attempt's first step."""
+
+    def __init__(self, step, file):
+        self.step, self.file = step, Path(file)
+
+    def after_step(self, training):
+        if training.attempt > 1:
+            self.file.write_text(str(time.time() - float(self.file.read_text())))
+            training.stop()
+        elif training.step == self.step:
+            self.file.write_text(str(time.time()))
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def bare_loop(model, data, steps):
+    optimizer = torch.optim.AdamW(model.parameters())
+    loader = torch.utils.data.DataLoader(data, 64, shuffle=True)
+    for _, (images, labels) in zip(range(steps), loader, strict=False):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+    return optimizer
+
+
+def recipe(folder, model, data, batch_size=64, **sections):
+    """A file. `model` and `data` are each a class and its arguments."""
+
+    def call(made_by, args):
+        return {"target": f"{made_by.__module__}:{made_by.__name__}", "args": args}
+
+    content = {"name": "bench", "model": call(*model), "export": {"formats": []}, **sections}
+    content["data"] = {"train": call(*data), "batch_size": batch_size}
+    file = Path(folder, "bench.yaml")
+    file.write_text(json.dumps(content))
+    return file
