@@ -143,3 +143,12 @@ def test_the_optimizers_state_is_dropped_once_the_run_has_finished(project):
     assert (after.live, set(before.files) - set(after.files)) == (before.live, dropped)
     assert not any(each["damage"] for each in verify_checkpoints(run))
     assert "head.1.weight" in read_weights(run.files, after.choose("best"))
+
+
+def test_what_is_kept_for_good_does_not_weigh_on_later_saves(start):
+    training = start(every=2, best=2)
+    training.save_all([1, 0, 2, 0, 0, 9, 0, 8, *[0] * 31])
+
+    assert training.steps == [1, 2, 3, *range(4, 39, 2), 39]
+    assert [each.step for each in training.attempt.contenders] == [6, 8, 38, 39]
+    assert training.strays == []

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import shutil
+import threading
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from trainrelay.checkpoint import records
 from trainrelay.checkpoint.attempt import Attempt
 from trainrelay.checkpoint.history import read_history
 from trainrelay.checkpoint.restore import read_state
+from trainrelay.checkpoint.threads import in_threads
 from trainrelay.errors import Damaged, Outage
 from trainrelay.recipe.schema import Keep
 from trainrelay.store.find import default_store
@@ -228,6 +230,24 @@ def test_a_local_store_syncs_a_checkpoint_before_it_deletes_another(use, monkeyp
 
     assert deletions == [(".json", 0), (".safetensors", 0)]
     assert resume(run) == 3
+
+
+def test_patience_is_waiting_until_its_last_thread_has_an_answer():
+    patience, failed, answered = Patience(600), threading.Event(), threading.Event()
+    patience.on_wait = failed.set
+
+    def slow():
+        if not answered.is_set():
+            raise Outage("no answer")
+
+    def quick():
+        patience(failed.wait)
+        waiting = patience.waiting
+        answered.set()
+        return waiting
+
+    assert in_threads(lambda call: call(), [quick, lambda: patience(slow)], 2) == [True, None]
+    assert not patience.waiting
 
 
 def test_patience_says_what_is_at_risk_and_when_the_store_is_back(caplog):

@@ -65,6 +65,20 @@ def test_crashes_in_the_second_stage_repeat_nothing_of_the_first(project):
     assert curves(run) == curves(straight)
 
 
+def test_a_stage_whose_checkpoints_are_all_damaged_starts_again_from_the_previous_best(project):
+    straight = project.train(stages(), id="straight").run
+    overrides = stages(own("Kill", steps=[None, 22])), "checkpoint.every.steps=1"
+    with pytest.raises(Killed):
+        project.train(*overrides, "train.retries=0")
+    newest = read_history(project.run()).live[-1]
+    project.run().files.put(newest.shard_paths[-1], b"damage")
+
+    run = project.train(*overrides).run
+
+    assert (newest.step, resume_steps(run)) == (22, [0, 21, 21])
+    assert_same_state(straight, run)
+
+
 def test_a_stage_that_stops_early_hands_over_its_own_last_step(project):
     first = {
         "objective": own("Scripted", scores=[2, 1]),

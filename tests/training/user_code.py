@@ -1,6 +1,7 @@
 """A user's file, with one of each kind of part that the tests train with."""
 
 import gc
+import itertools
 import logging
 import os
 import random
@@ -16,6 +17,7 @@ from torch.utils.data import IterableDataset, WeightedRandomSampler
 
 from trainrelay.errors import DataError
 from trainrelay.model_zoo.objectives import Classification
+from trainrelay.training import losses
 from trainrelay.training.losses import Losses
 
 
@@ -396,3 +398,23 @@ class FlushAndKill:
             losses.read()
             losses.curves.flush()
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+class NoWaiting:
+    """From step `first` to `last`, a wait for the GPU is an error. Losses are read each step."""
+
+    def __init__(self, first, last, read=False):
+        self.first, self.last, self.read = first, last, read
+        losses._READ_SECONDS = 0
+
+    def after_step(self, training):
+        watched = self.first <= training.step < self.last
+        torch.cuda.set_sync_debug_mode("error" if watched else "default")
+        if self.read:
+            training.loss.item()
+
+
+class LateReadings:
+    def on_start(self, _):
+        answers = itertools.cycle([False, False, True])
+        losses._READ_SECONDS, losses.Readback.has_arrived = 0, lambda _: next(answers)

@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
+import xxhash
+
 from trainrelay.checkpoint import manifest, policy, records
 from trainrelay.checkpoint.history import damage_in, read_history
 from trainrelay.checkpoint.manifest import Checkpoint, Position, Shard, Standing
@@ -134,13 +136,15 @@ class Attempt:
 
     def _store(self, shards: Sequence[tuple[str, Parts]]) -> list[Shard]:
         spent, caller = [], threading.current_thread()
+        # What has not changed, such as a frozen backbone, is spared the slow digest.
+        known = {shard.xxh3: shard.sha256 for each in self.live[-2:] for shard in each.shards}
 
         def store(given: tuple[str, Parts]) -> Shard:
-            (group, parts), digest, started = given, hashlib.sha256(), time.thread_time()
+            (group, parts), started = given, time.thread_time()
             child.beat()
-            for part in parts:
-                digest.update(part)
-            shard = Shard(digest.hexdigest(), sum(map(len, parts)), group)
+            xxh3 = _digest(xxhash.xxh3_128(), parts)
+            sha256 = known.get(xxh3) or _digest(hashlib.sha256(), parts)
+            shard = Shard(sha256, sum(map(len, parts)), group, xxh3)
             if (path := shard.path(self.number)) not in self._uses:
                 self._put(path, parts)
             if threading.current_thread() is not caller:
@@ -186,6 +190,12 @@ class Attempt:
                 self._drop(each)
         self.contenders = policy.contending(kept, self.keep, self._for_good)
         self._unused -= set(delete_rest(self.run, self.number, self._unused, ()))
+
+
+def _digest(hasher: Any, parts: Parts) -> str:
+    for part in parts:
+        hasher.update(part)
+    return str(hasher.hexdigest())
 
 
 def delete_rest(

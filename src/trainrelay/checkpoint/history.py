@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+import xxhash
+
 from trainrelay.checkpoint import manifest, records
 from trainrelay.checkpoint.manifest import Checkpoint, Position, Shard
 from trainrelay.checkpoint.threads import in_threads, threads_for
@@ -114,7 +116,10 @@ def read_manifest(files: Files, position: Position) -> dict[str, Any]:
 
 
 def read_shard(files: Files, attempt: int, shard: Shard) -> bytes:
-    return read_by_digest(files, shard.path(attempt), shard.sha256)
+    path = shard.path(attempt)
+    if shard.xxh3 is None:
+        return read_by_digest(files, path, shard.sha256)
+    return read_verified(files, path, lambda data: xxhash.xxh3_128_hexdigest(data) == shard.xxh3)
 
 
 def read_by_digest(files: Files, path: str, sha256: str) -> bytes:

@@ -33,6 +33,8 @@ class Shard:
     bytes: int
     group: str
     """The object whose tensors it holds, with `:frozen` after it for those that do not train."""
+    xxh3: str | None
+    """A second digest, of 128 bits. It is checked many times faster than SHA-256."""
 
     def path(self, attempt: int) -> str:
         return f"{folder(attempt)}/{self.sha256}.safetensors"
@@ -129,6 +131,8 @@ def decode(content: bytes, path: str) -> dict[str, Any]:
 
 def summary(manifest: Mapping[str, Any]) -> Checkpoint:
     fields = {name: manifest[name] for name in Checkpoint.__dataclass_fields__}
-    shards = tuple(Shard(s["sha256"], s["bytes"], s["group"]) for s in manifest["shards"])
+    shards = tuple(
+        Shard(s["sha256"], s["bytes"], s["group"], s.get("xxh3")) for s in manifest["shards"]
+    )
     fields["shards"] = shards
     return Checkpoint(**fields)

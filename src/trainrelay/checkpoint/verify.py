@@ -3,7 +3,7 @@
 from typing import Any
 
 from trainrelay.checkpoint import records
-from trainrelay.checkpoint.history import History, Missing, read_history, read_shard
+from trainrelay.checkpoint.history import History, Missing, read_by_digest, read_history
 from trainrelay.checkpoint.manifest import Checkpoint
 from trainrelay.errors import Damaged
 from trainrelay.store.interface import Run
@@ -21,7 +21,7 @@ def verify_checkpoints(run: Run) -> list[dict[str, Any]]:
             if path in verdicts or shard.group in records.dropped_groups(history.records):
                 continue
             try:
-                read_shard(run.files, checkpoint.attempt, shard)
+                read_by_digest(run.files, path, shard.sha256)
                 verdicts[path] = None
             except Damaged as damage:
                 if isinstance(damage, Missing) and _was_pruned(run, checkpoint):

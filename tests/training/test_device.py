@@ -1,0 +1,91 @@
+"""What a GPU adds: no waiting in a step, and snapshots that training cannot tear.
+
+Each test that can has a twin on the CPU, so that the test itself is known to work.
+"""
+
+import pytest
+import torch
+
+from tests.training.support import assert_exact, curves, key, own, steps
+from trainrelay import Checkpointer
+from trainrelay.errors import CodeError
+from trainrelay.training.transfer import Feed, Readback
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+def keep_busy(device):
+    """Queues work, so that the host runs ahead of a GPU."""
+    if device.type == "cuda":
+        torch.cuda._sleep(200_000_000)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_snapshot_is_not_torn_by_what_runs_next(tmp_path, device, overlap):
+    def make():
+        size = 4096 if device.type == "cuda" else 8
+        layers = torch.nn.Conv2d(size, size, 1), torch.nn.BatchNorm2d(size)
+        return torch.nn.Sequential(*layers).to(device, memory_format=torch.channels_last)
+
+    def fill(value):
+        for tensor in model.state_dict().values():
+            tensor.fill_(value)
+
+    model, restored = make(), make()
+    options = {"folder": tmp_path, "keep": {"every": 1}, "overlap": overlap}
+    with Checkpointer("torn", {"model": model}, **options) as checkpointer:
+        checkpointer.restore()
+        for step in (1, 2, 3):
+            keep_busy(device)
+            fill(step)
+            checkpointer.save(step)
+            fill(-1)
+
+    for step in (1, 2, 3):
+        Checkpointer("torn", {"model": restored}, folder=tmp_path).load(step)
+        assert all((each == step).all() for each in restored.state_dict().values())
+    Checkpointer("torn", {"model": model}, folder=tmp_path).restore()
+    assert all((each == 3).all() for each in model.state_dict().values())
+
+
+def test_a_resume_is_exact_with_overlap(project, device):
+    settings = f"train.device={device}", "train.deterministic=true", "train.ema=0.9"
+    assert_exact(project, *settings, at=[10], then=["checkpoint.overlap=true"])
+
+
+def test_batches_arrive_whole_while_the_host_runs_ahead(device):
+    feed, sums = Feed(device), []
+    for number in range(8):
+        batch = feed({"x": torch.tensor(number).expand(1 << 18), "name": "text"})
+        keep_busy(device)
+        sums.append(batch["x"].sum())
+
+    assert (batch["x"].device.type, batch["name"]) == (device.type, "text")
+    assert Readback(sums, device).wait() == [number << 18 for number in range(8)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "workers"), [("fp32", 0), ("bf16", 2), ("fp16", 0)])
+def test_an_ordinary_step_never_waits_for_the_gpu(project, precision, workers):
+    settings = {"device": "cuda", "precision": precision, "accumulate": 2, "clip_norm": 1}
+    settings |= {"ema": 0.9, "retries": 0, "optimizer": {"args": {"fused": precision == "fp16"}}}
+
+    def train(id, **hook):
+        hooks = key("train.hooks", [own("NoWaiting", first=3, last=6, **hook)])
+        overrides = key("train", settings), f"data.workers={workers}", "checkpoint.every.steps=99"
+        return project.train(*overrides, hooks, id=id).run
+
+    assert steps(train("free"), "train/loss")[-1] == 21
+    with pytest.raises(CodeError, match="synchronizing"):
+        train("waits", read=True)
+
+
+def test_losses_that_arrive_late_give_the_same_curve(project):
+    """As from a GPU, where a reading is not there yet when it is first looked at."""
+    on_time = project.train(id="on time").run
+    late = project.train(key("train.hooks", [own("LateReadings")]), id="late").run
+
+    assert curves(late) == curves(on_time)
