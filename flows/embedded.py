@@ -18,6 +18,7 @@ from filelock import FileLock
 from trainrelay import places, telemetry
 from trainrelay.errors import Outage
 from trainrelay.flows import addresses
+from trainrelay.process.startup import uncollected
 from trainrelay.process.tether import HOST, Server, reserve_port
 
 _LEASES_ON_DISK = "prefect.server.concurrency.lease_storage.filesystem"
@@ -68,13 +69,14 @@ def prefect_server(ui: bool = False, port: int = 0) -> Iterator[Server]:
 
 
 def _serve(descriptor: int, ui: bool) -> None:
-    import uvicorn
-    from prefect.server.api.server import create_app
+    with uncollected():
+        import uvicorn
+        from prefect.server.api.server import create_app
 
-    from trainrelay.flows.busy import repeating
+        from trainrelay.flows.busy import repeating
 
-    _migrate(Path(os.environ["PREFECT_HOME"]))
-    app = create_app(ephemeral=not ui, webserver_only=False, final=True)
+        _migrate(Path(os.environ["PREFECT_HOME"]))
+        app = create_app(ephemeral=not ui, webserver_only=False, final=True)
     config = uvicorn.Config(repeating(app), log_level="error", timeout_graceful_shutdown=3)
     uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
 

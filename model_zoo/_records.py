@@ -106,7 +106,7 @@ def _csv_rows(path: Path, content: str, columns: Sequence[str]) -> _Rows:
             continue
         if len(cells) <= max(positions) or any(cell.strip() for cell in cells[width:]):
             raise DataError(
-                f"{path}:{line}: this row has {len(cells)} cells, but the header has {width}; "
+                f"{path}:{line}: the header has {width} cells, but this row has {len(cells)}; "
                 f"put quotes around a text that holds {delimiter!r} or a line break"
             )
         yield line, [cells[at] for at in positions]

@@ -124,7 +124,7 @@ def test_validation_file_uses_the_training_classes(tmp_path):
         (".csv", "text,label\n", " has a header but no rows"),
         (".csv", "text;labels\na;b", ":1: there is no column 'label'.*did you mean labels"),
         (".csv", "text,label,Label\na,b,c", ":1: there are two columns"),
-        (".csv", CLEAN + "one, two,good", ":6: this row has 3 cells"),
+        (".csv", CLEAN + "one, two,good", ":6: the header has 2 cells, but this row has 3"),
         (".csv", CLEAN + '"open,good\nnext,bad', ":6: a quote is out of place"),
         (".csv", CLEAN + "fine,", ":6: 'label' is empty"),
         (".csv", CLEAN + "fine,Good", ":6: the label 'Good' is 'good' on line 2"),

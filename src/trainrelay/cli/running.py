@@ -14,6 +14,7 @@ from trainrelay.cli.ending import Answer, explained
 from trainrelay.errors import Outage, Refused, Superseded, TrainrelayError, UsageError
 from trainrelay.flows import embedded
 from trainrelay.process import spawn
+from trainrelay.process.startup import uncollected
 from trainrelay.recipe.load import load
 from trainrelay.runs import opening, report
 from trainrelay.store.find import default_store, find_run
@@ -98,7 +99,8 @@ def _prefect(display: Display, first: Callable[[], object] = lambda: None) -> It
             server = stack.enter_context(embedded.prefect_server())
             os.environ["PREFECT_HOME"] = str(embedded.prefect_home())
             os.environ["PREFECT_API_URL"] = f"{server.url}/api"
-        from trainrelay.flows import hosting, pipeline  # noqa: F401
+        with uncollected():
+            from trainrelay.flows import hosting, pipeline  # noqa: F401
 
         silence_libraries(display)
         first()

@@ -6,7 +6,6 @@ It runs none of the user's code, so it can always kill the child's process group
 ends, and when the parent's end of the lifeline closes, however the parent died.
 """
 
-import gc
 import importlib
 import os
 import select
@@ -20,6 +19,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from trainrelay.process import child
+from trainrelay.process.startup import uncollected
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -35,7 +35,6 @@ def serve(requests: socket.socket, preload: list[str]) -> None:
         if not module:
             return
         _import(module.decode())
-        gc.freeze()  # or each child's first collection would copy every page
         _fork(_keep, requests, *descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
@@ -44,7 +43,8 @@ def serve(requests: socket.socket, preload: list[str]) -> None:
 def _import(module: str) -> None:
     # Imports may wait for programs of their own, which an ignored SIGCHLD would break.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    with suppress(Exception):  # the child imports it again, and has a channel for the error
+    # After an error the child imports it again, and has a channel to report that on.
+    with suppress(Exception), uncollected():
         importlib.import_module(module)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with suppress(ChildProcessError):  # a keeper that ended meanwhile would stay a zombie

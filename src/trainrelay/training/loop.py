@@ -1,6 +1,7 @@
 """The training loop. Everything else attaches to it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -39,12 +40,16 @@ class Loop:
 
     def run(self, steps: Iterator[Step], before: Sequence[Action], after: Sequence[Action]) -> None:
         training = self.training
+        # Walking the modules is slow, and needed only for parameters that the optimizer lacks.
+        optimized = {each for group in training.optimizer.param_groups for each in group["params"]}
+        has_others = self.settings.hooks or not optimized.issuperset(training.model.parameters())
         while not training.stopping:
             child.step = training.step + 1
             step = next(steps)
             training.batches = [self._on_device(batch) for batch in step.batches]
             # Before the hooks, which would not find the last gradients after a resume.
-            training.model.zero_grad()
+            if has_others:
+                training.model.zero_grad()
             training.optimizer.zero_grad()
             for action in before:
                 action()
@@ -63,7 +68,7 @@ class Loop:
         for number, (batch, size) in enumerate(zip(training.batches, sizes, strict=True)):
             reseed(self.seed, "forward", training.step, 0, number)
             try:
-                with torch.autocast(training.device.type, dtype, enabled=dtype is not None):
+                with torch.autocast(training.device.type, dtype) if dtype else nullcontext():
                     losses = _named(self.objective.loss(self.forward, batch))
             except Exception as error:
                 error.add_note(self._about(batch, sum(sizes)))
@@ -151,6 +156,8 @@ def _compiled(model: torch.nn.Module, options: bool | dict[str, Any]) -> Any:
 
 def _named(loss: Any) -> dict[str, Tensor]:
     """`loss` and its parts. A mapping without the key `loss` is summed."""
+    if isinstance(loss, Tensor) and loss.ndim == 0 and loss.requires_grad:
+        return {"loss": loss}
     losses = dict(loss) if isinstance(loss, Mapping) else {"loss": loss}
     if "loss" not in losses:
         losses["loss"] = sum(losses.values())

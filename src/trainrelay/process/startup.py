@@ -1,0 +1,16 @@
+"""Heavy imports, without the garbage collector's passes over all that they have made so far."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """What exists at the end is never collected. It is for trainrelay's own processes only."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # a forked child's first collection would also copy every page
+        gc.enable()
