@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-unattended lint soak bench test-newest-torch
+.PHONY: demo test test-slow test-unattended lint soak bench test-newest-torch
 
 demo: $(VENV)/.installed
 	$(BIN)/trainrelay run demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not unattended" $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not slow and not unattended" $(ARGS)
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m slow $(ARGS)
 
 # Schedules, workers and the web pages. It needs Chromium on the PATH.
 test-unattended: $(VENV)/.installed-dev

@@ -101,6 +101,7 @@ def test_show_weights_and_verify_read_a_run_without_its_code(cli, project):
     assert damaged.json["damage"][0].startswith("step 21: ")
 
 
+@pytest.mark.slow
 def test_export_promote_and_rollback(cli, project, prefect_url, monkeypatch):
     project.flow("promote={}")
     assert not project.flow("promote={}", "train.optimizer.args.lr=1e-6", id="two")["promoted"]

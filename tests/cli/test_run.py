@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 
 import mlflow
 import onnxruntime
+import pytest
 import safetensors.torch
 import torch
 
@@ -80,6 +81,7 @@ def test_a_users_recipe_goes_from_a_crash_to_the_champion_on_the_embedded_stores
     torch.testing.assert_close(torch.from_numpy(served), model(points))
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar_and_a_summary(project):
     project.write(
         "slow.py", "import time\nclass Slow:\n  def after_step(self, _): time.sleep(0.15)"
@@ -105,6 +107,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_summary(project):
     assert not re.search("Traceback|[Ww]arning", text)
 
 
+@pytest.mark.slow
 def test_a_refused_export_exits_3_and_resume_finishes_once_it_is_mended(project):
     code = """
         import tiny, torch

@@ -46,6 +46,7 @@ def test_bug_fails_fast_with_its_traceback_and_resumes_once_mended(
     assert_unharmed(project.run())
 
 
+@pytest.mark.slow
 def test_bug_in_a_loader_worker_fails_fast_too(project, assert_unharmed):
     project.write("mine.py", BUGGY)
     with pytest.raises(CodeError, match=r'mine.py", line 11, in __getitem__'):

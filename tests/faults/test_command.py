@@ -6,6 +6,7 @@ import signal
 from contextlib import suppress
 
 import psutil
+import pytest
 
 from tests.faults import scene
 from tests.faults.scene import at, hooks, resumed_from
@@ -14,6 +15,7 @@ from trainrelay.store.find import default_store, find_run
 NO_EXPORT = "export.formats=[]"
 
 
+@pytest.mark.slow
 def test_ctrl_c_then_sigterm_then_sigkill_of_everything(project, assert_unharmed):
     stops = hooks(at(3, "await_sigterm"), at(9, "await_sigterm"), at(17, "pause", saved=15))
     command = "run", project.recipe, stops, NO_EXPORT, "data.workers=1", "--id", "one", "--json"
@@ -41,6 +43,7 @@ def test_ctrl_c_then_sigterm_then_sigkill_of_everything(project, assert_unharmed
     assert_unharmed(project.run())
 
 
+@pytest.mark.slow
 def test_four_runs_start_at_once_in_an_empty_home(project, assert_unharmed, monkeypatch):
     home = project.root / "empty"
     environment = {"TRAINRELAY_HOME": str(home), "PREFECT_API_URL": None}

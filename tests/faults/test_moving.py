@@ -46,6 +46,7 @@ def test_resume_with_another_worker_count(project, assert_unharmed, before, afte
     assert_unharmed(resume(project, f"data.workers={after}"))
 
 
+@pytest.mark.slow
 def test_resume_with_another_number_of_cores(project, caplog):
     """The tests' own children have one thread."""
     recipe = "model.target=trouble:Summing", "train.epochs=2", hooks(at(9, saved=7))

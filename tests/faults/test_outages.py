@@ -43,6 +43,7 @@ def in_background(project, proxy):
         scene.go_on(project)
 
 
+@pytest.mark.slow
 def test_store_down_at_the_start_is_named_and_then_waited_for(project, proxy, id, caplog):
     proxy.down()
     with pytest.raises(Outage, match=f"MLflow at {proxy.url}"):

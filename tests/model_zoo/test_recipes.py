@@ -155,6 +155,7 @@ def weights(run):
     return read_weights(run.files, read_history(run).choose("latest"))
 
 
+@pytest.mark.slow
 def test_image_classifier_survives_a_kill_and_exports(project):
     folder = killed_and_exported(project, image_classifier)
     (logits,) = served(folder, pixels(5, 3, 48, 48)).values()
@@ -162,6 +163,7 @@ def test_image_classifier_survives_a_kill_and_exports(project):
     assert classes(folder) == ["blue", "red"]
 
 
+@pytest.mark.slow
 def test_linear_probe_survives_a_kill_and_exports_with_its_backbone_untouched(project):
     folder = killed_and_exported(project, linear_probe)
     (logits,) = served(folder, pixels(5, 3, 28, 28)).values()
@@ -174,6 +176,7 @@ def test_linear_probe_survives_a_kill_and_exports_with_its_backbone_untouched(pr
     )
 
 
+@pytest.mark.slow
 def test_segmentation_survives_a_kill_and_exports(project):
     folder = killed_and_exported(project, segmentation)
     (logits,) = served(folder, pixels(5, 3, 48, 48)).values()
@@ -181,6 +184,7 @@ def test_segmentation_survives_a_kill_and_exports(project):
     assert "miou" in describe(project.run("killed"))["metrics"]
 
 
+@pytest.mark.slow
 def test_detection_survives_a_kill_and_exports(project):
     folder = killed_and_exported(project, detection)
     found = served(folder, pixels(3, 30, 64))

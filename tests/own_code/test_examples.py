@@ -43,6 +43,7 @@ def function(kind):
 
 
 @pytest.mark.parametrize("kind", ["plain", "with_lightning", "with_trainer"])
+@pytest.mark.slow
 def test_each_kind_goes_through_kill_resume_export_and_promotion(examples, kind):
     examples.recipe = examples.folder / "plain.yaml"
     report = examples.flow(*CRASHING, *function(kind))
@@ -60,6 +61,7 @@ def test_each_kind_goes_through_kill_resume_export_and_promotion(examples, kind)
 
 
 @pytest.mark.parametrize("kind", ["with_lightning", "with_trainer"])
+@pytest.mark.slow
 def test_a_trainer_saves_when_it_is_told_to_stop(examples, kind, monkeypatch):
     from trainrelay.errors import Interrupted
 
@@ -77,6 +79,7 @@ def test_a_trainer_saves_when_it_is_told_to_stop(examples, kind, monkeypatch):
         ("with_trainer", "resume_from_checkpoint=commit.checkpoint", "pass resume_from_checkpoint"),
     ],
 )
+@pytest.mark.slow
 def test_a_trainer_that_would_start_again_is_stopped(examples, kind, mistake, message):
     from trainrelay.errors import CodeError
 
@@ -86,6 +89,7 @@ def test_a_trainer_that_would_start_again_is_stopped(examples, kind, mistake, me
         examples.train(*CRASHING, *function(kind), "train.retries=1")
 
 
+@pytest.mark.slow
 def test_the_sweep_promotes_only_the_winner_and_lora_adapts_it(examples, monkeypatch):
     flows = examples.flows
     monkeypatch.chdir(examples.folder)

@@ -84,7 +84,7 @@ def test_our_errors_keep_their_kind():
     ("job", "message"),
     [
         (("die", signal.SIGKILL), "the job was killed by SIGKILL (out of memory?)"),
-        (("die", signal.SIGHUP), "the job was killed by SIGHUP"),
+        (("die", signal.SIGUSR2), "the job was killed by SIGUSR2"),
         (("leave", 3, True), "the job exited with code 3"),
         (("leave", 0, True), "the job exited with code 0"),
         (("leave", 0, False), "SystemExit: 0"),

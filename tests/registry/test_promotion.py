@@ -41,6 +41,7 @@ def test_better_version_wins_and_the_decision_is_on_it(registry):
     assert figures["latency_ms"] > 0
 
 
+@pytest.mark.slow
 def test_both_are_scored_on_the_data_as_it_is_now(registry, monkeypatch):
     registry.ship("best")
     assert not registry.ship("poor")["promoted"]
@@ -76,6 +77,7 @@ def test_same_weights_tie(registry):
 @pytest.mark.parametrize(
     ("run", "change"), [("renamed", "classes[1] changed"), ("masked", "inputs changed")]
 )
+@pytest.mark.slow
 def test_changed_contract_declines_and_force_is_recorded(registry, run, change):
     registry.ship("poor")
     declined = registry.ship(run)
