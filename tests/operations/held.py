@@ -1,18 +1,29 @@
 """A user's hook that keeps a run alive for as long as a test needs it, and changes no weight."""
 
+import logging
 import os
 import time
 from pathlib import Path
 
 
-class Hold:
-    """From `step` on, slows the run down while the file `hold` is in the folder $HOLD."""
+class Hold(logging.Handler):
+    """From `step` on, slows the run down while the file `hold` is in the folder $HOLD.
+
+    It then names its process there, once the run has a checkpoint.
+    """
 
     def __init__(self, step):
+        super().__init__()
         self.step, self.folder = step, Path(os.environ.get("HOLD", os.devnull))
+        self.has_checkpoint = False
+        logging.getLogger("trainrelay").addHandler(self)
+
+    def emit(self, record):
+        self.has_checkpoint |= hasattr(record, "saved") or "resumes from" in record.getMessage()
 
     def after_step(self, training):
         if training.step >= self.step and (self.folder / "hold").exists():
-            (self.folder / "draft").write_text(str(os.getpid()))
-            (self.folder / "draft").replace(self.folder / "trainer")
+            if self.has_checkpoint:
+                (self.folder / "draft").write_text(str(os.getpid()))
+                (self.folder / "draft").replace(self.folder / "trainer")
             time.sleep(1)

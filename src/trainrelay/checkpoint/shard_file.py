@@ -7,19 +7,13 @@ training thread. Here a shard is a header and views of the tensors' own memory.
 import json
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
 
 from trainrelay.store.interface import Parts
-
-
-class _Type(NamedTuple):
-    name: str
-    packed: int
-    """Numbers in one of torch's elements. The format counts them along the last axis."""
 
 
 def encode(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> Parts:
@@ -29,10 +23,8 @@ def encode(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> 
     end = 0
     # The widest first, so that each tensor is aligned.
     for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
-        kind, start, end = _type(tensor.dtype), end, end + tensor.nbytes
-        assert kind is not None
-        shape = [*tensor.shape[:-1], *(size * kind.packed for size in tensor.shape[-1:])]
-        header[key] = {"dtype": kind.name, "shape": shape, "data_offsets": [start, end]}
+        span = end, (end := end + tensor.nbytes)
+        header[key] = {"dtype": _name(tensor.dtype), "shape": tensor.shape, "data_offsets": span}
         parts.append(_memory(tensor).data)
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -47,10 +39,8 @@ class Reader:
 
     def copy(self, key: str, whole: torch.Tensor, offset: list[int]) -> None:
         """Put the piece `key` at its place in `whole`."""
-        entry, kind = self._header[key], _type(whole.dtype)
-        assert kind is not None
-        shape = [*entry["shape"][:-1], *(size // kind.packed for size in entry["shape"][-1:])]
-        place = whole
+        entry = self._header[key]
+        place, shape = whole, entry["shape"]
         if tuple(shape) != whole.shape:
             place = whole[tuple(slice(at, at + n) for at, n in zip(offset, shape, strict=True))]
         direct = place.is_cpu and place.is_contiguous()
@@ -61,11 +51,11 @@ class Reader:
 
 
 def is_storable(dtype: torch.dtype) -> bool:
-    return _type(dtype) is not None
+    return _name(dtype) is not None
 
 
 @cache
-def _type(dtype: torch.dtype) -> _Type | None:
+def _name(dtype: torch.dtype) -> str | None:
     """What the library calls `dtype`, if it can write it and read it back."""
     try:
         content = safetensors.torch.save({"": torch.zeros(1, dtype=dtype, device="cpu")})
@@ -73,7 +63,7 @@ def _type(dtype: torch.dtype) -> _Type | None:
     except Exception:
         return None
     entry = json.loads(content[8 : -dtype.itemsize])[""]
-    return _Type(entry["dtype"], entry["shape"][0])
+    return entry["dtype"] if entry["shape"] == [1] else None  # else it packs several numbers
 
 
 def _memory(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
