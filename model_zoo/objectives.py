@@ -99,6 +99,7 @@ class Classification(Supervised):
 
     def score(self, metrics: dict[str, torchmetrics.Metric], outputs: Any, batch: Any) -> None:
         logits, labels = self.predictions(outputs).float(), self.labels(batch)
+        self._check(logits, labels)
         labels = labels.argmax(1) if labels.is_floating_point() else labels.long()
         counted = labels != self.ignore_index
         losses = functional.cross_entropy(
@@ -107,7 +108,20 @@ class Classification(Supervised):
         metrics["accuracy"].update((logits.argmax(1) == labels)[counted])
         metrics["loss"].update(losses[counted])
 
+    def _check(self, logits: Tensor, labels: Tensor) -> None:
+        floats = labels.is_floating_point()
+        # torch would take one number a sample for a single sample's classes, and train on that.
+        if logits.ndim < 2 or (floats and (labels.shape != logits.shape or logits.shape[1] == 1)):
+            raise DataError(
+                f"{type(self).__name__} needs an output for each class, and labels that are whole "
+                f"numbers or a probability for each class. The output is {tree.described(logits)}, "
+                f"and the labels are {tree.described(labels)}. To predict numbers, or a yes or no "
+                "for each output, add `objective: {target: trainrelay.model_zoo.objectives:"
+                "Regression}`, or MultiLabel"
+            )
+
     def _cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        self._check(logits, labels)
         if labels.is_floating_point():
             return functional.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
         return functional.cross_entropy(

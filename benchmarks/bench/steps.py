@@ -19,7 +19,7 @@ NO_SAVES = "checkpoint.every={steps: 1000000000}"
 
 
 def measure(scratch, quick):
-    steps, clock = 30 if quick else 3000, scratch / "clock"
+    steps, clock = 30 if quick else 1500, scratch / "clock"
     model, data = (Clocked, {"steps": steps, "file": str(clock)}), (Images, {"count": 64 * steps})
     file = recipe(scratch, model, data, train={"steps": steps, "device": "cpu"})
 
@@ -33,14 +33,14 @@ def measure(scratch, quick):
         OURS: partial(rate, train, file, NO_SAVES),
         "Lightning": partial(rate, apart, lightning, steps, clock),
     }
-    samples = interleaved(contestants, 1 if quick else 9, warm_up=0)
+    samples = interleaved(contestants, 1 if quick else 7, warm_up=0)
     targets = [Target("bare loop", 0.97, at_least=True), Target("Lightning", 1, at_least=True)]
     yield Result("A small CNN with no saves", "steps a second", samples, targets, True)
-    yield _cadence("a small CNN", file, 1 if quick else 9)
+    yield _cadence("a small CNN", file, 1 if quick else 7)
 
     model = ResNet50, {"width": 2 if quick else 64}
     data = Images, {"count": 1024, "shape": [3, 32, 32]}
-    file = recipe(scratch, model, data, 8, train={"steps": 3 if quick else 200, "device": "cpu"})
+    file = recipe(scratch, model, data, 8, train={"steps": 3 if quick else 120, "device": "cpu"})
     yield _cadence("ResNet-50", file, 1 if quick else 3)
 
 

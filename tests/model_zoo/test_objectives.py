@@ -115,3 +115,15 @@ def test_multi_label_takes_small_outputs_for_logits():
     found = scores(MultiLabel(), (logits, labels))
     assert found["f1"] == pytest.approx(f1_score(labels, logits > 0, average="micro"))
     assert found["loss"] == pytest.approx(MultiLabel().loss(nn.Identity(), (logits, labels)))
+
+
+@pytest.mark.parametrize("shapes", [((4,), (4,)), ((4, 1), (4, 1)), ((4, 1), (4,)), ((4, 3), (4,))])
+def test_classification_refuses_a_regression_and_names_the_objective_for_it(shapes):
+    outputs, labels = map(torch.rand, shapes)
+    objective = Classification()
+    for call in (
+        lambda: objective.loss(torch.nn.Identity(), (outputs, labels)),
+        lambda: objective.score(objective.metrics(), outputs, (outputs, labels)),
+    ):
+        with pytest.raises(DataError, match=r"labels are float32 \[4.*objectives:Regression}"):
+            call()
