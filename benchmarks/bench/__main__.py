@@ -17,6 +17,7 @@ GROUPS = {
     "saves": "saves:measure",
     "sizes": "sizes:measure",
     "steps": "steps:measure",
+    "cadence": "steps:measure_cadence",
     "restart": "restart:measure",
     "digits": "digits:measure",
     "growth": "growth:measure",

@@ -20,8 +20,7 @@ NO_SAVES = "checkpoint.every={steps: 1000000000}"
 
 def measure(scratch, quick):
     steps, clock = 30 if quick else 1500, scratch / "clock"
-    model, data = (Clocked, {"steps": steps, "file": str(clock)}), (Images, {"count": 64 * steps})
-    file = recipe(scratch, model, data, train={"steps": steps, "device": "cpu"})
+    file = _small_recipe(scratch, steps)
 
     def rate(train, *arguments):
         clock.unlink(missing_ok=True)
@@ -36,6 +35,10 @@ def measure(scratch, quick):
     samples = interleaved(contestants, 1 if quick else 7, warm_up=0)
     targets = [Target("bare loop", 0.97, at_least=True), Target("Lightning", 1, at_least=True)]
     yield Result("A small CNN with no saves", "steps a second", samples, targets, True)
+
+
+def measure_cadence(scratch, quick):
+    file = _small_recipe(scratch, 30 if quick else 1000)
     yield _cadence("a small CNN", file, 1 if quick else 7)
 
     model = ResNet50, {"width": 2 if quick else 64}
@@ -76,6 +79,12 @@ def lightning(steps, clock):
     logger = MLFlowLogger(tracking_uri=store.connection.uri, run_id=run_id)
     loader = torch.utils.data.DataLoader(Images(64 * steps), 64, shuffle=True)
     Trainer(max_steps=steps, logger=logger, **options).fit(Module(), loader)
+
+
+def _small_recipe(scratch, steps):
+    model = Clocked, {"steps": steps, "file": str(scratch / "clock")}
+    data = Images, {"count": 64 * steps}
+    return recipe(scratch, model, data, train={"steps": steps, "device": "cpu"})
 
 
 def _cadence(what, file, rounds):

@@ -15,8 +15,10 @@ from trainrelay.checkpoint.snapshot import Snapshot, Stateful
 
 log = logging.getLogger(__name__)
 
-_LEAST_SECONDS = 0.02
-_BYTES_A_SECOND = 400e6
+_LEAST_SECONDS = 0.04
+_BYTES_A_SECOND = 200e6
+# Background work takes the interpreter's lock, and a core that all of torch's threads wait for.
+_BACKGROUND_WEIGHT = 2
 
 
 class Saver:
@@ -31,7 +33,7 @@ class Saver:
         self.weights = weights
         """The object to export."""
         self.cost = _first_cost(objects)
-        """Seconds that the last save took from training, and of processor time beside it."""
+        """Seconds that the last save took from training, by blocking it or by running beside it."""
         self._thread = ThreadPoolExecutor(1, "trainrelay-save")
         self._pending: Future[None] | None = None
         self._buffers = Buffers(overlap)
@@ -74,7 +76,8 @@ class Saver:
         before(taken)
         shards, content = taken.pack(self.attempt.copy)
         self.attempt.commit(standing, shards, {"weights": self.weights, **content})
-        self.cost = blocked + time.thread_time() + self.attempt.helped - started
+        beside = time.thread_time() + self.attempt.helped - started
+        self.cost = blocked + _BACKGROUND_WEIGHT * beside
         log.debug("saved step %d", standing.step, extra={"saved": standing.step})
 
 
