@@ -221,6 +221,8 @@ def test_no_shipped_file_holds_a_path_of_this_machine(ship, tmp_path, request, f
     contents = [(shipped.folder / name).read_bytes() for name in shipped.report["files"]]
     if format != "onnx":
         with zipfile.ZipFile(shipped.folder / shipped.report["file"]) as archive:
+            # TorchScript names a member for each module, which is no path: __torch__/…/models.py.
+            contents = [each.replace(b"__torch__/tests/export/models.py", b"") for each in contents]
             contents += map(archive.read, archive.namelist())
     assert len(contents) >= 2
     for path in (tmp_path.parent.name, request.config.rootpath, "site-packages", "models.py"):
