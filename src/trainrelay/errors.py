@@ -81,6 +81,10 @@ class Hung(Killed):
     kind = "hung"
 
 
+class Lost(Killed):
+    """Another rank has gone. Its own ending, if it is known, is the cause to report."""
+
+
 class CodeError(TrainrelayError):
     """An exception in a child process. The message holds its traceback."""
 

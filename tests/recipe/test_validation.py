@@ -18,9 +18,12 @@ from tests.harness.project import RECIPE
         ("{target: tiny:Net}", "tiny:Net", "r.yaml:2: model should be a map with keys such as"),
         ("name: tiny", "name: a/b", "r.yaml:1: name should be up to 128 characters"),
         ("epochs: 3", "accumulate: 9", "r.yaml:8: train.accumulate is more than the 8 samples"),
-        ("epochs: 3", "processes: 2", "this release trains in one process"),
-        ("epochs: 3", "engine: ray", "r.yaml:8: train.engine is not supported by this release"),
-        ("epochs: 3", "strategy: fsdp", "train.strategy is not supported by this release"),
+        ("epochs: 3", "processes: 9", "r.yaml:8: train.processes is more than the 8 samples"),
+        ("epochs: 3", "processes: 3\n  accumulate: 3", "processes times train.accumulate is more"),
+        ("epochs: 3", "processes: 2\n  device: cuda:1", "train.device names one GPU for several"),
+        ("epochs: 3", "processes: 2\n  function: {target: a:b}", "should be 1 with train.function"),
+        ("epochs: 3", "engine: slurm", "r.yaml:8: train.engine should be 'torchrun' or 'ray'"),
+        ("epochs: 3", "strategy: zero", "train.strategy should be 'ddp' or 'fsdp'"),
     ],
 )
 def test_a_wrong_key_is_refused_with_its_line(refusal, old, new, message):

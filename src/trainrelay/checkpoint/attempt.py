@@ -13,6 +13,7 @@ import xxhash
 from trainrelay.checkpoint import manifest, policy, records
 from trainrelay.checkpoint.history import damage_in, read_history
 from trainrelay.checkpoint.manifest import Checkpoint, Position, Shard, Standing
+from trainrelay.checkpoint.team import ALONE
 from trainrelay.checkpoint.threads import in_threads, threads_for
 from trainrelay.errors import Damaged, TrainrelayError
 from trainrelay.process import child
@@ -30,6 +31,7 @@ class Attempt:
 
     def __init__(self, run: Run, number: int, keep: Keep, needed: Needed = lambda _: ()) -> None:
         self.run, self.number, self.keep = run, number, keep
+        self.team = ALONE
         self.needed = needed
         """Gives the steps to keep beyond the policy."""
         self.live: list[Checkpoint] = []
@@ -93,7 +95,11 @@ class Attempt:
         self, standing: Standing, shards: Sequence[tuple[str, Parts]], content: dict[str, Any]
     ) -> Checkpoint:
         """Store `shards`, each a group and its bytes, then the manifest, and then prune."""
-        written = self._store(shards)
+        return self._seal(standing, self._store(shards), content)
+
+    def _seal(
+        self, standing: Standing, written: list[Shard], content: dict[str, Any]
+    ) -> Checkpoint:
         uploaded = sum(each.bytes for each in written if each.path(self.number) not in self._uses)
         position = Position(self.number, standing.step)
         chain = [point._asdict() for point in self._chain]
@@ -112,7 +118,7 @@ class Attempt:
     def finish(self) -> records.StageResult:
         """Verify the last and the best checkpoint, and sweep what dead attempts left."""
         final = self.live[-1]
-        damage = damage_in(self.run.files, final)
+        damage = self._damage_in(final)
         # A later attempt may have pruned it, which is no damage.
         records.check_newest(self.run, self.number)
         if damage:
@@ -126,13 +132,16 @@ class Attempt:
     def _best_intact(self, final: Checkpoint) -> Checkpoint:
         best = final
         for candidate in policy.ranked(self.live):
-            if candidate is final or not (damage := damage_in(self.run.files, candidate)):
+            if candidate is final or not (damage := self._damage_in(candidate)):
                 best = candidate
                 break
             log.warning("the checkpoint at step %d is damaged: %s", candidate.step, damage)
         if final.best not in (None, best.step):
             log.warning("step %d was the best, but is lost; step %d is next", final.best, best.step)
         return best
+
+    def _damage_in(self, checkpoint: Checkpoint) -> str | None:
+        return damage_in(self.run.files, checkpoint)
 
     def _store(self, shards: Sequence[tuple[str, Parts]]) -> list[Shard]:
         spent, caller = [], threading.current_thread()

@@ -56,13 +56,13 @@ def _on_host(like: Tensor) -> Tensor:
 def _fitted(kept: Tensors, sources: Tensors, make: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
     fitted = {}
     for name, source in sources.items():
-        buffer = kept.get(name)
-        fits = buffer is not None and buffer.shape == source.shape and buffer.dtype == source.dtype
-        if fits and buffer is not None and (buffer.is_cpu or buffer.device == source.device):
-            fitted[name] = buffer
-        else:
-            fitted[name] = make(source)
+        fitted[name] = kept[name] if name in kept and _fits(kept[name], source) else make(source)
     return fitted
+
+
+def _fits(buffer: Tensor, source: Tensor) -> bool:
+    alike = buffer.shape == source.shape and buffer.dtype == source.dtype
+    return alike and (buffer.is_cpu or buffer.device == source.device)
 
 
 @torch.no_grad()

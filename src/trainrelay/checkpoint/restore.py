@@ -1,15 +1,17 @@
 """A checkpoint's state, read back and verified, and its way into the objects."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from trainrelay.checkpoint import shard_file, tagged
+from trainrelay.checkpoint import rows, shard_file, tagged
 from trainrelay.checkpoint.history import read_manifest, read_shard
 from trainrelay.checkpoint.manifest import Checkpoint
 from trainrelay.checkpoint.snapshot import Stateful, is_plain, unwrapped
+from trainrelay.checkpoint.team import ALONE, Team
 from trainrelay.checkpoint.threads import in_threads, threads_for
 from trainrelay.errors import StateError, TrainrelayError
 from trainrelay.store.interface import Files
@@ -20,13 +22,20 @@ def read_state(
     checkpoint: Checkpoint,
     only: Collection[str] | None = None,
     into: Mapping[str, Stateful] | None = None,
+    team: Team = ALONE,
 ) -> dict[str, Any]:
     """Each object's state, on the CPU: a GPU that held the training may not hold this as well.
 
     The modules among `into` lend their own tensors, so that their weights are not held twice.
-    Damage then leaves them half overwritten.
+    Damage then leaves them half overwritten. Of what `into` has sharded, only this rank's rows
+    are read, and onto its device.
     """
     manifest = read_manifest(files, checkpoint.position)
+    if manifest.get("processes") == team.size:
+        for key, own in manifest["ranks"].get(str(team.rank), {}).items():
+            manifest[key] |= own
+    for name, placement in rows.placements(into or {}, manifest).items():
+        manifest["tensors"][name]["placement"] = placement
     return _read(files, checkpoint, manifest, only, dict(_lent(into or {}, manifest)))
 
 
@@ -68,25 +77,45 @@ def _read(
     checkpoint: Checkpoint,
     manifest: dict[str, Any],
     only: Collection[str] | None,
-    tensors: dict[str, torch.Tensor],
+    lent: Mapping[str, torch.Tensor],
 ) -> dict[str, Any]:
-    wanted = [name for name in manifest["state"] if only is None or name in only]
+    tensors: dict[str, torch.Tensor] = {}
     pieces = defaultdict(list)
-    for name, entry in manifest["tensors"].items():
-        for piece in entry["pieces"]:
-            if checkpoint.shards[piece["shard"]].group.removesuffix(":frozen") in wanted:
-                pieces[piece["shard"]].append((name, piece))
-                if name not in tensors:
-                    tensors[name] = _empty(entry)
+
+    def to_fill(name: str) -> torch.Tensor:
+        if name not in tensors:
+            entry = manifest["tensors"][name]
+            tensors[name] = lent[name] if name in lent else _empty(entry)
+            place = rows.local(tensors[name])
+            for piece, offset in _pieces_in(tensors[name], entry):
+                pieces[piece["shard"]].append((piece["key"], place, offset))
+        return tensors[name]
+
+    wanted = [name for name in manifest["state"] if only is None or name in only]
+    state = {name: tagged.decode(manifest["state"][name], to_fill) for name in wanted}
 
     def unpack(number: int) -> None:
         shard = shard_file.Reader(read_shard(files, checkpoint.attempt, checkpoint.shards[number]))
-        for name, piece in pieces[number]:
-            shard.copy(piece["key"], tensors[name], piece["offset"])
+        for piece in pieces[number]:
+            shard.copy(*piece)
 
     size = sum(checkpoint.shards[number].bytes for number in pieces)
     in_threads(unpack, sorted(pieces), threads_for(size))
-    return {name: tagged.decode(manifest["state"][name], tensors.__getitem__) for name in wanted}
+    return state
+
+
+def _pieces_in(tensor: torch.Tensor, entry: Mapping[str, Any]) -> Iterator[tuple[Any, list[int]]]:
+    """The pieces that reach into what this process holds of `tensor`, and their offsets there."""
+    if not rows.is_distributed(tensor) or not tensor.ndim:
+        yield from ((piece, piece["offset"]) for piece in entry["pieces"])
+        return
+    first, held = rows.first_row(tensor), len(rows.local(tensor))
+    starts = {piece["offset"][0] for piece in entry["pieces"]}
+    ends = dict(itertools.pairwise([*sorted(starts), len(tensor)]))
+    for piece in entry["pieces"]:
+        start, *rest = piece["offset"]
+        if max(start, first) < min(ends[start], first + held):
+            yield piece, [start - first, *rest]
 
 
 def _empty(entry: Mapping[str, Any]) -> torch.Tensor:
@@ -98,6 +127,8 @@ def _empty(entry: Mapping[str, Any]) -> torch.Tensor:
             f"the checkpoint holds tensors of {entry['dtype']}, which this torch or safetensors "
             "cannot read; upgrade them"
         )
+    if "placement" in entry:
+        return torch.distributed.tensor.empty(entry["shape"], dtype=dtype, **entry["placement"])
     return torch.empty_permuted(entry["shape"], order, dtype=dtype, device="cpu")
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from trainrelay.checkpoint import snapshot
 from trainrelay.checkpoint.attempt import Attempt
 from trainrelay.checkpoint.buffers import Buffers
+from trainrelay.checkpoint.dealing import Dealer
 from trainrelay.checkpoint.manifest import Standing
 from trainrelay.checkpoint.snapshot import Snapshot, Stateful
 
@@ -28,21 +29,24 @@ class Saver:
         objects: Mapping[str, Stateful],
         weights: str | None,
         overlap: bool = False,
+        alike: Collection[str] = (),
     ) -> None:
+        """`alike` names the objects that are the same on all ranks, if there are several."""
         self.attempt, self.objects = attempt, objects
         self.weights = weights
         """The object to export."""
-        self.cost = _first_cost(objects)
+        self.cost = _first_cost(objects, attempt.team.size)
         """Seconds that the last save took from training, by blocking it or by running beside it."""
         self._thread = ThreadPoolExecutor(1, "trainrelay-save")
         self._pending: Future[None] | None = None
         self._buffers = Buffers(overlap)
+        self._dealer = Dealer(attempt.team, alike) if attempt.team.size > 1 else None
 
     def save(self, standing: Standing, before: Callable[[Snapshot], None]) -> None:
         """Copy the state and return. `before` runs in the background, and may veto by raising."""
         self.wait()
-        started = time.perf_counter()
-        taken = snapshot.take(self.objects, self._buffers)
+        started, dealer = time.perf_counter(), self._dealer
+        taken = snapshot.take(self.objects, self._buffers, dealer.deal if dealer else None)
         blocked = time.perf_counter() - started
         self._pending = self._thread.submit(self._commit, standing, taken, before, blocked)
 
@@ -73,17 +77,18 @@ class Saver:
     ) -> None:
         started = time.thread_time() + self.attempt.helped
         self._buffers.arrive()
-        before(taken)
-        shards, content = taken.pack(self.attempt.copy)
+        self.attempt.team.each(lambda: before(taken))
+        pack = self._dealer.pack if self._dealer else Snapshot.pack
+        shards, content = pack(taken, self.attempt.copy)
         self.attempt.commit(standing, shards, {"weights": self.weights, **content})
         beside = time.thread_time() + self.attempt.helped - started
         self.cost = blocked + _BACKGROUND_WEIGHT * beside
         log.debug("saved step %d", standing.step, extra={"saved": standing.step})
 
 
-def _first_cost(objects: Mapping[str, Stateful]) -> float:
+def _first_cost(objects: Mapping[str, Stateful], ranks: int) -> float:
     """A guess, until a save has been timed. Adam keeps two more numbers for each that trains."""
     modules = [each for each in objects.values() if isinstance(each, torch.nn.Module)]
     parameters = [each for module in modules for each in module.parameters()]
     size = sum(p.nbytes * (3 if p.requires_grad else 1) for p in parameters if snapshot.is_plain(p))
-    return _LEAST_SECONDS + size / _BYTES_A_SECOND
+    return _LEAST_SECONDS + size / ranks / _BYTES_A_SECOND

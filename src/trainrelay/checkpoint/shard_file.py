@@ -38,14 +38,18 @@ class Reader:
         self._data = np.frombuffer(content, np.uint8)[start:]
 
     def copy(self, key: str, whole: torch.Tensor, offset: list[int]) -> None:
-        """Put the piece `key` at its place in `whole`."""
+        """Put the piece `key` at its place in `whole`. Rows before or beyond it are left out."""
         entry = self._header[key]
-        place, shape = whole, entry["shape"]
-        if tuple(shape) != whole.shape:
+        place, shape, data = whole, entry["shape"], self._data[slice(*entry["data_offsets"])]
+        if tuple(shape) != whole.shape or any(offset):
+            start, end = max(0, -offset[0]), min(shape[0], len(whole) - offset[0])
+            width = len(data) // shape[0]
+            data, shape = data[start * width : end * width], [end - start, *shape[1:]]
+            offset = [offset[0] + start, *offset[1:]]
             place = whole[tuple(slice(at, at + n) for at, n in zip(offset, shape, strict=True))]
         direct = place.is_cpu and place.is_contiguous()
         block = place if direct else torch.empty(shape, dtype=whole.dtype, device="cpu")
-        _memory(block)[:] = self._data[slice(*entry["data_offsets"])]
+        _memory(block)[:] = data
         if not direct:
             place.copy_(block)
 

@@ -1,19 +1,21 @@
 """A copy of the objects' state that training cannot change, and the shards made from it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from trainrelay.checkpoint import shard_file, tagged
+from trainrelay.checkpoint import rows, shard_file, tagged
 from trainrelay.checkpoint.buffers import Buffers
 from trainrelay.errors import StateError
 from trainrelay.store.interface import Parts
 
 SHARD_BYTES = 64 << 20
+
+Deal = Callable[[Mapping[str, torch.Tensor], Mapping[str, str]], Iterable[str]]
 
 
 class Stateful(Protocol):
@@ -34,6 +36,12 @@ class Piece(NamedTuple):
         )
 
 
+class Spread(NamedTuple):
+    placement: str
+    shape: torch.Size
+    first_row: int
+
+
 @dataclass(frozen=True)
 class Snapshot:
     state: dict[str, Any]
@@ -42,6 +50,8 @@ class Snapshot:
     groups: dict[str, str]
     orders: dict[str, list[int]]
     """For a tensor that was not contiguous, its dimensions from the outermost in memory."""
+    spread: dict[str, Spread]
+    """For a distributed tensor. `tensors` has only this rank's rows of it."""
 
     def pack(self, copy: int) -> tuple[list[tuple[str, Parts]], dict[str, Any]]:
         """Each shard's group and bytes, and what the manifest says of tensors and state."""
@@ -50,8 +60,11 @@ class Snapshot:
             name: {"dtype": str(t.dtype).removeprefix("torch."), "shape": t.shape, "pieces": []}
             for name, t in self.tensors.items()
         }
-        for name, order in self.orders.items():
-            index[name]["order"] = order
+        for name in index.keys() & self.orders:
+            index[name]["order"] = self.orders[name]
+        for name in index.keys() & self.spread:
+            index[name] |= {"shape": self.spread[name].shape}
+            index[name] |= {"distributed": self.spread[name].placement}
         for number, (_, pieces) in enumerate(shards):
             for piece in pieces:
                 entry = {"shard": number, "key": piece.key, "offset": piece.offset}
@@ -65,22 +78,31 @@ class Snapshot:
 
     def _plan(self) -> list[tuple[str, list[Piece]]]:
         shards: list[tuple[str, list[Piece]]] = []
-        filling: dict[str, list[Piece]] = {}
-        room: dict[str, int] = {}
+        filling: dict[tuple[str, bool], list[Piece]] = {}
+        room: dict[tuple[str, bool], int] = {}
         for name, tensor in self.tensors.items():
-            group = self.groups[name]
-            for piece in _split(Piece(name, (0,) * tensor.ndim, tensor)):
-                if piece.data.nbytes > room.get(group, -1):
-                    filling[group], room[group] = [], SHARD_BYTES
-                    shards.append((group, filling[group]))
-                filling[group].append(piece)
-                room[group] -= piece.data.nbytes
+            spread, offset = self.spread.get(name), (0,) * tensor.ndim
+            # What every rank reads lies apart from the rows that only one needs.
+            kind = self.groups[name], bool(spread and spread.placement == rows.ROWS)
+            if spread and kind[1]:
+                if not len(tensor):
+                    continue
+                offset = (spread.first_row, *offset[1:])
+            for piece in _split(Piece(name, offset, tensor)):
+                if piece.data.nbytes > room.get(kind, -1):
+                    filling[kind], room[kind] = [], SHARD_BYTES
+                    shards.append((kind[0], filling[kind]))
+                filling[kind].append(piece)
+                room[kind] -= piece.data.nbytes
         return shards
 
 
-def take(objects: Mapping[str, Stateful], buffers: Buffers) -> Snapshot:
-    """Copy the state of `objects` into `buffers`, which the last snapshot thereby loses."""
-    state, groups, orders = {}, {}, {}
+def take(objects: Mapping[str, Stateful], buffers: Buffers, deal: Deal | None = None) -> Snapshot:
+    """Copy the state of `objects` into `buffers`, which the last snapshot thereby loses.
+
+    `deal` gets all tensors and their groups, and names the ones that this rank is to copy.
+    """
+    state, groups, orders, spread = {}, {}, {}, {}
     # The tensors are held too: a freed one's address could be reused and mistaken for a tie.
     sources: dict[str, torch.Tensor] = {}
 
@@ -97,7 +119,9 @@ def take(objects: Mapping[str, Stateful], buffers: Buffers) -> Snapshot:
             name += "'"
         names[memory], sources[name] = name, tensor
         groups[name] = f"{owner}:frozen" if memory in frozen else owner
-        if not tensor.is_contiguous():
+        if placement := rows.placement(tensor, name):
+            spread[name] = Spread(placement, tensor.shape, rows.first_row(tensor))
+        elif not tensor.is_contiguous():
             orders[name] = sorted(range(tensor.ndim), key=lambda i: -tensor.stride()[i])
         return name
 
@@ -106,8 +130,8 @@ def take(objects: Mapping[str, Stateful], buffers: Buffers) -> Snapshot:
         frozen = {_memory(p) for p in parameters if not p.requires_grad and is_plain(p)}
         own = unwrapped(stateful).state_dict()
         state[owner] = tagged.encode(own, owner, partial(keep, owner, frozen, {}))
-    buffers.fill(sources)
-    return Snapshot(state, buffers.host, groups, orders)
+    buffers.fill({n: rows.local(sources[n]) for n in deal(sources, groups)} if deal else sources)
+    return Snapshot(state, buffers.host, groups, orders, spread)
 
 
 def unwrapped(stateful: Any) -> Any:
@@ -127,6 +151,9 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def _memory(tensor: torch.Tensor) -> tuple[Any, ...]:
+    if rows.is_distributed(tensor):  # a rank may hold no row of it, and so have no address
+        own = rows.local(tensor)
+        return own.untyped_storage()._cdata, own.storage_offset(), tensor.shape, tensor.stride()
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), *view
 
@@ -137,8 +164,8 @@ def _split(piece: Piece, axis: int = 0) -> Iterator[Piece]:
     if data.nbytes <= SHARD_BYTES:
         yield piece
         return
-    rows = max(1, SHARD_BYTES // (math.prod(data.shape[axis + 1 :]) * data.itemsize))
-    for start in range(0, data.shape[axis], rows):
-        offset = (*piece.offset[:axis], start, *piece.offset[axis + 1 :])
-        block = data.narrow(axis, start, min(rows, data.shape[axis] - start))
+    most = max(1, SHARD_BYTES // (math.prod(data.shape[axis + 1 :]) * data.itemsize))
+    for start in range(0, data.shape[axis], most):
+        offset = (*piece.offset[:axis], piece.offset[axis] + start, *piece.offset[axis + 1 :])
+        block = data.narrow(axis, start, min(most, data.shape[axis] - start))
         yield from _split(Piece(piece.tensor, offset, block), axis + 1)

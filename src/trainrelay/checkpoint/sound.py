@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainrelay.checkpoint.rows import local
 from trainrelay.checkpoint.snapshot import Snapshot, is_plain, unwrapped
 from trainrelay.errors import Diverged
 
@@ -37,6 +38,7 @@ def _is_finite(tensor: torch.Tensor) -> bool:
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return True
     # Through NumPy, because torch would start a second team of threads beside the trainer's.
+    tensor = local(tensor)
     chunks = tensor.detach().flatten().split(_CHUNK) if tensor.numel() > _CHUNK else [tensor]
     arrays = ((each if each.itemsize >= 4 else each.float()).numpy(force=True) for each in chunks)
     return all(np.isfinite(array).all() for array in arrays)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainrelay.checkpoint.rows import is_distributed
 from trainrelay.errors import StateError
 
 _COLLECTIONS: dict[str, Any] = {
@@ -36,7 +37,7 @@ def encode(value: Any, path: str, keep: Callable[[torch.Tensor, str], str]) -> A
         return value
     if kind is float:
         return value if math.isfinite(value) else {"$float": str(value)}
-    if kind in (torch.Tensor, torch.nn.Parameter):
+    if kind in (torch.Tensor, torch.nn.Parameter) or is_distributed(value):
         return {"$tensor": keep(value, path)}
     if kind is list:
         return items(value)

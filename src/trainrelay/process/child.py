@@ -14,12 +14,12 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from trainrelay.errors import CodeError, TrainrelayError
+from trainrelay.errors import CodeError, Killed, TrainrelayError
 
 T = TypeVar("T")
 
@@ -29,10 +29,15 @@ _PACKAGE = str(Path(__file__).parents[1])
 _EXTRAS = ("progress", "saved")
 _TIDY_SECONDS = 10
 
+
+class Channel(Protocol):
+    def send(self, message: tuple[str, Any], /) -> None: ...
+
+
 step: int | None = None
 """The step that the job is working on, for the report of a failure."""
 
-_channel: tuple[int, Connection] | None = None
+_channel: tuple[int, Channel] | None = None
 _lock = threading.RLock()  # a finalizer or a signal handler may log while a message is being sent
 _last_beat = 0.0
 
@@ -42,7 +47,7 @@ def beat() -> None:
     global _last_beat
     if (now := time.monotonic()) - _last_beat > 0.1:
         _last_beat = now
-        _send("beat", None)
+        send("beat", None)
 
 
 def beating(items: Iterable[T]) -> Iterator[T]:
@@ -52,30 +57,43 @@ def beating(items: Iterable[T]) -> Iterator[T]:
 
 
 def main(channel: Connection) -> None:
-    global _channel
-    _channel = os.getpid(), channel
+    def work() -> Any:
+        environment, folder, sys.path[:], job, arguments = channel.recv()
+        os.environ.clear()
+        os.environ.update(environment)
+        os.chdir(folder)
+        return pkgutil.resolve_name(job)(*pickle.loads(arguments))
+
     atexit._clear()  # those are the nursery's
     faulthandler.enable()
     faulthandler.register(DUMP_STACKS, all_threads=True)
     # A file that is mended within a second of its last change would run from stale bytecode.
     sys.dont_write_bytecode = True
+    warnings.showwarning = _show_warning
+    connect(channel)
+    perform(work)
+    tidy()
+
+
+def connect(channel: Channel) -> None:
+    """From now on, this process's beats and log go to `channel`."""
+    global _channel, _lock
+    _channel, _lock = (os.getpid(), channel), threading.RLock()
     logger = logging.getLogger("trainrelay")
     logger.handlers, logger.propagate = [_ToParent()], False
     logger.setLevel(logging.DEBUG)
-    warnings.showwarning = _show_warning
+
+
+def perform(work: Callable[[], Any]) -> None:
+    """Do `work`, and report its result or its error."""
     try:
-        environment, folder, sys.path[:], job, arguments = channel.recv()
-        os.environ.clear()
-        os.environ.update(environment)
-        os.chdir(folder)
-        ending = "result", pkgutil.resolve_name(job)(*pickle.loads(arguments))
+        ending = "result", work()
     except BaseException as error:
         ending = "error", _reported(error)
-    _send(*ending)
-    _tidy()
+    send(*ending)
 
 
-def _tidy() -> None:
+def tidy() -> None:
     """What the end of a script would do: close the job's files and run its exit handlers."""
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_TIDY_SECONDS)
@@ -85,7 +103,7 @@ def _tidy() -> None:
         stream.flush()
 
 
-def _send(kind: str, content: Any) -> bool:
+def send(kind: str, content: Any) -> bool:
     # Loader workers inherit the channel, but two writers would garble it.
     if _channel is None or _channel[0] != os.getpid():
         return False
@@ -101,7 +119,7 @@ class _ToParent(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         fields = {"name": record.name, "levelno": record.levelno, "levelname": record.levelname}
         fields |= {key: getattr(record, key) for key in _EXTRAS if hasattr(record, key)}
-        sent = _send("log", fields | {"msg": record.getMessage()})
+        sent = send("log", fields | {"msg": record.getMessage()})
         if not sent and record.levelno > logging.DEBUG:
             print(record.getMessage(), file=sys.stderr)
 
@@ -126,7 +144,8 @@ def _reported(error: BaseException) -> TrainrelayError:
     if isinstance(error, TrainrelayError):
         # A copy, because its traceback would keep the job's objects from being closed.
         reported = copy.copy(error)
-        reported.fault = str(error)
+        # A launcher passes on what its ranks reported. A kill is no fault that repeats itself.
+        reported.fault = error.fault or (None if isinstance(error, Killed) else str(error))
     else:
         own = [index for index, frame in enumerate(trace.stack) if not _is_library(frame.filename)]
         del trace.stack[: own[0] if own else 1]

@@ -43,15 +43,16 @@ def call(
     hang_timeout: float | None = None,
     output_level: int = logging.INFO,
     watch: Callable[[logging.LogRecord], None] = lambda _: None,
+    stop: threading.Event | None = None,
 ) -> Any:
     """Call `job`, a `module:function`, in a child process. `what` names it in messages.
 
     SIGINT and SIGTERM reach the child as SIGTERM, and a later one as SIGKILL. They take their
-    usual effect here only once it has ended.
+    usual effect here only once it has ended. Setting `stop` sends it SIGTERM too.
     """
     with _signals_held() as signals, ExitStack() as stack:
         running = _Child(stack, job, arguments, output_level, watch, signals)
-        running.supervise(hang_timeout)
+        running.supervise(hang_timeout, stop)
         match running.ending:
             # The signal is what gets reported, and that would hide a last save that failed.
             case ("error", error) if signals and not isinstance(error, Interrupted):
@@ -67,7 +68,7 @@ def call(
         raise Hung(f"{what} made no progress for {hang_timeout:g} s, and was killed")
     if running.exit_code in (-signal.SIGINT, -signal.SIGTERM):
         raise Interrupted(-running.exit_code)
-    raise Killed(f"{what} {_death(running.exit_code)}")
+    raise Killed(f"{what} {death(running.exit_code)}")
 
 
 @contextmanager
@@ -124,7 +125,7 @@ class _Child:
             descriptors = [handed_over.enter_context(end).fileno() for end in theirs]
             spawn.fork(job.partition(":")[0], descriptors)
 
-    def supervise(self, hang_timeout: float | None) -> None:
+    def supervise(self, hang_timeout: float | None, stop: threading.Event | None) -> None:
         readers: dict[Any, Callable[[], None]] = {
             self.output: self._read_output,
             self.channel: self._read_channel,
@@ -145,6 +146,9 @@ class _Child:
             self.abandoned |= _stopping.is_set()
             if (self.signals or self.abandoned) and self.pid is None:
                 return
+            if stop and stop.is_set() and self.pid and not self.terminated:
+                self.terminated = True
+                self._signal(signal.SIGTERM)
             self._pass_signals_on()
             self._check_progress(hang_timeout)
         self._log_output(self.unfinished_line)
@@ -161,6 +165,7 @@ class _Child:
     def _read_channel(self) -> None:
         kind, content = self.channel.recv()
         self.quiet = 0
+        child.beat()  # this process may be supervised too
         if kind == "log":
             record = logging.makeLogRecord(content)
             if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
@@ -202,7 +207,7 @@ class _Child:
             log.warning("no progress for %g s", hang_timeout)
             with suppress(psutil.Error):
                 stuck = psutil.Process(self.pid)
-                for process in (stuck, *stuck.children()):  # it may be waiting for a loader worker
+                for process in (stuck, *stuck.children(recursive=True)):  # ranks, loader workers
                     self._log_stacks(process)
             self._signal(signal.SIGKILL)
 
@@ -222,7 +227,7 @@ class _Child:
                 os.kill(self.pid, number)
 
 
-def _death(exit_code: int | None) -> str:
+def death(exit_code: int | None) -> str:
     if exit_code is None:
         return "was lost, along with the process that kept it"
     if exit_code >= 0:

@@ -19,6 +19,8 @@ _MAY_CHANGE = {
     "train.hang_timeout",
     "train.device",
     "train.processes",
+    "train.strategy",
+    "train.engine",
     "checkpoint",
     "export",
     "promote",

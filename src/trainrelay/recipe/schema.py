@@ -17,8 +17,6 @@ from trainrelay.recipe.section import Section
 from trainrelay.recipe.triggers import Trigger
 from trainrelay.recipe.warm_start import WarmStart
 
-# Keys of the design that this release cannot honour yet.
-NOT_BUILT = {"train.strategy", "train.engine"}
 # What `promote.require` may bound besides the objective's metrics.
 FILE_FIGURES = {"latency_ms", "size_mb"}
 
@@ -143,7 +141,13 @@ class Train(Section):
     channels_last: bool = False
     deterministic: bool = False
     hooks: Annotated[list[Code], _Listed] = []
-    processes: Positive = 1
+    processes: Positive = Field(default=1, description="One for each GPU.")
+    strategy: Literal["ddp", "fsdp"] = Field(
+        default="ddp", description="fsdp shards the model and the optimizer over the processes."
+    )
+    engine: Literal["torchrun", "ray"] = Field(
+        default="torchrun", description="What starts the processes: on this machine, or a cluster."
+    )
     retries: Count = 3
     hang_timeout: Amount = Field(
         default=1800, description="Seconds without progress before a kill."
@@ -165,13 +169,6 @@ class Train(Section):
         if isinstance(value, bool):
             return {} if value else None
         return {"decay": value} if isinstance(value, int | float) else value
-
-    @field_validator("processes")
-    @classmethod
-    def _one_process(cls, value: int) -> int:
-        if value != 1:
-            raise ValueError("should be 1: this release trains in one process")
-        return value
 
 
 class Period(Section):
@@ -312,4 +309,5 @@ class Recipe(Section):
 
     @property
     def val_batch_size(self) -> int:
-        return self.data.val_batch_size or max(1, self.data.batch_size // self.train.accumulate)
+        parts = self.train.accumulate * self.train.processes
+        return self.data.val_batch_size or max(1, self.data.batch_size // parts)

@@ -10,7 +10,7 @@ from trainrelay.errors import RecipeError, suggestion
 from trainrelay.recipe.environment import expand
 from trainrelay.recipe.keys import keys_at
 from trainrelay.recipe.reader import KeyPath, dotted
-from trainrelay.recipe.schema import NOT_BUILT, Recipe
+from trainrelay.recipe.schema import Recipe
 
 
 def validate(data: dict[str, Any], where: Callable[[KeyPath], str]) -> Recipe:
@@ -30,8 +30,6 @@ def _explain(error: ErrorDetails, data: dict[str, Any]) -> str:
     if kind == "missing":
         return f"missing key {dotted(path)}"
     if kind in ("extra_forbidden", "invalid_key"):
-        if dotted(path) in NOT_BUILT:
-            return f"{dotted(path)} is not supported by this release of trainrelay"
         prefix = dotted((*path[:-1], ""))
         return f"unknown key {dotted(path)}{suggestion(str(path[-1]), keys_at(path[:-1]), prefix)}"
     if path[-1:] == ("[key]",):
@@ -68,6 +66,8 @@ def _conflicts(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
             yield ("warm_start", key), "needs train"
     if recipe.train.accumulate > data.batch_size:
         yield ("train", "accumulate"), f"is more than the {data.batch_size} samples of a step"
+    if recipe.train.processes > 1:
+        yield from _against_processes(recipe)
     if data.val is None and recipe.monitor.model_fields_set:
         yield ("monitor",), "needs data.val"
     if recipe.promote and "onnx" not in export.formats:
@@ -79,8 +79,25 @@ def _conflicts(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
         yield ("export", "output", "name"), "needs {step}, since several checkpoints are exported"
 
 
+def _against_processes(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
+    train, size = recipe.train, recipe.data.batch_size
+    if train.function:
+        yield ("train", "processes"), "should be 1 with train.function, which has its own loop"
+    if train.processes * train.accumulate > size:
+        times = "times train.accumulate " if train.accumulate > 1 else ""
+        problem = f"{times}is more than the {size} samples of a step, which the processes share"
+        yield ("train", "processes"), problem
+    if ":" in train.device:
+        problem = "names one GPU for several processes; use cuda, and set CUDA_VISIBLE_DEVICES"
+        yield ("train", "device"), problem
+    if train.strategy == "fsdp" and recipe.warm_start and recipe.warm_start.state:
+        problem = "needs train.strategy: ddp until the first checkpoint; fsdp can resume from there"
+        yield ("warm_start", "state"), problem
+
+
 def _unused_by_function(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
-    still_apply = {"function", "device", "deterministic", "processes", "retries", "hang_timeout"}
+    still_apply = {"function", "device", "deterministic", "retries", "hang_timeout"}
+    still_apply |= {"processes", "engine"}
     unused: list[KeyPath] = [("train", key) for key in recipe.train.model_fields_set - still_apply]
     unused += [("data", key) for key in recipe.data.model_fields_set & {"sampler", "drop_last"}]
     unused += [("monitor", key) for key in recipe.monitor.model_fields_set & {"patience", "every"}]

@@ -25,20 +25,23 @@ from trainrelay.rehearsal.plan import FUNCTION_SECONDS, HALF, VALIDATION_ROWS, E
 from trainrelay.runs.context import RunContext
 from trainrelay.training import stage as training_stage
 from trainrelay.training.function.handle import FOLDER, Run
+from trainrelay.training.parallel.ranks import ONLY, Rank
 from trainrelay.training.state import Training
 
 # An optimizer is compared through its state, and validation data affects no weight.
 _NOT_WATCHED = ("data.val", "data.val_collate", "train.function", "train.optimizer")
 
 
-def train(context: RunContext, index: int, part: Part) -> Ending:
+def train(context: RunContext, index: int, part: Part, rank: Rank = ONLY) -> Ending | None:
     rehearsed = _Context(context, index, part)
     try:
-        training_stage.train(rehearsed, index)
+        training_stage.train(rehearsed, index, rank)
         finished = True
     except Interrupted:
         finished = False
     signal.alarm(0)
+    if rank.number:
+        return None
     live = [each for each in read_history(context.run).live if each.stage == index]
     state = read_state(context.run.files, live[-1]) if live else {}
     has_files = bool(state.pop(FOLDER, None))

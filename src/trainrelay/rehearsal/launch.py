@@ -9,13 +9,13 @@ from typing import Any
 
 from trainrelay.checkpoint.history import read_history
 from trainrelay.export import launch as exporting
-from trainrelay.process import supervise
 from trainrelay.recipe.load import Source, Stage
 from trainrelay.rehearsal import plan
 from trainrelay.rehearsal.plan import Ending, Part, Verdict
 from trainrelay.runs import opening
 from trainrelay.runs.context import PREPARED, RunContext
 from trainrelay.store.folder import FolderStore
+from trainrelay.training.launch import call_ranks
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Rehearsal:
 
 
 def rehearse(source: Source) -> Rehearsal:
-    source = _with_small_gate(opening.check(source))
+    source = _cut_down(opening.check(source))
     with tempfile.TemporaryDirectory(prefix="trainrelay-check-") as scratch:
         store = FolderStore(Path(scratch))
         names = "whole", "resumed", "control"
@@ -75,25 +75,24 @@ def _resume(stage: Stage, *runs: RunContext) -> Verdict:
 
 def _train(context: RunContext, stage: Stage, part: Part) -> Ending:
     context.claim()
-    ending: Ending = supervise.call(
-        "trainrelay.rehearsal.jobs:train",
-        context,
-        stage.index,
-        part,
-        what="the training process",
-        hang_timeout=stage.recipe.train.hang_timeout,
-        output_level=logging.DEBUG,
+    ending: Ending = call_ranks(
+        "trainrelay.rehearsal.jobs:train", context, stage.index, part, output_level=logging.DEBUG
     )
     return ending
 
 
-def _with_small_gate(source: Source) -> Source:
+def _cut_down(source: Source) -> Source:
     export = source.recipe.export
     rows = min(export.max_rows or plan.GATE_ROWS, plan.GATE_ROWS)
     export = export.model_copy(update={"max_rows": rows, "output": None, "checkpoints": ["latest"]})
     small = copy.copy(source)
-    small.stages = [
-        replace(stage, recipe=stage.recipe.model_copy(update={"export": export}))
-        for stage in source.stages
-    ]
+    small.stages = []
+    for stage in source.stages:
+        changes: dict[str, Any] = {"export": export}
+        if stage.recipe.train.engine == "ray":  # no cluster could reach the scratch store
+            log.info("train.engine is ray; the rehearsal runs here, in one process")
+            here = {"engine": "torchrun", "processes": 1}
+            parts = {"accumulate": stage.recipe.train.accumulate * stage.recipe.train.processes}
+            changes["train"] = stage.recipe.train.model_copy(update=here | parts)
+        small.stages.append(replace(stage, recipe=stage.recipe.model_copy(update=changes)))
     return small

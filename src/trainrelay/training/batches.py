@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from trainrelay.checkpoint.team import ALONE, Team
 from trainrelay.errors import DataError
 from trainrelay.process import child
 from trainrelay.recipe.schema import Recipe
 from trainrelay.seeding import reseed, seed_for
-from trainrelay.training.loading import Samples, length_of, mapped, one_thread, streamed
+from trainrelay.training.loading import Samples, dealt, length_of, mapped, one_thread, streamed
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +36,17 @@ class Step(NamedTuple):
     batches: list[Any]
     """One for each micro-batch."""
     sizes: list[int]
+    """0 for one that only keeps this rank in step with the others."""
     after: Place
+    total: int
+    """The samples of all ranks."""
 
 
 class TrainingData:
-    def __init__(self, samples: Samples, sampler: Any, recipe: Recipe) -> None:
-        self.samples, self.sampler = samples, sampler
+    def __init__(self, samples: Samples, sampler: Any, recipe: Recipe, team: Team = ALONE) -> None:
+        self.samples, self.sampler, self.team = samples, sampler, team
         self.size, self.drop_last = recipe.data.batch_size, recipe.data.drop_last
-        self.parts, self.workers = recipe.train.accumulate, recipe.data.workers
+        self.parts, self.workers = recipe.train.accumulate * team.size, recipe.data.workers
         if samples.length == 0:
             raise DataError("data.train has no samples")
         length = samples.length if sampler is None else length_of(sampler)
@@ -116,11 +120,11 @@ class TrainingData:
 
     def _load(self, job: tuple[Place, list[Any], Place]) -> Step:
         place, indices, after = job
-        batches, parts = [], self._split(indices)
-        for number, part in enumerate(parts):
+        batches, (parts, sizes) = [], self._own(indices)
+        for number, part in parts:
             self.samples.seek(place.epoch, place.batch, number)
             batches.append(self.samples.collate(self.samples.fetch(part)))
-        return Step(batches, list(map(len, parts)), after)
+        return Step(batches, sizes, after, len(indices))
 
     def _stream(self, start: Place) -> Iterator[Step | None]:
         """None for each batch that is replayed, since only the reader can report progress."""
@@ -170,13 +174,12 @@ class TrainingData:
             if batch < replay:
                 yield None
                 continue
-            parts = self._split(rows)
+            parts, sizes = self._own(rows)
             after = Place(epoch, batch + 1, self._stream_state())
             # A stream that has just resumed may have drawn more numbers than one that ran on.
-            reseed(self.samples.seed, f"{self.samples.purpose} collate", epoch, batch)
-            step = Step(
-                [self.samples.collate(part) for part in parts], list(map(len, parts)), after
-            )
+            position = (epoch, batch) if self.team.leads else (epoch, batch, self.team.rank)
+            reseed(self.samples.seed, f"{self.samples.purpose} collate", *position)
+            step = Step([self.samples.collate(part) for _, part in parts], sizes, after, len(rows))
             if waiting:
                 yield waiting
             waiting = step
@@ -186,6 +189,13 @@ class TrainingData:
     def _stream_state(self) -> Any:
         dataset = self.samples.dataset
         return copy.deepcopy(dataset.state_dict()) if hasattr(dataset, "state_dict") else None
+
+    def _own(self, items: Sequence[Any]) -> tuple[list[tuple[int, list[Any]]], list[int]]:
+        """This rank's micro-batches with their numbers in the step, and their sizes."""
+        parts = self._split(items)
+        numbers = list(dealt(range(len(parts)), self.team))
+        own = [(number, parts[number]) for number, _ in numbers]
+        return own, [0 if is_spare else len(parts[number]) for number, is_spare in numbers]
 
     def _split(self, items: Sequence[Any]) -> list[list[Any]]:
         """Nearly equal micro-batches. A short batch gets fewer: batch norm fails on tiny ones."""

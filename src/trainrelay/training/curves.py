@@ -13,10 +13,11 @@ _FLUSH_SECONDS = 5
 
 
 class Curves:
-    def __init__(self, run: Run) -> None:
-        self._run = impatient(run)
+    def __init__(self, run: Run, silent: bool = False) -> None:
+        """All ranks but the lead are `silent`."""
+        self._run, self._silent = impatient(run), silent
         # A resume repeats steps, and MLflow would show both points.
-        self._logged = run.logged()
+        self._logged = {} if silent else run.logged()
         self._points: list[Point] = []
         self._lock = threading.Lock()
 
@@ -25,7 +26,7 @@ class Curves:
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
-            if step > self._logged.get(name, -1):
+            if not self._silent and step > self._logged.get(name, -1):
                 self._points.append(Point(name, value, step, time.time()))
 
     def flush(self) -> None:

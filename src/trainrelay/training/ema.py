@@ -1,7 +1,5 @@
 """An exponential moving average of the weights."""
 
-import copy
-
 import torch
 from torch import nn
 
@@ -9,9 +7,9 @@ from trainrelay.recipe.schema import Ema
 
 
 class MovingAverage:
-    def __init__(self, model: nn.Module, settings: Ema) -> None:
+    def __init__(self, model: nn.Module, twin: nn.Module, settings: Ema) -> None:
         self.model, self.settings = model, settings
-        self.average = copy.deepcopy(model).eval()
+        self.average = twin.eval()
 
     @torch.no_grad()
     def update(self, updates: int) -> None:

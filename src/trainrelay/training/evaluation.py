@@ -1,17 +1,27 @@
 """The validation data, and the objective's metrics on it. Training and the gate share both."""
 
 import copy
-import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from functools import partial
+from itertools import count, islice, starmap
+from typing import Any, NamedTuple
 
 import torch
 
 from trainrelay import tree
+from trainrelay.checkpoint.team import ALONE, Team
 from trainrelay.errors import DataError, RecipeError
 from trainrelay.process import child
 from trainrelay.seeding import reseed
-from trainrelay.training.loading import Samples, mapped, streamed
+from trainrelay.training.loading import Samples, dealt, mapped, streamed
+from trainrelay.training.parallel import metrics as parallel_metrics
+from trainrelay.training.strategy import Strategy
+
+
+class _Spare(NamedTuple):
+    """Another rank scores this batch. Here it only goes through the model."""
+
+    batch: Any
 
 
 class ValidationData:
@@ -26,12 +36,18 @@ class ValidationData:
         """The samples of each batch, not yet collated."""
         return streamed(self._groups, workers=0, pin=False)
 
-    def batches(self, workers: int = 0, pin: bool = False) -> Iterable[Any]:
-        collate = self.samples.collate
+    def batches(self, workers: int = 0, pin: bool = False, team: Team = ALONE) -> Iterable[Any]:
+        """This rank's, which is every batch for one process."""
+
+        def collated(group: list[Any], is_spare: bool) -> Any:
+            batch = self.samples.collate(group)
+            return _Spare(batch) if is_spare else batch
+
         if self.samples.is_stream:
             # Not in a worker: it would read ahead, and the next pass could start from there.
-            return streamed(lambda: map(collate, self._groups()), workers=0, pin=False)
-        return mapped(lambda start: collate(self._group(start)), self._starts(), workers, pin)
+            return streamed(lambda: starmap(collated, dealt(self._groups(), team)), 0, pin=False)
+        jobs = list(dealt(self._starts(), team))
+        return mapped(lambda job: collated(self._group(job[0]), job[1]), jobs, workers, pin)
 
     def _starts(self) -> range:
         return range(0, len(self.samples.dataset), self.size)
@@ -48,9 +64,9 @@ class ValidationData:
         if self._start is not None:
             self.samples.dataset.load_state_dict(copy.deepcopy(self._start))
         items = iter(self.samples.dataset)
-        for start in itertools.count(0, self.size):
+        for start in count(0, self.size):
             self.samples.seek(0, start)
-            if not (group := list(itertools.islice(items, self.size))):
+            if not (group := list(islice(items, self.size))):
                 return
             yield group
 
@@ -77,8 +93,8 @@ class Scores:
             value = metric.compute()
             values |= value if isinstance(value, dict) else {name: value}
         for name, value in values.items():
-            if (count := torch.as_tensor(value).numel()) != 1:
-                raise RecipeError(f"the objective's metric {name} has {count} values, not one")
+            if (size := torch.as_tensor(value).numel()) != 1:
+                raise RecipeError(f"the objective's metric {name} has {size} values, not one")
         return {name: float(value) for name, value in values.items()}
 
 
@@ -88,22 +104,38 @@ def figures(metrics: dict[str, float]) -> str:
 
 @torch.no_grad()
 def evaluate(
-    model: torch.nn.Module, objective: Any, batches: Iterable[Any], device: torch.device, seed: int
+    model: torch.nn.Module,
+    objective: Any,
+    batches: Iterable[Any],
+    device: torch.device,
+    seed: int,
+    strategy: Strategy | None = None,
 ) -> dict[str, float]:
     """In full precision, as the export will be. Each module gets its own mode back."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
-    scores = Scores(objective, device)
-    for number, loaded in enumerate(child.beating(batches)):
-        batch = tree.to_device(loaded, device)
-        reseed(seed, "validate", number)
+    strategy, scores = strategy or Strategy(device), Scores(objective, device)
+    team = strategy.team
+    shared = parallel_metrics.keep_local(scores.metrics) if team.size > 1 else []
+
+    def score(loaded: Any) -> None:
+        is_spare = isinstance(loaded, _Spare)
+        batch = tree.to_device(loaded.batch if is_spare else loaded, device)
         try:
             args, kwargs = objective.inputs(batch)
-            scores.add(model(*args, **kwargs), batch)
+            outputs = model(*args, **kwargs)
+            if not is_spare:
+                scores.add(outputs, batch)
         except Exception as error:
             error.add_note(f"The batch of data.val holds {tree.described(batch)}")
             raise
+
+    for number, loaded in enumerate(child.beating(batches)):
+        reseed(seed, "validate", number * team.size + team.rank)
+        strategy.using(model, partial(score, loaded))
     for module, mode in modes:
         if module.training != mode:
             module.train(mode)
-    return scores.compute()
+    if shared:
+        parallel_metrics.merge(shared, scores.batches > 0, team, device)
+    return team.led(scores.compute)

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from trainrelay.checkpoint.team import Team
 from trainrelay.errors import suggestion
 from trainrelay.recipe.targets import Builder
 from trainrelay.seeding import reseed
@@ -15,8 +16,8 @@ EVENTS = ("on_start", "before_step", "after_step", "after_validation", "on_end")
 
 
 class Hooks:
-    def __init__(self, builder: Builder, training: Training) -> None:
-        self.training, self.seed = training, builder.recipe.seed
+    def __init__(self, builder: Builder, training: Training, team: Team) -> None:
+        self.training, self.seed, self.team = training, builder.recipe.seed, team
         count = len(builder.recipe.train.hooks)
         self.hooks = [seeded(builder, "train", "hooks", index) for index in range(count)]
         for index, hook in enumerate(self.hooks):
@@ -40,6 +41,8 @@ class Hooks:
             if method := getattr(hook, event, None):
                 reseed(self.seed, event, self.training.step, index)
                 method(self.training)
+        if self.hooks and event.startswith("after_"):  # a hook may have stopped only its own rank
+            self.training.stopping = any(self.team.most(self.training.stopping))
 
     def stateful(self) -> dict[str, Any]:
         return {

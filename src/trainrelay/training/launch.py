@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import Any
 
 from trainrelay.checkpoint import policy, records
 from trainrelay.checkpoint.attempt import delete_rest
@@ -11,6 +12,11 @@ from trainrelay.recipe.load import Stage
 from trainrelay.runs import exports
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.retries import Retries
+
+_LAUNCHERS = {
+    "torchrun": "trainrelay.training.engines.torchrun:launch",
+    "ray": "trainrelay.training.engines.ray_train:launch",
+}
 
 
 def train_stage(
@@ -25,15 +31,25 @@ def train_stage(
             on_save(record.saved)
 
     context.claim()
-    finished: records.StageResult = supervise.call(
-        "trainrelay.training.stage:train",
-        context,
-        stage.index,
-        what="the training process",
-        hang_timeout=stage.recipe.train.hang_timeout,
-        watch=watch,
+    finished: records.StageResult = call_ranks(
+        "trainrelay.training.stage:train", context, stage.index, watch=watch
     )
     return finished
+
+
+def call_ranks(job: str, context: RunContext, index: int, *more: Any, **options: Any) -> Any:
+    """Call `job` in each process of the stage. To the supervisor, a launcher stands for them."""
+    settings = context.source.stages[index].recipe.train
+    launcher = []
+    if settings.engine == "ray" or settings.processes > 1:
+        launcher = [_LAUNCHERS[settings.engine]]
+    return supervise.call(
+        *launcher,
+        *(job, context, index, *more),
+        what="the training process",
+        hang_timeout=settings.hang_timeout,
+        **options,
+    )
 
 
 def retries_for(context: RunContext, stage: Stage) -> Retries:

@@ -5,14 +5,17 @@ import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, IterableDataset, Subset
 
+from trainrelay.checkpoint.team import Team
 from trainrelay.errors import TrainrelayError
 from trainrelay.seeding import reseed, seed_for
+
+T = TypeVar("T")
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
@@ -76,6 +79,21 @@ class Samples:
         for number, layer in enumerate(self.layers):
             if hasattr(layer, "reseed"):
                 layer.reseed(seed_for(self.seed, purpose, "data", number, *position))
+
+
+def dealt(items: Iterable[T], team: Team) -> Iterator[tuple[T, bool]]:
+    """This rank's items, each with whether it is a spare.
+
+    Ranks must call the model equally often. One that comes up short repeats the first item.
+    """
+    first: list[T] = []
+    count = 0
+    for count, item in enumerate(items, 1):
+        first = first or [item]
+        if (count - 1) % team.size == team.rank:
+            yield item, False
+    if 0 < count % team.size <= team.rank:
+        yield first[0], True
 
 
 def length_of(items: Any) -> int | None:

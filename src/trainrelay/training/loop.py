@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from trainrelay.recipe.schema import Recipe
 from trainrelay.seeding import reseed
 from trainrelay.training.batches import Place, Step
 from trainrelay.training.state import Training
+from trainrelay.training.strategy import Strategy
 from trainrelay.training.transfer import Feed
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -22,8 +24,10 @@ Action = Callable[[], None]
 
 
 class Loop:
-    def __init__(self, training: Training, objective: Any, recipe: Recipe) -> None:
-        self.training, self.objective = training, objective
+    def __init__(
+        self, training: Training, objective: Any, recipe: Recipe, strategy: Strategy
+    ) -> None:
+        self.training, self.objective, self.strategy = training, objective, strategy
         self.seed, self.settings, self.batch_size = (
             recipe.seed,
             recipe.train,
@@ -53,7 +57,7 @@ class Loop:
             training.optimizer.zero_grad()
             for action in before:
                 action()
-            self._update(step.sizes)
+            self._update(step.sizes, step.total)
             self.place, training.epoch = step.after, step.after.epoch
             training.step, training.metrics = training.step + 1, {}
             if self.is_at_end():
@@ -61,21 +65,18 @@ class Loop:
             for action in after:
                 action()
 
-    def _update(self, sizes: list[int]) -> None:
+    def _update(self, sizes: list[int], total: int) -> None:
         training, optimizer, scaler = self.training, self.training.optimizer, self.scaler
-        dtype = _DTYPES.get(self.settings.precision)
-        self.losses = {}
+        self.losses, own = {}, sum(sizes)
+        # The ranks' gradients are averaged, and their shares of the samples may differ.
+        weight = own * training.processes / total
         for number, (batch, size) in enumerate(zip(training.batches, sizes, strict=True)):
-            reseed(self.seed, "forward", training.step, 0, number)
-            try:
-                with torch.autocast(training.device.type, dtype) if dtype else nullcontext():
-                    losses = _named(self.objective.loss(self.forward, batch))
-            except Exception as error:
-                error.add_note(self._about(batch, sum(sizes)))
-                raise
-            if len(sizes) > 1:
-                losses = {name: loss * (size / sum(sizes)) for name, loss in losses.items()}
-            scaler.scale(losses["loss"]).backward()
+            reseed(self.seed, "forward", training.step, training.rank, number)
+            with self.strategy.micro_batch(is_last=number + 1 == len(sizes)):
+                losses = self.strategy.loss(partial(self._losses, batch, total))
+                if len(sizes) > 1:
+                    losses = {name: loss * (size / own) for name, loss in losses.items()}
+                scaler.scale(losses["loss"] if weight == 1 else losses["loss"] * weight).backward()
             for name, loss in losses.items():
                 earlier = self.losses.get(name)
                 self.losses[name] = loss.detach() if earlier is None else earlier + loss.detach()
@@ -86,7 +87,17 @@ class Loop:
             torch.nn.utils.clip_grad_norm_(parameters, self.settings.clip_norm)
         scaler.step(optimizer)
         scaler.update()
-        training.loss = self.losses["loss"]
+        loss = self.strategy.after_update(self.losses["loss"], own / total)
+        training.loss = self.losses["loss"] = loss
+
+    def _losses(self, batch: Any, samples: int) -> dict[str, Tensor]:
+        dtype = _DTYPES.get(self.settings.precision)
+        try:
+            with torch.autocast(self.training.device.type, dtype) if dtype else nullcontext():
+                return _named(self.objective.loss(self.forward, batch))
+        except Exception as error:
+            error.add_note(self._about(batch, samples))
+            raise
 
     def _about(self, batch: Any, samples: int) -> str:
         note = f"The batch of data.train holds {tree.described(batch)}"

@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils.data import BatchSampler, default_collate
 
 from trainrelay import tree
+from trainrelay.checkpoint.rows import is_distributed
+from trainrelay.checkpoint.team import ALONE, Team
 from trainrelay.errors import DataError, suggestion
 from trainrelay.process import child
 from trainrelay.recipe.targets import Builder
@@ -17,6 +19,7 @@ from trainrelay.seeding import reseed
 from trainrelay.training.batches import TrainingData
 from trainrelay.training.evaluation import ValidationData
 from trainrelay.training.loading import Samples, one_thread
+from trainrelay.training.parallel.ranks import ONLY, Rank
 
 
 def seeded(builder: Builder, *path: Any, **options: Any) -> Any:
@@ -25,7 +28,7 @@ def seeded(builder: Builder, *path: Any, **options: Any) -> Any:
     return builder.build(*path, **options)
 
 
-def choose_device(builder: Builder) -> torch.device:
+def choose_device(builder: Builder, rank: Rank = ONLY) -> torch.device:
     train = builder.recipe.train
     if train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -33,7 +36,10 @@ def choose_device(builder: Builder) -> torch.device:
         torch.backends.cudnn.benchmark = False
     if train.device == "cpu" or (train.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index, count = int(train.device.partition(":")[2] or 0), torch.cuda.device_count()
+    index, count = int(train.device.partition(":")[2] or rank.gpu), torch.cuda.device_count()
+    if 0 < count < rank.neighbours:
+        problem = f" is {train.processes}, but torch sees {count} GPUs here, and each needs its own"
+        raise builder.error(("train", "processes"), f"{problem}; or set train.device to cpu")
     if index >= count:
         problem = f" is {train.device}, but torch sees {count} GPUs here; use auto or cpu"
         raise builder.error(("train", "device"), problem)
@@ -42,7 +48,7 @@ def choose_device(builder: Builder) -> torch.device:
     return torch.device("cuda", index)
 
 
-def training_data(builder: Builder) -> TrainingData:
+def training_data(builder: Builder, team: Team = ALONE) -> TrainingData:
     """Also makes the stage's length known to the placeholders."""
     samples = _samples(builder, "train", "collate", f"load stage {builder.stage.index}")
     builder.values["dataset"] = samples.dataset
@@ -52,7 +58,7 @@ def training_data(builder: Builder) -> TrainingData:
     if isinstance(sampler, BatchSampler | GeneratorType):
         problem = " should give single indices, anew each epoch, as a torch Sampler does"
         raise builder.error(("data", "sampler"), f"{problem}; it is a {type(sampler).__name__}")
-    data = TrainingData(samples, sampler, builder.recipe)
+    data = TrainingData(samples, sampler, builder.recipe, team)
     train = builder.recipe.train
     if data.steps_per_epoch:
         builder.values["steps_per_epoch"] = data.steps_per_epoch
@@ -121,7 +127,12 @@ def _lay_out_as_parameters(optimizer: torch.optim.Optimizer) -> None:
     for parameter, state in optimizer.state.items():
         for name, value in state.items():
             fits = isinstance(value, torch.Tensor) and value.shape == parameter.shape
-            if fits and value.stride() != parameter.stride():
+            if fits and is_distributed(parameter) and not is_distributed(value):
+                # Of a parameter that a hook gave to the optimizer only as it was restored.
+                state[name] = torch.distributed.tensor.distribute_tensor(
+                    value, parameter.device_mesh, parameter.placements, src_data_rank=None
+                )
+            elif fits and value.stride() != parameter.stride():
                 state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 

@@ -42,8 +42,12 @@ class Saving:
             signal.signal(number, self._ask_to_stop)
 
     def after_step(self) -> None:
-        stopped_by = self.signal
-        if stopped_by or self._is_needed() or self._is_due():
+        team = self.loop.strategy.team
+        wanted = self.signal or self._is_needed() or (team.leads and self._is_due())
+        stopped_by, wanted = team.most(self.signal or 0, wanted)
+        if stopped_by:
+            self._ask_to_stop(stopped_by)
+        if stopped_by or wanted:
             self.save()
         if stopped_by and not self.training.stopping:
             self.saver.wait()
@@ -98,6 +102,6 @@ class Saving:
         safe = live[-1].step if live else 0
         return f"; {self.training.step - safe} steps since step {safe} are at risk"
 
-    def _ask_to_stop(self, number: int, _: FrameType | None) -> None:
+    def _ask_to_stop(self, number: int, _: FrameType | None = None) -> None:
         self.signal = number
         self.patience.seconds = min(self.patience.seconds, _OUTAGE_SECONDS_WHEN_STOPPING)

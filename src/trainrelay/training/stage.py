@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
-from functools import cache
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,64 +14,93 @@ from trainrelay.checkpoint.history import read_history
 from trainrelay.checkpoint.manifest import Checkpoint
 from trainrelay.checkpoint.restore import load_state, read_state, read_weights
 from trainrelay.checkpoint.saver import Saver
+from trainrelay.checkpoint.shared_attempt import SharedAttempt
+from trainrelay.checkpoint.team import Team
 from trainrelay.errors import Damaged
 from trainrelay.process import child
 from trainrelay.recipe.load import Stage
+from trainrelay.recipe.targets import Builder
 from trainrelay.runs import exports
 from trainrelay.runs.context import RunContext
 from trainrelay.store.interface import Run
 from trainrelay.training.curves import Curves
 from trainrelay.training.function.stage import train_by_function
 from trainrelay.training.imported import save_imported
+from trainrelay.training.parallel.ranks import ONLY, Rank, Ranks, join, losing_peers
+from trainrelay.training.parts import choose_device
 from trainrelay.training.saving import Saving
 from trainrelay.training.start import warm_start
+from trainrelay.training.strategy import Strategy
 from trainrelay.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-def train(context: RunContext, index: int) -> records.StageResult:
+@losing_peers()
+def train(context: RunContext, index: int, rank: Rank = ONLY) -> records.StageResult:
     assert context.attempt is not None
     run, stage = context.run, context.source.stages[index]
     recipe = stage.recipe
     context.patience.on_wait = child.beat
-    _use_first_threads(run)
-    attempt = Attempt(
+    strategy = _strategy(Builder(context.source, stage), rank)
+    _use_first_threads(run, rank, strategy.team)
+    terms = (
         run,
         context.attempt,
         recipe.checkpoint.keep,
-        lambda live: exports.awaited(run, recipe.export, live),
+        partial(exports.awaited, run, recipe.export),
     )
+    attempt = SharedAttempt(*terms, Ranks()) if rank.size > 1 else Attempt(*terms)
     if recipe.train.function:
         return records.record_result(run, index, train_by_function(context, stage, attempt))
     if recipe.trains:
-        _train(context, stage, attempt)
+        _train(context, stage, attempt, strategy)
     elif attempt.resume(lambda checkpoint: read_state(run.files, checkpoint)) is None:
         save_imported(context, context.builder(stage), attempt)
     child.step = None
-    return records.record_result(run, index, attempt.finish())
+    result = attempt.finish()
+    return strategy.team.led(lambda: records.record_result(run, index, result))
 
 
-def _use_first_threads(run: Run) -> None:
+def _strategy(builder: Builder, rank: Rank) -> Strategy:
+    device = choose_device(builder, rank)
+    if rank.size == 1:
+        return Strategy(device)
+    join(rank, device)
+    # Imported here, because one process has no use for them.
+    if builder.recipe.train.strategy == "fsdp":
+        from trainrelay.training.parallel.fsdp import Sharded
+
+        return Sharded(device, rank)
+    from trainrelay.training.parallel.ddp import Replicated
+
+    return Replicated(device, rank)
+
+
+def _use_first_threads(run: Run, rank: Rank, team: Team) -> None:
     """Rounding depends on the number of threads, so every attempt uses the first one's."""
-    here = torch.get_num_threads()
-    if (first := int(run.record("threads", str(here)))) != here:
+    here = max(1, torch.get_num_threads() // rank.neighbours)
+    key = "threads" if rank.size == 1 else f"threads.{rank.size}"
+    if (first := int(team.led(lambda: run.record(key, str(here))))) != here:
         log.info("using %d threads, not %d: the run began with that many", first, here)
     torch.set_num_threads(first)
 
 
-def _train(context: RunContext, stage: Stage, attempt: Attempt) -> None:
-    trainer, resumed = _restored(context, stage, attempt)
+def _train(context: RunContext, stage: Stage, attempt: Attempt, strategy: Strategy) -> None:
+    trainer, resumed = _restored(context, stage, attempt, strategy)
+    settings, ranks = stage.recipe.train, strategy.team.size
+    pids = ", ".join(map(str, strategy.team.gather(os.getpid())))
     log.info(
-        "%sattempt %d %s step %d on %s, in process %d",
+        "%sattempt %d %s step %d on %s, in %s",
         f"stage {stage.name}: " if len(context.source.stages) > 1 else "",
         attempt.number,
         "resumes from" if resumed else "starts at",
         trainer.training.step,
         trainer.training.device,
-        os.getpid(),
+        f"processes {pids} ({settings.strategy})" if ranks > 1 else f"process {pids}",
     )
-    saver = Saver(attempt, trainer.objects, trainer.weights, stage.recipe.checkpoint.overlap)
+    overlap, alike = stage.recipe.checkpoint.overlap, ("model", "optimizer", "ema")
+    saver = Saver(attempt, trainer.objects, trainer.weights, overlap, alike)
     saving = Saving(saver, stage, trainer.losses, trainer.validation, context.patience)
     try:
         trainer.run(saving.after_step)
@@ -80,38 +109,39 @@ def _train(context: RunContext, stage: Stage, attempt: Attempt) -> None:
     saver.wait()
 
 
-def _restored(context: RunContext, stage: Stage, attempt: Attempt) -> tuple[Trainer, bool]:
+def _restored(
+    context: RunContext, stage: Stage, attempt: Attempt, strategy: Strategy
+) -> tuple[Trainer, bool]:
     """From this stage's newest checkpoint, or the last stage's best, or else `warm_start`."""
     run, settings = context.run, stage.recipe.warm_start
     previous = records.results(run.info().records).get(stage.index - 1)
-    builder, curves = context.builder(stage), Curves(run)
+    team, first_step = strategy.team, previous.step if previous else 0
+    blank: Trainer | None = None
 
     def build(initialise: Callable[[torch.nn.Module], None]) -> Trainer:
-        return Trainer(
-            builder, curves, attempt.number, previous.step if previous else 0, initialise
-        )
-
-    # Built before a checkpoint is read, so that the weights are read straight into the model.
-    blank = cache(lambda: build(lambda _: None))
+        builder, curves = context.builder(stage), Curves(run, silent=not team.leads)
+        return Trainer(builder, strategy, curves, attempt.number, first_step, initialise)
 
     def read(checkpoint: Checkpoint) -> dict[str, Any] | None:
+        nonlocal blank
         if checkpoint.stage != stage.index:
             return None
-        return read_state(run.files, checkpoint, into=blank().objects)
+        # Built before a checkpoint is read, so that the weights are read straight into the model.
+        blank = blank or build(lambda _: None)
+        return read_state(run.files, checkpoint, into=blank.objects, team=team)
 
-    if state := attempt.resume(read):
-        load_state(blank().objects, state, attempt.live[-1].step)
-        return blank(), True
-    if blank.cache_info().currsize:  # all of this stage's checkpoints were damaged
-        blank.cache_clear()
-        builder, curves = context.builder(stage), Curves(run)
-    started = []
+    if (state := attempt.resume(read)) and blank:
+        load_state(blank.objects, state, attempt.live[-1].step)
+        return blank, True
+    blank, started = None, []  # there was one if all of this stage's checkpoints were damaged
 
     def initialise(model: torch.nn.Module) -> None:
         if previous:
             load_state({"model": model}, {"model": _best_weights(run, previous)}, previous.best)
         elif settings:
-            started.append(warm_start(context, settings, model))
+            started.append(
+                strategy.in_turn(lambda: warm_start(context, settings, model, team.leads))
+            )
 
     trainer = build(initialise)
     if started and settings and settings.state:

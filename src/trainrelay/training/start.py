@@ -27,7 +27,7 @@ _RUN, _REGISTRY = "run:", "models:/"
 
 
 def warm_start(
-    context: RunContext, settings: WarmStart, model: nn.Module
+    context: RunContext, settings: WarmStart, model: nn.Module, leads: bool = True
 ) -> tuple[Weights, Report]:
     """Fills `model`. An optional source that does not exist leaves it as it is."""
     if settings.source.startswith(_RUN):
@@ -45,11 +45,13 @@ def warm_start(
         return Weights({}), Report({}, {}, list(model.state_dict()), [], [], [], None)
     if settings.sha256 and settings.sha256.lower() != pinned["sha256"]:
         raise DataError(f"warm_start.from has sha256 {pinned['sha256']}, not {settings.sha256}")
-    context.run.set_tags({f"warm_start.{key}": str(value) for key, value in pinned.items()})
+    if leads:
+        context.run.set_tags({f"warm_start.{key}": str(value) for key, value in pinned.items()})
     weights = context.patience(fetch, settings, pinned)
     report = load_into(model, weights, settings)
     log.info("%s", report)
-    context.run.files.put("warm_start/report.txt", f"{report}\n".encode())
+    if leads:
+        context.run.files.put("warm_start/report.txt", f"{report}\n".encode())
     return weights, report
 
 

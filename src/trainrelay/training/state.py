@@ -30,6 +30,9 @@ class Training:
     metrics: dict[str, float] = field(default_factory=dict)
     """Of the validation at this step, if there was one."""
     stopping: bool = False
+    rank: int = 0
+    """The number of this process. A hook runs in each of them."""
+    processes: int = 1
     _log: Callable[[Mapping[str, float]], None] = lambda _: None
 
     def log(self, values: Mapping[str, SupportsFloat]) -> None:

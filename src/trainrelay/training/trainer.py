@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from trainrelay.checkpoint.team import Team
 from trainrelay.errors import RecipeError
 from trainrelay.recipe.targets import Builder
 from trainrelay.training import parts
@@ -19,6 +20,7 @@ from trainrelay.training.losses import Losses
 from trainrelay.training.monitor import monitored
 from trainrelay.training.schedule import Schedule
 from trainrelay.training.state import Training
+from trainrelay.training.strategy import Strategy
 from trainrelay.training.validation import Validation
 from trainrelay.warm_start.report import Report
 from trainrelay.warm_start.state import take_over
@@ -33,28 +35,28 @@ class Trainer:
     def __init__(
         self,
         builder: Builder,
+        strategy: Strategy,
         curves: Curves,
         attempt: int,
         first_step: int,
         initialise: Callable[[torch.nn.Module], None],
     ) -> None:
-        recipe = builder.recipe
-        device = parts.choose_device(builder)
-        self.data = parts.training_data(builder)
+        recipe, device, team = builder.recipe, strategy.device, strategy.team
+        self.data = strategy.in_turn(lambda: parts.training_data(builder, team))
         model = parts.build_model(builder).train()
         initialise(model)
         parts.freeze(builder, model)
-        model.to(device)
-        if recipe.train.channels_last:
-            model.to(memory_format=torch.channels_last)
+        strategy.place(builder, model)
         objective = parts.build_objective(builder, device)
         steps = builder.values.get("total_steps")
         optimizer = parts.build_optimizer(builder, model)
+        strategy.attach(builder, optimizer)
         training = Training(
             model, optimizer, device, attempt, first_step, steps and first_step + steps
         )
+        training.rank, training.processes = team.rank, team.size
         training._log = lambda values: curves.add(training.step, values)
-        self.training, self.loop = training, Loop(training, objective, recipe)
+        self.training, self.loop = training, Loop(training, objective, recipe, strategy)
         self.losses = Losses(self.loop, curves, builder.stage.name)
         self.objects: dict[str, Any] = {"model": model, "optimizer": optimizer, "loop": self.loop}
         """Everything that affects the future."""
@@ -72,7 +74,9 @@ class Trainer:
         self.validation = Validation(builder, self.losses, monitor) if monitor else None
         listeners = self.validation.listeners if self.validation else []
         if recipe.train.ema:
-            ema = MovingAverage(training.model, recipe.train.ema)
+            ema = MovingAverage(
+                training.model, loop.strategy.twin(training.model), recipe.train.ema
+            )
             training.ema = self.objects["ema"] = ema.average
             self.after_step.append(lambda: ema.update(loop.stage_step))
         self.schedule = schedule = Schedule(builder, monitor) if recipe.train.scheduler else None
@@ -82,7 +86,7 @@ class Trainer:
                 lambda: schedule.after_step(loop.stage_step, loop.finished_epoch)
             )
             listeners.append(schedule.after_validation)
-        self.hooks = hooks = Hooks(builder, training)
+        self.hooks = hooks = Hooks(builder, training, loop.strategy.team)
         self.objects |= hooks.stateful()
         self.after_step.append(partial(hooks.call, "after_step"))
         listeners.append(lambda _: hooks.call("after_validation"))
@@ -93,7 +97,7 @@ class Trainer:
         fingerprints = {"data.train": self.data.samples.fingerprint()}
         if self.validation:
             fingerprints["data.val"] = self.validation.fingerprint
-        self.objects["data"] = _SameData(fingerprints)
+        self.objects["data"] = _SameData(fingerprints, loop.strategy.team)
         # Before any state is restored, so that whatever it changes is changed only once.
         hooks.call("on_start")
         if training.stopping:
@@ -137,8 +141,14 @@ class Trainer:
 
 
 class _SameData:
-    def __init__(self, fingerprints: dict[str, str]) -> None:
+    def __init__(self, fingerprints: dict[str, str], team: Team) -> None:
         self.fingerprints = fingerprints
+        for key, leads in team.share(fingerprints).items():
+            if fingerprints[key] != leads:
+                raise RecipeError(
+                    f"{key} differs between the processes: rank 0 has {leads}, and rank "
+                    f"{team.rank} has {fingerprints[key]}. Each must see the same, whole data set"
+                )
 
     def state_dict(self) -> dict[str, str]:
         return self.fingerprints

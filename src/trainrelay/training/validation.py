@@ -19,10 +19,11 @@ class Validation:
         self.loop, self.recipe = losses.loop, builder.recipe
         self.ranking = Ranking(monitor["mode"], self.recipe.checkpoint.keep.best)
         self.listeners: list[Callable[[dict[str, float]], None]] = []
-        data = validation_data(builder)
+        strategy = self.loop.strategy
+        data = strategy.in_turn(lambda: validation_data(builder))
         self.fingerprint = data.samples.fingerprint()
         workers = self.recipe.data.workers
-        self.batches = data.batches(workers, pin=self.loop.training.device.type == "cuda")
+        self.batches = data.batches(workers, strategy.device.type == "cuda", strategy.team)
         if workers:
             iter(self.batches)  # forks the workers now, before another thread can hold a lock
 
@@ -33,7 +34,9 @@ class Validation:
             return
         self.losses.read()
         model = training.model if training.ema is None else training.ema
-        metrics = evaluate(model, loop.objective, self.batches, training.device, self.recipe.seed)
+        metrics = evaluate(
+            model, loop.objective, self.batches, training.device, self.recipe.seed, loop.strategy
+        )
         name = self.monitor["metric"]
         self.ranking.add(
             measured(self.builder, metrics, name, ("monitor", "metric")), training.step

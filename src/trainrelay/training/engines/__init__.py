@@ -1,0 +1,1 @@
+"""What starts the ranks. Each launcher is a supervised child, and never retries."""

@@ -1,0 +1,1 @@
+"""Training by several processes: how they meet, and how they share a model."""

@@ -1,0 +1,93 @@
+"""Each process holds its rows of the weights, the gradients and the optimizer's state."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import _get_default_group
+from torch.distributed.fsdp import fully_shard
+
+from trainrelay import tree
+from trainrelay.process import child
+from trainrelay.recipe.targets import Builder
+from trainrelay.training.parallel.together import Root, Together
+
+_LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+class Sharded(Together):
+    def place(self, builder: Builder, model: nn.Module) -> None:
+        """The model goes to the device block by block, so it need not fit there."""
+        self.adopt(builder, model)
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 0:
+                problem = f" is fsdp, which cannot shard {name}, a scalar; give it the shape (1,)"
+                raise builder.error(("train", "strategy"), problem)
+            parameter.data = parameter.data.contiguous()
+        # A sharded module cannot be copied.
+        self._twin = copy.deepcopy(model) if builder.recipe.train.ema else None
+        mesh = DeviceMesh.from_group(_get_default_group(), self.device.type)
+        self._roots = {each: _shard(each, mesh) for each in (model, self._twin) if each is not None}
+        self.root = self._roots[model]
+        self.follow_lead()
+
+    def attach(self, builder: Builder, optimizer: torch.optim.Optimizer) -> None:
+        if self.outsiders(optimizer):
+            problem = " has parameters that are not the model's, which fsdp cannot train"
+            raise builder.error(("train", "optimizer"), f"{problem}; move them into the model")
+
+    def twin(self, model: nn.Module) -> nn.Module:
+        assert self._twin is not None
+        for own, leads in zip(self._twin.buffers(), model.buffers(), strict=True):
+            own.copy_(leads)
+        return self._twin
+
+    def using(self, model: nn.Module, work: Callable[[], None]) -> None:
+        self._roots[model](work)
+
+
+def _shard(model: nn.Module, mesh: DeviceMesh) -> Any:
+    uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
+    root: Any = Root(model)
+    for block in child.beating(list(_blocks(model))):
+        own = Counter(each for _, each in block.named_parameters(remove_duplicate=False))
+        # Weights that are tied to others outside it stay with the root, which is always gathered.
+        if own and all(uses[each] == count for each, count in own.items()):
+            block.register_forward_hook(_without_views)
+            fully_shard(block, mesh=mesh)
+    fully_shard(root, mesh=mesh, reshard_after_forward=True)
+    # Or a parameter that only some processes used in a step would garble the sums.
+    if hasattr(root, "set_reduce_scatter_unused_params"):
+        root.set_reduce_scatter_unused_params(True)
+    return root
+
+
+def _blocks(model: nn.Module) -> Iterator[nn.Module]:
+    """The modules that are gathered one at a time."""
+    names = getattr(model, "_no_split_modules", None)
+
+    def walk(module: nn.Module) -> Iterator[nn.Module]:
+        for each in module.children():
+            listed = isinstance(module, _LISTS) and type(each) not in _LISTS
+            is_block = listed if names is None else type(each).__name__ in names
+            if is_block and type(each).forward is not nn.Module.forward:
+                yield each
+            else:
+                yield from walk(each)
+
+    return walk(model)
+
+
+def _without_views(module: nn.Module, args: Any, output: Any) -> Any:
+    """A view that the next layer changes in place loses the hook that gathers for backward."""
+    if not any(map(_is_view, tree.tensors(output))):
+        return None
+    return tree.map_tensors(lambda each: each.clone() if _is_view(each) else each, output)
+
+
+def _is_view(tensor: Tensor) -> bool:
+    return tensor.requires_grad and tensor._base is not None

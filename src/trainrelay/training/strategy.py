@@ -1,0 +1,51 @@
+"""Where the model lives and how a step's gradients come together. This is one process's way."""
+
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from trainrelay.checkpoint.team import ALONE
+from trainrelay.recipe.targets import Builder
+
+T = TypeVar("T")
+
+
+class Strategy:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.team = device, ALONE
+
+    def in_turn(self, build: Callable[[], T]) -> T:
+        """For what may download or unpack files that the other processes will use too."""
+        return build()
+
+    def place(self, builder: Builder, model: nn.Module) -> None:
+        model.to(self.device)
+        if builder.recipe.train.channels_last:
+            model.to(memory_format=torch.channels_last)
+
+    def attach(self, builder: Builder, optimizer: torch.optim.Optimizer) -> None:
+        """Called once, with the optimizer of the model that was placed."""
+
+    def twin(self, model: nn.Module) -> nn.Module:
+        """A copy of the model that was placed."""
+        return copy.deepcopy(model)
+
+    def micro_batch(self, is_last: bool) -> AbstractContextManager[object]:
+        """Around one forward and backward pass."""
+        return nullcontext()
+
+    def loss(self, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        """`compute` calls the model, and gives `loss` and its parts."""
+        return compute()
+
+    def after_update(self, loss: Tensor, share: float) -> Tensor:
+        """The step's loss, from this process's mean over its `share` of the samples."""
+        return loss
+
+    def using(self, model: nn.Module, work: Callable[[], None]) -> None:
+        """Do `work`, which needs the whole weights of the model or its twin and no gradient."""
+        work()
