@@ -122,6 +122,16 @@ def kill_flow(_):
     hang(_)
 
 
+def kill_parent(_):
+    """For a rank, that is the launcher."""
+    os.kill(os.getppid(), signal.SIGKILL)
+    hang(_)
+
+
+def freeze(_):
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
 def freeze_all(_):
     os.kill(int(os.environ["FLOW_PID"]), signal.SIGSTOP)
     Path("frozen").write_text(str(os.getpid()))
@@ -162,6 +172,18 @@ def terminate_everything(_):
 
 def rot(hook):
     hook.last_shard.write_bytes(b"")
+
+
+def rot_when_verified(_):
+    """The next shard that this process opens to read is empty."""
+    rotted = []
+
+    def audit(event, arguments):
+        if event == "open" and str(arguments[0]).endswith(".safetensors") and not rotted:
+            rotted.append(arguments[0])
+            os.truncate(arguments[0], 0)
+
+    sys.addaudithook(audit)
 
 
 def fail(_):

@@ -10,6 +10,7 @@ import torch
 from trainrelay.checkpoint import rows, shard_file, tagged
 from trainrelay.checkpoint.history import read_manifest, read_shard
 from trainrelay.checkpoint.manifest import Checkpoint
+from trainrelay.checkpoint.placing import placements
 from trainrelay.checkpoint.snapshot import Stateful, is_plain, unwrapped
 from trainrelay.checkpoint.team import ALONE, Team
 from trainrelay.checkpoint.threads import in_threads, threads_for
@@ -34,7 +35,7 @@ def read_state(
     if manifest.get("processes") == team.size:
         for key, own in manifest["ranks"].get(str(team.rank), {}).items():
             manifest[key] |= own
-    for name, placement in rows.placements(into or {}, manifest).items():
+    for name, placement in placements(into or {}, manifest).items():
         manifest["tensors"][name]["placement"] = placement
     return _read(files, checkpoint, manifest, only, dict(_lent(into or {}, manifest)))
 

@@ -38,7 +38,7 @@ _lock = threading.RLock()
 _nursery: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
 
-def start() -> socket.socket:
+def start(preload: Sequence[str] = _PRELOAD) -> socket.socket:
     """Start the nursery unless it runs. It imports in the background, so call this early."""
     global _nursery
     with _lock:
@@ -49,7 +49,7 @@ def start() -> socket.socket:
             telemetry.turn_off()
             ours, theirs = socket.socketpair()
             with theirs:
-                command = ["-Pum", "trainrelay.process.nursery", str(theirs.fileno()), *_PRELOAD]
+                command = ["-Pum", "trainrelay.process.nursery", str(theirs.fileno()), *preload]
                 process = subprocess.Popen(
                     [sys.executable, *command],
                     stdin=subprocess.DEVNULL,

@@ -29,9 +29,33 @@ def store(run: Run, files: Mapping[str, Path]) -> None:
 
 def completed(run: Run, folders: Sequence[Path]) -> list[Path]:
     """`folders`, and after them one with the stored files if they lack any."""
-    names = [path.removeprefix(f"{_FOLDER}/") for path in run.files.list(_FOLDER)]
-    if all(any((folder / name).is_file() for folder in folders) for name in names):
+    names = _names(run)
+    if all(_local(name, folders) for name in names):
         return list(folders)
+    return [*folders, _copy(run, names)]
+
+
+def as_stored(run: Run, folders: Sequence[Path]) -> list[Path]:
+    """For a node of a cluster: `folders` if they hold the very code that the run last stored."""
+    names = _names(run)
+    files = {name: _local(name, folders) for name in names}
+    if folders[0].is_dir() and all(
+        file and file.read_bytes() == run.files.get(f"{_FOLDER}/{name}")
+        for name, file in files.items()
+    ):
+        return list(folders)
+    return [_copy(run, names) if names else Path.cwd(), *folders]
+
+
+def _names(run: Run) -> list[str]:
+    return [path.removeprefix(f"{_FOLDER}/") for path in run.files.list(_FOLDER)]
+
+
+def _local(name: str, folders: Sequence[Path]) -> Path | None:
+    return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+
+def _copy(run: Run, names: Sequence[str]) -> Path:
     folder = places.cache() / _FOLDER / run.run_id
     log.info("some of the run's code is not on this machine; its stored copy goes to %s", folder)
     for name in names:
@@ -43,4 +67,4 @@ def completed(run: Run, folders: Sequence[Path]) -> list[Path]:
             except OSError as error:
                 problem = f"cannot copy the run's code to {folder}: {error.strerror}"
                 raise TrainrelayError(f"{problem}; set XDG_CACHE_HOME") from None
-    return [*folders, folder]
+    return folder

@@ -17,6 +17,10 @@ _LAUNCHERS = {
     "torchrun": "trainrelay.training.engines.torchrun:launch",
     "ray": "trainrelay.training.engines.ray_train:launch",
 }
+# DDP prints advice to turn this off, which the user cannot do, and exact resumes depend on it.
+supervise.output_log.addFilter(
+    lambda line: "find_unused_parameters=True was" not in line.getMessage()
+)
 
 
 def train_stage(

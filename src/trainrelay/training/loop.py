@@ -70,6 +70,7 @@ class Loop:
         self.losses, own = {}, sum(sizes)
         # The ranks' gradients are averaged, and their shares of the samples may differ.
         weight = own * training.processes / total
+        self.strategy.before_step(optimizer)
         for number, (batch, size) in enumerate(zip(training.batches, sizes, strict=True)):
             reseed(self.seed, "forward", training.step, training.rank, number)
             with self.strategy.micro_batch(is_last=number + 1 == len(sizes)):
@@ -80,6 +81,7 @@ class Loop:
             for name, loss in losses.items():
                 earlier = self.losses.get(name)
                 self.losses[name] = loss.detach() if earlier is None else earlier + loss.detach()
+        self.strategy.before_update()
         if self.settings.clip_norm:
             scaler.unscale_(optimizer)
             # Not the model's: any that the optimizer lacks still have scaled gradients.

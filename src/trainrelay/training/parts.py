@@ -124,6 +124,7 @@ def build_optimizer(builder: Builder, model: nn.Module) -> torch.optim.Optimizer
 
 def _lay_out_as_parameters(optimizer: torch.optim.Optimizer) -> None:
     """Stored state is contiguous. A fused optimizer would misread it beside channels_last."""
+    parameter: Any
     for parameter, state in optimizer.state.items():
         for name, value in state.items():
             fits = isinstance(value, torch.Tensor) and value.shape == parameter.shape

@@ -27,12 +27,12 @@ class Strategy:
         if builder.recipe.train.channels_last:
             model.to(memory_format=torch.channels_last)
 
-    def attach(self, builder: Builder, optimizer: torch.optim.Optimizer) -> None:
-        """Called once, with the optimizer of the model that was placed."""
-
     def twin(self, model: nn.Module) -> nn.Module:
         """A copy of the model that was placed."""
         return copy.deepcopy(model)
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """After the hooks, which may have changed what trains."""
 
     def micro_batch(self, is_last: bool) -> AbstractContextManager[object]:
         """Around one forward and backward pass."""
@@ -41,6 +41,9 @@ class Strategy:
     def loss(self, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         """`compute` calls the model, and gives `loss` and its parts."""
         return compute()
+
+    def before_update(self) -> None:
+        """The gradients are complete."""
 
     def after_update(self, loss: Tensor, share: float) -> Tensor:
         """The step's loss, from this process's mean over its `share` of the samples."""

@@ -50,7 +50,6 @@ class Trainer:
         objective = parts.build_objective(builder, device)
         steps = builder.values.get("total_steps")
         optimizer = parts.build_optimizer(builder, model)
-        strategy.attach(builder, optimizer)
         training = Training(
             model, optimizer, device, attempt, first_step, steps and first_step + steps
         )

@@ -3,15 +3,17 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import _get_default_group
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from trainrelay import tree
+from trainrelay.errors import RecipeError
 from trainrelay.process import child
 from trainrelay.recipe.targets import Builder
 from trainrelay.training.parallel.together import Root, Together
@@ -32,13 +34,24 @@ class Sharded(Together):
         self._twin = copy.deepcopy(model) if builder.recipe.train.ema else None
         mesh = DeviceMesh.from_group(_get_default_group(), self.device.type)
         self._roots = {each: _shard(each, mesh) for each in (model, self._twin) if each is not None}
-        self.root = self._roots[model]
+        self.root, self.parameters = self._roots[model], dict.fromkeys(model.parameters())
+        self._usage = _Usage(self.root)
         self.follow_lead()
 
-    def attach(self, builder: Builder, optimizer: torch.optim.Optimizer) -> None:
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self.outsiders(optimizer):
-            problem = " has parameters that are not the model's, which fsdp cannot train"
-            raise builder.error(("train", "optimizer"), f"{problem}; move them into the model")
+            raise RecipeError(
+                "the optimizer has parameters that are not the model's, which train.strategy: fsdp "
+                "cannot train; move them into the model, or use ddp"
+            )
+
+    def before_update(self) -> None:
+        """FSDP gives zeros to what no rank used, and weight decay would act on those."""
+        used = self.team.most(*(each in self._usage.used for each in self.parameters))
+        for parameter, is_used in zip(self.parameters, used, strict=True):
+            if not is_used:
+                parameter.grad = None
+        self._usage.used.clear()
 
     def twin(self, model: nn.Module) -> nn.Module:
         assert self._twin is not None
@@ -48,6 +61,26 @@ class Sharded(Together):
 
     def using(self, model: nn.Module, work: Callable[[], None]) -> None:
         self._roots[model](work)
+
+
+class _Usage:
+    """The sharded parameters whose gathered form has had a gradient on this rank."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.used: set[Tensor] = set()
+        self._watched: set[Tensor] = set()
+        for unit in root.modules():
+            if isinstance(unit, FSDPModule):
+                unit.register_forward_pre_hook(partial(self._watch, list(unit.parameters())))
+
+    def _watch(self, sharded: list[nn.Parameter], unit: nn.Module, _: Any) -> None:
+        for own, whole in zip(sharded, unit.parameters(), strict=True):
+            if whole is not own and whole.requires_grad and whole not in self._watched:
+                self._watched.add(whole)
+                whole.register_post_accumulate_grad_hook(partial(self._note, own))
+
+    def _note(self, parameter: Tensor, _: Tensor) -> None:
+        self.used.add(parameter)
 
 
 def _shard(model: nn.Module, mesh: DeviceMesh) -> Any:

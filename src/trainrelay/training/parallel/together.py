@@ -54,7 +54,7 @@ class Together(Strategy):
                 problem = f": {name} is lazy, and several processes need its shape from the start"
                 raise builder.error(("model",), f"{problem}; call the model once as it is built")
         saved = {id(each) for each in model.state_dict(keep_vars=True).values()}
-        self.model = model
+        self.model, self.parameters = model, dict.fromkeys(model.parameters())
         self._buffers = [
             (module, name)
             for module in model.modules()
@@ -64,8 +64,8 @@ class Together(Strategy):
 
     def outsiders(self, optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
         """The optimizer's parameters that are not the model's."""
-        own = set(self.model.parameters())
-        return [p for group in optimizer.param_groups for p in group["params"] if p not in own]
+        optimized = (each for group in optimizer.param_groups for each in group["params"])
+        return [each for each in optimized if each not in self.parameters]
 
     def loss(self, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         losses: dict[str, Tensor] = {}
