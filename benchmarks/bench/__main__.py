@@ -21,6 +21,7 @@ GROUPS = {
     "restart": "restart:measure",
     "digits": "digits:measure",
     "growth": "growth:measure",
+    "ranks": "ranks:measure",
     "cuda": "cuda:measure",
 }
 

@@ -14,7 +14,7 @@ from trainrelay.checkpoint import manifest, policy, records
 from trainrelay.checkpoint.history import damage_in, read_history
 from trainrelay.checkpoint.manifest import Checkpoint, Position, Shard, Standing
 from trainrelay.checkpoint.team import ALONE
-from trainrelay.checkpoint.threads import in_threads, threads_for
+from trainrelay.checkpoint.threads import THREADS, in_threads, threads_for
 from trainrelay.errors import Damaged, TrainrelayError
 from trainrelay.process import child
 from trainrelay.recipe.schema import Keep
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Needed = Callable[[Sequence[Checkpoint]], Collection[int]]
+
+_DELETIONS_A_THREAD = 64
 
 
 class Attempt:
@@ -221,6 +223,8 @@ def delete_rest(
     # The list is fixed before this check. An attempt that claims later sees what replaced it.
     records.check_newest(run, attempt)
     # Manifests first, so that a crash leaves no checkpoint that lacks its shards.
-    for path in sorted(doomed, key=lambda path: (manifest.position_of(path) is None, path)):
+    for path in sorted(filter(manifest.position_of, doomed)):
         run.files.delete(path)
+    shards = sorted(path for path in doomed if manifest.position_of(path) is None)
+    in_threads(run.files.delete, shards, min(THREADS, 1 + len(shards) // _DELETIONS_A_THREAD))
     return doomed

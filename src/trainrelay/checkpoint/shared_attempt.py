@@ -46,7 +46,7 @@ class SharedAttempt(Attempt):
 
         def lead() -> tuple[Checkpoint, list[int]]:
             self._dropped = []
-            return self._seal(standing, *_merged(parts)), self._dropped
+            return self._seal(standing, *merged(parts)), self._dropped
 
         checkpoint, dropped = self.team.led(lead)
         if not self.team.leads:
@@ -101,7 +101,7 @@ class SharedAttempt(Attempt):
         self.contenders, self._unused, self._dropped = [], set(), []
 
 
-def _merged(parts: list[tuple[list[Shard], dict[str, Any]]]) -> tuple[list[Shard], dict[str, Any]]:
+def merged(parts: list[tuple[list[Shard], dict[str, Any]]]) -> tuple[list[Shard], dict[str, Any]]:
     """The shards and the content of one manifest. docs/checkpoints.md has the format."""
     (shards, content), *others = parts
     ranks = {}

@@ -39,7 +39,11 @@ class Team:
         try:
             result = work()
         except Exception as error:
-            told = error if isinstance(error, TrainrelayError) else Lost(f"rank {self.rank} failed")
+            told = (
+                error
+                if isinstance(error, TrainrelayError)
+                else Lost(f"rank {self.rank} failed: {error!r}")
+            )
             first = next(filter(None, self.gather(told)))
             # Ranks that catch an error must all catch the same one.
             if told is error and type(first) is not type(error):
