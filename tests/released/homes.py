@@ -1,6 +1,6 @@
 """A home as a release left it: the rows of its MLflow database, and its artifacts, in one archive.
 
-`python -m tests.released.homes` writes the archive of the present format. One that exists is never
+`python -m tests.released.homes` writes the archives of the present format. One that exists is never
 written again: users have such homes, and every later release must open them.
 """
 
@@ -35,11 +35,16 @@ class Stop:
         if str(training.step) == os.environ.get("STOP_AT"):
             os.kill(os.getpid(), signal.SIGKILL)
 """
+_KINDS = {"": [], "-sharded": ["train.processes=3", "train.strategy=fsdp"]}
 _RUNS = {
     "first": ["train.epochs=1"],
     "second": [],
     "unfinished": ["seed=1", "train={retries: 0, hooks: [{target: 'stop:Stop'}]}"],
 }
+
+
+def archives():
+    return [HERE / f"format-{n + 1}{kind}.zip" for n in range(manifest.FORMAT) for kind in _KINDS]
 
 
 def unpack(archive, root, empty_database):
@@ -57,7 +62,7 @@ def unpack(archive, root, empty_database):
     return json.loads((root / "shown.json").read_text())
 
 
-def write(root):
+def write(archive, root, common):
     (project := root / "project").mkdir()
     shutil.copy(tiny.__file__, project)
     (project / "stop.py").write_text(_STOP)
@@ -72,7 +77,7 @@ def write(root):
 
     shown = {}
     for id, overrides in _RUNS.items():
-        command("run", "recipe.yaml", *overrides, "--id", id)
+        command("run", "recipe.yaml", *overrides, *common, "--id", id)
         command("weights", id, "-o", root / f"{id}.safetensors")
         shown[id] = command("show", id)
         for export in shown[id]["exports"]:
@@ -86,7 +91,7 @@ def write(root):
     for file in sorted([*root.glob("*.safetensors"), *(root / "home/artifacts").rglob("*")]):
         if file.is_file():
             files[str(file.relative_to(root))] = file.read_bytes()
-    with zipfile.ZipFile(HERE / f"format-{manifest.FORMAT}.zip", "x", zipfile.ZIP_DEFLATED) as made:
+    with zipfile.ZipFile(archive, "x", zipfile.ZIP_DEFLATED) as made:
         for name, content in files.items():
             assert not any(os.fsencode(path) in content for path in (root, sys.prefix)), name
             made.writestr(name, content)
@@ -105,5 +110,7 @@ def _rows(file):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        write(Path(scratch))
+    for kind, common in _KINDS.items():
+        if not (archive := HERE / f"format-{manifest.FORMAT}{kind}.zip").exists():
+            with tempfile.TemporaryDirectory() as scratch:
+                write(archive, Path(scratch), common)

@@ -8,14 +8,13 @@ import torch
 from tests.harness import tiny
 from tests.harness.project import state_of
 from tests.released import homes
-from trainrelay.checkpoint import manifest
 from trainrelay.checkpoint.verify import verify_checkpoints
 from trainrelay.runs.report import describe
 
 
-@pytest.fixture(params=range(1, manifest.FORMAT + 1), ids="format-{}".format)
+@pytest.fixture(params=homes.archives(), ids=lambda archive: archive.stem)
 def shown(request, project, empty_database):
-    found = homes.unpack(homes.HERE / f"format-{request.param}.zip", project.root, empty_database)
+    found = homes.unpack(request.param, project.root, empty_database)
     project.folder.rename(project.root / "unused")
     project.use_mlflow()
     return found
@@ -55,6 +54,12 @@ def test_champion_answers_as_its_weights_do(project, shown):
     model.load_state_dict(weights(project, "second"))
     (answer,) = mlflow.pyfunc.load_model(version.source).predict(points.numpy()).values()
     torch.testing.assert_close(torch.from_numpy(answer), model(points).detach())
+
+
+def test_unfinished_run_goes_on_in_other_processes(project, shown):
+    report = project.flows.resume(None, ["train.processes=2", "train.strategy=fsdp"])
+    assert (report["status"], report["step"]) == ("finished", 21)
+    assert report["attempts"][-1]["resumed_from"] == shown["unfinished"]["step"] > 0
 
 
 def test_unfinished_run_resumes_with_its_stored_code_and_challenges_the_champion(project, shown):

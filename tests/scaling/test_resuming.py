@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from tests.faults.scene import resumed_from
 from tests.scaling.support import SMOOTH, assert_close, in_legs, ranked
@@ -79,3 +80,12 @@ CASES = {
 def test_a_resume_is_exact_with(project, three, case):
     overrides, hooks = CASES[case]
     assert_exact(project, *three, *overrides, hooks=hooks, at=[4, 11])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_resume_is_exact_over_nccl(project, strategy):
+    if (count := min(torch.cuda.device_count(), 3)) < 2:
+        pytest.skip("it needs two CUDA devices")
+    on_gpus = "train.device=cuda", "train.deterministic=true", "train.ema=true"
+    assert_exact(project, *leg(count, strategy), *on_gpus, at=[4, 11])
