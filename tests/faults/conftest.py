@@ -23,6 +23,7 @@ def project(project, caplog):
     finally:
         for process in scene.processes_of(project):
             with suppress(psutil.Error):
+                print("left behind:", process, process.cmdline())
                 process.kill()
 
 

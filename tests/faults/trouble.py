@@ -15,6 +15,7 @@ import tiny
 import torch
 
 from trainrelay.model_zoo.objectives import Classification
+from trainrelay.process import child
 
 
 class At:
@@ -110,11 +111,16 @@ def kill(_):
 
 def kill_all(_):
     """The flow's process, the keeper, the trainer and its workers, with no time to react."""
-    others = int(os.environ["FLOW_PID"]), os.getppid()
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in others:
-            os.kill(pid, number)
-    os.killpg(0, signal.SIGKILL)
+    others = psutil.Process(int(os.environ["FLOW_PID"])), psutil.Process(os.getppid())
+    # Whoever noticed the flow's death would end this process, and leave the keeper stopped.
+    with child._lock:
+        for each in others:
+            each.suspend()
+        while any(each.status() != psutil.STATUS_STOPPED for each in others):
+            pass
+        for each in others:
+            each.kill()
+        os.killpg(0, signal.SIGKILL)
 
 
 def kill_flow(_):
@@ -135,7 +141,10 @@ def freeze(_):
 def freeze_all(_):
     os.kill(int(os.environ["FLOW_PID"]), signal.SIGSTOP)
     Path("frozen").write_text(str(os.getpid()))
-    os.killpg(0, signal.SIGSTOP)
+    for worker in psutil.Process().children(recursive=True):
+        worker.suspend()
+    # Sent to the group, it would let this thread run on for a moment.
+    signal.raise_signal(signal.SIGSTOP)
 
 
 def segfault(_):

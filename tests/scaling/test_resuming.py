@@ -76,6 +76,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_resume_is_exact_with(project, three, case):
     overrides, hooks = CASES[case]

@@ -76,6 +76,7 @@ def test_an_objective_that_learns_is_averaged_too(project):
         project.train(*overrides, "train.processes=2", "train.strategy=fsdp", id="sharded")
 
 
+@pytest.mark.slow
 def test_stages_and_a_warm_start(project, three):
     torch.save(state_of(project.train(*SMOOTH, id="first").run)["model"], project.folder / "a.pt")
     stages = [{"name": "head", "train": {"freeze": ["stem", "blocks"]}}, {"name": "all"}]

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from trainrelay.checkpoint.threads import in_threads
 from trainrelay.errors import Damaged, Outage
 from trainrelay.recipe.schema import Keep
 from trainrelay.store.find import default_store
+from trainrelay.store.local_files import LocalFiles
 from trainrelay.store.patience import Patience, impatient, patient
 
 # A listing has the file's name in its query, and a transfer at the end of its path.
@@ -280,3 +282,11 @@ def test_patience_ends_and_is_only_for_outages(use):
 
     with pytest.raises(Damaged):
         Patience(600)(call)
+
+
+def test_a_file_that_is_deleted_as_soon_as_it_is_written_is_no_outage(tmp_path, monkeypatch):
+    """An outage is retried, and a frozen attempt that woke would bring back what was pruned."""
+    files, replace = LocalFiles(tmp_path), Path.replace
+    monkeypatch.setattr(Path, "replace", lambda *paths: (replace(*paths), files.delete("a/file")))
+    files.put("a/file", b"pruned at once")
+    assert files.list("a") == []

@@ -59,6 +59,8 @@ def _conflicts(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
     loops = recipe.trains and not recipe.train.function
     if data.train is None and (loops or data.val is None):
         yield ("data", "train" if loops else "val"), "is missing"
+    if recipe.train.processes > 1:
+        yield from _against_processes(recipe)
     if recipe.train.function:
         yield from _unused_by_function(recipe)
     for key in ("state", "optional"):
@@ -66,8 +68,6 @@ def _conflicts(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
             yield ("warm_start", key), "needs train"
     if recipe.train.accumulate > data.batch_size:
         yield ("train", "accumulate"), f"is more than the {data.batch_size} samples of a step"
-    if recipe.train.processes > 1:
-        yield from _against_processes(recipe)
     if data.val is None and recipe.monitor.model_fields_set:
         yield ("monitor",), "needs data.val"
     if recipe.promote and "onnx" not in export.formats:
@@ -83,7 +83,7 @@ def _against_processes(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
     train, size = recipe.train, recipe.data.batch_size
     if train.function:
         yield ("train", "processes"), "should be 1 with train.function, which has its own loop"
-    if train.processes * train.accumulate > size:
+    if train.accumulate <= size < train.processes * train.accumulate:
         times = "times train.accumulate " if train.accumulate > 1 else ""
         problem = f"{times}is more than the {size} samples of a step, which the processes share"
         yield ("train", "processes"), problem

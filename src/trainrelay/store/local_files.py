@@ -84,7 +84,8 @@ def write_durably(file: Path, content: Content, *, replace: bool = True) -> None
         pass
     finally:
         partial.unlink(missing_ok=True)
-    _sync(file.parent)
+    with suppress(FileNotFoundError):  # a later attempt has deleted the file, and its folder
+        _sync(file.parent)
 
 
 def _make_folder(folder: Path) -> None:
