@@ -67,6 +67,11 @@ def start_helper(**options):
     return subprocess.Popen(["sleep", "3600"], **options).pid
 
 
+def hang_beside_a_helper():
+    start_helper()
+    time.sleep(3600)
+
+
 def start_daemon():
     return start_helper(start_new_session=True)
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.faults.scene import wait_until
-from trainrelay.errors import CodeError, DataError, Interrupted, Killed
+from trainrelay.errors import CodeError, DataError, Hung, Interrupted, Killed
 from trainrelay.process import spawn, supervise
 
 
@@ -117,6 +117,12 @@ def test_exit_handlers_run_as_in_a_script(tmp_path):
 
 def test_job_that_beats_may_outlast_the_hang_timeout():
     assert call("beat_for", 4, hang_timeout=3) == "done"
+
+
+def test_a_hang_asks_no_other_program_for_its_stacks(caplog):
+    with pytest.raises(Hung):
+        call("hang_beside_a_helper", hang_timeout=1)
+    assert caplog.text.count("the stacks of process") == 1
 
 
 def test_children_of_other_threads_can_be_stopped(tmp_path):

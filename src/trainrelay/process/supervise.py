@@ -207,12 +207,15 @@ class _Child:
             log.warning("no progress for %g s", hang_timeout)
             with suppress(psutil.Error):
                 stuck = psutil.Process(self.pid)
-                for process in (stuck, *stuck.children(recursive=True)):  # ranks, loader workers
-                    self._log_stacks(process)
+                for process in (stuck, *stuck.children(recursive=True)):
+                    self._log_stacks(process, stuck)
             self._signal(signal.SIGKILL)
 
-    def _log_stacks(self, process: psutil.Process) -> None:
+    def _log_stacks(self, process: psutil.Process, stuck: psutil.Process) -> None:
         with suppress(psutil.Error, EOFError):
+            # Only its forks, such as ranks and loader workers, know what the signal asks for.
+            if process.cmdline() != stuck.cmdline():
+                return
             process.send_signal(child.DUMP_STACKS)
             log.warning("the stacks of process %d:", process.pid)
             seconds, deadline = _DUMP_SECONDS, time.monotonic() + _DUMP_SECONDS
