@@ -27,7 +27,7 @@ _PHASES = {
 
 
 def measure(_, quick):
-    shrink, rounds = (50, 1) if quick else (1, 3)
+    shrink, rounds = (50, 1) if quick else (1, 7)
     # With AdamW, a block is four tensors: three of its size, and a count of steps.
     sizes = {"307 MB": (25, 1_024_000 // shrink), "3 GB": (25, 10_240_000 // shrink)}
     yield from _states("State", sizes, rounds)

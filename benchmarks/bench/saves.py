@@ -15,7 +15,7 @@ TORCH_SAVE, TORCH_LOAD = "torch.save, log_artifact", "download, torch.load"
 
 
 def measure(scratch, quick):
-    objects, rounds = with_adamw(resnet(quick)), 1 if quick else 11
+    objects, rounds = with_adamw(resnet(quick)), 1 if quick else 21
     what = f"ResNet-50 and AdamW ({size_of(objects) / 1e6:.0f} MB)"
     run = default_store().open("peer", "peer")
     with run.connection.to("get the client") as client:

@@ -1,15 +1,19 @@
 """The built-in loop's speed, and what the default cadence adds to a run."""
 
+import logging
+import sys
 import uuid
 from functools import partial
+from logging.handlers import BufferingHandler
 
 import torch
 
 from benchmarks.bench import savers
 from benchmarks.bench.memory import apart
-from benchmarks.bench.results import OURS, Result, Target, interleaved, timed
+from benchmarks.bench.results import OURS, Result, Target, interleaved, part, timed
 from benchmarks.bench.states import ResNet50
 from benchmarks.bench.workloads import Clocked, Images, bare_loop, recipe
+from trainrelay.checkpoint import saver
 from trainrelay.recipe.load import load
 from trainrelay.runs import opening
 from trainrelay.store.find import default_store
@@ -32,19 +36,20 @@ def measure(scratch, quick):
         OURS: partial(rate, train, file, NO_SAVES),
         "Lightning": partial(rate, apart, lightning, steps, clock),
     }
-    samples = interleaved(contestants, 1 if quick else 7, warm_up=0)
+    samples = interleaved(contestants, 1 if quick else 11, warm_up=0)
     targets = [Target("bare loop", 0.97, at_least=True), Target("Lightning", 1, at_least=True)]
     yield Result("A small CNN with no saves", "steps a second", samples, targets, True)
 
 
 def measure_cadence(scratch, quick):
-    file = _small_recipe(scratch, 30 if quick else 1000)
-    yield _cadence("a small CNN", file, 1 if quick else 7)
+    file = _small_recipe(scratch, 30 if quick else 1500)
+    yield from _cadence("a small CNN", file, 1 if quick else 11)
 
-    model = ResNet50, {"width": 2 if quick else 64}
+    # At its full width, it would save about once a minute.
+    model = ResNet50, {"width": 2 if quick else 32}
     data = Images, {"count": 1024, "shape": [3, 32, 32]}
-    file = recipe(scratch, model, data, 8, train={"steps": 3 if quick else 120, "device": "cpu"})
-    yield _cadence("ResNet-50", file, 1 if quick else 3)
+    file = recipe(scratch, model, data, 8, train={"steps": 3 if quick else 450, "device": "cpu"})
+    yield from _cadence("ResNet-50 at half its width", file, 1 if quick else 5)
 
 
 def train(file, *overrides):
@@ -88,7 +93,15 @@ def _small_recipe(scratch, steps):
 
 
 def _cadence(what, file, rounds):
-    last = "only the last save"
-    contestants = {last: partial(train, file, NO_SAVES), "default cadence": partial(train, file)}
-    samples = interleaved(contestants, rounds, warm_up=0)
-    return Result(f"Training {what}", "s", samples, [Target(last, 1.03, "default cadence")])
+    def run(*overrides):
+        log, heard = logging.getLogger(saver.__name__), BufferingHandler(sys.maxsize)
+        log.setLevel(logging.DEBUG)
+        log.addHandler(heard)
+        seconds = train(file, *overrides)
+        log.removeHandler(heard)
+        return {"seconds": seconds, "saves": sum(hasattr(each, "saved") for each in heard.buffer)}
+
+    last, default = "only the last save", "default cadence"
+    samples = interleaved({last: partial(run, NO_SAVES), default: run}, rounds, warm_up=0)
+    yield Result(f"Training {what}", "s", part(samples, "seconds"), [Target(last, 1.03, default)])
+    yield Result(f"Training {what}", "saves", part(samples, "saves"))

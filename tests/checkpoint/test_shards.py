@@ -4,6 +4,7 @@ import hashlib
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -13,6 +14,7 @@ from torch import nn
 
 from trainrelay import Checkpointer
 from trainrelay.checkpoint import shard_file, snapshot, threads
+from trainrelay.checkpoint.buffers import Buffers
 from trainrelay.checkpoint.history import read_history
 from trainrelay.checkpoint.restore import load_state, read_state
 from trainrelay.checkpoint.saver import Saver
@@ -164,3 +166,13 @@ def test_a_large_state_is_expected_to_cost_more_before_its_first_save(start):
     costs = [Saver(attempt, {"model": model}, None).cost for model in (nn.LazyLinear(1), large)]
     frozen = Saver(attempt, {"model": large.requires_grad_(False)}, None).cost
     assert costs[0] < frozen < costs[1]
+
+
+def test_views_that_begin_at_one_address_are_tied_only_if_they_are_alike():
+    whole = torch.arange(4.0).view(2, 2)
+    views = {"whole": whole, "turned": whole.T, "row": whole[0], "bits": whole.view(torch.int32)}
+    state = views | {f"{name} again": view.detach() for name, view in views.items()}
+    taken = snapshot.take({"views": SimpleNamespace(state_dict=lambda: state)}, Buffers())
+    assert len(taken.tensors) == len(views)
+    for name, view in state.items():
+        assert raw(taken.tensors[taken.state["views"][name]["$tensor"]]) == raw(view)

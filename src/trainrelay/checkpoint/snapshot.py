@@ -109,17 +109,21 @@ def take(objects: Mapping[str, Stateful], buffers: Buffers, deal: Deal | None = 
     def keep(
         owner: str, frozen: set[Any], names: dict[Any, str], tensor: torch.Tensor, name: str
     ) -> str:
+        """`names` has the first tensor at an address under that, and others under their view."""
         if not is_plain(tensor):
             kind = "meta" if tensor.is_meta else "nested" if tensor.is_nested else tensor.layout
             raise StateError(f"cannot save {name}, a {kind} tensor of {tensor.dtype}")
-        memory = _memory(tensor)
-        if memory in names:
-            return names[memory]
+        placement = rows.placement(tensor, name)
+        key: Any = _memory(tensor) if placement else tensor.data_ptr()
+        if key in names and _memory(sources[names[key]]) != _memory(tensor):
+            key = _memory(tensor)
+        if key in names:
+            return names[key]
         while name in sources:
             name += "'"
-        names[memory], sources[name] = name, tensor
-        groups[name] = f"{owner}:frozen" if memory in frozen else owner
-        if placement := rows.placement(tensor, name):
+        names[key], sources[name] = name, tensor
+        groups[name] = f"{owner}:frozen" if frozen and _memory(tensor) in frozen else owner
+        if placement:
             spread[name] = Spread(placement, tensor.shape, rows.first_row(tensor))
         elif not tensor.is_contiguous():
             orders[name] = sorted(range(tensor.ndim), key=lambda i: -tensor.stride()[i])

@@ -12,6 +12,8 @@ import torch
 from trainrelay.checkpoint.rows import is_distributed
 from trainrelay.errors import StateError
 
+_AS_THEY_ARE = {type(None), bool, int, str}
+_TENSORS = {torch.Tensor, torch.nn.Parameter}
 _COLLECTIONS: dict[str, Any] = {
     "$tuple": tuple,
     "$set": set,
@@ -25,7 +27,16 @@ _TAGS = {kind: tag for tag, kind in (_COLLECTIONS | _MAPS).items()}
 
 def encode(value: Any, path: str, keep: Callable[[torch.Tensor, str], str]) -> Any:
     """`keep` is handed each tensor and its path, and returns the name to refer to it by."""
+    # Training waits for this, and most values are one of these two.
+    kind = type(value)
+    if kind in _AS_THEY_ARE:
+        return value
+    if kind in _TENSORS:
+        return {"$tensor": keep(value, path)}
+    return _encode_other(value, path, keep)
 
+
+def _encode_other(value: Any, path: str, keep: Callable[[torch.Tensor, str], str]) -> Any:
     def items(values: Any) -> list[Any]:
         return [encode(item, f"{path}/{index}", keep) for index, item in enumerate(values)]
 
@@ -33,11 +44,9 @@ def encode(value: Any, path: str, keep: Callable[[torch.Tensor, str], str]) -> A
         return [[encode(k, path, keep), encode(v, f"{path}/{k}", keep)] for k, v in mapping.items()]
 
     kind = type(value)
-    if value is None or kind in (bool, int, str):
-        return value
     if kind is float:
         return value if math.isfinite(value) else {"$float": str(value)}
-    if kind in (torch.Tensor, torch.nn.Parameter) or is_distributed(value):
+    if is_distributed(value):
         return {"$tensor": keep(value, path)}
     if kind is list:
         return items(value)

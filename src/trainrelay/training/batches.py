@@ -15,7 +15,8 @@ from trainrelay.errors import DataError
 from trainrelay.process import child
 from trainrelay.recipe.schema import Recipe
 from trainrelay.seeding import reseed, seed_for
-from trainrelay.training.loading import Samples, dealt, length_of, mapped, one_thread, streamed
+from trainrelay.training.loading import Samples, dealt, length_of, mapped, streamed
+from trainrelay.training.threads import one_thread
 
 log = logging.getLogger(__name__)
 

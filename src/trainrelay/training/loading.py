@@ -3,7 +3,7 @@
 import random
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, IterableDa
 from trainrelay.checkpoint.team import Team
 from trainrelay.errors import TrainrelayError
 from trainrelay.seeding import reseed, seed_for
+from trainrelay.training.threads import one_thread
 
 T = TypeVar("T")
 
@@ -111,17 +112,6 @@ def _layers(dataset: Any) -> Iterator[Any]:
     elif isinstance(dataset, ConcatDataset | ChainDataset):
         for each in dataset.datasets:
             yield from _layers(each)
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """As in a loader worker. Rounding depends on the number of threads."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 class _Jobs:

@@ -18,8 +18,9 @@ from trainrelay.recipe.targets import Builder
 from trainrelay.seeding import reseed
 from trainrelay.training.batches import TrainingData
 from trainrelay.training.evaluation import ValidationData
-from trainrelay.training.loading import Samples, one_thread
+from trainrelay.training.loading import Samples
 from trainrelay.training.parallel.ranks import ONLY, Rank
+from trainrelay.training.threads import one_thread
 
 
 def seeded(builder: Builder, *path: Any, **options: Any) -> Any:
