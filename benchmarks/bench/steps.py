@@ -1,75 +1,72 @@
 """The built-in loop's speed, and what the default cadence adds to a run."""
 
-import logging
-import sys
 import uuid
 from functools import partial
-from logging.handlers import BufferingHandler
 
 import torch
 
 from benchmarks.bench import savers
 from benchmarks.bench.memory import apart
-from benchmarks.bench.results import OURS, Result, Target, interleaved, part, timed
-from benchmarks.bench.states import ResNet50
-from benchmarks.bench.workloads import Clocked, Images, bare_loop, recipe
-from trainrelay.checkpoint import saver
+from benchmarks.bench.results import OURS, Result, Target, part
+from benchmarks.bench.turns import race
+from benchmarks.bench.workloads import Images, bare_loop, recipe, resnet, small_cnn
 from trainrelay.recipe.load import load
+from trainrelay.recipe.schema import Checkpoint
 from trainrelay.runs import opening
 from trainrelay.store.find import default_store
 from trainrelay.training import launch
 
 NO_SAVES = "checkpoint.every={steps: 1000000000}"
+TURN = 25
+"""The small CNN's steps in one turn."""
 
 
 def measure(scratch, quick):
-    steps, clock = 30 if quick else 1500, scratch / "clock"
-    file = _small_recipe(scratch, steps)
-
-    def rate(train, *arguments):
-        clock.unlink(missing_ok=True)
-        train(*arguments)
-        return float(clock.read_text())
-
+    steps = 2 * TURN if quick else 1500
     contestants = {
-        "bare loop": partial(rate, apart, bare, steps, clock),
-        OURS: partial(rate, train, file, NO_SAVES),
-        "Lightning": partial(rate, apart, lightning, steps, clock),
+        "bare loop": partial(apart, bare, steps),
+        OURS: partial(train, _small_recipe(scratch, steps), NO_SAVES),
+        "Lightning": partial(apart, lightning, steps),
     }
-    samples = interleaved(contestants, 1 if quick else 11, warm_up=0)
+    seconds = part(_races(contestants, steps // TURN, 1 if quick else 7), "seconds")
+    samples = {name: [(steps - TURN) / each for each in seconds[name]] for name in seconds}
     targets = [Target("bare loop", 0.97, at_least=True), Target("Lightning", 1, at_least=True)]
     yield Result("A small CNN with no saves", "steps a second", samples, targets, True)
 
 
 def measure_cadence(scratch, quick):
-    file = _small_recipe(scratch, 30 if quick else 1500)
-    yield from _cadence("a small CNN", file, 1 if quick else 11)
+    steps = 2 * TURN if quick else 1500
+    file = _small_recipe(scratch, steps)
+    yield from _cadence("a small CNN", file, steps // TURN, 1 if quick else 7)
 
     # At its full width, it would save about once a minute.
-    model = ResNet50, {"width": 2 if quick else 32}
+    steps, turn = 6 if quick else 450, 3
+    model = resnet, {"turn": turn, "width": 2 if quick else 32}
     data = Images, {"count": 1024, "shape": [3, 32, 32]}
-    file = recipe(scratch, model, data, 8, train={"steps": 3 if quick else 450, "device": "cpu"})
-    yield from _cadence("ResNet-50 at half its width", file, 1 if quick else 5)
+    file = recipe(scratch, model, data, 8, train={"steps": steps, "device": "cpu"})
+    yield from _cadence("ResNet-50 at half its width", file, steps // turn, 1 if quick else 5)
 
 
-def train(file, *overrides):
-    """What the flow's training task does. Returns its seconds."""
-    context = opening.open_run(default_store(), load(file, overrides), uuid.uuid4().hex)
-    return timed(launch.train_stage, context, context.source.stages[0])
+def train(file, cadence, pipe):
+    """What the flow's training task does. Returns the count of its saves."""
+    source, saves = load(file, [cadence, f"model.args.pipe={pipe}"]), []
+    context = opening.open_run(default_store(), source, uuid.uuid4().hex)
+    launch.train_stage(context, context.source.stages[0], saves.append)
+    return len(saves)
 
 
-def bare(steps, clock):
-    bare_loop(Clocked(steps, clock), Images(64 * steps), steps)
+def bare(steps, pipe):
+    bare_loop(small_cnn(TURN, pipe), Images(64 * steps), steps)
 
 
-def lightning(steps, clock):
+def lightning(steps, pipe):
     from lightning.pytorch import LightningModule, Trainer
     from lightning.pytorch.loggers import MLFlowLogger
 
     class Module(LightningModule):
         def __init__(self):
             super().__init__()
-            self.model = Clocked(steps, clock)
+            self.model = small_cnn(TURN, pipe)
 
         def training_step(self, batch):
             loss = torch.nn.functional.cross_entropy(self.model(batch[0]), batch[1])
@@ -87,21 +84,20 @@ def lightning(steps, clock):
 
 
 def _small_recipe(scratch, steps):
-    model = Clocked, {"steps": steps, "file": str(scratch / "clock")}
-    data = Images, {"count": 64 * steps}
+    model, data = (small_cnn, {"turn": TURN}), (Images, {"count": 64 * steps})
     return recipe(scratch, model, data, train={"steps": steps, "device": "cpu"})
 
 
-def _cadence(what, file, rounds):
-    def run(*overrides):
-        log, heard = logging.getLogger(saver.__name__), BufferingHandler(sys.maxsize)
-        log.setLevel(logging.DEBUG)
-        log.addHandler(heard)
-        seconds = train(file, *overrides)
-        log.removeHandler(heard)
-        return {"seconds": seconds, "saves": sum(hasattr(each, "saved") for each in heard.buffer)}
+def _races(contestants, turns, rounds):
+    races = [race(contestants, turns) for _ in range(rounds)]
+    return {name: [each[name] for each in races] for name in contestants}
 
+
+def _cadence(what, file, turns, rounds):
+    # The cadence's clock runs on in the other's turns, so half the share saves at the same steps.
+    halved = f"checkpoint.every={{overhead: {Checkpoint().every.overhead / 2}}}"
     last, default = "only the last save", "default cadence"
-    samples = interleaved({last: partial(run, NO_SAVES), default: run}, rounds, warm_up=0)
+    contestants = {last: partial(train, file, NO_SAVES), default: partial(train, file, halved)}
+    samples = _races(contestants, turns, rounds)
     yield Result(f"Training {what}", "s", part(samples, "seconds"), [Target(last, 1.03, default)])
-    yield Result(f"Training {what}", "saves", part(samples, "saves"))
+    yield Result(f"Training {what}", "saves", part(samples, "result"))

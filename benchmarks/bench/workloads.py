@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from benchmarks.bench.states import ResNet50
+from benchmarks.bench.turns import taking_turns
 from trainrelay.model_zoo.digits import SmallCnn
-
-WARM_STEPS = 20
 
 
 class Images(torch.utils.data.Dataset):
@@ -27,21 +27,12 @@ class Images(torch.utils.data.Dataset):
         return self.images[index % 1024], index % 10
 
 
-class Clocked(SmallCnn):
-    """Writes its steps a second to `file`, so that no loop needs a hook to be measured."""
+def small_cnn(turn, pipe):
+    return taking_turns(SmallCnn(), turn, pipe)
 
-    def __init__(self, steps, file):
-        super().__init__()
-        self.file, self.clock = Path(file), {WARM_STEPS: 0.0, steps: 0.0}
-        self.calls = iter(range(1, steps + 1))
 
-    def forward(self, image):
-        if (call := next(self.calls)) in self.clock:
-            self.clock[call] = time.perf_counter()
-            if call > WARM_STEPS:
-                seconds = self.clock[call] - self.clock[WARM_STEPS]
-                self.file.write_text(str((call - WARM_STEPS) / seconds))
-        return super().forward(image)
+def resnet(turn, pipe, width):
+    return taking_turns(ResNet50(width=width), turn, pipe)
 
 
 class KillOnce:
@@ -70,7 +61,7 @@ def bare_loop(model, data, steps):
 
 
 def recipe(folder, model, data, batch_size=64, **sections):
-    """A file. `model` and `data` are each a class and its arguments."""
+    """A file. `model` and `data` are each a callable and its arguments."""
 
     def call(made_by, args):
         return {"target": f"{made_by.__module__}:{made_by.__name__}", "args": args}
