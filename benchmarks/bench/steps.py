@@ -9,7 +9,7 @@ from benchmarks.bench import savers
 from benchmarks.bench.memory import apart
 from benchmarks.bench.results import OURS, Result, Target, part
 from benchmarks.bench.turns import race
-from benchmarks.bench.workloads import Images, bare_loop, recipe, resnet, small_cnn
+from benchmarks.bench.workloads import Images, bare_loop, cnn_in_turns, recipe, resnet_in_turns
 from trainrelay.recipe.load import load
 from trainrelay.recipe.schema import Checkpoint
 from trainrelay.runs import opening
@@ -41,7 +41,7 @@ def measure_cadence(scratch, quick):
 
     # At its full width, it would save about once a minute.
     steps, turn = 6 if quick else 450, 3
-    model = resnet, {"turn": turn, "width": 2 if quick else 32}
+    model = resnet_in_turns, {"turn": turn, "width": 2 if quick else 32}
     data = Images, {"count": 1024, "shape": [3, 32, 32]}
     file = recipe(scratch, model, data, 8, train={"steps": steps, "device": "cpu"})
     yield from _cadence("ResNet-50 at half its width", file, steps // turn, 1 if quick else 5)
@@ -56,7 +56,7 @@ def train(file, cadence, pipe):
 
 
 def bare(steps, pipe):
-    bare_loop(small_cnn(TURN, pipe), Images(64 * steps), steps)
+    bare_loop(cnn_in_turns(TURN, pipe), Images(64 * steps), steps)
 
 
 def lightning(steps, pipe):
@@ -66,7 +66,7 @@ def lightning(steps, pipe):
     class Module(LightningModule):
         def __init__(self):
             super().__init__()
-            self.model = small_cnn(TURN, pipe)
+            self.model = cnn_in_turns(TURN, pipe)
 
         def training_step(self, batch):
             loss = torch.nn.functional.cross_entropy(self.model(batch[0]), batch[1])
@@ -84,7 +84,7 @@ def lightning(steps, pipe):
 
 
 def _small_recipe(scratch, steps):
-    model, data = (small_cnn, {"turn": TURN}), (Images, {"count": 64 * steps})
+    model, data = (cnn_in_turns, {"turn": TURN}), (Images, {"count": 64 * steps})
     return recipe(scratch, model, data, train={"steps": steps, "device": "cpu"})
 
 

@@ -27,11 +27,11 @@ class Images(torch.utils.data.Dataset):
         return self.images[index % 1024], index % 10
 
 
-def small_cnn(turn, pipe):
+def cnn_in_turns(turn, pipe):
     return taking_turns(SmallCnn(), turn, pipe)
 
 
-def resnet(turn, pipe, width):
+def resnet_in_turns(turn, pipe, width):
     return taking_turns(ResNet50(width=width), turn, pipe)
 
 
