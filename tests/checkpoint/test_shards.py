@@ -4,6 +4,7 @@ import hashlib
 import subprocess
 import sys
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -176,3 +177,16 @@ def test_views_that_begin_at_one_address_are_tied_only_if_they_are_alike():
     assert len(taken.tensors) == len(views)
     for name, view in state.items():
         assert raw(taken.tensors[taken.state["views"][name]["$tensor"]]) == raw(view)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_threads_processor_time_includes_that_of_its_helpers(count):
+    def work(_):
+        until = time.thread_time() + 0.02
+        while time.thread_time() < until:
+            pass
+
+    before = threads.processor_seconds()
+    threads.in_threads(work, range(6), count)
+
+    assert threads.processor_seconds() - before >= 6 * 0.02

@@ -2,8 +2,6 @@
 
 import hashlib
 import logging
-import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
@@ -39,8 +37,6 @@ class Attempt:
         self.live: list[Checkpoint] = []
         self.contenders: list[Checkpoint] = []
         """Those of `live` that retention must still look at. Any best and the newest are there."""
-        self.helped = 0.0
-        """Seconds of processor time that commits have taken in other threads than their own."""
         self._chain: list[Position] = []
         self._for_good: set[int] = set()
         self._uses: Counter[str] = Counter()
@@ -146,26 +142,21 @@ class Attempt:
         return damage_in(self.run.files, checkpoint)
 
     def _store(self, shards: Sequence[tuple[str, Parts]]) -> list[Shard]:
-        spent, caller = [], threading.current_thread()
         # What has not changed, such as a frozen backbone, is spared the slow digest.
         known = {shard.xxh3: shard.sha256 for each in self.live[-2:] for shard in each.shards}
 
         def store(given: tuple[str, Parts]) -> Shard:
-            (group, parts), started = given, time.thread_time()
+            group, parts = given
             child.beat()
             xxh3 = _digest(xxhash.xxh3_128(), parts)
             sha256 = known.get(xxh3) or _digest(hashlib.sha256(), parts)
             shard = Shard(sha256, sum(map(len, parts)), group, xxh3)
             if (path := shard.path(self.number)) not in self._uses:
                 self._put(path, parts)
-            if threading.current_thread() is not caller:
-                spent.append(time.thread_time() - started)
             return shard
 
         size = sum(len(part) for _, parts in shards for part in parts)
-        written = in_threads(store, shards, threads_for(size))
-        self.helped += sum(spent)
-        return written
+        return in_threads(store, shards, threads_for(size))
 
     def _put(self, path: str, content: Content) -> None:
         self._unused.add(path)
@@ -200,7 +191,7 @@ class Attempt:
             if each.step in dropped:
                 self._drop(each)
         self.contenders = policy.contending(kept, self.keep, self._for_good)
-        self._unused -= set(delete_rest(self.run, self.number, self._unused, ()))
+        self._unused -= set(_delete(self.run, self.number, self._unused))
 
 
 def _digest(hasher: Any, parts: Parts) -> str:
@@ -214,12 +205,17 @@ def delete_rest(
     attempt: int,
     files: Collection[str],
     kept: Sequence[Checkpoint],
-    without: Collection[str] = (),
-) -> list[str]:
+    without: Collection[str],
+) -> None:
     """Delete the `files` that `kept` does not need, leaving out the groups in `without`."""
     needed = {each.position.path for each in kept}
     needed |= {s.path(c.attempt) for c in kept for s in c.shards if s.group not in without}
-    doomed = [path for path in files if path not in needed and manifest.attempt_of(path)]
+    _delete(run, attempt, set(files) - needed)
+
+
+def _delete(run: Run, attempt: int, files: Collection[str]) -> list[str]:
+    """Returns those that went: a file outside the attempts' folders is not ours to delete."""
+    doomed = [path for path in files if manifest.attempt_of(path)]
     # The list is fixed before this check. An attempt that claims later sees what replaced it.
     records.check_newest(run, attempt)
     # Manifests first, so that a crash leaves no checkpoint that lacks its shards.

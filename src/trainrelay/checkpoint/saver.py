@@ -13,6 +13,7 @@ from trainrelay.checkpoint.buffers import Buffers
 from trainrelay.checkpoint.dealing import Dealer
 from trainrelay.checkpoint.manifest import Standing
 from trainrelay.checkpoint.snapshot import Snapshot, Stateful
+from trainrelay.checkpoint.threads import processor_seconds
 
 log = logging.getLogger(__name__)
 
@@ -75,14 +76,13 @@ class Saver:
         before: Callable[[Snapshot], None],
         blocked: float,
     ) -> None:
-        started = time.thread_time() + self.attempt.helped
+        started = processor_seconds()
         self._buffers.arrive()
         self.attempt.team.each(lambda: before(taken))
         pack = self._dealer.pack if self._dealer else Snapshot.pack
         shards, content = pack(taken, self.attempt.copy)
         self.attempt.commit(standing, shards, {"weights": self.weights, **content})
-        beside = time.thread_time() + self.attempt.helped - started
-        self.cost = blocked + _BACKGROUND_WEIGHT * beside
+        self.cost = blocked + _BACKGROUND_WEIGHT * (processor_seconds() - started)
         log.debug("saved step %d", standing.step, extra={"saved": standing.step})
 
 

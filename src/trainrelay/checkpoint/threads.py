@@ -1,6 +1,7 @@
 """Several shards at once. Hashing, copying and I/O all release the interpreter's lock."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -9,6 +10,13 @@ R = TypeVar("R")
 
 THREADS = 4
 _BYTES_A_THREAD = 8 << 20
+
+_helped = threading.local()
+
+
+def processor_seconds() -> float:
+    """This thread's, with those of the threads that `in_threads` has run for it."""
+    return time.thread_time() + getattr(_helped, "seconds", 0.0)
 
 
 def threads_for(size: int) -> int:
@@ -25,6 +33,7 @@ def in_threads(work: Callable[[T], R], items: Sequence[T], threads: int) -> list
     results: list[Any] = [None] * len(items)
     errors: dict[int, BaseException] = {}
     numbers = iter(range(len(items)))
+    spent: list[float] = []
 
     def drain() -> None:
         while not errors and (number := next(numbers, None)) is not None:
@@ -32,6 +41,7 @@ def in_threads(work: Callable[[T], R], items: Sequence[T], threads: int) -> list
                 results[number] = work(items[number])
             except BaseException as error:
                 errors[number] = error
+        spent.append(processor_seconds())
 
     team = [threading.Thread(target=drain, name="trainrelay-shard") for _ in items[:threads]]
     try:
@@ -42,6 +52,7 @@ def in_threads(work: Callable[[T], R], items: Sequence[T], threads: int) -> list
             thread.join()
     except BaseException as interruption:
         errors[-1] = interruption
+    _helped.seconds = getattr(_helped, "seconds", 0.0) + sum(spent)
     if errors:
         raise errors[min(errors)]
     return results

@@ -56,9 +56,10 @@ class Losses:
         self._read_at = time.monotonic()
         training, scaler = self.loop.training, self.loop.scaler
         # Unlike get_scale, this does not wait for a GPU.
-        scale = scaler.scale(torch.ones((), device=training.device)) if scaler.is_enabled() else 1.0
-        self._coming.append(Readback((self._unread, scale), training.device))
-        self._unread, unread, seen, scale = [], [], [], 1.0
+        asked = scaler.scale(torch.ones((), device=training.device)) if scaler.is_enabled() else 1.0
+        self._coming.append(Readback((self._unread, asked), training.device))
+        self._unread, unread, seen = [], [], []
+        scale: float | torch.Tensor = 1.0
         while self._coming and (wait or self._coming[0].has_arrived()):
             steps, scale = self._coming.popleft().wait()
             unread += steps
