@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 
 import httpx
@@ -123,7 +124,8 @@ class Site:
 
     def states(self, id):
         found = self.api("GET", f"/flow_run_states/?flow_run_id={id}")
-        return [each["name"] for each in sorted(found, key=lambda each: each["timestamp"])]
+        found.sort(key=lambda each: datetime.fromisoformat(each["timestamp"]))
+        return [each["name"] for each in found]
 
     def reaches(self, id, *types):
         """Fails at once if the run ends in any other way."""
