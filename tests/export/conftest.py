@@ -9,7 +9,8 @@ import torch
 from torch.utils.data import default_collate
 
 from trainrelay import tree
-from trainrelay.export import compat, exporters, job, reporting
+from trainrelay.export import compat, exporters, reporting
+from trainrelay.export.produce import Origin, produce
 from trainrelay.recipe.load import load
 from trainrelay.recipe.targets import Builder
 
@@ -112,12 +113,12 @@ def ship(tmp_path, monkeypatch):
         torch.manual_seed(7)
         trained = builder.build("model").eval()
         (folder := tmp_path / f"export-{next(numbers)}").mkdir()
-        origin = job.Origin("a-run", 5, "f" * 64, metrics or {})
+        origin = Origin("a-run", 5, "f" * 64, metrics or {})
         with monkeypatch.context() as patch:
             if only:
                 kept = [each for each in exporters.EXPORTERS[format] if each.name in only.split()]
                 patch.setitem(exporters.EXPORTERS, format, kept)
-            report = job.produce(builder, trained.state_dict(), origin, format, folder)
+            report = produce(builder, trained.state_dict(), origin, format, folder)
         torch.backends.mha.set_fastpath_enabled(True)
         return Shipped(builder, trained, json.loads(json.dumps(report, allow_nan=False)), folder)
 

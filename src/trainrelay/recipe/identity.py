@@ -21,6 +21,8 @@ _MAY_CHANGE = {
     "train.processes",
     "train.strategy",
     "train.engine",
+    "train.local_loss",
+    "compete",
     "checkpoint",
     "export",
     "promote",

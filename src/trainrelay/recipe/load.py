@@ -19,7 +19,17 @@ from trainrelay.recipe.validation import validate
 
 MAX_EXTENDS = 16
 
-STAGE_KEYS = ("name", "seed", "model", "data", "objective", "train", "monitor", "checkpoint")
+STAGE_KEYS = (
+    "name",
+    "seed",
+    "model",
+    "data",
+    "objective",
+    "train",
+    "monitor",
+    "checkpoint",
+    "compete",
+)
 
 
 @dataclass(frozen=True)

@@ -132,6 +132,9 @@ class Train(Section):
     device: Annotated[str, _matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")] = "auto"
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     accumulate: Positive = Field(default=1, description="Micro-batches per step.")
+    local_loss: bool = Field(
+        default=False, description="Accept a loss that changes when the batch is cut."
+    )
     clip_norm: Amount | None = None
     ema: Ema | None = None
     freeze: Annotated[list[Annotated[str, _Text]], _Listed] = []
@@ -295,6 +298,9 @@ class Recipe(Section):
     warm_start: WarmStart | None = None
     monitor: Monitor = Monitor()
     checkpoint: Checkpoint = Checkpoint()
+    compete: bool = Field(
+        default=True, description="False: this stage replaces the one before, even if it is worse."
+    )
     export: Export = Export()
     promote: Promote | None = None
     schedule: Schedule | None = None
