@@ -12,6 +12,7 @@ from trainrelay.cli import ending, operating
 from trainrelay.cli.ending import Answer
 from trainrelay.cli.options import Json, ModelName, Overrides, RecipeName, RunName
 from trainrelay.errors import UsageError
+from trainrelay.scratch import clear_abandoned
 
 app = App(
     name="trainrelay",
@@ -177,6 +178,7 @@ def _dispatch() -> Answer | None:
     arguments = sys.argv[1:]
     if arguments[:1] == ["--json"]:
         arguments = [*arguments[1:], "--json"]
+    clear_abandoned()
     try:
         answer = app(arguments, exit_on_error=False, print_error=False)
     except CycloptsError as error:

@@ -33,6 +33,10 @@ class RunInfo:
 
 
 class Files(Protocol):
+    @property
+    def is_remote(self) -> bool:
+        """Whether `local` has to download."""
+
     def put(self, path: str, content: Content) -> None:
         """Store a file durably. It appears whole or not at all."""
 

@@ -117,6 +117,8 @@ def _client(connection: Connection) -> MlflowClient:
     for name in ("mlflow.store", "mlflow.tracking", "alembic"):
         logging.getLogger(name).setLevel(logging.ERROR)
     if connection.file and connection.is_empty:
+        if connection.home:
+            places.make_home(connection.home)
         connection.file.parent.mkdir(parents=True, exist_ok=True)
         # Two processes that initialise one SQLite store at once corrupt it.
         with FileLock(f"{connection.file}.lock"):
