@@ -1,18 +1,42 @@
 """The copy of the user's Python files that a run keeps, for a machine that lacks them."""
 
+import hashlib
+import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trainrelay import places
+from trainrelay.checkpoint.manifest import Checkpoint
 from trainrelay.errors import TrainrelayError
 from trainrelay.store.interface import Run
 from trainrelay.store.local_files import write_durably
 
+if TYPE_CHECKING:
+    from trainrelay.runs.context import RunContext
+
 log = logging.getLogger(__name__)
 
 _FOLDER = "code"
+
+
+def digest(context: "RunContext") -> str:
+    """The SHA-256 of the code in use."""
+    files = context.source.code or {}
+    parcel = {name: file.read_bytes().decode("latin-1") for name, file in files.items()}
+    return hashlib.sha256(json.dumps(parcel, sort_keys=True).encode()).hexdigest()
+
+
+def note_attempt(context: "RunContext") -> None:
+    context.run.record(f"code.attempt.{context.attempt:04d}", digest(context))
+
+
+def changed_since(context: "RunContext", checkpoint: Checkpoint) -> bool:
+    """Whether the code in use is other than the code that trained `checkpoint`."""
+    trained = context.run.info().records.get(f"code.attempt.{checkpoint.attempt:04d}")
+    return trained not in (None, digest(context))
 
 
 def store(run: Run, files: Mapping[str, Path]) -> None:

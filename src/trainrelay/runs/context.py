@@ -13,6 +13,7 @@ from trainrelay.errors import Damaged, Interrupted, Outage, Superseded, Trainrel
 from trainrelay.recipe.load import Source, Stage
 from trainrelay.recipe.schema import Recipe
 from trainrelay.recipe.targets import Builder, enter
+from trainrelay.runs import code
 from trainrelay.store.interface import Run
 from trainrelay.store.patience import Patience, impatient, patient
 from trainrelay.store.status import conclude, set_status
@@ -39,6 +40,7 @@ class RunContext:
 
     def claim(self) -> None:
         self.attempt = records.claim(self.run, self.attempt)
+        code.note_attempt(self)
         # The status names a process, and one that lost the race may have written it last.
         set_status(self.run, "running")
 
