@@ -1,7 +1,6 @@
 import os
 import shutil
 import tempfile
-import time
 
 import pytest
 
@@ -32,8 +31,6 @@ def pytest_unconfigure():
 
 
 def pytest_runtest_setup(item):
-    if time.time() > float(os.environ.get("SKIP_TESTS_AFTER", "inf")):
-        pytest.skip("the time that SKIP_TESTS_AFTER allows is over")
     if item.get_closest_marker("gpu"):
         import torch
 
