@@ -3,7 +3,6 @@
 Deployments name these by their import paths, which therefore stay.
 """
 
-import json
 import logging
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from trainrelay.errors import RecipeError, UsageError
 from trainrelay.flows import forms, pipeline
 from trainrelay.flows.attendance import Attendance, attended
 from trainrelay.recipe.load import Source
+from trainrelay.recipe.schedule import champion_overrides
 from trainrelay.recipe.schema import Promote, Recipe
 from trainrelay.registry import candidate
 from trainrelay.registry.launch import promote_version
@@ -121,7 +121,8 @@ def _from_champion(attendance: Attendance, source: Source) -> list[str]:
     if not version:
         log.info("there is no %s to start from yet", alias)
         return []
-    return ["warm_start=null", f"warm_start.from={json.dumps(f'models:/{model.name}/{version}')}"]
+    written, replaced = source.written.get("warm_start") or {}, recipe.warm_start
+    return champion_overrides(written, replaced.source if replaced else None, model.name, version)
 
 
 def _patiently(function: Any, *arguments: Any) -> Any:

@@ -1,12 +1,17 @@
 """When a served or deployed recipe runs."""
 
+import json
 import zoneinfo
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self, TypeVar
 
-from pydantic import Field, StrictInt, field_validator, model_validator
+from pydantic import BaseModel, Field, StrictInt, field_validator, model_validator
 
 from trainrelay.errors import suggestion
 from trainrelay.recipe.section import Section
+from trainrelay.recipe.warm_start import version_address
+
+R = TypeVar("R", bound=BaseModel)
 
 _YEAR = 366 * 24 * 3600
 
@@ -17,7 +22,7 @@ class Schedule(Section):
     timezone: str = Field(default="UTC", description="An IANA name, such as Europe/Paris.")
     start: Literal["fresh", "champion"] = Field(
         default="fresh",
-        description="champion: once there is one, its weights take the place of warm_start.",
+        description="champion: once there is one, its weights replace warm_start.from.",
     )
 
     @model_validator(mode="after")
@@ -41,3 +46,32 @@ class Schedule(Section):
             near = suggestion(name, zones).removeprefix("; did you mean ").removesuffix("?")
             raise ValueError(f"should be a time zone such as {near or 'Europe/Paris'}")
         return name
+
+
+def validate_with_champion(schema: type[R], data: dict[str, Any]) -> R:
+    """Under `start: champion`, `warm_start` needs no `from`: it then applies to the champion only.
+
+    Its keys are checked all the same, and a run that has no champion has no warm start.
+    """
+    match data:
+        case {"schedule": {"start": "champion"}, "warm_start": dict(keys)} if "from" not in keys:
+            completed = data | {"warm_start": keys | {"from": "models:/champion/1"}}
+            return schema.model_validate(completed).model_copy(update={"warm_start": None})
+    return schema.model_validate(data)
+
+
+def champion_overrides(
+    written: Mapping[str, Any], source: str | None, model: str, version: int
+) -> list[str]:
+    """What makes a recipe start from a version of its model, in place of `source`.
+
+    `written` is its `warm_start` section. `allow_missing` describes the model, and always stays.
+    The keys that describe a file stay only if they were written for this model's versions.
+    """
+    address = version_address(source or "")
+    is_own = source is None or (address is not None and address.model == model)
+    kept = {"allow_missing", *(("entry", "layout", "into", "rename", "modules") if is_own else ())}
+    return [
+        *(f"warm_start.{key}=null" for key in written if key not in kept),
+        f"warm_start.from={json.dumps(f'models:/{model}/{version}')}",
+    ]
