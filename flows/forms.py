@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from trainrelay.errors import RecipeError, UsageError, suggestion
+from trainrelay.recipe.contradictions import Setting, refuse_ignored
 from trainrelay.recipe.load import Source
 from trainrelay.recipe.schema import Format
 from trainrelay.recipe.triggers import guard
@@ -15,14 +16,14 @@ _OF_A_RUN = ("epochs", "steps", "learning_rate", "seed", "formats", "promote", "
 FIELDS = (*_OF_A_RUN, "run", "version")
 """Those of all forms."""
 
-_LENGTHS = ("train.epochs", "train.steps")
-
 
 class _Field(NamedTuple):
     type: Any
     settings: Any
     key: str | None = None
     """The key of the recipe that it sets."""
+    replaces: str | None = None
+    """A key that has no effect beside that one."""
 
 
 class Form:
@@ -58,14 +59,18 @@ class Form:
             raise UsageError("give epochs or steps, not both")
         listed = [text for text in values.get("overrides", ()) if text.strip()]
         guard(listed, self.source.recipe.trigger)
-        for text in listed:
-            _refuse_hidden(text.partition("=")[0].strip(), self.source)
-        own = [
-            f"{f.key}={json.dumps(values[n])}"
-            for n, f in self.fields.items()
-            if f.key and n in values
+        settings = [
+            Setting(f"the field {name}", f"{field.key}={json.dumps(values[name])}", field.replaces)
+            for name, field in self.fields.items()
+            if field.key and name in values
         ]
-        return values, own + listed + (["promote=null"] if values.get("promote") is False else [])
+        settings += [Setting(f"override {text.partition('=')[0].strip()}", text) for text in listed]
+        if values.get("promote") is False:
+            settings.append(Setting("the field promote", "promote=null"))
+        refuse_ignored(self.source, settings)
+        if values.get("promote") and any(each.key == "promote" for each in settings):
+            raise RecipeError("the field promote contradicts override promote; give only one")
+        return values, [each.text for each in settings]
 
 
 def to_run(source: Source) -> Form:
@@ -94,23 +99,6 @@ def to_promote(source: Source) -> Form:
     return Form(source, {"version": _Field(int, _field("Version", text, ge=1))})
 
 
-def _refuse_hidden(key: str, source: Source) -> None:
-    """A stage's keys win over the shared ones, and a value that changes nothing is a mistake."""
-    rivals = _LENGTHS if key in _LENGTHS else (key,)
-    stages = source.written.get("stages")
-    if stages and all(any(_has(stage, each) for each in rivals) for stage in stages):
-        last = f"stages.{len(stages) - 1}.{key}"
-        raise RecipeError(f"override {key}: every stage has its own; set one, such as {last}")
-
-
-def _has(data: Any, key: str) -> bool:
-    for name in key.split("."):
-        if not isinstance(data, dict) or name not in data:
-            return False
-        data = data[name]
-    return True
-
-
 def _training(source: Source) -> dict[str, _Field]:
     train, last = source.recipe.train, source.stages[-1]
     staged = "stages" in source.written
@@ -120,7 +108,8 @@ def _training(source: Source) -> dict[str, _Field]:
     # A cyclic scheduler sets the rate itself, and ignores the optimizer's.
     peak = train.scheduler.args.get("max_lr") if train.scheduler else None
     rate = peak or train.optimizer.args.get("lr")
-    rate_key = f"{at}.scheduler.args.max_lr" if peak else f"{at}.optimizer.args.lr"
+    optimizers = f"{at}.optimizer.args.lr"
+    rate_key = f"{at}.scheduler.args.max_lr" if peak else optimizers
     what = "The scheduler's peak rate" if peak else "The optimizer's rate"
     shown = rate if isinstance(rate, int | float) else "the recipe's"
     epochs = _field("Epochs", f"Passes over the data{of}. {_unless_given(length)}", ge=1)
@@ -129,7 +118,7 @@ def _training(source: Source) -> dict[str, _Field]:
     return {
         "epochs": _Field(int, epochs, f"{at}.epochs"),
         "steps": _Field(int, steps, f"{at}.steps"),
-        "learning_rate": _Field(float, learning_rate, rate_key),
+        "learning_rate": _Field(float, learning_rate, rate_key, optimizers if peak else None),
     }
 
 

@@ -9,6 +9,9 @@ from trainrelay.recipe.load import load
 from trainrelay.recipe.triggers import OPEN_KEYS
 
 STAGES = "stages=[{name: head, train: {epochs: 1}}, {name: all, train: {epochs: 2}}]"
+OPEN_LAST = "stages=[{name: head, train: {epochs: 1}}, {name: all}]"
+CYCLIC = "train.scheduler={target: 'torch.optim.lr_scheduler:OneCycleLR', args: {max_lr: 1.0}}"
+PROMOTING = ["promote={}", "trigger.allow=[promote, promote.min_gain]"]
 
 
 def submit(recipe, /, *own, **parameters):
@@ -61,6 +64,51 @@ def test_length_reaches_the_last_stage_whose_own_would_hide_it(project):
 def test_override_that_every_stage_hides_is_refused(project):
     with pytest.raises(RecipeError, match=r"stages\.1\.train\.epochs"):
         submit(project.recipe, STAGES, overrides=["train.epochs=5"])
+
+
+@pytest.mark.parametrize(
+    ("own", "fields", "override"),
+    [
+        ([], {"epochs": 3}, "train.epochs=5"),
+        ([], {"epochs": 3}, "train.steps=5"),
+        ([], {"steps": 3}, " train.epochs = 5"),
+        ([], {"steps": 3}, "train.steps=null"),
+        ([], {"seed": 1}, "seed=2"),
+        ([], {"formats": ["pt2"]}, "export.formats=onnx"),
+        ([], {"learning_rate": 0.1}, "train.optimizer.args.lr=0.2"),
+        ([CYCLIC], {"learning_rate": 0.1}, "train.scheduler.args.max_lr=0.2"),
+        ([CYCLIC], {"learning_rate": 0.1}, "train.optimizer.args.lr=0.2"),
+        ([STAGES], {"epochs": 3}, "stages.1.train.steps=5"),
+        ([OPEN_LAST], {"epochs": 3}, "train.epochs=5"),
+        (["stages=[{name: only}]"], {"seed": 1}, "stages.0.seed=2"),
+        (PROMOTING, {"promote": False}, "promote.min_gain=0.1"),
+        (PROMOTING, {"promote": True}, "promote=null"),
+    ],
+)
+def test_field_that_contradicts_an_override_is_refused_naming_both(project, own, fields, override):
+    with pytest.raises(RecipeError, match="contradicts") as caught:
+        submit(project.recipe, *own, **fields, overrides=[override])
+    assert f"the field {next(iter(fields))}" in str(caught.value)
+    assert f"override {override.partition('=')[0].strip()}" in str(caught.value)
+
+
+def test_overrides_that_contradict_each_other_are_refused(project):
+    with pytest.raises(RecipeError, match=r"override train\.epochs contradicts override train\.st"):
+        submit(project.recipe, overrides=["train.epochs=2", "train.steps=5"])
+
+
+def test_field_that_every_stage_hides_is_refused(project):
+    with pytest.raises(RecipeError, match=r"the field seed: every stage.*stages\.1\.seed"):
+        submit(project.recipe, "stages=[{seed: 1}, {seed: 2}]", seed=3)
+
+
+def test_field_and_override_that_agree_or_reach_different_stages_are_taken(project):
+    agreeing = ["train.epochs=3", "train.steps=null", "export.formats=pt2"]
+    recipe = submit(project.recipe, epochs=3, formats=["pt2"], overrides=agreeing).recipe
+    assert (recipe.train.epochs, recipe.export.formats) == (3, ["pt2"])
+    apart = ["train.epochs=5", "stages.0.seed=2"]
+    source = submit(project.recipe, "stages=[{}, {}]", epochs=3, seed=1, overrides=apart)
+    assert [(s.recipe.train.epochs, s.recipe.seed) for s in source.stages] == [(5, 2), (3, 1)]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,73 @@
+"""Refuses a setting of a form that another setting, or the recipe's stages, would undo."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from trainrelay.errors import RecipeError
+from trainrelay.recipe.load import Source
+from trainrelay.recipe.merge import merge, override
+from trainrelay.recipe.reader import Document, KeyPath, read_value
+
+
+@dataclass(frozen=True)
+class Setting:
+    label: str
+    text: str
+    """As an override: key.path=value."""
+    replaces: str | None = None
+    """A key that has no effect beside this one."""
+
+    @property
+    def key(self) -> str:
+        return self.text.partition("=")[0].strip()
+
+    @property
+    def path(self) -> KeyPath:
+        return tuple(int(name) if name.isdecimal() else name for name in self.key.split("."))
+
+    @property
+    def value(self) -> Any:
+        return read_value(self.text.partition("=")[2], self.path, self.label).data
+
+
+def refuse_ignored(source: Source, settings: Sequence[Setting]) -> None:
+    """Each of `settings`, applied in order, must hold in at least one stage."""
+    stages = _stages(source, settings)
+    for setting in settings:
+        others = [each for each in settings if each is not setting]
+        rivals = [e for e in others if e.replaces == setting.key and e.value != setting.value]
+        if not _holds(setting, stages):
+            if not _holds(setting, _stages(source, [setting])):
+                last = f"stages.{len(source.stages) - 1}.{setting.key}"
+                raise RecipeError(
+                    f"{setting.label}: every stage has its own; set one, such as {last}"
+                )
+            rivals = [
+                other for other in others if not _holds(setting, _stages(source, [setting, other]))
+            ] or others
+        if rivals:
+            raise RecipeError(
+                f"{setting.label} contradicts {rivals[0].label}, which would win; give only one"
+            )
+
+
+def _stages(source: Source, settings: Sequence[Setting]) -> list[dict[str, Any]]:
+    """The recipe as each stage would see it. Each keeps the list `stages` too."""
+    texts = [each.text for each in settings]
+    data = reduce(override, texts, Document(source.written, {})).data
+    return [merge(data, stage) for stage in data.get("stages") or [{}]]
+
+
+def _holds(setting: Setting, stages: Sequence[dict[str, Any]]) -> bool:
+    # One value may stand for a list of one.
+    wanted = setting.value
+    found = [reduce(_child, setting.path, stage) for stage in stages]
+    return any(each in (wanted, [wanted]) or [each] == wanted for each in found)
+
+
+def _child(data: Any, key: Any) -> Any:
+    if isinstance(data, list):
+        data = dict(enumerate(data))
+    return data.get(key) if isinstance(data, dict) else None
