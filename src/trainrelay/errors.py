@@ -1,9 +1,14 @@
 """Every way in which a command ends badly, with the kind and exit code that it reports."""
 
 import difflib
+import itertools
 import signal
+import textwrap
+import traceback
 from collections.abc import Iterable
 from typing import ClassVar
+
+_TRACEBACK = "Traceback (most recent call last):"
 
 
 class TrainrelayError(Exception):
@@ -114,6 +119,22 @@ class Interrupted(TrainrelayError):
     @property
     def exit_code(self) -> int:
         return 128 + self.signum
+
+
+def headline(error: BaseException, when: str = "") -> str:
+    """An exception's type and cause in one line, which is all that a list or a retry shows."""
+    text = str(error).strip()
+    if not text and error.__cause__:
+        text = headline(error.__cause__)
+    if not text and error.__traceback__:
+        text = traceback.extract_tb(error.__traceback__)[-1].line or ""
+    if _TRACEBACK in text:
+        # A loader worker's error holds the worker's traceback, which ends with the cause.
+        below = text.rpartition(_TRACEBACK)[2].splitlines()[1:]
+        text = "\n".join(itertools.dropwhile(lambda line: line.startswith(" "), below))
+        text = text.removeprefix(f"{type(error).__name__}: ")
+    cause = textwrap.shorten(" ".join(word[:200] for word in text.split()), 300)
+    return f"{type(error).__name__}{when}" + (f": {cause}" if cause else "")
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:

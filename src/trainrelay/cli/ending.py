@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, TextIO
 
 from trainrelay import telemetry
-from trainrelay.errors import Interrupted, TrainrelayError
+from trainrelay.errors import Interrupted, TrainrelayError, headline
 from trainrelay.secrets import without_credentials
 
 
@@ -37,7 +37,8 @@ def explained(error: BaseException) -> TrainrelayError:
         return Interrupted(
             signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM
         )
-    return TrainrelayError("".join(traceback.format_exception(error)).rstrip())
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    return TrainrelayError(f"{headline(error)}\n{trace}")
 
 
 def run_to_the_end(command: Callable[[], Answer | None], as_json: bool) -> NoReturn:

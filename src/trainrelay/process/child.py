@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from trainrelay.errors import CodeError, Killed, TrainrelayError
+from trainrelay.errors import CodeError, Killed, TrainrelayError, headline
 
 T = TypeVar("T")
 
@@ -151,6 +151,6 @@ def _reported(error: BaseException) -> TrainrelayError:
         del trace.stack[: own[0] if own else 1]
         when = "" if step is None else f" in step {step}"
         text = "".join(trace.format()).rstrip()
-        reported = CodeError(f"{type(error).__name__}{when}\n{text}")
+        reported = CodeError(f"{headline(error, when)}\n{text}")
         reported.fault = type(error).__name__, step, place[-3:]
     return reported
