@@ -215,7 +215,7 @@ class Checkpoint(Section):
 
 class Output(Section):
     folder: str
-    name: str = "{name}-step{step}"
+    name: str = "{name}-step{step}-{run}"
 
     @field_validator("name")
     @classmethod

@@ -10,12 +10,13 @@ from trainrelay.errors import RecipeError, suggestion
 from trainrelay.recipe.environment import expand
 from trainrelay.recipe.keys import keys_at
 from trainrelay.recipe.reader import KeyPath, dotted
+from trainrelay.recipe.schedule import validate_with_champion
 from trainrelay.recipe.schema import Recipe
 
 
 def validate(data: dict[str, Any], where: Callable[[KeyPath], str]) -> Recipe:
     try:
-        recipe = Recipe.model_validate(expand(data, where))
+        recipe = validate_with_champion(Recipe, expand(data, where))
     except ValidationError as error:
         # A misspelt key is also reported as a missing one. The misspelling is the cause.
         first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
