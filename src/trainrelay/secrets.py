@@ -1,4 +1,4 @@
-"""Keeps credentials out of what is shown and stored."""
+"""Tells credentials from other text, and keeps them out of what is shown and stored."""
 
 import os
 import re
@@ -7,23 +7,101 @@ from contextlib import contextmanager
 from functools import lru_cache
 from urllib.parse import quote, unquote
 
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_PASSWORD = re.compile(r"\w*(passw(or)?d|passphrase)|pwd|pw")
+_CREDENTIAL = re.compile(
+    r"\w*(token|secret|(api|access|secret|private)key)|pat|pass|auth|authorization|bearer|jwt"
+    r"|creds|credentials?"
+)
+_KINDS_OF_KEY = re.compile(
+    r"api|access|account|app|client|deploy|encryption|license|master|private|service|signing|ssh"
+    r"|subscription"
+)
+# A tokenizer's tokens, as in EOS_TOKEN.
+_KINDS_OF_TEXT_TOKEN = re.compile(
+    r"[be]o[a-z]|sos|pad|padding|unk|unknown|oov|sep|separator|cls|class|mask|blank|start|end|stop"
+    r"|special|image|lang|language|prefix|placeholder|delimiter"
+)
+# The last word of a name that says something about a credential, as in PASSWORD_FILE.
+_ABOUT = re.compile(
+    r"file|path|dir|folder|sock|url|uri|endpoint|host|port|name|env|var|variable|column|col|field"
+    r"|type|mode|method|provider|user|username|limit|size|length|len|count|dim|index|ids?|ttl"
+    r"|timeout|model|pattern|level|pool|pooling|mixer|dropout|descriptor|fd"
+)
+_RANDOM = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z\d]{16,}|[A-Za-z]{20,}|[\da-f]{8}(-[\da-f]{4}){3}")
+_COMMON = re.compile(r".{,7}|[A-Za-z]{,15}|[\d.]{,15}|[a-z]{,8}[-_][a-z]{,8}")
+
 _USER = re.compile(r"(?<=://)[^/\s]*@")
-_IN_ADDRESS = re.compile(
-    r"://[^/\s:]*:([^/\s]+)@|[?&;][\w-]*(?:password|pwd|token|secret|key|sig|signature)=([^&;\s]+)",
-    re.IGNORECASE,
-)
-_SECRET_NAME = re.compile(
-    r"PASSW(OR)?D|SECRET|(TOKEN|API_?KEY|ACCESS_KEY|_KEY|_PASS|_AUTH|AUTH_STRING|CREDENTIALS?)$",
-    re.IGNORECASE,
-)
+_IN_ADDRESS = re.compile(r"://[^/\s:]*:([^/\s]+)@|://([\w-]{20,})@")
+_ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]{1,80})=(?=([^&;\s'\"]{0,4095}[^&;,)\s'\"]))")
+_SIGNATURE = re.compile(r"[\w-]*(sig|signature)", re.IGNORECASE)
+# A variable, a template or a mask, in the place of a credential.
+_STAND_INS = ("$", "{", "***")
 # Masking a shorter value would garble ordinary words and numbers.
 _SHORTEST = 6
+
+
+def is_secret_name(name: str) -> bool:
+    """Whether a variable or an argument of this name may hold a credential."""
+    return _kind(name) is not None
+
+
+def is_password_name(name: str) -> bool:
+    """Whether anything under this name is a credential, a plain word or a number too."""
+    return _kind(name) == "password"
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Whether `value`, under this name, is a credential. LABEL_KEY=labels is none."""
+    match _kind(name):
+        case "password":
+            return bool(value)
+        case "credential":
+            is_text = value.startswith(("<", "[", "__")) or not value.isascii()
+            return len(value) >= _SHORTEST and not is_text and not os.path.exists(value)  # noqa: PTH110
+        case "key":
+            return bool(_RANDOM.search(value)) and not re.search(r"/.*\.\w{1,8}$", value)
+    return False
+
+
+def secret_variables() -> dict[str, str]:
+    """The variables of the environment that are credentials, or hold one in an address."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if is_secret(name, value) or credentials_in(value)
+    }
+
+
+def distinctive_secrets(used_by: str = "") -> dict[str, str]:
+    """Credentials that no file holds by chance, each with its variable.
+
+    A password such as "postgres" is also a word in a vocabulary, so it counts only if the text
+    `used_by` names its variable.
+    """
+    found = {}
+    for name, value in secret_variables().items():
+        is_used = re.search(rf"\$\{{{re.escape(name)}[:}}]", used_by)
+        parts = [value] if is_secret(name, value) else credentials_in(value)
+        for secret in [*parts, *filter(lambda user: ":" in user, _USER.findall(value))]:
+            if len(secret) >= _SHORTEST and (is_used or not _COMMON.fullmatch(secret)):
+                found[secret] = name
+    return found
+
+
+def credentials_in(text: str) -> list[str]:
+    """The passwords, tokens and signatures of the addresses and connection strings in `text`."""
+    found = [password or token for password, token in _IN_ADDRESS.findall(text)]
+    found += [each[2] for each in _assigned(text)]
+    return [each for each in found if not each.startswith(_STAND_INS)]
 
 
 def without_credentials(text: str) -> str:
     """`text` without the user and password of any address, and with the environment's masked."""
     text = _USER.sub("", text)
-    for secret in _secrets(tuple(os.environ.items())):
+    for each in reversed(_assigned(text)):
+        text = f"{text[: each.start(2)]}***{text[each.end(2) :]}"
+    for secret in _masked(tuple(os.environ.items())):
         text = text.replace(secret, "***")
     return text
 
@@ -44,17 +122,44 @@ def redacting() -> Iterator[None]:
         raise
 
 
+def spellings(secret: str) -> set[str]:
+    """As it is, and as it looks inside and outside an address."""
+    return {secret, unquote(secret), quote(secret, safe="", errors="surrogateescape")}
+
+
+def _assigned(text: str) -> list[re.Match[str]]:
+    """Each `name=value` in `text` whose value is a credential."""
+    found: list[re.Match[str]] = []
+    for each in _ASSIGNMENT.finditer(text):
+        name, value = each.groups()
+        secret = is_secret(name, value) or ("://" in text and _SIGNATURE.fullmatch(name))
+        inside_last = found and each.start() < found[-1].end(2)
+        if secret and not inside_last and not value.startswith(_STAND_INS):
+            found.append(each)
+    return found
+
+
+def _kind(name: str) -> str | None:
+    words = [word.lower() for word in _WORD.findall(name)]
+    if words[-3:] == ["access", "key", "id"]:
+        return "credential"
+    if not words or name in ("PWD", "OLDPWD") or _ABOUT.fullmatch(words[-1]):
+        return None
+    if any(map(_PASSWORD.fullmatch, words)):
+        return "password"
+    for before, word in zip(["", *words], words, strict=False):
+        if word == "token" and _KINDS_OF_TEXT_TOKEN.fullmatch(before):
+            return None
+        if _CREDENTIAL.fullmatch(word) or (word == "key" and _KINDS_OF_KEY.fullmatch(before)):
+            return "credential"
+    return "key" if "key" in words else None
+
+
 @lru_cache(maxsize=1)
-def _secrets(variables: tuple[tuple[str, str], ...]) -> list[str]:
+def _masked(variables: tuple[tuple[str, str], ...]) -> list[str]:
     """The longest first, because one may hold another."""
-    found = {value for name, value in variables if _SECRET_NAME.search(name)}
-    for _, value in variables:
-        if "://" in value:
-            found |= {password or key for password, key in _IN_ADDRESS.findall(value)}
-    spellings = {
-        spelling
-        for value in found
-        if len(value) >= _SHORTEST
-        for spelling in (value, unquote(value), quote(value, safe="", errors="surrogateescape"))
-    }
-    return sorted(spellings, key=len, reverse=True)
+    # Masking too much only blurs a message, so here the name decides.
+    found = {value for name, value in variables if is_secret_name(name)}
+    found.update(*(credentials_in(value) for _, value in variables))
+    long = [value for value in found if len(value) >= _SHORTEST]
+    return sorted(set().union(*map(spellings, long)), key=len, reverse=True)

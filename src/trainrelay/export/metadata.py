@@ -1,58 +1,100 @@
 """What an export carries for its consumer. docs/export.md describes metadata.json."""
 
+import copy
 import json
 import re
 import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
 from datetime import date
 from pathlib import Path, PurePath
 from typing import Any
 
+from trainrelay import secrets
 from trainrelay.download import file_sha256
-from trainrelay.export.exporters import FILES
-from trainrelay.export.paths import without_paths
+from trainrelay.export.paths import without_own_paths, without_paths
+from trainrelay.export.served import Unservable
 from trainrelay.export.subject import Subject
-from trainrelay.runs.exports import METADATA, REPORT, WEIGHTS
+from trainrelay.leaks import find_leak
+from trainrelay.recipe.credentials import masked
+from trainrelay.recipe.targets import Builder
+from trainrelay.runs import extra_files
+from trainrelay.runs.exports import METADATA
+from trainrelay.scratch import scratch_folder
 
-# The files of a registered version lie beside those of its ONNX export.
-_RESERVED = {
-    *(METADATA, REPORT, "report.md", WEIGHTS, *FILES.values(), f"{FILES['onnx']}.data"),
-    *("MLmodel", "requirements.txt", "conda.yaml", "python_env.yaml"),
-    *(f"metadata.{format}.json" for format in FILES),
-}
+_DESCRIPTIONS = ("classes", "preprocessing")
 
 
 def describe_data(subject: Subject) -> dict[str, Any]:
-    """The classes and the preprocessing, as JSON data."""
-    classes, preprocessing = (_as_json(subject.described(n)) for n in ("classes", "preprocessing"))
-    return {"classes": classes, "preprocessing": without_paths(preprocessing)}
+    """The classes and the preprocessing, as they were given, and the recipe."""
+    source = subject.builder.source
+    described = {name: as_json(subject.described(name)) for name in _DESCRIPTIONS}
+    described["preprocessing"] = without_own_paths(described["preprocessing"], source.folders)
+    known = _known_secrets(subject.builder)
+    for name, value in described.items():
+        text = json.dumps(value)
+        for secret, variable in known.items():
+            if any(json.dumps(each)[1:-1] in text for each in secrets.spellings(secret)):
+                raise Unservable(
+                    f"{name} holds the credential in the variable {variable}",
+                    f"Take it out of export.{name}, or of the validation set's attribute {name}",
+                )
+    recipe = without_paths(masked(source.written), elsewhere_too=True)
+    for name in source.written.get("export", {}).keys() & _DESCRIPTIONS:
+        recipe["export"][name] = without_own_paths(source.written["export"][name], source.folders)
+    return described | {"recipe": recipe}
 
 
-def add_files(subject: Subject, folder: Path) -> None:
+def refuse_leak(builder: Builder, folder: Path) -> None:
+    """`folder` has the files that an exporter has just written."""
+    if leak := find_leak(extra_files.in_folder(folder)[0], _known_secrets(builder)):
+        raise Unservable(leak, "Use it while the model is built, and do not keep it in the model")
+
+
+def add_files(subject: Subject, folder: Path) -> list[str]:
+    """Fill `folder` with what `export.files` names. Returns notes for the report.
+
+    This comes before the export, so that a fault here does not cost one, and so that nothing can
+    touch the file that has passed the gate.
+    """
     builder = subject.builder
-    builder.values["collate"] = subject.data.samples.collate
+    files, left_out = extra_files.named_files(builder)
+    _copy(files, folder)
     for index, entry in enumerate(subject.settings.files):
-        key = ("export", "files", index)
-        # Apart from the export, so that nothing can touch the file that has passed the gate.
-        with tempfile.TemporaryDirectory() as scratch:
-            added = Path(scratch)
-            if not isinstance(entry, str):
-                builder.build(*key, first=added)
-            elif (source := Path(entry).expanduser()).is_dir():
-                shutil.copytree(source, added / source.resolve().name)
-            elif source.exists():
-                shutil.copyfile(source, added / source.name)
-            else:
-                raise builder.error(key, f": there is no file {entry}")
-            for name in digests(added):
-                if name.partition("/")[0] in _RESERVED or (folder / name).exists():
-                    raise builder.error(key, f": the name {name} is taken; put it in a folder")
-            shutil.copytree(added, folder, dirs_exist_ok=True)
+        if isinstance(entry, str):
+            continue
+        writer = copy.copy(builder)
+        writer.values = builder.values | {"collate": subject.data.samples.collate}
+        if "$model" in str(entry.args):
+            # What the target does to its model must not reach the one that is exported.
+            writer.values["model"] = copy.deepcopy(subject.model)
+        with scratch_folder("files") as scratch:
+            writer.build("export", "files", index, first=scratch)
+            written, hidden = extra_files.in_folder(scratch)
+            if problem := extra_files.why_not(written, files):
+                raise builder.error(("export", "files", index), f": {problem}")
+            _copy(written, folder)
+        files, left_out = files | written, left_out + hidden
+    if not left_out:
+        return []
+    return [
+        f"export.files leaves out {', '.join(left_out[:10])}; "
+        "a hidden file ships only if it is named itself"
+    ]
+
+
+def _copy(files: Mapping[str, Path], folder: Path) -> None:
+    for name, file in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / name)
+
+
+def _known_secrets(builder: Builder) -> dict[str, str]:
+    written = builder.stage.written
+    return secrets.distinctive_secrets(str([written["model"], written.get("export")]))
 
 
 def write(folder: Path, facts: dict[str, Any]) -> None:
-    content = _as_json({"metadata_version": 1, **facts, "files": digests(folder)})
+    content = as_json({"metadata_version": 1, **facts, "files": digests(folder)})
     (folder / METADATA).write_text(json.dumps(content, indent=2) + "\n")
 
 
@@ -61,7 +103,7 @@ def digests(folder: Path) -> dict[str, str]:
     return {path.relative_to(folder).as_posix(): file_sha256(path) for path in files}
 
 
-def _as_json(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     # A recipe may hold an infinity, and JSON may not.
     return json.loads(json.dumps(value, default=_plain), parse_constant=str)
 
@@ -73,6 +115,8 @@ def _plain(value: Any) -> Any:
         return dict(value)
     if isinstance(value, Sequence):
         return list(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
     # A transform's text says what it does. An address in it would differ from run to run.
     text = str(value) if isinstance(value, PurePath | date) else repr(value)
     return without_paths(re.sub(r" at 0x[0-9a-f]+", "", text))

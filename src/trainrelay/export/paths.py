@@ -2,7 +2,8 @@
 
 import os
 import re
-from pathlib import PurePath
+from collections.abc import Sequence
+from pathlib import Path, PurePath
 from typing import Any
 
 from trainrelay.secrets import without_credentials
@@ -28,7 +29,9 @@ def without_paths(value: Any, elsewhere_too: bool = False) -> Any:
 
     def clean(item: Any) -> Any:
         if isinstance(item, dict):
-            return {clean(key): clean(each) for key, each in item.items()}
+            keys = [clean(key) for key in item]
+            distinct = keys if len(set(keys)) == len(item) else item
+            return dict(zip(distinct, map(clean, item.values()), strict=True))
         if isinstance(item, list | tuple):
             return [clean(each) for each in item]
         if isinstance(item, str | PurePath):
@@ -36,3 +39,16 @@ def without_paths(value: Any, elsewhere_too: bool = False) -> Any:
         return item
 
     return clean(value)
+
+
+def without_own_paths(value: Any, folders: Sequence[Path]) -> Any:
+    """The user's JSON data, in which only the path of something inside `folders` is cut down.
+
+    Any other text may be data, such as the token /usr/bin in a vocabulary. Keys always are.
+    """
+    if isinstance(value, dict):
+        return {key: without_own_paths(item, folders) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_own_paths(item, folders) for item in value]
+    inside = isinstance(value, str) and value.startswith(tuple(f"{each}/" for each in folders))
+    return f".../{PurePath(value).name}" if inside and os.path.exists(value) else value  # noqa: PTH110

@@ -3,6 +3,7 @@
 from typing import Any
 
 from trainrelay.errors import RecipeError
+from trainrelay.recipe.credentials import refuse_credentials
 from trainrelay.recipe.keys import is_unknown
 from trainrelay.recipe.reader import Document, KeyPath, dotted, read_value
 
@@ -37,6 +38,7 @@ def merge(base: Any, change: Any, path: KeyPath = ()) -> Any:
 
 
 def extend(base: Document, change: Document) -> Document:
+    refuse_credentials(change.data, (), change.places)
     return Document(merge(base.data, change.data), base.places | change.places)
 
 
@@ -51,6 +53,7 @@ def override(document: Document, text: str) -> Document:
         raise RecipeError(f'{label}: no value; write null to remove the key, or "" for no text')
     path = tuple(int(name) if name.isdecimal() else name for name in names)
     change = read_value(value, path, label)
+    refuse_credentials(change.data, path, {(): label})
     added = {path[:length]: label for length in range(1, len(path))}
     data = _set(document.data, change.data, path, 0, label)
     return Document(data, added | document.places | change.places)

@@ -1,0 +1,85 @@
+"""The files that `export.files` adds to an export. Nothing here imports torch."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from trainrelay import secrets
+from trainrelay.leaks import find_leak
+from trainrelay.recipe.targets import Builder
+from trainrelay.runs.exports import METADATA, REPORT, WEIGHTS
+
+# The files of a registered version lie beside those of its ONNX export.
+RESERVED = {
+    *("model.onnx", "model.onnx.data", "model.pt", "model.pt2", WEIGHTS, REPORT, "report.md"),
+    *(METADATA, "metadata.onnx.json", "metadata.torchscript.json", "metadata.pt2.json"),
+    *("MLmodel", "requirements.txt", "conda.yaml", "python_env.yaml"),
+}
+
+
+def listed(source: Path) -> tuple[dict[str, Path], list[str]]:
+    """What a file or folder ships, by its name in the export, and what is left out of it."""
+    return (
+        in_folder(source, f"{source.resolve().name}/")
+        if source.is_dir()
+        else ({source.name: source}, [])
+    )
+
+
+def in_folder(folder: Path, prefix: str = "") -> tuple[dict[str, Path], list[str]]:
+    """Hidden files and folders stay out, since .env and .git are where credentials are kept."""
+    files, left_out = {}, []
+    for name, path in _walk(folder, prefix, (folder.resolve(),)):
+        if _stays_out(path.name):
+            left_out.append(name)
+        else:
+            files[name] = path
+    return files, left_out
+
+
+def named_files(builder: Builder) -> tuple[dict[str, Path], list[str]]:
+    """As `listed`, for every entry that is a path. Refuses one that cannot ship."""
+    files: dict[str, Path] = {}
+    left_out: list[str] = []
+    for index, entry in enumerate(builder.recipe.export.files):
+        if not isinstance(entry, str):
+            continue
+        try:
+            if not (source := Path(entry).expanduser()).exists():
+                problem: str | None = f"there is no file {entry}"
+            else:
+                added, hidden = listed(source)
+                problem = why_not(added, files)
+                files, left_out = files | added, left_out + hidden
+        except OSError as error:
+            problem = f"cannot read {error.filename}: {error.strerror}"
+        if problem:
+            raise builder.error(("export", "files", index), f": {problem}")
+    return files, left_out
+
+
+def why_not(added: Mapping[str, Path], present: Iterable[str]) -> str | None:
+    """What keeps `added` from shipping beside the files that are named `present`."""
+    files = set(present)
+    folders = {str(folder) for name in files for folder in Path(name).parents}
+    for name, path in added.items():
+        above = {str(folder) for folder in Path(name).parents}
+        if name.partition("/")[0] in RESERVED or name in files or name in folders or above & files:
+            return f"the name {name} is taken; put it in a folder"
+        if not path.is_file():
+            return f"{name} is no file: it is a link that leads nowhere or in a circle, or a device"
+    leak = find_leak(added, secrets.distinctive_secrets())
+    return leak and f"{leak}, and would ship with the model; take it out"
+
+
+def _stays_out(name: str) -> bool:
+    return name.startswith(".") or name.endswith(".env") or name == "__pycache__"
+
+
+def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[tuple[str, Path]]:
+    """Links are followed, as a Hub snapshot is made of them."""
+    for path in sorted(folder.iterdir()):
+        name = path.name
+        if path.is_dir() and not _stays_out(name) and (real := path.resolve()) not in above:
+            yield from _walk(path, f"{prefix}{name}/", (*above, real))
+        else:
+            yield f"{prefix}{name}", path

@@ -1,0 +1,49 @@
+"""What would stop an export, and can be known before a day of training. It runs in a child."""
+
+import os
+from pathlib import Path
+
+from trainrelay.recipe.schema import Export
+from trainrelay.recipe.targets import Builder
+from trainrelay.runs.extra_files import named_files
+
+
+def check_export(builder: Builder) -> None:
+    settings = builder.recipe.export
+    if not settings.formats:
+        return
+    named_files(builder)
+    if "onnx" in settings.formats and settings.opset > Export().opset:
+        _check_opset(builder, settings.opset)
+    for key in ("input_names", "output_names"):
+        names = getattr(settings, key) or []
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise builder.error(("export", key), f" has {twice[0]} twice")
+    if settings.output:
+        folder = Path(settings.output.folder).expanduser().absolute()
+        nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise builder.error(("export", "output"), f": {nearest} is no folder to write to")
+
+
+def _check_opset(builder: Builder, opset: int) -> None:
+    import onnx
+
+    newest = next(filter(_runtime_loads, range(onnx.defs.onnx_opset_version(), 0, -1)))
+    if opset > newest:
+        problem = f" is {opset}, but the installed ONNX and ONNX Runtime go up to {newest}"
+        raise builder.error(("export", "opset"), problem)
+
+
+def _runtime_loads(opset: int) -> bool:
+    """ONNX Runtime has no call that says which opsets it knows."""
+    import onnx.parser
+    import onnxruntime
+
+    graph = "probe (float[1] x) => (float[1] y) { y = Identity(x) }"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : {opset}]> {graph}')
+    try:
+        onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    except Exception:  # its errors have no base class of their own
+        return False
+    return True
