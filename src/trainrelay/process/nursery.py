@@ -20,6 +20,7 @@ from multiprocessing.connection import Connection
 
 from trainrelay.process import child
 from trainrelay.process.startup import uncollected
+from trainrelay.scratch import clear_abandoned
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -83,6 +84,7 @@ def _keep(requests: socket.socket, channel: int, output: int, lifeline: int) -> 
         parent.send(pid)
     _, status = os.waitpid(pid, 0)
     kill_group(pid)
+    clear_abandoned()
     with suppress(OSError):
         parent.send(os.waitstatus_to_exitcode(status))
 

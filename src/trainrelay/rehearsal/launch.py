@@ -2,9 +2,7 @@
 
 import copy
 import logging
-import tempfile
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from trainrelay.checkpoint.history import read_history
@@ -14,6 +12,7 @@ from trainrelay.rehearsal import plan
 from trainrelay.rehearsal.plan import Ending, Part, Verdict
 from trainrelay.runs import opening
 from trainrelay.runs.context import PREPARED, RunContext
+from trainrelay.scratch import scratch_folder
 from trainrelay.store.folder import FolderStore
 from trainrelay.training.launch import call_ranks
 
@@ -30,8 +29,8 @@ class Rehearsal:
 
 def rehearse(source: Source) -> Rehearsal:
     source = _cut_down(opening.check(source))
-    with tempfile.TemporaryDirectory(prefix="trainrelay-check-") as scratch:
-        store = FolderStore(Path(scratch))
+    with scratch_folder("check") as scratch:
+        store = FolderStore(scratch)
         names = "whole", "resumed", "control"
         runs = [RunContext(store.open(source.recipe.name, name), source) for name in names]
         if source.recipe.data.prepare:
