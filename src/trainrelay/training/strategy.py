@@ -42,6 +42,14 @@ class Strategy:
         """`compute` calls the model, and gives `loss` and its parts."""
         return compute()
 
+    def add_up(self, number: float) -> float:
+        """The sum over the processes."""
+        return number
+
+    def sharing_out_of_memory(self) -> AbstractContextManager[object]:
+        """Around work that each process does alone. If memory runs out in one, it does in all."""
+        return nullcontext()
+
     def before_update(self) -> None:
         """The gradients are complete."""
 

@@ -1,12 +1,14 @@
 """Each process holds the whole model, and DistributedDataParallel averages the gradients."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainrelay.recipe.targets import Builder
+from trainrelay.training.memory import is_out_of_memory
 from trainrelay.training.parallel.together import Root, Together
 
 
@@ -39,3 +41,14 @@ class Replicated(Together):
 
     def micro_batch(self, is_last: bool) -> AbstractContextManager[object]:
         return nullcontext() if is_last else self.root.no_sync()
+
+    @contextmanager
+    def sharing_out_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if is_out_of_memory(error):
+                self.team.most(True)
+            raise
+        if any(self.team.most(False)):
+            raise torch.OutOfMemoryError("another training process is out of memory")

@@ -94,6 +94,11 @@ class Ranks(Team):
         dist.broadcast_object_list(box, 0, self._group)
         return box[0]
 
+    def sum(self, number: float) -> float:
+        tensor = torch.tensor(number, dtype=torch.float64, device="cpu")
+        dist.all_reduce(tensor, dist.ReduceOp.SUM, self._group)
+        return tensor.item()
+
     def most(self, *numbers: int) -> list[int]:
         tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)

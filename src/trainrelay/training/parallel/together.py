@@ -32,6 +32,7 @@ class Root(nn.Module):
 class Together(Strategy):
     model: nn.Module
     root: nn.Module
+    team: Ranks
 
     def __init__(self, device: torch.device, rank: Rank) -> None:
         super().__init__(device)
@@ -77,6 +78,9 @@ class Together(Strategy):
 
         losses["loss"] = self.root(work)
         return losses
+
+    def add_up(self, number: float) -> float:
+        return self.team.sum(number)
 
     def after_update(self, loss: Tensor, share: float) -> Tensor:
         self.follow_lead()
