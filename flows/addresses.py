@@ -2,6 +2,9 @@
 
 import json
 from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from trainrelay import places
 from trainrelay.process.tether import HOST
@@ -15,12 +18,32 @@ pageless: set[str] = set()
 _FILE = "pages.json"
 
 
+def lock_file() -> Path:
+    """Whoever serves the pages holds it."""
+    return places.make_home() / "pages.lock"
+
+
 def read() -> dict[str, str]:
-    found = {name: f"http://{HOST}:{port}" for name, port in USUAL_PORTS.items()}
-    with suppress(FileNotFoundError):
-        found |= json.loads((places.home() / _FILE).read_bytes())
-    return found
+    return {name: f"http://{HOST}:{port}" for name, port in USUAL_PORTS.items()} | written()
+
+
+def written() -> dict[str, str]:
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        return dict(json.loads((places.home() / _FILE).read_bytes()))
+    return {}
 
 
 def write(urls: dict[str, str]) -> None:
-    write_durably(places.home() / _FILE, json.dumps(urls).encode())
+    write_durably(places.make_home() / _FILE, json.dumps(urls).encode())
+
+
+def is_served(name: str, url: str) -> bool:
+    """Whether this home's server is at `url` now. Once it has stopped, anyone's may be."""
+    server = url.replace("//localhost:", f"//{HOST}:").rstrip("/").removesuffix("/api")
+    if not url or server != written().get(name):
+        return False
+    try:
+        with FileLock(lock_file(), timeout=0):
+            return False
+    except Timeout:
+        return True

@@ -77,7 +77,7 @@ class Dispatcher:
         self._exit_codes: dict[UUID, int] = {}
         self._seen_at = -float("inf")
         # Not the host's name, which a container changes at each start.
-        write_durably(places.home() / "serve.id", uuid.uuid4().hex.encode(), replace=False)
+        write_durably(places.make_home() / "serve.id", uuid.uuid4().hex.encode(), replace=False)
         self._me = f"trainrelay-serve:{(places.home() / 'serve.id').read_text()}"
         self._turn = (places.home() / "serve.turn").open("a")
 

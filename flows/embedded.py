@@ -6,8 +6,6 @@ records. This module does not import Prefect, so that both can start at once.
 
 import asyncio
 import os
-import socket
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
@@ -15,17 +13,19 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from trainrelay import places, telemetry
+from trainrelay import places
 from trainrelay.errors import Outage
-from trainrelay.flows import addresses
+from trainrelay.flows import addresses, login
+from trainrelay.flows.login_server import LoginServer, listen
 from trainrelay.process.startup import uncollected
-from trainrelay.process.tether import HOST, Server, reserve_port
+from trainrelay.process.tether import HOST, reserve_port
 
 _LEASES_ON_DISK = "prefect.server.concurrency.lease_storage.filesystem"
+_UI = "PREFECT_SERVER_UI_ENABLED"
 
 
 def prefect_home() -> Path:
-    folder = places.home() / "prefect"
+    folder = places.make_home() / "prefect"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -34,16 +34,17 @@ def prefect_home() -> Path:
 
 
 @contextmanager
-def prefect_server(ui: bool = False, port: int = 0) -> Iterator[Server]:
-    """Starts it on loopback, and returns before it is ready."""
-    home = prefect_home()
+def prefect_server(ui: bool = False, port: int = 0, token: str = "") -> Iterator[LoginServer]:
+    """Starts it on loopback, and returns before it is ready. `token` is by default the home's."""
+    home, token = prefect_home(), token or login.read_token()
+    environment = {key: value for key, value in os.environ.items() if "PREFECT_" not in key}
     with reserve_port(port) as reserved:
-        port = reserved.getsockname()[1]
-        environment = {key: value for key, value in os.environ.items() if "PREFECT_" not in key}
-        environment |= telemetry.OFF | {
+        environment |= {
             "PREFECT_HOME": str(home),
-            "PREFECT_API_URL": f"http://{HOST}:{port}/api",
-            "PREFECT_SERVER_UI_ENABLED": str(ui),
+            "PREFECT_API_URL": f"http://{HOST}:{reserved.getsockname()[1]}/api",
+            _UI: str(ui),
+            # The pages ask the address that they came from, which may be a tunnel's.
+            "PREFECT_SERVER_UI_API_URL": "/api",
             "PREFECT_UI_STATIC_DIRECTORY": str(home / "ui"),
             "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
             "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
@@ -53,12 +54,8 @@ def prefect_server(ui: bool = False, port: int = 0) -> Iterator[Server]:
             "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": str(ui),
             # Prefect's default forgets them at a restart, and then crashes the runs that hold one.
             "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": _LEASES_ON_DISK,
-            # Or a page from any site could read and start runs through the user's browser.
-            "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": f"http://localhost:{port}",
         }
-        command = [__name__, str(reserved.fileno()), str(int(ui))]
-        log = home / "server.log"
-        server = Server("Prefect", command, environment, port, log, [reserved.fileno()])
+        server = LoginServer("Prefect", __name__, environment, reserved, home / "server.log", token)
     if not ui:
         addresses.pageless.add(f"{server.url}/api")
     try:
@@ -68,17 +65,22 @@ def prefect_server(ui: bool = False, port: int = 0) -> Iterator[Server]:
         server.stop()
 
 
-def _serve(descriptor: int, ui: bool) -> None:
+def point_at(server: LoginServer) -> None:
+    """For this process and its children. Prefect reads these once, when it is imported."""
+    os.environ["PREFECT_HOME"] = str(prefect_home())
+    os.environ["PREFECT_API_URL"] = f"{server.url}/api"
+    os.environ["PREFECT_API_AUTH_STRING"] = login.auth_string(server.token)
+
+
+def _serve() -> None:
     with uncollected():
-        import uvicorn
         from prefect.server.api.server import create_app
 
         from trainrelay.flows.busy import repeating
 
         _migrate(Path(os.environ["PREFECT_HOME"]))
-        app = create_app(ephemeral=not ui, webserver_only=False, final=True)
-    config = uvicorn.Config(repeating(app), log_level="error", timeout_graceful_shutdown=3)
-    uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
+        app = create_app(ephemeral=os.environ[_UI] != "True", webserver_only=False, final=True)
+    listen(repeating(app))
 
 
 def _migrate(home: Path) -> None:
@@ -96,4 +98,4 @@ def _migrate(home: Path) -> None:
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]), bool(int(sys.argv[2])))
+    _serve()

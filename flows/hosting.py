@@ -12,10 +12,15 @@ from prefect import Flow, get_client
 from prefect.context import FlowRunContext
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogHandler, APILogWorker
-from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
+    PREFECT_API_URL,
+    get_current_settings,
+    temporary_settings,
+)
 
 from trainrelay.errors import TrainrelayError
-from trainrelay.flows import embedded
+from trainrelay.flows import addresses, embedded, login
 from trainrelay.process import spawn
 from trainrelay.recipe.load import Source
 from trainrelay.secrets import redacting, without_credentials
@@ -28,12 +33,16 @@ _PREFIX = "trainrelay-"
 
 class HostedFlow(Flow[P, T]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:  # type: ignore[override]
+        login.log_in_to_served()
         spawn.start()
         with ExitStack() as stack:
-            if not get_current_settings().api.url and FlowRunContext.get() is None:
+            url = get_current_settings().api.url or ""
+            if not url and FlowRunContext.get() is None:
                 server = stack.enter_context(embedded.prefect_server())
                 server.wait_until_ready()
-                stack.enter_context(using(server.url))
+                stack.enter_context(using(server.url, server.token))
+            elif addresses.is_served("prefect", url) and FlowRunContext.get() is None:
+                stack.enter_context(using(addresses.read()["prefect"], login.read_token()))
             return super().__call__(*args, **kwargs)
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
@@ -57,8 +66,9 @@ def flow(function: Callable[P, T]) -> HostedFlow[P, T]:
 
 
 @contextmanager
-def using(url: str) -> Iterator[None]:
-    with temporary_settings({PREFECT_API_URL: f"{url}/api"}):
+def using(url: str, token: str) -> Iterator[None]:
+    settings = {PREFECT_API_URL: f"{url}/api", PREFECT_API_AUTH_STRING: login.auth_string(token)}
+    with temporary_settings(settings):
         try:
             yield
         finally:

@@ -40,15 +40,16 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def prefect_url():
-    """One real Prefect server for all tests."""
-    from trainrelay.flows import embedded, hosting
+    """One real Prefect server for all tests. Commands find its login in the environment."""
+    from trainrelay.flows import embedded, hosting, login
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRAINRELAY_HOME", f"{SCRATCH}/server")
         with embedded.prefect_server() as server:
             patch.undo()
             server.wait_until_ready()
-            with hosting.using(server.url):
+            patch.setenv("PREFECT_API_AUTH_STRING", login.auth_string(server.token))
+            with hosting.using(server.url, server.token):
                 yield f"{server.url}/api"
 
 

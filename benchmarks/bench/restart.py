@@ -65,7 +65,7 @@ def measure(scratch, quick):
     with embedded.prefect_server() as server:
         server.wait_until_ready()
         logging.disable()
-        with hosting.using(server.url):
+        with hosting.using(server.url, server.token):
             samples = interleaved(contestants, 1 if quick else 5, warm_up=not quick)
         logging.disable(logging.NOTSET)
     targets = [Target("bare process", 0.5, name) for name in (early, late)]

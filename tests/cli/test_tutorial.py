@@ -72,7 +72,9 @@ def test_the_tutorial_ends_with_a_served_champion_and_a_nightly_schedule(tmp_pat
         printed = eventually(
             lambda: re.search(r"Prefect +(http\S+)", (tmp_path / "out").read_text()), server
         )
-        found = httpx.post(f"{printed[1]}/api/deployments/filter", trust_env=False, timeout=60)
+        with httpx.Client(trust_env=False, timeout=60) as browser:
+            browser.get(printed[1])
+            found = browser.post(httpx.URL(printed[1]).join("/api/deployments/filter"))
     schedules = [each["schedule"] for made in found.json() for each in made["schedules"]]
     assert [(each["cron"], each["timezone"]) for each in schedules] == [
         ("0 2 * * *", "Europe/Paris")

@@ -52,7 +52,8 @@ class Site:
             "HOLD": str(root),
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         }
-        self.prefect = self.mlflow = self.connection = None
+        self.environment.pop("PREFECT_API_AUTH_STRING", None)
+        self.prefect = self.mlflow = self.connection = self.auth = None
         self._processes = []
 
     def write(self, name, text):
@@ -79,6 +80,9 @@ class Site:
         printed = json.loads(out.read_text())
         assert printed["error"] is None
         self.prefect, self.mlflow = printed["prefect"], printed["mlflow"]
+        self.token = Path(printed["token_file"]).read_text()
+        self.auth = ("tester", self.token)
+        assert self.token not in out.read_text()
 
     def close(self):
         for process in self._processes:
@@ -98,7 +102,9 @@ class Site:
         """Like Prefect's client, it asks again if the server's SQLite was busy."""
         url = f"{self.prefect}/api{path}"
         for _ in range(20):
-            answer = httpx.request(method, url, json=body, trust_env=False, timeout=60)
+            answer = httpx.request(
+                method, url, json=body, auth=self.auth, trust_env=False, timeout=60
+            )
             if answer.status_code != httpx.codes.SERVICE_UNAVAILABLE:
                 break
             time.sleep(0.1)

@@ -112,7 +112,7 @@ def test_restarts_of_prefect_and_of_serve_lose_no_run(site):
 def test_a_button_does_not_fail_because_the_database_is_busy(site):
     def submit(_):
         later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2100-01-01T00:00:00Z"}}
-        return client.post(url, json={"state": later}).status_code
+        return client.post(url, json={"state": later}, auth=site.auth).status_code
 
     url = f"{site.prefect}/api/deployments/{site.deployment('plain')}/create_flow_run"
     with httpx.Client(trust_env=False, timeout=120) as client, ThreadPoolExecutor(4) as pool:
@@ -155,6 +155,8 @@ def test_in_the_browser_a_run_is_started_killed_retried_and_found_in_the_registr
     with chromium(site.prefect, site.mlflow) as page:
         with site.holding():
             page.goto(f"{site.prefect}/v2/deployments/deployment/{site.deployment('fragile')}/run")
+            page.get_by_label("Secret").fill(site.token)
+            page.get_by_role("button", name="Log in").click()
             page.get_by_role("spinbutton", name="Epochs").fill("12")
             page.get_by_role("spinbutton", name="Learning rate").fill("0.004")
             page.get_by_role("button", name="Submit").click()

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
@@ -13,7 +12,7 @@ from trainrelay.cli.console import Display, displayed, silence_libraries
 from trainrelay.cli.ending import Answer
 from trainrelay.cli.pages import Pages
 from trainrelay.errors import Outage, UsageError
-from trainrelay.flows.embedded import prefect_home
+from trainrelay.flows import embedded
 from trainrelay.process import spawn
 from trainrelay.recipe.load import Source, load
 from trainrelay.runs import opening
@@ -34,10 +33,8 @@ def serve(recipes: Sequence[str], prefect_port: int, mlflow_port: int) -> Answer
         log.info("starting")
         spawn.start()
         pages.start()
-        # Before Prefect is imported, which reads its settings once. The runs inherit them.
         if "prefect" in pages.servers:
-            os.environ["PREFECT_HOME"] = str(prefect_home())
-            os.environ["PREFECT_API_URL"] = f"{pages.urls['prefect']}/api"
+            embedded.point_at(pages.servers["prefect"])
         from trainrelay.flows import deployments, serving
 
         _check(sources, display)
@@ -51,7 +48,7 @@ def serve(recipes: Sequence[str], prefect_port: int, mlflow_port: int) -> Answer
             serving.until_stopped(made, dict(zip(sources, recipes, strict=True)), pages.keep_up)
 
     text = f"{pages.text()}\n\n{_listed(made)}\n\nCtrl-C stops it. A run under way resumes later."
-    return Answer(pages.urls | _described(made), text, then=keep_serving)
+    return Answer(pages.described() | _described(made), text, then=keep_serving)
 
 
 def deploy(

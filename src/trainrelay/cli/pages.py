@@ -3,18 +3,19 @@
 import logging
 import os
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from typing import Any
 
 from filelock import FileLock, Timeout
 
-from trainrelay import places, telemetry
+from trainrelay import places
 from trainrelay.cli.console import displayed
 from trainrelay.cli.ending import Answer
 from trainrelay.errors import TrainrelayError, UsageError
-from trainrelay.flows import addresses
-from trainrelay.flows.embedded import prefect_home, prefect_server
-from trainrelay.process.tether import HOST, Server, reserve_port
+from trainrelay.flows import addresses, login
+from trainrelay.flows.embedded import prefect_server
+from trainrelay.flows.embedded_mlflow import mlflow_server
+from trainrelay.flows.login_server import LoginServer
 from trainrelay.secrets import public_url
 from trainrelay.store.mlflow_client import Connection
 
@@ -40,12 +41,15 @@ class Pages(ExitStack):
             and public_url(os.environ.get("PREFECT_UI_URL") or api.removesuffix("/api")),
             "mlflow": "" if self.connection.home else public_url(self.connection.uri),
         }
-        self.servers: dict[str, Server] = {}
+        self.servers: dict[str, LoginServer] = {}
+        self.token = ""
 
     def start(self) -> None:
         """Returns before they are ready."""
+        self.token = login.read_token()
         try:
-            self.enter_context(FileLock(prefect_home().parent / "pages.lock", timeout=0))
+            # Another command may hold it for an instant, to see whether anything is served.
+            self.enter_context(FileLock(addresses.lock_file(), timeout=1))
         except Timeout:
             raise Taken(
                 f"another `trainrelay serve` or `trainrelay ui` is using {places.home()}; "
@@ -72,13 +76,22 @@ class Pages(ExitStack):
                 self.servers[name].wait_until_ready()
 
     def text(self) -> str:
-        return f"Prefect  {self.urls['prefect']}\nMLflow   {self.urls['mlflow']}"
+        """For the person at the terminal: the addresses that log a browser in."""
+        shown = self.urls | {name: f"{self.urls[name]}/?token={self.token}" for name in self._own()}
+        return f"Prefect  {shown['prefect']}\nMLflow   {shown['mlflow']}"
+
+    def described(self) -> dict[str, Any]:
+        """For the JSON, which is often kept, and so holds no secret."""
+        return self.urls | {"token_file": str(login.token_file()) if self._own() else None}
+
+    def _own(self) -> list[str]:
+        return [name for name, url in self.urls.items() if addresses.is_served(name, url)]
 
     def _start(self, name: str) -> None:
-        port = self.ports[name]
-        starting = (
-            prefect_server(True, port) if name == "prefect" else _mlflow(self.connection, port)
-        )
+        if name == "prefect":
+            starting = prefect_server(True, self.ports[name], self.token)
+        else:
+            starting = mlflow_server(self.connection, self.ports[name], self.token)
         server = self.servers[name] = self.enter_context(starting)
         self.ports[name], self.urls[name] = server.port, server.url
 
@@ -90,9 +103,10 @@ def serve(prefect_port: int, mlflow_port: int) -> Answer:
             pages.start()
         except Taken:
             pages.urls = {name: url or addresses.read()[name] for name, url in pages.urls.items()}
-            return Answer(pages.urls, f"{pages.text()}\nAnother command is serving them already.")
+            text = f"{pages.text()}\nAnother command is serving them already."
+            return Answer(pages.described(), text)
         if not pages.servers:
-            return Answer(pages.urls, pages.text())
+            return Answer(pages.described(), pages.text())
         pages.wait_until_ready()
         running = stack.pop_all()
 
@@ -102,20 +116,4 @@ def serve(prefect_port: int, mlflow_port: int) -> Answer:
                 time.sleep(0.5)
                 pages.keep_up()
 
-    return Answer(pages.urls, f"{pages.text()}\nCtrl-C stops them.", then=keep_serving)
-
-
-@contextmanager
-def _mlflow(connection: Connection, port: int) -> Iterator[Server]:
-    assert connection.home is not None
-    with connection.to("create the store"), reserve_port(port) as reserved:
-        port = reserved.getsockname()[1]
-    command = ["mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
-    command += ["--backend-store-uri", connection.uri, "--no-serve-artifacts"]
-    command += ["--default-artifact-root", (connection.home / "artifacts").as_uri()]
-    environment = os.environ | telemetry.OFF | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    server = Server("MLflow", command, environment, port, connection.home / "mlflow.log")
-    try:
-        yield server
-    finally:
-        server.stop()
+    return Answer(pages.described(), f"{pages.text()}\nCtrl-C stops them.", then=keep_serving)

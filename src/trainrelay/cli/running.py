@@ -97,8 +97,7 @@ def _prefect(display: Display, first: Callable[[], object] = lambda: None) -> It
         server = None
         if not os.environ.get("PREFECT_API_URL"):
             server = stack.enter_context(embedded.prefect_server())
-            os.environ["PREFECT_HOME"] = str(embedded.prefect_home())
-            os.environ["PREFECT_API_URL"] = f"{server.url}/api"
+            embedded.point_at(server)
         with uncollected():
             from trainrelay.flows import hosting, pipeline  # noqa: F401
 
