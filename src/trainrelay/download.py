@@ -1,21 +1,27 @@
 """Files fetched from a URL."""
 
-import base64
 import hashlib
-import http.client
 import logging
-import shutil
-import urllib.parse
-import urllib.request
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+from urllib.parse import unquote, urlsplit
 
 from filelock import FileLock
 
 from trainrelay.errors import DataError
 from trainrelay.secrets import public_url, without_credentials
 
+if TYPE_CHECKING:
+    import httpx
+
 log = logging.getLogger(__name__)
+
+
+class Unavailable(DataError):
+    """The server did not deliver the file."""
 
 
 def file_sha256(path: Path) -> str:
@@ -23,37 +29,49 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _open(url: str) -> Any:
-    """urllib would take a user and password for part of the host's name."""
-    request, parts = urllib.request.Request(without_credentials(url)), urllib.parse.urlsplit(url)
-    if parts.username:
-        login = urllib.parse.unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
-        request.add_unredirected_header(
-            "Authorization", f"Basic {base64.b64encode(login).decode()}"
-        )
-    return urllib.request.urlopen(request, timeout=60)
+@contextmanager
+def requested(url: str, etag: str | None = None) -> Iterator["httpx.Response"]:
+    """The answer, with its body still to be read. It is 304 if the file still has `etag`."""
+    import httpx  # here, because most importers of this module want only a digest
+
+    # httpx logs each address whole, and a signed one has its secret in the query.
+    logging.getLogger("httpx").setLevel(logging.WARNING)
+    problem = f"cannot download {public_url(url)}"
+    try:
+        parts = urlsplit(url)
+        with httpx.stream(
+            "GET",
+            parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl(),
+            auth=(unquote(parts.username), unquote(parts.password or ""))
+            if parts.username
+            else None,
+            headers={"Accept-Encoding": "identity"} | ({"If-None-Match": etag} if etag else {}),
+            follow_redirects=True,
+            timeout=60,
+            verify=ssl.create_default_context(),  # the system's certificates, a company's too
+        ) as response:
+            if response.status_code not in ((200, 304) if etag else (200,)):
+                status = f"{response.status_code} {response.reason_phrase}"
+                raise Unavailable(f"{problem}: the server answered {status}")
+            yield response
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        cause = without_credentials(str(error) or type(error).__name__)
+        raise Unavailable(f"{problem}: {cause}") from None
 
 
-def download(url: str, path: Path, sha256: str | None = None) -> Path:
+def download(url: str, path: Path) -> Path:
     """Fetch `url` to `path` unless it is there. The file appears whole or not at all."""
-    shown = public_url(url)
-    if urllib.parse.urlsplit(url).scheme not in ("http", "https"):
-        raise DataError(f"cannot download {shown}: it is not an http or https address")
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
-        if path.exists() and (sha256 is None or file_sha256(path) == sha256.lower()):
+        if path.exists():
             return path
+        shown, partial = public_url(url), path.with_name(f".{path.name}.partial")
         log.info("downloading %s", shown)
-        partial = path.with_name(f".{path.name}.partial")
         try:
-            with _open(url) as response, partial.open("wb") as file:
-                shutil.copyfileobj(response, file)
-                if response.length:  # urllib takes a connection that closed early for the end
-                    raise OSError(f"the connection closed {response.length} bytes early")
-            if sha256 is not None and (found := file_sha256(partial)) != sha256.lower():
-                raise DataError(f"{shown} has sha256 {found}, but {sha256} was expected")
+            with requested(url) as response, partial.open("wb") as file:
+                file.writelines(response.iter_raw())
             return partial.replace(path)
-        except (OSError, http.client.HTTPException) as error:
+        except OSError as error:
             raise DataError(f"cannot download {shown} to {path.parent}: {error}") from None
         finally:
             partial.unlink(missing_ok=True)

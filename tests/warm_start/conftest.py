@@ -15,13 +15,17 @@ def _own_cache_and_seed(tmp_path, monkeypatch):
 @pytest.fixture
 def server():
     """A loopback server. `pages` maps a path to bytes, or to a status, headers and bytes."""
-    pages, requests = {}, []
+    pages, requests, delivered = {}, [], []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             requests.append(self.path)
             page = pages.get(self.path) or pages.get(self.path.partition("?")[0], (404, {}, b""))
             status, headers, body = (200, {}, page) if isinstance(page, bytes) else page
+            if "ETag" in headers and headers["ETag"] == self.headers["If-None-Match"]:
+                status, body = 304, b""
+            if status == 200:
+                delivered.append((self.path, self.headers["Authorization"]))
             self.send_response(status)
             for name, value in {"Content-Length": len(body), **headers}.items():
                 self.send_header(name, value)
@@ -37,5 +41,5 @@ def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as listening:
         threading.Thread(target=listening.serve_forever, args=(0.01,), daemon=True).start()
         url = f"http://127.0.0.1:{listening.server_port}"
-        yield SimpleNamespace(url=url, pages=pages, requests=requests)
+        yield SimpleNamespace(url=url, pages=pages, requests=requests, delivered=delivered)
         listening.shutdown()

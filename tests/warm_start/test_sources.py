@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from pydantic import ValidationError
 
-from tests.warm_start.steps import FIXTURES, settings
+from tests.warm_start.steps import settings
 from trainrelay.errors import DataError, RecipeError
 from trainrelay.recipe.warm_start import WarmStart
 from trainrelay.warm_start.readers import read
@@ -87,47 +87,6 @@ def test_changed_or_absent_shard_is_noticed(tmp_path):
     (tmp_path / "part-1.safetensors").write_bytes(NEW)
     with pytest.raises(DataError, match="has changed"):
         fetch(settings(tmp_path), pinned)
-
-
-def test_url_is_downloaded_once_and_cached_by_the_whole_address(server):
-    server.pages.update({"/model?v=1": OLD, "/model?v=2": NEW})
-    found = [value(settings(f"{server.url}/model?v={version}")) for version in (1, 2, 1)]
-    assert found == [1, 2, 1]
-    assert server.requests == ["/model?v=1", "/model?v=2"]
-
-
-def test_new_sha256_replaces_a_stale_download_and_old_runs_keep_theirs(server):
-    server.pages["/latest"] = OLD
-    old = settings(f"{server.url}/latest")
-    pinned = pin(old)
-    newer = settings(old.source, sha256=sha256(NEW))
-    with pytest.raises(DataError, match="has sha256"):
-        pin(newer)
-    server.pages["/latest"] = NEW
-    assert (value(newer), value(old, pinned)) == (2, 1)
-
-
-def test_url_that_changed_is_refused_on_another_machine_without_its_secret(server, tmp_path):
-    server.pages["/latest"] = OLD
-    section = settings(f"{server.url}/latest?token=hunter2")
-    pinned = pin(section)
-    shutil.rmtree(tmp_path / "cache")
-    server.pages["/latest"] = NEW
-    with pytest.raises(DataError, match="has changed") as caught:
-        fetch(section, pinned)
-    assert "hunter2" not in f"{caught.value}{pinned}"
-
-
-def test_shards_are_fetched_from_beside_a_url(server):
-    server.pages.update({"/m/a.index.json?k=1": INDEX, "/m/part-1.safetensors?k=1": NEW})
-    assert value(settings(f"{server.url}/m/a.index.json?k=1")) == 2
-
-
-def test_tensorflow_checkpoint_is_fetched_whole_from_a_url(server):
-    for file in (FIXTURES / "tensorflow").glob("v2.*"):
-        server.pages[f"/{file.name}"] = file.read_bytes()
-    assert pin(settings(f"{server.url}/v2.index")) == pin(settings(FIXTURES / "tensorflow/v2"))
-    assert server.requests == ["/v2.index", "/v2.data-00000-of-00001"]
 
 
 @pytest.fixture

@@ -44,7 +44,7 @@ class Files(Protocol):
         """The file's content, or None if a listing that succeeded shows that it is absent."""
 
     def local(self, path: str) -> Path:
-        """The file on this machine: itself, or a fresh download."""
+        """The file on this machine: itself, or a fresh download in the cache."""
 
     def list(self, folder: str) -> list[str]:
         """The paths of all files below `folder`."""

@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -11,10 +10,11 @@ from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.utils.file_utils import local_file_uri_to_path
 
-from trainrelay import places
+from trainrelay import cache
 from trainrelay.errors import Outage, UsageError
+from trainrelay.scratch import scratch_folder
 from trainrelay.store.interface import Content, Files, key_of
-from trainrelay.store.local_files import LocalFiles, write_durably
+from trainrelay.store.local_files import LocalFiles
 from trainrelay.store.mlflow_client import Connection
 
 
@@ -39,8 +39,8 @@ class RemoteFiles:
         if re.search("[#?%]", path):
             raise UsageError(f"cannot store {path} in MLflow; rename it without #, ? and %")
         folder, name = posixpath.split(path)
-        with self.connection.to(f"upload {path}"), tempfile.TemporaryDirectory() as scratch:
-            file = Path(scratch, name)
+        with self.connection.to(f"upload {path}"), scratch_folder("upload") as scratch:
+            file = scratch / name
             if isinstance(content, Path):
                 file.symlink_to(content.resolve())
             else:
@@ -50,8 +50,8 @@ class RemoteFiles:
 
     def get(self, path: str) -> bytes | None:
         try:
-            with self.connection.to(f"download {path}"), tempfile.TemporaryDirectory() as scratch:
-                return Path(self._repository.download_artifacts(path, scratch)).read_bytes()
+            with self.connection.to(f"download {path}"), scratch_folder("download") as scratch:
+                return self._download(path, scratch).read_bytes()
         except Outage:
             # A 503 and a missing file raise alike, and a folder that is not mounted lists as empty.
             if self._entries("") and path not in self._entries(posixpath.dirname(path)):
@@ -59,9 +59,15 @@ class RemoteFiles:
             raise
 
     def local(self, path: str) -> Path:
-        file = places.cache() / "artifacts" / key_of(self.connection.uri + self.uri) / path
-        with self.connection.to(f"download {path}"), tempfile.TemporaryDirectory() as scratch:
-            write_durably(file, Path(self._repository.download_artifacts(path, scratch)))
+        kind: cache.Kind = "exports" if path.startswith("exports/") else "artifacts"
+        with self.connection.to(f"download {path} to {cache.folder(kind).parent}"):
+            file = cache.use(kind, key_of(self.connection.uri + self.uri)) / path
+            cache.trim()  # first, since the download may need the room
+            with scratch_folder("download", cache.folder(kind).parent) as scratch:
+                downloaded = self._download(path, scratch)
+                file.parent.mkdir(parents=True, exist_ok=True)
+                downloaded.replace(file)
+            cache.trim()
         return file
 
     def list(self, folder: str) -> list[str]:
@@ -74,6 +80,9 @@ class RemoteFiles:
         assert path, "MLflow takes an empty path for everything"
         with self.connection.to(f"delete {path}"):
             self._repository.delete_artifacts(path)
+
+    def _download(self, path: str, folder: Path) -> Path:
+        return Path(self._repository.download_artifacts(path, str(folder)))
 
     def _entries(self, folder: str) -> dict[str, bool]:
         """What is directly in `folder`, and whether each is a folder."""

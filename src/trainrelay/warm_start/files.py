@@ -4,9 +4,11 @@ import hashlib
 import json
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from trainrelay.download import file_sha256
 from trainrelay.errors import DataError, RecipeError
+from trainrelay.warm_start import formats, limits
 
 USUAL_NAMES = (
     "model.safetensors",
@@ -40,38 +42,74 @@ def choose(names: Collection[str], source: str) -> str:
 
 def shards(path: Path) -> list[str]:
     """The names of the files beside `path` that it is the index of; none for a whole file."""
-    if path.suffix == ".json":
+    format = formats.identify(path)
+    if format == "index":
         return sorted(set(shard_of_key(path).values()))
-    if path.suffix == ".index":
+    if format == "tensorflow":
         count = _tensorflow_shard_count(path)
         return [f"{path.stem}.data-{shard:05}-of-{count:05}" for shard in range(count)]
+    if format == "tensorflow-shard":
+        raise DataError(f"{path} is a shard; name {path.stem}.index in warm_start.from")
     return []
 
 
 def shard_of_key(index: Path) -> dict[str, str]:
     try:
-        listed: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
-        outside = [name for name in listed.values() if Path(name).name != name]
+        listed: dict[str, str] = _read_json(index)["weight_map"]
+        outside = [name for name in set(listed.values()) if not _is_a_file_name(name)]
     except (ValueError, KeyError, TypeError, AttributeError):
         raise DataError(f"{index} is not an index of shards: it has no valid weight_map") from None
     if outside:
-        raise DataError(f"{index} names the shard {outside[0]}, which is not in its own folder")
+        raise DataError(
+            f"{index} names the shard {outside[0]!r:.200}, which is not in its own folder"
+        )
+    if nested := [name for name in listed.values() if name.endswith(".json")]:
+        raise DataError(f"{index} names another index, {nested[0]}, as a shard")
     return listed
 
 
 def shard_paths(path: Path) -> list[Path]:
     paths = [path.with_name(name) for name in shards(path)]
     if absent := [shard.name for shard in paths if not shard.is_file()]:
-        raise DataError(f"{path} needs {', '.join(absent)} beside it; copy all of its shards")
+        names = ", ".join(absent[:5]) + (f" and {len(absent) - 5} more" if absent[5:] else "")
+        raise DataError(f"{path} needs {names} beside it; copy all of its shards")
     return paths
 
 
 def digest(path: Path) -> str:
     """A whole file's sha256. For an index: that of its own and its shards', one a line."""
-    digests = [file_sha256(file) for file in (path, *shard_paths(path))]
+    beside = shard_paths(path)
+    for shard in beside:  # before any is hashed, which takes minutes if it is large
+        formats.identify(shard)
+    digests = [file_sha256(file) for file in (path, *beside)]
     if len(digests) == 1:
         return digests[0]
     return hashlib.sha256("".join(f"{line}\n" for line in digests).encode()).hexdigest()
+
+
+def _read_json(index: Path) -> Any:
+    def whole_number(text: str) -> int:
+        if len(text) > limits.MAX_DIGITS:
+            limit = f"the limit of {limits.MAX_DIGITS}"
+            raise limits.exceeded(index, f"it has a number of {len(text):,} digits, over {limit}")
+        return int(text)
+
+    try:
+        content = json.loads(index.read_bytes(), parse_int=whole_number)
+    except RecursionError:
+        raise limits.too_deep(index) from None
+    level = [content]
+    for _ in range(limits.MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+    if level:
+        raise limits.too_deep(index)
+    return content
+
+
+def _is_a_file_name(name: str) -> bool:
+    plain = Path(name).name == name and name not in ("", "..")
+    return plain and name.isprintable() and len(name.encode()) <= 255
 
 
 def _tensorflow_shard_count(index: Path) -> int:
@@ -79,6 +117,4 @@ def _tensorflow_shard_count(index: Path) -> int:
     # uncompressed table whose first record has an empty key, and this count as its first field.
     with index.open("rb") as file:
         head = file.read(6)
-    if len(head) < 6 or head[:2] != b"\0\0" or head[3] != 8:
-        raise DataError(f"{index} is not the index of a TensorFlow checkpoint")
     return head[4] if head[4] < 128 else head[4] - 128 + (head[5] << 7)

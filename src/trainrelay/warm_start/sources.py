@@ -1,17 +1,12 @@
 """From `warm_start.from` to a file on this machine, with the same content on every attempt."""
 
-import hashlib
-import posixpath
 from collections.abc import Mapping
 from pathlib import Path
-from urllib.parse import quote, unquote, urlsplit
 
-from trainrelay import places
-from trainrelay.download import download
 from trainrelay.errors import DataError
 from trainrelay.recipe.warm_start import WarmStart, hub_address
 from trainrelay.secrets import public_url
-from trainrelay.warm_start import files, hub
+from trainrelay.warm_start import files, hub, urls
 
 
 def pin(settings: WarmStart) -> dict[str, str]:
@@ -39,7 +34,8 @@ def fetch(settings: WarmStart, pinned: Mapping[str, str]) -> Path:
 
 def _locate(source: str, pinned: Mapping[str, str]) -> tuple[Path, dict[str, str]]:
     if source.startswith(("http://", "https://")):
-        return _from_url(source, pinned.get("sha256"))
+        path, sha256 = urls.locate(source, pinned.get("sha256"))
+        return path, {"sha256": sha256}
     if address := hub_address(source):
         if "commit" in pinned:
             address = address._replace(revision=pinned["commit"], file=pinned["file"])
@@ -65,27 +61,3 @@ def _from_disk(source: str, file: str | None) -> tuple[Path, dict[str, str]]:
         return path / file, {"file": file}
     index = path.with_name(f"{path.name}.index")  # TensorFlow names a checkpoint by its prefix
     return (index if index.is_file() and not path.exists() else path), {}
-
-
-def _from_url(url: str, expected: str | None) -> tuple[Path, dict[str, str]]:
-    folder = places.cache() / "weights" / hashlib.sha256(url.encode()).hexdigest()
-    path = _download_into(folder / "first", url)
-    found = files.digest(path)
-    if expected and found != expected:
-        # The address may have new content. The old stays, for the runs that are pinned to it.
-        path = _download_into(folder / expected, url)
-        found = files.digest(path)
-        if found != expected:
-            for file in (*files.shard_paths(path), path):
-                file.unlink(missing_ok=True)
-    return path, {"sha256": found}
-
-
-def _download_into(folder: Path, url: str) -> Path:
-    parts = urlsplit(url)
-    name = Path(unquote(parts.path)).name.lstrip(".") or "weights"
-    path = download(url, folder / name)
-    for shard in files.shards(path):
-        beside = posixpath.join(posixpath.dirname(parts.path), quote(shard))
-        download(parts._replace(path=beside).geturl(), folder / shard)
-    return path

@@ -1,5 +1,6 @@
 """Keras's HDF5 files. Only their arrays are read: the model's description may hold code."""
 
+import math
 from collections import defaultdict
 from pathlib import Path
 from typing import IO, Any
@@ -9,11 +10,11 @@ from torch import Tensor
 
 from trainrelay.errors import DataError
 from trainrelay.extras import require
+from trainrelay.warm_start import limits
 from trainrelay.warm_start.readers.arrays import to_tensor
 from trainrelay.warm_start.readers.variables import as_weights
 from trainrelay.warm_start.weights import Weights
 
-IN_ARCHIVE = "model.weights.h5"
 _NOT_THE_MODEL = ("optimizer", "optimizer_weights", "metrics")
 
 
@@ -21,13 +22,18 @@ def read(source: Path | IO[bytes], path: Path) -> Weights:
     h5py = require("h5py", "keras")
     named: dict[str, Tensor] = {}
     numbered: dict[str, dict[int, Tensor]] = defaultdict(dict)
+    datasets = {}
 
     def visit(name: str, node: Any) -> None:
+        limits.check_depth(path, name.count("/") + 1)
         if not isinstance(node, h5py.Dataset) or name.partition("/")[0] in _NOT_THE_MODEL:
             return
         if node.external or node.is_virtual:
             raise DataError(f"refused {path}: {name} would be read from another file")
-        if (tensor := _tensor(node)) is None:
+        datasets[name] = node
+
+    def take(name: str, dataset: Any) -> None:
+        if (tensor := _tensor(dataset)) is None:
             return
         *layer, role = name.split("/")
         if layer[-1:] == ["vars"] and role.isdigit():
@@ -37,11 +43,20 @@ def read(source: Path | IO[bytes], path: Path) -> Weights:
 
     with h5py.File(source, "r") as file:
         file.visititems(visit)
+        limits.check_unpacked(path, sum(map(_unpacked_bytes, datasets.values())))
+        for name, dataset in datasets.items():
+            take(name, dataset)
         for group, variables in numbered.items():
             tensors = [variables[index] for index in sorted(variables)]
             for role, tensor in zip(_roles(tensors), tensors, strict=True):
                 named["/".join([*_layer_names(file, group), role])] = tensor
     return as_weights(named)
+
+
+def _unpacked_bytes(dataset: Any) -> int:
+    """A chunk is unpacked whole, and may be larger than the array."""
+    items = max(math.prod(dataset.shape or ()), math.prod(dataset.chunks or ()))
+    return int(items * dataset.dtype.itemsize)
 
 
 def _tensor(dataset: Any) -> Tensor | None:

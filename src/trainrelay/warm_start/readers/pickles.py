@@ -18,18 +18,22 @@ import numpy as np
 import torch
 
 from trainrelay.errors import DataError
+from trainrelay.warm_start import limits
+from trainrelay.warm_start.formats import ZIP_MAGIC
+from trainrelay.warm_start.readers import opcodes
 from trainrelay.warm_start.readers.arrays import to_tensor
+from trainrelay.warm_start.readers.unfolding import Deferred, as_plain
+
+# The older format has its magic number, its version, facts of the machine, the value and its keys.
+_PICKLES_IN_OLD_FORMAT = 5
 
 
 def load_torch(path: Path) -> Any:
     """What `torch.save` wrote."""
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            if any(name.endswith("/constants.pkl") for name in archive.namelist()):
-                raise _refusal(path, "it is a TorchScript program", "torch.jit.load(FILE)")
     # An open file, because torch.load goes by the name where that ends in .safetensors.
     with path.open("rb") as file:
-        return _with_tensors(_torch_load(file, path, "torch.load(FILE, 'cpu', weights_only=False)"))
+        loaded = _torch_load(file, path, "torch.load(FILE, 'cpu', weights_only=False)")
+    return as_plain(loaded, path)
 
 
 def load_plain(path: Path) -> Any:
@@ -50,10 +54,14 @@ def load_plain(path: Path) -> Any:
             raise _refusal(path, f"it calls for {module}.{name}", load)
 
     with path.open("rb") as file:
-        return _with_tensors(Unpickler(file, encoding="latin1").load())
+        opcodes.check(file, path.stat().st_size, path)
+        file.seek(0)
+        return as_plain(Unpickler(file, encoding="latin1").load(), path)
 
 
 def _torch_load(file: IO[bytes], path: Path, load: str) -> Any:
+    _check_torch_file(file, path)
+    file.seek(0)
     allowed: list[Any] = [(stand_in, name) for name, stand_in in _STAND_INS.items()]
     with torch.serialization.safe_globals(allowed), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected pickle protocol")
@@ -63,6 +71,25 @@ def _torch_load(file: IO[bytes], path: Path, load: str) -> Any:
             named = re.search(r"GLOBAL (\S+)", str(error))
             cause = f"it calls for {named[1]}" if named else "it is not a pickle of plain data"
             raise _refusal(path, cause, load) from None
+
+
+def _check_torch_file(file: IO[bytes], path: Path) -> None:
+    size = path.stat().st_size
+    if file.read(len(ZIP_MAGIC)) != ZIP_MAGIC:
+        file.seek(0)
+        for _ in range(_PICKLES_IN_OLD_FORMAT):
+            opcodes.check(file, size, path)
+        return
+    with zipfile.ZipFile(file) as archive:
+        if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+            raise _refusal(path, "it is a TorchScript program", "torch.jit.load(FILE)")
+        for member in archive.infolist():
+            if member.filename.lower().endswith("/data.pkl"):
+                if member.file_size > limits.MAX_EXPANSION * size:
+                    limit = f"the limit of {limits.MAX_EXPANSION} times the file's size"
+                    raise limits.exceeded(path, f"its pickle unpacks to more than {limit}")
+                del member.CRC  # or it is checked, and torch.save can be told to write none
+                opcodes.check(io.BytesIO(archive.read(member)), member.file_size, path)
 
 
 def _refusal(path: Path, cause: str, load: str) -> DataError:
@@ -91,10 +118,8 @@ class _Dtype:
         self.code = state[1] + self.code  # the byte order
 
 
-class _Array:
+class _Array(Deferred):
     """NumPy's own unpickling would let a file make an array of raw object pointers."""
-
-    tensor: torch.Tensor | None = None
 
     def __init__(self, *_: Any) -> None:
         pass
@@ -113,16 +138,6 @@ def _from_buffer(
     if axes is not None:
         return to_tensor(flat.reshape(shape).transpose(axes))
     return to_tensor(flat.reshape(shape, order=order))
-
-
-def _with_tensors(value: Any) -> Any:
-    if isinstance(value, _Array):
-        return value.tensor
-    if isinstance(value, dict):
-        return {key: _with_tensors(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_with_tensors(item) for item in value]
-    return value
 
 
 _RECORDS = {

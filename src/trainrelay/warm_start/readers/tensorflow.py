@@ -1,12 +1,13 @@
 """TensorFlow checkpoints. Only variables are read: no graph is loaded."""
 
+import math
 import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from trainrelay.extras import require
-from trainrelay.warm_start import files
+from trainrelay.warm_start import files, limits
 from trainrelay.warm_start.readers.arrays import to_tensor
 from trainrelay.warm_start.readers.variables import as_weights
 from trainrelay.warm_start.weights import Weights
@@ -17,13 +18,15 @@ _BY_POSITION = re.compile(r"(^|/)(layer_with_weights-\d+|(_\w+|\w*variables|laye
 
 
 def read(index: Path) -> Weights:
-    files.shard_paths(index)
+    shards = files.shard_paths(index)
     reader = require("tensorflow", "tensorflow").train.load_checkpoint(str(index.with_suffix("")))
+    dtypes, shapes = reader.get_variable_to_dtype_map(), reader.get_variable_to_shape_map()
     keys = sorted(
         key
-        for key, dtype in reader.get_variable_to_dtype_map().items()
+        for key, dtype in dtypes.items()
         if (dtype.is_floating or dtype.is_integer or dtype.is_bool) and ".OPTIMIZER_SLOT" not in key
     )
+    limits.check_unpacked(index, sum(math.prod(shapes[k]) * dtypes[k].size for k in keys), shards)
     own_names = _own_names(reader)
     variables = {}
     for key in keys:

@@ -54,7 +54,7 @@ def unwrap(saved: Any, path: Path, settings: WarmStart) -> Weights:
 
 
 def _entry(saved: dict[Any, Any], path: Path, wanted: str | None) -> str:
-    entries = _entries(saved)
+    entries = _entries(saved, set())
     if wanted is not None:
         if not _tensors(_get(saved, wanted)):
             raise RecipeError(
@@ -75,15 +75,16 @@ def _entry(saved: dict[Any, Any], path: Path, wanted: str | None) -> str:
     return entries[0]
 
 
-def _entries(saved: dict[Any, Any]) -> list[str]:
-    """The paths of the dicts in `saved` that are mostly tensors."""
+def _entries(saved: dict[Any, Any], searched: set[int]) -> list[str]:
+    """The paths of the dicts in `saved` that are mostly tensors. A shared part is searched once."""
+    searched.add(id(saved))
     found = []
     for key, value in saved.items():
         if isinstance(key, str) and isinstance(value, dict) and "param_groups" not in value:
             if len(_tensors(value)) > len(value) / 2:
                 found.append(key)
-            else:
-                found += [f"{key}.{inner}" for inner in _entries(value)]
+            elif id(value) not in searched:
+                found += [f"{key}.{inner}" for inner in _entries(value, searched)]
     return found
 
 
