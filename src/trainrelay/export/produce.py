@@ -1,6 +1,7 @@
 """Makes one export in a local folder, and gives the gate's report on it."""
 
 import math
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from trainrelay.export.signature import Signature
 from trainrelay.export.subject import Subject
 from trainrelay.recipe.targets import Builder
 from trainrelay.runs import provenance
+from trainrelay.scratch import scratch_folder
 
 # Another device or batch size moves a metric by less than this.
 _DRIFT = 0.01
@@ -36,6 +38,13 @@ def produce(
     builder: Builder, weights: Any, origin: Origin, format: str, folder: Path
 ) -> dict[str, Any]:
     """Returns the gate's report. Of what is then in `folder`, only the report's `files` ship."""
+    with scratch_folder("files") as extra:
+        return _produce(builder, weights, origin, format, folder, extra)
+
+
+def _produce(
+    builder: Builder, weights: Any, origin: Origin, format: str, folder: Path, extra: Path
+) -> dict[str, Any]:
     settings = builder.recipe.export
     half = settings.fp16 and format == "onnx"
     tolerance = settings.tolerance or (compare.FP16_TOLERANCE if half else compare.FP32_TOLERANCE)
@@ -46,6 +55,7 @@ def produce(
             report["provider"] = _provider(settings.provider, half)
         on_gpu = report["provider"] == runtime.CUDA and torch.cuda.is_available()
         subject = Subject(builder, weights, origin.step, torch.device("cuda" if on_gpu else "cpu"))
+        described, left_out = metadata.describe_data(subject), metadata.add_files(subject, extra)
         signature = Signature(subject)
         trials = Search(signature, format, report["provider"], tolerance).run(folder)
     except Unservable as refusal:
@@ -55,11 +65,11 @@ def produce(
             trial.advice = f"Try without export.fp16, which stops at 65504. {trial.advice}"
     report |= _verdict(trials)
     if report["passed"]:
-        report["notes"] += _remarks(signature, origin, report)
+        report["notes"] += [*left_out, *_remarks(signature, origin, report)]
         report["file"] = FILES[format]
         report["bytes"] = sum(file.stat().st_size for file in folder.iterdir())
-        metadata.add_files(subject, folder)
-        metadata.write(folder, _facts(signature, origin, report))
+        shutil.copytree(extra, folder, dirs_exist_ok=True)
+        metadata.write(folder, _facts(signature, origin, report) | described)
         report["files"] = metadata.digests(folder)
     return report
 
@@ -136,8 +146,6 @@ def _facts(signature: Signature, origin: Origin, report: dict[str, Any]) -> dict
         **({} if onnx else {"returns": signature.served.returns}),
         "signature": signature.as_json(),
         "checked_sizes": report["checked_sizes"],
-        **metadata.describe_data(signature.subject),
         **origin._asdict(),
-        "recipe": without_paths(builder.source.written, elsewhere_too=True),
         "versions": provenance.versions(),
     }

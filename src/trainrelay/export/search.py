@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import tempfile
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 
 from trainrelay import tree
 from trainrelay.errors import TrainrelayError
-from trainrelay.export import compare, compat, divergence, exporters, frozen, onnx_file
+from trainrelay.export import compare, compat, divergence, exporters, frozen, metadata, onnx_file
 from trainrelay.export.exporters import EXPORTERS, FILES, Exporter
 from trainrelay.export.gate import Findings, Gate, MoreAxes, last_line
 from trainrelay.export.runtime import Runner, latency_ms
@@ -19,6 +18,7 @@ from trainrelay.export.served import Inputs, Unservable, Watch, as_array, unwatc
 from trainrelay.export.signature import Axes, Signature
 from trainrelay.export.watching import failing_line
 from trainrelay.process import child
+from trainrelay.scratch import scratch_folder
 from trainrelay.seeding import reseed
 
 log = logging.getLogger(__name__)
@@ -120,6 +120,7 @@ class Search:
                 module = served.flat(example, returns, watch, model, extra)
                 exporter.write(module, tensors, self.signature, path)
             child.beat()
+            metadata.refuse_leak(self.subject.builder, path.parent)
             return exporters.load(self.format, path, self.signature, self.provider)
         except (Unservable, TrainrelayError):
             raise
@@ -154,8 +155,8 @@ class Search:
             self.subject.outputs(inputs, expected := divergence.Taps())
             taps = divergence.Taps(expected)
             try:
-                with tempfile.TemporaryDirectory() as scratch:
-                    path = Path(scratch, FILES[self.format])
+                with scratch_folder("divergence") as scratch:
+                    path = scratch / FILES[self.format]
                     runner = self._write(exporter, self.signature.example(), path, taps, taps)[-1]
                     tapped = runner(tree.tensors(inputs))[len(self.signature.served.outputs) :]
             except Exception as error:  # the refusal stands without it
