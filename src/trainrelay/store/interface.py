@@ -46,6 +46,12 @@ class Files(Protocol):
     def local(self, path: str) -> Path:
         """The file on this machine: itself, or a fresh download in the cache."""
 
+    def cached(self, path: str) -> Path | None:
+        """As `local`, but None where that would take a download."""
+
+    def address(self, path: str) -> str:
+        """The file's URI, as `mlflow artifacts download -u` takes it."""
+
     def list(self, folder: str) -> list[str]:
         """The paths of all files below `folder`."""
 

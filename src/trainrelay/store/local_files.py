@@ -33,6 +33,12 @@ class LocalFiles:
     def local(self, path: str) -> Path:
         return self.root / path
 
+    def cached(self, path: str) -> Path:
+        return self.local(path)
+
+    def address(self, path: str) -> str:
+        return self.local(path).absolute().as_uri()
+
     def list(self, folder: str) -> list[str]:
         def fail(error: OSError) -> None:
             if not isinstance(error, FileNotFoundError):

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -13,6 +14,7 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 from trainrelay import cache
 from trainrelay.errors import Outage, UsageError
 from trainrelay.scratch import scratch_folder
+from trainrelay.secrets import without_credentials
 from trainrelay.store.interface import Content, Files, key_of
 from trainrelay.store.local_files import LocalFiles
 from trainrelay.store.mlflow_client import Connection
@@ -59,9 +61,9 @@ class RemoteFiles:
             raise
 
     def local(self, path: str) -> Path:
-        kind: cache.Kind = "exports" if path.startswith("exports/") else "artifacts"
+        kind, name = self._cache_entry(path)
         with self.connection.to(f"download {path} to {cache.folder(kind).parent}"):
-            file = cache.use(kind, key_of(self.connection.uri + self.uri)) / path
+            file = cache.use(kind, name) / path
             cache.trim()  # first, since the download may need the room
             with scratch_folder("download", cache.folder(kind).parent) as scratch:
                 downloaded = self._download(path, scratch)
@@ -69,6 +71,17 @@ class RemoteFiles:
                 downloaded.replace(file)
             cache.trim()
         return file
+
+    def cached(self, path: str) -> Path | None:
+        kind, name = self._cache_entry(path)
+        with suppress(OSError):  # the cache cannot be used
+            if (file := cache.folder(kind) / name / path).is_file():
+                cache.use(kind, name)
+                return file if file.is_file() else None  # it may have been evicted meanwhile
+        return None
+
+    def address(self, path: str) -> str:
+        return without_credentials(f"{self.uri}/{path}")
 
     def list(self, folder: str) -> list[str]:
         entries = self._entries(folder).items()
@@ -80,6 +93,10 @@ class RemoteFiles:
         assert path, "MLflow takes an empty path for everything"
         with self.connection.to(f"delete {path}"):
             self._repository.delete_artifacts(path)
+
+    def _cache_entry(self, path: str) -> tuple[cache.Kind, str]:
+        kind: cache.Kind = "exports" if path.startswith("exports/") else "artifacts"
+        return kind, key_of(self.connection.uri + self.uri)
 
     def _download(self, path: str, folder: Path) -> Path:
         return Path(self._repository.download_artifacts(path, str(folder)))
