@@ -121,8 +121,9 @@ def test_prepare_is_seeded_and_must_return_json(project):
         opening.prepare_data(project.open("data.prepare.target=mine:bad"))
 
 
-def test_parameters_show_the_recipe_without_passwords(project):
-    hook = "train.hooks=[{target: a:b, args: {url: 'https://me:hunter2@example.invalid/x'}}]"
+def test_parameters_show_the_recipe_without_passwords(project, monkeypatch):
+    monkeypatch.setenv("PW", "hunter2")
+    hook = "train.hooks=[{target: a:b, args: {url: 'https://me:${PW}@example.invalid/x'}}]"
     shown = provenance.parameters(load(project.recipe, [hook]))
     assert (shown["train.optimizer.args.lr"], shown["seed"]) == ("0.02", "0")
     assert "example.invalid" in shown["train.hooks.0.args.url"] and "hunter2" not in str(shown)

@@ -10,6 +10,7 @@ from trainrelay.recipe.load import Source
 from trainrelay.recipe.reader import KeyPath
 from trainrelay.recipe.schema import FILE_FIGURES
 from trainrelay.recipe.targets import Builder, enter
+from trainrelay.runs.preflight import check_export
 from trainrelay.seeding import reseed
 
 _OBJECTIVE_METHODS = ("inputs", "loss", "metrics", "score")
@@ -24,9 +25,7 @@ def check(source: Source) -> dict[str, Path]:
         modules += builder.check()
         _check_objective(builder)
         _check_metric_names(builder)
-    for index, file in enumerate(source.recipe.export.files):
-        if isinstance(file, str) and not Path(file).expanduser().exists():
-            raise builder.error(("export", "files", index), f": there is no file {file}")
+    check_export(builder)
     return own_files(modules, source.folders)
 
 
