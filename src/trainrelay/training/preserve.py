@@ -1,0 +1,126 @@
+"""Runs the user's code on trial, and then takes back what it has changed."""
+
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainrelay.checkpoint.rows import is_distributed, local
+from trainrelay.object_graph import attributes_of, codes_in, is_users, reachable
+from trainrelay.training.generators import generators_in, get_state, set_state
+
+_HOLDERS = (nn.Module, torch.optim.Optimizer, types.SimpleNamespace)
+_CONTAINERS = (dict, list, set, deque)
+_LINKS = (tuple, partial, types.MethodType, types.FunctionType, staticmethod, classmethod, property)
+_SMALL_BYTES = 1 << 20
+
+Undo = Callable[[], object]
+
+
+@contextmanager
+def preserved(*roots: Any, keep: Callable[[Tensor], Undo] | None = None) -> Iterator[Undo]:
+    """Afterwards the tensors, attributes, variables and generators of `roots` are as they were.
+
+    Calling what it yields restores them sooner. `keep` notes a tensor's state, by default as a
+    copy in the host's memory. A library's other objects, such as an open file, are left alone:
+    half of their state is out of Python's sight.
+    """
+    named = {str(number): root for number, root in enumerate(roots)}
+    found = reachable(named, _is_entered)
+    undos = [undo for _, value in found for undo in _undos(value, keep or keep_copy)]
+    undos += [partial(set_state, each, get_state(each)) for each in generators_in(named).values()]
+
+    def restore() -> None:
+        for undo in undos:
+            undo()
+
+    try:
+        yield restore
+    finally:
+        restore()
+
+
+def keep_if_small(tensor: Tensor) -> Undo:
+    """Enough for a counter or a running mean. A data set's own tensors may fill the memory."""
+    return keep_copy(tensor) if tensor.nbytes <= _SMALL_BYTES else lambda: None
+
+
+def _is_entered(value: Any) -> bool:
+    return issubclass(type(value), _HOLDERS + _CONTAINERS + _LINKS) or is_users(value)
+
+
+def _undos(value: Any, keep: Callable[[Tensor], Undo]) -> Iterator[Undo]:
+    kind = type(value)
+    if issubclass(kind, Tensor):
+        is_odd = value.is_meta or value.is_nested or nn.parameter.is_lazy(value)
+        if value.layout == torch.strided and not is_odd:
+            yield keep(value)
+    elif kind is np.ndarray:
+        if value.flags.writeable and value.nbytes <= _SMALL_BYTES:
+            yield partial(np.copyto, value, value.copy())
+    elif issubclass(kind, _CONTAINERS):
+        yield _container_undo(value)
+    elif kind is types.FunctionType:
+        yield from _variable_undos(value) if is_users(value) else ()
+    elif issubclass(kind, type):
+        numbers = {k: v for k, v in vars(value).items() if isinstance(v, int | float)}
+        yield from (partial(setattr, value, *each) for each in numbers.items() if is_users(value))
+    elif _is_entered(value) and kind is not types.ModuleType:
+        yield _container_undo(attributes_of(value))
+
+
+def _container_undo(container: Any) -> Undo:
+    kept = list(container.items() if isinstance(container, dict) else container)
+
+    def undo() -> None:
+        is_dict = isinstance(container, dict)
+        now = list(container.items() if is_dict else container)
+        pairs = zip(now, kept, strict=False)
+        if len(now) == len(kept) and all(
+            (a[0] is b[0] and a[1] is b[1]) if is_dict else a is b for a, b in pairs
+        ):
+            return
+        container.clear()
+        if is_dict:
+            for key, item in kept:
+                container[key] = item
+        else:
+            (container.update if isinstance(container, set) else container.extend)(kept)
+
+    return undo
+
+
+def _variable_undos(function: types.FunctionType) -> Iterator[Undo]:
+    variables = function.__globals__
+    names = {name for code in codes_in(function.__code__) for name in code.co_names}
+    yield partial(variables.update, {name: variables[name] for name in names & variables.keys()})
+    for cell in function.__closure__ or ():
+        try:
+            yield partial(setattr, cell, "cell_contents", cell.cell_contents)
+        except ValueError:  # The variable has no value yet.
+            continue
+
+
+def keep_copy(tensor: Tensor) -> Undo:
+    # `data` is another tensor on the same memory, so it outlasts a `tensor.data = ...`.
+    memory = local(tensor).data
+    values, trains = memory.to("cpu", copy=True), tensor.requires_grad
+    gradient = tensor.grad if tensor.is_leaf else None
+
+    def undo() -> None:
+        if not is_distributed(tensor) and not tensor.is_set_to(memory):
+            tensor.data = memory
+        # FSDP moves its shards in its first forward pass.
+        now = local(tensor).data
+        if not torch.equal(now.cpu(), values):
+            now.copy_(values)
+        if tensor.is_leaf:
+            tensor.requires_grad_(trains).grad = gradient
+
+    return undo
