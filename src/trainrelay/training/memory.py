@@ -19,13 +19,24 @@ log = logging.getLogger(__name__)
 def is_out_of_memory(error: BaseException) -> bool:
     # The CPU's allocator raises a plain RuntimeError.
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        words in str(error) for words in ("out of memory", "can't allocate memory")
+        words in str(error)
+        for words in ("out of memory", "can't allocate memory", "to allocate memory")
     )
 
 
 def micro_batch_size(recipe: Recipe) -> int:
     """So many samples fit in memory, with their gradients."""
     return max(1, recipe.data.batch_size // (recipe.train.accumulate * recipe.train.processes))
+
+
+def validation_batch_size(recipe: Recipe) -> int:
+    """What validation starts from."""
+    train = recipe.train
+    # FSDP's ranks cannot go on once one has run out of memory in the middle of a forward pass.
+    is_tight = train.strategy == "fsdp" and train.processes > 1 and torch.cuda.is_initialized()
+    if is_tight and not train.local_loss:
+        return recipe.data.val_batch_size or micro_batch_size(recipe)
+    return recipe.val_batch_size
 
 
 def within_memory(data: "ValidationData", recipe: Recipe, work: Callable[[], T]) -> T:

@@ -19,6 +19,7 @@ from trainrelay.seeding import reseed
 from trainrelay.training.batches import TrainingData
 from trainrelay.training.evaluation import ValidationData
 from trainrelay.training.loading import Samples
+from trainrelay.training.memory import validation_batch_size
 from trainrelay.training.parallel.ranks import ONLY, Rank
 from trainrelay.training.threads import one_thread
 
@@ -77,7 +78,7 @@ def validation_data(builder: Builder, key: str = "val") -> ValidationData:
     if key == "val" and isinstance(samples.dataset, GeneratorType):
         problem = " is a generator, which can be read only once; use a class with __iter__"
         raise builder.error(("data", key), problem)
-    return ValidationData(samples, builder.recipe.val_batch_size)
+    return ValidationData(samples, validation_batch_size(builder.recipe))
 
 
 def build_model(builder: Builder) -> nn.Module:

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from trainrelay import tree
 from trainrelay.errors import RecipeError
 from trainrelay.process import child
 from trainrelay.recipe.targets import Builder
+from trainrelay.training.memory import is_out_of_memory
 from trainrelay.training.parallel.together import Root, Together
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -52,6 +54,18 @@ class Sharded(Together):
             if not is_used:
                 parameter.grad = None
         self._usage.used.clear()
+
+    @contextmanager
+    def sharing_out_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise RecipeError(
+                "validation's batches do not fit on the device, and train.strategy: fsdp cannot "
+                "halve them as it runs; set a smaller data.val_batch_size"
+            ) from None
 
     def twin(self, model: nn.Module) -> nn.Module:
         assert self._twin is not None
