@@ -1,13 +1,13 @@
 """What the user's objects hold, wherever they keep it: attributes, containers and closures."""
 
 import logging
-import os
 import sys
 import threading
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -43,10 +43,11 @@ def reachable(
 
 def is_users(value: Any) -> bool:
     """Whether a function, class or module, or an object's class, is from no installed library."""
-    if isinstance(value, types.ModuleType):
-        return _is_own_module(value.__name__)
-    named = value if isinstance(value, type | types.FunctionType) else type(value)
-    return _is_own_module(str(named.__module__))
+    # Not isinstance, which would run a proxy object's own code.
+    if issubclass(type(value), types.ModuleType):
+        return _is_own_module(str(attributes_of(value).get("__name__")))
+    named = value if issubclass(type(value), type | types.FunctionType) else type(value)
+    return _is_own_module(str(getattr(named, "__module__", "builtins")))
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -71,7 +72,7 @@ def _is_own_module(name: str) -> bool:
     if name.partition(".")[0] in ("trainrelay", *sys.stdlib_module_names):
         return False
     file = attributes_of(sys.modules.get(name)).get("__file__") or ""
-    return bool(file) and not {"site-packages", "dist-packages"} & set(file.split(os.sep))
+    return bool(file) and not {"site-packages", "dist-packages"} & set(Path(file).parts)
 
 
 def _parts(value: Any) -> Iterator[tuple[Any, Any]]:

@@ -1,8 +1,9 @@
 """Runs the user's code on trial, and then takes back what it has changed."""
 
+import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,9 +14,9 @@ from torch import Tensor, nn
 
 from trainrelay.checkpoint.rows import is_distributed, local
 from trainrelay.object_graph import attributes_of, codes_in, is_users, reachable
-from trainrelay.training.generators import generators_in, get_state, set_state
+from trainrelay.training.generators import get_state, is_generator, set_state
 
-_HOLDERS = (nn.Module, torch.optim.Optimizer, types.SimpleNamespace)
+_HOLDERS = (nn.Module, torch.optim.Optimizer, torch.utils.data.Dataset, types.SimpleNamespace)
 _CONTAINERS = (dict, list, set, deque)
 _LINKS = (tuple, partial, types.MethodType, types.FunctionType, staticmethod, classmethod, property)
 _SMALL_BYTES = 1 << 20
@@ -31,10 +32,22 @@ def preserved(*roots: Any, keep: Callable[[Tensor], Undo] | None = None) -> Iter
     copy in the host's memory. A library's other objects, such as an open file, are left alone:
     half of their state is out of Python's sight.
     """
-    named = {str(number): root for number, root in enumerate(roots)}
-    found = reachable(named, _is_entered)
-    undos = [undo for _, value in found for undo in _undos(value, keep or keep_copy)]
-    undos += [partial(set_state, each, get_state(each)) for each in generators_in(named).values()]
+    held = [value for _, value in reachable(_numbered(roots))]
+    # A package that a recipe names is the user's, even if it is installed.
+    packages = {_package(root) for root in roots} - {"torch", *sys.stdlib_module_names}
+
+    def is_entered(value: Any) -> bool:
+        return issubclass(type(value), _HOLDERS + _CONTAINERS + _LINKS) or is_own(value)
+
+    def is_own(value: Any) -> bool:
+        is_plain = not issubclass(type(value), type | types.ModuleType)
+        return is_users(value) or (is_plain and _package(value) in packages)
+
+    found = reachable(_numbered([*roots, *filter(is_own, held)]), is_entered)
+    undos = [
+        undo for _, value in found for undo in _undos(value, is_entered(value), keep or keep_copy)
+    ]
+    undos += [partial(set_state, each, get_state(each)) for each in held if is_generator(each)]
 
     def restore() -> None:
         for undo in undos:
@@ -51,11 +64,15 @@ def keep_if_small(tensor: Tensor) -> Undo:
     return keep_copy(tensor) if tensor.nbytes <= _SMALL_BYTES else lambda: None
 
 
-def _is_entered(value: Any) -> bool:
-    return issubclass(type(value), _HOLDERS + _CONTAINERS + _LINKS) or is_users(value)
+def _numbered(values: Sequence[Any]) -> dict[str, Any]:
+    return {str(number): value for number, value in enumerate(values)}
 
 
-def _undos(value: Any, keep: Callable[[Tensor], Undo]) -> Iterator[Undo]:
+def _package(value: Any) -> str:
+    return str(type(value).__module__).partition(".")[0]
+
+
+def _undos(value: Any, is_entered: bool, keep: Callable[[Tensor], Undo]) -> Iterator[Undo]:
     kind = type(value)
     if issubclass(kind, Tensor):
         is_odd = value.is_meta or value.is_nested or nn.parameter.is_lazy(value)
@@ -71,7 +88,7 @@ def _undos(value: Any, keep: Callable[[Tensor], Undo]) -> Iterator[Undo]:
     elif issubclass(kind, type):
         numbers = {k: v for k, v in vars(value).items() if isinstance(v, int | float)}
         yield from (partial(setattr, value, *each) for each in numbers.items() if is_users(value))
-    elif _is_entered(value) and kind is not types.ModuleType:
+    elif is_entered and kind is not types.ModuleType:
         yield _container_undo(attributes_of(value))
 
 

@@ -4,7 +4,6 @@ import logging
 import os
 import pickle
 import signal
-import tempfile
 import threading
 import time
 from contextlib import ExitStack
@@ -16,6 +15,7 @@ from trainrelay import __version__, extras
 from trainrelay.errors import Interrupted, Killed, Lost, TrainrelayError, UsageError
 from trainrelay.recipe.schema import Train
 from trainrelay.runs.context import RunContext
+from trainrelay.scratch import scratch_folder
 from trainrelay.training.engines.ray_worker import TICK, Mailbox, Order, work
 from trainrelay.training.engines.reports import Reports
 
@@ -110,7 +110,7 @@ def _trainer(ray: Any, settings: Train, function: Any, stack: ExitStack) -> Any:
         scaling_config=ray.train.ScalingConfig(num_workers=settings.processes, use_gpu=use_gpu),
         run_config=ray.train.RunConfig(
             # Ray stores no checkpoint there, so the nodes need not share it.
-            storage_path=stack.enter_context(tempfile.TemporaryDirectory(prefix="trainrelay-ray-")),
+            storage_path=str(stack.enter_context(scratch_folder("ray"))),
             # The flow owns retries. A restart here would go on under the same attempt's number.
             failure_config=ray.train.FailureConfig(max_failures=0, max_preemption_failures=0),
         ),
