@@ -25,13 +25,13 @@ _STORE, _HOME = "trainrelay.store", "trainrelay.home"
 
 def send(source: Source) -> dict[str, str]:
     """Store a recipe that has been checked. Returns the labels by which a worker finds it."""
-    assert source.code is not None
+    assert source.snapshot is not None
     # Latin-1 carries any bytes through JSON, whatever encoding a source file declares.
     parcel = {
         "recipe": source.yaml().decode(),
         "label": Path(source.label).name,
         "folders": list(map(str, source.folders)),
-        "code": {name: file.read_bytes().decode("latin-1") for name, file in source.code.items()},
+        "code": {name: content.decode("latin-1") for name, content in source.snapshot.items()},
     }
     content = json.dumps(parcel, sort_keys=True).encode()
     digest = hashlib.sha256(content).hexdigest()
@@ -73,7 +73,7 @@ def receive(labels: Mapping[str, Any], overrides: Sequence[str]) -> Source:
     parcel, folder = json.loads(content), places.cache() / "deployments" / digest
     for name, text in parcel["code"].items():
         write_durably(folder / name, text.encode("latin-1"))
-    # As for a resume: the recipe's folder if this machine has it, and its files win.
+    # The recipe's folder if this machine has it. For a new run, its files win.
     first, *others = map(Path, parcel["folders"])
     folders = [first if first.is_dir() else Path.cwd(), *others, folder]
     return load_stored(parcel["recipe"].encode(), overrides, folders, parcel["label"])

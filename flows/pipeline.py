@@ -38,9 +38,11 @@ def run(
 
 
 @flow
-def resume(run: str | None = None, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """Continue a run with its stored recipe; by default the newest unfinished one."""
-    context = opening.reopen(default_store(), run, overrides)
+def resume(
+    run: str | None = None, overrides: Sequence[str] = (), new_code: bool = False
+) -> dict[str, Any]:
+    """Continue a run with its stored recipe and code; by default the newest unfinished one."""
+    context = opening.reopen(default_store(), run, overrides, new_code)
     opening.adopt(context)
     return pipeline(context)
 
@@ -84,7 +86,8 @@ def pipeline(context: RunContext, progressed: Callable[[], None] = lambda: None)
 
 def export_again(run: str, overrides: Sequence[str]) -> dict[str, Any]:
     # An export registers nothing, so the promotion's need for ONNX does not bind it.
-    context = opening.reopen(default_store(), run, ["promote=null", *overrides])
+    context = opening.reopen(default_store(), run, ["promote=null", *overrides], new_code=True)
+    opening.store_code(context)
     context.announce()
     with links.shown(context):
         exports = _export_chosen(context, again=True)

@@ -42,7 +42,8 @@ def test_bug_fails_fast_with_its_traceback_and_resumes_once_mended(
     report = project.flows.resume()
     assert report["attempts"][-1] == {"attempt": 3, "resumed_from": 10}
     assert f"{file} has changed since the run last used it" in caplog.text
-    assert project.run().files.get("code/mine.py") == file.read_bytes()
+    assert project.run().files.get("code/mine.py") == BUGGY.encode()
+    assert project.run().files.get("code-2/mine.py") == file.read_bytes()
     assert_unharmed(project.run())
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from trainrelay.errors import RecipeError
-from trainrelay.recipe.imports import own_files
+from trainrelay.recipe.imports import with_imports
 from trainrelay.recipe.load import load
 from trainrelay.recipe.targets import Builder, enter
 
@@ -120,12 +120,13 @@ def test_a_bad_target_in_the_file_is_refused_with_its_line(builder, project):
 
 
 def test_the_files_that_a_recipe_imports_are_found_also_inside_functions(project):
-    project.write("top.py", "import os\ndef f():\n    from pack import part\n")
+    top = b"import os\ndef f():\n    from pack import part\n    importlib.import_module('named')"
     project.write("pack/__init__.py", "")
     project.write("pack/part.py", "from . import other\nfrom .deep.leaf import x\n")
-    for name in ("pack/other.py", "pack/deep/leaf.py", "pack/unused.py"):
+    for name in ("pack/other.py", "pack/deep/leaf.py", "pack/unused.py", "named.py"):
         project.write(name, "x = 1\n")
-    assert sorted(own_files(["top", "torch.optim"], [project.folder])) == [
+    assert sorted(with_imports({"top.py": top}, [project.folder])) == [
+        "named.py",
         "pack/__init__.py",
         "pack/deep/leaf.py",
         "pack/other.py",

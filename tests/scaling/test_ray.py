@@ -66,7 +66,7 @@ def test_a_node_is_replaced_and_the_run_ends_exactly(project, cluster, monkeypat
         cluster("add second")
         ended = flow.ended()
         assert ended.code == 0, ended.err
-        assert f"trained with {project.root}/second/cache" in ended.err
+        assert ended.err.count(f"trained with {project.folder}/ranked.py") == 4
         assert resumed_from(project.run()) == [None, 10]
         assert_same_state(project.run(), twin)
         assert scene.strays(project.run()) == set()

@@ -42,6 +42,10 @@ _lock = threading.RLock()  # a finalizer or a signal handler may log while a mes
 _last_beat = 0.0
 
 
+def is_supervised() -> bool:
+    return _channel is not None
+
+
 def beat() -> None:
     """Tell the parent, if there is one, that the job is not hung."""
     global _last_beat

@@ -1,49 +1,48 @@
-"""Finds the Python files that a recipe imports from its own folders."""
+"""Finds the files that the user's code will import later, from inside its functions."""
 
 import ast
-import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from trainrelay.recipe.code_files import locate, name_of, spellings
 
-def own_files(modules: Iterable[str], folders: Sequence[Path]) -> dict[str, Path]:
-    """The files behind `modules` and all that they import, by their path inside the folder.
+_BY_NAME = ("import_module", "__import__")
 
-    Loaded modules cover dynamic imports, and the source covers imports inside functions.
-    """
-    files: dict[str, Path] = {}
-    loaded = [name for name, module in list(sys.modules.items()) if _is_own(module, name, folders)]
-    waiting = [*modules, *loaded]
+
+def with_imports(snapshot: Mapping[str, bytes], folders: Sequence[Path]) -> dict[str, bytes]:
+    """`snapshot`, and each file of `folders` that it may import, directly or not."""
+    files, waiting = dict(snapshot), list(snapshot)
     while waiting:
-        parts = waiting.pop().split(".")
-        for length in range(1, len(parts) + 1):
-            for name in _file_names(parts[:length]):
-                file = next((f / name for f in folders if (f / name).is_file()), None)
-                if file and name not in files and parts[0] != "trainrelay":
-                    files[name] = file
-                    waiting += _imports(file, Path(name).parts[:-1])
+        importing = waiting.pop()
+        for module in _imports(files[importing], Path(importing).parts[:-1]):
+            for length in range(1, len(module) + 1):
+                for name in spellings(module[:length]):
+                    file = locate(name, folders)
+                    if name not in files and file.is_file() and name_of(file, folders):
+                        files[name] = file.read_bytes()
+                        waiting.append(name)
     return files
 
 
-def _file_names(parts: Sequence[str]) -> tuple[str, str]:
-    return "/".join(parts) + ".py", "/".join([*parts, "__init__.py"])
-
-
-def _is_own(module: object, name: str, folders: Sequence[Path]) -> bool:
-    file = vars(module).get("__file__") if isinstance(module, type(sys)) else None
-    names = _file_names(name.split("."))
-    return any(file == f"{folder}/{each}" for folder in folders for each in names)
-
-
-def _imports(file: Path, package: Sequence[str]) -> Iterator[str]:
+def _imports(content: bytes, package: Sequence[str]) -> Iterator[list[str]]:
     try:
-        tree = ast.parse(file.read_bytes())
+        tree = ast.parse(content)
     except SyntaxError:  # reported with its traceback if the file is ever imported
         return
     for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = [*package[: len(package) - node.level + 1]] if node.level else []
-            base += [node.module] if node.module else []
-            yield from (".".join([*base, alias.name]) for alias in node.names)
+        match node:
+            case ast.Import(names):
+                yield from (alias.name.split(".") for alias in names)
+            case ast.ImportFrom(module, names, level):
+                base = _absolute(module or "", level, package)
+                yield from ([*base, alias.name] for alias in names)
+            case ast.Call(
+                ast.Name(function) | ast.Attribute(attr=function), [ast.Constant(str(text)), *_]
+            ) if function in _BY_NAME:
+                module = text.lstrip(".")
+                yield _absolute(module, len(text) - len(module), package)
+
+
+def _absolute(module: str, level: int, package: Sequence[str]) -> list[str]:
+    base = package[: len(package) - level + 1] if level else ()
+    return [*base, *filter(None, module.split("."))]

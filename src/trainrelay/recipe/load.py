@@ -11,6 +11,7 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from trainrelay.errors import RecipeError, suggestion
+from trainrelay.recipe.code_files import locate
 from trainrelay.recipe.environment import expand
 from trainrelay.recipe.merge import extend, merge, override
 from trainrelay.recipe.reader import Document, KeyPath, read_file
@@ -50,9 +51,14 @@ class Source:
         self.folders = list(folders)
         """Where the recipe's code is imported from. The first is its working directory."""
         self.label = label
-        self.code: dict[str, Path] | None = None
-        """The Python files that it imports from those folders, known once it has been checked."""
+        self.snapshot: dict[str, bytes] | None = None
+        """The user's Python files that it imports, by name, known once it has been checked."""
         self.stages = self._stages()
+
+    @property
+    def code(self) -> dict[str, Path]:
+        """Where those files are on this machine."""
+        return {name: locate(name, self.folders) for name in self.snapshot or ()}
 
     @property
     def recipe(self) -> Recipe:

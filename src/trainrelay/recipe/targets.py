@@ -45,7 +45,8 @@ _FIRST: dict[str, set[str]] = {
 
 def enter(folders: Sequence[Path]) -> None:
     """Make the recipe's folders importable, and the first of them the working directory."""
-    os.chdir(folders[0])
+    if folders[0].is_dir():  # a node of a cluster may have only the run's stored code
+        os.chdir(folders[0])
     sys.path[:0] = map(str, folders)
     importlib.invalidate_caches()
 
@@ -68,9 +69,10 @@ class Builder:
         """`written`, with its placeholders and targets resolved."""
         return self._resolve(written, path)
 
-    def check(self) -> list[str]:
-        """Refuse what would not import or could not be called. Returns the modules named."""
-        return [module for path, spec in _parts(self.recipe) for module in self._check(spec, path)]
+    def check(self) -> None:
+        """Refuse what would not import or could not be called."""
+        for path, spec in _parts(self.recipe):
+            self._check(spec, path)
 
     def error(self, path: KeyPath, problem: str) -> RecipeError:
         return RecipeError(f"{self.source.where(path, self.stage.index)}: {dotted(path)}{problem}")
@@ -131,26 +133,25 @@ class Builder:
             found = found[key]
         return found
 
-    def _check(self, value: Any, path: KeyPath) -> Iterator[str]:
+    def _check(self, value: Any, path: KeyPath) -> None:
         if _is_code(value):
             kind = "ref" if "ref" in value else "target"
             found = self.imported(value[kind], (*path, kind))
-            yield value[kind].partition(":")[0]
             if kind == "ref":
                 return
             args = value.get("args") or {}
             self._check_call(found, args, path)
             for key, item in args.items():
-                yield from self._check(item, (*path, "args", key))
+                self._check(item, (*path, "args", key))
         elif isinstance(value, dict):
             name = value.get("target")
             if isinstance(name, str) and ("args" in value or self._is_importable(name)):
                 raise self.error(path, " should have only target: module:name and args: {...}")
             for key, item in value.items():
-                yield from self._check(item, (*path, key))
+                self._check(item, (*path, key))
         elif isinstance(value, list):
             for index, item in enumerate(value):
-                yield from self._check(item, (*path, index))
+                self._check(item, (*path, index))
         elif isinstance(value, str) and (match := _PLACEHOLDER.fullmatch(value)):
             self._check_placeholder(match, path)
 

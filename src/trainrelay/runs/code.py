@@ -1,94 +1,204 @@
-"""The copy of the user's Python files that a run keeps, for a machine that lacks them."""
+"""The copies of the user's Python files that a run keeps, and that its processes import.
+
+The first copy is in the folder `code`, and later ones in `code-2`, `code-3` and so on. None is ever
+changed, except that a file joins a copy when a process first imports it.
+"""
 
 import hashlib
+import itertools
 import json
-import logging
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from trainrelay import places
+from trainrelay.checkpoint.history import read_by_digest
 from trainrelay.checkpoint.manifest import Checkpoint
-from trainrelay.errors import TrainrelayError
+from trainrelay.errors import Damaged
+from trainrelay.recipe import importer
+from trainrelay.recipe.code_files import locate, spellings
 from trainrelay.store.interface import Run
-from trainrelay.store.local_files import write_durably
 
 if TYPE_CHECKING:
     from trainrelay.runs.context import RunContext
 
-log = logging.getLogger(__name__)
+_FIRST_FOLDER = "code"
+_CURRENT = "code.current."
 
-_FOLDER = "code"
+
+class Copy(NamedTuple):
+    number: int
+    digest: str
+    """That of its manifest, which lists the files that it began with."""
+
+    @property
+    def folder(self) -> str:
+        return _FIRST_FOLDER if self.number == 1 else f"{_FIRST_FOLDER}-{self.number}"
+
+
+class StoredCode:
+    """A copy, compared with the files of this machine."""
+
+    def __init__(self, run: Run, copy: Copy, folders: Sequence[Path]) -> None:
+        self._run, self._copy = run, copy
+        listed = _read_manifest(run, copy)
+        joined = _read_folder(run, copy.folder, but=listed)
+        self._digests = listed | {name: _sha256(content) for name, content in joined.items()}
+        files = {name: locate(name, folders) for name in self._digests}
+        self._local = {name: file.read_bytes() for name, file in files.items() if file.is_file()}
+        self.edited = {name: file for name, file in files.items() if self._is_edited(name, folders)}
+
+    def as_stored(self) -> dict[str, bytes]:
+        same = {name: content for name, content in self._local.items() if name not in self.edited}
+        return {name: same[name] if name in same else self._read(name) for name in self._digests}
+
+    def with_edits(self) -> dict[str, bytes]:
+        """This machine's files, and the stored ones that it lacks."""
+        lacking = self._digests.keys() - self._local.keys() - self.edited.keys()
+        return self._local | {name: self._read(name) for name in lacking}
+
+    def _is_edited(self, name: str, folders: Sequence[Path]) -> bool:
+        if name in self._local:
+            return _sha256(self._local[name]) != self._digests[name]
+        # A module may have become a package, or a package a module.
+        module = name.removesuffix(".py").removesuffix("/__init__").split("/")
+        others = set(spellings(module)) - self._digests.keys()
+        return any(locate(other, folders).is_file() for other in others)
+
+    def _read(self, name: str) -> bytes:
+        try:
+            return read_by_digest(
+                self._run.files, f"{self._copy.folder}/{name}", self._digests[name]
+            )
+        except Damaged as damage:
+            raise Damaged(
+                f"the run's stored code is damaged: {damage}. Restore it from a backup, or put "
+                f"{name} in the recipe's folder and resume with --new-code"
+            ) from None
 
 
 def digest(context: "RunContext") -> str:
-    """The SHA-256 of the code in use."""
-    files = context.source.code or {}
-    parcel = {name: file.read_bytes().decode("latin-1") for name, file in files.items()}
-    return hashlib.sha256(json.dumps(parcel, sort_keys=True).encode()).hexdigest()
+    """The SHA-256 that stands for the code in use."""
+    copy = context.code_copy
+    return copy.digest if copy else _sha256(_manifest(context.source.snapshot or {}))
 
 
 def note_attempt(context: "RunContext") -> None:
-    context.run.record(f"code.attempt.{context.attempt:04d}", digest(context))
+    context.run.record(_attempt_key(context.attempt or 0), digest(context))
 
 
 def changed_since(context: "RunContext", checkpoint: Checkpoint) -> bool:
     """Whether the code in use is other than the code that trained `checkpoint`."""
-    trained = context.run.info().records.get(f"code.attempt.{checkpoint.attempt:04d}")
+    records = context.run.info().records
+    trained = records.get(_attempt_key(checkpoint.attempt)) or records.get(_copy_key(1))
     return trained not in (None, digest(context))
 
 
-def store(run: Run, files: Mapping[str, Path]) -> None:
-    """A file may change, or no bug could be mended. That may change the result, so it is said."""
-    present = set(run.files.list(_FOLDER))
-    for name, file in files.items():
-        path, content = f"{_FOLDER}/{name}", file.read_bytes()
-        if path in present:
-            if run.files.get(path) == content:
-                continue
-            log.warning("%s has changed since the run last used it; it goes on with this one", file)
-        run.files.put(path, content)
+def current(run: Run) -> Copy | None:
+    """The copy that the run goes on with."""
+    return next(reversed(_history(run)), None)
 
 
-def completed(run: Run, folders: Sequence[Path]) -> list[Path]:
-    """`folders`, and after them one with the stored files if they lack any."""
-    names = _names(run)
-    if all(_local(name, folders) for name in names):
-        return list(folders)
-    return [*folders, _copy(run, names)]
+def make_current(run: Run, copy: Copy) -> None:
+    while (history := _history(run))[-1:] != [copy]:
+        run.record(f"{_CURRENT}{len(history) + 1:04d}", json.dumps(copy._asdict()))
+
+
+def list_first_copy(run: Run) -> Copy:
+    """For a run that an earlier release began, whose one copy has no manifest."""
+    make_current(run, copy := store(run, _read_folder(run, _FIRST_FOLDER, but={})))
+    return copy
+
+
+def store(run: Run, snapshot: Mapping[str, bytes], copy: Copy | None = None) -> Copy:
+    """Store what `copy` lacks of `snapshot`. Without a copy, begin one beside the others."""
+    if copy is None:
+        manifest = _manifest(snapshot)
+        run.files.put(_manifest_path(_sha256(manifest)), manifest)
+        copy = _claim(run, snapshot, _sha256(manifest))
+    present = _names(run, copy.folder)
+    for name, content in snapshot.items():
+        if name not in present or run.files.get(f"{copy.folder}/{name}") != content:
+            run.files.put(f"{copy.folder}/{name}", content)
+    return copy
+
+
+def import_from(context: "RunContext") -> None:
+    """In a child process: from now on, the user's files are imported as the run has them."""
+    run, copy, source = context.run, context.code_copy, context.source
+    snapshot = source.snapshot or {}
+    if copy is None:
+        importer.install(dict(snapshot), source.folders)
+        return
+
+    def keep(name: str, content: bytes) -> bytes:
+        if (stored := run.files.get(f"{copy.folder}/{name}")) is not None:
+            return stored
+        run.files.put(f"{copy.folder}/{name}", content)
+        return content
+
+    importer.install(snapshot | _read_folder(run, copy.folder, snapshot), source.folders, keep)
 
 
 def as_stored(run: Run, folders: Sequence[Path]) -> list[Path]:
-    """For a node of a cluster: `folders` if they hold the very code that the run last stored."""
-    names = _names(run)
-    files = {name: _local(name, folders) for name in names}
-    if folders[0].is_dir() and all(
-        file and file.read_bytes() == run.files.get(f"{_FOLDER}/{name}")
-        for name, file in files.items()
-    ):
-        return list(folders)
-    return [_copy(run, names) if names else Path.cwd(), *folders]
+    return list(folders)
 
 
-def _names(run: Run) -> list[str]:
-    return [path.removeprefix(f"{_FOLDER}/") for path in run.files.list(_FOLDER)]
+def verify(run: Run) -> Iterator[str]:
+    """The damage to the copies that the run has used."""
+    for copy in dict.fromkeys(_history(run)):
+        try:
+            for name, sha256 in _read_manifest(run, copy).items():
+                read_by_digest(run.files, f"{copy.folder}/{name}", sha256)
+        except Damaged as damage:
+            yield str(damage)
 
 
-def _local(name: str, folders: Sequence[Path]) -> Path | None:
-    return next((folder / name for folder in folders if (folder / name).is_file()), None)
+def _claim(run: Run, snapshot: Mapping[str, bytes], digest: str) -> Copy:
+    """The first number that is free, or that holds these very files and no others."""
+    copies = (Copy(number, digest) for number in itertools.count(1))
+    return next(
+        copy
+        for copy in copies
+        if run.record(_copy_key(copy.number), digest) == digest
+        and snapshot.keys() >= _names(run, copy.folder)
+    )
 
 
-def _copy(run: Run, names: Sequence[str]) -> Path:
-    folder = places.cache() / _FOLDER / run.run_id
-    log.info("some of the run's code is not on this machine; its stored copy goes to %s", folder)
-    for name in names:
-        file = Path(os.path.normpath(folder / name))
-        inside = file.is_relative_to(folder)
-        if inside and (content := run.files.get(f"{_FOLDER}/{name}")) is not None:
-            try:
-                write_durably(file, content)
-            except OSError as error:
-                problem = f"cannot copy the run's code to {folder}: {error.strerror}"
-                raise TrainrelayError(f"{problem}; set XDG_CACHE_HOME") from None
-    return folder
+def _history(run: Run) -> list[Copy]:
+    records = run.info().records
+    return [Copy(**json.loads(records[key])) for key in sorted(records) if key.startswith(_CURRENT)]
+
+
+def _names(run: Run, folder: str) -> set[str]:
+    names = {path.removeprefix(f"{folder}/") for path in run.files.list(folder)}
+    return {name for name in names if not Path(name).name.startswith(".")}  # a write under way
+
+
+def _read_folder(run: Run, folder: str, but: Mapping[str, object]) -> dict[str, bytes]:
+    found = {name: run.files.get(f"{folder}/{name}") for name in _names(run, folder) - set(but)}
+    return {name: content for name, content in found.items() if content is not None}
+
+
+def _manifest(snapshot: Mapping[str, bytes]) -> bytes:
+    digests = {name: _sha256(content) for name, content in snapshot.items()}
+    return json.dumps(digests, indent=1, sort_keys=True).encode()
+
+
+def _read_manifest(run: Run, copy: Copy) -> dict[str, str]:
+    return dict(json.loads(read_by_digest(run.files, _manifest_path(copy.digest), copy.digest)))
+
+
+def _manifest_path(digest: str) -> str:
+    return f"code-manifests/{digest}.json"
+
+
+def _copy_key(number: int) -> str:
+    return f"code.copy.{number:04d}"
+
+
+def _attempt_key(attempt: int) -> str:
+    return f"code.attempt.{attempt:04d}"
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

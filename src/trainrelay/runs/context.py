@@ -10,6 +10,8 @@ from typing import Any
 from trainrelay.checkpoint import records
 from trainrelay.checkpoint.history import Missing, read_by_digest
 from trainrelay.errors import Damaged, Interrupted, Outage, Superseded, TrainrelayError
+from trainrelay.process import child
+from trainrelay.recipe import importer
 from trainrelay.recipe.load import Source, Stage
 from trainrelay.recipe.schema import Recipe
 from trainrelay.recipe.targets import Builder, enter
@@ -33,6 +35,8 @@ class RunContext:
         self.run = patient(run, self.patience)
         self.source = source
         self.attempt: int | None = None
+        self.code_copy: code.Copy | None = None
+        """Where the run keeps the code in use, once it does."""
 
     @property
     def recipe(self) -> Recipe:
@@ -85,15 +89,23 @@ class RunContext:
         except Missing as missing:
             raise Damaged(f"{missing}; is the run's artifact folder mounted?") from None
 
-    def builder(self, stage: Stage | None = None) -> Builder:
-        """In a child process: move to the recipe's folder, ready to build its parts."""
+    def enter(self) -> None:
+        """In a child process: move to the recipe's folder, and use what the run has pinned."""
         enter(self.source.folders)
+        # What is installed here stays for good, so it is only for a process that ends with its job.
+        if child.is_supervised() and not importer.is_installed():
+            code.import_from(self)
+
+    def builder(self, stage: Stage | None = None) -> Builder:
+        """In a child process: `enter`, ready to build the recipe's parts."""
+        self.enter()
         data = self.stored(PREPARED) if self.recipe.data.prepare else None
         return Builder(self.source, stage or self.source.stages[-1], data)
 
 
 def verify_stored(run: Run) -> Iterator[str]:
-    """The damage to what `once` has stored."""
+    """The damage to what `once` has stored, and to the run's code."""
+    yield from code.verify(run)
     for name, digest in run.info().records.items():
         try:
             if name in (PREPARED, SETTINGS, WARM_START):

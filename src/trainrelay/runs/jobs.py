@@ -1,37 +1,38 @@
 """The parts of opening a run that need the user's code. They run in child processes."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from trainrelay.errors import suggestion
-from trainrelay.recipe.imports import own_files
+from trainrelay.recipe import importer
+from trainrelay.recipe.imports import with_imports
 from trainrelay.recipe.load import Source
 from trainrelay.recipe.reader import KeyPath
 from trainrelay.recipe.schema import FILE_FIGURES
 from trainrelay.recipe.targets import Builder, enter
+from trainrelay.runs.context import RunContext
 from trainrelay.runs.preflight import check_export
 from trainrelay.seeding import reseed
 
 _OBJECTIVE_METHODS = ("inputs", "loss", "metrics", "score")
 
 
-def check(source: Source) -> dict[str, Path]:
-    """Returns the Python files to store with the run."""
+def check(source: Source, snapshot: dict[str, bytes]) -> dict[str, bytes]:
+    """Imports from `snapshot`, or else from disk. Returns all the files that the recipe needs."""
     enter(source.folders)
-    modules = []
+    importer.install(snapshot, source.folders)
     for stage in source.stages:
         builder = Builder(source, stage)
-        modules += builder.check()
+        builder.check()
         _check_objective(builder)
         _check_metric_names(builder)
     check_export(builder)
-    return own_files(modules, source.folders)
+    return with_imports(snapshot, source.folders)
 
 
-def prepare(source: Source) -> Any:
-    enter(source.folders)
-    builder = Builder(source, source.stages[0])
+def prepare(context: RunContext) -> Any:
+    context.enter()
+    builder = Builder(context.source, context.source.stages[0])
     reseed(builder.recipe.seed, "prepare")
     result = builder.build("data", "prepare")
     try:

@@ -3,45 +3,74 @@
 import json
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from trainrelay.checkpoint import records
-from trainrelay.errors import Damaged, RecipeError, UsageError
+from trainrelay.errors import (
+    CodeError,
+    Damaged,
+    DataError,
+    Diverged,
+    Outage,
+    RecipeError,
+    Refused,
+    StateError,
+    UsageError,
+)
 from trainrelay.process import supervise
 from trainrelay.recipe.identity import differences, identity
 from trainrelay.recipe.load import Source, load_stored
 from trainrelay.runs import code, provenance
 from trainrelay.runs.context import PREPARED, SETTINGS, RunContext
 from trainrelay.store.find import find_run
-from trainrelay.store.interface import Run, Store, check_label
+from trainrelay.store.interface import ID_TAG, Run, Store, check_label
 from trainrelay.store.patience import Patience
 from trainrelay.store.status import read_status
+
+log = logging.getLogger(__name__)
 
 FIRST_CONTACT_SECONDS = 20
 """A store that has not answered yet is more likely a wrong address than an outage."""
 
+# An exception or a refusal. After a kill, a signal or an outage, there is nothing to mend.
+_CODE_MAY_MEND = {
+    error.kind
+    for error in (CodeError, Refused, Diverged, DataError, StateError, RecipeError, UsageError)
+}
 _RECIPE = "recipe.yaml"
 _FOLDERS_TAG = "trainrelay.folders"
 
 
 def check(source: Source) -> Source:
     """Refuse a recipe whose code does not import. The code runs in a child process."""
-    if source.code is None:
-        job = "trainrelay.runs.jobs:check"
-        source.code = supervise.call(
-            job, source, what="importing the recipe's code", output_level=logging.DEBUG
-        )
+    if source.snapshot is None:
+        _check_with(source, {})
     return source
+
+
+def check_unless_stored(store: Store, source: Source, id: str | None) -> None:
+    """As `check`, but a run that exists may go on with its stored code, whatever is on disk."""
+    try:
+        check(source)
+    except (RecipeError, CodeError):
+        with suppress(Outage):
+            found = [(info.name, info.tags.get(ID_TAG)) for info in store.search(id)] if id else []
+            if (source.recipe.name, id) in found:
+                return
+        raise
 
 
 def open_run(store: Store, source: Source, id: str) -> RunContext:
     check_label("an id", id)
-    check(source)
+    check_unless_stored(store, source, id)
     patience = Patience(min(source.recipe.checkpoint.outage, FIRST_CONTACT_SECONDS))
     context = RunContext(patience(store.open, source.recipe.name, id), source)
+    _refuse_changes(context)
+    _choose_code(context, new_code=False)
     adopt(context)
     if _FOLDERS_TAG not in context.run.info().tags:
         context.run.set_parameters(provenance.parameters(source))
@@ -51,9 +80,45 @@ def open_run(store: Store, source: Source, id: str) -> RunContext:
     return context
 
 
-def reopen(store: Store, reference: str | None, overrides: Sequence[str]) -> RunContext:
-    """A stored run with its stored recipe, and by default the newest unfinished one."""
-    run = run_to_resume(store, reference)
+def reopen(
+    store: Store, reference: str | None, overrides: Sequence[str], new_code: bool = False
+) -> RunContext:
+    """A stored run with its stored recipe, and by default the newest unfinished one.
+
+    With `new_code`, this machine's Python files are used, however the run last ended.
+    """
+    context = _with_stored_recipe(run_to_resume(store, reference), overrides)
+    _choose_code(context, new_code)
+    return context
+
+
+def reopen_as_stored(store: Store, reference: str) -> RunContext:
+    """A run with its stored recipe and code, to score its model by. None of that code runs yet."""
+    context = _with_stored_recipe(find_run(store, reference), [])
+    run, source = context.run, context.source
+    context.code_copy = copy = code.current(run) or code.list_first_copy(run)
+    source.snapshot = code.StoredCode(run, copy, source.folders).as_stored()
+    return context
+
+
+def adopt(context: RunContext) -> None:
+    """Make the recipe and the code of an opened run its own, for later attempts too."""
+    context.run.files.put(_RECIPE, context.source.yaml())
+    code.make_current(context.run, store_code(context))
+
+
+def store_code(context: RunContext) -> code.Copy:
+    """New code goes beside the earlier copies. The run goes on with it only once it is adopted."""
+    context.code_copy = code.store(context.run, context.source.snapshot or {}, context.code_copy)
+    return context.code_copy
+
+
+def prepare_data(context: RunContext) -> None:
+    job = "trainrelay.runs.jobs:prepare"
+    context.once(PREPARED, lambda: supervise.call(job, context, what="data.prepare"))
+
+
+def _with_stored_recipe(run: Run, overrides: Sequence[str]) -> RunContext:
     info = run.info()
     if _FOLDERS_TAG not in info.tags:
         raise UsageError(
@@ -63,7 +128,7 @@ def reopen(store: Store, reference: str | None, overrides: Sequence[str]) -> Run
     if (text := run.files.get(_RECIPE)) is None:
         raise Damaged(f"{label} is missing; is its artifact folder mounted?")
     first, *others = map(Path, json.loads(info.tags[_FOLDERS_TAG]))
-    folders = code.completed(run, [first if first.is_dir() else Path.cwd(), *others])
+    folders = [first if first.is_dir() else Path.cwd(), *others]
     if not _is_a_map(text):
         raise Damaged(f"{label} is damaged; run the command that started it again")
     source = load_stored(text, overrides, folders, label)
@@ -71,21 +136,47 @@ def reopen(store: Store, reference: str | None, overrides: Sequence[str]) -> Run
     if source.recipe.name != info.name:
         raise RecipeError(f"a run keeps its name: was {info.name}, is now {source.recipe.name}")
     _refuse_changes(context)
-    check(source)
     return context
 
 
-def adopt(context: RunContext) -> None:
-    """Make this recipe and its code the run's own, unless that would change its result."""
-    run, source = context.run, context.source
-    _refuse_changes(context)
-    run.files.put(_RECIPE, source.yaml())
-    code.store(run, source.code or {})
+def _choose_code(context: RunContext, new_code: bool) -> None:
+    """The run's stored code, or this machine's if that was asked for or may mend the run."""
+    run, source, info = context.run, context.source, context.run.info()
+    copy = code.current(run) or (code.list_first_copy(run) if _FOLDERS_TAG in info.tags else None)
+    if copy is None:
+        check(source)
+        return
+    stored, error = code.StoredCode(run, copy, source.folders), read_status(info)[1]
+    may_be_mended = new_code or (error and error["kind"] in _CODE_MAY_MEND)
+    if not (stored.edited and may_be_mended):
+        try:
+            _check_with(source, stored.as_stored())
+        except (RecipeError, CodeError) as failure:
+            if not stored.edited:
+                raise
+            log.info("the run's stored code fails: %s", str(failure).partition("\n")[0])
+        else:
+            context.code_copy = copy
+            if stored.edited:
+                log.warning(
+                    "the run keeps its stored code, without the changes to %s. To use them, start "
+                    "a new run, or: trainrelay resume %s --new-code",
+                    ", ".join(map(str, stored.edited.values())),
+                    run.run_id,
+                )
+            return
+    _check_with(source, stored.with_edits())
+    for file in stored.edited.values():
+        log.warning("%s has changed since the run last used it; it goes on with this one", file)
 
 
-def prepare_data(context: RunContext) -> None:
-    job = "trainrelay.runs.jobs:prepare"
-    context.once(PREPARED, lambda: supervise.call(job, context.source, what="data.prepare"))
+def _check_with(source: Source, snapshot: dict[str, bytes]) -> None:
+    """Check the recipe with these files in the place of those on disk, and give them to it."""
+    checked = source.snapshot
+    if checked is None or not checked.items() <= snapshot.items():
+        job, what = "trainrelay.runs.jobs:check", "importing the recipe's code"
+        snapshot = supervise.call(job, source, snapshot, what=what, output_level=logging.DEBUG)
+    source.snapshot = snapshot
 
 
 def _is_a_map(text: bytes) -> bool:
