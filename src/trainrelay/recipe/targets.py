@@ -45,6 +45,10 @@ _FIRST: dict[str, set[str]] = {
 
 def enter(folders: Sequence[Path]) -> None:
     """Make the recipe's folders importable, and the first of them the working directory."""
+    # Imported here, because the flow's process must not import torch.
+    from trainrelay.mkl import warm_up_mkl
+
+    warm_up_mkl()
     if folders[0].is_dir():  # a node of a cluster may have only the run's stored code
         os.chdir(folders[0])
     sys.path[:0] = map(str, folders)
