@@ -8,6 +8,9 @@ import platformdirs
 
 from trainrelay.errors import Outage
 
+DATABASE = "mlflow.db"
+"""MLflow's, in a home."""
+
 
 def home() -> Path:
     """The folder of the embedded stores. Whoever writes there calls `make_home` instead."""

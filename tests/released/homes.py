@@ -24,6 +24,8 @@ from trainrelay.checkpoint import manifest
 HERE = Path(__file__).parent
 
 _ROOT = "<root>"
+FORMER_ROOT = "/on-another-machine"
+"""Where an unpacked home's database says that it is."""
 _MLFLOWS_OWN = ("alembic_version", "workspaces")
 _STOP = """\
 import os
@@ -48,11 +50,11 @@ def archives():
 
 
 def unpack(archive, root, empty_database):
-    """Into `root`/home, with no folder of code. Returns what the release said of each run."""
+    """Restores it to `root`/home, with no code. Returns what the release said of each run."""
     with zipfile.ZipFile(archive) as opened:
         opened.extractall(root)
     shutil.copy(empty_database, root / "home")
-    tables = json.loads((root / "rows.json").read_text().replace(_ROOT, str(root)))
+    tables = json.loads((root / "rows.json").read_text().replace(_ROOT, FORMER_ROOT))
     with closing(sqlite3.connect(root / "home" / "mlflow.db")) as database, database:
         for table, rows in tables.items():
             for row in rows:
@@ -60,6 +62,11 @@ def unpack(archive, root, empty_database):
                 statement = f"INSERT OR REPLACE INTO {table} ({columns}) VALUES ({marks})"
                 database.execute(statement, list(row.values()))
     return json.loads((root / "shown.json").read_text())
+
+
+def dump(home):
+    """Everything in a home's MLflow database, as text."""
+    return json.dumps(_rows(home / "mlflow.db"))
 
 
 def write(archive, root, common):

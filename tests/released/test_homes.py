@@ -1,4 +1,4 @@
-"""What each release stored opens whole."""
+"""What each release stored opens whole, in another place than where it was written."""
 
 import mlflow
 import pytest
@@ -47,6 +47,8 @@ def test_runs_are_described_as_they_were_and_have_their_weights(project, shown):
 
 
 def test_champion_answers_as_its_weights_do(project, shown):
+    assert project.cli("show").code == 0
+    assert homes.FORMER_ROOT + "/home" not in homes.dump(project.home)
     uri = f"sqlite:///{project.home}/mlflow.db"
     version = mlflow.MlflowClient(uri, uri).get_model_version_by_alias("tiny", "champion")
     assert version.run_id == shown["second"]["run_id"]

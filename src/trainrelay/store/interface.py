@@ -98,6 +98,9 @@ class Store(Protocol):
 
 
 ID_TAG = "trainrelay.id"
+FOLDERS_TAG = "trainrelay.folders"
+"""The folders of a run's recipe, as a JSON list."""
+LEDGER_TAG = "trainrelay.ledger"
 
 
 def check_label(what: str, text: str) -> None:

@@ -152,13 +152,10 @@ class MlflowStore:
 
     def _experiment(self, name: str) -> tuple[str, str]:
         """The ids of the experiment and of its ledger."""
-        home = self.connection.home
         with self.connection.to("open the experiment") as client:
             if (experiment := client.get_experiment_by_name(name)) is None:
-                # Without an absolute location, artifacts go under the current directory.
-                location = (home / "artifacts" / key_of(name)[:8]).as_uri() if home else None
                 with unless("RESOURCE_ALREADY_EXISTS"):
-                    client.create_experiment(name, location)
+                    client.create_experiment(name, self.connection.location(name))
                 experiment = client.get_experiment_by_name(name)
             assert experiment is not None
             if experiment.lifecycle_stage == "deleted":

@@ -2,7 +2,7 @@
 
 import logging
 import os
-import re
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,8 +18,10 @@ from sqlalchemy import URL, make_url
 from trainrelay import places
 from trainrelay.errors import Outage, TrainrelayError
 from trainrelay.secrets import without_credentials
-
-LEDGER_TAG = "trainrelay.ledger"
+from trainrelay.store.causes import root_cause
+from trainrelay.store.interface import LEDGER_TAG as LEDGER_TAG
+from trainrelay.store.relocation import relocate
+from trainrelay.store.relocation.moves import experiment_folder, is_home
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,16 @@ class Connection:
     @staticmethod
     def from_environment() -> "Connection":
         if not (uri := os.environ.get("MLFLOW_TRACKING_URI")):
-            return Connection(_sqlite_uri(places.home() / "mlflow.db"), places.home())
+            return Connection(_sqlite_uri(places.home() / places.DATABASE), places.home())
         if file := Connection(uri).file:
             # Child processes work in the recipe's folder, where a relative path means another file.
-            uri = make_url(uri).set(database=str(file.resolve())).render_as_string()
+            file = file.resolve()
+            uri = make_url(uri).set(database=str(file)).render_as_string()
+            # The address that people export for `mlflow` names a home, and it stays one.
+            if file.name == places.DATABASE and (
+                file.parent == places.home() or is_home(file.parent)
+            ):
+                return Connection(uri, file.parent)
         return Connection(uri)
 
     @property
@@ -48,15 +56,22 @@ class Connection:
         """Whether this is an SQLite store that nothing has made yet."""
         return self.file is not None and not self.file.exists()
 
+    def location(self, experiment: str) -> str | None:
+        """Without an absolute one, a database's artifacts go under the current directory."""
+        return experiment_folder(self.home, experiment).as_uri() if self.home else None
+
     @contextmanager
     def to(self, action: str) -> Iterator[MlflowClient]:
         """The client. MLflow's errors cannot tell a missing thing from a fault: all are outages."""
+        handled = sys.exception()
         try:
             yield _client(self)
         except TrainrelayError:
             raise
         except Exception as error:
-            message = f"cannot {action} (MLflow at {self.uri}): {_cause(error)}"
+            message = (
+                f"cannot {action} (MLflow at {self.uri}): {root_cause(error, handled, self.file)}"
+            )
             raise Outage(without_credentials(message)) from error
 
     def record(self, run_id: str, key: str, value: str) -> str:
@@ -82,7 +97,8 @@ class Connection:
             mine = client.create_run(experiment_id, run_name="trainrelay ledger").info.run_id
             client.set_terminated(mine)
             with unless("RESOURCE_ALREADY_EXISTS"):
-                client.delete_experiment(client.create_experiment(name, tags={LEDGER_TAG: mine}))
+                made = client.create_experiment(name, self.location(name), {LEDGER_TAG: mine})
+                client.delete_experiment(made)
             election = client.get_experiment_by_name(name)
             assert election is not None
             chosen: str = election.tags[LEDGER_TAG]
@@ -116,6 +132,8 @@ def _client(connection: Connection) -> MlflowClient:
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     for name in ("mlflow.store", "mlflow.tracking", "alembic"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    # This one prints the traceback of each error that it goes on to raise, such as a full disk.
+    logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
     if connection.file and connection.is_empty:
         if connection.home:
             places.make_home(connection.home)
@@ -124,7 +142,10 @@ def _client(connection: Connection) -> MlflowClient:
         with FileLock(f"{connection.file}.lock"):
             if connection.is_empty:
                 _create_database(connection.file)
-    return MlflowClient(connection.uri, registry_uri=connection.uri if connection.home else None)
+    if connection.home:
+        relocate(connection.home)
+    embedded = connection.home and not os.environ.get("MLFLOW_TRACKING_URI")
+    return MlflowClient(connection.uri, registry_uri=connection.uri if embedded else None)
 
 
 def _sqlite_uri(file: Path) -> str:
@@ -136,22 +157,9 @@ def _create_database(file: Path) -> None:
     """Build it under another name: a kill in MLflow's migrations leaves one that never opens."""
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
+    for abandoned in file.parent.glob(".mlflow-*.db*"):
+        abandoned.unlink()
     partial = file.with_name(f".mlflow-{time.time_ns()}.db")
     store = SqlAlchemyStore(_sqlite_uri(partial), file.with_name("artifacts").as_uri())
     store.engine.dispose()
     partial.replace(file)
-
-
-def _cause(error: BaseException) -> str:
-    """The first line of the error, or of the operating system's error behind it."""
-    behind: BaseException | None = error
-    while behind is not None:
-        if isinstance(behind, OSError) and behind.strerror:
-            return behind.strerror
-        # MLflow gives the status of a server's error last, after three copies of the address.
-        if status := re.search(r"too many (\d{3}) error responses", str(behind)):
-            return f"it answered with status {status[1]}"
-        behind = behind.__cause__ or behind.__context__
-    # A failed download gives its reason only after the address and a banner.
-    text = str(error).rpartition(" #####\n")[2].strip() or type(error).__name__
-    return without_credentials(text.splitlines()[0])[:400]

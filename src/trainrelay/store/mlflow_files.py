@@ -18,12 +18,14 @@ from trainrelay.secrets import without_credentials
 from trainrelay.store.interface import Content, Files, key_of
 from trainrelay.store.local_files import LocalFiles
 from trainrelay.store.mlflow_client import Connection
+from trainrelay.store.relocation.moves import in_home
 
 
 def files_at(connection: Connection, uri: str) -> Files:
     # MLflow's own local repository neither syncs nor notices a missing mount.
     if urlsplit(uri).scheme in ("", "file"):
-        return LocalFiles(Path(local_file_uri_to_path(uri)))
+        path = Path(local_file_uri_to_path(uri))
+        return LocalFiles(in_home(path, connection.home) if connection.home else path)
     return RemoteFiles(connection, uri)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from trainrelay.errors import Outage, Superseded, TrainrelayError
+from trainrelay.errors import Outage, Superseded, TrainrelayError, headline
 from trainrelay.secrets import without_credentials
 from trainrelay.store.interface import Run, RunInfo
 from trainrelay.store.patience import Patience, patient
@@ -25,8 +25,7 @@ def outcome(error: BaseException | None) -> tuple[str, dict[str, str] | None]:
     if isinstance(error, TrainrelayError):
         return error.status, {"kind": error.kind, "message": without_credentials(str(error))}
     if isinstance(error, Exception | SystemExit):
-        message = without_credentials(f"{type(error).__name__}: {error}")
-        return "failed", {"kind": "exception", "message": message}
+        return "failed", {"kind": "exception", "message": without_credentials(headline(error))}
     return "interrupted", {"kind": "interrupted", "message": "stopped by a signal"}
 
 

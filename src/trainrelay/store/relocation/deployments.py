@@ -1,0 +1,58 @@
+"""The deployments to work pools that a home's own Prefect database holds.
+
+Their labels name the home, and by its digest the stored recipe, which names the project's folder.
+"""
+
+import hashlib
+import json
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import make_url
+
+from trainrelay.store.local_files import write_durably
+from trainrelay.store.relocation.moves import Moves
+
+_HOME, _STORE, _DIGEST = "trainrelay.home", "trainrelay.store", "trainrelay.digest"
+_LOCK_SECONDS = 60
+
+
+def move_deployments(moves: Moves) -> None:
+    """The server reads its database at each request, so it may be running."""
+    folder = moves.home / "prefect"
+    # Until it is marked as migrated, the database may lack its tables, and has no deployment.
+    if not ((folder / "migrated").exists() and (folder / "prefect.db").exists()):
+        return
+    connection = sqlite3.connect(folder / "prefect.db", timeout=_LOCK_SECONDS, isolation_level=None)
+    with closing(connection) as database:
+        database.execute("BEGIN IMMEDIATE")
+        query = "SELECT id, labels FROM deployment WHERE instr(labels, ?)"
+        for id, text in database.execute(query, [_DIGEST]).fetchall():
+            if _home_of(labels := json.loads(text)) in moves.formers:
+                labels.pop(_STORE, None)
+                labels |= {_HOME: str(moves.home), _DIGEST: _move_recipe(labels[_DIGEST], moves)}
+                change = "UPDATE deployment SET labels = ? WHERE id = ?"
+                database.execute(change, [json.dumps(labels), id])
+        database.execute("COMMIT")
+
+
+def _home_of(labels: dict[str, Any]) -> Path:
+    """Release 0.1.0 took a home that MLFLOW_TRACKING_URI named for any other database."""
+    if labels.get(_STORE, "").startswith("sqlite:///"):
+        return Path(make_url(labels[_STORE]).database or "").parent
+    return Path(labels.get(_HOME, ""))
+
+
+def _move_recipe(digest: str, moves: Moves) -> str:
+    """Returns the new digest. The worker reports a file that is missing or damaged."""
+    for file in moves.home.glob("artifacts/*/*/artifacts/deployments/*.json"):
+        if file.stem == digest == hashlib.sha256(content := file.read_bytes()).hexdigest():
+            parcel = json.loads(content)
+            parcel["folders"] = list(map(moves.recipe_folder, parcel["folders"]))
+            content = json.dumps(parcel, sort_keys=True).encode()
+            moved = hashlib.sha256(content).hexdigest()
+            write_durably(file.with_stem(moved), content)
+            return moved
+    return digest

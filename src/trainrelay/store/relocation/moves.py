@@ -1,0 +1,178 @@
+"""Where a home was, and so where each path that it holds is now."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote_to_bytes, urlsplit
+
+from trainrelay.errors import UsageError
+from trainrelay.places import DATABASE
+from trainrelay.secrets import public_url
+from trainrelay.store.interface import key_of
+
+_EXPERIMENT_FOLDER = "[0-9a-f]" * 8
+_RUN_FILES = re.compile(rf".*/(artifacts/{_EXPERIMENT_FOLDER}/[0-9a-f]{{32}}/artifacts(/.*)?)")
+
+
+class Experiment(NamedTuple):
+    id: int
+    name: str
+    location: str | None
+    is_ours: bool
+
+
+@dataclass(frozen=True)
+class Moves:
+    formers: Sequence[Path]
+    home: Path
+    taken_in: Mapping[Path, Path] = field(default_factory=dict)
+    """The new place of each experiment's folder that lay outside the home."""
+
+    def address(self, address: str) -> str:
+        """For stored files, which may have come along beside the home, in a project's mlruns."""
+        if (path := local_path(address)) is None:
+            return address
+        twin = self._twin(path)
+        return _changed_to(address, self._in_home(path) or (twin if _exists(twin) else None))
+
+    def tag(self, address: str) -> str:
+        """A tag is the user's own text, unless it is a URI in the home, as a trace's folder is."""
+        path = local_path(address) if address.startswith("file:") else None
+        return _changed_to(address, path and self._in_home(path))
+
+    def recipe_folder(self, folder: str) -> str:
+        """It changes only if it came along. Otherwise the code and the data are still there."""
+        twin = self._in_home(path := Path(folder)) or self._twin(path)
+        return str(twin) if twin and _is_same_project(path, twin) else folder
+
+    def _in_home(self, path: Path) -> Path | None:
+        places = dict.fromkeys([*self.formers, self.home], self.home) | dict(self.taken_in)
+        # The deepest counts, because one of these folders may lie inside another.
+        old = next((folder for folder in (path, *path.parents) if folder in places), None)
+        return old and places[old] / path.relative_to(old)
+
+    def _twin(self, path: Path) -> Path | None:
+        """Where `path` is if a folder that holds both it and the home was moved or copied."""
+        for former in self.formers:
+            for old, new in _carriers(former, self.home):
+                if path.is_relative_to(old):
+                    return new / path.relative_to(old)
+        return None
+
+
+def experiment_folder(home: Path, name: str) -> Path:
+    return home / "artifacts" / key_of(name)[:8]
+
+
+def is_home(folder: Path) -> bool:
+    """Whether trainrelay has used it as one."""
+    return any(folder.glob(f"artifacts/{_EXPERIMENT_FOLDER}/")) or _exists(
+        folder / "prefect/migrated"
+    )
+
+
+def in_home(path: Path, home: Path) -> Path:
+    """A run's files in `home`, whatever place of the home the database names.
+
+    It may name another while the disk is read-only, or while a container sees it at another path.
+    """
+    found = not path.is_relative_to(home) and _RUN_FILES.fullmatch(str(path))
+    return home / found[1] if found else path
+
+
+def local_path(address: str | None) -> Path | None:
+    """The absolute path that `address` is to MLflow, which unquotes a plain path too."""
+    if not (address and address.startswith(("file:", "/"))):
+        return None
+    quoted = address if address.startswith("/") else urlsplit(address).path
+    return Path(os.fsdecode(unquote_to_bytes(quoted)))
+
+
+def former_homes(experiments: Sequence[Experiment], home: Path) -> list[Path]:
+    """The other folders that MLflow takes for the home."""
+    inside: dict[Path, list[tuple[Experiment, str]]] = {}
+    for each in experiments:
+        if (path := local_path(each.location)) and path.parent.name == "artifacts":
+            inside.setdefault(path.parents[1], []).append((each, path.name))
+    # Someone's own server may have its files in a folder named artifacts too, but numbers them.
+    return sorted(
+        folder
+        for folder, held in inside.items()
+        if folder != home
+        and (
+            any(each.is_ours and re.fullmatch(_EXPERIMENT_FOLDER, name) for each, name in held)
+            or [name for _, name in held] == ["0"]
+        )
+    )
+
+
+def plan(experiments: Sequence[Experiment], home: Path) -> Moves:
+    """Refuses a copy that cannot be parted from its original."""
+    moves = Moves(former_homes(experiments, home), home)
+    originals = [
+        each for each in moves.formers if _exists(each / DATABASE) and not _same(each, home)
+    ]
+    for original in originals:
+        _refuse_sharing(experiments, original, home)
+    taken_in = {}
+    for each in experiments:
+        old = local_path(each.location)
+        if each.is_ours and old and moves.address(old.as_uri()) == old.as_uri():
+            # Release 0.1.0 named a place under ./mlruns for each election, and never made it.
+            unused = each.name.startswith("trainrelay ledger of ")
+            if (originals or unused) and not old.is_relative_to(home):
+                taken_in[old] = experiment_folder(home, each.name)
+    return replace(moves, taken_in=taken_in)
+
+
+def _refuse_sharing(experiments: Sequence[Experiment], original: Path, home: Path) -> None:
+    def refusal(how: str, remedy: str) -> UsageError:
+        return UsageError(
+            f"{home} is a copy of {original}, but {how}, so each would damage the other; "
+            f"{remedy}remove the one that you no longer want"
+        )
+
+    parts = [Path(DATABASE), Path("prefect"), Path("artifacts")]
+    for each in (each for each in experiments if each.is_ours and each.location):
+        if (path := local_path(each.location)) is None:
+            raise refusal(f"both keep {each.name}'s files in {public_url(str(each.location))}", "")
+        if path.is_relative_to(original):
+            parts.append(path.relative_to(original))
+    for part in parts:
+        if _same(original / part, home / part):
+            raise refusal(f"a link makes them share {part}", "copy it with `cp -aL`, or ")
+
+
+def _carriers(old: Path, new: Path) -> Iterator[tuple[Path, Path]]:
+    """The folders that may have been moved with the home inside, innermost first."""
+    while old.name and old.name == new.name:
+        old, new = old.parent, new.parent
+        yield old, new
+
+
+def _is_same_project(old: Path, new: Path) -> bool:
+    """That `new` exists says little: a home that is moved alone also lands in some folder."""
+    before, now = ({each.name for each in folder.glob("[!.]*")} for folder in (old, new))
+    sources = {name for name in before | now if name.endswith((".yaml", ".yml", ".py"))}
+    if not _exists(old):
+        return bool(sources)
+    return _exists(new) and (before == now or bool((before & sources or before) & now))
+
+
+def _exists(path: Path | None) -> bool:
+    """The old place may be in a folder that this user cannot enter, where Path.exists raises."""
+    return path is not None and os.access(path, os.F_OK)
+
+
+def _same(one: Path, other: Path) -> bool:
+    with suppress(OSError):
+        return one.samefile(other)
+    return False
+
+
+def _changed_to(address: str, path: Path | None) -> str:
+    return address if path is None or path == local_path(address) else path.as_uri()
