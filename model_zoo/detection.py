@@ -2,6 +2,7 @@
 
 from typing import Any, cast
 
+import torch
 import torchmetrics
 from torch import Tensor, nn
 
@@ -63,22 +64,49 @@ class _NormalizeAndPad(_models.transform.GeneralizedRCNNTransform):  # type: ign
 
 
 class _AveragePrecision(MeanAveragePrecision):
+    def __init__(self, masks: bool, max_detections: int) -> None:
+        super().__init__(
+            iou_type=("bbox", "segm") if masks else "bbox",
+            max_detection_thresholds=[1, 1, max_detections],
+            extended_summary=True,
+        )
+        self.warn_on_many_detections = False
+
     def compute(self) -> dict[str, Tensor]:
         found = super().compute()
         if "segm" not in self.iou_type:
-            return {"map": found["map"], "map_50": found["map_50"]}
+            return {"map": _mean_precision(found, ""), "map_50": _defined(found["map_50"])}
         return {
-            "map": found["bbox_map"],
-            "map_50": found["bbox_map_50"],
-            "mask_map": found["segm_map"],
+            "map": _mean_precision(found, "bbox_"),
+            "map_50": _defined(found["bbox_map_50"]),
+            "mask_map": _mean_precision(found, "segm_"),
         }
 
 
-class Detection:
-    """Batches are `(images, targets)`, two lists. In training the model returns its losses."""
+def _mean_precision(found: dict[str, Tensor], prefix: str) -> Tensor:
+    """pycocotools' own mean is -1 for any limit on detections but 100."""
+    if f"{prefix}precision" not in found:
+        return torch.tensor(torch.nan)
+    of_any_size = found[f"{prefix}precision"][..., 0, -1]
+    return of_any_size[of_any_size > -1].mean().float()
 
-    def __init__(self, masks: bool = True) -> None:
+
+def _defined(figure: Tensor) -> Tensor:
+    """pycocotools gives -1 where there is nothing to find, which would pass for a score."""
+    return figure.masked_fill(figure < 0, torch.nan)
+
+
+class Detection:
+    """Batches are `(images, targets)`, two lists. In training the model returns its losses.
+
+    Every detection is scored, or else the best `max_detections` of each class in an image.
+    """
+
+    def __init__(self, masks: bool = True, max_detections: int | None = None) -> None:
+        if max_detections is not None and max_detections < 1:
+            raise RecipeError(f"Detection's max_detections must be 1 or more, not {max_detections}")
         self.masks = masks
+        self.max_detections = max_detections
 
     def inputs(self, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return (list(batch[0]),), {}
@@ -88,8 +116,12 @@ class Detection:
         losses: dict[str, Tensor] = model(list(images), [*map(_without_crowds, targets)])
         return losses
 
+    def weight(self, batch: Any) -> int:
+        """The images. The anchors and boxes that the losses average over are drawn by the model."""
+        return len(batch[0])
+
     def metrics(self) -> dict[str, torchmetrics.Metric]:
-        return {"map": _AveragePrecision(iou_type=("bbox", "segm") if self.masks else "bbox")}
+        return {"map": _AveragePrecision(self.masks, self.max_detections or 2**31 - 1)}
 
     def score(self, metrics: dict[str, torchmetrics.Metric], outputs: Any, batch: Any) -> None:
         for found, image, target in zip(outputs, *batch, strict=True):

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -54,10 +56,31 @@ def test_finding_nothing_scores_zero(batch):
     assert scores(Detection(), nothing, batch) == {"map": 0, "map_50": 0, "mask_map": 0}
 
 
+def test_every_detection_is_scored_unless_a_limit_is_given():
+    corners = torch.cartesian_prod(torch.arange(15.0), torch.arange(10.0)) * 4
+    target = {"boxes": torch.cat([corners, corners + 3], 1), "labels": torch.ones(150).long()}
+    outputs, batch = [target | {"scores": torch.linspace(1, 0.5, 150)}], ([None], [target])
+    assert scores(Detection(masks=False), outputs, batch) == {"map": 1, "map_50": 1}
+    for limit in (100, 120):
+        found = scores(Detection(masks=False, max_detections=limit), outputs, batch)
+        assert found == pytest.approx({"map": limit / 150, "map_50": limit / 150}, abs=0.01)
+
+
+def test_nothing_to_find_gives_no_score(batch):
+    for target in batch[1]:
+        target["iscrowd"][:] = 1
+    found = scores(Detection(), detections(batch, lambda _: torch.ones(1, 1, 28, 28)), batch)
+    assert [math.isnan(value) for value in found.values()] == [True] * 3
+
+
 def test_crowds_are_not_trained_on(batch):
     batch[1][0]["iscrowd"][0] = 1
     counts = Detection().loss(lambda _, targets: [len(one["masks"]) for one in targets], batch)
     assert counts == [0, 1]
+
+
+def test_batch_weighs_as_its_images(batch):
+    assert Detection().weight(batch) == 2
 
 
 def test_unknown_backbone_is_refused():
