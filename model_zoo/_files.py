@@ -1,10 +1,21 @@
 """The files that a person means in a folder of data."""
 
+import json
+import re
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from trainrelay.errors import DataError
 from trainrelay.model_zoo._splits import composed
+
+CHUNK = 2**16
+"""How many characters to read at a time."""
+
+# What JSON holds of an emoji that was cut in two, and what bytes that are not UTF-8 are read as.
+HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 _MADE_BY_SYSTEMS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
@@ -43,11 +54,59 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
             yield path
 
 
-def read_text(path: Path, errors: str = "strict") -> str:
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Names `path` in what the system raises while it is read."""
     try:
-        return path.read_text(encoding="utf-8-sig", errors=errors)
+        yield
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise DataError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
+    except MemoryError:
+        raise DataError(
+            f"{path} does not fit in this machine's memory; use a part of it, or a larger machine"
+        ) from None
+
+
+def check_size(path: Path, gigabytes: int, kind: str) -> None:
+    with reading(path):
+        size = path.stat().st_size
+    if size > gigabytes * 10**9:
+        raise DataError(
+            f"{path} is too large: it has {size / 10**9:.1f} GB, and the limit for {kind} is "
+            f"{gigabytes} GB; use a part of it, or a data set of your own that streams it"
+        )
+
+
+@contextmanager
+def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
+    try:
+        with reading(path), path.open(encoding="utf-8-sig", errors=errors) as file:
+            yield file
+    except UnicodeDecodeError:
+        raise DataError(
+            f"{path}:{_undecodable_line(path)}: this is not UTF-8 text; save the file as UTF-8"
+        ) from None
+
+
+def read_text(path: Path) -> str:
+    with open_text(path) as file:
+        return file.read()
+
+
+def _undecodable_line(path: Path) -> int:
+    line = 1
+    with open_text(path, "surrogateescape") as file:
+        while chunk := file.read(CHUNK):
+            if bad := HALF_CHARACTER.search(chunk):
+                return line + chunk.count("\n", 0, bad.start())
+            line += chunk.count("\n")
+    return line
+
+
+def json_fault(error: ValueError | RecursionError) -> str:
+    """Why Python's JSON parser gave up."""
+    if isinstance(error, json.JSONDecodeError):
+        return error.msg.removesuffix(" at").removesuffix(" starting")
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply; the limit is about 1,000 levels"
+    return f"a number is too long; the limit is {sys.get_int_max_str_digits():,} digits"

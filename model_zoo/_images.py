@@ -1,10 +1,13 @@
 """Image files, read as a viewer shows them."""
 
 import math
-from collections.abc import Iterator
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
@@ -16,13 +19,20 @@ from trainrelay.model_zoo._files import walk
 
 if TYPE_CHECKING:
     import PIL
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageFile, ImageOps
 else:
     PIL = require("PIL", "vision")
     Image = require("PIL.Image", "vision")
+    ImageFile = require("PIL.ImageFile", "vision")
     ImageOps = require("PIL.ImageOps", "vision")
 
 Box = tuple[float, float, float, float]
+_Found = TypeVar("_Found")
+
+MAX_PIXELS = 125_000_000
+_PIXELS_AT_ONCE = 100_000_000
+# Pillow warns from 89 million pixels, which a phone's photo may have. The limit here replaces that.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 # Some of these need a Pillow plug-in. They are listed so that such a file is refused, not skipped.
 _SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
@@ -33,16 +43,35 @@ PIXELS = {"exif_transpose": True, "color": "RGB", "background": "white", "divide
 
 
 def image_files(folder: Path) -> list[Path]:
-    """The images under `folder`. Their headers are read, so that a bad one stops a run early."""
-    paths = [path for path in walk(folder) if path.suffix.lower() in _SUFFIXES]
-    for path in paths:
-        with opened(path):
-            pass
-    return paths
+    return [path for path in walk(folder) if path.suffix.lower() in _SUFFIXES]
+
+
+def decode_each(paths: Sequence[Path], decode: Callable[[Path], _Found]) -> list[_Found]:
+    """Calls `decode` on several threads, once every header has been found within the limit."""
+    largest = max(map(_checked_pixels, paths), default=1)
+    threads = max(1, min(os.cpu_count() or 1, 8, _PIXELS_AT_ONCE // largest))
+    with ThreadPoolExecutor(threads) as pool:
+        # A few at a time, since `map` would make a future for every file at once.
+        batches = (paths[at : at + 256] for at in range(0, len(paths), 256))
+        return [found for batch in batches for found in pool.map(decode, batch)]
+
+
+def _checked_pixels(path: Path) -> int:
+    with opened(path) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise _too_large(path, f"{image.width}x{image.height}")
+        return image.width * image.height
+
+
+def _too_large(path: Path, pixels: str) -> DataError:
+    return DataError(
+        f"the image {path} is too large: it has {pixels} pixels, and the limit is {MAX_PIXELS:,}; "
+        "scale it down, or cut it into tiles"
+    )
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path) -> Iterator[ImageFile.ImageFile]:
     try:
         with Image.open(path) as image:
             yield image
@@ -52,21 +81,45 @@ def opened(path: Path) -> Iterator[Image.Image]:
         raise DataError(
             f"{path} is damaged, or not an image that Pillow reads; save it as PNG or JPEG"
         ) from None
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise DataError(f"cannot read the image {path}: {error}") from None
+    except Image.DecompressionBombError:
+        raise _too_large(path, f"over {2 * (Image.MAX_IMAGE_PIXELS or 0):,}") from None
+    except MemoryError:
+        raise DataError(
+            f"the image {path} does not fit in this machine's memory; scale it down"
+        ) from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise DataError(
+            f"cannot read the image {path}: {error}; replace it, or remove it"
+        ) from None
+
+
+def check_whole(path: Path, image: ImageFile.ImageFile) -> None:
+    """A download may reserve a file's space first. Its zeros decode as JPEG with no error."""
+    if image.format in ("JPEG", "MPO") and image.fp:
+        header = image.fp.tell()  # It may hold a thumbnail, which has an end of its own.
+        content = path.read_bytes()
+        if content.endswith(bytes(16)) and content.find(b"\xff\xd9", header) < 0:
+            raise ValueError("it ends in zeros, as a half-copied file does")
 
 
 def read_image(path: Path, upright: bool = True) -> Image.Image:
     with opened(path) as stored:
-        image = ImageOps.exif_transpose(stored) if upright else stored
-        if image.mode in ("I", "F"):
-            raise ValueError("32-bit pixels have no fixed range; save it with 8 or 16 bits")
-        if image.mode.startswith("I;16"):  # convert() would clip these at 255
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        return image.convert("RGB")
+        return as_shown(stored, upright)
+
+
+def as_shown(image: Image.Image, upright: bool = True) -> Image.Image:
+    """Decodes an opened image, and turns that one itself to spare a copy."""
+    image.load()
+    if upright:
+        ImageOps.exif_transpose(image, in_place=True)
+    if image.mode in ("I", "F"):
+        raise ValueError("32-bit pixels have no fixed range, so it needs 8 or 16 bits")
+    if image.mode.startswith("I;16"):  # convert() would clip these at 255
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        layer = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), layer)
+    return image.convert("RGB")
 
 
 def to_tensor(image: Image.Image) -> Tensor:

@@ -6,7 +6,7 @@ import logging
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,6 +15,7 @@ from trainrelay.errors import DataError, RecipeError
 log = logging.getLogger(__name__)
 
 _CLASSES_SHOWN = 12
+_BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])")
 _SPLIT_NAME = re.compile(
     r"(?:(?P<train>train|training)|(?P<val>val|valid|validation|dev)|(?P<test>test|testing))"
     r"(?:[ _-]?(?:set|data))?",
@@ -25,6 +26,22 @@ _SPLIT_NAME = re.compile(
 def composed(name: str) -> str:
     """One spelling for a name with accents: macOS stores them apart from their letters."""
     return unicodedata.normalize("NFC", name)
+
+
+def meaning(name: str) -> str:
+    """What is the same in two spellings of one class, such as "Sea lion" and "sea_lion"."""
+    letters = unicodedata.normalize("NFKC", name).casefold()
+    seen = "".join(letter for letter in letters if unicodedata.category(letter) != "Cf")
+    return _BETWEEN_WORDS.sub(" ", seen.strip().rstrip(".,;"))
+
+
+def spelt_twice(names: Iterable[str]) -> tuple[str, str] | None:
+    """Two of `names` that mean one class. Single letters do not: A and a are two things to read."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        if len(name) > 1 and (first := spellings.setdefault(meaning(name), name)) != name:
+            return first, name
+    return None
 
 
 def stem(file: str) -> str:
@@ -43,15 +60,19 @@ def check_split(source: Path, total: int, held: int, fraction: float) -> None:
     if held in (0, total):
         raise DataError(
             f"{source}: val_fraction {fraction} leaves none of its {total} samples for "
-            f"{'training' if held else 'validation'}; add samples, or change val_fraction"
+            f"{'training' if held else 'validation'}; add samples that are no copies of "
+            "these, or change val_fraction"
         )
 
 
-def split_files(source: Path, files: list[str], fraction: float) -> tuple[list[str], list[str]]:
+def split_files(
+    source: Path, files: list[str], fraction: float, originals: Mapping[str, str]
+) -> tuple[list[str], list[str]]:
+    """A copy goes where its original goes."""
     train: list[str] = []
     val: list[str] = []
     for file in files:
-        (val if held_out(stem(file), fraction) else train).append(file)
+        (val if held_out(stem(originals[file]), fraction) else train).append(file)
     check_split(source, len(files), len(val), fraction)
     return train, val
 
@@ -78,6 +99,33 @@ def announce(source: Path, classes: list[str], train: int, val: int) -> None:
     more = ", ..." if classes[_CLASSES_SHOWN:] else ""
     counts = f"{train} samples to train and {val} to validate, in {len(classes)} classes"
     log.info("%s: %s: %s%s", source, counts, shown, more)
+
+
+def warn_of_overlap(source: Path, count: int, example: str) -> None:
+    """A ready-made split is its maker's choice, and figures published for it rest on all of it."""
+    log.warning(
+        "%s: %d validation samples are also in training, such as %s. The ready-made split is kept, "
+        "so its figures are too good",
+        source,
+        count,
+        example,
+    )
+
+
+class ListDigest:
+    """The `digest` of a list that is too long to hold: it is given an item at a time."""
+
+    def __init__(self, before: str = "") -> None:
+        self._hash = hashlib.sha256(f"{before}[".encode())
+        self._separator = ""
+
+    def add(self, item: Any) -> None:
+        self._hash.update(f"{self._separator}{json.dumps(item)}".encode())
+        self._separator = ", "
+
+    def finish(self, after: str = "") -> str:
+        self._hash.update(f"]{after}".encode())
+        return self._hash.hexdigest()
 
 
 def digest(content: Any) -> str:

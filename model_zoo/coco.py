@@ -1,19 +1,29 @@
 """Images with boxes, and perhaps masks, in COCO's JSON."""
 
+import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from trainrelay.errors import DataError, suggestion
+from trainrelay.errors import DataError, RecipeError, suggestion
 from trainrelay.extras import require
-from trainrelay.model_zoo import _images, _splits
-from trainrelay.model_zoo._coco_file import Annotation, Labelled, Picture, RunLengths, read_coco
+from trainrelay.model_zoo import _images, _splits, _twins
+from trainrelay.model_zoo._coco import boxes as _boxes
+from trainrelay.model_zoo._coco.file import (
+    Annotation,
+    Category,
+    Labelled,
+    Picture,
+    RunLengths,
+    read_coco,
+)
 from trainrelay.model_zoo._files import as_path
 
 if TYPE_CHECKING:
@@ -22,9 +32,12 @@ else:
     Image = require("PIL.Image", "vision")
 coco_mask = require("pycocotools.mask", "vision")
 
+log = logging.getLogger(__name__)
+
 Sample = tuple[Tensor, dict[str, Tensor]]
 
 _BACKGROUND = "__background__"
+_USUAL_DETECTIONS = 100
 
 
 def prepare(
@@ -35,32 +48,52 @@ def prepare(
     val_images: str | None = None,
     val_fraction: float = 0.1,
     masks: bool = True,
+    crowds: bool | None = None,
+    orientation: Literal["upright", "stored"] | None = None,
+    check_boxes: bool = True,
 ) -> dict[str, Any]:
-    """Pin the images that the files list. Categories are matched by name, never by id."""
+    """Pin the images that the files list. Categories are matched by name, never by id.
+
+    The last three settle what a file leaves in doubt: whether `iscrowd` marks crowds, which way up
+    photos that EXIF turns were labelled, and whether boxes that look misplaced are meant.
+    """
+    if orientation not in (None, "upright", "stored"):
+        raise RecipeError(f"orientation must be upright or stored, not {orientation!r}")
     root = as_path(root)
-    listed, categories = read_coco(root / annotations)
-    classes = [_BACKGROUND, *sorted(set(categories) - {_BACKGROUND})]
-    masks = masks and any(each.segmentation for one in listed.values() for _, each in one.objects)
-    _check(root / annotations, root / images, listed, classes, masks)
+    sources = [(annotations, images)]
     if val_annotations:
-        val_listed, _ = read_coco(root / val_annotations)
-        _check(root / val_annotations, root / (val_images or images), val_listed, classes, masks)
-        train, val = sorted(listed), sorted(val_listed)
+        sources.append((val_annotations, val_images or images))
+    files = [read_coco(root / file) for file, _ in sources]
+    listings = [listed for listed, _ in files]
+    classes = _classes(root / annotations, files[0][1], listings)
+    masks = masks and any(each.segmentation for _, each in _objects(listings[0]))
+    readings, pictures = [], []
+    for (file, folder), listed in zip(sources, listings, strict=True):
+        _check(root / file, root / folder, listed, classes, masks)
+        pictures.append(_twins.inspect(root / folder, [*listed]))
+        reading = _reading(root / file, listed, pictures[-1], crowds, orientation)
+        if check_boxes:
+            _boxes.check(root / file, listed)
+        readings.append({"annotations": file, "images": folder, "masks": masks, **reading})
+    if val_annotations:
+        train, val = sorted(listings[0]), sorted(listings[1])
+        # The two folders may have different pictures under one name.
+        by_path = [{str(one.path): one for one in found.values()} for found in pictures]
+        _twins.split(root, by_path[0] | by_path[1], by_path, val_fraction)
     else:
-        train, val = _splits.split_files(root / annotations, sorted(listed), val_fraction)
-        val_annotations, val_images = annotations, images
+        train, val = _twins.split(
+            root / annotations, pictures[0], [sorted(listings[0])], val_fraction
+        )
+    for at, names, purpose in ((0, train, "train on"), (-1, val, "validate on")):
+        _check_something_to_find(root / sources[at][0], listings[at], names, purpose)
     _splits.announce(root / annotations, classes, len(train), len(val))
+    _warn_of_many_objects(root / annotations, listings[0] | listings[-1])
     return {
         "classes": classes,
         "num_classes": len(classes),
         "masks": masks,
-        "train": {"annotations": annotations, "images": images, "masks": masks, "files": train},
-        "val": {
-            "annotations": val_annotations,
-            "images": val_images or images,
-            "masks": masks,
-            "files": val,
-        },
+        "train": {**readings[0], "files": train},
+        "val": {**readings[-1], "files": val},
     }
 
 
@@ -82,7 +115,9 @@ class Coco(Dataset[Sample]):
             raise DataError(
                 f"{self._file} no longer lists {gone[0]}; put it back, or start a new run"
             )
+        _apply(samples, listed)
         self._samples = [listed[name] for name in samples["files"]]
+        self._stored = set(samples.get("stored", ()))
         self._masks = samples["masks"]
         self._size = size
         self._augment = augment
@@ -146,16 +181,40 @@ class Coco(Dataset[Sample]):
     def _read(self, picture: Picture) -> Image.Image:
         path = self._folder / picture.file_name
         # Some labelling tools ignore EXIF rotation. The size that they wrote tells which did.
-        for upright in (True, False):
+        for upright in (False,) if picture.file_name in self._stored else (True, False):
             image = _images.read_image(path, upright)
             if image.size == (picture.width, picture.height):
                 return image
-        raise _wrong_size(self._file, path, image, picture)
+        raise _wrong_size(self._file, path, image.size, picture)
 
 
 def collate(samples: Sequence[Sample]) -> tuple[list[Tensor], list[dict[str, Tensor]]]:
     """Images differ in size, so a batch is a list of them and a list of their targets."""
     return [image for image, _ in samples], [target for _, target in samples]
+
+
+def _objects(listed: Mapping[str, Labelled]) -> list[tuple[str, Annotation]]:
+    return [each for sample in listed.values() for each in sample.objects]
+
+
+def _classes(
+    file: Path, categories: list[Category], listings: list[dict[str, Labelled]]
+) -> list[str]:
+    """A category that labels nothing yet is a class, so that its first box changes no index.
+
+    It is none if it only groups others, or is another spelling of one.
+    """
+    used = {name for listed in listings for name, _ in _objects(listed)}
+    parents = {each.supercategory for each in categories if each.supercategory != each.name}
+    names = {each.name for each in categories} - {_BACKGROUND} - (parents - used)
+    meant = {_splits.meaning(name) for name in names & used}
+    names -= {name for name in names - used if len(name) > 1 and _splits.meaning(name) in meant}
+    if twice := _splits.spelt_twice(sorted(names & used)):
+        raise DataError(
+            f"{file} has the categories {twice[0]!r} and {twice[1]!r}; give them the same name to "
+            "make one class of them, or name them further apart"
+        )
+    return [_BACKGROUND, *sorted(names)]
 
 
 def _check(
@@ -164,16 +223,91 @@ def _check(
     if not any(sample.objects for sample in listed.values()):
         raise DataError(f"{file} has no annotations")
     for name, sample in listed.items():
-        path, picture = folder / name, sample.picture
-        if not path.is_file():
+        if not (folder / name).is_file():
             raise DataError(
-                f"{file} lists {name}, but there is no {path}; add it, or name the right folder "
-                "in data.prepare's `images` or `val_images`"
+                f"{file} lists {name}, but there is no {folder / name}; add it, or name the right "
+                "folder in data.prepare's `images` or `val_images`"
             )
-        with _images.opened(path) as image:
-            if sorted(image.size) != sorted((picture.width, picture.height)):
-                raise _wrong_size(file, path, image, picture)
         _check_objects(file, sample, classes, masks)
+
+
+def _reading(
+    file: Path,
+    listed: dict[str, Labelled],
+    pictures: Mapping[str, _twins.Inspected],
+    crowds: bool | None,
+    orientation: str | None,
+) -> dict[str, Any]:
+    """Where the file is not to be read as plain COCO. It leaves `listed` as it will be read."""
+    for name, found in pictures.items():
+        picture = listed[name].picture
+        if (picture.width, picture.height) not in (found.size, found.stored_size):
+            raise _wrong_size(file, found.path, found.size, picture)
+    if crowds is None:
+        _check_crowds(file, _objects(listed))
+    reading: dict[str, Any] = {"crowds": False} if crowds is False else {}
+    if _boxes.are_rotated(file, listed):
+        reading["rotated"] = True
+    _apply(reading, listed)
+    turns = _boxes.orientations(file, listed, pictures, orientation)
+    _apply(turns, listed)
+    return reading | turns
+
+
+def _apply(reading: Mapping[str, Any], listed: Mapping[str, Labelled]) -> None:
+    for _, annotation in _objects(listed):
+        annotation.iscrowd &= reading.get("crowds", True)
+        if annotation.rotation and reading.get("rotated"):
+            _boxes.rotate(annotation)
+    for name in listed.keys() & reading.get("upright", ()):
+        picture = listed[name].picture
+        picture.width, picture.height = picture.height, picture.width
+
+
+def _check_crowds(file: Path, objects: list[tuple[str, Annotation]]) -> None:
+    """CVAT marks each mask that was painted as a crowd. Real crowds are few, beside single ones."""
+    single = {name for name, each in objects if not each.iscrowd}
+    painted = Counter(
+        name for name, each in objects if each.iscrowd and isinstance(each.segmentation, RunLengths)
+    )
+    unlearned = [name for name, count in painted.items() if count > 2 and name not in single]
+    if not single:
+        which = "every annotation"
+    elif unlearned:
+        which = f"every {unlearned[0]!r}"
+    elif painted.total() > max(2, len(objects) / 2):
+        which = "most annotations"
+    else:
+        return
+    raise DataError(
+        f"{file} says `iscrowd` of {which}, and a crowd is neither learned nor scored. If each is "
+        "one object, as CVAT's painted masks are, give data.prepare `crowds: false`; if they are "
+        "crowds, `crowds: true`"
+    )
+
+
+def _check_something_to_find(
+    file: Path, listed: Mapping[str, Labelled], names: list[str], purpose: str
+) -> None:
+    objects = (each for name in names for _, each in listed[name].objects)
+    if not any(min(each.bbox[2:]) > 0 and not each.iscrowd for each in objects):
+        raise DataError(
+            f"{file}: the {len(names)} images to {purpose} have no object that has an area and is "
+            "not `iscrowd`; label more images, or change the split"
+        )
+
+
+def _warn_of_many_objects(file: Path, listed: Mapping[str, Labelled]) -> None:
+    fullest = max(listed.values(), key=lambda sample: len(sample.objects))
+    if len(fullest.objects) > _USUAL_DETECTIONS:
+        log.warning(
+            "%s: %s has %d objects. torchvision's detectors give at most %d, unless "
+            "model.args.box_detections_per_img is higher",
+            file,
+            fullest.picture.file_name,
+            len(fullest.objects),
+            _USUAL_DETECTIONS,
+        )
 
 
 def _check_objects(file: Path, sample: Labelled, classes: list[str], masks: bool) -> None:
@@ -190,9 +324,9 @@ def _check_objects(file: Path, sample: Labelled, classes: list[str], masks: bool
             )
 
 
-def _wrong_size(file: Path, path: Path, image: Image.Image, picture: Picture) -> DataError:
+def _wrong_size(file: Path, path: Path, size: tuple[int, int], picture: Picture) -> DataError:
     return DataError(
-        f"{path} is {image.width}x{image.height}, but {file} says {picture.width}x{picture.height}"
+        f"{path} is {size[0]}x{size[1]}, but {file} says {picture.width}x{picture.height}"
     )
 
 
@@ -202,8 +336,7 @@ def _draw(annotation: Annotation, picture: Picture) -> Image.Image:
         runs = asdict(shape)
         if isinstance(shape.counts, list):
             runs = coco_mask.frPyObjects(runs, *sides)
-    # pycocotools would take a polygon of two points for a box.
-    elif polygons := [polygon for polygon in shape or () if len(polygon) >= 6]:
+    elif polygons := annotation.polygons:
         runs = coco_mask.merge(coco_mask.frPyObjects(polygons, *sides))
     else:
         return Image.new("L", (picture.width, picture.height))

@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 
 from trainrelay.errors import DataError, suggestion
 from trainrelay.extras import require
-from trainrelay.model_zoo import _images, _splits
+from trainrelay.model_zoo import _images, _splits, _twins
 from trainrelay.model_zoo._files import as_path, subfolders
 
 if TYPE_CHECKING:
@@ -20,7 +20,10 @@ else:
 
 
 def prepare(root: str | Path, val_fraction: float = 0.1) -> dict[str, Any]:
-    """Pin the files under `root`, and the one list of classes that both splits use."""
+    """Pin the files under `root`, and the one list of classes that both splits use.
+
+    Every image is decoded, to find the damaged ones and the copies.
+    """
     root = as_path(root)
     folders = _splits.ready_made(subfolders(root)) or [root]
     listings = [_labelled_files(root, folder) for folder in folders]
@@ -29,13 +32,19 @@ def prepare(root: str | Path, val_fraction: float = 0.1) -> dict[str, Any]:
         raise DataError(
             f"{folders[0]} has only the class {classes[0]!r}; it needs a folder for each class"
         )
+    if twice := _splits.spelt_twice(classes):
+        raise DataError(
+            f"{folders[0]} has the classes {twice[0]!r} and {twice[1]!r}; move their images into "
+            "one folder, or name them further apart"
+        )
     if unknown := sorted(set(listings[-1].values()) - set(classes)):
         raise DataError(
             f"{folders[-1] / unknown[0]} is a class that {folders[0]} does not have"
             f"{suggestion(unknown[0], classes)}"
         )
     labels = listings[0] | listings[-1]
-    train, val = listings if folders[1:] else _splits.split_files(root, [*labels], val_fraction)
+    pictures = _twins.inspect(root, [*labels])
+    train, val = _twins.split(root, pictures, listings, val_fraction)
     _splits.announce(root, classes, len(train), len(val))
     indices = {name: index for index, name in enumerate(classes)}
     return {

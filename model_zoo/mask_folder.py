@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -11,22 +11,27 @@ from torch.utils.data import Dataset
 
 from trainrelay.errors import DataError
 from trainrelay.extras import require
-from trainrelay.model_zoo import _images, _splits
+from trainrelay.model_zoo import _images, _masks, _splits, _twins
 from trainrelay.model_zoo._files import as_path, read_text, subfolders
+from trainrelay.model_zoo._masks import UNLABELLED, WHITE
 
 if TYPE_CHECKING:
-    from PIL import Image, ImageOps
+    from PIL import Image
 else:
     Image = require("PIL.Image", "vision")
-    ImageOps = require("PIL.ImageOps", "vision")
-
-_UNLABELLED = _WHITE = 255
 
 
 def prepare(
-    root: str | Path, val_fraction: float = 0.1, images: str = "images", masks: str = "masks"
+    root: str | Path,
+    val_fraction: float = 0.1,
+    images: str = "images",
+    masks: str = "masks",
+    colors: Mapping[str, int] | Literal[False] | None = None,
 ) -> dict[str, Any]:
-    """Pin the pairs of files under `root`. Every mask is read, to check it and find the classes."""
+    """Pin the pairs of files under `root`. Each is decoded, to check it and find the classes.
+
+    `colors` gives each colour's class index. False takes the stored numbers, however they look.
+    """
     root = as_path(root)
     if splits := _splits.ready_made(subfolders(root)):
         folders = [(split / images, split / masks) for split in splits]
@@ -36,18 +41,24 @@ def prepare(
         folders = [(root / images, root / masks)]
     listings = [_pairs(root, *folder) for folder in folders]
     pairs = listings[0] | listings[-1]
-    train, val = listings if folders[1:] else _splits.split_files(root, [*pairs], val_fraction)
-    classes, binary = _classes(root, [root / mask for mask in pairs.values()])
-    for image_file, mask_file in pairs.items():
-        with _images.opened(root / image_file) as image, _images.opened(root / mask_file) as mask:
-            if sorted(image.size) != sorted(mask.size):  # either may yet be turned by EXIF
-                raise _wrong_size(root / image_file, image, root / mask_file, mask)
+    mask_files = [root / mask for mask in pairs.values()]
+    by_color = _masks.parse_colors(colors) if colors else None
+    found = _masks.survey(mask_files, by_color)
+    if colors is None and (by_color := _masks.colors_to_go_by(found)):
+        found = _masks.survey(mask_files, by_color)
+    classes, binary = _classes(root, found, as_told=colors is not None)
+    pictures = _twins.inspect(root, [*pairs])
+    for picture, mask in zip(pictures.values(), found, strict=True):
+        if picture.size != mask.size:
+            raise _wrong_size(picture.path, picture.size, mask.path, mask.size)
+    train, val = _twins.split(root, pictures, listings, val_fraction)
     _splits.announce(root, classes, len(train), len(val))
+    reading = {"binary": binary} | ({"colors": by_color} if by_color else {})
     return {
         "classes": classes,
         "num_classes": len(classes),
-        "train": {"binary": binary, "files": [[image, pairs[image]] for image in train]},
-        "val": {"binary": binary, "files": [[image, pairs[image]] for image in val]},
+        "train": {**reading, "files": [[image, pairs[image]] for image in train]},
+        "val": {**reading, "files": [[image, pairs[image]] for image in val]},
     }
 
 
@@ -69,6 +80,7 @@ class MaskFolder(Dataset[tuple[Tensor, Tensor]]):
         self._samples = samples["files"]
         self._size = (size, size)
         self._binary = samples["binary"]
+        self._colors = samples.get("colors")
         self._augment = augment
         self.classes = list(classes)
         self.preprocessing = _images.PIXELS | {
@@ -82,14 +94,14 @@ class MaskFolder(Dataset[tuple[Tensor, Tensor]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         image_file, mask_file = (self._root / file for file in self._samples[index])
-        image, mask = _images.read_image(image_file), _read_mask(mask_file)
+        image, mask = _images.read_image(image_file), _masks.read_mask(mask_file, self._colors)
         if image.size != mask.size:
-            raise _wrong_size(image_file, image, mask_file, mask)
+            raise _wrong_size(image_file, image.size, mask_file, mask.size)
         box = _images.random_box(*image.size) if self._augment else None
         pixels = _images.to_tensor(image.resize(self._size, Image.Resampling.BICUBIC, box))
         labels = torch.from_numpy(np.array(mask.resize(self._size, Image.Resampling.NEAREST, box)))
         if self._binary:
-            labels = labels == _WHITE
+            labels = labels > 0
         if self._augment and _images.coin():
             pixels, labels = pixels.flip(-1), labels.flip(-1)
         return pixels, labels.long()
@@ -113,11 +125,11 @@ def _pairs(root: Path, image_folder: Path, mask_folder: Path) -> dict[str, str]:
 
 
 def _wrong_size(
-    image_file: Path, image: Image.Image, mask_file: Path, mask: Image.Image
+    image_file: Path, image: tuple[int, int], mask_file: Path, mask: tuple[int, int]
 ) -> DataError:
     return DataError(
-        f"{mask_file} is {mask.width}x{mask.height}, but {image_file} is "
-        f"{image.width}x{image.height}; a mask must cover its image, as a viewer shows it"
+        f"{mask_file} is {mask[0]}x{mask[1]}, but {image_file} is "
+        f"{image[0]}x{image[1]}; a mask must cover its image, as a viewer shows it"
     )
 
 
@@ -130,20 +142,26 @@ def _by_name(folder: Path) -> dict[str, Path]:
     return found
 
 
-def _classes(root: Path, masks: list[Path]) -> tuple[list[str], bool]:
+def _classes(root: Path, masks: list[_masks.Mask], as_told: bool) -> tuple[list[str], bool]:
     """The names of the classes, and whether the masks are black and white."""
     first_with: dict[int, Path] = {}
     for mask in masks:
-        for value in np.flatnonzero(_read_mask(mask).histogram()).tolist():
-            first_with.setdefault(value, mask)
+        for value in mask.values:
+            first_with.setdefault(value, mask.path)
     list_file = root / "classes.txt"
     lines = read_text(list_file).splitlines() if list_file.exists() else []
     names = [line.strip() for line in lines if line.strip()]
-    if len(names) > _UNLABELLED:
-        raise DataError(f"{list_file} has {len(names)} classes; at most {_UNLABELLED} fit a mask")
-    if first_with.keys() == {0, _WHITE} and len(names) in (0, 2):
+    if len(names) > UNLABELLED:
+        raise DataError(f"{list_file} has {len(names)} classes; at most {UNLABELLED} fit a mask")
+    is_binary = first_with.keys() == {0, WHITE} if as_told else _masks.white_is_a_class(masks)
+    if is_binary and len(names) in (0, 2):
         return names or ["background", "foreground"], True
-    values = sorted(first_with.keys() - {_UNLABELLED})
+    values = sorted(first_with.keys() - {UNLABELLED})
+    if is_binary:
+        raise DataError(
+            f"{first_with[WHITE]} is black and white, but {list_file} does not name two classes; "
+            "correct the list, or give data.prepare each colour's index in `colors`"
+        )
     if len(values) < 2:
         raise DataError(f"the masks under {root} have only the values {sorted(first_with)}")
     if names and values[-1] >= len(names):
@@ -158,21 +176,3 @@ def _classes(root: Path, masks: list[Path]) -> tuple[list[str], bool]:
             f"are, name every class in {list_file}, one a line"
         )
     return names or [str(value) for value in values], False
-
-
-def _read_mask(path: Path) -> Image.Image:
-    with _images.opened(path) as stored:
-        if stored.format == "JPEG":
-            raise DataError(f"{path} is a JPEG, which blurs class indices; save masks as PNG")
-        mask = ImageOps.exif_transpose(stored)
-        values = np.asarray(mask.convert("L") if mask.mode in ("1", "LA") else mask)
-    if values.ndim == 3:
-        if (values[..., 1:3] != values[..., :1]).any():
-            raise DataError(
-                f"{path} is in colour; save masks as grey or palette images of class indices"
-            )
-        values = values[..., 0]
-    indices = values.astype(np.uint8)
-    if (indices != values).any():
-        raise DataError(f"{path} has values that are not class indices from 0 to {_UNLABELLED}")
-    return Image.fromarray(indices)

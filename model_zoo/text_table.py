@@ -1,59 +1,84 @@
-"""Labelled texts in CSV or JSON Lines."""
+"""Labelled texts in CSV or JSON."""
 
+import functools
+import json
 import re
-import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from trainrelay.errors import DataError, suggestion
 from trainrelay.model_zoo import _splits
-from trainrelay.model_zoo._files import as_path, visible
-from trainrelay.model_zoo._records import SUFFIXES, Record, read_records
+from trainrelay.model_zoo._files import as_path, check_size, reading, visible
+from trainrelay.model_zoo._tables.records import SUFFIXES, read_rows
+from trainrelay.model_zoo._tables.source import Row, Source
+from trainrelay.model_zoo._tables.table import Table, survey
+
+_MAX_GIGABYTES = 4
+_MAX_LABEL_CHARACTERS = 1000
+# Pins of version 1 were made without regard to joined files and twins, and are read that way.
+_VERSION = 2
 
 _WHOLE_NUMBER = re.compile(r"-?\d+")
-_FLOAT = re.compile(r"-?\d{1,15}(\.\d+|(\.\d+)?[eE][-+]\d\d?)")
 _FAILED_FORMULA = re.compile(r"#(N/A|DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!)")
 _NO_NUMBER = {"n/a", "na", "nan", "null", "none", "inf", "infinity", "-", "?"}
 
 
 def prepare(
-    path: str | Path, text: str = "text", label: str = "label", val_fraction: float = 0.1
+    path: str | Path,
+    text: str = "text",
+    label: str = "label",
+    val_fraction: float = 0.1,
+    quotes: bool | None = None,
 ) -> dict[str, Any]:
-    """Pin the rows that `path` has now. It is a file, or a folder with a train and a val file."""
+    """Pin the rows that `path` has now. It is a file, or a folder with a train and a val file.
+
+    `quotes` says whether quotes enclose cells or are only text, where the file leaves a doubt.
+    """
     path = as_path(path)
     files = _split_files(path) if path.is_dir() else [path]
-    tables = [_read(file, text, label) for file in files]
-    classes = _classes(files[0], tables[0])
-    pins = [
-        {
-            "file": file.name if path.is_dir() else "",
-            "columns": [text, label],
-            "rows": len(table),
-            "digest": _digest(table),
-            "val_fraction": None if files[1:] else val_fraction,
-        }
-        for file, table in zip(files, tables, strict=True)
-    ]
-    total, held = sum(map(len, tables)), len(tables[-1])
-    if not files[1:]:
-        held = sum(_splits.held_out(record.text, val_fraction) for record in tables[0])
+    for file in files:
+        check_size(file, _MAX_GIGABYTES, "a table")
+    fraction = None if files[1:] else val_fraction
+    tables = [survey(Source(file, [text, label], quotes), fraction) for file in files]
+    train, val = tables[0], tables[-1]
+    _check_last_row(train)
+    classes = _classes(train)
+    for name, line in val.first_lines.items():
+        if name not in train.counts:
+            fault = f"{files[0].name} has no label {name!r:.60}{suggestion(name[:60], classes)}"
+            raise val.source.error(line, fault)
+    total, held = sum(map(len, tables)), len(val)
+    if val is train:
+        held = int(train.held_out().sum())
         _splits.check_split(files[0], total, held, val_fraction)
-    known = set(classes)
-    for record in tables[-1]:
-        if record.label not in known:
-            raise DataError(
-                f"{files[-1]}:{record.line}: {files[0].name} has no label {record.label!r}"
-                f"{suggestion(record.label, classes)}"
-            )
+    elif len(shared := val.rows_also_in(train)):
+        _splits.warn_of_overlap(path, len(shared), f"row {shared[0] + 1} of {files[-1].name}")
     _splits.announce(path, classes, total - held, held)
+
+    def pin(table: Table, held_out: bool) -> dict[str, Any]:
+        last = table.last_row
+        return {
+            "version": _VERSION,
+            "file": table.source.path.name if path.is_dir() else "",
+            "columns": [text, label],
+            "quotes": table.source.quotes is not False,
+            "rows": len(table),
+            "open_row": [len(last.text), len(last.label)] if last.is_open else None,
+            "digest": table.digest,
+            "val_fraction": fraction,
+            "held_out": held_out,
+        }
+
     return {
         "classes": classes,
         "num_classes": len(classes),
-        "train": {**pins[0], "held_out": False},
-        "val": {**pins[-1], "held_out": True},
+        "train": pin(train, held_out=False),
+        "val": pin(val, held_out=True),
     }
 
 
@@ -64,30 +89,51 @@ class TextTable(Dataset[tuple[str, int]]):
         self, path: str | Path, samples: Mapping[str, Any], classes: Sequence[str]
     ) -> None:
         file = as_path(path) / samples["file"]
-        text, label = samples["columns"]
-        records = _read(file, text, label, samples["rows"])
-        if _digest(records) != samples["digest"]:
-            raise DataError(
-                f"the first {samples['rows']} rows of {file} have changed since the run began; "
-                "put them back, or start a new run. Rows may be added at the end"
-            )
-        indices = {name: index for index, name in enumerate(classes)}
-        fraction = samples["val_fraction"]
-        self._samples = [
-            (record.text, indices[record.label])
-            for record in records
-            if fraction is None or _splits.held_out(record.text, fraction) == samples["held_out"]
-        ]
+        with reading(file):
+            status = file.stat()
+        pin = json.dumps({**samples, "held_out": None}, sort_keys=True)
+        self._table, held = _load(file, pin, (status.st_ino, status.st_size, status.st_ctime_ns))
+        self._rows = (
+            range(len(self._table)) if held is None else np.flatnonzero(held == samples["held_out"])
+        )
+        self._indices = {name: index for index, name in enumerate(classes)}
         self.classes = list(classes)
 
     def __len__(self) -> int:
-        return len(self._samples)
+        return len(self._rows)
 
     def __getitem__(self, index: int) -> tuple[str, int]:
-        return self._samples[index]
+        text, label = self._table[int(self._rows[index])]
+        return text, self._indices[label]
 
     def fingerprint(self) -> str:
-        return _splits.digest([self._samples, self.classes])
+        digest = _splits.ListDigest(before="[")
+        for index in range(len(self)):
+            digest.add(self[index])
+        return digest.finish(after=f", {json.dumps(self.classes)}]")
+
+
+@functools.lru_cache(maxsize=1)
+def _load(file: Path, pin: str, stamp: object) -> tuple[Table, NDArray[np.bool_] | None]:
+    """The two splits of a file share one table. `stamp` changes when the file does."""
+    samples = json.loads(pin)
+    is_current, fraction = samples.get("version", 1) >= _VERSION, samples["val_fraction"]
+    source = Source(file, samples["columns"], samples.get("quotes", True), joined=is_current)
+    table = Table(source, _pinned_rows(source, samples), fraction, keep=True)
+    if table.digest != samples["digest"]:
+        raise DataError(
+            f"the first {samples['rows']} rows of {file} have changed since the run began; "
+            "put them back, or start a new run. Rows may be added at the end"
+        )
+    return table, None if fraction is None else table.held_out(twins=is_current)
+
+
+def _pinned_rows(source: Source, samples: Mapping[str, Any]) -> Iterator[Row]:
+    """A last row that had no line break stays as it was, though its writer has finished it."""
+    for number, row in enumerate(read_rows(source, samples["rows"]), 1):
+        if number == samples["rows"] and (lengths := samples.get("open_row")):
+            row = row._replace(text=row.text[: lengths[0]], label=row.label[: lengths[1]])
+        yield row
 
 
 def _split_files(folder: Path) -> list[Path]:
@@ -100,46 +146,57 @@ def _split_files(folder: Path) -> list[Path]:
     return files
 
 
-def _read(file: Path, text: str, label: str, limit: int | None = None) -> list[Record]:
-    records = read_records(file, text, label, limit)
-    return [record._replace(label=_plain(record.label)) for record in records]
+def _check_last_row(table: Table) -> None:
+    """Many whole files end with no line break, so it takes a cut label to show a cut row."""
+    last = table.last_row
+    if last.is_open and table.counts[last.label] == 1:
+        for whole in table.counts:
+            if whole != last.label and whole.startswith(last.label):
+                raise table.source.error(
+                    last.line,
+                    "the last row seems half written: it has no line break, and its label "
+                    f"{last.label!r:.60} is the start of {whole!r:.60}. Finish the row or delete "
+                    "it; if it is whole, end it with a line break",
+                )
 
 
-def _plain(label: str) -> str:
-    """A column of integers comes back from pandas as 1.0, and from NumPy as 1.0e+00."""
-    is_whole = _FLOAT.fullmatch(label) and float(label).is_integer()
-    return str(int(float(label))) if is_whole else label
-
-
-def _digest(records: list[Record]) -> str:
-    return _splits.digest([(record.text, record.label) for record in records])
-
-
-def _classes(file: Path, records: list[Record]) -> list[str]:
-    spellings: dict[str, Record] = {}
-    for record in records:
-        meaning = unicodedata.normalize("NFKC", record.label).casefold().rstrip(".,;")
-        first = spellings.setdefault(meaning, record)
-        if first.label != record.label:
+def _classes(table: Table) -> list[str]:
+    lines, spellings = table.first_lines, dict[str, str]()
+    for label, line in lines.items():
+        where = f"{table.source.path}:{line}"
+        if len(label) > _MAX_LABEL_CHARACTERS:
             raise DataError(
-                f"{file}:{record.line}: the label {record.label!r} is {first.label!r} on line "
-                f"{first.line}; spell it one way"
+                f"{where}: the label is too long: it has {len(label):,} characters, and the limit "
+                f"is {_MAX_LABEL_CHARACTERS:,}; does data.prepare's `label` name the right column?"
             )
-    words = [record for record in records if not _WHOLE_NUMBER.fullmatch(record.label)]
-    for record in words:
-        if _FAILED_FORMULA.fullmatch(record.label):
+        if "\0" in label:
             raise DataError(
-                f"{file}:{record.line}: the label is a spreadsheet's error, {record.label}; "
-                "fill it in, or delete the row"
+                f"{where}: the label holds zero bytes, as a half-written file does; correct it, "
+                "or delete the row"
             )
+        if _FAILED_FORMULA.fullmatch(label):
+            raise DataError(
+                f"{where}: the label is a spreadsheet's error, {label}; fill it in, or delete the "
+                "row"
+            )
+        if (first := spellings.setdefault(_splits.meaning(label), label)) != label:
+            raise DataError(
+                f"{where}: the label {label!r} is {first!r} on line {lines[first]}; "
+                "spell it one way"
+            )
+    words = [label for label in lines if not _WHOLE_NUMBER.fullmatch(label)]
     # A word that recurs among numbers, such as "3+" or "other", is a class.
-    is_stray = len(words) == 1 or all(record.label.casefold() in _NO_NUMBER for record in words)
-    if is_stray and 0 < len(words) < len(records):
+    is_stray = sum(table.counts[word] for word in words) == 1 or all(
+        word.casefold() in _NO_NUMBER for word in words
+    )
+    if is_stray and 0 < len(words) < len(lines):
         raise DataError(
-            f"{file}:{words[0].line}: the label is {words[0].label!r}, but the others are numbers; "
-            "correct it, or delete the row"
+            f"{table.source.path}:{lines[words[0]]}: the label is {words[0]!r}, but the others are "
+            "numbers; correct it, or delete the row"
         )
-    classes = sorted(record.label for record in spellings.values())
+    classes = sorted(lines)
     if len(classes) < 2:
-        raise DataError(f"{file} has only the label {classes[0]!r}; a classifier needs two or more")
+        raise DataError(
+            f"{table.source.path} has only the label {classes[0]!r}; a classifier needs two or more"
+        )
     return classes if words else sorted(classes, key=int)

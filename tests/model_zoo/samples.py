@@ -14,6 +14,11 @@ def noise(seed, size=(24, 16)):
     return Image.fromarray(pixels)
 
 
+def photo(seed, size=(160, 120)):
+    """Smooth, as a photo is, so that JPEG keeps it."""
+    return noise(seed, (8, 6)).resize(size, Image.Resampling.BICUBIC)
+
+
 def save(image, path, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     image.save(path, **options)

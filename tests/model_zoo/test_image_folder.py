@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.model_zoo.samples import class_folders, noise, save, save_sideways
+from tests.model_zoo.samples import class_folders, noise, photo, save, save_sideways
 from trainrelay.errors import DataError
 from trainrelay.model_zoo.image_folder import ImageFolder, prepare
 
@@ -133,6 +133,7 @@ def test_augmentation_follows_the_global_seed(tmp_path):
         (lambda root: shutil.rmtree(root / "red"), "only the class 'blue'"),
         (lambda root: shutil.rmtree(root), "cannot list the folder"),
         (lambda root: (root / "red/up").symlink_to(root), "up links back"),
+        (lambda root: class_folders(root, [1], ["Red"]), "the classes 'Red' and 'red'"),
         (lambda root: None, "none of its 2 samples for validation"),
     ],
 )
@@ -140,6 +141,26 @@ def test_bad_folder_is_refused_before_training(tmp_path, spoil, message):
     spoil(class_folders(tmp_path / "data", [0]))
     with pytest.raises(DataError, match=message):
         prepare(tmp_path / "data", 0.001)
+
+
+@pytest.mark.parametrize("zeros", [False, True])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("a.jpg", {}),
+        ("a.jpg", {"progressive": True}),
+        ("a.png", {}),
+        ("a.tif", {"compression": "tiff_lzw"}),
+    ],
+)
+def test_half_copied_image_is_refused_before_training(tmp_path, name, options, zeros):
+    path = save(photo(0, (640, 480)), class_folders(tmp_path) / "red" / name, **options)
+    whole = path.read_bytes()
+    path.write_bytes(whole + bytes(99))
+    assert f"red/{name}" in str(prepare(tmp_path, 0.3))
+    path.write_bytes(whole[: len(whole) * 3 // 4].ljust(len(whole) * zeros, b"\0"))
+    with pytest.raises(DataError, match=name):
+        prepare(tmp_path, 0.3)
 
 
 def test_image_cut_short_or_removed_is_named(tmp_path):

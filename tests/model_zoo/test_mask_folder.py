@@ -7,8 +7,8 @@ from trainrelay.errors import DataError
 from trainrelay.model_zoo.mask_folder import MaskFolder, prepare
 
 
-def load(root, **args):
-    data = prepare(root, 0.3)
+def load(root, colors=None, **args):
+    data = prepare(root, 0.3, colors=colors)
     samples = data["train"] | {"files": data["train"]["files"] + data["val"]["files"]}
     return MaskFolder(root, samples, data["classes"], size=32, **args)
 
@@ -17,17 +17,21 @@ def labels(dataset):
     return torch.stack([mask for _, mask in dataset])
 
 
-def rewrite(folder, change):
-    for path in folder.iterdir():
+def rewrite(folder, change, pattern="*"):
+    for path in folder.glob(pattern):
         with Image.open(path) as image:
             changed = change(image)
         changed.save(path)
 
 
-def with_palette(mask):
+def with_palette(mask, palette=(0, 0, 0, 200, 0, 0, 0, 200, 0)):
     mask = mask.copy()
-    mask.putpalette([0, 0, 0, 200, 0, 0, 0, 200, 0])
+    mask.putpalette(palette)
     return mask
+
+
+def black_and_white(mask):
+    return mask.point(lambda value: 255 * (value > 0))
 
 
 def test_classes_come_from_the_masks_or_from_a_list(tmp_path):
@@ -54,8 +58,61 @@ def test_mask_means_the_same_however_it_is_stored(tmp_path, mode):
 @pytest.mark.parametrize("mode", ["L", "1"])
 def test_white_in_black_and_white_masks_is_a_class(tmp_path, mode):
     clean = labels(load(mask_folders(tmp_path)))
-    rewrite(tmp_path / "masks", lambda mask: mask.point(lambda v: 255 * (v > 0)).convert(mode))
+    rewrite(tmp_path / "masks", lambda mask: black_and_white(mask).convert(mode))
     assert torch.equal(labels(load(tmp_path)), clean.clamp(max=1))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda mask: with_palette(mask.point([0] + [1] * 255), [0, 0, 0, 255, 255, 255]),
+        lambda mask: with_palette(mask.point([1] + [0] * 255), [255, 255, 255, 0, 0, 0]),
+        lambda mask: with_palette(mask.point([0] + [1] * 255), [0, 0, 0, 128, 0, 0]),
+        lambda mask: mask.convert("1"),
+        lambda mask: mask.convert("RGB"),
+    ],
+    ids=["palette", "white-first", "red", "bits", "rgb"],
+)
+def test_white_is_a_class_however_the_other_masks_store_it(tmp_path, change):
+    clean = labels(load(mask_folders(tmp_path)))
+    rewrite(tmp_path / "masks", black_and_white)
+    rewrite(tmp_path / "masks", change, "[0-4].png")
+    assert torch.equal(labels(load(tmp_path)), clean.clamp(max=1))
+
+
+def test_white_beside_grey_ones_is_the_users_to_settle(tmp_path):
+    clean = labels(load(mask_folders(tmp_path))).clamp(max=1)
+    rewrite(tmp_path / "masks", black_and_white)
+    rewrite(tmp_path / "masks", lambda mask: mask.point([0] + [1] * 255), "[0-4].png")
+    with pytest.raises(DataError, match=r"10\.png is black and white.*a class or unlabelled"):
+        load(tmp_path)
+    assert torch.equal(labels(load(tmp_path, {"black": 0, "white": 1, "#010101": 1})), clean)
+    assert labels(load(tmp_path, colors=False)).unique().tolist() == [0, 1, 255]
+
+
+def test_greys_that_an_optimiser_put_in_palettes_keep_their_classes(tmp_path):
+    clean = labels(load(mask_folders(tmp_path)))
+    rewrite(tmp_path / "masks", lambda mask: mask.convert("RGB").quantize())
+    assert torch.equal(labels(load(tmp_path)), clean)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda mask: mask.remap_palette([0, 2, 1]), lambda mask: mask.convert("RGB").quantize()],
+    ids=["reordered", "optimised"],
+)
+def test_palettes_in_different_orders_are_read_by_the_colours_that_the_user_names(tmp_path, change):
+    clean = labels(load(mask_folders(tmp_path)))
+    rewrite(tmp_path / "masks", with_palette)
+    rewrite(tmp_path / "masks", change, "[0-4].png")
+    with pytest.raises(DataError, match=r"0\.png, but as .*\.png\. If colours.*'#c80000': 2"):
+        load(tmp_path)
+    colors = {"black": 0, "#c80000": 1, "#00C800": 2}
+    assert torch.equal(labels(load(tmp_path, colors)), clean)
+    rewrite(tmp_path / "masks", lambda mask: mask.convert("RGB"))
+    assert torch.equal(labels(load(tmp_path, colors)), clean)
+    with pytest.raises(DataError, match=r"1\.png has the colour #00c800, which is no class"):
+        load(tmp_path, {"black": 0, "#c80000": 1})
 
 
 def test_255_beside_other_classes_is_unlabelled(tmp_path):
@@ -104,7 +161,7 @@ def test_bad_mask_is_named(tmp_path, file, content, message):
 def test_mask_that_lies_on_its_side_is_named(tmp_path):
     Image.new("L", (64, 40)).save(mask_folders(tmp_path) / "masks/0.png")
     with pytest.raises(DataError, match=r"0\.png is 64x40, but .* is 40x64"):
-        labels(load(tmp_path))
+        prepare(tmp_path, 0.3)
 
 
 def test_jpeg_mask_is_refused(tmp_path):

@@ -1,21 +1,31 @@
+import itertools
 import json
+import tracemalloc
 
 import pytest
 
 from tests.model_zoo.samples import reviews
 from trainrelay.errors import DataError
+from trainrelay.model_zoo import text_table
+from trainrelay.model_zoo._tables import json_rows
 from trainrelay.model_zoo.text_table import TextTable, prepare
 
 CLEAN = 'text,label\n"très bon, oui",good\n"a ""b""\nc; d",bad\nNA,bad\n'
 ROWS = [("très bon, oui", "good"), ('a "b"\nc; d', "bad"), ("NA", "bad")]
 JSON_LINES = "".join(json.dumps({"text": text, "label": label}) + "\n" for text, label in ROWS)
+ARRAY = json.dumps([{"text": text, "label": label} for text, label in ROWS])
+STRAY = [('"never again', "bad"), ("lovely", "good"), ('a screen of 15"', "good"), ("no", "bad")]
 
 
-def read(folder, content, suffix=".csv"):
+def unquoted(rows, delimiter="\t"):
+    return "".join(delimiter.join(row) + "\n" for row in [("text", "label"), *rows])
+
+
+def read(folder, content, suffix=".csv", **args):
     for split in ("train", "val"):
         raw = content.encode() if isinstance(content, str) else content
         (folder / f"{split}{suffix}").write_bytes(raw)
-    data = prepare(folder)
+    data = prepare(folder, **args)
     table = TextTable(folder, data["train"], data["classes"])
     return [(text, table.classes[label]) for text, label in table]
 
@@ -34,11 +44,121 @@ def texts(path, data, split):
         (".tsv", '\tlabel\ttext\n0\tgood\ttrès bon, oui\n1\tbad\t"a ""b""\nc; d"\n2\tbad\tNA\n'),
         (".jsonl", JSON_LINES),
         (".jsonl", "\ufeff" + JSON_LINES.replace("\n", "\r\n\r\n")),
+        (".json", ARRAY),
+        (".json", "\ufeff" + json.dumps(json.loads(ARRAY), indent=2).replace("\n", "\r\n")),
+        (".json", "\n".join(json.dumps(row, indent=2) for row in json.loads(ARRAY))),
     ],
-    ids=["clean", "windows", "semicolons", "title", "tabs", "json", "json-windows"],
+    ids=[
+        "clean",
+        "windows",
+        "semicolons",
+        "title",
+        "tabs",
+        "json",
+        "json-windows",
+        "array",
+        "indented",
+        "jq",
+    ],
 )
 def test_table_means_the_same_however_it_is_saved(tmp_path, suffix, content):
     assert read(tmp_path, content, suffix) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("suffix", "second"),
+    [
+        (".csv", "\ufeffText,Label\nfine,good\n"),
+        (".csv", '\ufeff"text","label"\r\n"fine","good"\r\n'),
+        (".csv", "\ufefflabel,id,text\ngood,1,fine\n"),
+        (".csv", "\ufefffine,good\n"),
+        (".jsonl", '\ufeff{"Label": "good", "Text": "fine"}'),
+        (".json", '\ufeff[{"text": "fine", "label": "good"}]'),
+    ],
+)
+def test_files_joined_end_to_end_are_one_table(tmp_path, suffix, second):
+    first = {".csv": CLEAN, ".jsonl": JSON_LINES, ".json": ARRAY}[suffix]
+    assert read(tmp_path, f"\ufeff{first}{second}", suffix) == [*ROWS, ("fine", "good")]
+
+
+def test_json_is_the_same_wherever_a_chunk_ends(tmp_path, monkeypatch):
+    others = {"id": -1.5e-7, "seen": [None, False, float("-inf")], "note": "\U0001f600"}
+    content = json.dumps([others | row for row in json.loads(ARRAY)], indent=1)
+    for size in range(1, 150):
+        monkeypatch.setattr(json_rows, "CHUNK", size)
+        assert read(tmp_path, content, ".json") == ROWS
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        STRAY,
+        [('"Stop" he said', "bad"), ('"Fine"', "good")],
+        [("fine", "good"), ('"never closed', "bad")],
+        [('"a', "bad"), ("b", "rare"), ("c", "rare"), ("d", "rare"), ('e"', "good")],
+    ],
+)
+@pytest.mark.parametrize("delimiter", ["\t", "|"])
+def test_quotes_in_a_file_that_never_quotes_are_text(tmp_path, rows, delimiter):
+    assert read(tmp_path, unquoted(rows, delimiter), ".tsv") == rows
+
+
+def test_stray_quotes_are_found_when_the_label_comes_first(tmp_path):
+    content = "label\ttext\n" + "".join(f"{label}\t{text}\n" for text, label in STRAY)
+    assert read(tmp_path, content, ".tsv") == STRAY
+
+
+def test_quotes_that_may_join_rows_of_a_csv_are_the_users_to_settle(tmp_path):
+    content = unquoted(STRAY, ",")
+    with pytest.raises(DataError, match=r"train\.csv:2: the quotes on lines 2 and 4"):
+        read(tmp_path, content)
+    assert read(tmp_path, content, quotes=False) == STRAY
+    assert len(read(tmp_path, content, quotes=True)) == 2
+
+
+def test_prose_with_a_comma_on_every_line_is_one_text(tmp_path):
+    text = "Well, good\nOh, no\nOh, no\nOh, no\nthe end"
+    assert read(tmp_path, f'{CLEAN}"{text}",bad\n') == [*ROWS, (text, "bad")]
+
+
+def test_whole_last_row_needs_no_line_break(tmp_path):
+    assert read(tmp_path, CLEAN + "odd,rare")[-1] == ("odd", "rare")
+    assert read(tmp_path, CLEAN + "odd,go\n")[-1] == ("odd", "go")
+
+
+def test_last_row_that_is_finished_during_a_run_stays_as_it_was(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("label,text\n" + "\n".join(f"{n % 2},film {n}" for n in range(20)))
+    data = prepare(path, val_fraction=0.3)
+    before = texts(path, data, "train") + texts(path, data, "val")
+    path.write_text(path.read_text() + " was long\n")
+    assert texts(path, data, "train") + texts(path, data, "val") == before
+
+
+def test_text_repeated_in_other_case_or_spacing_joins_the_first(tmp_path):
+    path = reviews(tmp_path / "a.csv")
+    val = texts(path, prepare(path, val_fraction=0.3), "val")
+    copies = [row.capitalize().replace(" ", "  ") for row in path.read_text().splitlines()[1:]]
+    path.write_text(path.read_text() + "\n".join(copies))
+    after = texts(path, prepare(path, val_fraction=0.3), "val")
+    assert [" ".join(text.lower().split()) for text in after] == val * 2
+
+
+def test_both_splits_share_one_pass_and_little_more_memory_than_the_file(tmp_path, monkeypatch):
+    path = tmp_path / "a.csv"
+    path.write_text(
+        unquoted([(f"{n} \U0001f600" + " word" * 15, "ab"[n % 2]) for n in range(9999)])
+    )
+    passes, read_rows = [], text_table.read_rows
+    monkeypatch.setattr(text_table, "read_rows", lambda *args: passes.append(1) or read_rows(*args))
+    tracemalloc.start()
+    data = prepare(path)
+    splits = [TextTable(path, data[split], data["classes"]) for split in ("train", "val")]
+    fingerprints = {split.fingerprint() for split in splits}
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (sum(map(len, splits)), len(fingerprints), len(passes)) == (9999, 2, 1)
+    assert peak < 2.2 * path.stat().st_size
 
 
 def test_long_text_and_unusual_line_separators_stay_whole(tmp_path):
@@ -138,8 +258,20 @@ def test_validation_file_uses_the_training_classes(tmp_path):
         (".jsonl", JSON_LINES + '{"text": "a"', ":4: each line must be one JSON object"),
         (".jsonl", JSON_LINES + '{"text": "a", "label": NaN}', ":4: 'label' is empty"),
         (".jsonl", '{"text": "a", "label": [1, 2]}', ":1: 'label' must be one value"),
+        (".csv", CLEAN + "fine,goo", ":6: the last row seems half written.*start of 'good'"),
+        (".csv", CLEAN + "fin", ":6: the header has 2 cells.*half written"),
+        (".csv", CLEAN + "fine,go" + "\0" * 9, ":6: the label holds zero bytes"),
+        (".csv", CLEAN + "fine,go\u200bod\n", ":6: the label .* is 'good' on line 2"),
+        (".csv", CLEAN + "fine,good\ufefftext,label\n", ":6: the header has 2 cells"),
+        (".csv", CLEAN.encode() * 3000 + b"\xe9", ":15001: this is not UTF-8"),
+        (".tsv", unquoted([('"a ""b"""', "bad"), *STRAY]), ":3: the quotes on lines 3 and 5"),
+        (".tsv", unquoted(STRAY[:1]) + '"half', ":2: a quote is out of place"),
+        (".json", ARRAY[:-1], ":1: the array has no closing"),
+        (".json", ARRAY[:-9], r":1 \(record 3\): each line must be .* cannot be read"),
+        (".json", '[\n{"text": "a", "label": 1},\n["b", 2]]', r":3 \(record 2\): each line"),
+        (".json", "[]", " has no rows"),
     ],
-    ids=range(18),
+    ids=itertools.count(),
 )
 def test_bad_table_is_refused_with_its_line(tmp_path, suffix, content, message):
     with pytest.raises(DataError, match=f"train{suffix}{message}"):

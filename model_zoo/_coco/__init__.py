@@ -1,0 +1,1 @@
+"""How `coco` reads and checks a file."""

@@ -1,0 +1,205 @@
+"""What a COCO JSON file says about each of its images."""
+
+import functools
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Container
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    AliasPath,
+    BeforeValidator,
+    Field,
+    FiniteFloat,
+    StringConstraints,
+    TypeAdapter,
+    ValidationError,
+)
+
+from trainrelay.errors import DataError
+from trainrelay.model_zoo._files import check_size, json_fault, read_text, reading
+from trainrelay.model_zoo._splits import composed
+
+Id = Annotated[int | str, Field(union_mode="left_to_right")]
+
+_MAX_GIGABYTES = 2
+# pycocotools walks a polygon's outline in fifths of a pixel, and does not check its allocations.
+_MAX_COORDINATE = 100_000
+_MAX_OUTLINE = 2_000_000
+_PACKED_NUMBER = re.compile(r"[P-o]{0,6}[0-O]")
+
+
+def _degrees(given: Any) -> float:
+    """A labelling tool's user may have an attribute of this name that is no angle."""
+    try:
+        return float(given) % 360 if math.isfinite(float(given)) else 0
+    except (TypeError, ValueError, OverflowError):
+        return 0
+
+
+def _name_or_nothing(given: Any) -> str:
+    return composed(given.strip()) if isinstance(given, str) else ""
+
+
+_Degrees = Annotated[float, BeforeValidator(_degrees)]
+
+
+@dataclass(slots=True)
+class RunLengths:
+    size: tuple[int, int]
+    counts: str | list[int]
+
+
+@dataclass(slots=True)
+class Annotation:
+    image_id: Id
+    category_id: Id
+    bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
+    segmentation: list[list[FiniteFloat]] | RunLengths | None = None
+    iscrowd: bool = False
+    area: Any = None
+    rotation: Annotated[_Degrees, Field(validation_alias=AliasPath("attributes", "rotation"))] = 0
+    """CVAT's: clockwise, about the centre of the box."""
+    angle: Annotated[_Degrees, Field(validation_alias=AliasChoices("rotation", "angle"))] = 0
+    """Other tools', which agree on neither its unit nor its centre."""
+
+    @property
+    def polygons(self) -> list[list[float]]:
+        """Those with an area. pycocotools would take a polygon of two points for a box."""
+        shape = self.segmentation
+        return [each for each in shape if len(each) >= 6] if isinstance(shape, list) else []
+
+
+@dataclass(slots=True)
+class Picture:
+    id: Id
+    file_name: Annotated[str, AfterValidator(lambda name: name.replace("\\", "/"))]
+    width: Annotated[int, Field(gt=0)]
+    height: Annotated[int, Field(gt=0)]
+
+
+@dataclass(slots=True)
+class Category:
+    id: Id
+    name: Annotated[
+        str, StringConstraints(strip_whitespace=True, min_length=1), AfterValidator(composed)
+    ]
+    supercategory: Annotated[str, BeforeValidator(_name_or_nothing)] = ""
+
+
+@dataclass(slots=True)
+class _File:
+    images: Annotated[list[Picture], Field(fail_fast=True)]
+    annotations: Annotated[list[Annotation], Field(fail_fast=True)]
+    categories: Annotated[list[Category], Field(fail_fast=True)]
+
+
+@dataclass(slots=True)
+class Labelled:
+    picture: Picture
+    objects: list[tuple[str, Annotation]] = field(default_factory=list)
+
+
+def read_coco(
+    path: Path, only: Container[str] | None = None
+) -> tuple[dict[str, Labelled], list[Category]]:
+    """The images by file name, and the categories.
+
+    With `only`, other images and their annotations are left out, with whatever mistakes they have.
+    """
+    if only is None:
+        check_size(path, _MAX_GIGABYTES, "a COCO file")
+    try:
+        with reading(path):
+            file = TypeAdapter(_File).validate_python(json.loads(read_text(path)))
+    except json.JSONDecodeError as error:
+        raise DataError(f"{path}:{error.lineno}: this is not JSON: {error.msg}") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"][:3]))
+        cause = f"{where}: {first['msg']}" if where else "it is not a JSON object"
+        raise DataError(f"{path} is not a COCO file: {cause}") from None
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} cannot be read: {json_fault(error)}") from None
+    names = {category.id: category.name for category in file.categories}
+    pictures = [each for each in file.images if only is None or each.file_name in only]
+    by_id = {picture.id: Labelled(picture) for picture in pictures}
+    by_name = {labelled.picture.file_name: labelled for labelled in by_id.values()}
+    if len(names) < len(file.categories):
+        raise DataError(f"{path}: two categories have the same id")
+    if not file.images:
+        raise DataError(f"{path} lists no images")
+    ids = Counter(picture.id for picture in file.images)
+    for picture in pictures:
+        if ids[picture.id] > 1 or by_name[picture.file_name].picture is not picture:
+            raise DataError(f"{path}: another image has the id or name of {picture.file_name}")
+    for index, annotation in enumerate(file.annotations):
+        where = f"{path}: annotations.{index}"
+        if annotation.image_id not in by_id:
+            if only is not None:
+                continue
+            raise DataError(f"{where} has image_id {annotation.image_id}, which no image has")
+        if annotation.category_id not in names:
+            raise DataError(
+                f"{where} has category_id {annotation.category_id}, which no category has"
+            )
+        labelled = by_id[annotation.image_id]
+        _check_geometry(where, annotation, labelled.picture)
+        labelled.objects.append((names[annotation.category_id], annotation))
+    return by_name, file.categories
+
+
+def _check_geometry(where: str, annotation: Annotation, picture: Picture) -> None:
+    if min(annotation.bbox[2:]) < 0:
+        raise DataError(f"{where} has a bbox of negative size; it must be [x, y, width, height]")
+    shape = annotation.segmentation
+    if isinstance(shape, RunLengths):
+        runs = _unpacked(shape.counts) if isinstance(shape.counts, str) else shape.counts
+        # Where runs fall short, pycocotools leaves whatever was in memory.
+        is_covered = sum(runs) == picture.height * picture.width and min(runs) >= 0
+        if shape.size != (picture.height, picture.width) or not is_covered:
+            raise DataError(f"{where} has a mask of another size than {picture.file_name}")
+    elif any(len(polygon) % 2 for polygon in shape or ()):
+        raise DataError(f"{where} has a polygon with an odd number of coordinates")
+    if not (polygons := annotation.polygons):
+        return
+    low, high = min(map(min, polygons)), max(map(max, polygons))
+    if abs(farthest := max(low, high, key=abs)) > _MAX_COORDINATE:
+        raise DataError(
+            f"{where} has a polygon point at {farthest:g}, far outside {picture.file_name}; "
+            f"the limit is {_MAX_COORDINATE:,} pixels. Correct it, or delete it"
+        )
+    at_most = sum(map(len, polygons)) * (high - low)
+    if at_most > _MAX_OUTLINE and sum(map(_outline, polygons)) > _MAX_OUTLINE:
+        raise DataError(
+            f"{where} has a polygon whose outline is too long; the limit is {_MAX_OUTLINE:,} "
+            "pixels. Simplify it, or give the mask as run lengths"
+        )
+
+
+def _unpacked(counts: str) -> list[int]:
+    """No runs if they are damaged. From the fourth on, each is stored as a difference."""
+    numbers = _PACKED_NUMBER.findall(counts)
+    runs = [*map(_number, numbers)] if sum(map(len, numbers)) == len(counts) else []
+    for at in range(3, len(runs)):
+        runs[at] += runs[at - 2]
+    return runs
+
+
+@functools.lru_cache(maxsize=4096)
+def _number(packed: str) -> int:
+    """Five bits a character, the lowest first, in two's complement."""
+    bits = 5 * len(packed)
+    value = sum((ord(each) - ord("0")) % 32 << 5 * at for at, each in enumerate(packed))
+    return value - (value >> (bits - 1) << bits)
+
+
+def _outline(polygon: list[float]) -> float:
+    points = list(zip(polygon[::2], polygon[1::2], strict=True))
+    return sum(map(math.dist, points, [*points[1:], points[0]]))

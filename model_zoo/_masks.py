@@ -1,0 +1,195 @@
+"""What the pixels of masks mean."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainrelay.errors import DataError, RecipeError
+from trainrelay.extras import require
+from trainrelay.model_zoo import _images
+
+if TYPE_CHECKING:
+    from PIL import Image, ImageColor, ImageOps
+else:
+    Image = require("PIL.Image", "vision")
+    ImageColor = require("PIL.ImageColor", "vision")
+    ImageOps = require("PIL.ImageOps", "vision")
+
+UNLABELLED = WHITE = 255
+_GREY = 0x010101
+_LOOKS_BLACK = 32
+_COLORS_SHOWN = 12
+
+Colors = dict[str, int]
+"""The class index of each colour, which is written as #rrggbb."""
+
+
+class Mask(NamedTuple):
+    path: Path
+    size: tuple[int, int]
+    mode: str
+    values: frozenset[int]
+    palette: bytes
+
+    def color(self, value: int) -> int:
+        """What a viewer shows for `value`, as 0xrrggbb."""
+        if not self.palette:
+            return value * _GREY
+        return int.from_bytes(self.palette[3 * value : 3 * value + 3])
+
+
+def read_mask(path: Path, colors: Colors | None = None) -> Image.Image:
+    """The class of each pixel: the number that is stored, or else what `colors` says."""
+    return _read(path, colors)[0]
+
+
+def survey(paths: Sequence[Path], colors: Colors | None) -> list[Mask]:
+    def one(path: Path) -> Mask:
+        image, mode, palette = _read(path, colors)
+        values = frozenset(np.flatnonzero(image.histogram()).tolist())
+        return Mask(path, image.size, mode, values, palette)
+
+    return _images.decode_each(paths, one)
+
+
+def parse_colors(given: Mapping[str, int]) -> Colors:
+    colors = {}
+    for name, index in given.items():
+        try:
+            color = "#{:02x}{:02x}{:02x}".format(*ImageColor.getrgb(str(name)))
+        except ValueError:
+            raise RecipeError(f"colors: {name!r} is no colour; write it as '#ff8000'") from None
+        if not isinstance(index, int) or not 0 <= index <= UNLABELLED:
+            raise RecipeError(f"colors: {name} needs a class index from 0 to 255, not {index!r}")
+        colors[color] = index
+    return colors
+
+
+def colors_to_go_by(masks: Sequence[Mask]) -> Colors | None:
+    """None if the stored numbers are the classes, as they are where the masks agree on colours.
+
+    Editors and PNG optimisers order a palette anew for each file. Where it holds only greys, they
+    are the classes. Of other colours, only the user knows which class each is.
+    """
+    indexed = [mask for mask in masks if mask.palette]
+    shown = {mask.color(value) for mask in indexed for value in mask.values}
+    are_shades = all(color == (color & 255) * _GREY for color in shown) and all(
+        len({mask.color(value) for value in mask.values}) == len(mask.values) for mask in indexed
+    )
+    # Nobody chooses greys that look black to tell classes apart: they were the numbers once.
+    dark = {color // _GREY for color in shown} - {0, WHITE}
+    conflict = _conflict(masks, indexed)
+    if are_shades and (conflict or (dark and max(dark) < _LOOKS_BLACK)):
+        every = {mask.color(value) for mask in masks for value in mask.values}
+        return {_written(color): color // _GREY for color in sorted(every)}
+    if conflict:
+        raise DataError(
+            f"{conflict}. If colours mark the classes, give data.prepare each one's index, as in "
+            f"{_example(shown)}. If the stored numbers do, give it `colors: false`"
+        )
+    return None
+
+
+def white_is_a_class(masks: Sequence[Mask]) -> bool:
+    """Whether black and white masks are among `masks`, rather than ones with unlabelled parts."""
+    black_and_white = [mask for mask in masks if mask.values == {0, WHITE}]
+    numbered = [mask for mask in masks if mask.values - {0, WHITE}]
+    if not numbered:
+        return {value for mask in masks for value in mask.values} == {0, WHITE}
+    # Where 255 marks unlabelled pixels, it is found beside the classes, in files stored alike.
+    modes = {mask.mode for mask in numbered if WHITE in mask.values}
+    doubtful = [mask for mask in black_and_white if mask.mode not in modes]
+    if not doubtful:
+        return False
+    classes = {value for mask in numbered for value in mask.values} - {0}
+    stored_alike = {mask.mode for mask in doubtful} <= {mask.mode for mask in numbered}
+    if classes == {1} and not stored_alike:
+        return True
+    if classes != {1} and stored_alike:
+        return False
+    raise DataError(
+        f"{doubtful[0].path} is black and white, but {numbered[0].path} holds the class indices "
+        f"{sorted(numbered[0].values)}, so white may be a class or unlabelled. If it is a class, "
+        "give data.prepare each colour's index, as in "
+        "`colors: {black: 0, white: 1, '#010101': 1}`. If it is unlabelled, give it `colors: false`"
+    )
+
+
+def _conflict(masks: Sequence[Mask], indexed: Sequence[Mask]) -> str | None:
+    """Two masks that store one colour as different numbers, or show one number differently."""
+    with_value: dict[int, Mask] = {}
+    with_color: dict[int, tuple[int, Mask]] = {}
+    for mask in (*indexed, *(mask for mask in masks if not mask.palette)):
+        for value in sorted(mask.values):
+            color = mask.color(value)
+            stored, other = with_color.setdefault(color, (value, mask))
+            # One palette may give several classes the same colour.
+            if stored != value and other.color(value) != color:
+                return (
+                    f"{_written(color)} is stored as {stored} in {other.path}, but as {value} in "
+                    f"{mask.path}"
+                )
+            if mask.palette:
+                other = with_value.setdefault(value, mask)
+                if other.color(value) != color:
+                    return (
+                        f"{value} is shown as {_written(other.color(value))} in {other.path}, but "
+                        f"as {_written(color)} in {mask.path}"
+                    )
+    return None
+
+
+def _read(path: Path, colors: Colors | None) -> tuple[Image.Image, str, bytes]:
+    with _images.opened(path) as mask:
+        if mask.format in ("JPEG", "MPO"):
+            raise DataError(f"{path} is a JPEG, which blurs class indices; save masks as PNG")
+        ImageOps.exif_transpose(mask, in_place=True)
+        values = _by_color(path, mask, colors) if colors else _as_stored(path, mask)
+        return Image.fromarray(values), mask.mode, bytes(mask.getpalette() or ())
+
+
+def _as_stored(path: Path, mask: Image.Image) -> NDArray[np.uint8]:
+    values = np.asarray(mask.convert("L") if mask.mode in ("1", "LA") else mask)
+    if values.ndim == 3:
+        if mask.mode != "PA" and (values[..., 1:3] != values[..., :1]).any():
+            raise DataError(
+                f"{path} is in colour; save masks as grey or palette images of class indices, or "
+                f"give data.prepare each colour's index, as in {_example(np.unique(_packed(mask)))}"
+            )
+        values = values[..., 0]
+    indices = values.astype(np.uint8)
+    if (indices != values).any():
+        raise DataError(f"{path} has values that are not class indices from 0 to {UNLABELLED}")
+    return indices
+
+
+def _by_color(path: Path, mask: Image.Image, colors: Colors) -> NDArray[np.uint8]:
+    known, indices = np.array(sorted((int(name[1:], 16), colors[name]) for name in colors)).T
+    pixels = _packed(mask)
+    places = np.searchsorted(known, pixels).clip(max=len(known) - 1)
+    if (unknown := pixels[known[places] != pixels]).size:
+        raise DataError(
+            f"{path} has the colour {_written(unknown[0])}, which is no class; correct the mask, "
+            "or add the colour to data.prepare's `colors`"
+        )
+    classes: NDArray[np.uint8] = indices.astype(np.uint8)[places]
+    return classes
+
+
+def _packed(mask: Image.Image) -> NDArray[np.uint32]:
+    """Each pixel as 0xrrggbb."""
+    packed: NDArray[np.uint32] = np.asarray(mask.convert("RGBA")).view(">u4")[..., 0] >> 8
+    return packed
+
+
+def _written(color: int) -> str:
+    return f"#{color:06x}"
+
+
+def _example(colors: Iterable[int]) -> str:
+    some = sorted(colors)[:_COLORS_SHOWN]
+    indices = {_written(color): index for index, color in enumerate(some)}
+    return f"`colors: {indices}`"

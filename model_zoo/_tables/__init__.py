@@ -1,0 +1,1 @@
+"""How `text_table` reads CSV and JSON."""

@@ -1,0 +1,170 @@
+"""The rows of a CSV file, whatever its delimiter."""
+
+import csv
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TextIO
+
+from trainrelay.errors import DataError
+from trainrelay.model_zoo._tables.source import MAX_ROW_CHARACTERS, Row, Source, folded
+
+_DELIMITERS = ",;\t|"
+_OFTEN_UNQUOTED = "\t|"
+_HEADER_WITHIN = 20
+_QUOTE_IT = (
+    "put quotes around the whole text and double those inside it, or give data.prepare "
+    "`quotes: false` if quotes are only text"
+)
+
+
+class MayBeUnquoted(DataError):
+    """A fault that a file would not have if its quotes were only text, as in many TSV files."""
+
+
+class _Cells(NamedTuple):
+    line: int
+    cells: list[str]
+    lines: list[str]
+    """What the cells were read from."""
+
+
+def csv_rows(source: Source, file: TextIO) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    lines = _lines(source, file)
+    blank, first = next(((at, line) for at, line in enumerate(lines) if line.strip()), (0, ""))
+    top = [first, *itertools.islice(lines, _HEADER_WITHIN - 1)]
+    above, delimiter = _find_header(top, source.columns)
+    rows = _split(source, itertools.chain(top[above:], lines), blank + above + 1, delimiter)
+    line, header, _ = next(rows, (blank + above + 1, [], []))
+    (text, label), width = source.positions(line, header), _width(header)
+    labels: set[str] = set()
+    joins = _JoinedRows(source, delimiter)
+    for row in rows:
+        line, cells, _ = row
+        # A row with a label that has been seen is no header, which spares most rows the test.
+        if (len(cells) <= label or cells[label] not in labels) and _is_header(
+            source, cells, header
+        ):
+            (text, label), width = source.positions(line, cells), _width(cells)
+            continue
+        is_open = not row.lines[-1].endswith("\n")
+        if len(cells) <= max(text, label) or any(map(str.strip, cells[width:])):
+            fault = f"the header has {width} cells, but this row has {len(cells)}"
+            if is_open and len(cells) < width:
+                raise source.error(line, f"{fault}; it seems half written. Finish it, or delete it")
+            fault += f"; put quotes around a text that holds {delimiter!r} or a line break"
+            raise _error(source, line, fault, delimiter in _OFTEN_UNQUOTED and '"' in row.lines[0])
+        if source.quotes is None and len(row.lines) > 1:
+            joins.note(row, width, label)
+        labels.add(cells[label])
+        yield Row(line, cells[text], cells[label], is_open)
+    joins.refuse(labels)
+
+
+class _JoinedRows:
+    """Tells the rows between two stray quotes from one text of several lines."""
+
+    def __init__(self, source: Source, delimiter: str) -> None:
+        self._source, self._delimiter = source, delimiter
+        self._suspects: list[tuple[int, int, Counter[str]]] = []
+        self._has_true_breaks = False
+
+    def note(self, row: _Cells, width: int, label: int) -> None:
+        """Suspects a row if each of its lines could be a row, and keeps the labels of those."""
+        parts = [line.rstrip("\n").split(self._delimiter) for line in row.lines if line.strip()]
+        if any(len(cells) < width or any(map(str.strip, cells[width:])) for cells in parts):
+            self._has_true_breaks = True
+            return
+        found = [cells[label] for cells in parts]
+        # In "so-so, bad" the space shows prose, unless the row's real label has one before it too.
+        if all(each.startswith(" ") for each in found):
+            found = [each.lstrip() for each in found]
+        found.pop(0 if found[0] == row.cells[label] else -1)
+        self._suspects.append((row.line, row.line + len(row.lines) - 1, Counter(found)))
+
+    def refuse(self, labels: set[str]) -> None:
+        for begins, ends, found in self._suspects:
+            # Stray quotes may have swallowed every row of a class, so a word that recurs counts.
+            like_labels = sum(
+                count
+                for each, count in found.items()
+                if each in labels or (count > 1 and each[:1].strip())
+            )
+            are_rows = 2 * like_labels >= found.total()
+            # Prose has a row's commas on every line at times, but hardly ever its tabs.
+            if are_rows or (self._delimiter == "\t" and not self._has_true_breaks):
+                fault = (
+                    f"the quotes on lines {begins} and {ends} make one text of lines that look "
+                    f"like rows. If it is one text, give data.prepare `quotes: true`; else "
+                    f"{_QUOTE_IT}"
+                )
+                is_plain = are_rows and self._delimiter in _OFTEN_UNQUOTED
+                raise _error(self._source, begins, fault, is_plain)
+
+
+def _lines(source: Source, file: TextIO) -> Iterator[str]:
+    lines = iter(functools.partial(file.readline, MAX_ROW_CHARACTERS + 1), "")
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise source.too_long(number)
+        yield line.lstrip("\ufeff") if source.joined else line
+
+
+def _find_header(lines: list[str], columns: Sequence[str]) -> tuple[int, str]:
+    """The line and the delimiter that give most of `columns`: a title may stand above them."""
+
+    def fit(candidate: tuple[int, str]) -> tuple[int, int, int]:
+        above, delimiter = candidate
+        cells = next(csv.reader([lines[above]], delimiter=delimiter, skipinitialspace=True), [])
+        return len({*folded(cells)} & {*folded(columns)}), -above, len(cells)
+
+    return max(itertools.product(range(len(lines)), _DELIMITERS), key=fit)
+
+
+def _split(source: Source, lines: Iterator[str], line: int, delimiter: str) -> Iterator[_Cells]:
+    """The rows that are not empty. `line` is the number of the first of `lines`."""
+    taken: list[str] = []
+
+    def take() -> Iterator[str]:
+        length = 0
+        for each in lines:
+            length = len(each) + (length if taken else 0)
+            if length > MAX_ROW_CHARACTERS:
+                raise csv.Error(f"its row passes the limit of {MAX_ROW_CHARACTERS:,} characters")
+            taken.append(each)
+            yield each
+
+    reader = csv.reader(
+        take(),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if source.quotes is False else csv.QUOTE_MINIMAL,
+        skipinitialspace=True,
+        strict=True,
+    )
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield _Cells(line, cells, taken)
+            line, taken = line + len(taken), []
+    except csv.Error as error:
+        # A quote that opens in an unfinished last line may yet be closed.
+        is_cut = "end of data" in str(error) and not taken[0].endswith("\n")
+        fault = f"a quote is out of place ({error}); {_QUOTE_IT}"
+        raise _error(source, line, fault, delimiter in _OFTEN_UNQUOTED and not is_cut) from None
+
+
+def _is_header(source: Source, cells: list[str], first_header: list[str]) -> bool:
+    if source.joined:
+        return {*folded(source.columns)} <= {*folded(cells)}
+    return folded(cells) == folded(first_header)
+
+
+def _width(header: list[str]) -> int:
+    return max(at for at, name in enumerate(header) if name.strip()) + 1
+
+
+def _error(source: Source, line: int, fault: str, may_be_unquoted: bool) -> DataError:
+    error = source.error(line, fault)
+    return MayBeUnquoted(*error.args) if may_be_unquoted else error

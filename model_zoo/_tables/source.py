@@ -1,0 +1,56 @@
+"""A table's file and how to read it, which its formats share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trainrelay.errors import DataError, suggestion
+from trainrelay.model_zoo._splits import composed
+
+MAX_ROW_CHARACTERS = 20_000_000
+
+Line = int | str
+"""A line's number. In a JSON array, which may be all one line, the record's number follows it."""
+
+
+class Row(NamedTuple):
+    line: Line
+    text: Any
+    label: Any
+    is_open: bool = False
+    """Whether the file ends here with no line break, so that the row may be half written."""
+
+
+class Source(NamedTuple):
+    path: Path
+    columns: Sequence[str]
+    """The names of the text and the label, in any case."""
+    quotes: bool | None = True
+    """Whether quotes enclose cells. With None they do, but must not seem to join rows."""
+    joined: bool = True
+    """Whether to look for the other headers and byte order marks of files joined end to end."""
+
+    def error(self, line: Line, fault: str) -> DataError:
+        return DataError(f"{self.path}:{line}: {fault}")
+
+    def too_long(self, line: Line) -> DataError:
+        limit = f"the limit is {MAX_ROW_CHARACTERS:,} characters"
+        return self.error(line, f"this row is too long; {limit}. Shorten it, or delete it")
+
+    def positions(self, line: Line, names: Sequence[str]) -> list[int]:
+        """Where the text and the label are among `names`."""
+        known = folded(names)
+        for column, wanted in zip(self.columns, folded(self.columns), strict=True):
+            if known.count(wanted) > 1:
+                raise self.error(line, f"there are two columns named {column!r}")
+            if wanted not in known:
+                raise self.error(
+                    line,
+                    f"there is no column {column!r} (data.prepare's `text` and `label` name the "
+                    f"columns){suggestion(column, [name[:40] for name in names])}",
+                )
+        return [known.index(wanted) for wanted in folded(self.columns)]
+
+
+def folded(names: Sequence[str]) -> list[str]:
+    return [composed(name).strip().casefold() for name in names]

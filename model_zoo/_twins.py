@@ -1,0 +1,214 @@
+"""Which image files are copies of one picture, so that no picture both trains and validates."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from trainrelay.extras import require
+from trainrelay.model_zoo import _images, _splits
+
+if TYPE_CHECKING:
+    from PIL import Image
+else:
+    Image = require("PIL.Image", "vision")
+sparse = require("scipy.sparse", "vision")
+spatial = require("scipy.spatial", "vision")
+
+_ORIENTATION = 0x0112
+_LOSSY = {"JPEG", "MPO", "WEBP", "AVIF", "HEIF", "JPEG2000", "JXL", "GIF"}
+_AUGMENTED = re.compile(r"(.+_(?:jpe?g|png|bmp|webp))\.rf\.[0-9a-f]{32}", re.IGNORECASE)
+"""Roboflow exports several augmented versions of a photo, named alike up to their hashes."""
+_DETAIL = 128
+"""The side, in pixels, at which pictures are compared."""
+_NEAR = 12.0
+"""How far apart the sketches of two copies may be, in levels of 255 over all their numbers."""
+_ARTEFACT = 24
+"""The most that compression changes a spot by, in levels of 255, at half the size or less."""
+_CROWD = 8
+"""This many pictures that are all equally alike come from one camera or template: no copies."""
+
+
+class Inspected(NamedTuple):
+    path: Path
+    stored_size: tuple[int, int]
+    orientation: int
+    """EXIF's: 1 for none, and from 5 on it swaps the sides."""
+    is_lossy: bool
+    is_blank: bool
+    digest: bytes
+    sketch: bytes
+    """4x4 of brightness and the mean colour, which saving again and scaling hardly change."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        width, height = self.stored_size
+        return (height, width) if self.orientation >= 5 else (width, height)
+
+
+def inspect(root: Path, files: Sequence[str]) -> dict[str, Inspected]:
+    """Decodes each file, so that one that is cut short or damaged stops a run before it trains."""
+    found = _images.decode_each([root / file for file in files], _inspect)
+    return dict(zip(files, found, strict=True))
+
+
+def split(
+    source: Path,
+    pictures: Mapping[str, Inspected],
+    listings: Sequence[Collection[str]],
+    fraction: float,
+) -> tuple[list[str], list[str]]:
+    """The files that train and those that validate. Two `listings` are a ready-made split."""
+    train, val, originals = [*listings[0]], [*listings[-1]], _originals(pictures)
+    if not listings[1:]:
+        return _splits.split_files(source, train, fraction, originals)
+    trained = {originals[file]: file for file in train}
+    if shared := [file for file in val if originals[file] in trained]:
+        example = f"{shared[0]}, which is {trained[originals[shared[0]]]}"
+        _splits.warn_of_overlap(source, len(shared), example)
+    return train, val
+
+
+def _inspect(path: Path) -> Inspected:
+    with _images.opened(path) as stored:
+        size, is_lossy = stored.size, stored.format in _LOSSY
+        _images.check_whole(path, stored)
+        # A JPEG is still read to its end, but into as little as a 64th of the pixels.
+        stored.draft(None, (_DETAIL, _DETAIL))
+        stored.load()
+        orientation = stored.getexif().get(_ORIENTATION)
+        orientation = int(orientation or 1) if orientation in range(9) else 1
+        image = _images.as_shown(stored)
+        digest = xxhash.xxh3_128(repr((sorted(size), image.size)).encode())
+        for top in range(0, image.height, 256):
+            digest.update(image.crop((0, top, image.width, min(top + 256, image.height))).tobytes())
+        small = np.asarray(image.resize((32, 32), Image.Resampling.BILINEAR), np.float32)
+    is_blank = bool((small == small[0, 0]).all()) and image.getcolors(1) is not None
+    return Inspected(path, size, orientation, is_lossy, is_blank, digest.digest(), _sketch(small))
+
+
+def _sketch(small: NDArray[np.float32]) -> bytes:
+    """Compression shifts colour and the overall brightness most, so those count for least."""
+    cells = small.reshape(4, 8, 4, 8, 3).mean((1, 3))
+    light = (cells * (0.299, 0.587, 0.114)).sum(-1)
+    colour = cells.mean((0, 1))
+    return np.array([*(light - light.mean()).flat, *colour / 4], np.float32).tobytes()
+
+
+def _originals(pictures: Mapping[str, Inspected]) -> dict[str, str]:
+    """For each file, the first of the files that show its picture."""
+    files, found = [*pictures], [*pictures.values()]
+    pairs = np.array([*_copies(files, found)], np.intp).reshape(-1, 2)
+    graph = sparse.coo_array((np.ones(len(pairs)), pairs.T), shape=(len(files), len(files)))
+    _, numbers = sparse.csgraph.connected_components(graph, directed=False)
+    originals: dict[str, str] = {}
+    for group in _grouped(numbers.tolist()).values():
+        twins = [files[at] for at in group]
+        originals |= dict.fromkeys(twins, _first(twins, pictures) if twins[1:] else twins[0])
+    return originals
+
+
+def _copies(files: list[str], pictures: list[Inspected]) -> Iterator[tuple[int, int]]:
+    """Pairs of places in the lists that hold one picture."""
+    distinct = []
+    for same in _grouped(picture.digest for picture in pictures).values():
+        if not pictures[same[0]].is_blank:
+            distinct.append(same[0])
+            yield from itertools.pairwise(same)
+            continue
+        # The empty tiles of a map or a scan are all equal, so only its name shows one as a copy.
+        named = {_words(files[at]): at for at in same}
+        for at in same:
+            yield from ((at, named[name]) for name in _made_from(files[at]) & named.keys())
+    for one, other in set(_look_alike([pictures[at] for at in distinct])):
+        if _is_saved_again(pictures[distinct[one]], pictures[distinct[other]]):
+            yield distinct[one], distinct[other]
+    matches = (_AUGMENTED.fullmatch(_splits.stem(file)) for file in files)
+    for photo, versions in _grouped(match and match[1] for match in matches).items():
+        if photo:
+            yield from itertools.pairwise(versions)
+
+
+def _grouped(keys: Iterable[Hashable]) -> dict[Hashable, list[int]]:
+    places = defaultdict(list)
+    for at, key in enumerate(keys):
+        places[key].append(at)
+    return places
+
+
+def _first(files: list[str], pictures: Mapping[str, Inspected]) -> str:
+    """The file that was there before the others, so that a copy never moves it to another side.
+
+    Names come before times, which may be lost when a folder is copied.
+    """
+    names = {*map(_words, files)}
+
+    def age(file: str) -> tuple[bool, int, int, str]:
+        status = pictures[file].path.stat()
+        return bool(names & _made_from(file)), status.st_mtime_ns, status.st_ctime_ns, file
+
+    return min(files, key=age)
+
+
+def _words(file: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"[^\W_]+", _splits.stem(file)))
+
+
+def _made_from(file: str) -> set[tuple[str, ...]]:
+    """The names that `file` may be a copy of: "x (1)", "x - Kopie" and "Copy of x" come of "x"."""
+    words = _words(file)
+    starts = {words[:at] for at in range(1, len(words))}
+    return starts | {words[2:]} if words[:2] == ("Copy", "of") else starts
+
+
+def _look_alike(pictures: list[Inspected]) -> Iterator[tuple[int, int]]:
+    """The pairs whose sketches are near, and far nearer than those of the pictures around them."""
+    if not pictures:
+        return
+    joined = np.frombuffer(b"".join(picture.sketch for picture in pictures), np.float32)
+    sketches = joined.reshape(len(pictures), -1).astype(float)
+    # A tree is slow among equal points, and so many of them are a crowd in any case.
+    _, kinds, counts = np.unique(sketches, axis=0, return_inverse=True, return_counts=True)
+    kept = np.flatnonzero(counts[kinds.ravel()] <= _CROWD)
+    if not len(kept):
+        return
+    tree = spatial.KDTree(sketches[kept])
+    nearest, _ = tree.query(tree.data, k=[2], distance_upper_bound=_NEAR, workers=-1)
+    for one in np.flatnonzero(np.isfinite(nearest)):
+        distances, others = tree.query(tree.data[one], k=_CROWD + 1, distance_upper_bound=3 * _NEAR)
+        for other in others[distances < min(_NEAR, distances[-1] / 3)]:
+            if other != one:
+                yield int(kept[min(one, other)]), int(kept[max(one, other)])
+
+
+def _is_saved_again(one: Inspected, other: Inspected) -> bool:
+    """Whether compression or scaling explains all that differs, in the whole and in every spot."""
+    small, large = sorted((one.size, other.size))
+    if small == large and not (one.is_lossy or other.is_lossy):
+        return False
+    if abs(large[1] * small[0] / large[0] - small[1]) > 1 + small[1] / 100:
+        return False
+    scale = min(0.5, _DETAIL / max(small))
+    size = max(1, round(small[0] * scale)), max(1, round(small[1] * scale))
+    first, second = (_reduced(picture.path, size) for picture in (one, other))
+    light = np.asarray(first.convert("L"), np.float32)
+    difference = np.abs(light - np.asarray(second.convert("L")))
+    # JPEG keeps colour at half the resolution, and roughly.
+    colours = [np.asarray(image.reduce(8), np.float32) for image in (first, second)]
+    typical = np.sqrt(np.mean(difference**2))
+    # Compression touches all of a picture. A spot that stands out is a change, such as a digit.
+    return bool(
+        difference.max() <= min(_ARTEFACT, 3 + 12 * typical)
+        and typical < light.std() / 4
+        and np.abs(colours[0] - colours[1]).max() <= _ARTEFACT
+    )
+
+
+def _reduced(path: Path, size: tuple[int, int]) -> Image.Image:
+    return _images.read_image(path).resize(size, Image.Resampling.BILINEAR)
