@@ -43,14 +43,17 @@ def resume(
     run: Annotated[str | None, Parameter(help="By default the newest unfinished run.")] = None,
     /,
     *overrides: Overrides,
+    new_code: Annotated[
+        bool, Parameter(help="Use your Python files as they are now, not the run's stored copy.")
+    ] = False,
     json: Json = False,
 ) -> Answer:
     """Continue a run with its stored recipe."""
     from trainrelay.cli import running
 
     if run and re.match(r"\w+(\.\w+)+=|(export|promote|checkpoint)=", run):
-        return running.resume(None, (run, *overrides))
-    return running.resume(run, overrides)
+        return running.resume(None, (run, *overrides), new_code)
+    return running.resume(run, overrides, new_code)
 
 
 @app.command(sort_key=2)

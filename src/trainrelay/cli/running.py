@@ -27,17 +27,19 @@ log = logging.getLogger(__name__)
 def run(recipe: str, overrides: Sequence[str], id: str | None) -> Answer:
     def work(display: Display) -> dict[str, Any]:
         source = load(recipe, overrides)
-        with _prefect(display, first=lambda: opening.check(source)):
+        with _prefect(
+            display, first=lambda: opening.check_unless_stored(default_store(), source, id)
+        ):
             return flows.run(source, list(overrides), id)
 
     return _reported(work)
 
 
-def resume(run: str | None, overrides: Sequence[str]) -> Answer:
+def resume(run: str | None, overrides: Sequence[str], new_code: bool) -> Answer:
     def work(display: Display) -> dict[str, Any]:
         run_id = opening.run_to_resume(default_store(), run).run_id
         with _prefect(display):
-            return flows.resume(run_id, list(overrides))
+            return flows.resume(run_id, list(overrides), new_code)
 
     return _reported(work)
 
