@@ -1,15 +1,19 @@
 """Where trainrelay keeps things on this machine."""
 
 import os
-from contextlib import suppress
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
 
-from trainrelay.errors import Outage
+from trainrelay.errors import Outage, TrainrelayError
 
 DATABASE = "mlflow.db"
 """MLflow's, in a home."""
+
+_NEARLY_NOTHING_BYTES = 1 << 20
 
 
 def home() -> Path:
@@ -32,6 +36,25 @@ def make_home(folder: Path | None = None) -> Path:
     except OSError as error:
         raise Outage(f"cannot create {folder}: {error.strerror}; set TRAINRELAY_HOME") from error
     return folder
+
+
+def is_full(folder: Path) -> bool:
+    """SQLite reports a full disk in several ways, such as a file that it cannot open."""
+    with suppress(OSError):
+        return shutil.disk_usage(folder).free < _NEARLY_NOTHING_BYTES
+    return False
+
+
+@contextmanager
+def full_disk_named(folder: Path) -> Iterator[None]:
+    """For work with a server whose database is in `folder`, which only answers 500, or stops."""
+    try:
+        yield
+    except Exception as error:
+        has_own_cause = isinstance(error, TrainrelayError) and type(error) is not TrainrelayError
+        if has_own_cause or not is_full(folder):
+            raise
+        raise Outage(f"cannot write to {folder}: No space left on device; free some") from error
 
 
 def cache() -> Path:

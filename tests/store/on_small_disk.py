@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from trainrelay import places
 from trainrelay.errors import Outage
 from trainrelay.store.find import default_store, find_run
 from trainrelay.store.interface import Point
@@ -29,6 +30,11 @@ def opened(home):
     return (store := default_store()), find_run(store, "id")
 
 
+def ask_server(home):
+    with places.full_disk_named(home):
+        raise RuntimeError("500 Internal Server Error")
+
+
 def failure(action, *arguments):
     try:
         action(*arguments)
@@ -45,6 +51,7 @@ if __name__ == "__main__":
     with suppress(OSError):
         (disk / "filler").write_bytes(bytes(8 << 20))
     full = {name: failure(write, store, run) for name, write in WRITES.items()}
+    full["server"] = failure(ask_server, used)
     full["relocation"] = failure(opened, unused)
     os.environ["TRAINRELAY_HOME"] = str(disk / "new")
     full["new home"] = failure(default_store().open, "name", "id")

@@ -30,7 +30,7 @@ def on_small_disk(tmp_path_factory, empty_database):
 
 def test_full_disk_is_named_whatever_is_written(on_small_disk):
     messages = on_small_disk[1]["full"]
-    assert len(messages) == 10
+    assert len(messages) == 11
     for message in messages.values():
         assert "No space left on device" in message and "\n" not in message
 
