@@ -208,6 +208,9 @@ class Checkpoint(Section):
     overlap: bool = Field(
         default=False, description="Spend GPU memory so that a save overlaps the next steps."
     )
+    weights_only: bool = Field(
+        default=True, description="False: a trainer's files may hold any object, and so run code."
+    )
     outage: Annotated[float, _Number, Field(ge=0)] = Field(
         default=600, description="Seconds to wait for a store that does not answer."
     )
@@ -315,5 +318,6 @@ class Recipe(Section):
 
     @property
     def val_batch_size(self) -> int:
-        parts = self.train.accumulate * self.train.processes
-        return self.data.val_batch_size or max(1, self.data.batch_size // parts)
+        """A metric may compare a batch's rows, so processes share out only a huge batch."""
+        whole = self.data.batch_size
+        return self.data.val_batch_size or min(whole, max(whole // self.train.processes, 256))
