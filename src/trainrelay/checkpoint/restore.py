@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from trainrelay.checkpoint import rows, shard_file, tagged
+from trainrelay.checkpoint import non_persistent, optimizer_state, rows, shard_file, tagged
 from trainrelay.checkpoint.history import read_manifest, read_shard
 from trainrelay.checkpoint.manifest import Checkpoint
 from trainrelay.checkpoint.placing import placements
-from trainrelay.checkpoint.snapshot import Stateful, is_plain, unwrapped
+from trainrelay.checkpoint.shard_file import is_plain
+from trainrelay.checkpoint.snapshot import OptionalState, Stateful, unwrapped
 from trainrelay.checkpoint.team import ALONE, Team
 from trainrelay.checkpoint.threads import in_threads, threads_for
 from trainrelay.errors import StateError, TrainrelayError
@@ -52,7 +53,17 @@ def read_weights(files: Files, checkpoint: Checkpoint, name: str | None = None) 
     return _read(files, checkpoint, manifest, [name], {})[name]  # type: ignore[no-any-return]
 
 
+def read_evidence(files: Files, checkpoint: Checkpoint) -> dict[str, Any] | None:
+    """What the training process recorded of the checkpoint's weights, or None."""
+    return read_manifest(files, checkpoint.position).get("evidence")
+
+
 def load_state(objects: Mapping[str, Stateful], state: Mapping[str, Any], step: int) -> None:
+    objects = {
+        name: unwrapped(each)
+        for name, each in objects.items()
+        if name in state or not isinstance(each, OptionalState)
+    }
     if lacking := [name for name in objects if name not in state]:
         raise StateError(f"the checkpoint at step {step} holds no state of {', '.join(lacking)}")
     if extra := [name for name in state if name not in objects]:
@@ -60,10 +71,17 @@ def load_state(objects: Mapping[str, Stateful], state: Mapping[str, Any], step: 
             f"the checkpoint at step {step} holds the state of {', '.join(extra)} too, "
             f"but it is to be restored only into {', '.join(objects) or 'nothing'}"
         )
+    # If the model now has another precision, the optimizer's state must follow it.
+    converted = any(_has_other_types(each, state[name]) for name, each in objects.items())
     # A scheduler may set the learning rate as it loads, so optimizers have the last word.
     for name in sorted(objects, key=lambda name: isinstance(objects[name], torch.optim.Optimizer)):
         try:
-            unwrapped(objects[name]).load_state_dict(state[name])
+            if isinstance(stateful := objects[name], torch.nn.Module):
+                non_persistent.load(stateful, state[name])
+            else:
+                stateful.load_state_dict(state[name])
+            if not converted:
+                optimizer_state.restore_types(stateful, state[name])
         except TrainrelayError:
             raise
         except Exception as error:
@@ -71,6 +89,13 @@ def load_state(objects: Mapping[str, Stateful], state: Mapping[str, Any], step: 
                 f"the state of {name} at step {step} does not fit; has its code changed? "
                 f"{type(error).__name__}: {error}"
             ) from error
+
+
+def _has_other_types(stateful: Stateful, state: Any) -> bool:
+    if not (isinstance(stateful, torch.nn.Module) and isinstance(state, Mapping)):
+        return False
+    pairs = ((own, state.get(key)) for key, own in stateful.named_parameters())
+    return any(isinstance(saved, torch.Tensor) and saved.dtype != own.dtype for own, saved in pairs)
 
 
 def _read(

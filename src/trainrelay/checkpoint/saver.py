@@ -4,14 +4,16 @@ import logging
 import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
 
 import torch
 
-from trainrelay.checkpoint import snapshot
+from trainrelay.checkpoint import non_persistent, snapshot
 from trainrelay.checkpoint.attempt import Attempt
 from trainrelay.checkpoint.buffers import Buffers
 from trainrelay.checkpoint.dealing import Dealer
 from trainrelay.checkpoint.manifest import Standing
+from trainrelay.checkpoint.shard_file import is_plain
 from trainrelay.checkpoint.snapshot import Snapshot, Stateful
 from trainrelay.checkpoint.threads import processor_seconds
 
@@ -36,6 +38,11 @@ class Saver:
         self.attempt, self.objects = attempt, objects
         self.weights = weights
         """The object to export."""
+        self.evidence: Callable[[], dict[str, Any] | None] = lambda: None
+        """Is called before each snapshot. It gives the manifest's `evidence`, if there is any."""
+        for each in objects.values():
+            if isinstance(each, torch.nn.Module):
+                non_persistent.remember(each)
         self.cost = _first_cost(objects, attempt.team.size)
         """Seconds that the last save took from training, by blocking it or by running beside it."""
         self._thread = ThreadPoolExecutor(1, "trainrelay-save")
@@ -47,9 +54,10 @@ class Saver:
         """Copy the state and return. `before` runs in the background, and may veto by raising."""
         self.wait()
         started, dealer = time.perf_counter(), self._dealer
+        facts = {"weights": self.weights, "evidence": self.evidence()}
         taken = snapshot.take(self.objects, self._buffers, dealer.deal if dealer else None)
         blocked = time.perf_counter() - started
-        self._pending = self._thread.submit(self._commit, standing, taken, before, blocked)
+        self._pending = self._thread.submit(self._commit, standing, taken, facts, before, blocked)
 
     def busy(self) -> bool:
         """Whether a save is under way. Raises what a finished one raised."""
@@ -73,6 +81,7 @@ class Saver:
         self,
         standing: Standing,
         taken: Snapshot,
+        facts: dict[str, Any],
         before: Callable[[Snapshot], None],
         blocked: float,
     ) -> None:
@@ -81,7 +90,7 @@ class Saver:
         self.attempt.team.each(lambda: before(taken))
         pack = self._dealer.pack if self._dealer else Snapshot.pack
         shards, content = pack(taken, self.attempt.copy)
-        self.attempt.commit(standing, shards, {"weights": self.weights, **content})
+        self.attempt.commit(standing, shards, facts | content)
         self.cost = blocked + _BACKGROUND_WEIGHT * (processor_seconds() - started)
         log.debug("saved step %d", standing.step, extra={"saved": standing.step})
 
@@ -90,5 +99,5 @@ def _first_cost(objects: Mapping[str, Stateful], ranks: int) -> float:
     """A guess, until a save has been timed. Adam keeps two more numbers for each that trains."""
     modules = [each for each in objects.values() if isinstance(each, torch.nn.Module)]
     parameters = [each for module in modules for each in module.parameters()]
-    size = sum(p.nbytes * (3 if p.requires_grad else 1) for p in parameters if snapshot.is_plain(p))
+    size = sum(p.nbytes * (3 if p.requires_grad else 1) for p in parameters if is_plain(p))
     return _LEAST_SECONDS + size / ranks / _BYTES_A_SECOND

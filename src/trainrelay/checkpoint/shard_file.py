@@ -54,6 +54,11 @@ class Reader:
             place.copy_(block)
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    hollow = tensor.is_meta or tensor.is_nested or torch.nn.parameter.is_lazy(tensor)
+    return not hollow and tensor.layout == torch.strided and is_storable(tensor.dtype)
+
+
 def is_storable(dtype: torch.dtype) -> bool:
     return _name(dtype) is not None
 

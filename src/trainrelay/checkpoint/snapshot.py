@@ -1,15 +1,16 @@
 """A copy of the objects' state that training cannot change, and the shards made from it."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from trainrelay.checkpoint import rows, shard_file, tagged
+from trainrelay.checkpoint import non_persistent, rows, shard_file, tagged
 from trainrelay.checkpoint.buffers import Buffers
+from trainrelay.checkpoint.shard_file import is_plain
 from trainrelay.errors import StateError
 from trainrelay.store.interface import Parts
 
@@ -22,6 +23,14 @@ class Stateful(Protocol):
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class OptionalState:
+    """An object that stays as it is if a checkpoint lacks it, as those of an earlier release do."""
+
+    def parameters(self) -> Iterable[torch.Tensor]:
+        """A model's parameters that are in its state, so that frozen ones are stored only once."""
+        return ()
 
 
 class Piece(NamedTuple):
@@ -52,6 +61,8 @@ class Snapshot:
     """For a tensor that was not contiguous, its dimensions from the outermost in memory."""
     spread: dict[str, Spread]
     """For a distributed tensor. `tensors` has only this rank's rows of it."""
+    non_persistent: Collection[str] = ()
+    """The tensors that are non-persistent buffers."""
 
     def pack(self, copy: int) -> tuple[list[tuple[str, Parts]], dict[str, Any]]:
         """Each shard's group and bytes, and what the manifest says of tensors and state."""
@@ -129,13 +140,19 @@ def take(objects: Mapping[str, Stateful], buffers: Buffers, deal: Deal | None = 
             orders[name] = sorted(range(tensor.ndim), key=lambda i: -tensor.stride()[i])
         return name
 
+    extra: set[str] = set()
     for owner, stateful in objects.items():
-        parameters = stateful.parameters() if isinstance(stateful, torch.nn.Module) else ()
+        is_model = isinstance(stateful, torch.nn.Module | OptionalState)
+        parameters = stateful.parameters() if is_model else ()  # type: ignore[attr-defined]
         frozen = {_memory(p) for p in parameters if not p.requires_grad and is_plain(p)}
-        own = unwrapped(stateful).state_dict()
+        own = non_persistent.state_of(unwrapped(stateful))
         state[owner] = tagged.encode(own, owner, partial(keep, owner, frozen, {}))
-    buffers.fill({n: rows.local(sources[n]) for n in deal(sources, groups)} if deal else sources)
-    return Snapshot(state, buffers.host, groups, orders, spread)
+        if changed := set(map(id, non_persistent.tensors_in(own))):
+            extra |= {name for name, each in sources.items() if id(each) in changed}
+    # Each rank has non-persistent buffers of its own, and a cache may differ even in its shape.
+    dealt = deal(sources, groups | dict.fromkeys(extra, "")) if deal else None
+    buffers.fill(sources if dealt is None else {name: rows.local(sources[name]) for name in dealt})
+    return Snapshot(state, buffers.host, groups, orders, spread, extra)
 
 
 def unwrapped(stateful: Any) -> Any:
@@ -147,11 +164,6 @@ def unwrapped(stateful: Any) -> Any:
             stateful = stateful._orig_mod
         else:
             return stateful
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    hollow = tensor.is_meta or tensor.is_nested or torch.nn.parameter.is_lazy(tensor)
-    return not hollow and tensor.layout == torch.strided and shard_file.is_storable(tensor.dtype)
 
 
 def _memory(tensor: torch.Tensor) -> tuple[Any, ...]:

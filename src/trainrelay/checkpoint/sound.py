@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from trainrelay.checkpoint.rows import local
-from trainrelay.checkpoint.snapshot import Snapshot, is_plain, unwrapped
+from trainrelay.checkpoint.shard_file import is_plain
+from trainrelay.checkpoint.snapshot import Snapshot, unwrapped
 from trainrelay.errors import Diverged
 
 _CHUNK = 1 << 20
@@ -27,7 +28,7 @@ class Soundness:
     def check(self, snapshot: Snapshot, step: int) -> None:
         for name, tensor in snapshot.tensors.items():
             watched = snapshot.groups[name] in self.names and name not in self.exempt
-            if watched and not _is_finite(tensor):
+            if watched and name not in snapshot.non_persistent and not _is_finite(tensor):
                 raise Diverged(
                     f"{name} holds NaN or infinity after step {step}, so it was not saved; "
                     "the earlier checkpoints are kept"

@@ -1,27 +1,39 @@
 """A checkpoint's weights as a plain safetensors file."""
 
+import io
+import json
 from pathlib import Path
 
-import safetensors.torch
 import torch
 
+from trainrelay.checkpoint import non_persistent, shard_file
 from trainrelay.checkpoint.manifest import Checkpoint
 from trainrelay.checkpoint.restore import read_weights
 from trainrelay.store.interface import Files
 
+_BUFFERS = non_persistent.KEY
+
 
 def write_weights(files: Files, checkpoint: Checkpoint, path: Path, name: str | None = None) -> int:
     """Tied weights are written under each of their keys. Returns the number of tensors."""
-    tensors: dict[str, torch.Tensor] = {}
-    seen = set()
-    for key, value in read_weights(files, checkpoint, name).items():
-        if isinstance(value, torch.Tensor):
-            tensors[key] = value.clone() if id(value) in seen else value
-            seen.add(id(value))
+    state = read_weights(files, checkpoint, name)
+    buffers = non_persistent.as_weights(state)
+    tensors = {key: each for key, each in state.items() if isinstance(each, torch.Tensor)} | buffers
+    metadata = {"format": "pt"} | ({_BUFFERS: " ".join(buffers)} if buffers else {})
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
+        with partial.open("wb") as file:
+            # The library would write two keys of metadata in another order each time.
+            file.writelines(shard_file.encode(tensors, metadata))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
     return len(tensors)
+
+
+def non_persistent_keys(source: bytes | Path) -> list[str]:
+    """Which tensors of a valid safetensors file `write_weights` has marked as such buffers."""
+    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    marked = (header.get("__metadata__") or {}).get(_BUFFERS, "").split()
+    return [key for key in marked if key in header]

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import BatchSampler, default_collate
 
 from trainrelay import tree
+from trainrelay.checkpoint import non_persistent
 from trainrelay.checkpoint.rows import is_distributed
 from trainrelay.checkpoint.team import ALONE, Team
 from trainrelay.errors import DataError, suggestion
@@ -87,6 +88,7 @@ def build_model(builder: Builder) -> nn.Module:
         raise builder.error(
             ("model",), f" should give a torch.nn.Module, not {type(model).__name__}"
         )
+    non_persistent.remember(model)
     builder.values["model"] = model
     return model
 

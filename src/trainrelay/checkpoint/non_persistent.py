@@ -1,0 +1,245 @@
+"""Buffers with `persistent=False` that have changed since their module was built.
+
+`state_dict` leaves them out, because the constructor is expected to make them again. One that
+training has changed is state all the same. It is saved in the state's `_metadata`, which
+`load_state_dict` passes over, so the state still loads into a plain model.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from trainrelay.checkpoint.shard_file import is_plain
+
+KEY = "trainrelay.non_persistent"
+
+Changes = dict[str, dict[str, Any]]
+"""By a module's name. docs/checkpoints.md has the format."""
+
+_WRITTEN, _REPLACED, _RESIZED = "written", "replaced", "resized"
+_SCALARS = {bool, int, float, str, type(None), torch.dtype}
+_OF_EVERY_MODULE = vars(nn.Module()).keys()
+
+
+@dataclass
+class _Built:
+    """One module, without its children, as its constructor left it."""
+
+    originals: dict[str, Tensor | None]
+    values: dict[str, Tensor | None]
+    attributes: dict[str, Any]
+
+    @property
+    def settings(self) -> list[Any]:
+        """Tells a module that was built with other arguments. Text may be a path of one machine."""
+        return [each for each in self.attributes.values() if type(each) in (bool, int, float)]
+
+
+_BUILT = WeakIdKeyDictionary()
+
+
+def remember(model: nn.Module) -> None:
+    """Take the present values for the constructor's, unless that has been done."""
+    for module in model.modules():
+        if module not in _BUILT:
+            buffers = _buffers(module)
+            values = {name: _copy(each) for name, each in buffers.items()}
+            _BUILT[module] = _Built(buffers, values, _attributes(module))
+
+
+def remember_copy(copy: nn.Module, model: nn.Module) -> None:
+    """What has changed in `model` counts as changed in its copy too."""
+    remember(model)
+    for own, module in zip(copy.modules(), model.modules(), strict=True):
+        _BUILT[own] = _BUILT[module]
+
+
+def state_of(stateful: Any) -> Any:
+    """Its `state_dict`, which for a module holds the buffers that have changed, too."""
+    state = stateful.state_dict()
+    if isinstance(stateful, nn.Module) and isinstance(state, dict) and _owners(stateful):
+        return _with_changes(state, _all(stateful))
+    return state
+
+
+def changes_in(state: Any) -> Changes:
+    return state._metadata.get(KEY, {}) if _has_metadata(state) else {}  # type: ignore[no-any-return]
+
+
+def tensors_in(state: Any) -> Iterator[Tensor]:
+    for found in changes_in(state).values():
+        yield from (value for _, value in found["buffers"].values() if value is not None)
+
+
+def as_weights(state: Any) -> dict[str, Tensor]:
+    """By key, those in `state` that have kept their shape. The others are taken for caches."""
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, found in changes_in(state).items()
+        for name, (how, value) in found["buffers"].items()
+        if how != _RESIZED
+    }
+
+
+@torch.no_grad()
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Fill each such buffer for which `weights` has a tensor of its shape."""
+    remember(model)
+    for path, module in _owners(model).items():
+        for name, buffer in _buffers(module).items():
+            value = weights.get(f"{path}.{name}".lstrip("."))
+            if buffer is not None and value is not None and value.shape == buffer.shape:
+                module._buffers[name] = value.to(buffer, copy=True)
+
+
+def load(model: nn.Module, state: Any) -> None:
+    """`load_state_dict`, and with it the buffers as they were when `state` was taken."""
+    remember(model)
+    changed = changes_in(state)
+    if weights := as_weights(state):  # The code may have made one of them persistent since.
+        state = _with_changes(state, changed)
+        state.update({key: weights[key] for key in weights.keys() & model.state_dict().keys()})
+    model.load_state_dict(state)
+    # A state that says nothing of them leaves them as they are: a hook may have just set them.
+    if _has_metadata(state) and KEY in state._metadata:
+        _apply(model, changed)
+
+
+def follow(copy: nn.Module, model: nn.Module) -> None:
+    """Give a copy of the model the buffers that the model has now."""
+    _apply(copy, _all(model))
+
+
+def _all(model: nn.Module) -> Changes:
+    """The tensors are the model's own."""
+    return {name: found for name, module in _owners(model).items() if (found := _changes(module))}
+
+
+def _has_metadata(state: Any) -> bool:
+    return isinstance(state, OrderedDict) and hasattr(state, "_metadata")
+
+
+def _with_changes(state: Any, changed: Changes) -> Any:
+    extended: Any = OrderedDict(state)
+    extended._metadata = OrderedDict(getattr(state, "_metadata", {}), **{KEY: changed})
+    return extended
+
+
+@torch.no_grad()
+def _apply(model: nn.Module, changed: Changes) -> None:
+    """Leave the model with these changes and no other. What it has no place for is left out."""
+    for module in _owners(model).values():
+        _reset(module)
+    modules = dict(model.named_modules()) if changed else {}
+    copies: dict[int, Tensor] = {}  # so that a buffer that modules share stays one
+    for path in changed.keys() & modules.keys():
+        module, found = modules[path], changed[path]
+        # A cache fits only a module that was built alike, and only along with its noted length.
+        is_alike = module not in _BUILT or _BUILT[module].settings == found["settings"]
+        if is_alike:
+            vars(module).update(found["attributes"])
+        for name, (how, value) in found["buffers"].items():
+            is_free = name in module._non_persistent_buffers_set or not hasattr(module, name)
+            present = module._buffers.get(name)
+            fits = present is not None and value is not None and present.shape == value.shape
+            if not is_free or not (is_alike if how == _RESIZED else fits):
+                continue
+            if how == _WRITTEN and present is not None and _is_writable(present):
+                present.copy_(value)
+                continue
+            if value is not None and id(value) not in copies:
+                copies[id(value)] = value.to(_device(present, module, model), copy=True).detach()
+            module.register_buffer(name, copies.get(id(value)), persistent=False)
+
+
+def _changes(module: nn.Module) -> dict[str, Any] | None:
+    built = _BUILT.get(module) or _Built({}, {}, _attributes(module))
+    buffers = {
+        name: (how, buffer)
+        for name, buffer in _buffers(module).items()
+        if (how := _how_changed(built, name, buffer))
+    }
+    if not buffers:
+        return None
+    # A flag or a length that is kept beside a buffer would be wrong without it, and the reverse.
+    attributes = {
+        name: value
+        for name, value in _attributes(module).items()
+        if name not in built.attributes or built.attributes[name] != value
+    }
+    return {"buffers": buffers, "attributes": attributes, "settings": built.settings}
+
+
+def _how_changed(built: _Built, name: str, buffer: Tensor | None) -> str | None:
+    first = built.values.get(name)
+    if first is None or buffer is None:
+        return None if first is buffer else _RESIZED
+    if first.shape != buffer.shape:
+        return _RESIZED
+    first = built.values[name] = first.to(buffer.device)
+    if torch.equal(first.to(buffer.dtype), buffer):  # `model.half()` changes no buffer's meaning
+        return None
+    return _WRITTEN if buffer is built.originals[name] else _REPLACED
+
+
+@torch.no_grad()
+def _reset(module: nn.Module) -> None:
+    if (built := _BUILT.get(module)) is None or not (found := _changes(module)):
+        return
+    for name in found["attributes"].keys() & built.attributes.keys():
+        vars(module)[name] = built.attributes[name]
+    for name, (how, present) in found["buffers"].items():
+        first = built.values.get(name)
+        if how == _WRITTEN:
+            present.data.copy_(first)
+        elif name in built.values:
+            module._buffers[name] = _copy(first, _device(present, module))
+
+
+def _owners(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: each for name, each in model.named_modules() if each._non_persistent_buffers_set}
+
+
+def _buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return {
+        name: buffer
+        for name in sorted(module._non_persistent_buffers_set)
+        if name in module._buffers and _is_storable(buffer := module._buffers[name])
+    }
+
+
+def _is_storable(buffer: Tensor | None) -> bool:
+    return buffer is None or (type(buffer) is Tensor and is_plain(buffer))
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name not in _OF_EVERY_MODULE and _is_simple(value)
+    }
+
+
+def _is_simple(value: Any) -> bool:
+    is_tuple = type(value) in (tuple, torch.Size)
+    return all(map(_is_simple, value)) if is_tuple else type(value) in _SCALARS
+
+
+def _copy(buffer: Tensor | None, device: torch.device | None = None) -> Tensor | None:
+    return None if buffer is None else buffer.detach().to(device, copy=True)
+
+
+def _is_writable(buffer: Tensor) -> bool:
+    return buffer.is_contiguous() and not buffer.is_inference()
+
+
+def _device(present: Tensor | None, *modules: nn.Module) -> torch.device:
+    if present is not None:
+        return present.device
+    parameters = (each for module in modules for each in module.parameters())
+    return next((each.device for each in parameters), torch.device("cpu"))
