@@ -20,12 +20,17 @@ PLAIN = (
 
 
 def install_user_code(project):
-    shutil.copy(Path(__file__).with_name("user_code.py"), project.folder)
+    for name in ("user_code.py", "shipping_code.py"):
+        shutil.copy(Path(__file__).with_name(name), project.folder)
     return project
 
 
 def own(name, **args):
     return {"target": f"user_code:{name}", "args": args}
+
+
+def shipping(name, **args):
+    return {"target": f"shipping_code:{name}", "args": args}
 
 
 def key(path, value):

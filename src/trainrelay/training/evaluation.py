@@ -17,6 +17,8 @@ from trainrelay.training.loading import Samples, dealt, mapped, streamed
 from trainrelay.training.parallel import metrics as parallel_metrics
 from trainrelay.training.strategy import Strategy
 
+_COPIED_BYTES = 16 << 20
+
 
 class _Spare(NamedTuple):
     """Another rank scores this batch. Here it only goes through the model."""
@@ -125,17 +127,28 @@ def evaluate(
             args, kwargs = objective.inputs(batch)
             outputs = model(*args, **kwargs)
             if not is_spare:
-                scores.add(outputs, batch)
+                scores.add(tree.map_tensors(_unshared, outputs), batch)
         except Exception as error:
             error.add_note(f"The batch of data.val holds {tree.described(batch)}")
             raise
 
-    for number, loaded in enumerate(child.beating(batches)):
-        reseed(seed, "validate", number * team.size + team.rank)
-        strategy.using(model, partial(score, loaded))
-    for module, mode in modes:
-        if module.training != mode:
-            module.train(mode)
+    try:
+        with strategy.sharing_out_of_memory():
+            for number, loaded in enumerate(child.beating(batches)):
+                reseed(seed, "validate", number * team.size + team.rank)
+                strategy.using(model, partial(score, loaded))
+    finally:
+        for module, mode in modes:
+            if module.training != mode:
+                module.train(mode)
     if shared:
         parallel_metrics.merge(shared, scores.batches > 0, team, device)
     return team.led(scores.compute)
+
+
+def _unshared(output: torch.Tensor) -> torch.Tensor:
+    """A model may answer in a buffer that it keeps, and a metric such as AUROC keeps the answer.
+
+    No metric can afford to keep the largest outputs, and a copy of those might not fit.
+    """
+    return output.clone() if output.numel() * output.itemsize <= _COPIED_BYTES else output

@@ -99,8 +99,9 @@ def _train(context: RunContext, stage: Stage, attempt: Attempt, strategy: Strate
         trainer.training.device,
         f"processes {pids} ({settings.strategy})" if ranks > 1 else f"process {pids}",
     )
-    overlap, alike = stage.recipe.checkpoint.overlap, ("model", "optimizer", "ema")
-    saver = Saver(attempt, trainer.objects, trainer.weights, overlap, alike)
+    overlap = stage.recipe.checkpoint.overlap
+    saver = Saver(attempt, trainer.objects, trainer.weights, overlap, trainer.ALIKE)
+    saver.evidence = trainer.evidence
     saving = Saving(saver, stage, trainer.losses, trainer.validation, context.patience)
     try:
         trainer.run(saving.after_step)

@@ -1,7 +1,9 @@
 """Puts one stage's parts together around the loop."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,11 +16,15 @@ from trainrelay.training import parts
 from trainrelay.training.batches import Place
 from trainrelay.training.curves import Curves
 from trainrelay.training.ema import MovingAverage
+from trainrelay.training.evaluation import ValidationData
+from trainrelay.training.evidence import Evidence, Recorder
 from trainrelay.training.hooks import Hooks
 from trainrelay.training.loop import Action, Loop
 from trainrelay.training.losses import Losses
 from trainrelay.training.monitor import monitored
 from trainrelay.training.schedule import Schedule
+from trainrelay.training.schedule_free import EvalPoint, is_schedule_free
+from trainrelay.training.side_effects import detach_cached
 from trainrelay.training.state import Training
 from trainrelay.training.strategy import Strategy
 from trainrelay.training.validation import Validation
@@ -32,6 +38,9 @@ log = logging.getLogger(__name__)
 class Trainer:
     """`initialise` gives the model the weights that the stage starts from."""
 
+    ALIKE = ("model", "optimizer", "ema", "ema_residuals", "eval_point")
+    """The objects that are the same in every process."""
+
     def __init__(
         self,
         builder: Builder,
@@ -41,11 +50,14 @@ class Trainer:
         first_step: int,
         initialise: Callable[[torch.nn.Module], None],
     ) -> None:
+        self.builder = builder
         recipe, device, team = builder.recipe, strategy.device, strategy.team
         self.data = strategy.in_turn(lambda: parts.training_data(builder, team))
         model = parts.build_model(builder).train()
         initialise(model)
         parts.freeze(builder, model)
+        if recipe.train.ema:
+            detach_cached(model)
         strategy.place(builder, model)
         objective = parts.build_objective(builder, device)
         steps = builder.values.get("total_steps")
@@ -70,14 +82,13 @@ class Trainer:
     def _attach(self, builder: Builder) -> None:
         loop, training, recipe = self.loop, self.training, builder.recipe
         monitor = monitored(builder)
-        self.validation = Validation(builder, self.losses, monitor) if monitor else None
+        self.validation = (
+            Validation(builder, self.losses, monitor, self._shipped) if monitor else None
+        )
         listeners = self.validation.listeners if self.validation else []
-        if recipe.train.ema:
-            ema = MovingAverage(
-                training.model, loop.strategy.twin(training.model), recipe.train.ema
-            )
-            training.ema = self.objects["ema"] = ema.average
-            self.after_step.append(lambda: ema.update(loop.stage_step))
+        self._attach_shipped(builder)
+        if self.validation:
+            self.validation.batches()
         self.schedule = schedule = Schedule(builder, monitor) if recipe.train.scheduler else None
         if schedule:
             training.scheduler = self.objects["scheduler"] = schedule.scheduler
@@ -88,11 +99,14 @@ class Trainer:
         self.hooks = hooks = Hooks(builder, training, loop.strategy.team)
         self.objects |= hooks.stateful()
         self.after_step.append(partial(hooks.call, "after_step"))
+        self._validated: tuple[int, Evidence | None] = (-1, None)
+        if recipe.train.hooks:
+            listeners.append(self._before_late_hooks)
         listeners.append(lambda _: hooks.call("after_validation"))
         if self.validation:
             self.objects["ranking"] = self.validation.ranking
             self.after_step.append(self.validation.after_step)
-        self.after_step.append(lambda: hooks.call("on_end") if training.stopping else None)
+        self.after_step.append(self._end_if_stopping)
         fingerprints = {"data.train": self.data.samples.fingerprint()}
         if self.validation:
             fingerprints["data.val"] = self.validation.fingerprint
@@ -102,10 +116,76 @@ class Trainer:
         if training.stopping:
             raise builder.error(("train", "hooks"), ": stop() in on_start leaves no step to save")
 
+    def _attach_shipped(self, builder: Builder) -> None:
+        """What stands between the model that trains and the one that is validated and exported."""
+        training, strategy, recipe = self.training, self.loop.strategy, builder.recipe
+        model, optimizer, self._ema = training.model, training.optimizer, None
+        self._eval_point = EvalPoint(model, optimizer) if is_schedule_free(optimizer) else None
+        if recipe.train.ema:
+            self._ema = MovingAverage(model, strategy.twin(model), recipe.train.ema)
+            training.ema = self.objects["ema"] = self._ema.average
+            if self._ema.residuals.halves:
+                self.objects["ema_residuals"] = self._ema.residuals
+            self.after_step.append(partial(self._average, self._ema))
+        elif self._eval_point:
+            self.objects["eval_point"] = self._eval_point
+        data = self.validation.data if self.validation else self._training_rows(builder)
+        shipped = model if training.ema is None else training.ema
+        self._recorder = data and Recorder(recipe, data, self.loop.objective, shipped, strategy)
+
+    def _training_rows(self, builder: Builder) -> ValidationData | None:
+        """As the gate reads them where there is no `data.val`."""
+        samples = self.data.samples
+        if not samples.is_stream:
+            rows = replace(samples, purpose="load validation")
+            return ValidationData(rows, builder.recipe.val_batch_size)
+        # A second one, because reading the first would move it on.
+        data = self.loop.strategy.in_turn(lambda: parts.validation_data(builder, "train"))
+        return None if data.samples.dataset is samples.dataset else data
+
+    def _average(self, ema: MovingAverage) -> None:
+        may_ship = self.validation.is_due() if self.validation else self.training.stopping
+        with self._eval_point.applied() if self._eval_point else nullcontext():
+            ema.update(self.loop.stage_step, exact=may_ship)
+        if self.hooks.hooks:  # They may read the average at any step, or write to it.
+            ema.copy_unaveraged()
+
+    @contextmanager
+    def _shipped(self) -> Iterator[torch.nn.Module]:
+        if self._ema:
+            if not self.hooks.hooks:
+                self._ema.copy_unaveraged()
+            yield self._ema.average
+        else:
+            with self._eval_point.applied() if self._eval_point else nullcontext():
+                yield self.training.model
+
+    def _end_if_stopping(self) -> None:
+        if self.training.stopping:
+            if self._eval_point:
+                self._eval_point.finish()
+            self.hooks.call("on_end")
+
+    def _before_late_hooks(self, _: object) -> None:
+        late = ("after_validation", "on_end") if self.training.stopping else ("after_validation",)
+        if any(hasattr(hook, event) for hook in self.hooks.hooks for event in late):
+            self._validated = self.training.step, self._record()
+
+    def _record(self) -> Evidence | None:
+        with self._shipped() as model:
+            return self._recorder.record(model) if self._recorder else None
+
+    def evidence(self) -> Evidence | None:
+        """For the checkpoint that is about to be taken."""
+        found, (step, validated) = self._record(), self._validated
+        if found and validated and step == self.training.step:
+            found["changed_after_validation"] = found["outputs"] != validated["outputs"]
+        return found
+
     @property
     def weights(self) -> str:
         """The object that is validated and exported."""
-        return "ema" if "ema" in self.objects else "model"
+        return next(name for name in ("ema", "eval_point", "model") if name in self.objects)
 
     def take_over(self, weights: Weights, report: Report) -> None:
         """Go on from another job's optimizer, EMA, step and best value."""
@@ -113,6 +193,8 @@ class Trainer:
         step, best = take_over(
             weights, report, training.model, training.optimizer, training.ema, per_epoch
         )
+        if self._eval_point and weights.optimizer:
+            self._eval_point.take_over(weights.optimizer)
         place = Place(*divmod(step, per_epoch)) if per_epoch else Place(weights.epoch or 0)
         training.step, training.epoch, self.loop.place = step, place.epoch, place
         if self.loop.is_at_end():

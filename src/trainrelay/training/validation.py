@@ -1,12 +1,17 @@
 """Validation during training, and early stopping."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import nn
 
 from trainrelay.checkpoint import policy
 from trainrelay.recipe.targets import Builder
 from trainrelay.training.evaluation import evaluate, figures
 from trainrelay.training.losses import Losses
+from trainrelay.training.memory import within_memory
 from trainrelay.training.monitor import Ranking, measured
 from trainrelay.training.parts import validation_data
 
@@ -14,29 +19,44 @@ log = logging.getLogger(__name__)
 
 
 class Validation:
-    def __init__(self, builder: Builder, losses: Losses, monitor: dict[str, str]) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        losses: Losses,
+        monitor: dict[str, str],
+        shipped: Callable[[], AbstractContextManager[nn.Module]],
+    ) -> None:
+        """`shipped` gives the model as it would be exported."""
+        self.shipped = shipped
         self.builder, self.losses, self.monitor = builder, losses, monitor
         self.loop, self.recipe = losses.loop, builder.recipe
         self.ranking = Ranking(monitor["mode"], self.recipe.checkpoint.keep.best)
         self.listeners: list[Callable[[dict[str, float]], None]] = []
-        strategy = self.loop.strategy
-        data = strategy.in_turn(lambda: validation_data(builder))
-        self.fingerprint = data.samples.fingerprint()
-        workers = self.recipe.data.workers
-        self.batches = data.batches(workers, strategy.device.type == "cuda", strategy.team)
-        if workers:
-            iter(self.batches)  # forks the workers now, before another thread can hold a lock
+        self.data = self.loop.strategy.in_turn(lambda: validation_data(builder))
+        self.fingerprint = self.data.samples.fingerprint()
+        self._loader: dict[int, Iterable[Any]] = {}
+
+    def batches(self) -> Iterable[Any]:
+        """Call it early: it forks the workers, while no other thread can hold a lock yet."""
+        strategy, size, workers = self.loop.strategy, self.data.size, self.recipe.data.workers
+        if size not in self._loader:
+            pin = strategy.device.type == "cuda"
+            self._loader = {size: self.data.batches(workers, pin, strategy.team)}
+            if workers:
+                iter(self._loader[size])
+        return self._loader[size]
+
+    def is_due(self) -> bool:
+        loop, training, every = self.loop, self.loop.training, self.recipe.monitor.every
+        return training.stopping or policy.period_ends(every, training.step, loop.finished_epoch)
 
     def after_step(self) -> None:
-        loop, training, settings = self.loop, self.loop.training, self.recipe.monitor
-        due = policy.period_ends(settings.every, training.step, loop.finished_epoch)
-        if not (due or training.stopping):
+        training, settings = self.loop.training, self.recipe.monitor
+        if not self.is_due():
             return
         self.losses.read()
-        model = training.model if training.ema is None else training.ema
-        metrics = evaluate(
-            model, loop.objective, self.batches, training.device, self.recipe.seed, loop.strategy
-        )
+        with self.shipped() as model:
+            metrics = within_memory(self.data, self.recipe, lambda: self._evaluate(model))
         name = self.monitor["metric"]
         self.ranking.add(
             measured(self.builder, metrics, name, ("monitor", "metric")), training.step
@@ -50,3 +70,8 @@ class Validation:
             training.stop()
         for listener in self.listeners:
             listener(metrics)
+
+    def _evaluate(self, model: nn.Module) -> dict[str, float]:
+        loop, seed = self.loop, self.recipe.seed
+        device = loop.training.device
+        return evaluate(model, loop.objective, self.batches(), device, seed, loop.strategy)
