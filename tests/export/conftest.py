@@ -13,6 +13,9 @@ from trainrelay.export import compat, exporters, reporting
 from trainrelay.export.produce import Origin, produce
 from trainrelay.recipe.load import load
 from trainrelay.recipe.targets import Builder
+from trainrelay.training import parts
+from trainrelay.training.evidence import Recorder
+from trainrelay.training.strategy import Strategy
 
 MODELS, DATA = "tests.export.models", "tests.export.data"
 
@@ -77,6 +80,13 @@ def code(module, spec):
     return {"target": f"{module}:{name}", "args": nested}
 
 
+def recorder_for(builder, model):
+    """So that no model here is refused for its evidence, unless a test means it to be."""
+    cpu, recipe = torch.device("cpu"), builder.recipe
+    data = parts.validation_data(builder, "val" if recipe.data.val else "train")
+    return Recorder(recipe, data, parts.build_objective(builder, cpu), model, Strategy(cpu))
+
+
 @pytest.fixture
 def ship(tmp_path, monkeypatch):
     """A model or data set is a name in models.py or data.py, or a name and its arguments."""
@@ -93,6 +103,7 @@ def ship(tmp_path, monkeypatch):
         format="onnx",
         only=None,
         metrics=None,
+        evidence=Recorder.record,
         **export,
     ):
         """`only` leaves out the other exporters, where they add nothing but seconds."""
@@ -113,12 +124,13 @@ def ship(tmp_path, monkeypatch):
         torch.manual_seed(7)
         trained = builder.build("model").eval()
         (folder := tmp_path / f"export-{next(numbers)}").mkdir()
+        recorded = evidence(recorder_for(builder, trained), trained)
         origin = Origin("a-run", 5, "f" * 64, metrics or {})
         with monkeypatch.context() as patch:
             if only:
                 kept = [each for each in exporters.EXPORTERS[format] if each.name in only.split()]
                 patch.setitem(exporters.EXPORTERS, format, kept)
-            report = produce(builder, trained.state_dict(), origin, format, folder)
+            report = produce(builder, trained.state_dict(), origin, format, folder, recorded)
         torch.backends.mha.set_fastpath_enabled(True)
         return Shipped(builder, trained, json.loads(json.dumps(report, allow_nan=False)), folder)
 

@@ -169,6 +169,28 @@ class RareBranchBeyondScripting(Linear):
         return self.head(x)
 
 
+class AnswersInItsBuffer(Linear):
+    """Both sides of its branch run the same lines, and differ only in what they leave there."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("answer", torch.zeros(64, 3), persistent=False)
+
+    def forward(self, x):
+        gain = 0.01 if x.max() > 10 else 1.0
+        return self.answer[: x.shape[0]].copy_(super().forward(x * gain))
+
+
+class ReadsItsBuffer(Linear):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("peak", torch.zeros(2), persistent=False)
+
+    def forward(self, x):
+        self.peak[:1].copy_(x.max())
+        return super().forward(x * (0.01 if self.peak.sum() > 10 else 1.0))
+
+
 class SentinelBranch(Linear):
     """The rare row is no extreme of any kind, and no batch but its own takes the branch."""
 

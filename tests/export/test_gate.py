@@ -88,6 +88,13 @@ def test_a_branch_that_a_row_takes_only_alone_is_found_even_if_frozen_is_allowed
     assert "in row 157" in shipped.text
 
 
+@pytest.mark.parametrize("model", ["AnswersInItsBuffer", "ReadsItsBuffer"])
+def test_a_buffer_that_the_model_keeps_hides_no_frozen_branch(ship, model):
+    refused = ship(model, format="torchscript", only="trace")
+    assert not refused.passed
+    assert "the trace froze a value" in refused.text
+
+
 def test_an_assertion_is_no_branch(ship):
     ship("Asserts", only="trace").assert_right()
 
@@ -245,7 +252,7 @@ def test_the_cost_is_one_pass_and_samples_that_do_not_grow(ship, monkeypatch):
     monkeypatch.setattr(data.Rows, "__getitem__", lambda s, i: fetched.append(i) or fetch(s, i))
     assert ship("Linear", rows(count=3000), only="trace").report["rows"] == 3000
     assert 3000 < sum(seen) < 3200
-    assert len(fetched) == 3000 + 64
+    assert len(fetched) == 3000 + 64 + 2 * 4  # Both sides read the evidence's rows.
 
 
 def test_rows_and_outputs_are_not_kept(ship, monkeypatch):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from trainrelay import tree
 from trainrelay.export import compat, onnx_file
 from trainrelay.export.runtime import Runner, onnx_runner
+from trainrelay.export.served import call
 from trainrelay.export.signature import Signature
 
 FILES = {"onnx": "model.onnx", "torchscript": "model.pt", "pt2": "model.pt2"}
@@ -41,9 +42,8 @@ def load(format: str, path: Path, signature: Signature, provider: str) -> list[R
     else:
         module = compat.load(path)
 
-    @torch.no_grad()
     def run(inputs: Sequence[Tensor]) -> list[Tensor]:
-        return tree.tensors(module(*(each.clone() for each in inputs)))
+        return tree.tensors(call(module, (tuple(inputs), {})))
 
     return [run]
 

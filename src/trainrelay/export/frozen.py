@@ -53,6 +53,9 @@ class Reads(Watcher):
             return result
         for tensor in made:
             self._from_input[tensor] = None
+            # A write to a slice is a write to the whole.
+            if tensor._base is not None and any(tensor is each for each in sources):
+                self._from_input[tensor._base] = None
         if operation in ("__len__", "__int__", "__float__", "item"):
             self.first_number = self.first_number or site
         if operation in _READS and len(self.values[site]) < 2:

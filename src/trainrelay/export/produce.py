@@ -13,6 +13,7 @@ from trainrelay.export import compare, metadata, runtime
 from trainrelay.export.exporters import FILES
 from trainrelay.export.gate import Findings
 from trainrelay.export.paths import without_paths
+from trainrelay.export.rebuilt import RebuiltCheck
 from trainrelay.export.search import Search, Trial
 from trainrelay.export.served import Unservable
 from trainrelay.export.signature import Signature
@@ -20,6 +21,8 @@ from trainrelay.export.subject import Subject
 from trainrelay.recipe.targets import Builder
 from trainrelay.runs import provenance
 from trainrelay.scratch import scratch_folder
+from trainrelay.training.evidence import Evidence
+from trainrelay.training.memory import micro_batch_size, within_memory
 
 # Another device or batch size moves a metric by less than this.
 _DRIFT = 0.01
@@ -35,15 +38,29 @@ class Origin(NamedTuple):
 
 
 def produce(
-    builder: Builder, weights: Any, origin: Origin, format: str, folder: Path
+    builder: Builder,
+    weights: Any,
+    origin: Origin,
+    format: str,
+    folder: Path,
+    evidence: Evidence | None = None,
 ) -> dict[str, Any]:
-    """Returns the gate's report. Of what is then in `folder`, only the report's `files` ship."""
+    """Returns the gate's report. Of what is then in `folder`, only the report's `files` ship.
+
+    `evidence` is what training recorded of `weights`, if the code is still the one that it ran.
+    """
     with scratch_folder("files") as extra:
-        return _produce(builder, weights, origin, format, folder, extra)
+        return _produce(builder, weights, origin, format, folder, extra, RebuiltCheck(evidence))
 
 
 def _produce(
-    builder: Builder, weights: Any, origin: Origin, format: str, folder: Path, extra: Path
+    builder: Builder,
+    weights: Any,
+    origin: Origin,
+    format: str,
+    folder: Path,
+    extra: Path,
+    rebuilt: RebuiltCheck,
 ) -> dict[str, Any]:
     settings = builder.recipe.export
     half = settings.fp16 and format == "onnx"
@@ -54,7 +71,10 @@ def _produce(
         if format == "onnx":
             report["provider"] = _provider(settings.provider, half)
         on_gpu = report["provider"] == runtime.CUDA and torch.cuda.is_available()
-        subject = Subject(builder, weights, origin.step, torch.device("cuda" if on_gpu else "cpu"))
+        device = torch.device("cuda" if on_gpu else "cpu")
+        subject = Subject(builder, weights, origin.step, device, rebuilt.before_prepare)
+        rebuilt.after_prepare(subject)
+        _fit_in_memory(subject)
         described, left_out = metadata.describe_data(subject), metadata.add_files(subject, extra)
         signature = Signature(subject)
         trials = Search(signature, format, report["provider"], tolerance).run(folder)
@@ -63,9 +83,12 @@ def _produce(
     for trial in trials:
         if half and trial.findings and trial.problem:
             trial.advice = f"Try without export.fp16, which stops at 65504. {trial.advice}"
-    report |= _verdict(trials)
+    report |= _verdict(trials) | {"matches_training": rebuilt.matches, "rebuilt_metrics": None}
     if report["passed"]:
+        report["rebuilt_metrics"] = _own_metrics(subject, rebuilt, origin, report)
         report["notes"] += [*left_out, *_remarks(signature, origin, report)]
+        if report["rebuilt_metrics"] is not None:
+            origin = origin._replace(metrics=report["rebuilt_metrics"])
         report["file"] = FILES[format]
         report["bytes"] = sum(file.stat().st_size for file in folder.iterdir())
         shutil.copytree(extra, folder, dirs_exist_ok=True)
@@ -82,6 +105,36 @@ def _provider(setting: str, half: bool) -> str:
             "Export on a machine with a GPU, or set export.provider: cpu if it is served on CPUs",
         )
     return provider
+
+
+def _fit_in_memory(subject: Subject) -> None:
+    """Validation's batches are larger than training's micro-batches only if they fit."""
+    recipe = subject.builder.recipe
+    if recipe.data.val_batch_size is None and subject.data.size > micro_batch_size(recipe):
+        within_memory(
+            subject.data, recipe, lambda: subject.outputs(subject.inputs_of(next(subject.groups())))
+        )
+
+
+def _own_metrics(
+    subject: Subject, rebuilt: RebuiltCheck, origin: Origin, report: dict[str, Any]
+) -> Mapping[str, float | None] | None:
+    """The rebuilt model's, unless those of training are known to hold for it."""
+    measured = {} if report["capped"] else report["metrics"].get("pytorch", {})
+    if rebuilt.matches and (subject.settings.prepare or not _drifted(origin.metrics, measured)):
+        return None
+    if subject.builder.recipe.data.val is None:
+        return None
+    return measured if rebuilt.metrics is None else finite(rebuilt.metrics)
+
+
+def _drifted(then: Mapping[str, float | None], now: Mapping[str, float | None]) -> list[str]:
+    return [
+        f"{name} is {_number(value):.4g} here and was {before:.4g} in training"
+        for name, value in now.items()
+        if (before := then.get(name)) is not None
+        and not compare.metrics_agree(before, _number(value), _DRIFT)
+    ]
 
 
 def _verdict(trials: list[Trial]) -> dict[str, Any]:
@@ -123,13 +176,15 @@ def _remarks(signature: Signature, origin: Origin, report: dict[str, Any]) -> It
         yield "made for the CPU and checked there: export.provider applies to ONNX only"
     if left_out := signature.served.left_out:
         yield f"outputs that are no tensors are left out: {', '.join(left_out[:10])}"
-    for name, now in ({} if report["capped"] else report["metrics"].get("pytorch", {})).items():
-        then = origin.metrics.get(name)
-        if then is not None and not compare.metrics_agree(then, _number(now), _DRIFT):
+    if (own := report["rebuilt_metrics"]) is not None:
+        if drifted := _drifted(origin.metrics, own):
             yield (
-                f"PyTorch's {name} is {_number(now):.4g} here and was {then:.4g} in training: the "
-                "data has changed, export.prepare alters it, or state_dict() misses some state"
+                f"the rebuilt model's {', and its '.join(drifted)}, so its own metrics are "
+                "reported: the code or the data has changed, or the checkpoint lacks some state"
             )
+    elif not report["capped"]:
+        for drift in _drifted(origin.metrics, report["metrics"].get("pytorch", {})):
+            yield f"PyTorch's {drift}: export.prepare alters it, or the data has changed"
 
 
 def _number(value: float | None) -> float:

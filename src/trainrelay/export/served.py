@@ -35,10 +35,11 @@ def unwatched(_: Sequence[Tensor]) -> AbstractContextManager[Any]:
 
 @torch.no_grad()
 def call(model: Callable[..., Any], inputs: Inputs, watch: Watch = unwatched) -> Any:
-    """The model gets copies, because it may write to its inputs."""
+    """Copies go in and come out: a model may write to its inputs, or answer in its own buffer."""
     args, kwargs = copies = tree.map_tensors(torch.clone, inputs)
     with watch(tree.tensors(copies)):
-        return model(*args, **kwargs)
+        outputs = model(*args, **kwargs)
+    return tree.map_tensors(torch.clone, outputs)
 
 
 def as_array(tensor: Tensor) -> Array:

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,12 +17,21 @@ from trainrelay.export.survey import Row
 from trainrelay.process import child
 from trainrelay.recipe.targets import Builder
 from trainrelay.training import parts
+from trainrelay.training.evidence import device_of
+from trainrelay.training.side_effects import detach_cached
 
 _CPU = torch.device("cpu")
 
 
 class Subject:
-    def __init__(self, builder: Builder, weights: Any, step: int, device: torch.device = _CPU):
+    def __init__(
+        self,
+        builder: Builder,
+        weights: Any,
+        step: int,
+        device: torch.device = _CPU,
+        before_prepare: Callable[["Subject"], None] = lambda _: None,
+    ) -> None:
         self.builder, self.settings, self.device = builder, builder.recipe.export, device
         recipe = builder.recipe
         # PyTorch's fused attention zeroes padded positions, and cannot be exported.
@@ -36,10 +45,13 @@ class Subject:
         if weights is not None:
             load_state({"model": model}, {"model": weights}, step)
         self.objective = parts.build_objective(builder, _CPU)
-        prepared = parts.seeded(builder, "export", "prepare", first=model.eval())
+        self.model: nn.Module = model.eval()
+        before_prepare(self)
+        prepared = parts.seeded(builder, "export", "prepare", first=model)
         if prepared is not None and not isinstance(prepared, nn.Module):
             raise builder.error(("export", "prepare"), " should return a torch.nn.Module")
-        self.model: nn.Module = (model if prepared is None else prepared).cpu().eval()
+        self.model = (model if prepared is None else prepared).cpu().eval()
+        detach_cached(self.model)
         builder.values["model"] = self.model
         # Only now, because the user's code may ask for TF32 as it is imported.
         torch.backends.cudnn.allow_tf32 = False
@@ -81,25 +93,7 @@ class Subject:
             return None
 
     def nudged_outputs(self, inputs: Inputs, shares: Sequence[float]) -> Iterator[Any]:
-        """For each share, with the weights moved at random by up to that, and the opposite way."""
-        model, placed = self._placed, tree.to_device(inputs, self.device)
-        for (seed, share), sign in itertools.product(enumerate(shares), (1, -1)):
-            child.beat()
-            generator = torch.Generator(self.device).manual_seed(seed)
-            weights = {
-                name: each.detach()
-                * torch.empty_like(each)
-                .uniform_(-1, 1, generator=generator)
-                .mul(sign * share)
-                .add(1)
-                for name, each in model.named_parameters()
-                if each.is_floating_point()
-            }
-            try:
-                outputs = call(partial(_with_weights, model, weights), placed)
-            except Exception:  # a module that is already compiled keeps its own weights
-                return
-            yield tree.to_device(outputs, _CPU)
+        return nudged_outputs(self._placed, inputs, shares)
 
     def described(self, name: str) -> Any:
         """`export.classes` or `export.preprocessing`, or else the data set's."""
@@ -115,6 +109,25 @@ class Subject:
     @cached_property
     def _doubled(self) -> nn.Module:
         return copy.deepcopy(self.model).double()
+
+
+def nudged_outputs(model: nn.Module, inputs: Inputs, shares: Sequence[float]) -> Iterator[Any]:
+    """For each share, with the weights moved at random by up to that, and the opposite way."""
+    placed = tree.to_device(inputs, device_of(model))
+    for (seed, share), sign in itertools.product(enumerate(shares), (1, -1)):
+        child.beat()
+        generator = torch.Generator(device_of(model)).manual_seed(seed)
+        weights = {
+            name: each.detach()
+            * torch.empty_like(each).uniform_(-1, 1, generator=generator).mul(sign * share).add(1)
+            for name, each in model.named_parameters()
+            if each.is_floating_point()
+        }
+        try:
+            outputs = call(partial(_with_weights, model, weights), placed)
+        except Exception:  # a module that is already compiled keeps its own weights
+            return
+        yield tree.to_device(outputs, _CPU)
 
 
 def _with_weights(model: nn.Module, weights: dict[str, Tensor], /, *args: Any, **kw: Any) -> Any:
