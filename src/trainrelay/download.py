@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# With no-cache, a proxy asks the server whether its own copy is still current.
+_HEADERS = {"Accept-Encoding": "identity", "Cache-Control": "no-cache"}
+
 
 class Unavailable(DataError):
     """The server did not deliver the file."""
@@ -45,7 +48,7 @@ def requested(url: str, etag: str | None = None) -> Iterator["httpx.Response"]:
             auth=(unquote(parts.username), unquote(parts.password or ""))
             if parts.username
             else None,
-            headers={"Accept-Encoding": "identity"} | ({"If-None-Match": etag} if etag else {}),
+            headers=_HEADERS | ({"If-None-Match": etag} if etag else {}),
             follow_redirects=True,
             timeout=60,
             verify=ssl.create_default_context(),  # the system's certificates, a company's too

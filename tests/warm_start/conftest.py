@@ -28,7 +28,8 @@ def server():
                 delivered.append((self.path, self.headers["Authorization"]))
             self.send_response(status)
             for name, value in {"Content-Length": len(body), **headers}.items():
-                self.send_header(name, value)
+                if value is not None:
+                    self.send_header(name, value)
             self.end_headers()
             if self.command == "GET":
                 self.wfile.write(body)

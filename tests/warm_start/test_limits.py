@@ -155,6 +155,7 @@ CASES = {
     "shard.json": (index_of_a_huge_shard, UNKNOWN),
     "deep.json": (index("[" * 10**5 + "]" * 10**5), DEEP),
     "deepish.json": (index("[" * 100 + "]" * 100), DEEP),
+    "wide.json": (lambda path: index(f"[{'[],' * 10**7}0]")(path), "limit of 1,000,000"),
     "digits.json": (index("9" * 5000), "5,000 digits, over the limit of 100"),
     "name.json": (index(shard="x" * 5000), "not in its own folder"),
 }

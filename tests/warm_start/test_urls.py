@@ -131,6 +131,12 @@ def test_huge_download_that_is_no_weights_is_refused_by_its_first_bytes(server):
         pin(settings(f"{server.url}/dump"))
 
 
+def test_download_of_no_stated_length_is_dropped_once_it_passes_a_limit(server):
+    server.pages["/index.json"] = 200, {"Content-Length": None}, b"{" + b" " * 90_000_000
+    with pytest.raises(DataError, match=r"http.*/index\.json: it has 7\d MB, and the limit"):
+        pin(settings(f"{server.url}/index.json"))
+
+
 def test_tensorflow_checkpoint_is_fetched_whole(server):
     for file in (FIXTURES / "tensorflow").glob("v2.*"):
         server.pages[f"/{file.name}"] = file.read_bytes()

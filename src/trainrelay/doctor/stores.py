@@ -6,7 +6,7 @@ import tempfile
 
 from trainrelay import places
 from trainrelay.doctor.finding import Finding
-from trainrelay.errors import TrainrelayError
+from trainrelay.errors import TrainrelayError, UsageError
 from trainrelay.flows import embedded
 from trainrelay.secrets import public_url
 
@@ -41,7 +41,9 @@ def mlflow() -> list[Finding]:
             "check MLFLOW_TRACKING_URI, the credentials and the server's --allowed-hosts, "
             "or unset it to use the embedded store"
         )
-        if connection.home:
+        if isinstance(error, UsageError):  # a copy that cannot be parted from its original
+            remedy = "copy the home again, or set TRAINRELAY_HOME to the original"
+        elif connection.home:
             remedy = "restore mlflow.db from a backup, or set TRAINRELAY_HOME to a new folder"
         return [Finding("mlflow", str(error), remedy)]
     return [Finding("mlflow", f"answers at {public_url(connection.uri)}")]

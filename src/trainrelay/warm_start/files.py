@@ -94,8 +94,13 @@ def _read_json(index: Path) -> Any:
             raise limits.exceeded(index, f"it has a number of {len(text):,} digits, over {limit}")
         return int(text)
 
+    text = index.read_bytes()
+    # Each costs some 70 bytes of memory for three in the file. An index needs only a few.
+    if text.count(b"[") + text.count(b"{") > limits.MAX_INDEX_CONTAINERS:
+        limit = f"the limit of {limits.MAX_INDEX_CONTAINERS:,}"
+        raise limits.exceeded(index, f"it opens more lists and objects than {limit}")
     try:
-        content = json.loads(index.read_bytes(), parse_int=whole_number)
+        content = json.loads(text, parse_int=whole_number)
     except RecursionError:
         raise limits.too_deep(index) from None
     level = [content]

@@ -26,6 +26,8 @@ from trainrelay.warm_start import files, formats
 
 log = logging.getLogger(__name__)
 
+_CHUNKS_BETWEEN_CHECKS = 100
+
 Validator = list[str]
 """What tells that a file is unchanged: its strong ETag, and a digest of where redirects ended."""
 
@@ -113,7 +115,10 @@ def _receive(url: str, path: Path, seen: _Seen | None) -> Validator | None:
                 )
             log.info("downloading %s", public_url(url))
             with path.open("wb") as file:
-                file.writelines(child.beating(chain([head], chunks)))
+                for count, chunk in enumerate(child.beating(chain([head], chunks)), 1):
+                    file.write(chunk)
+                    if count % _CHUNKS_BETWEEN_CHECKS == 0:  # a server need not state a length
+                        formats.by_head(public_url(url), path.name, head, file.tell())
             # A weak ETag and Last-Modified can both stay the same when the bytes change.
             etag = response.headers.get("ETag", "W/")
             return [etag, target] if etag.isascii() and not etag.startswith("W/") else None
