@@ -1,6 +1,5 @@
 """The parts of opening a run that need the user's code. They run in child processes."""
 
-import json
 from typing import Any
 
 from trainrelay.errors import suggestion
@@ -10,6 +9,7 @@ from trainrelay.recipe.load import Source
 from trainrelay.recipe.reader import KeyPath
 from trainrelay.recipe.schema import FILE_FIGURES
 from trainrelay.recipe.targets import Builder, enter
+from trainrelay.runs import prepared
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.preflight import check_export
 from trainrelay.seeding import reseed
@@ -34,11 +34,7 @@ def prepare(context: RunContext) -> Any:
     context.enter()
     builder = Builder(context.source, context.source.stages[0])
     reseed(builder.recipe.seed, "prepare")
-    result = builder.build("data", "prepare")
-    try:
-        return json.loads(json.dumps(result))
-    except (TypeError, ValueError) as error:
-        raise builder.error(("data", "prepare"), f" must return JSON data: {error}") from None
+    return prepared.as_json(builder, builder.build("data", "prepare"))
 
 
 def _check_objective(builder: Builder) -> None:
