@@ -10,8 +10,11 @@ from torch import Tensor, nn
 from trainrelay.errors import DataError
 from trainrelay.extras import require
 from trainrelay.model_zoo._normalize import Normalize
+from trainrelay.runs import hub
 
 transformers = require("transformers", "text")
+
+_TOKENIZER_FILES = ("token*.json", "*tokens*.json", "*vocab*", "merges.txt", "*.model", "*.jinja")
 
 
 class LinearProbe(nn.Module):
@@ -76,6 +79,10 @@ def _tokenizer(name: str, max_length: int) -> Any:
 
 
 def _load(auto: Any, name: str, **args: Any) -> Any:
+    """A run keeps to one commit of a model on the Hub. A folder must stay as it was."""
+    if Path(name).is_dir():
+        is_tokenizer = auto is transformers.AutoTokenizer
+        hub.check_folder(Path(name), _TOKENIZER_FILES if is_tokenizer else ["config.json"])
     try:
         return auto.from_pretrained(name, trust_remote_code=False, **args)
     except (OSError, ValueError) as error:
