@@ -34,7 +34,7 @@ def test_bug_fails_fast_with_its_traceback_and_resumes_once_mended(
     with pytest.raises(CodeError) as raised:
         project.flow(*overrides)
     lines = str(raised.value).splitlines()
-    assert lines[0] == "ZeroDivisionError in step 12"
+    assert lines[0] == "ZeroDivisionError in step 12: division by zero"
     assert lines[2:4] == [f'  File "{file}", line 6, in after_step', "    print(1 / 0)"]
     assert resumed_from(project.run()) == [None, 10]
     assert scene.status(project.run()) == ("failed", "exception")

@@ -26,8 +26,7 @@ def expand(data: Any, where: Callable[[KeyPath], str], path: KeyPath = ()) -> An
         escaped, name, default = match.groups()
         if escaped:
             return match[0][1:]
-        value = os.environ.get(name) if default is None else os.environ.get(name) or default
-        if value is None:
+        if (value := _value(name, default)) is None:
             raise RecipeError(
                 f"{where(path)}: {dotted(path)} needs the environment variable {name}; "
                 f"set it, or give a default: ${{{name}:-value}}"
@@ -39,3 +38,13 @@ def expand(data: Any, where: Callable[[KeyPath], str], path: KeyPath = ()) -> An
         return json.loads(text)
     # What a variable holds is text, never a placeholder.
     return "$" + text if text != data and re.fullmatch(r"\$+\w[\w.]*", text) else text
+
+
+def variables_in(written: str) -> dict[str, str]:
+    """The text that each variable in `written` stands for."""
+    found = _VARIABLE.finditer(written)
+    return {each[2]: _value(each[2], each[3]) or "" for each in found if not each[1]}
+
+
+def _value(name: str, default: str | None) -> str | None:
+    return os.environ.get(name) if default is None else os.environ.get(name) or default

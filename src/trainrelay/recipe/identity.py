@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from pydantic import BaseModel
@@ -49,8 +50,23 @@ def differences(before: dict[str, str], now: dict[str, str]) -> list[str]:
     ]
 
 
+def may_change(path: KeyPath) -> bool:
+    """Whether this key, with all below it, leaves the trained weights as they are."""
+    return dotted(path) in _MAY_CHANGE
+
+
+def is_data_argument(path: KeyPath) -> bool:
+    return path[0] == "data" and "args" in path
+
+
+@lru_cache(typed=True)
+def value_digest(value: str | float | None, salt: str) -> str:
+    """Short and slow to make, so that it tells a change and does not give the value away."""
+    return hashlib.scrypt(repr(value).encode(), salt=salt.encode(), n=2**12, r=8, p=1).hex()[:8]
+
+
 def _settings(value: Any, written: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
-    if dotted(path) in _MAY_CHANGE:
+    if may_change(path):
         return
     children: dict[Any, Any] = {}
     if isinstance(value, BaseModel):
@@ -81,9 +97,7 @@ def _text(value: Any, written: Any, path: KeyPath) -> str:
     if not (isinstance(written, str) and "${" in written):
         whole = isinstance(value, float) and value.is_integer()
         return json.dumps(int(value) if whole else value, ensure_ascii=False)
-    # Text from a variable is taken for a path or a secret, and may differ between machines.
-    # So may any argument of the data, such as a port. Other numbers decide the result.
-    if isinstance(value, str) or (path[0] == "data" and "args" in path):
+    # Text and the data's arguments may be a path, a secret or a port, which `variables` tells.
+    if isinstance(value, str) or is_data_argument(path):
         return written
-    digest = hashlib.scrypt(repr(value).encode(), salt=written.encode(), n=2**12, r=8, p=1)
-    return f"{written} (holding a value with the digest {digest.hex()[:8]})"
+    return f"{written} (holding a value with the digest {value_digest(value, written)})"

@@ -15,7 +15,7 @@ from trainrelay.recipe import importer
 from trainrelay.recipe.load import Source, Stage
 from trainrelay.recipe.schema import Recipe
 from trainrelay.recipe.targets import Builder, enter
-from trainrelay.runs import code
+from trainrelay.runs import code, hub
 from trainrelay.store.interface import Run
 from trainrelay.store.patience import Patience, impatient, patient
 from trainrelay.store.status import conclude, set_status
@@ -23,6 +23,8 @@ from trainrelay.store.status import conclude, set_status
 log = logging.getLogger(__name__)
 
 PREPARED, SETTINGS, WARM_START = "prepared", "settings", "warm_start"
+VARIABLES = "variables."
+"""With a number after it. The highest stands."""
 
 _OWN_CAUSE = (Interrupted, Outage, Superseded)
 
@@ -95,6 +97,7 @@ class RunContext:
         # What is installed here stays for good, so it is only for a process that ends with its job.
         if child.is_supervised() and not importer.is_installed():
             code.import_from(self)
+            hub.pin_in(self.run.files)
 
     def builder(self, stage: Stage | None = None) -> Builder:
         """In a child process: `enter`, ready to build the recipe's parts."""
@@ -108,11 +111,11 @@ def verify_stored(run: Run) -> Iterator[str]:
     yield from code.verify(run)
     for name, digest in run.info().records.items():
         try:
-            if name in (PREPARED, SETTINGS, WARM_START):
+            if name in (PREPARED, SETTINGS, WARM_START) or name.startswith(VARIABLES):
                 read_by_digest(run.files, _path(name, digest), digest)
         except Damaged as damage:
             yield str(damage)
 
 
 def _path(name: str, digest: str) -> str:
-    return f"{name}/{digest}.json"
+    return f"{name.partition('.')[0]}/{digest}.json"

@@ -22,12 +22,13 @@ from trainrelay.errors import (
     UsageError,
 )
 from trainrelay.process import supervise
+from trainrelay.recipe import variables
 from trainrelay.recipe.identity import differences, identity
 from trainrelay.recipe.load import Source, load_stored
 from trainrelay.runs import code, provenance
-from trainrelay.runs.context import PREPARED, SETTINGS, RunContext
+from trainrelay.runs.context import PREPARED, SETTINGS, VARIABLES, RunContext
 from trainrelay.store.find import find_run
-from trainrelay.store.interface import ID_TAG, Run, Store, check_label
+from trainrelay.store.interface import FOLDERS_TAG, ID_TAG, Run, Store, check_label
 from trainrelay.store.patience import Patience
 from trainrelay.store.status import read_status
 
@@ -42,7 +43,6 @@ _CODE_MAY_MEND = {
     for error in (CodeError, Refused, Diverged, DataError, StateError, RecipeError, UsageError)
 }
 _RECIPE = "recipe.yaml"
-_FOLDERS_TAG = "trainrelay.folders"
 
 
 def check(source: Source) -> Source:
@@ -72,11 +72,11 @@ def open_run(store: Store, source: Source, id: str) -> RunContext:
     _refuse_changes(context)
     _choose_code(context, new_code=False)
     adopt(context)
-    if _FOLDERS_TAG not in context.run.info().tags:
+    if FOLDERS_TAG not in context.run.info().tags:
         context.run.set_parameters(provenance.parameters(source))
         context.run.set_tags(provenance.tags(source.folders[0]))
     # Last, because it marks the run as one that can be resumed. Each time, because folders move.
-    context.run.set_tags({_FOLDERS_TAG: json.dumps(list(map(str, source.folders)))})
+    context.run.set_tags({FOLDERS_TAG: json.dumps(list(map(str, source.folders)))})
     return context
 
 
@@ -103,6 +103,7 @@ def reopen_as_stored(store: Store, reference: str) -> RunContext:
 
 def adopt(context: RunContext) -> None:
     """Make the recipe and the code of an opened run its own, for later attempts too."""
+    _pin_variables(context)
     context.run.files.put(_RECIPE, context.source.yaml())
     code.make_current(context.run, store_code(context))
 
@@ -120,14 +121,14 @@ def prepare_data(context: RunContext) -> None:
 
 def _with_stored_recipe(run: Run, overrides: Sequence[str]) -> RunContext:
     info = run.info()
-    if _FOLDERS_TAG not in info.tags:
+    if FOLDERS_TAG not in info.tags:
         raise UsageError(
             f"run {run.run_id} has no stored recipe; run the command or script that started it"
         )
     label = f"{_RECIPE} of run {run.run_id}"
     if (text := run.files.get(_RECIPE)) is None:
         raise Damaged(f"{label} is missing; is its artifact folder mounted?")
-    first, *others = map(Path, json.loads(info.tags[_FOLDERS_TAG]))
+    first, *others = map(Path, json.loads(info.tags[FOLDERS_TAG]))
     folders = [first if first.is_dir() else Path.cwd(), *others]
     if not _is_a_map(text):
         raise Damaged(f"{label} is damaged; run the command that started it again")
@@ -142,7 +143,7 @@ def _with_stored_recipe(run: Run, overrides: Sequence[str]) -> RunContext:
 def _choose_code(context: RunContext, new_code: bool) -> None:
     """The run's stored code, or this machine's if that was asked for or may mend the run."""
     run, source, info = context.run, context.source, context.run.info()
-    copy = code.current(run) or (code.list_first_copy(run) if _FOLDERS_TAG in info.tags else None)
+    copy = code.current(run) or (code.list_first_copy(run) if FOLDERS_TAG in info.tags else None)
     if copy is None:
         check(source)
         return
@@ -188,7 +189,8 @@ def _is_a_map(text: bytes) -> bool:
 
 def _refuse_changes(context: RunContext) -> None:
     now = identity(context.source)
-    if changed := differences(context.once(SETTINGS, lambda: now), now):
+    changed = differences(context.once(SETTINGS, lambda: now), now) or _changed_variables(context)
+    if changed:
         trained = records.has_committed(context.run.info().records)
         raise RecipeError(
             f"run {context.run.run_id} was started with another recipe"
@@ -198,10 +200,30 @@ def _refuse_changes(context: RunContext) -> None:
         )
 
 
+def _changed_variables(context: RunContext) -> list[str]:
+    stored = context.run.info().records
+    if not (names := _variable_records(context)):
+        return []
+    is_unused = PREPARED not in stored and not records.has_committed(stored)
+    return variables.changes(context.stored(names[-1]), variables.pins(context.source), is_unused)
+
+
+def _pin_variables(context: RunContext) -> None:
+    """At the first opening, and again if a path has been mended before anything used it."""
+    names, now = _variable_records(context), variables.pins(context.source)
+    if now and (not names or variables.changes(context.stored(names[-1]), now)):
+        context.once(f"{VARIABLES}{len(names) + 1:04d}", lambda: now)
+        _refuse_changes(context)  # another process may have been the first to store its own
+
+
+def _variable_records(context: RunContext) -> list[str]:
+    return sorted(name for name in context.run.info().records if name.startswith(VARIABLES))
+
+
 def run_to_resume(store: Store, reference: str | None) -> Run:
     if reference is not None:
         return find_run(store, reference)
     for info in store.search():
-        if _FOLDERS_TAG in info.tags and read_status(info)[0] != "finished":
+        if FOLDERS_TAG in info.tags and read_status(info)[0] != "finished":
             return store.run(info)
     raise UsageError(f"there is no unfinished run in {store}; `trainrelay show` lists the runs")

@@ -1,0 +1,119 @@
+"""What a recipe's variables hold, as digests, so that a resume can refuse to change it.
+
+`identity` has the numbers outside the data's `args`. Here is all else that decides the result.
+"""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from trainrelay import secrets
+from trainrelay.recipe.environment import expand, variables_in
+from trainrelay.recipe.identity import is_data_argument, may_change, value_digest
+from trainrelay.recipe.load import Source
+from trainrelay.recipe.reader import KeyPath, dotted
+
+_PORT = re.compile(r"(?i)(.*[\W_])?port")
+_FILE_ADDRESS = re.compile(r"^(file|sqlite)://")
+_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
+
+
+class Pin(TypedDict):
+    kind: Literal["credential", "path", "absent path", "text"]
+    digest: str
+
+
+def pins(source: Source) -> dict[str, Pin]:
+    """By the setting and the variable, as in `model.args.act: ${ACT}`."""
+    found = {}
+    for stage in source.stages:
+        prefix = ("stages", stage.index) if len(source.stages) > 1 else ()
+        for path, written in _texts(stage.written, ()):
+            whole = expand(written, source.where, path)
+            if not isinstance(whole, str) and not is_data_argument(path):
+                continue
+            for name, text in variables_in(written).items():
+                if type(whole) is int and any(map(_PORT.fullmatch, (name, dotted(path)))):
+                    continue  # it says where the data is, and not what it is
+                value = text if isinstance(whole, str) else whole
+                key = f"{dotted((*prefix, *path))}: ${{{name}}}"
+                found[key] = _pin(name, value, str(path[-1]), str(whole), source.folders[0])
+    return found
+
+
+def changes(
+    before: Mapping[str, Pin], now: Mapping[str, Pin], is_unused: bool = False
+) -> list[str]:
+    """While `is_unused`, nothing has been made from `before`, and a mistyped path may be mended."""
+    return [
+        f"{key} holds another value than when the run began"
+        for key, pin in now.items()
+        if key in before
+        and not _is_same(before[key], pin)
+        and not (is_unused and pin["kind"] == "path")
+    ]
+
+
+def _is_same(before: Pin, now: Pin) -> bool:
+    kinds = {before["kind"], now["kind"]}
+    # A folder that the run makes is absent on a machine where it has not run yet.
+    has_moved = kinds in ({"path"}, {"path", "absent path"})
+    return before["digest"] == now["digest"] or "credential" in kinds or has_moved
+
+
+def _pin(name: str, value: Any, argument: str, whole: str, folder: Path) -> Pin:
+    """`value` is that of the variable `name`, and `whole` that of the setting that uses it."""
+    text = str(value)
+    if _is_credential(name, text, argument, whole):
+        return Pin(kind="credential", digest="")
+    digest = value_digest(_without_login(text) if isinstance(value, str) else value, salt=name)
+    if isinstance(value, str) and any(_exists(each, folder) for each in (text, whole)):
+        return Pin(kind="path", digest=digest)
+    return Pin(kind="absent path" if _is_spelt_as_path(text) else "text", digest=digest)
+
+
+def _is_credential(name: str, text: str, argument: str, whole: str) -> bool:
+    login = [part for each in _LOGIN.findall(whole) for part in each[:-1].split(":")]
+    if text in (*login, *secrets.credentials_in(whole)):
+        return True
+    # Padded, because here a token counts however short it is.
+    names = (name, argument) if whole == text else (name,)
+    return any(secrets.is_secret(each, text.ljust(8, "-")) for each in names)
+
+
+def _without_login(text: str) -> str:
+    """Of an address or a connection string, only what it leads to is pinned."""
+    place, _, query = (text := _LOGIN.sub("", text)).partition("?")
+    if "://" in place and secrets.credentials_in(f"://?{query}"):
+        return place  # a new signature comes with a new date and expiry
+    for credential in secrets.credentials_in(text):
+        text = text.replace(f"={credential}", "=")
+    return text
+
+
+def _exists(text: str, folder: Path) -> bool:
+    path = os.path.expanduser(_FILE_ADDRESS.sub("", text))  # noqa: PTH111
+    if "*" in path and "/" in path:
+        return any(glob.iglob(path, root_dir=folder))  # noqa: PTH207
+    return bool(path) and os.path.exists(folder / path)  # noqa: PTH110
+
+
+def _is_spelt_as_path(text: str) -> bool:
+    return text.startswith(("/", "~/", "./", "../"))
+
+
+def _texts(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
+    """Each text that decides the result, as it is written."""
+    if may_change(path):
+        return
+    if isinstance(value, dict | list):
+        items = dict(value.items() if isinstance(value, dict) else enumerate(value))
+        is_login = any(secrets.is_password_name(str(key)) for key in items)
+        for key, item in items.items():
+            if not (is_login and key in ("user", "username")):  # it changes with its password
+                yield from _texts(item, (*path, key))
+    elif isinstance(value, str):
+        yield path, value
