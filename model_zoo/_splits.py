@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _CLASSES_SHOWN = 12
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])")
+_AS_TYPED = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014", "''\"\"---")
 _SPLIT_NAME = re.compile(
     r"(?:(?P<train>train|training)|(?P<val>val|valid|validation|dev)|(?P<test>test|testing))"
     r"(?:[ _-]?(?:set|data))?",
@@ -28,10 +29,16 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def wording(text: str) -> str:
+    """What is the same in texts that differ in case, in spacing, or by an editor's typography."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text).translate(_AS_TYPED)
+    return " ".join(text.casefold().split())
+
+
 def meaning(name: str) -> str:
     """What is the same in two spellings of one class, such as "Sea lion" and "sea_lion"."""
-    letters = unicodedata.normalize("NFKC", name).casefold()
-    seen = "".join(letter for letter in letters if unicodedata.category(letter) != "Cf")
+    seen = "".join(filter(str.isprintable, wording(name)))
     return _BETWEEN_WORDS.sub(" ", seen.strip().rstrip(".,;"))
 
 

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -255,13 +255,18 @@ def _reading(
 
 
 def _apply(reading: Mapping[str, Any], listed: Mapping[str, Labelled]) -> None:
-    for _, annotation in _objects(listed):
-        annotation.iscrowd &= reading.get("crowds", True)
-        if annotation.rotation and reading.get("rotated"):
-            _boxes.rotate(annotation)
-    for name in listed.keys() & reading.get("upright", ()):
-        picture = listed[name].picture
-        picture.width, picture.height = picture.height, picture.width
+    def as_meant(annotation: Annotation) -> Annotation:
+        if annotation.iscrowd and not reading.get("crowds", True):
+            annotation = replace(annotation, iscrowd=False)
+        is_rotated = annotation.rotation and reading.get("rotated")
+        return _boxes.rotated(annotation) if is_rotated else annotation
+
+    upright = set(reading.get("upright", ()))
+    for file, sample in listed.items():
+        sample.objects = [(name, as_meant(each)) for name, each in sample.objects]
+        if file in upright:
+            picture = sample.picture
+            sample.picture = replace(picture, width=picture.height, height=picture.width)
 
 
 def _check_crowds(file: Path, objects: list[tuple[str, Annotation]]) -> None:

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from trainrelay.errors import DataError
 from trainrelay.extras import require
 from trainrelay.model_zoo import _images, _masks, _splits, _twins
-from trainrelay.model_zoo._files import as_path, read_text, subfolders
+from trainrelay.model_zoo._files import as_path, check_size, read_text, subfolders
 from trainrelay.model_zoo._masks import UNLABELLED, WHITE
 
 if TYPE_CHECKING:
@@ -142,6 +142,14 @@ def _by_name(folder: Path) -> dict[str, Path]:
     return found
 
 
+def _names(file: Path) -> list[str]:
+    check_size(file, 1, "a list of classes")
+    names = [line.strip() for line in read_text(file).splitlines() if line.strip()]
+    if len(names) > UNLABELLED:
+        raise DataError(f"{file} has {len(names)} classes; at most {UNLABELLED} fit a mask")
+    return names
+
+
 def _classes(root: Path, masks: list[_masks.Mask], as_told: bool) -> tuple[list[str], bool]:
     """The names of the classes, and whether the masks are black and white."""
     first_with: dict[int, Path] = {}
@@ -149,10 +157,7 @@ def _classes(root: Path, masks: list[_masks.Mask], as_told: bool) -> tuple[list[
         for value in mask.values:
             first_with.setdefault(value, mask.path)
     list_file = root / "classes.txt"
-    lines = read_text(list_file).splitlines() if list_file.exists() else []
-    names = [line.strip() for line in lines if line.strip()]
-    if len(names) > UNLABELLED:
-        raise DataError(f"{list_file} has {len(names)} classes; at most {UNLABELLED} fit a mask")
+    names = _names(list_file) if list_file.exists() else []
     is_binary = first_with.keys() == {0, WHITE} if as_told else _masks.white_is_a_class(masks)
     if is_binary and len(names) in (0, 2):
         return names or ["background", "foreground"], True

@@ -25,6 +25,7 @@ _VERSION = 2
 
 _WHOLE_NUMBER = re.compile(r"-?\d+")
 _FAILED_FORMULA = re.compile(r"#(N/A|DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!)")
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|count|average|mean):?", re.IGNORECASE)
 _NO_NUMBER = {"n/a", "na", "nan", "null", "none", "inf", "infinity", "-", "?"}
 
 
@@ -147,17 +148,22 @@ def _split_files(folder: Path) -> list[Path]:
 
 
 def _check_last_row(table: Table) -> None:
-    """Many whole files end with no line break, so it takes a cut label to show a cut row."""
-    last = table.last_row
-    if last.is_open and table.counts[last.label] == 1:
-        for whole in table.counts:
-            if whole != last.label and whole.startswith(last.label):
-                raise table.source.error(
-                    last.line,
-                    "the last row seems half written: it has no line break, and its label "
-                    f"{last.label!r:.60} is the start of {whole!r:.60}. Finish the row or delete "
-                    "it; if it is whole, end it with a line break",
-                )
+    """A label that only the last row has may be no class."""
+    line, text, label, is_open = table.last_row
+    if table.counts[label] > 1:
+        return
+    if _TOTAL.fullmatch(text) and label[-1].isdigit():
+        fault = f"the last row, {text!r}, seems to sum up the others; delete it"
+        raise table.source.error(line, fault)
+    # Many whole files end with no line break, so it takes a cut label to show a cut row.
+    wholes = (each for each in table.counts if each != label and each.startswith(label))
+    if is_open and (whole := next(wholes, None)):
+        raise table.source.error(
+            line,
+            f"the last row seems half written: it has no line break, and its label {label!r:.60} "
+            f"is the start of {whole!r:.60}. Finish the row or delete it; if it is whole, end it "
+            "with a line break",
+        )
 
 
 def _classes(table: Table) -> list[str]:

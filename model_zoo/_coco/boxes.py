@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from trainrelay.errors import DataError
@@ -27,8 +28,8 @@ def are_rotated(file: Path, listed: Mapping[str, Labelled]) -> bool:
     return any(each.rotation for _, each in _annotations(listed))
 
 
-def rotate(annotation: Annotation) -> None:
-    """Puts the bbox upright around the rotated box, unless it is around the mask already."""
+def rotated(annotation: Annotation) -> Annotation:
+    """With its bbox upright around the rotated box, unless that is around the mask already."""
     left, top, right, bottom = box = _corners(annotation)
     x, y = (left + right) / 2, (top + bottom) / 2
     angle = math.radians(annotation.rotation)
@@ -44,13 +45,13 @@ def rotate(annotation: Annotation) -> None:
         points = {*zip(polygons[0][::2], polygons[0][1::2], strict=True)}
         is_the_box = len(polygons) == 1 and len(points) == 4
         if is_the_box and all(min(math.dist(p, c) for c in corners) < 1 for p in points):
-            annotation.segmentation = [turned]
+            annotation = replace(annotation, segmentation=[turned])
         elif _distance(_extent(polygons), box) <= _distance(_extent(polygons), around):
-            return
+            return annotation
     elif isinstance(annotation.segmentation, RunLengths):
-        return
-    annotation.bbox = (around[0], around[1], around[2] - around[0], around[3] - around[1])
-    annotation.area = None
+        return annotation
+    bbox = (around[0], around[1], around[2] - around[0], around[3] - around[1])
+    return replace(annotation, bbox=bbox, area=None)
 
 
 def orientations(

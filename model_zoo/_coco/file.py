@@ -1,6 +1,7 @@
 """What a COCO JSON file says about each of its images."""
 
 import functools
+import hashlib
 import json
 import math
 import re
@@ -56,7 +57,7 @@ class RunLengths:
     counts: str | list[int]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, frozen=True)
 class Annotation:
     image_id: Id
     category_id: Id
@@ -76,7 +77,7 @@ class Annotation:
         return [each for each in shape if len(each) >= 6] if isinstance(shape, list) else []
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, frozen=True)
 class Picture:
     id: Id
     file_name: Annotated[str, AfterValidator(lambda name: name.replace("\\", "/"))]
@@ -115,18 +116,8 @@ def read_coco(
     """
     if only is None:
         check_size(path, _MAX_GIGABYTES, "a COCO file")
-    try:
-        with reading(path):
-            file = TypeAdapter(_File).validate_python(json.loads(read_text(path)))
-    except json.JSONDecodeError as error:
-        raise DataError(f"{path}:{error.lineno}: this is not JSON: {error.msg}") from None
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"][:3]))
-        cause = f"{where}: {first['msg']}" if where else "it is not a JSON object"
-        raise DataError(f"{path} is not a COCO file: {cause}") from None
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{path} cannot be read: {json_fault(error)}") from None
+    with reading(path), path.open("rb") as opened:
+        file = _parse(path, hashlib.file_digest(opened, "sha256").digest())
     names = {category.id: category.name for category in file.categories}
     pictures = [each for each in file.images if only is None or each.file_name in only]
     by_id = {picture.id: Labelled(picture) for picture in pictures}
@@ -153,6 +144,22 @@ def read_coco(
         _check_geometry(where, annotation, labelled.picture)
         labelled.objects.append((names[annotation.category_id], annotation))
     return by_name, file.categories
+
+
+@functools.lru_cache(maxsize=1)
+def _parse(path: Path, digest: bytes) -> _File:
+    """The two splits of a file share its pictures and annotations, so nothing may change them."""
+    try:
+        return TypeAdapter(_File).validate_python(json.loads(read_text(path)))
+    except json.JSONDecodeError as error:
+        raise DataError(f"{path}:{error.lineno}: this is not JSON: {error.msg}") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"][:3]))
+        cause = f"{where}: {first['msg']}" if where else "it is not a JSON object"
+        raise DataError(f"{path} is not a COCO file: {cause}") from None
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} cannot be read: {json_fault(error)}") from None
 
 
 def _check_geometry(where: str, annotation: Annotation, picture: Picture) -> None:

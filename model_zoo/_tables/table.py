@@ -1,7 +1,6 @@
 """What one pass over a table finds, held in little more memory than the file's size."""
 
 import re
-import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -41,7 +40,7 @@ class Table:
             self.first_lines.setdefault(label, line)
             self.counts[label] += 1
             digest.add((text, label))
-            self._keys.append(_twin_key(text))
+            self._keys.append(xxhash.xxh3_64_intdigest(_splits.wording(text).encode()))
             if fraction is not None:
                 self._held.append(_splits.held_out(text, fraction))
             if keep:
@@ -98,9 +97,3 @@ def _never_quoted(rows: Iterator[Row]) -> Iterator[Row]:
         if _WITH_DOUBLED_QUOTES.fullmatch(row.text):
             raise DataError(f"line {row.line} was written by a program that quotes cells")
         yield row
-
-
-def _twin_key(text: str) -> int:
-    """The same for texts that differ only in case and spacing."""
-    words = unicodedata.normalize("NFKC", text).casefold().split()
-    return xxhash.xxh3_64_intdigest(" ".join(words).encode())

@@ -318,6 +318,18 @@ def test_bad_annotation_is_named_before_training(root, part, change, message):
         prepare(root, val_fraction=0.3)
 
 
+def test_both_splits_share_one_parse_and_neither_changes_it(root, monkeypatch):
+    with edited(root) as content:
+        boxes_only(content, lambda *_: (10, 18, 20, 4))
+        for annotation in content["annotations"]:
+            annotation["attributes"] = {"rotation": 90}
+    data = prepare(root, val_annotations="annotations.json")
+    monkeypatch.setattr("trainrelay.model_zoo._coco.file.read_text", None)
+    for split in ("train", "val"):
+        _, target = Coco(root, data[split], data["classes"], 64)[0]
+        assert target["boxes"].tolist() == [[18, 10, 22, 30]]
+
+
 def test_angle_of_an_unknown_tool_is_refused(root):
     with edited(root) as content:
         boxes_only(content)

@@ -259,6 +259,8 @@ def test_validation_file_uses_the_training_classes(tmp_path):
         (".jsonl", JSON_LINES + '{"text": "a", "label": NaN}', ":4: 'label' is empty"),
         (".jsonl", '{"text": "a", "label": [1, 2]}', ":1: 'label' must be one value"),
         (".csv", CLEAN + "fine,goo", ":6: the last row seems half written.*start of 'good'"),
+        (".csv", "text,label\na,1\nb,2\nTotal,3\n", ":4: the last row, 'Total', seems to sum up"),
+        (".csv", "text,label\na,can't\nb,can\u2019t\n", ":3: the label .* is .* on line 2"),
         (".csv", CLEAN + "fin", ":6: the header has 2 cells.*half written"),
         (".csv", CLEAN + "fine,go" + "\0" * 9, ":6: the label holds zero bytes"),
         (".csv", CLEAN + "fine,go\u200bod\n", ":6: the label .* is 'good' on line 2"),
