@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from PIL import Image
 else:
     Image = require("PIL.Image", "vision")
+fft = require("scipy.fft", "vision")
 sparse = require("scipy.sparse", "vision")
 spatial = require("scipy.spatial", "vision")
 
@@ -98,7 +99,9 @@ def _sketch(small: NDArray[np.float32]) -> bytes:
     cells = small.reshape(4, 8, 4, 8, 3).mean((1, 3))
     light = (cells * (0.299, 0.587, 0.114)).sum(-1)
     colour = cells.mean((0, 1))
-    return np.array([*(light - light.mean()).flat, *colour / 4], np.float32).tobytes()
+    # The transform keeps distances, and gives a search tree axes that vary independently.
+    pattern = fft.dctn(light, norm="ortho").flat[1:]
+    return np.array([*pattern, *colour / 4], np.float32).tobytes()
 
 
 def _originals(pictures: Mapping[str, Inspected]) -> dict[str, str]:
@@ -179,9 +182,12 @@ def _look_alike(pictures: list[Inspected]) -> Iterator[tuple[int, int]]:
     if not len(kept):
         return
     tree = spatial.KDTree(sketches[kept])
-    nearest, _ = tree.query(tree.data, k=[2], distance_upper_bound=_NEAR, workers=-1)
-    for one in np.flatnonzero(np.isfinite(nearest)):
-        distances, others = tree.query(tree.data[one], k=_CROWD + 1, distance_upper_bound=3 * _NEAR)
+    # An exact search would take quadratic time. Copies are mostly far nearer than the bound.
+    nearest, _ = tree.query(tree.data[tree.indices], k=[2], eps=2, distance_upper_bound=_NEAR)
+    for one in tree.indices[np.isfinite(nearest[:, 0])]:
+        distances, others = tree.query(
+            tree.data[one], k=_CROWD + 1, eps=1, distance_upper_bound=3 * _NEAR
+        )
         for other in others[distances < min(_NEAR, distances[-1] / 3)]:
             if other != one:
                 yield int(kept[min(one, other)]), int(kept[max(one, other)])
