@@ -95,6 +95,7 @@ def test_resume_without_the_variable_is_refused_until_it_is_back(project, monkey
     for again in (lambda: project.open(MODEL), lambda: opening.reopen(project.store, "one", [])):
         with pytest.raises(RecipeError, match=r"model.args.act: \$\{ACT\} holds another value"):
             again()
+    assert opening.reopen_as_stored(project.store, "one").run.run_id == context.run.run_id
     monkeypatch.setenv("ACT", "Softsign")
     assert opening.reopen(project.store, "one", []).recipe.model.args == {"act": "Softsign"}
     context.run.files.put(context.run.files.list("variables")[0], b"{}")

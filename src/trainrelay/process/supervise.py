@@ -112,7 +112,9 @@ class _Child:
     ) -> None:
         self.output_level, self.watch, self.signals = output_level, watch, signals
         environment = os.environ | spawn.ENVIRONMENT
-        self.request = environment, Path.cwd(), sys.path, job, pickle.dumps(arguments)
+        # As plain text, or the entry that carries this process's code would bring it along.
+        path = list(map(str, sys.path))
+        self.request = environment, Path.cwd(), path, job, pickle.dumps(arguments)
         self.pid: int | None = None
         self.exit_code: int | None = None
         self.ending: tuple[str, Any] | None = None

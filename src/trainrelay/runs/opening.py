@@ -88,12 +88,16 @@ def reopen(
     With `new_code`, this machine's Python files are used, however the run last ended.
     """
     context = _with_stored_recipe(run_to_resume(store, reference), overrides)
+    _refuse_changes(context)
     _choose_code(context, new_code)
     return context
 
 
 def reopen_as_stored(store: Store, reference: str) -> RunContext:
-    """A run with its stored recipe and code, to score its model by. None of that code runs yet."""
+    """A run with its stored recipe and code, to score its model by. None of that code runs yet.
+
+    Its variables may have changed, since a model is scored as a file and on today's rows.
+    """
     context = _with_stored_recipe(find_run(store, reference), [])
     run, source = context.run, context.source
     context.code_copy = copy = code.current(run) or code.list_first_copy(run)
@@ -136,7 +140,6 @@ def _with_stored_recipe(run: Run, overrides: Sequence[str]) -> RunContext:
     context = RunContext(run, source)
     if source.recipe.name != info.name:
         raise RecipeError(f"a run keeps its name: was {info.name}, is now {source.recipe.name}")
-    _refuse_changes(context)
     return context
 
 
