@@ -139,10 +139,6 @@ def import_from(context: "RunContext") -> None:
     importer.install(snapshot | _read_folder(run, copy.folder, snapshot), source.folders, keep)
 
 
-def as_stored(run: Run, folders: Sequence[Path]) -> list[Path]:
-    return list(folders)
-
-
 def verify(run: Run) -> Iterator[str]:
     """The damage to the copies that the run has used."""
     for copy in dict.fromkeys(_history(run)):

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from trainrelay import __version__
 from trainrelay.errors import UsageError
 from trainrelay.process import child, spawn, supervise
-from trainrelay.runs import code
 from trainrelay.runs.context import SETTINGS
 from trainrelay.training.engines.reports import GONE
 from trainrelay.training.parallel.ranks import Rank
@@ -90,7 +89,6 @@ def be_rank(order: Order, rank: Rank) -> Any:
     context, *arguments = pickle.loads(order.arguments)
     context.patience.on_wait = child.beat
     context.stored(SETTINGS)  # which fails if the artifacts lie in a folder that this node lacks
-    context.source.folders = code.as_stored(context.run, context.source.folders)
     return pkgutil.resolve_name(order.job)(context, *arguments, rank)
 
 
