@@ -34,16 +34,19 @@ class Harmless(tiny.Net):
             self.clock, self.last = time.time(), x.detach()
         return super().forward(x)
 
-class Noisy(tiny.Points):
+class NoisyNet(tiny.Net):
     def __init__(self, seed=0):
         super().__init__()
         self.rng = np.random.default_rng(seed)
+    def forward(self, x):
+        return super().forward(x + self.rng.normal() if self.training else x)
+
+class Noisy(tiny.Points):
+    def __init__(self):
+        super().__init__()
+        self.rng = np.random.default_rng()
     def __getitem__(self, index):
         return self.points[index] + self.rng.normal(), self.labels[index]
-
-class Reseeded(Noisy):
-    def reseed(self, seed):
-        self.rng = np.random.default_rng(seed)
 
 class History:
     def __init__(self):
@@ -84,8 +87,8 @@ def check(project):
     [
         ("model.target=mine:LateCounter", "model.steps", "6 without a stop, 3 after the resume"),
         ("model.target=mine:GlobalCounter", "mine.calls", "the weights agree so far"),
-        ("data.train.target=mine:Noisy", "data.train.rng", "a generator that starts again"),
-        ("data.train={target: mine:Noisy, args: {seed: null}}", "data.train.rng", "with no seed"),
+        ("model.target=mine:NoisyNet", "model.rng", "a generator that starts again"),
+        ("model={target: mine:NoisyNet, args: {seed: null}}", "model.rng", "with no seed"),
         ("train.hooks=[{target: mine:History}]", "len(train.hooks.0.seen)", "3 without a stop"),
     ],
 )
@@ -99,7 +102,7 @@ def test_state_that_a_resume_would_lose_is_named(check, override, lost, says):
 def test_sound_code_raises_no_alarm(check):
     found = check(
         "model.target=mine:Harmless",
-        "data.train.target=mine:Reseeded",
+        "data.train.target=mine:Noisy",
         "data.workers=2",
         "train.ema=true",
         "train.epochs=1000000",

@@ -135,14 +135,6 @@ def test_a_replay_that_runs_out_says_that_the_data_changed():
         take(data_of(user_code.Stream(20)), 1, Place(0, 4))
 
 
-def test_a_generator_that_cannot_be_seeded_is_pointed_out(caplog):
-    take(data_of(user_code.OwnGenerator()), 1)
-    assert not caplog.text
-    take(data_of(Subset(user_code.Unseeded(), range(9))), 1)
-    assert "Unseeded.rng" in caplog.text
-    assert "reseed(seed)" in caplog.text
-
-
 @pytest.mark.parametrize("make", [user_code.OwnGenerator, user_code.Stream, user_code.Rewinding])
 def test_validation_gives_the_same_batches_each_pass_even_after_half_of_one(make):
     batches = ValidationData(Samples(make(), default_collate, 0, "val"), 8).batches()

@@ -79,7 +79,6 @@ def judge(whole: Ending, resumed: Ending, control: Ending, repeatable: bool = Tr
     lines += [f"  {path}: {how}" for path, how in list(lost.items())[:_SHOWN]]
     lines.append(
         "Keep state in a buffer or a state_dict. Draw from the global generators of torch, NumPy "
-        "or random, or give the data set a reseed(seed). A value that does not matter is ignored "
-        "if its name has `cache` in it."
+        "or random. A value that does not matter is ignored if its name has `cache` in it."
     )
     return Verdict(False, "\n".join(lines), tuple(lost))

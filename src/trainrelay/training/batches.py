@@ -15,6 +15,7 @@ from trainrelay.errors import DataError
 from trainrelay.process import child
 from trainrelay.recipe.schema import Recipe
 from trainrelay.seeding import reseed, seed_for
+from trainrelay.training.generators import generators_in, reseed_generators
 from trainrelay.training.loading import Samples, dealt, length_of, mapped, streamed
 from trainrelay.training.threads import one_thread
 
@@ -48,6 +49,9 @@ class TrainingData:
         self.samples, self.sampler, self.team = samples, sampler, team
         self.size, self.drop_last = recipe.data.batch_size, recipe.data.drop_last
         self.parts, self.workers = recipe.train.accumulate * team.size, recipe.data.workers
+        self._sampler_generators = generators_in(
+            {"sampler": sampler}, enters=lambda value: value is not samples.dataset
+        )
         if samples.length == 0:
             raise DataError("data.train has no samples")
         length = samples.length if sampler is None else length_of(sampler)
@@ -55,12 +59,6 @@ class TrainingData:
 
     def steps(self, start: Place, pin: bool = False) -> Iterator[Step]:
         """Every step from `start` on, without end."""
-        if unseeded := self.samples.unseeded():
-            log.warning(
-                "data.train holds a generator of its own (%s). If it draws from it while loading, "
-                "a resume is not exact: give it a method reseed(seed)",
-                ", ".join(unseeded),
-            )
         if not self.samples.is_stream:
             return iter(mapped(self._load, self._jobs(start), self.workers, pin))
         if self.workers > 1:
@@ -84,7 +82,8 @@ class TrainingData:
             )
         return steps
 
-    def _order(self, epoch: int) -> Any:
+    def order(self, epoch: int) -> Any:
+        """The indices of an epoch's samples."""
         seed, purpose = self.samples.seed, f"{self.samples.purpose} order"
         length = self.samples.length or 0
         if self.sampler is None:
@@ -92,6 +91,7 @@ class TrainingData:
             generator = np.random.RandomState(seed_for(seed, purpose, "numpy", epoch))
             return generator.permutation(length)
         reseed(seed, purpose, epoch)
+        reseed_generators(self._sampler_generators, seed, purpose, epoch)
         own_seed = seed_for(seed, purpose, "sampler", epoch)
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
@@ -108,7 +108,7 @@ class TrainingData:
 
     def _jobs(self, start: Place) -> Iterator[tuple[Place, list[Any], Place]]:
         for epoch in itertools.count(start.epoch):
-            order = self._order(epoch)
+            order = self.order(epoch)
             steps = self._steps_in(len(order))
             for batch in range(start.batch if epoch == start.epoch else 0, steps):
                 indices = order[batch * self.size : (batch + 1) * self.size]
@@ -179,7 +179,7 @@ class TrainingData:
             after = Place(epoch, batch + 1, self._stream_state())
             # A stream that has just resumed may have drawn more numbers than one that ran on.
             position = (epoch, batch) if self.team.leads else (epoch, batch, self.team.rank)
-            reseed(self.samples.seed, f"{self.samples.purpose} collate", *position)
+            self.samples.seek_collate(*position)
             step = Step([self.samples.collate(part) for _, part in parts], sizes, after, len(rows))
             if waiting:
                 yield waiting

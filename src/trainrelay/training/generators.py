@@ -1,7 +1,7 @@
 """The random number generators that a data set, a transform, a collate or a sampler holds."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,10 @@ def is_generator(value: Any) -> bool:
     return issubclass(kind, GENERATORS) and not issubclass(kind, random.SystemRandom)
 
 
-def generators_in(roots: Mapping[str, Any]) -> Generators:
-    found = reachable(roots, enters=lambda value: not is_generator(value))
+def generators_in(
+    roots: Mapping[str, Any], enters: Callable[[Any], bool] = lambda _: True
+) -> Generators:
+    found = reachable(roots, lambda value: not is_generator(value) and enters(value))
     return {
         path: value
         for path, value in found

@@ -1,24 +1,28 @@
 """Loads a batch the same way in any process: seeded by position, and on one thread."""
 
-import random
+import atexit
 import signal
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, IterableDataset, Subset
 
 from trainrelay.checkpoint.team import Team
 from trainrelay.errors import TrainrelayError
 from trainrelay.seeding import reseed, seed_for
+from trainrelay.training.data_generators import (
+    DataGenerators,
+    Rebuilt,
+    ReplayedGenerators,
+    SavedGenerators,
+)
 from trainrelay.training.threads import one_thread
 
 T = TypeVar("T")
-
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 @dataclass
@@ -29,11 +33,21 @@ class Samples:
     collate: Callable[[list[Any]], Any]
     seed: int
     purpose: str
+    rebuilt: Rebuilt = nullcontext
 
     def __post_init__(self) -> None:
         self.layers = list(_layers(self.dataset))
         self.length = length_of(self.dataset)
         self._epoch: int | None = None
+        self._position: tuple[int, ...] = ()
+        self._has_fetched = False
+        held = self.dataset, self.collate, self.seed
+        if not self.is_stream:
+            self._generators = DataGenerators(*held)
+        elif hasattr(self.dataset, "state_dict"):
+            self._generators = SavedGenerators(*held)
+        else:
+            self._generators = ReplayedGenerators(*held, self.rebuilt)
 
     @property
     def is_stream(self) -> bool:
@@ -49,33 +63,46 @@ class Samples:
         length = "no length" if self.length is None else f"{self.length} samples"
         return ", ".join([length, *(f"fingerprint {each}" for each in own)])
 
-    def unseeded(self) -> list[str]:
-        """The generators that the data set holds, and that `seek` cannot reach."""
-        return [
-            f"{type(layer).__name__}.{name}"
-            for layer in self.layers
-            if not hasattr(layer, "reseed") and not hasattr(layer, "state_dict")
-            for name, value in getattr(layer, "__dict__", {}).items()
-            if isinstance(value, _GENERATORS)
-        ]
-
     def seek(self, epoch: int, *position: int) -> None:
-        """Put every source of randomness where it belongs for the batch at this position."""
-        if epoch != self._epoch:
+        """Put every source of randomness where it belongs for the batch at this position.
+
+        Without one, it is the start of a stream's pass.
+        """
+        if epoch != self._epoch or (self._generators.rewinds and not position):
             # Each worker enters an epoch at another batch, and set_epoch may draw numbers.
             self._epoch = epoch
-            self._reseed(f"{self.purpose} epoch", epoch)
-            for layer in self.layers:
-                if hasattr(layer, "set_epoch"):
-                    layer.set_epoch(epoch)
+            self._generators.enter_epoch(f"{self.purpose} epoch", epoch, self._set_epoch)
+        self._position = epoch, *position
+        self._generators.enter_batch(self.purpose, epoch, *position)
         self._reseed(self.purpose, epoch, *position)
+
+    def seek_collate(self, *position: int) -> None:
+        """Seed only what the collate function draws from, and leave a stream's own order alone."""
+        self._generators.enter_collate(f"{self.purpose} collate", *position)
+        reseed(self.seed, f"{self.purpose} collate", *position)
 
     def fetch(self, indices: Sequence[Any]) -> list[Any]:
         if getattr(self.dataset, "__getitems__", None):
-            return self.dataset.__getitems__(list(indices))  # type: ignore[no-any-return]
-        return [self.dataset[index] for index in indices]
+            samples: list[Any] = self.dataset.__getitems__(list(indices))
+        else:
+            samples = [self.dataset[index] for index in indices]
+        is_first, self._has_fetched = not self._has_fetched, True
+        # A data set may make its generator at its first read, too late for that read's seed.
+        if is_first and self._generators.find_more() and self._position:
+            self.seek(*self._position)
+            return self.fetch(indices)
+        return samples
+
+    def _set_epoch(self) -> bool:
+        assert self._epoch is not None
+        self._reseed(f"{self.purpose} epoch", self._epoch)
+        told = [layer for layer in self.layers if hasattr(layer, "set_epoch")]
+        for layer in told:
+            layer.set_epoch(self._epoch)
+        return bool(told)
 
     def _reseed(self, purpose: str, *position: int) -> None:
+        """It comes after the generators' own seeding, so that the user's `reseed` decides."""
         reseed(self.seed, purpose, *position)
         for number, layer in enumerate(self.layers):
             if hasattr(layer, "reseed"):
@@ -174,7 +201,7 @@ def streamed(make: Callable[[], Iterator[Any]], workers: int, pin: bool) -> Iter
 
 
 def _loader(dataset: Any, workers: int, pin: bool, **options: Any) -> DataLoader[Any]:
-    return DataLoader(
+    loader: DataLoader[Any] = DataLoader(
         dataset,
         batch_size=None,
         collate_fn=lambda item: item,
@@ -187,6 +214,14 @@ def _loader(dataset: Any, workers: int, pin: bool, **options: Any) -> DataLoader
         generator=torch.Generator(),
         **options,
     )
+    atexit.register(_stop_workers, weakref.ref(loader))
+    return loader
+
+
+def _stop_workers(loader: Callable[[], Any]) -> None:
+    """The garbage collector would close their queues first, and then wait 10 s for them."""
+    if (iterator := getattr(loader(), "_iterator", None)) is not None:
+        iterator._shutdown_workers()
 
 
 def _ignore_signals() -> None:

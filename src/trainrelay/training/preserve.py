@@ -19,7 +19,7 @@ from trainrelay.training.generators import get_state, is_generator, set_state
 _HOLDERS = (nn.Module, torch.optim.Optimizer, torch.utils.data.Dataset, types.SimpleNamespace)
 _CONTAINERS = (dict, list, set, deque)
 _LINKS = (tuple, partial, types.MethodType, types.FunctionType, staticmethod, classmethod, property)
-_SMALL_BYTES = 1 << 20
+_SMALL_BYTES = 1 << 16
 
 Undo = Callable[[], object]
 
