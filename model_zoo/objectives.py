@@ -94,6 +94,13 @@ class Classification(Supervised):
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         return self._cross_entropy(self.predict(model, batch), self.labels(batch))
 
+    def weight(self, batch: Any) -> int:
+        """The labels that are not ignored."""
+        labels = self.labels(batch)
+        if labels.is_floating_point():
+            return len(labels) * labels.shape[2:].numel()
+        return int((labels.long() != self.ignore_index).sum())
+
     def metrics(self) -> dict[str, torchmetrics.Metric]:
         return {"accuracy": MeanScore(), "loss": MeanError()}
 
@@ -124,12 +131,12 @@ class Classification(Supervised):
         self._check(logits, labels)
         if labels.is_floating_point():
             return functional.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
-        return functional.cross_entropy(
-            logits,
-            labels.long(),
-            label_smoothing=self.label_smoothing,
-            ignore_index=self.ignore_index,
+        labels = labels.long()
+        loss = functional.cross_entropy(
+            logits, labels, label_smoothing=self.label_smoothing, ignore_index=self.ignore_index
         )
+        # The mean of no labels is NaN, although its gradient is 0.
+        return loss.where((labels != self.ignore_index).any(), 0)
 
 
 class Mixup(Classification):
@@ -205,6 +212,9 @@ class Segmentation(Classification):
         )
         return losses.sum() / (labels != self.ignore_index).sum().clamp(min=1)
 
+    def weight(self, batch: Any) -> int:
+        return int((self.labels(batch).long() != self.ignore_index).sum())
+
     def metrics(self) -> dict[str, torchmetrics.Metric]:
         return {"miou": MeanIoU(self.classes), **super().metrics()}
 
@@ -217,6 +227,9 @@ class Segmentation(Classification):
 
 class _Elementwise(Supervised):
     """One output for each number in the labels."""
+
+    def weight(self, batch: Any) -> int:
+        return self.labels(batch).numel()
 
     def _pair(self, outputs: Tensor, batch: Any) -> tuple[Tensor, Tensor]:
         labels = self.labels(batch)

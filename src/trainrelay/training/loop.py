@@ -1,7 +1,7 @@
 """The training loop. Everything else attaches to it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from trainrelay.training.batches import Place, Step
 from trainrelay.training.state import Training
 from trainrelay.training.strategy import Strategy
 from trainrelay.training.transfer import Feed
+from trainrelay.training.weighting import Shares, is_zoos, weight_method, weight_of, weighted
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -37,6 +38,9 @@ class Loop:
         self.scaler = torch.GradScaler(
             training.device.type, enabled=self.settings.precision == "fp16"
         )
+        self.weight = weight_method(objective)
+        """None counts samples."""
+        self.is_cut = recipe.train.accumulate * strategy.team.size > 1
         self._feed = Feed(training.device)
         self.first_step = training.step
         self.place = Place()
@@ -50,14 +54,14 @@ class Loop:
         while not training.stopping:
             child.step = training.step + 1
             step = next(steps)
-            training.batches = [self._on_device(batch) for batch in step.batches]
+            training.batches = [self.on_device(batch) for batch in step.batches]
             # Before the hooks, which would not find the last gradients after a resume.
             if has_others:
                 training.model.zero_grad()
             training.optimizer.zero_grad()
             for action in before:
                 action()
-            self._update(step.sizes, step.total)
+            self._update(step)
             self.place, training.epoch = step.after, step.after.epoch
             training.step, training.metrics = training.step + 1, {}
             if self.is_at_end():
@@ -65,23 +69,16 @@ class Loop:
             for action in after:
                 action()
 
-    def _update(self, sizes: list[int], total: int) -> None:
+    def _update(self, step: Step) -> None:
         training, optimizer, scaler = self.training, self.training.optimizer, self.scaler
-        self.losses, own = {}, sum(sizes)
-        # The ranks' gradients are averaged, and their shares of the samples may differ.
-        weight = own * training.processes / total
+        by_weight = self._by_weight(step) if self.weight and self.is_cut else None
+        shares = by_weight or Shares(dict(enumerate(training.batches)), step.sizes, step.total)
         self.strategy.before_step(optimizer)
-        for number, (batch, size) in enumerate(zip(training.batches, sizes, strict=True)):
-            reseed(self.seed, "forward", training.step, training.rank, number)
-            with self.strategy.micro_batch(is_last=number + 1 == len(sizes)):
-                losses = self.strategy.loss(partial(self._losses, batch, total))
-                if len(sizes) > 1:
-                    losses = {name: loss * (size / own) for name, loss in losses.items()}
-                scaler.scale(losses["loss"] if weight == 1 else losses["loss"] * weight).backward()
-            for name, loss in losses.items():
-                earlier = self.losses.get(name)
-                self.losses[name] = loss.detach() if earlier is None else earlier + loss.detach()
+        self._backward(shares, step.total)
         self.strategy.before_update()
+        if not by_weight and self._has_no_weight():
+            optimizer.zero_grad(set_to_none=False)
+            self.losses = {name: torch.zeros_like(loss) for name, loss in self.losses.items()}
         if self.settings.clip_norm:
             scaler.unscale_(optimizer)
             # Not the model's: any that the optimizer lacks still have scaled gradients.
@@ -89,17 +86,54 @@ class Loop:
             torch.nn.utils.clip_grad_norm_(parameters, self.settings.clip_norm)
         scaler.step(optimizer)
         scaler.update()
-        loss = self.strategy.after_update(self.losses["loss"], own / total)
+        loss = self.strategy.after_update(self.losses["loss"], sum(shares.weights) / shares.total)
         training.loss = self.losses["loss"] = loss
 
+    def _backward(self, shares: Shares, samples: int) -> None:
+        training, count = self.training, len(shares.batches)
+        self.losses, own = {}, sum(shares.weights)
+        # The ranks' gradients are averaged, and their shares of the step may differ.
+        scale = own * training.processes / shares.total
+        for done, (number, batch) in enumerate(shares.batches.items()):
+            reseed(self.seed, "forward", training.step, training.rank, number)
+            with self.strategy.micro_batch(is_last=done + 1 == count):
+                losses = self.strategy.loss(partial(self._losses, batch, samples))
+                if count > 1 and own:
+                    part = shares.weights[done] / own
+                    losses = {name: loss * part for name, loss in losses.items()}
+                scaled = losses["loss"] if scale == 1 else losses["loss"] * scale
+                self.scaler.scale(scaled).backward()
+            for name, loss in losses.items():
+                earlier = self.losses.get(name)
+                self.losses[name] = loss.detach() if earlier is None else earlier + loss.detach()
+
+    def _by_weight(self, step: Step) -> Shares | None:
+        assert self.weight is not None
+        # Counting on the host does not wait for a GPU. A hook may have changed the batches, though.
+        on_host = is_zoos(self.weight) and not self.settings.hooks
+        counted = step.batches if on_host else self.training.batches
+        counts = [weight_of(self.weight, batch) for batch in counted]
+        return weighted(self.training.batches, step.sizes, counts, self.strategy)
+
+    def _has_no_weight(self) -> bool:
+        """For a step that was not weighted. The zoo's losses are 0 then, and need no look."""
+        if self.weight is None or self.is_cut:
+            return self.weight is not None
+        if is_zoos(self.weight) or self.losses["loss"].isfinite():
+            return False
+        return not weight_of(self.weight, self.training.batches[0])
+
     def _losses(self, batch: Any, samples: int) -> dict[str, Tensor]:
-        dtype = _DTYPES.get(self.settings.precision)
         try:
-            with torch.autocast(self.training.device.type, dtype) if dtype else nullcontext():
-                return _named(self.objective.loss(self.forward, batch))
+            with self.autocast():
+                return _with_gradient(named_losses(self.objective.loss(self.forward, batch)))
         except Exception as error:
             error.add_note(self._about(batch, samples))
             raise
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        dtype = _DTYPES.get(self.settings.precision)
+        return torch.autocast(self.training.device.type, dtype) if dtype else nullcontext()
 
     def _about(self, batch: Any, samples: int) -> str:
         note = f"The batch of data.train holds {tree.described(batch)}"
@@ -148,7 +182,7 @@ class Loop:
         for name, module in training.model.named_modules():
             module.training = name not in in_eval
 
-    def _on_device(self, batch: Any) -> Any:
+    def on_device(self, batch: Any) -> Any:
         batch = self._feed(batch)
         return tree.map_tensors(_channels_last, batch) if self.settings.channels_last else batch
 
@@ -167,9 +201,9 @@ def _compiled(model: torch.nn.Module, options: bool | dict[str, Any]) -> Any:
     return torch.compile(model, **arguments)
 
 
-def _named(loss: Any) -> dict[str, Tensor]:
+def named_losses(loss: Any) -> dict[str, Tensor]:
     """`loss` and its parts. A mapping without the key `loss` is summed."""
-    if isinstance(loss, Tensor) and loss.ndim == 0 and loss.requires_grad:
+    if isinstance(loss, Tensor) and loss.ndim == 0:
         return {"loss": loss}
     losses = dict(loss) if isinstance(loss, Mapping) else {"loss": loss}
     if "loss" not in losses:
@@ -177,13 +211,17 @@ def _named(loss: Any) -> dict[str, Tensor]:
     if not isinstance(losses["loss"], Tensor) or losses["loss"].numel() != 1:
         found = getattr(losses["loss"], "shape", type(losses["loss"]).__name__)
         raise RecipeError(f"the objective's loss should be a tensor of one value, not {found}")
-    if not losses["loss"].requires_grad:
-        raise RecipeError(
-            "the objective's loss has no gradient: it was detached, or it depends on no parameter "
-            "that trains"
-        )
     return {
         name: torch.as_tensor(value).reshape(())
         for name, value in losses.items()
         if isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
     }
+
+
+def _with_gradient(losses: dict[str, Tensor]) -> dict[str, Tensor]:
+    if not losses["loss"].requires_grad:
+        raise RecipeError(
+            "the objective's loss has no gradient: it was detached, or it depends on no parameter "
+            "that trains"
+        )
+    return losses

@@ -54,9 +54,12 @@ class Strategy:
         """The gradients are complete."""
 
     def after_update(self, loss: Tensor, share: float) -> Tensor:
-        """The step's loss, from this process's mean over its `share` of the samples."""
+        """The step's loss, from this process's mean over its `share` of the step."""
         return loss
 
     def using(self, model: nn.Module, work: Callable[[], None]) -> None:
         """Do `work`, which needs the whole weights of the model or its twin and no gradient."""
         work()
+
+    def release(self, model: nn.Module) -> None:
+        """Drop the whole weights that an error inside `using` may have left gathered."""

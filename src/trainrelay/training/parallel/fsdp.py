@@ -76,6 +76,11 @@ class Sharded(Together):
     def using(self, model: nn.Module, work: Callable[[], None]) -> None:
         self._roots[model](work)
 
+    def release(self, model: nn.Module) -> None:
+        for unit in self._roots[model].modules():
+            if isinstance(unit, FSDPModule):
+                unit.reshard()
+
 
 class _Usage:
     """The sharded parameters whose gathered form has had a gradient on this rank."""

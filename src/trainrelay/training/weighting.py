@@ -1,0 +1,81 @@
+"""Each micro-batch's part in a step: the number of items that its loss is the mean of."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from trainrelay import tree
+from trainrelay.errors import RecipeError
+from trainrelay.training.strategy import Strategy
+
+
+class Shares(NamedTuple):
+    """What this process runs through the model in a step."""
+
+    batches: dict[int, Any]
+    """By their number in the step, which seeds the forward pass."""
+    weights: Sequence[float]
+    total: float
+    """Over all processes."""
+
+
+def weight_method(objective: Any) -> Callable[[Any], Any] | None:
+    """None if `weight` is something else, such as a loss's class weights."""
+    method = getattr(objective, "weight", None)
+    if not inspect.isroutine(method):
+        of_class = getattr(type(objective), "weight", None)
+        method = of_class.__get__(objective) if inspect.isfunction(of_class) else None
+    try:
+        inspect.signature(method).bind("batch")  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return None
+    return method
+
+
+def is_zoos(method: Any) -> bool:
+    return str(getattr(method, "__module__", "")).startswith("trainrelay.")
+
+
+def weight_of(method: Callable[[Any], Any], batch: Any) -> float:
+    given = method(batch)
+    try:
+        weight = float(given)
+    except (TypeError, ValueError, RuntimeError):
+        weight = math.nan
+    if not 0 <= weight < math.inf:
+        found = repr(given) if isinstance(given, int | float | None) else tree.described(given)
+        raise RecipeError(
+            f"the objective's weight(batch) gave {found}; it should give one number, 0 or more: "
+            "the count of the items that the batch's loss is the mean of"
+        )
+    return weight
+
+
+def weighted(
+    batches: Sequence[Any], sizes: Sequence[int], counts: Sequence[float], strategy: Strategy
+) -> Shares | None:
+    """None if the whole step has a weight of 0. A size of 0 marks a spare.
+
+    A micro-batch with a count of 0 never reaches the model, because its loss may be NaN.
+    """
+    weights = [count if size else 0 for count, size in zip(counts, sizes, strict=True)]
+    if not (total := strategy.add_up(sum(weights))):
+        return None
+    usable = {number: batch for number, batch in enumerate(batches) if counts[number]}
+    if strategy.team.size == 1:
+        return Shares(usable, [weights[number] for number in usable], total)
+    spare = _spare(list(usable.values()), strategy)
+    return Shares({n: usable.get(n, spare) for n in range(len(batches))}, weights, total)
+
+
+def _spare(usable: list[Any], strategy: Strategy) -> Any:
+    """Ranks must call the model equally often. One that has no usable batch borrows one."""
+    team = strategy.team
+    is_needed, lender = team.most(not usable, team.rank if usable else -1)
+    if is_needed:
+        lent = tree.to_device(usable[0], torch.device("cpu")) if team.rank == lender else None
+        borrowed = team.gather(lent)[lender]
+    return usable[0] if usable else tree.to_device(borrowed, strategy.device)
