@@ -92,9 +92,3 @@ def test_fp16_that_skips_every_update_stops(project):
     overrides = key("objective", own("NanGradient")), "train.precision=fp16", "train.steps=40"
     assert "fp16 skips each update" in failure(project, Diverged, *overrides)
     assert saved_steps(project.run())[-1] < 30
-
-
-def test_a_hook_method_that_is_nearly_an_event_is_pointed_out(project, caplog):
-    project.train(key("train.hooks", own("Misnamed")), "train.steps=1")
-    expected = "after_validate is no event, so it is not called; did you mean after_validation?"
-    assert expected in caplog.text

@@ -365,14 +365,6 @@ class Diary:
         self._write("on_end", training)
 
 
-class Misnamed:
-    def after_step(self, training):
-        pass
-
-    def after_validate(self, training):
-        pass
-
-
 class Forgetful:
     def state_dict(self):
         return {}

@@ -28,6 +28,7 @@ from trainrelay.training.function.stage import train_by_function
 from trainrelay.training.imported import save_imported
 from trainrelay.training.parallel.ranks import ONLY, Rank, Ranks, join, losing_peers
 from trainrelay.training.parts import choose_device
+from trainrelay.training.preflight.checks import check_trainer
 from trainrelay.training.saving import Saving
 from trainrelay.training.start import warm_start
 from trainrelay.training.strategy import Strategy
@@ -132,6 +133,7 @@ def _restored(
         return read_state(run.files, checkpoint, into=blank.objects, team=team)
 
     if (state := attempt.resume(read)) and blank:
+        check_trainer(context, attempt, blank)
         load_state(blank.objects, state, attempt.live[-1].step)
         return blank, True
     blank, started = None, []  # there was one if all of this stage's checkpoints were damaged
@@ -147,6 +149,7 @@ def _restored(
     trainer = build(initialise)
     if started and settings and settings.state:
         trainer.take_over(*started[0])
+    check_trainer(context, attempt, trainer)
     return trainer, False
 
 

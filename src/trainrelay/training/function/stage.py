@@ -24,6 +24,7 @@ from trainrelay.training.function.folder import empty_folder
 from trainrelay.training.function.handle import FOLDER, RETURNED, Run
 from trainrelay.training.function.saves import Saves
 from trainrelay.training.monitor import monitored
+from trainrelay.training.preflight.checks import check_data
 from trainrelay.training.start import warm_start
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,7 @@ def _train(context: RunContext, stage: Stage, attempt: Attempt, state: dict[str,
         resumed = bool(state)
         folder.load_state_dict(state.pop(FOLDER, {}))
         run = Run(builder, model, device, folder, saves, dict(state) if resumed else None)
+        check_data(context, attempt, builder)
         state.clear()  # so that its memory is free once the function has restored it
         try:
             returned = parts.seeded(builder, "train", "function", first=run)

@@ -1,0 +1,135 @@
+"""Runs the checks at the start of an attempt, and remembers what the next attempt needs of them."""
+
+import json
+import logging
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from trainrelay.checkpoint.attempt import Attempt
+from trainrelay.errors import RecipeError, suggestion
+from trainrelay.recipe.targets import Builder
+from trainrelay.runs.context import RunContext
+from trainrelay.training import parts
+from trainrelay.training.hooks import EVENTS, misspelt_events
+from trainrelay.training.preflight import same_data
+from trainrelay.training.preflight.cutting import Difference, Finding, try_cutting
+from trainrelay.training.preflight.split import refuse_shared_rows
+from trainrelay.training.preflight.stray_parameters import StrayParameters
+from trainrelay.training.trainer import Trainer
+from trainrelay.training.weighting import is_zoos
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Record:
+    refuses: bool = True
+    """False for a run that began before these checks existed, which must be able to finish."""
+    data: dict[str, dict[str, Any]] = field(default_factory=dict)
+    cut: list[int] | None = None
+    """`accumulate`, `processes` and `local_loss`, as they were tried."""
+    weighted: bool = True
+
+
+def check_trainer(context: RunContext, attempt: Attempt, trainer: Trainer) -> None:
+    """Call it before a checkpoint is restored, because hooks may then change the data set."""
+    builder, loop = trainer.builder, trainer.loop
+    team = loop.strategy.team
+    record = team.led(lambda: _check_data(context, attempt, builder))
+    _check_events(builder, trainer.hooks.hooks, record.refuses)
+    cut = [loop.settings.accumulate, team.size, int(loop.settings.local_loss)]
+    if loop.is_cut and record.cut != cut:
+        record.cut, record.weighted = cut, _check_cut(trainer, record.refuses)
+    if not record.weighted:
+        loop.weight = None
+    if record.refuses:
+        trainer.after_step.append(StrayParameters(builder, loop, trainer.hooks.hooks).after_step)
+    team.led(lambda: _store(context, attempt, record))
+
+
+def check_data(context: RunContext, attempt: Attempt, builder: Builder) -> None:
+    """What can be checked for `train.function`, once its data sets are built."""
+    _store(context, attempt, _check_data(context, attempt, builder))
+
+
+def _check_data(context: RunContext, attempt: Attempt, builder: Builder) -> _Record:
+    before = _stored(context, attempt)
+    trained = [each for each in attempt.live if each.stage == builder.stage.index]
+    record = before if trained else _Record(before.refuses)
+    keys = [key for key, built in parts.datasets(builder).items() if built.dataset is not None]
+    if record.refuses and not trained and len(keys) == 2:
+        refuse_shared_rows(builder)
+    for key in keys:
+        now = same_data.describe(builder, key)
+        # Until something was validated, the validation set may still be mended.
+        if key == "train" or any(each.metrics for each in trained):
+            same_data.refuse_changed(builder, key, record.data.get(key, {}), now)
+        record.data[key] = now
+    return record
+
+
+def _check_events(builder: Builder, hooks: list[Any], refuses: bool) -> None:
+    for index, hook in enumerate(hooks):
+        for name in misspelt_events(hook, hooks):
+            problem = f": {type(hook).__name__}.{name} is no event, so it would never be called"
+            hint = f" (if it is not meant as one, begin its name with _){suggestion(name, EVENTS)}"
+            error = builder.error(("train", "hooks", index), problem + hint)
+            if refuses:
+                raise error
+            log.warning("%s", error)
+
+
+def _check_cut(trainer: Trainer, refuses: bool) -> bool:
+    """Whether the objective's `weight` is to be used."""
+    builder, loop = trainer.builder, trainer.loop
+    refuses = refuses and not loop.settings.local_loss
+    # A subclass of the zoo's objective has its `weight`, which may not suit the subclass's loss.
+    is_inherited = is_zoos(loop.weight) and not is_zoos(loop.objective.loss)
+    if not (refuses or is_inherited):
+        return True
+    found, weighted = try_cutting(builder, trainer.data, loop, loop.weight), True
+    if is_inherited and found is not Finding.SAME:
+        by_samples = try_cutting(builder, trainer.data, loop, None)
+        if found is Finding.UNKNOWN or not isinstance(by_samples, Difference):
+            found, weighted = by_samples, False
+    if refuses and isinstance(found, Difference):
+        raise _cut_error(builder, found, has_weight=bool(loop.weight) and not is_inherited)
+    return weighted
+
+
+def _cut_error(builder: Builder, found: Difference, has_weight: bool) -> RecipeError:
+    key = "accumulate" if builder.recipe.train.accumulate > 1 else "processes"
+    counts = (
+        "The objective's weight(batch) must count the items that its loss is the mean of"
+        if has_weight
+        else "If the loss is a mean over tokens or pixels, give the objective a method "
+        "weight(batch) that counts them"
+    )
+    return builder.error(
+        ("train", key),
+        f" cuts each batch, and that changes the loss: {found.samples} samples give "
+        f"{found.whole:.6g} together, and {found.cut:.6g} in two parts. {counts}. If it is a sum, "
+        "make it a mean. If a sample's loss depends on the others, as with in-batch negatives or "
+        "padding that is not masked, leave the batch whole, or set train.local_loss: true to "
+        "train on each micro-batch's own loss",
+    )
+
+
+def _stored(context: RunContext, attempt: Attempt) -> _Record:
+    """That of the attempt whose checkpoint this one goes on from."""
+    if not attempt.live:
+        return _Record()
+    path = _path(attempt.live[-1].attempt)
+    try:
+        return _Record(**json.loads(context.run.files.get(path) or '{"refuses": false}'))
+    except (ValueError, TypeError):
+        log.warning("%s is damaged, so the data's samples are not compared", path)
+        return _Record(refuses=False)
+
+
+def _store(context: RunContext, attempt: Attempt, record: _Record) -> None:
+    context.run.files.put(_path(attempt.number), json.dumps(asdict(record)).encode())
+
+
+def _path(attempt: int) -> str:
+    return f"preflight/attempt-{attempt:04d}.json"

@@ -1,0 +1,78 @@
+"""Reads samples for a check, apart from the batches that training gets."""
+
+import queue
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader
+
+from trainrelay.object_graph import is_users, reachable
+from trainrelay.process import child
+from trainrelay.recipe.targets import Builder
+from trainrelay.training import parts
+from trainrelay.training.loading import Samples, streamed
+from trainrelay.training.preserve import keep_if_small, preserved
+
+T = TypeVar("T")
+
+
+def aside(work: Callable[[], Iterator[T]], builder: Builder) -> Iterator[T]:
+    """What `work` yields until it fails, in a loader worker if training has those.
+
+    A data set may start threads at its first read, which would hang workers forked after that.
+    """
+
+    def until_failure() -> Iterator[T]:
+        with suppress(Exception):  # It is for training to report, with the step.
+            yield from work()
+
+    return child.beating(streamed(until_failure, builder.recipe.data.workers, pin=False))
+
+
+def samples_of(builder: Builder, dataset: Any, collate: Any = list) -> Samples | None:
+    """None for what is no data set, which `train.function` may be given."""
+    dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
+    if hasattr(dataset, "__iter__") or all(hasattr(dataset, n) for n in ("__len__", "__getitem__")):
+        with suppress(TypeError):
+            return Samples(dataset, collate, builder.recipe.seed, "probe")
+    return None
+
+
+@contextmanager
+def readable(builder: Builder, key: str, collate: Any = list) -> Iterator[Samples | None]:
+    """`data.KEY`, to be read without a trace. None where that cannot be done."""
+    samples = samples_of(builder, parts.datasets(builder)[key].dataset, collate)
+    if samples is None:
+        yield None
+        return
+    with ExitStack() as stack:
+        stack.enter_context(preserved(samples.dataset, collate, keep=keep_if_small))
+        if samples.is_stream:
+            # Reading the stream itself would move it on.
+            first, samples = samples.dataset, None
+            with suppress(Exception):
+                second = stack.enter_context(parts.rebuilt(builder, key))
+                if not _share_a_position(first, second):
+                    samples = samples_of(builder, second, collate)
+        yield samples
+
+
+def read(samples: Samples, index: Any, *position: int) -> Any:
+    """One sample, with its augmentation seeded by `position`."""
+    samples.seek(0, *position)
+    fetched = samples.fetch([index])
+    return fetched[0] if isinstance(fetched, list) else fetched
+
+
+def stream(samples: Samples) -> Iterator[Any]:
+    samples.seek(0)
+    return iter(samples.dataset)
+
+
+def _share_a_position(first: Any, second: Any) -> bool:
+    held = {id(value): value for _, value in reachable({"": first})}
+    return (first is second and not is_users(first)) or any(
+        id(value) in held and issubclass(type(value), Iterator | queue.Queue)
+        for _, value in reachable({"": second})
+    )

@@ -1,0 +1,80 @@
+"""An objective's own parameter that gathers gradients, and that nothing trains."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainrelay.object_graph import reachable
+from trainrelay.recipe.targets import Builder
+from trainrelay.training.loop import Loop
+
+
+class StrayParameters:
+    """It looks at the gradients that the steps have left, so it runs none of the user's code."""
+
+    def __init__(self, builder: Builder, loop: Loop, hooks: Sequence[Any]) -> None:
+        self.builder, self.loop, self.hooks = builder, loop, hooks
+        self._watched: dict[Tensor, tuple[str, nn.Module | None, float]] = {}
+        """Each one's name, the module that it belongs to, and a sum that shows a change."""
+        self._steps = 0
+        self._waited_for: set[Tensor] = set()
+        self._find(Tensor)
+
+    def after_step(self) -> None:
+        self._steps += 1
+        if self._steps == 1:  # The first loss may have made more.
+            self._find(nn.Parameter)
+        for tensor, (name, module, total) in list(self._watched.items()):
+            if tensor.grad is None or (module is not None and not module.training):
+                continue
+            if self._is_optimized(tensor) or _total(tensor) != total:
+                del self._watched[tensor]
+            elif self._is_certain(tensor):
+                raise self.builder.error(
+                    ("objective",),
+                    f": its parameter {name} gets a gradient, but the optimizer has only the "
+                    "model's, so it would never change. To train it, move it into the model. To "
+                    "keep it as it is, freeze it with requires_grad_(False)",
+                )
+
+    def _is_certain(self, tensor: Tensor) -> bool:
+        """The objective may update a plain tensor itself, in its next call."""
+        has_waited = tensor in self._waited_for
+        self._waited_for.add(tensor)
+        return has_waited or isinstance(tensor, nn.Parameter) or self.loop.training.stopping
+
+    def _find(self, kind: type[Tensor]) -> None:
+        model = self.loop.training.model
+        modules = {id(each) for each in model.modules()}
+        found = list(reachable({"": self.loop.objective}, lambda each: id(each) not in modules))
+        owners = {
+            parameter: value
+            for _, value in found
+            if issubclass(type(value), nn.Module)
+            for parameter in value.parameters(recurse=False)
+        }
+        known = {*model.parameters(), *self._watched}
+        for path, value in found:
+            if not issubclass(type(value), kind) or nn.parameter.is_lazy(value):
+                continue
+            if value.is_leaf and value.requires_grad and value not in known:
+                name = path.replace("._modules", "").replace("._parameters", "").lstrip(".")
+                self._watched[value] = name, owners.get(value), _total(value)
+
+    def _is_optimized(self, tensor: Tensor) -> bool:
+        """The objective or a hook may have an optimizer of its own."""
+        loop = self.loop
+        roots = {"own": loop.training.optimizer, "objective": loop.objective, "hooks": self.hooks}
+        return any(
+            parameter is tensor
+            for _, value in reachable(roots)
+            if issubclass(type(value), torch.optim.Optimizer)
+            for group in value.param_groups
+            for parameter in group["params"]
+        )
+
+
+def _total(tensor: Tensor) -> float:
+    return tensor.detach().abs().nan_to_num().sum(dtype=torch.float64).item()

@@ -1,0 +1,157 @@
+"""Computes the objective's loss on trial, without dropout or batch statistics."""
+
+import copy
+import itertools
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from trainrelay.checkpoint.rows import local
+from trainrelay.process import child
+from trainrelay.seeding import reseed
+from trainrelay.training.generators import generators_in, reseed_generators
+from trainrelay.training.loop import Loop, named_losses
+from trainrelay.training.preserve import keep_copy, preserved
+from trainrelay.training.weighting import weight_of
+
+_DROPOUTS = {
+    getattr(functional, name)
+    for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
+}
+
+
+class Conditions(NamedTuple):
+    autocast: bool
+    gradients: bool
+    """Some losses differentiate the model themselves."""
+    training: bool
+    """A detector gives its losses only in training mode."""
+
+
+class Observer(TorchFunctionMode):
+    """Turns off dropout and batch statistics that eval mode leaves on, and notes what runs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_half = self.shuffles = self.communicates = False
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in _DROPOUTS:
+            return args[0]
+        if function is functional.batch_norm:
+            values, mean, variance = args
+            if mean is None:
+                like = values if kwargs["weight"] is None else kwargs["weight"]
+                mean, variance = like.new_zeros(values.shape[1]), like.new_ones(values.shape[1])
+            args, kwargs = (values, mean, variance), kwargs | {"training": False}
+        self.shuffles |= function is torch.randperm
+        module = str(getattr(function, "__module__", ""))
+        if module.startswith("torch.distributed") or "c10d" in module:
+            frames = (frame for frame, _ in traceback.walk_stack(None))
+            self.communicates |= not any("/fsdp/" in each.f_code.co_filename for each in frames)
+        result = function(*args, **kwargs)
+        if isinstance(result, Tensor) and result.dtype in (torch.float16, torch.bfloat16):
+            self.is_half = True
+        return result
+
+
+class TrialLoss:
+    """Every process makes the same calls with the same batches, and gets the same answers."""
+
+    def __init__(self, loop: Loop, model: nn.Module, objective: Any) -> None:
+        self.loop, self.model, self.objective = loop, model, objective
+        self.conditions, self.observer = Conditions(False, False, False), Observer()
+        self.restore: Callable[[], object] = lambda: None
+        self._generators = generators_in({"model": model, "objective": objective})
+
+    def settle(self, batch: Any) -> bool:
+        """Find the plainest conditions under which the loss can be computed, if there are any."""
+        autocasts = {False, self.loop.settings.precision != "fp32"}
+        for each in itertools.product(sorted(autocasts), (False, True), (False, True)):
+            self.conditions, self.observer = Conditions(*each), Observer()
+            if self(batch, None, 0) is not None:
+                return True
+        return False
+
+    def __call__(self, batch: Any, weight: Any, *position: int) -> tuple[float, float] | None:
+        """The loss and the batch's weight, which is 1 without that method. None if either fails."""
+        child.beat()
+        loop, found = self.loop, []
+        # A loss may change its batch in place, and a batch may share the data set's memory.
+        with suppress(Exception):
+            batch = copy.deepcopy(batch)
+        batch = loop.on_device(batch)
+
+        def compute() -> None:
+            with suppress(Exception):  # If training fails alike, it says why.
+                count = weight_of(weight, batch) if weight else 1.0
+                found.append((self._loss(batch) if count else 0.0, count))
+
+        reseed(loop.seed, "trial", *position)
+        reseed_generators(self._generators, loop.seed, "trial", *position)
+        for module in () if self.conditions.training else self.model.modules():
+            module.training = False
+        with torch.set_grad_enabled(self.conditions.gradients):
+            loop.strategy.using(self.model, compute)
+        self.restore()
+        answers = loop.strategy.team.gather(found)
+        return answers[0][0] if all(answers) else None
+
+    def _loss(self, batch: Any) -> float:
+        with self.loop.autocast() if self.conditions.autocast else nullcontext(), self.observer:
+            loss = named_losses(self.objective.loss(self.model, batch))["loss"]
+        return float(loss.detach())
+
+
+@contextmanager
+def trial_loss(loop: Loop) -> Iterator[TrialLoss | None]:
+    model, objective = loop.training.model, loop.objective
+    with ExitStack() as stack:
+        stack.enter_context(preserved(model, objective))
+        # What the user has compiled must not see the trial's shapes.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.callback(loop.strategy.release, model)
+        if lazy := _lazy_tensors(model, objective):
+            # Their first call draws their weights, and cannot be taken back.
+            # A lazy buffer cannot copy itself.
+            blanks = {id(t): type(t)(t.requires_grad, t.device, t.dtype) for t in lazy}
+            try:
+                model, objective = copy.deepcopy((model, objective), blanks)
+            except (TypeError, RuntimeError, ValueError):
+                yield None
+                return
+        trial = TrialLoss(loop, model, objective)
+        _stir(model)
+        if model is loop.training.model:
+            trial.restore = stack.enter_context(preserved(model, objective, keep=_keep_state))
+        yield trial
+
+
+def _lazy_tensors(*parts: Any) -> list[Any]:
+    modules = [each for each in parts if isinstance(each, nn.Module)]
+    tensors = (tensor for each in modules for tensor in (*each.parameters(), *each.buffers()))
+    return list(filter(nn.parameter.is_lazy, tensors))
+
+
+def _stir(model: nn.Module) -> None:
+    """Under a last layer of zeros every token has the same loss, however it is weighted."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
+            values = local(parameter).data
+            if not values.any():
+                values.copy_(0.05 * torch.randn(values.shape, generator=generator, device="cpu"))
+
+
+def _keep_state(tensor: Tensor) -> Callable[[], object]:
+    """Between two calls. The weights are too large for that, and are restored at the end."""
+    return (lambda: None) if isinstance(tensor, nn.Parameter) else keep_copy(tensor)
