@@ -252,7 +252,7 @@ def test_the_cost_is_one_pass_and_samples_that_do_not_grow(ship, monkeypatch):
     monkeypatch.setattr(data.Rows, "__getitem__", lambda s, i: fetched.append(i) or fetch(s, i))
     assert ship("Linear", rows(count=3000), only="trace").report["rows"] == 3000
     assert 3000 < sum(seen) < 3200
-    assert len(fetched) == 3000 + 64 + 2 * 4  # Both sides read the evidence's rows.
+    assert len(fetched) == 3000 + 64 + 2 * 8  # Both sides read the evidence's rows.
 
 
 def test_rows_and_outputs_are_not_kept(ship, monkeypatch):

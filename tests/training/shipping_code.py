@@ -38,6 +38,10 @@ def set_scale(model):
     model.scale = 4.0
 
 
+def with_identity():
+    return nn.Sequential(Scaled(), nn.Identity())
+
+
 def with_softmax(model):
     return nn.Sequential(model, nn.Softmax(1))
 

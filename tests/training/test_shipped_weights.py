@@ -12,6 +12,7 @@ from tests.training.support import PLAIN, assert_equal_tensors, assert_exact, ke
 from trainrelay.checkpoint import non_persistent
 from trainrelay.checkpoint.history import read_history
 from trainrelay.checkpoint.restore import read_evidence, read_weights
+from trainrelay.checkpoint.weights import write_weights
 from trainrelay.recipe.schema import Ema
 from trainrelay.training.ema import MovingAverage
 from trainrelay.training.side_effects import detach_cached
@@ -167,3 +168,18 @@ def test_sharded_16_bit_weights_resume_with_their_average(project):
     run = assert_exact(project, key("model", shipping("Half")), *several, at=[9])
     assert any(each.any() for each in state_of(run)["ema_residuals"].values())
     assert_equal_tensors(shipped(run)[1], state_of(run)["ema"])
+
+
+@pytest.mark.parametrize("source", ["run", "file"])
+def test_a_warm_start_takes_over_the_buffers_that_were_saved(project, source):
+    project.use_mlflow()
+    first = project.train(key("model", shipping("Scaled")), id="first").run
+    checkpoint, weights = shipped(first, "best")
+    write_weights(first.files, checkpoint, file := project.folder / "first.safetensors")
+    start = {"from": "run:first" if source == "run" else str(file), "into": "0"}
+    wrapped = key("model", shipping("with_identity")), key("warm_start", start), "train=null"
+    imported, taken = shipped(project.train(*wrapped, id="second").run)
+    assert non_persistent.as_weights(taken) == {
+        "0.scale": non_persistent.as_weights(weights)["scale"]
+    }
+    assert imported.metrics == checkpoint.metrics

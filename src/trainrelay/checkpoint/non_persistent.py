@@ -55,8 +55,10 @@ def remember(model: nn.Module) -> None:
 def remember_copy(copy: nn.Module, model: nn.Module) -> None:
     """What has changed in `model` counts as changed in its copy too."""
     remember(model)
-    for own, module in zip(copy.modules(), model.modules(), strict=True):
-        _BUILT[own] = _BUILT[module]
+    modules = dict(model.named_modules())
+    for name, own in copy.named_modules():
+        if name in modules:
+            _BUILT[own] = _BUILT[modules[name]]
 
 
 def state_of(stateful: Any) -> Any:
@@ -87,14 +89,17 @@ def as_weights(state: Any) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """Fill each such buffer for which `weights` has a tensor of its shape."""
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> list[str]:
+    """Fill each such buffer for which `weights` has a tensor that fits. Returns their keys."""
     remember(model)
+    filled = []
     for path, module in _owners(model).items():
         for name, buffer in _buffers(module).items():
-            value = weights.get(f"{path}.{name}".lstrip("."))
+            value = weights.get(key := f"{path}.{name}".lstrip("."))
             if buffer is not None and value is not None and value.shape == buffer.shape:
                 module._buffers[name] = value.to(buffer, copy=True)
+                filled.append(key)
+    return filled
 
 
 def load(model: nn.Module, state: Any) -> None:

@@ -2,24 +2,25 @@
 
 import io
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
-import torch
+from torch import Tensor
 
 from trainrelay.checkpoint import non_persistent, shard_file
 from trainrelay.checkpoint.manifest import Checkpoint
 from trainrelay.checkpoint.restore import read_weights
 from trainrelay.store.interface import Files
 
-_BUFFERS = non_persistent.KEY
-
 
 def write_weights(files: Files, checkpoint: Checkpoint, path: Path, name: str | None = None) -> int:
     """Tied weights are written under each of their keys. Returns the number of tensors."""
     state = read_weights(files, checkpoint, name)
     buffers = non_persistent.as_weights(state)
-    tensors = {key: each for key, each in state.items() if isinstance(each, torch.Tensor)} | buffers
-    metadata = {"format": "pt"} | ({_BUFFERS: " ".join(buffers)} if buffers else {})
+    tensors = {key: each for key, each in state.items() if isinstance(each, Tensor)} | buffers
+    metadata = {"format": "pt"}
+    if buffers:
+        metadata[non_persistent.KEY] = "\n".join(buffers)
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -31,9 +32,9 @@ def write_weights(files: Files, checkpoint: Checkpoint, path: Path, name: str | 
     return len(tensors)
 
 
-def non_persistent_keys(source: bytes | Path) -> list[str]:
-    """Which tensors of a valid safetensors file `write_weights` has marked as such buffers."""
+def non_persistent_in(source: bytes | Path, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those `tensors` of a safetensors file that `write_weights` has marked as such buffers."""
     with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-    marked = (header.get("__metadata__") or {}).get(_BUFFERS, "").split()
-    return [key for key in marked if key in header]
+    marked = (header.get("__metadata__") or {}).get(non_persistent.KEY, "").splitlines()
+    return {key: tensors[key] for key in marked if key in tensors}

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trainrelay import tree
+from trainrelay.checkpoint.shard_file import is_plain
 from trainrelay.recipe.schema import Recipe
 from trainrelay.seeding import reseed
 from trainrelay.training.evaluation import ValidationData
@@ -28,9 +29,12 @@ log = logging.getLogger(__name__)
 Evidence = dict[str, Any]
 """The manifest's `evidence`. docs/checkpoints.md has the format."""
 
-_ROWS = 4
+# Training waits for these rows at every save, so a large model gets fewer.
+_ROWS, _ROWS_IF_LARGE, _LARGE_PARAMETERS = 8, 2, 1_000_000
 _MOST_OUTPUTS, _MOST_VALUES, _MOST_NAMES = 16, 256, 8
 _GOLDEN = (5**0.5 - 1) / 2
+# What torch keeps in every module, but for the hooks that can change an answer.
+_TORCHS_OWN = vars(nn.Module()).keys() - {"_forward_hooks", "_forward_pre_hooks"}
 
 
 class Recorder:
@@ -45,7 +49,9 @@ class Recorder:
         strategy: Strategy,
     ) -> None:
         self.strategy, self.seed = strategy, recipe.seed
-        self.rows = min(_ROWS, data.size, recipe.export.batch_size or _ROWS)
+        size = sum(each.numel() for each in model.parameters() if not nn.parameter.is_lazy(each))
+        rows = _ROWS if size < _LARGE_PARAMETERS else _ROWS_IF_LARGE
+        self.rows = min(rows, data.size, recipe.export.batch_size or rows)
         self._as_built = _plain_state(model)
         self.inputs = first_inputs(data, self.rows, objective, strategy.device, recipe.data.workers)
         self._digest = digest(self.inputs)
@@ -176,24 +182,18 @@ def _plain_state(model: nn.Module) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for path, module in model.named_modules():
         for name, value in vars(module).items():
-            if name in _OF_EVERY_MODULE and name not in ("_forward_hooks", "_forward_pre_hooks"):
+            if name in _TORCHS_OWN:
                 continue
-            if isinstance(value, Tensor):
-                value = id(value), not value.is_inference() and value._version
-            elif isinstance(value, dict | list):
-                value = [_plain(each) for each in itertools.islice(_items(value), _MOST_VALUES)]
+            if type(value) is Tensor and is_plain(value) and value.untyped_storage().nbytes():
+                value = _plain(value.detach().sum().item())
+            elif isinstance(value, dict | list | tuple):
+                items = value.values() if isinstance(value, dict) else value
+                value = [_plain(each) for each in itertools.islice(items, _MOST_VALUES)]
             else:
                 value = _plain(value)
             found[f"{path}.{name}".lstrip(".")] = value
     return found
 
 
-def _items(container: Any) -> Any:
-    return container.values() if isinstance(container, dict) else container
-
-
-def _plain(value: Any) -> Any:
-    return repr(value) if isinstance(value, int | float | str | None) else id(value)
-
-
-_OF_EVERY_MODULE = vars(nn.Module()).keys()
+def _plain(value: Any) -> str:
+    return repr(value) if isinstance(value, int | float | str) else type(value).__name__

@@ -8,14 +8,17 @@ import safetensors.torch
 from torch import nn
 
 from trainrelay.checkpoint.history import read_by_digest, read_history
+from trainrelay.checkpoint.non_persistent import as_weights
 from trainrelay.checkpoint.records import dropped_groups
 from trainrelay.checkpoint.restore import read_state, read_weights
+from trainrelay.checkpoint.weights import non_persistent_in
 from trainrelay.errors import DataError, RecipeError, UsageError
 from trainrelay.recipe.warm_start import WarmStart, version_address
 from trainrelay.runs.context import WARM_START, RunContext
 from trainrelay.runs.exports import REPORT, WEIGHTS
 from trainrelay.store.find import default_store, find_checkpoint_run, find_run
 from trainrelay.warm_start import sources
+from trainrelay.warm_start.buffers import load_buffers
 from trainrelay.warm_start.load import load_into
 from trainrelay.warm_start.readers import read
 from trainrelay.warm_start.report import Report
@@ -49,9 +52,10 @@ def warm_start(
         context.run.set_tags({f"warm_start.{key}": str(value) for key, value in pinned.items()})
     weights = context.patience(fetch, settings, pinned)
     report = load_into(model, weights, settings)
-    log.info("%s", report)
+    shown = load_buffers(model, weights, report)
+    log.info("%s", shown)
     if leads:
-        context.run.files.put("warm_start/report.txt", f"{report}\n".encode())
+        context.run.files.put("warm_start/report.txt", f"{shown}\n".encode())
     return weights, report
 
 
@@ -78,7 +82,8 @@ def _from_run(settings: WarmStart, pinned: dict[str, Any]) -> Weights:
             "that this run began with; start a new run"
         )
     if not settings.state:
-        return Weights(read_weights(run.files, checkpoint), ordered=True)
+        tensors = read_weights(run.files, checkpoint)
+        return Weights(tensors, ordered=True, buffers=as_weights(tensors))
     if dropped_groups(history.records):
         raise RecipeError(
             f"warm_start.state: run {run.run_id} dropped its optimizer's state when it finished; "
@@ -99,6 +104,7 @@ def _from_run(settings: WarmStart, pinned: dict[str, Any]) -> Weights:
         best_mode=monitor.get("mode"),
         best_metric=monitor.get("metric"),
         ordered=True,
+        buffers=as_weights(state["model"]),
     )
 
 
@@ -125,7 +131,9 @@ def _pin_version(settings: WarmStart) -> dict[str, Any]:
 
 def _from_version(settings: WarmStart, pinned: dict[str, Any]) -> Weights:
     files = _model(pinned["model"]).files(pinned["version"])
-    return Weights(safetensors.torch.load(read_by_digest(files, WEIGHTS, pinned["sha256"])))
+    content = read_by_digest(files, WEIGHTS, pinned["sha256"])
+    tensors = safetensors.torch.load(content)
+    return Weights(tensors, buffers=non_persistent_in(content, tensors))
 
 
 def _model(name: str) -> Any:

@@ -1,6 +1,6 @@
 """What a source holds, whatever its format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch import Tensor
@@ -28,3 +28,5 @@ class Weights:
     """The layout of kernels, where the format fixes one that is not PyTorch's."""
     ordered: bool = False
     """Whether `tensors` is in the order in which its model defined them."""
+    buffers: dict[str, Tensor] = field(default_factory=dict)
+    """Non-persistent ones that training changed. Only trainrelay's own sources have any."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import safetensors.torch
 
+from trainrelay.checkpoint.weights import non_persistent_in
 from trainrelay.errors import DataError, RecipeError
 from trainrelay.recipe.warm_start import WarmStart
 from trainrelay.warm_start import files, formats
@@ -31,7 +32,8 @@ def _read(path: Path, settings: WarmStart) -> Weights:
         case "index":
             weights = _read_shards(path, settings)
         case "safetensors":
-            weights = Weights(safetensors.torch.load_file(path))
+            tensors = safetensors.torch.load_file(path)
+            weights = Weights(tensors, buffers=non_persistent_in(path, tensors))
         case "hdf5":
             weights = keras.read(path, path)
         case "keras":
