@@ -48,9 +48,8 @@ class RebuiltCheck:
         model.to(subject.device)
         if self.evidence:
             rows, cpu = self.evidence["rows"], torch.device("cpu")
-            inputs = recorded.first_inputs(subject.data, rows, subject.objective, cpu)
-            if inputs is not None and recorded.digest(inputs) == self.evidence["inputs"]:
-                self._inputs = inputs
+            self._inputs, digest = recorded.first_inputs(subject.data, rows, subject.objective, cpu)
+            if digest == self.evidence["inputs"]:
                 self._compare(subject, self.evidence)
         is_open = not (self.matches or self._refusal)
         if is_open and subject.builder.recipe.data.val and (settings.prepare or settings.max_rows):

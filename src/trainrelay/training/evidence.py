@@ -43,7 +43,7 @@ class Recorder:
     def __init__(
         self,
         recipe: Recipe,
-        data: ValidationData,
+        data: ValidationData | None,
         objective: Any,
         model: nn.Module,
         strategy: Strategy,
@@ -51,10 +51,10 @@ class Recorder:
         self.strategy, self.seed = strategy, recipe.seed
         size = sum(each.numel() for each in model.parameters() if not nn.parameter.is_lazy(each))
         rows = _ROWS if size < _LARGE_PARAMETERS else _ROWS_IF_LARGE
-        self.rows = min(rows, data.size, recipe.export.batch_size or rows)
+        self.rows = min(rows, recipe.val_batch_size, recipe.export.batch_size or rows)
         self._as_built = _plain_state(model)
-        self.inputs = first_inputs(data, self.rows, objective, strategy.device, recipe.data.workers)
-        self._digest = digest(self.inputs)
+        device, workers = strategy.device, recipe.data.workers
+        self.inputs, self._digest = first_inputs(data, self.rows, objective, device, workers)
         if any(strategy.team.most(self.inputs is None)):  # Ranks must call the model together.
             self.inputs = None
 
@@ -84,9 +84,14 @@ class Recorder:
 
 
 def first_inputs(
-    data: ValidationData, rows: int, objective: Any, device: torch.device, workers: int = 0
-) -> Any:
-    """The model's arguments for the first rows, or None: it is for validation to report why."""
+    data: ValidationData | None, rows: int, objective: Any, device: torch.device, workers: int = 0
+) -> tuple[Any, str | None]:
+    """The model's arguments for the first rows, and their digest.
+
+    Both are None if the rows cannot be read: it is for validation to report why.
+    """
+    if data is None:
+        return None, None
     few = copy.copy(data)
     few.size = rows
     try:
@@ -95,26 +100,11 @@ def first_inputs(
         with undone(objective) as writes, watching(writes):
             reseed(data.samples.seed, "evidence inputs")
             args, kwargs = objective.inputs(tree.to_device(batch, device))
-            return tree.map_tensors(torch.clone, (tuple(args), dict(kwargs)))
+            inputs = tree.map_tensors(torch.clone, (tuple(args), dict(kwargs)))
+        return inputs, _digest(inputs)
     except Exception as error:
         log.debug("the first rows give no inputs: %r", error)
-        return None
-
-
-def digest(inputs: Any) -> str:
-    hasher = xxhash.xxh3_128()
-    for path, leaf in tree.leaves(inputs):
-        if isinstance(leaf, Tensor):
-            hasher.update(f"{path} {leaf.dtype} {list(leaf.shape)}".encode())
-            leaf = leaf.detach().to_dense().cpu().resolve_conj().flatten()
-            hasher.update(
-                leaf.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
-            )
-        elif isinstance(leaf, np.ndarray):
-            hasher.update(leaf.tobytes())
-        else:
-            hasher.update(f"{path} {leaf!r}".encode())
-    return hasher.hexdigest()
+        return None, None
 
 
 def answer(model: nn.Module, inputs: Any, seed: int) -> tuple[list[Tensor], float]:
@@ -147,6 +137,22 @@ def values_of(sketched: dict[str, Any]) -> NDArray[np.float32]:
 def device_of(model: nn.Module) -> torch.device:
     tensors = itertools.chain(model.parameters(), model.buffers())
     return next((each.device for each in tensors), torch.device("cpu"))
+
+
+def _digest(inputs: Any) -> str:
+    hasher = xxhash.xxh3_128()
+    for path, leaf in tree.leaves(inputs):
+        if isinstance(leaf, Tensor):
+            hasher.update(f"{path} {leaf.dtype} {list(leaf.shape)}".encode())
+            leaf = leaf.detach().to_dense().cpu().resolve_conj().flatten()
+            hasher.update(
+                leaf.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
+            )
+        elif isinstance(leaf, np.ndarray):
+            hasher.update(leaf.tobytes())
+        else:
+            hasher.update(f"{path} {leaf!r}".encode())
+    return hasher.hexdigest()
 
 
 def _few(output: Tensor) -> NDArray[np.float32]:
@@ -185,7 +191,7 @@ def _plain_state(model: nn.Module) -> dict[str, Any]:
             if name in _TORCHS_OWN:
                 continue
             if type(value) is Tensor and is_plain(value) and value.untyped_storage().nbytes():
-                value = _plain(value.detach().sum().item())
+                value = _plain(value.detach().real.float().sum().item())
             elif isinstance(value, dict | list | tuple):
                 items = value.values() if isinstance(value, dict) else value
                 value = [_plain(each) for each in itertools.islice(items, _MOST_VALUES)]

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -131,7 +131,7 @@ class Trainer:
             self.objects["eval_point"] = self._eval_point
         data = self.validation.data if self.validation else self._training_rows(builder)
         shipped = model if training.ema is None else training.ema
-        self._recorder = data and Recorder(recipe, data, self.loop.objective, shipped, strategy)
+        self._recorder = Recorder(recipe, data, self.loop.objective, shipped, strategy)
 
     def _training_rows(self, builder: Builder) -> ValidationData | None:
         """As the gate reads them where there is no `data.val`."""
@@ -139,9 +139,15 @@ class Trainer:
         if not samples.is_stream:
             rows = replace(samples, purpose="load validation")
             return ValidationData(rows, builder.recipe.val_batch_size)
-        # A second one, because reading the first would move it on.
-        data = self.loop.strategy.in_turn(lambda: parts.validation_data(builder, "train"))
-        return None if data.samples.dataset is samples.dataset else data
+
+        def second() -> ValidationData | None:
+            """Reading the first would move it on. Not every stream can be opened twice."""
+            with suppress(Exception):
+                data = parts.validation_data(builder, "train")
+                return None if data.samples.dataset is samples.dataset else data
+            return None
+
+        return self.loop.strategy.in_turn(second)
 
     def _average(self, ema: MovingAverage) -> None:
         may_ship = self.validation.is_due() if self.validation else self.training.stopping
@@ -173,7 +179,7 @@ class Trainer:
 
     def _record(self) -> Evidence | None:
         with self._shipped() as model:
-            return self._recorder.record(model) if self._recorder else None
+            return self._recorder.record(model)
 
     def evidence(self) -> Evidence | None:
         """For the checkpoint that is about to be taken."""
