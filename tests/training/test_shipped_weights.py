@@ -183,3 +183,13 @@ def test_a_warm_start_takes_over_the_buffers_that_were_saved(project, source):
         "0.scale": non_persistent.as_weights(weights)["scale"]
     }
     assert imported.metrics == checkpoint.metrics
+
+
+def test_an_optimizer_that_is_taken_over_keeps_its_types(project):
+    project.use_mlflow()
+    half = key("model", shipping("Half")), key("train.optimizer", shipping("MasterSGD", lr=0.01))
+    project.train(*half, "train.epochs=2", id="first")
+    source = key("warm_start", {"from": "run:first@latest", "state": True})
+    runs = project.train(*half, source, id="second").run, project.train(*half, id="whole").run
+    taken, whole = (state_of(run)["optimizer"]["state"][0]["master"][0] for run in runs)
+    assert torch.equal(taken, whole)

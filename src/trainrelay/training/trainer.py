@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from trainrelay.training.hooks import Hooks
 from trainrelay.training.loop import Action, Loop
 from trainrelay.training.losses import Losses
 from trainrelay.training.monitor import monitored
+from trainrelay.training.preflight.probe import readable
 from trainrelay.training.schedule import Schedule
 from trainrelay.training.schedule_free import EvalPoint, is_schedule_free
 from trainrelay.training.side_effects import detach_cached
@@ -129,25 +130,20 @@ class Trainer:
             self.after_step.append(partial(self._average, self._ema))
         elif self._eval_point:
             self.objects["eval_point"] = self._eval_point
-        data = self.validation.data if self.validation else self._training_rows(builder)
         shipped = model if training.ema is None else training.ema
-        self._recorder = Recorder(recipe, data, self.loop.objective, shipped, strategy)
+        with self._evidence_rows() as data:
+            self._recorder = Recorder(recipe, data, self.loop.objective, shipped, strategy)
 
-    def _training_rows(self, builder: Builder) -> ValidationData | None:
-        """As the gate reads them where there is no `data.val`."""
-        samples = self.data.samples
-        if not samples.is_stream:
-            rows = replace(samples, purpose="load validation")
-            return ValidationData(rows, builder.recipe.val_batch_size)
-
-        def second() -> ValidationData | None:
-            """Reading the first would move it on. Not every stream can be opened twice."""
-            with suppress(Exception):
-                data = parts.validation_data(builder, "train")
-                return None if data.samples.dataset is samples.dataset else data
-            return None
-
-        return self.loop.strategy.in_turn(second)
+    @contextmanager
+    def _evidence_rows(self) -> Iterator[ValidationData | None]:
+        """Without `data.val`, the training rows as the gate reads them."""
+        if self.validation:
+            yield self.validation.data
+            return
+        own = self.data.samples
+        with readable(self.builder, "train", own.collate) as samples:
+            rows = samples and replace(samples, purpose="load validation", rebuilt=own.rebuilt)
+            yield rows and ValidationData(rows, self.builder.recipe.val_batch_size)
 
     def _average(self, ema: MovingAverage) -> None:
         may_ship = self.validation.is_due() if self.validation else self.training.stopping

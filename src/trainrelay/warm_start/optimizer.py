@@ -53,7 +53,9 @@ def adapted_state(
                 else copy.deepcopy(value)
                 for name, value in values.items()
             }
-            _check(key, state[index], _first_state(optimizer, group, parameter), optimizer)
+            needed = _first_state(optimizer, group, parameter)
+            _check(key, state[index], needed, optimizer)
+            state[index] = {name: _typed(state[index][name], each) for name, each in needed.items()}
     if not state and weights.step != 0:
         for key, (_, group, parameter) in slots.items():
             _check(key, {}, _first_state(optimizer, group, parameter), optimizer)
@@ -127,6 +129,12 @@ def _first_state(optimizer: Optimizer, group: dict[str, Any], like: Tensor) -> d
     # Through the class, because a scheduler binds the instance's `step` to the real optimizer.
     type(optimizer).step(twin)
     return {name: value for name, value in twin.state[parameter].items() if value is not None}
+
+
+def _typed(value: Any, like: Any) -> Any:
+    """In the type that the recipe's optimizer keeps, which need not be its parameter's."""
+    are_tensors = isinstance(value, Tensor) and isinstance(like, Tensor)
+    return value.to(like.dtype) if are_tensors else value
 
 
 def _check(key: str, found: dict[str, Any], needed: dict[str, Any], optimizer: Optimizer) -> None:

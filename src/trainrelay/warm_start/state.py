@@ -4,6 +4,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
+from trainrelay.checkpoint.optimizer_state import restore_types
 from trainrelay.errors import DataError, RecipeError
 from trainrelay.warm_start import keys
 from trainrelay.warm_start.layout import convert
@@ -34,6 +35,7 @@ def take_over(
     if ema is not None:
         _load_ema(weights, report, model, ema, step)
     optimizer.load_state_dict(state)
+    restore_types(optimizer, state)
     return step, weights.best
 
 
