@@ -80,7 +80,7 @@ def _failed(error: TrainrelayError, display: Display) -> Answer:
         return Answer(data, error=error)
     data["run_id"] = display.run.run_id
     with suppress(TrainrelayError):
-        data = report.describe(impatient(display.run))
+        data = report.describe(impatient(display.run), getattr(error, "exports", None))
     command = f"trainrelay resume {data['run_id']}"
     if isinstance(error, Refused):
         advice = f"The training is kept. To go on once that is mended: {command} [export.KEY=VALUE]"

@@ -1,5 +1,6 @@
 """The ways to write each format, in the order in which they are tried."""
 
+import io
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -86,14 +87,13 @@ def _onnx_options(signature: Signature) -> dict[str, Any]:
 
 
 def _torchscript(module: nn.Module, example: Example, _: Signature, path: Path) -> None:
-    draft = path.with_suffix(".draft")
-    compat.trace(module, example).save(str(draft))
+    # In memory first, because torch's writer aborts the process when the disk is full.
+    draft = io.BytesIO(compat.trace(module, example).save_to_buffer())
     # The debug records hold this machine's paths and the model's source, and nothing needs them.
     with zipfile.ZipFile(draft) as original, zipfile.ZipFile(path, "w") as cleaned:
         for entry in original.infolist():
             if not entry.filename.endswith(".debug_pkl"):
                 cleaned.writestr(entry.filename, original.read(entry), entry.compress_type)
-    draft.unlink()
 
 
 def _pt2(module: nn.Module, example: Example, signature: Signature, path: Path) -> None:
@@ -104,8 +104,9 @@ def _pt2(module: nn.Module, example: Example, signature: Signature, path: Path) 
     for graph in program.graph_module.modules():
         for node in graph.graph.nodes if isinstance(graph, torch.fx.GraphModule) else ():
             node.meta.pop("stack_trace", None)
-    with path.open("wb") as file:
-        torch.export.save(program, file)
+    # In memory first, for the same reason as TorchScript.
+    torch.export.save(program, draft := io.BytesIO())
+    path.write_bytes(draft.getbuffer())
 
 
 EXPORTERS = {

@@ -1,27 +1,31 @@
 """Exports as the flow's process sees them. Nothing here imports torch."""
 
-import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from trainrelay.checkpoint.history import read_history
 from trainrelay.checkpoint.manifest import Checkpoint
 from trainrelay.download import file_sha256
-from trainrelay.errors import Damaged, Refused, UsageError
-from trainrelay.export import reporting
+from trainrelay.errors import Damaged, Refused
+from trainrelay.export import reporting, stored
+from trainrelay.export.output import copy_out
 from trainrelay.process import supervise
-from trainrelay.runs import exports
+from trainrelay.runs import code, exports, extra_files
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.exports import REPORT, Export
+from trainrelay.runs.exports import METADATA, REPORT, Export
 from trainrelay.store.interface import Files, Run, key_of
-from trainrelay.store.local_files import write_durably
 
 log = logging.getLogger(__name__)
 
 # These say which files to make and where to copy them, and change no file.
 _NOT_IN_KEY = {"checkpoints", "formats", "output"}
+
+
+class ExportRefused(Refused):
+    exports: Sequence[Export] = ()
+    """Those of this command. The run's own list may show earlier ones that passed."""
 
 
 def chosen(context: RunContext) -> list[Checkpoint]:
@@ -40,13 +44,13 @@ def export(
     context: RunContext, checkpoint: Checkpoint, format: str, again: bool = False
 ) -> tuple[Export, dict[str, Any]]:
     """Export and validate, unless that has been done. Returns the export and the gate's report."""
-    settings = context.recipe.export.model_dump_json(exclude=_NOT_IN_KEY, exclude_defaults=True)
-    key = key_of(checkpoint.sha256 + settings)[:12]
-    folder = f"exports/step-{checkpoint.step:08d}-{format}-{key}"
+    folder = _folder(context, checkpoint, format)
     context.check_newest()
-    if again or (report := _passed_before(context.run.files, folder)) is None:
+    if not again and (report := _passed_before(context, folder)):
+        exports.note(context.run, made := stored.described(report, checkpoint.sha256, folder))
+    else:
         log.info("exporting step %d as %s", checkpoint.step, format)
-        report = supervise.call(
+        made, report = supervise.call(
             "trainrelay.export.job:export",
             context,
             checkpoint,
@@ -57,84 +61,106 @@ def export(
             output_level=logging.DEBUG,
         )
         context.check_newest()
-    facts = {key: report[key] for key in ("format", "step", "passed", "provider", "file")}
-    made = Export(checkpoint=checkpoint.sha256, folder=folder, **facts)
     if made.passed:
         log.info("%s", reporting.summary(report))
-        _copy_out(context, made, report["files"])
-    exports.note(context.run, made)
+        _copy_out(context, checkpoint, made, report["files"])
     return made, report
 
 
 def require_passed(context: RunContext, made: Sequence[Export]) -> None:
     refused = [reporting.summary(read_report(context.run.files, e)) for e in made if not e.passed]
     if refused:
-        raise Refused("\n".join(refused))
+        error = ExportRefused("\n".join(refused))
+        error.exports = made
+        raise error
 
 
 def read_report(files: Files, export: Export) -> dict[str, Any]:
-    if (content := files.get(f"{export.folder}/{REPORT}")) is None:
-        raise Damaged(f"{export.folder}/{REPORT} is missing")
-    return dict(json.loads(content))
-
-
-def verified_files(files: Files, folder: str, digests: dict[str, str]) -> dict[str, Path]:
-    """Local copies of the very bytes that passed the gate."""
-    present = set(files.list(folder))
-    local = {
-        name: files.local(f"{folder}/{name}") for name in digests if f"{folder}/{name}" in present
-    }
-    for name, digest in digests.items():
-        if name not in local or file_sha256(local[name]) != digest:
-            raise Damaged(f"{folder}/{name} is missing, or is not the file that was validated")
-    return local
+    if not (report := stored.read(files, export.folder)):
+        raise Damaged(f"{export.folder}/{REPORT} is missing, or cannot be read")
+    return report
 
 
 def verify_exports(run: Run) -> Iterator[str]:
     """The damage to the files of every export that passed, and of every version."""
-    for path in [*run.files.list("exports"), *run.files.list("versions")]:
+    paths = run.files.list("exports")
+    for path in [*paths, *run.files.list("versions")]:
         folder, _, name = path.rpartition("/")
         if folder.count("/") == 1 and name == REPORT:
             try:
-                verified_files(run.files, folder, json.loads(run.files.get(path) or "")["files"])
+                stored.verified_files(run.files, folder, stored.read(run.files, folder)["files"])
             except Damaged as damage:
                 yield str(damage)
-            except (ValueError, KeyError):
+            except KeyError:
                 yield f"{path} cannot be read"
+    # A run that has neither checkpoints nor exports left was cleared on purpose.
+    if paths or run.files.list("checkpoints"):
+        for export in exports.noted(run.info()):
+            if export.passed and (report := f"{export.folder}/{REPORT}") not in paths:
+                yield f"{report} is missing"
 
 
-def _passed_before(files: Files, folder: str) -> dict[str, Any] | None:
+def extra_digests(digests: Mapping[str, str]) -> dict[str, str]:
+    """Those of an export's digests that belong to `export.files`."""
+    return {name: each for name, each in digests.items() if name not in extra_files.RESERVED}
+
+
+def _folder(context: RunContext, checkpoint: Checkpoint, format: str) -> str:
+    settings = context.recipe.export.model_dump_json(exclude=_NOT_IN_KEY, exclude_defaults=True)
+    other_code = code.digest(context) if code.changed_since(context, checkpoint) else ""
+    key = key_of(checkpoint.sha256 + settings + other_code)[:12]
+    return f"exports/step-{checkpoint.step:08d}-{format}-{key}"
+
+
+def _passed_before(context: RunContext, folder: str) -> dict[str, Any] | None:
+    report = stored.read(context.run.files, folder)
+    if not report.get("passed") or not _has_present_files(context, report["files"]):
+        return None
     try:
-        report: dict[str, Any] = json.loads(files.get(f"{folder}/{REPORT}") or "{}")
-        verified_files(files, folder, report.get("files", {}))
-    except (Damaged, ValueError) as damage:
+        stored.verified_files(context.run.files, folder, report["files"])
+    except Damaged as damage:
         log.warning("an earlier export is damaged, and is made again: %s", damage)
         return None
-    return report if report.get("passed") else None
+    return report
 
 
-def _copy_out(context: RunContext, made: Export, digests: dict[str, str]) -> None:
+def _has_present_files(context: RunContext, digests: Mapping[str, str]) -> bool:
+    """Whether an export holds what the paths in `export.files` hold now."""
+    entries = context.recipe.export.files
+    paths = [_resolved(context, each) for each in entries if isinstance(each, str)]
+    try:
+        present = {
+            name: file_sha256(file)
+            for path in paths
+            for name, file in extra_files.listed(path)[0].items()
+        }
+    except OSError:  # the export will say what cannot be read
+        return False
+    shipped = extra_digests(digests)
+    if len(paths) < len(entries):  # the other files are those that a target wrote
+        folders = tuple(f"{path.resolve().name}/" for path in paths if path.is_dir())
+        shipped = {n: each for n, each in shipped.items() if n in present or n.startswith(folders)}
+    return shipped == present
+
+
+def _copy_out(
+    context: RunContext, checkpoint: Checkpoint, made: Export, digests: dict[str, str]
+) -> None:
     if (output := context.recipe.export.output) is None:
         return
+    run = context.run
+
+    def is_current(format: str, metadata: str) -> bool:
+        files = stored.read(run.files, _folder(context, checkpoint, format)).get("files", {})
+        return files.get(METADATA) == metadata and _has_present_files(context, files)
+
     name = output.name.format(
-        name=context.recipe.name, run=context.run.run_id, step=made.step, format=made.format
+        name=context.recipe.name, run=run.run_id, step=made.step, format=made.format
     )
-    folder = context.source.folders[0] / Path(output.folder).expanduser() / name
-    try:
-        # Formats may share a folder, and the first one's metadata then keeps the plain name.
-        shared = _format_described(folder / exports.METADATA) not in (None, made.format)
-        for file, local in verified_files(context.run.files, made.folder, digests).items():
-            renamed = shared and file == exports.METADATA
-            write_durably(folder / (f"metadata.{made.format}.json" if renamed else file), local)
-    except OSError as error:
-        raise UsageError(f"export.output: cannot write to {folder}: {error.strerror}") from None
-    log.info("copied it to %s", folder)
+    files = stored.verified_files(run.files, made.folder, digests)
+    root = _resolved(context, output.folder)
+    log.info("copied it to %s", copy_out(files, made.format, run.run_id, root, name, is_current))
 
 
-def _format_described(metadata: Path) -> str | None:
-    try:
-        return str(json.loads(metadata.read_bytes())["format"])
-    except FileNotFoundError:
-        return None
-    except (ValueError, KeyError, TypeError):
-        return "the user's own"
+def _resolved(context: RunContext, path: str) -> Path:
+    return context.source.folders[0] / Path(path).expanduser()

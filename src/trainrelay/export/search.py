@@ -10,7 +10,16 @@ import torch
 
 from trainrelay import tree
 from trainrelay.errors import TrainrelayError
-from trainrelay.export import compare, compat, divergence, exporters, frozen, metadata, onnx_file
+from trainrelay.export import (
+    compare,
+    compat,
+    disk,
+    divergence,
+    exporters,
+    frozen,
+    metadata,
+    onnx_file,
+)
 from trainrelay.export.exporters import EXPORTERS, FILES, Exporter
 from trainrelay.export.gate import Findings, Gate, MoreAxes, last_line
 from trainrelay.export.runtime import Runner, latency_ms
@@ -125,6 +134,7 @@ class Search:
         except (Unservable, TrainrelayError):
             raise
         except Exception as error:
+            disk.raise_if_full(error, path.parent)
             log.debug("%s", error)
             place = f" {line}" if (line := failing_line(error)) else ""
             raise Unservable(f"cannot export{place}: {last_line(error)}") from error

@@ -17,9 +17,10 @@ from ruamel.yaml import YAML
 from trainrelay.checkpoint.manifest import Checkpoint
 from trainrelay.checkpoint.weights import write_weights
 from trainrelay.download import file_sha256
-from trainrelay.export.launch import read_report, verified_files
+from trainrelay.export.launch import read_report
 from trainrelay.export.metadata import digests
 from trainrelay.export.runtime import CPU
+from trainrelay.export.stored import verified_files
 from trainrelay.process import child
 from trainrelay.runs.exports import METADATA, REPORT, WEIGHTS, Export
 from trainrelay.store.interface import Files

@@ -1,4 +1,4 @@
-"""The run's list of its exports: the newest for each step and format."""
+"""The run's list of its exports: for each step and format, the newest that passed, if any."""
 
 import json
 from collections.abc import Sequence
@@ -27,6 +27,10 @@ class Export:
 
 
 def note(run: Run, export: Export) -> None:
+    """A refusal does not take the place of a file of the same checkpoint that has passed."""
+    good = [] if export.passed else [each for each in noted(run.info()) if each.passed]
+    if (export.checkpoint, export.format) in [(each.checkpoint, each.format) for each in good]:
+        return
     run.set_tags({f"{_TAG}{export.step:08d}.{export.format}": json.dumps(asdict(export))})
 
 
