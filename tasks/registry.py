@@ -41,7 +41,7 @@ def comparison(outcome: dict[str, Any]) -> str:
     with suppress(Outage):  # the decision is made and stored; this is only its picture
         grounds = launch.grounds(outcome)
     columns = {
-        f"version {outcome['version']}": grounds.get("figures"),
+        f"version {outcome['version']}": grounds.get("compared_figures") or grounds.get("figures"),
         f"version {grounds.get('champion')}, to beat": grounds.get("champion_figures"),
     }
     if scored := {head: figures for head, figures in columns.items() if figures}:

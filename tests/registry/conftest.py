@@ -75,6 +75,17 @@ class Registry:
     def ship(self, run, *overrides):
         return launch.promote_once(*self.register(run, *overrides))
 
+    def night(self, id, weights, *overrides):
+        """A run that is exported anew, for a test that changes its settings or its data."""
+        file = self.project.folder / f"{weights}.safetensors"
+        safetensors.torch.save_file({"weight": weight_of(weights)}, file)
+        own = f"warm_start.from={file.name}", f"promote.model={json.dumps(self.name)}"
+        context = self.project.train(*own, *overrides, id=f"{self.name} {id}")
+        [checkpoint] = exporting.chosen(context)
+        formats = context.recipe.export.formats
+        exports = [exporting.export(context, checkpoint, each)[0] for each in formats]
+        return launch.promote_once(context, launch.register(context, exports))
+
     def foreign(self):
         """A version that another tool registered."""
         if not self.client.search_registered_models(f'name = "{self.name}"'):

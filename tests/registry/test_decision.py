@@ -115,6 +115,14 @@ def test_names_of_axes_and_outputs_that_were_seen_to_vary_are_no_change():
     assert changes(contract(("n", 6), ("batch", "found")), contract()) == []
 
 
+@pytest.mark.parametrize(
+    ("narrow", "wide"), [(("batch", 32), ("batch", "length")), ((1, 32), ("batch", 32))]
+)
+def test_wider_input_is_compatible_and_a_narrower_one_is_not(narrow, wide):
+    assert changes(contract(wide), contract(narrow)) == []
+    assert "inputs changed" in changes(contract(narrow), contract(wide))[0]
+
+
 def test_grounds_stay_small_and_keep_the_deciding_figures():
     many = {f"class_{number}": 0.5 for number in range(1000)}
     challenger = Contender(2, contract(), many | {"score": 0.9, "size_mb": 1.0})

@@ -2,12 +2,13 @@ import json
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from tests.registry.deaths import kill_next_job
 from tests.registry.user_code import Points
-from trainrelay.errors import CodeError, Killed, UsageError
+from trainrelay.errors import CodeError, Damaged, Killed, UsageError
 from trainrelay.registry import launch
 from trainrelay.runs.report import describe
 
@@ -151,7 +152,8 @@ def test_force_needs_neither_the_run_nor_its_code(registry):
     original = code.read_text()
     try:
         code.write_text("import a_library_that_is_gone")
-        assert "a_library_that" in launch.promote_version(registry.name, 1, "old", True)["reason"]
+        reason = launch.promote_version(registry.name, 1, "old", True)["reason"]
+        assert reason.startswith("accuracy 1,")  # by the code that its run stored
     finally:
         code.write_text(original)
     assert registry.champion("old") == 1
@@ -232,3 +234,30 @@ def test_promotion_to_another_alias_leaves_the_runs_own_decision(registry):
     registry.client.delete_registered_model_alias(registry.name, "champion")
     assert registry.ship("fair") == declined
     assert (registry.champion(), registry.champion("null")) == (None, 2)
+
+
+def test_after_the_champion_is_deleted_the_holder_before_is_the_one_to_beat(registry):
+    registry.ship("fair")
+    registry.model.set_alias("champion", registry.foreign())
+    registry.client.delete_model_version(registry.name, "2")
+    declined = registry.ship("poor")
+    assert "is worse than version 1's" in declined["reason"]
+    assert (registry.champion(), registry.decision(3)["champion"]) == (None, 1)
+    assert "beats version 1's" in registry.ship("best")["reason"]
+    registry.client.delete_model_version(registry.name, "4")
+    assert launch.promote_version(registry.name, 1, None, False)["promoted"]
+
+
+def test_rollback_installs_no_damaged_version(registry):
+    registry.ship("poor")
+    registry.ship("best")
+    for name in ("model.onnx", "MLmodel", "report.json"):
+        file = registry.folder(1) / name
+        content = file.read_bytes()
+        for spoil in (partial(file.write_bytes, b""), file.unlink):
+            spoil()
+            with pytest.raises(Damaged, match=f"version 1 of .* is damaged: .*{name}"):
+                launch.roll_back(registry.name, "champion")
+        file.write_bytes(content)
+    assert (registry.champion(), len(registry.moves())) == (2, 2)
+    assert launch.roll_back(registry.name, "champion")["version"] == 1

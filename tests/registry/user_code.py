@@ -59,3 +59,41 @@ class SameMetrics(Classification):
 
     def metrics(self):
         return self.kept
+
+
+def fit(rows=60, mean=0.0, first=0):
+    """A night's `data.prepare`."""
+    return {"mean": mean, "val": list(range(first, first + rows))}
+
+
+class Centred(torch.utils.data.Dataset):
+    """Subtracts a mean from the first value. The label is the largest of the first three."""
+
+    def __init__(self, rows, mean=0.0):
+        points = torch.randn(200, 6, generator=torch.Generator().manual_seed(0))[rows]
+        self.labels = points[:, :3].argmax(1)
+        points[:, 0] -= mean + float(os.environ.get("OWN_MEAN", 0))
+        self.points = points
+
+    def __len__(self):
+        return len(self.points)
+
+    def __getitem__(self, index):
+        return self.points[index], self.labels[index]
+
+
+class Pooled(Linear):
+    def forward(self, x):
+        return super().forward(x.mean(1))
+
+
+class Sequences(Points):
+    """Each point, repeated to `length`."""
+
+    def __init__(self, length):
+        super().__init__("sequences")
+        self.length = length
+
+    def __getitem__(self, index):
+        x, label = super().__getitem__(index)
+        return x.repeat(self.length, 1), label

@@ -6,12 +6,13 @@ The entries and the tags are stored formats, which docs/registry.md describes.
 import getpass
 import json
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Literal
 
-from trainrelay.errors import UsageError
+from trainrelay.errors import Damaged, UsageError
+from trainrelay.registry import version_files
 from trainrelay.store.mlflow_model import Model
 
 # MLflow cuts a parameter at 6,000 characters, and JSON may spend six on one.
@@ -75,6 +76,16 @@ def former_holders(moves: Sequence[Move], holder: int | None) -> list[int]:
     return [version for version in reversed(stack) if version != holder]
 
 
+def rolled_back(moves: Sequence[Move], versions: Collection[int]) -> int | None:
+    """The one of `versions` that was rolled back, unless any has been promoted since."""
+    for move in reversed(moves):
+        if move.kind == "rollback" and move.before in versions:
+            return move.before
+        if move.kind != "rollback" and move.to in versions:
+            break
+    return None
+
+
 class Alias:
     def __init__(self, model: Model, name: str) -> None:
         self.model, self.name = model, name
@@ -113,6 +124,11 @@ class Alias:
         to = next(filter(self.model.has, former_holders(seen.moves, seen.holder)), None)
         if to is None:
             raise UsageError(f"{self.model.name} has no earlier {self.name} to go back to")
+        if damage := version_files.damage(self.model, to):
+            raise Damaged(
+                f"nothing was rolled back, since version {to} of {self.model.name} is damaged: "
+                f"{damage}\nRestore its files, or delete the version in MLflow to go back further"
+            )
         move = Move("rollback", seen.holder, to, "rolled back")
         # Trying again would undo the other's move, and could bring back what was to be removed.
         if not self.move(seen, move):

@@ -20,6 +20,10 @@ class Contender:
     """Its metrics on the present validation data, latency and size. None is not finite."""
     unscored: str | None = None
     """Why it has no figures."""
+    other_tensors: str | None = None
+    """Of a champion: how the challenger's data gives the same rows otherwise than its own did."""
+    challenger_figures: Mapping[str, float | None] | None = None
+    """Of a champion that takes only some inputs: the challenger's figures on those."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,13 @@ def approved(decision: Decision, champion: int | None, answer: Approval | None) 
     return Decision(state == "granted", reason, {**decision.grounds, "approval": state})
 
 
+def against_former(decision: Decision, alias: str, former: int | None) -> Decision:
+    """`decision`, where no version has the alias and `former` was the one to beat."""
+    reason = f"{decision.reason}. There is no {alias} now, and version {former} was one before"
+    reason += "" if decision.promoted else "; `trainrelay rollback` restores it"
+    return Decision(decision.promoted, reason, {**decision.grounds, "champion": former})
+
+
 def decide(
     challenger: Contender,
     champion: Contender | None,
@@ -76,6 +87,10 @@ def decide(
         "figures": figures(challenger),
         "champion_figures": figures(champion) if champion else {},
     }
+    if champion and champion.challenger_figures is not None:
+        grounds["compared_figures"] = figures(
+            replace(challenger, figures=champion.challenger_figures)
+        )
     return replace(_verdict(challenger, champion, monitor, settings), grounds=grounds)
 
 
@@ -99,9 +114,15 @@ def _verdict(
     rival = f"version {champion.version}"
     if champion.metadata and (changed := changes(challenger.metadata, champion.metadata)):
         return Decision(False, f"callers of {rival} would break: {'; '.join(changed)}")
+    if champion.other_tensors:
+        return Decision(False, f"callers of {rival} would break: {champion.other_tensors}")
     if (other := champion.figures.get(name)) is None:
         why = champion.unscored or f"its {name} is not a finite number"
         return Decision(False, f"{rival} cannot be scored: {why}")
+    if champion.challenger_figures is not None:
+        value, name = champion.challenger_figures.get(name), f"on inputs that both take, {name}"
+        if value is None:
+            return Decision(False, f"{name} is not a finite number")
     gain = value - other if monitor["mode"] == "max" else other - value
     noise = _ROUNDING * max(abs(value), abs(other))
     if abs(gain) <= noise:
@@ -120,7 +141,7 @@ def changes(new: Mapping[str, Any], old: Mapping[str, Any]) -> list[str]:
     found = [
         f"the signature's {side} changed from {_shown(before)} to {_shown(after)}"
         for side in ("inputs", "outputs")
-        if not _same(after := new["signature"][side], before := old["signature"][side], side)
+        if not _serves(after := new["signature"][side], before := old["signature"][side], side)
     ]
     return found + [
         _difference(key, new[key], old[key])
@@ -155,17 +176,19 @@ def _unmet(figures: Mapping[str, float | None], settings: Promote) -> Iterator[s
             yield "{} {} is above the allowed {}".format(name, *_told_apart(value, bounds.max))
 
 
-def _same(new: list[dict[str, Any]], old: list[dict[str, Any]], side: str) -> bool:
+def _serves(new: list[dict[str, Any]], old: list[dict[str, Any]], side: str) -> bool:
+    """Whether callers of the `old` tensors can use the `new`. An input may become wider."""
+
     def outline(specs: list[dict[str, Any]]) -> list[tuple[str, str, int]]:
         return [(each["name"], each["dtype"], len(each["shape"])) for each in specs]
 
-    def same_size(one: int | str, other: int | str) -> bool:
+    def covers(now: int | str, before: int | str) -> bool:
         # Whether an output's size was seen to vary depends on the weights, as in a detector.
-        dynamic = [isinstance(size, str) for size in (one, other)]
-        return one == other or (any if side == "outputs" else all)(dynamic)
+        seen_to_vary = side == "outputs" and isinstance(before, str)
+        return now == before or isinstance(now, str) or seen_to_vary
 
     return outline(new) == outline(old) and all(
-        all(map(same_size, a["shape"], b["shape"])) for a, b in zip(new, old, strict=True)
+        all(map(covers, a["shape"], b["shape"])) for a, b in zip(new, old, strict=True)
     )
 
 

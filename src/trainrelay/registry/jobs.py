@@ -5,9 +5,16 @@ from collections.abc import Sequence
 from trainrelay.checkpoint.manifest import Checkpoint
 from trainrelay.process import child
 from trainrelay.recipe.schema import Promote
-from trainrelay.registry import package
-from trainrelay.registry.alias import Alias
-from trainrelay.registry.decision import Approval, Contender, Decision, approved, decide
+from trainrelay.registry import package, version_files
+from trainrelay.registry.alias import Alias, Standing, former_holders
+from trainrelay.registry.decision import (
+    Approval,
+    Contender,
+    Decision,
+    against_former,
+    approved,
+    decide,
+)
 from trainrelay.registry.launch import ALIAS_TAG, mlflow_run
 from trainrelay.registry.promotion import settle
 from trainrelay.registry.scoring import Scorer
@@ -17,14 +24,18 @@ from trainrelay.store.mlflow_model import Model
 
 
 def register(
-    context: RunContext, model: Model, checkpoint: Checkpoint, exports: Sequence[Export]
+    context: RunContext,
+    model: Model,
+    checkpoint: Checkpoint,
+    exports: Sequence[Export],
+    variant: str | None,
 ) -> int:
     context.patience.on_wait = child.beat
     run, settings = mlflow_run(context), context.recipe.promote or Promote()
-    source = f"{run.artifact_uri}/{package.store(context.run.files, checkpoint, exports)}"
+    source = f"{run.artifact_uri}/{package.store(context.run.files, checkpoint, exports, variant)}"
     tags = {"trainrelay.step": str(checkpoint.step), ALIAS_TAG: settings.alias}
     context.check_newest()
-    return context.patience(model.add_version, run.run_id, checkpoint.sha256, source, tags)
+    return context.patience(model.add_version, run.run_id, checkpoint.sha256, source, tags, variant)
 
 
 def promote(
@@ -38,11 +49,26 @@ def promote(
     context.patience.on_wait = child.beat
     scorer = Scorer(context, model)
 
-    def judge(holder: int | None) -> Decision:
+    def judge(seen: Standing) -> Decision:
+        rival = context.patience(_rival, model, seen, version)
         monitor = scorer.monitor()
-        contenders = scorer.score(version, holder) if monitor else (Contender(version), None)
+        contenders = scorer.score(version, rival) if monitor else (Contender(version), None)
         context.check_newest()
         decision = decide(*contenders, monitor, settings)
-        return approved(decision, holder, answer) if settings.approval else decision
+        if rival != seen.holder:
+            decision = against_former(decision, settings.alias, rival)
+        return approved(decision, rival, answer) if settings.approval else decision
 
     return settle(Alias(model, settings.alias), version, judge, force, context.patience)
+
+
+def _rival(model: Model, seen: Standing, version: int) -> int | None:
+    """The version to beat. Where none has the alias, it is the last holder that could return."""
+    if seen.holder is not None:
+        return seen.holder
+    for former in former_holders(seen.moves, None):
+        if former == version:
+            return None
+        if model.has(former) and not version_files.damage(model, former):
+            return former
+    return None

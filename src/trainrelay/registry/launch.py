@@ -13,8 +13,9 @@ from trainrelay.checkpoint.history import read_history
 from trainrelay.errors import Refused, TrainrelayError, UsageError
 from trainrelay.process import supervise
 from trainrelay.recipe.schema import Promote
-from trainrelay.registry.alias import Alias
+from trainrelay.registry.alias import Alias, rolled_back
 from trainrelay.registry.decision import Approval, Decision
+from trainrelay.registry.identity import variant_of
 from trainrelay.registry.promotion import settle
 from trainrelay.runs import opening
 from trainrelay.runs.context import RunContext
@@ -33,19 +34,20 @@ ALIAS_TAG = "trainrelay.alias"
 
 
 def register(context: RunContext, exports: Sequence[Export]) -> int:
-    """The version of the best exported checkpoint, which is created if it never had one."""
+    """The version of the best checkpoint as it was exported, created if there never was one."""
     model, passed = _model_of(context), [each for each in exports if each.passed]
     digests = {each.checkpoint for each in passed if each.format == "onnx"}
     exported = [each for each in read_history(context.run).live if each.sha256 in digests]
     if not exported:
         raise Refused("there is nothing to register: no checkpoint's ONNX export has passed")
     best = (policy.ranked(exported) or exported[::-1])[0]
-    version = context.patience(model.version_of, context.run.run_id, best.sha256)
+    own = [each for each in passed if each.checkpoint == best.sha256]
+    variant = variant_of(context, model, best, own)
+    version = context.patience(model.version_of, context.run.run_id, best.sha256, variant)
     if version is None:
         # A model that was deleted and made again gives its numbers out anew.
         _note(context, {})
-        own = [each for each in passed if each.checkpoint == best.sha256]
-        version = _in_child("register", context, model, best, own)
+        version = _in_child("register", context, model, best, own, variant)
     log.info("step %d is version %d of %s", best.step, version, model.name)
     if not _noted(context, model, version):
         _note(context, {"model": model.name, "version": version})
@@ -60,14 +62,10 @@ def promote_once(
     noted = _noted(context, model, version)
     if noted.pop("settings", None) == _key(settings):
         return noted
-    moves = context.patience(Alias(model, settings.alias).standing).moves
-    if own := next((move for move in moves if version in (move.to, move.before)), None):
-        by_hand = f"it was made the {settings.alias} by hand"
-        decision = Decision(True, own.reason if own.to == version else by_hand)
-    elif not context.patience(model.has, version):
-        decision = Decision(False, "it has been deleted")
-    else:
-        decision = _in_child("promote", context, model, version, settings, False, answer)
+    decision = context.patience(
+        _foregone, Alias(model, settings.alias), context.run.run_id, version
+    )
+    decision = decision or _in_child("promote", context, model, version, settings, False, answer)
     outcome = _outcome(model, version, settings.alias, decision)
     _note_outcome(context, outcome, settings)
     return outcome
@@ -136,6 +134,22 @@ def mlflow_run(context: RunContext) -> MlflowRun:
     return run
 
 
+def _foregone(alias: Alias, run_id: str, version: int) -> Decision | None:
+    """The outcome of a run's own promotion, where the alias's history leaves nothing to score."""
+    seen, own = alias.standing(), alias.model.versions_of(run_id) | {version}
+    held = next((move for move in seen.moves if version in (move.to, move.before)), None)
+    again = f"only `trainrelay promote` makes it the {alias.name} now"
+    if seen.holder != version:
+        if (removed := rolled_back(seen.moves, own)) is not None:
+            return Decision(False, f"version {removed} of this run was rolled back, so {again}")
+        if held and seen.holder in own:
+            return Decision(False, f"version {seen.holder} of this run took its place, so {again}")
+    if held:
+        by_hand = f"it was made the {alias.name} by hand"
+        return Decision(True, held.reason if held.to == version else by_hand)
+    return None if alias.model.has(version) else Decision(False, "it has been deleted")
+
+
 def _model_of(context: RunContext) -> Model:
     name = (context.recipe.promote or Promote()).model or context.recipe.name
     return Model(mlflow_run(context).connection, name)
@@ -148,7 +162,7 @@ def _context_of(model: Model, version: int) -> RunContext:
             f"version {version} of {model.name} has no trainrelay run to be scored by\n"
             "To promote it unscored, add --force"
         )
-    return opening.reopen(store, run_id, [])
+    return opening.reopen_as_stored(store, run_id)
 
 
 def _checked(alias: str) -> str:

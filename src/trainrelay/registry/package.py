@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from ruamel.yaml import YAML
 from trainrelay.checkpoint.manifest import Checkpoint
 from trainrelay.checkpoint.weights import write_weights
 from trainrelay.download import file_sha256
+from trainrelay.export.disk import working_folder
 from trainrelay.export.launch import read_report
 from trainrelay.export.metadata import digests
 from trainrelay.export.runtime import CPU
@@ -26,15 +26,17 @@ from trainrelay.runs.exports import METADATA, REPORT, WEIGHTS, Export
 from trainrelay.store.interface import Files
 
 
-def store(files: Files, checkpoint: Checkpoint, exports: Sequence[Export]) -> str:
+def store(
+    files: Files, checkpoint: Checkpoint, exports: Sequence[Export], variant: str | None
+) -> str:
     """Put a version's files among the run's, and return their folder.
 
     It is named for their content, so a slow attempt cannot change a version that another made.
     """
-    with tempfile.TemporaryDirectory(prefix="trainrelay-version-") as scratch:
-        folder = Path(scratch)
+    with working_folder("version") as folder:
         names = _assemble(files, checkpoint, exports, folder)
         target = f"versions/step-{checkpoint.step:08d}-{file_sha256(folder / REPORT)[:12]}"
+        target += f"-{variant[:12]}" if variant else ""
         # The report goes last: `verify` expects every file that a report names.
         for name in child.beating([*names, REPORT]):
             files.put(f"{target}/{name}", folder / name)

@@ -3,13 +3,12 @@
 import json
 from collections.abc import Callable
 
-from trainrelay.registry.alias import Alias, Move, now
+from trainrelay.registry.alias import Alias, Move, Standing, now
 from trainrelay.registry.decision import Decision
 from trainrelay.secrets import without_credentials
 from trainrelay.store.patience import Patience
 
-Judge = Callable[[int | None], Decision]
-"""Is given the version that holds the alias."""
+Judge = Callable[[Standing], Decision]
 
 _REASON_LENGTH = 2000
 
@@ -17,7 +16,7 @@ _REASON_LENGTH = 2000
 def settle(alias: Alias, version: int, judge: Judge, force: bool, patience: Patience) -> Decision:
     """Judge `version`, again whenever the alias has moved in the meantime."""
     while (seen := patience(alias.standing)).holder != version:
-        decision = judge(seen.holder)
+        decision = judge(seen)
         forced = force and not decision.promoted
         reason = f"forced, although {decision.reason}" if forced else decision.reason
         decision = Decision(

@@ -1,9 +1,9 @@
 """Scores the ONNX files of two versions side by side, in one pass over the validation data."""
 
 import copy
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,18 +12,22 @@ import torch
 
 from trainrelay import tree
 from trainrelay.checkpoint.manifest import finite
-from trainrelay.download import file_sha256
-from trainrelay.errors import Damaged, NewerFormat, Outage, TrainrelayError, UsageError
+from trainrelay.errors import Outage, TrainrelayError, UsageError
 from trainrelay.export import runtime
 from trainrelay.export.gate import last_line
 from trainrelay.export.served import Unservable
+from trainrelay.export.signature import BATCH
 from trainrelay.export.subject import Subject
+from trainrelay.export.survey import Row
+from trainrelay.registry.champion_data import ChampionData, keep_sketch, unless_it_fails
 from trainrelay.registry.decision import Contender, changes
+from trainrelay.registry.same_rows import Sketch
+from trainrelay.registry.sketching import sketch
+from trainrelay.registry.version_files import VersionFiles
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.exports import METADATA, REPORT
+from trainrelay.runs.exports import WEIGHTS
 from trainrelay.seeding import reseed
-from trainrelay.store.local_files import LocalFiles
-from trainrelay.store.mlflow_model import CHECKPOINT_TAG, Model
+from trainrelay.store.mlflow_model import Model
 from trainrelay.training.evaluation import Scores
 from trainrelay.training.monitor import monitored
 
@@ -40,40 +44,75 @@ class Scorer:
     def monitor(self) -> dict[str, str] | None:
         return monitored(self.subject.builder) if self.context.recipe.data.val else None
 
-    def score(self, version: int, holder: int | None) -> tuple[Contender, Contender | None]:
+    def score(self, version: int, rival: int | None) -> tuple[Contender, Contender | None]:
         """A fault of a version's own leaves it unscored. A fault of the data is raised."""
-        challenger = self._fetched(version)
+        challenger = self._fetched(version, challenges=True)
         if challenger.unscored:
             return challenger.contender(), None
-        champion = None if holder is None else self._fetched(holder)
-        entrants = [challenger]
+        keep_sketch(self.context, self._sketch)
+        champion = None if rival is None else self._fetched(rival, challenges=False)
         if (
             champion
             and not champion.unscored
             and not changes(challenger.metadata, champion.metadata)
         ):
-            entrants.append(champion)
-        self._measure(entrants)
+            return self._compare(challenger, champion)
+        self._measure([challenger], self.subject)
         return challenger.contender(), champion.contender() if champion else None
 
-    def _fetched(self, version: int) -> "_Entrant":
+    @cached_property
+    def _sketch(self) -> Sketch:
+        return sketch(self.subject.builder)
+
+    def _fetched(self, version: int, challenges: bool) -> "_Entrant":
         entrant = _Entrant(version)
         with entrant.at_fault():
-            entrant.metadata, entrant.files = self.context.patience(_fetch, self.model, version)
+            fetched = self.context.patience(_fetch, self.model, version, challenges)
+            entrant.metadata, entrant.files = fetched
         return entrant
 
-    def _measure(self, entrants: Sequence["_Entrant"]) -> None:
-        subject, recipe = self.subject, self.context.recipe
+    def _compare(self, challenger: "_Entrant", champion: "_Entrant") -> tuple[Contender, Contender]:
+        wider = challenger.open_axes() > champion.open_axes()
+        other_tensors = None
+        with champion.at_fault():
+            data = ChampionData(self.context, self.subject, champion.metadata["run_id"])
+        if not champion.unscored:
+            other_tensors = data.other_tensors(self._sketch, sizes_may_differ=wider)
+        if champion.unscored or other_tensors:
+            self._measure([challenger], self.subject)
+            return challenger.contender(), replace(
+                champion.contender(), other_tensors=other_tensors
+            )
+        self._measure([challenger, champion], self.subject)
+        whole = challenger.contender()
+        if challenger.unscored or not (wider and champion.met_other_shape):
+            return whole, champion.contender()
+        # The champion's callers send only what it takes, so that is what both are compared on.
+        subject = max([self.subject, *data.subjects()], key=champion.rows_taken)
+        if not champion.rows_taken(subject):
+            champion.unscored = "no row of data.val has the shape that it takes"
+            return whole, champion.contender()
+        champion.unscored = None
+        self._measure([challenger, champion], subject, champion.taken)
+        shared = {} if challenger.unscored else challenger.figures
+        return whole, replace(champion.contender(), challenger_figures=shared)
+
+    def _measure(
+        self,
+        entrants: Sequence["_Entrant"],
+        subject: Subject,
+        groups: Callable[[Subject], Iterator[list[Row]]] = Subject.groups,
+    ) -> None:
+        recipe = self.context.recipe
         try:
             provider = runtime.choose_provider(subject.settings.provider)
         except Unservable as refusal:
             raise UsageError(f"{refusal.problem}. {refusal.advice}") from None
-        specs = entrants[0].metadata["signature"]["inputs"]
-        batched = any("batch" in spec["shape"] for spec in specs)
+        batched = all(any(BATCH in shape for shape in each.shapes()) for each in entrants)
         subject.data.size = recipe.val_batch_size if batched else 1
         for entrant in entrants:
             entrant.start(subject.objective, provider)
-        for number, rows in enumerate(subject.groups()):
+        for number, rows in enumerate(groups(subject)):
             # Collated once, because collating may be random.
             batch = subject.batch(rows)
             reseed(recipe.seed, "validate", number)
@@ -96,9 +135,34 @@ class _Entrant:
         self.files: list[Path] = []
         self.figures: dict[str, float | None] = {}
         self.unscored: str | None = None
+        self.met_other_shape = False
 
     def contender(self) -> Contender:
         return Contender(self.version, self.metadata, self.figures, self.unscored)
+
+    def shapes(self) -> list[list[int | str]]:
+        return [spec["shape"] for spec in self.metadata["signature"]["inputs"]]
+
+    def open_axes(self) -> int:
+        """How many axes of its inputs may have any size, beside the batch's."""
+        sizes = [size for shape in self.shapes() for size in shape]
+        return sum(isinstance(size, str) and size != BATCH for size in sizes)
+
+    def takes(self, inputs: Sequence[torch.Tensor]) -> bool:
+        return all(
+            isinstance(size, str) or size == given
+            for shape, tensor in zip(self.shapes(), inputs, strict=False)
+            for size, given in zip(shape, tensor.shape, strict=False)
+        )
+
+    def taken(self, subject: Subject) -> Iterator[list[Row]]:
+        """As `Subject.groups`, with only the rows that fit its signature."""
+        for rows in subject.groups():
+            if own := [row for row in rows if self.takes(tree.tensors(subject.inputs_of([row])))]:
+                yield own
+
+    def rows_taken(self, subject: Subject) -> int:
+        return unless_it_fails(lambda: sum(map(len, self.taken(subject)))) or 0
 
     @contextmanager
     def at_fault(self) -> Iterator[None]:
@@ -118,6 +182,7 @@ class _Entrant:
             self.run = runtime.onnx_runner(self.files[0], names, provider)
 
     def add(self, inputs: Sequence[torch.Tensor], structure: Any, batch: Any) -> None:
+        self.met_other_shape |= not self.takes(inputs)
         if not self.unscored:
             with self.at_fault():
                 self.scores.add(tree.with_tensors(structure, self.run(inputs)), batch)
@@ -133,29 +198,10 @@ class _Entrant:
                 self.figures = finite(metrics | own)
 
 
-def _fetch(model: Model, version: int) -> tuple[dict[str, Any], list[Path]]:
+def _fetch(model: Model, version: int, challenges: bool) -> tuple[dict[str, Any], list[Path]]:
     """A version's metadata, and its ONNX file followed by any external data, all verified."""
-    # Asked first: another tool's files may lie where this machine cannot reach.
-    if CHECKPOINT_TAG not in model.tags(version):
-        raise UsageError("it was not registered by trainrelay")
-    files = model.files(version)
-    gone = isinstance(files, LocalFiles) and not files.root.is_dir()
-    if gone or REPORT not in (present := files.list("")):
-        raise Damaged(f"its files are gone, or are not mounted here (there is no {REPORT})")
-    try:
-        digests: dict[str, str] = json.loads(files.get(REPORT) or "")["files"]
-    except (ValueError, KeyError):
-        raise Damaged(f"its {REPORT} cannot be read") from None
-
-    def verified(name: str) -> Path:
-        if name not in present:
-            raise Damaged(f"its {name} is missing")
-        if file_sha256(file := files.local(name)) != digests.get(name):
-            raise Damaged(f"its {name} is not the file that was validated")
-        return file
-
-    metadata = json.loads(verified(METADATA).read_bytes())
-    if metadata["metadata_version"] > 1:
-        raise NewerFormat("a newer trainrelay made it")
-    graph = metadata["file"]
-    return metadata, [verified(name) for name in (graph, f"{graph}.data") if name in digests]
+    files = VersionFiles(model, version)
+    fetched = files.metadata(), files.graph()
+    if challenges:
+        files.verify(leaving_out=[WEIGHTS])  # serving does not need them, and they are large
+    return fetched

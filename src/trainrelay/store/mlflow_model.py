@@ -10,6 +10,7 @@ from trainrelay.store.mlflow_client import LEDGER_TAG, Connection, unless
 from trainrelay.store.mlflow_files import files_at
 
 CHECKPOINT_TAG = "trainrelay.checkpoint"
+VARIANT_TAG = "trainrelay.variant"
 
 _ABSENT = "RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"
 _DEFAULT_EXPERIMENT = "0"
@@ -20,21 +21,24 @@ class Model:
     connection: Connection
     name: str
 
-    def version_of(self, run_id: str, checkpoint: str) -> int | None:
+    def version_of(self, run_id: str, checkpoint: str, variant: str | None = None) -> int | None:
         """The version that a checkpoint became, even if it has been deleted since.
+
+        `variant` tells apart the later ways in which one checkpoint was exported.
 
         Creating a version can fail after it succeeded, and two may do it at once. The first
         stands, and the others are removed before anyone is told of them.
         """
         if self._find() is None:
             return None
-        key = f"version.{run_id}.{checkpoint}"
+        key = f"version.{run_id}.{checkpoint}" + (f".{variant}" if variant else "")
         entered = self.entries().get(key)
         with self.connection.to("search the registry") as client:
             found = sorted(
                 int(each.version)
                 for each in client.search_model_versions(f"run_id = '{run_id}'")
                 if (each.name, each.tags.get(CHECKPOINT_TAG)) == (self.name, checkpoint)
+                and each.tags.get(VARIANT_TAG) == variant
                 and not str(each.source).startswith("models:")  # a copy, which has the same tags
             )
         if entered is None and not found:
@@ -45,17 +49,29 @@ class Model:
                 client.delete_model_version(self.name, str(twin))
         return first
 
+    def versions_of(self, run_id: str) -> set[int]:
+        """All that a run has registered, deleted ones too."""
+        entries = self.entries().items()
+        return {int(value) for key, value in entries if key.startswith(f"version.{run_id}.")}
+
     def add_version(
-        self, run_id: str, checkpoint: str, source: str, tags: Mapping[str, str]
+        self,
+        run_id: str,
+        checkpoint: str,
+        source: str,
+        tags: Mapping[str, str],
+        variant: str | None = None,
     ) -> int:
-        if (existing := self.version_of(run_id, checkpoint)) is not None:
+        if (existing := self.version_of(run_id, checkpoint, variant)) is not None:
             return existing
         with self.connection.to("register a version") as client:
             with unless("RESOURCE_ALREADY_EXISTS"):
                 client.create_registered_model(self.name)
-            tags = {**tags, CHECKPOINT_TAG: checkpoint}
+            tags = {**tags, CHECKPOINT_TAG: checkpoint} | (
+                {VARIANT_TAG: variant} if variant else {}
+            )
             made = client.create_model_version(self.name, source, run_id, tags)
-        return self.version_of(run_id, checkpoint) or int(made.version)
+        return self.version_of(run_id, checkpoint, variant) or int(made.version)
 
     def has(self, version: int) -> bool:
         return self._version(version) is not None
