@@ -33,7 +33,7 @@ def install(
 
     # The loader and not only a finder, because editable installs and `spec_from_file_location`
     # come to their files in ways of their own.
-    SourceFileLoader.get_code = get_code  # type: ignore[method-assign]
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
     sys.meta_path.insert(sys.meta_path.index(PathFinder), importer)
     sys.path.append(_Carrier(snapshot, folders))
 
