@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from mlflow.entities import Metric, Param, RunTag
@@ -14,28 +14,13 @@ from trainrelay.store.interface import ID_TAG, Files, Point, Run, RunInfo, key_o
 from trainrelay.store.local_files import LocalFiles
 from trainrelay.store.mlflow_client import LEDGER_TAG, Connection, unless
 from trainrelay.store.mlflow_files import files_at
+from trainrelay.store.mlflow_keys import LastSteps, curve_key, new_curve_tags, safe
 
 T = TypeVar("T")
 
 _KEY_TAG = "trainrelay.key"
 _RECORD = "trainrelay."
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "interrupted": "KILLED"}
-
-
-class _BySafeName(Mapping[str, int]):
-    """Finds the curve acc@1, which MLflow holds as acc_1."""
-
-    def __init__(self, steps: dict[str, int]) -> None:
-        self._steps = steps
-
-    def __getitem__(self, name: str) -> int:
-        return self._steps[_safe(name)]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._steps)
-
-    def __len__(self) -> int:
-        return len(self._steps)
 
 
 @dataclass(frozen=True)
@@ -45,6 +30,8 @@ class MlflowRun:
     experiment_id: str
     name: str
     artifact_uri: str
+    _keys: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
+    """The key of each curve that has been logged through this object."""
 
     @property
     def files(self) -> Files:
@@ -60,8 +47,8 @@ class MlflowRun:
     def set_parameters(self, parameters: Mapping[str, str]) -> None:
         with self.connection.to("write parameters") as client:
             present = client.get_run(self.run_id).data.params
-            safe = {_safe(key): value[:6000] for key, value in parameters.items()}
-            for batch in _batches([Param(k, v) for k, v in safe.items() if k not in present], 100):
+            given = {safe(key): value[:6000] for key, value in parameters.items()}
+            for batch in _batches([Param(k, v) for k, v in given.items() if k not in present], 100):
                 with unless("INVALID_PARAMETER_VALUE"):  # another attempt wrote them meanwhile
                     client.log_batch(self.run_id, params=batch, synchronous=True)
 
@@ -71,15 +58,20 @@ class MlflowRun:
                 client.log_batch(self.run_id, tags=batch, synchronous=True)
 
     def log(self, points: Sequence[Point]) -> None:
-        metrics = [Metric(_safe(p.name), p.value, int(p.time * 1000), p.step) for p in points]
         with self.connection.to("write metrics") as client:
+            if names := {point.name for point in points} - self._keys.keys():
+                tags = client.get_run(self.run_id).data.tags
+                self.set_tags(added := new_curve_tags(names, tags, self._keys.values()))
+                self._keys.update({name: curve_key(name, tags | added) for name in names})
+            keys = self._keys
+            metrics = [Metric(keys[p.name], p.value, int(p.time * 1000), p.step) for p in points]
             for batch in _batches(metrics, 1000):
                 client.log_batch(self.run_id, metrics=batch, synchronous=True)
 
     def logged(self) -> Mapping[str, int]:
         with self.connection.to("read metrics") as client:
-            latest = client.get_run(self.run_id).data.to_proto().metrics
-        return _BySafeName({metric.key: metric.step for metric in latest})
+            data = client.get_run(self.run_id).data
+        return LastSteps({metric.key: metric.step for metric in data.to_proto().metrics}, data.tags)
 
     def set_status(self, status: str) -> None:
         with self.connection.to("write the status") as client:
@@ -183,12 +175,6 @@ def _info(run: Any, name: str) -> RunInfo:
         if key.startswith(_RECORD)
     }
     return RunInfo(run.info.run_id, name, run.info.start_time / 1000, records, run.data.tags)
-
-
-def _safe(key: str) -> str:
-    """`key` as MLflow takes it: it rejects acc@1, and what would not be a plain relative path."""
-    parts = re.sub(r"[^\w\-. /]", "_", key)[:240].split("/")
-    return "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)
 
 
 def _batches(items: list[T], size: int) -> Iterator[list[T]]:
