@@ -21,7 +21,7 @@ class Commit:
     """Its attempt has been told that it is stored."""
     hurt: bool = False
     released: bool = False
-    """Retention has been free to delete it, at a time when no later attempt had claimed."""
+    """Retention has been free to delete it, at a time when no later attempt had resumed."""
 
 
 @dataclass
@@ -112,7 +112,7 @@ class Oracle:
         self.release(attempt)
 
     def release(self, attempt):
-        if attempt == self.newest:
+        if attempt == self.head:
             required = self.required(self.lineages[attempt])
             for each in self.lineages[attempt]:
                 each.released |= each not in required
@@ -140,10 +140,13 @@ class Oracle:
         self.damaged.add(path)
         for each in self.commits.values():
             each.hurt |= path == each.path or path in each.shards
+        self.release(self.head)  # What only a damaged manifest names is no longer needed.
 
     def check_history(self, history):
-        live = [each.path for each in self.lineage if self.is_readable(each)]
-        assert [each.position.path for each in history.live] == live, "misjudged what is live"
+        found = [each.position.path for each in history.live]
+        present = [each for each in self.lineage if self.is_readable(each)]
+        live = [each.path for each in present if each.path in found or not each.released]
+        assert found == live, "misjudged what is live"
 
     def check_swept(self, attempt, writes_before):
         """What another attempt has written since the sweep began may stay."""

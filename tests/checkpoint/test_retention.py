@@ -114,7 +114,7 @@ def test_finishing_sweeps_what_an_older_attempt_wrote_late_and_no_file_of_the_us
     assert (newer.steps, newer.strays) == ([1, 2], ["checkpoints/notes.txt"])
 
 
-def test_the_best_that_replaced_a_damaged_one_stays_for_the_next_stage(start, run, harm):
+def test_the_best_that_replaced_a_damaged_one_is_kept_as_the_stages_best(start, run, harm):
     awaited = {2}
     first = start(needed=lambda _: awaited)
     saved = first.save_all([9, 8, 1, 1])
@@ -124,9 +124,8 @@ def test_the_best_that_replaced_a_damaged_one_stays_for_the_next_stage(start, ru
 
     second = start()
     second.save(5, 1, stage=1)
-    assert 2 in second.steps
     second.save(6, 1, stage=1)
-    assert second.steps == [5, 6]
+    assert second.steps == [1, 2, 5, 6]
 
 
 def test_the_optimizers_state_is_dropped_once_the_run_has_finished(project):

@@ -3,16 +3,18 @@
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 import xxhash
 
 from trainrelay.checkpoint import manifest, policy, records
+from trainrelay.checkpoint.deletion import Deleter, free
 from trainrelay.checkpoint.history import damage_in, read_history
 from trainrelay.checkpoint.manifest import Checkpoint, Position, Shard, Standing
 from trainrelay.checkpoint.team import ALONE
-from trainrelay.checkpoint.threads import THREADS, in_threads, threads_for
+from trainrelay.checkpoint.threads import in_threads, threads_for
 from trainrelay.errors import Damaged, TrainrelayError
 from trainrelay.process import child
 from trainrelay.recipe.schema import Keep
@@ -22,8 +24,6 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Needed = Callable[[Sequence[Checkpoint]], Collection[int]]
-
-_DELETIONS_A_THREAD = 64
 
 
 class Attempt:
@@ -42,6 +42,7 @@ class Attempt:
         self._uses: Counter[str] = Counter()
         """For each file, the live checkpoints that need it."""
         self._unused: set[str] = set()
+        self._deleter = Deleter(run.files)
         self._commits = 0
         self._results: dict[int, records.StageResult] = {}
 
@@ -72,8 +73,8 @@ class Attempt:
             log.warning("falling back to the checkpoint at step %d", point.step)
         records.record_resume(self.run, self.number, point)
         if point:
-            older = records.chain(history.records).items()
-            self._chain = [point, *(Position(a, s or 0) for a, s in older if a < point.attempt)]
+            older = filter(None, records.chain(history.records).values())
+            self._chain = [point, *(each for each in older if each.attempt < point.attempt)]
             for each in history.live:
                 if each.step <= point.step:
                     self._add(each)
@@ -84,6 +85,16 @@ class Attempt:
         self._results = records.results(history.records)
         return restored
 
+    def rank_by(self, monitor: Mapping[str, str]) -> None:
+        """Rank what was resumed by `monitor`, whatever ranked it when it was saved."""
+        self.live = [replace(each, monitor=monitor) for each in self.live]
+        self.contenders = self.live[:]
+
+    def repeat_copy(self) -> None:
+        """For a save that replaces the newest, so that what has not changed is not sent again."""
+        if self.live[-1].attempt == self.number:
+            self._commits -= 1
+
     @property
     def copy(self) -> int:
         """Goes into the next save's shards, so that two consecutive checkpoints share no file."""
@@ -92,25 +103,38 @@ class Attempt:
     def commit(
         self, standing: Standing, shards: Sequence[tuple[str, Parts]], content: dict[str, Any]
     ) -> Checkpoint:
-        """Store `shards`, each a group and its bytes, then the manifest, and then prune."""
+        """Store `shards`, each a group and its bytes, then the manifest, and then prune.
+
+        A checkpoint of the newest one's step takes its place.
+        """
         return self._seal(standing, self._store(shards), content)
 
     def _seal(
         self, standing: Standing, written: list[Shard], content: dict[str, Any]
     ) -> Checkpoint:
         uploaded = sum(each.bytes for each in written if each.path(self.number) not in self._uses)
-        position = Position(self.number, standing.step)
-        chain = [point._asdict() for point in self._chain]
+        replaced = [each for each in self.live[-1:] if each.step == standing.step]
+        revision = sum(each.revision + 1 for each in replaced if each.attempt == self.number)
+        fields = {"attempt": self.number, "revision": revision, "uploaded_bytes": uploaded}
+        draft = Checkpoint(**asdict(standing), **fields, shards=tuple(written), sha256="")
+        kept = self._kept([*(each for each in self.contenders if each.step < draft.step), draft])
         text = manifest.encode(
-            standing, written, attempt=self.number, chain=chain, uploaded_bytes=uploaded, **content
+            standing,
+            written,
+            **fields,
+            chain=[point.as_json() for point in self._chain],
+            kept=asdict(policy.listed(kept, self.keep)),
+            **content,
         )
-        self._put(position.path, text)
+        path = draft.position.path
+        self._put(path, text)
         if not self._commits:
             records.record_commit(self.run, self.number)
         self._commits += 1
-        checkpoint = manifest.summary(manifest.decode(text, position.path))
+        checkpoint = manifest.summary(manifest.decode(text, path), path)
         self._add(checkpoint)
-        self._prune()
+        self._prune([*kept[:-1], checkpoint])
+        self._unused = self._deleter.delete(self._doomed())
         return checkpoint
 
     def finish(self) -> records.StageResult:
@@ -124,7 +148,8 @@ class Attempt:
         result = records.StageResult(final.step, self._best_intact(final).step)
         self._results[final.stage] = result
         self._unused |= set(self.run.files.list(manifest.ROOT)) - self._uses.keys()
-        self._prune()
+        self._prune(self._kept(self.contenders))
+        free(self.run, self._doomed())
         return result
 
     def _best_intact(self, final: Checkpoint) -> Checkpoint:
@@ -176,51 +201,29 @@ class Attempt:
                 del self._uses[path]
                 self._unused.add(path)
 
-    def _prune(self) -> None:
+    def _kept(self, contenders: Sequence[Checkpoint]) -> list[Checkpoint]:
         """It looks only at the contenders, so that a save is no slower in a longer run."""
-        contenders = self.contenders
-        self._for_good |= policy.for_good(contenders, self.keep)
-        steps = {each.step for each in contenders}
-        needed = {*self.needed(contenders), *(steps & self._for_good)}
-        # A stage's manifests do not name its best, if that took the place of a damaged one.
-        stages = {each.stage for each in policy.kept(contenders, self.keep, needed)}
-        needed |= {result.best for stage, result in self._results.items() if stage in stages}
-        kept = policy.kept(contenders, self.keep, needed)
-        dropped = steps - {each.step for each in kept}
-        for each in contenders:
-            if each.step in dropped:
+        needed = {*self.needed(contenders), *(result.best for result in self._results.values())}
+        needed |= self._for_good.intersection(each.step for each in contenders)
+        return policy.kept(contenders, self.keep, needed)
+
+    def _prune(self, kept: Sequence[Checkpoint]) -> None:
+        self._for_good |= policy.for_good(kept, self.keep)
+        positions = {each.position for each in kept}
+        for each in self.contenders:
+            if each.position not in positions:
                 self._drop(each)
         self.contenders = policy.contending(kept, self.keep, self._for_good)
-        self._unused -= set(_delete(self.run, self.number, self._unused))
+
+    def _doomed(self) -> list[str]:
+        """What to delete. A file outside the attempts' folders is not ours."""
+        doomed = [path for path in self._unused if manifest.attempt_of(path)]
+        # The list is fixed before this check. An attempt that claims later sees what replaced it.
+        records.check_newest(self.run, self.number)
+        return doomed
 
 
 def _digest(hasher: Any, parts: Parts) -> str:
     for part in parts:
         hasher.update(part)
     return str(hasher.hexdigest())
-
-
-def delete_rest(
-    run: Run,
-    attempt: int,
-    files: Collection[str],
-    kept: Sequence[Checkpoint],
-    without: Collection[str],
-) -> None:
-    """Delete the `files` that `kept` does not need, leaving out the groups in `without`."""
-    needed = {each.position.path for each in kept}
-    needed |= {s.path(c.attempt) for c in kept for s in c.shards if s.group not in without}
-    _delete(run, attempt, set(files) - needed)
-
-
-def _delete(run: Run, attempt: int, files: Collection[str]) -> list[str]:
-    """Returns those that went: a file outside the attempts' folders is not ours to delete."""
-    doomed = [path for path in files if manifest.attempt_of(path)]
-    # The list is fixed before this check. An attempt that claims later sees what replaced it.
-    records.check_newest(run, attempt)
-    # Manifests first, so that a crash leaves no checkpoint that lacks its shards.
-    for path in sorted(filter(manifest.position_of, doomed)):
-        run.files.delete(path)
-    shards = sorted(path for path in doomed if manifest.position_of(path) is None)
-    in_threads(run.files.delete, shards, min(THREADS, 1 + len(shards) // _DELETIONS_A_THREAD))
-    return doomed

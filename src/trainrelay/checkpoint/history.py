@@ -1,18 +1,19 @@
 """What the store holds of a run: its live checkpoints, read and verified."""
 
 import hashlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import xxhash
 
-from trainrelay.checkpoint import manifest, records
+from trainrelay.checkpoint import manifest, policy, records, tags
 from trainrelay.checkpoint.manifest import Checkpoint, Position, Shard
+from trainrelay.checkpoint.tags import Rival, Tags
 from trainrelay.checkpoint.threads import in_threads, threads_for
 from trainrelay.errors import Damaged, UsageError
 from trainrelay.process import child
-from trainrelay.store.interface import Files, Run
+from trainrelay.store.interface import Files, Run, RunInfo
 
 _READS = 4
 
@@ -26,9 +27,19 @@ class History:
     """In order of step."""
     unreadable: dict[Position, str]
     """Live checkpoints whose manifest is damaged, and how."""
+    tags: Tags
 
     @property
     def best(self) -> int | None:
+        """The last stage's best step, unless an earlier stage that it competes with did better."""
+        step = self.stage_best
+        own = next((each for each in self.live if each.step == step), None)
+        if own and (rival := self._rival(own)) and (own.score is None or rival.score > own.score):
+            return rival.step
+        return step
+
+    @property
+    def stage_best(self) -> int | None:
         """The last stage's best step. With nothing measured, that is its latest."""
         if not self.live:
             return None
@@ -36,6 +47,23 @@ class History:
         if result := records.results(self.records).get(newest.stage):
             return result.best
         return newest.step if newest.best is None else newest.best
+
+    def best_of(self, checkpoints: Sequence[Checkpoint]) -> Checkpoint:
+        """The best of some of `live`, or else the latest of them."""
+        rival = self._rival(checkpoints[-1])
+        ranked = policy.ranked(checkpoints, rival.first_stage if rival else None)
+        return ranked[0] if ranked else checkpoints[-1]
+
+    def _rival(self, checkpoint: Checkpoint) -> Rival | None:
+        rival = tags.rival(self.tags, checkpoint.stage)
+        return rival if rival and rival.monitor == checkpoint.monitor else None
+
+    def unused(self, kept: Sequence[Checkpoint]) -> list[str]:
+        """The attempts' files that `kept` does not need."""
+        dropped = records.dropped_groups(self.records)
+        needed = {each.position.path for each in kept}
+        needed |= {s.path(c.attempt) for c in kept for s in c.shards if s.group not in dropped}
+        return [path for path in self.files if path not in needed and manifest.attempt_of(path)]
 
     def choose(self, which: str | int) -> Checkpoint:
         """The checkpoint that `best`, `latest` or a step means. No other is put in its place."""
@@ -82,25 +110,45 @@ def read_history(run: Run, known: Collection[Checkpoint] = ()) -> History:
 def _read_history(run: Run, known: Collection[Checkpoint]) -> tuple[History, bool]:
     """The history, and whether a run that is still training has pruned it meanwhile."""
     # Records first: a commit that they note is then sure to be in the listing.
-    facts = run.info().records
+    info = run.info()
     files = run.files.list(manifest.ROOT)
-    limits, cached = records.chain(facts), {each.position: each for each in known}
-    live, unreadable, overtaken = [], {}, False
-    for position in filter(None, map(manifest.position_of, files)):
-        limit = limits.get(position.attempt, -1)
-        if limit is not None and position.step > limit:
+    cached = {each.position: each for each in known}
+    live: list[Checkpoint] = []
+    unreadable, overtaken = {}, False
+    kept, named = tags.kept(info.tags), set()
+    for position in _newest_first(info, files):
+        # A store that refuses deletes, or a late upload, leaves manifests that were pruned.
+        if kept and position.step not in kept and position.step not in named:
             continue
         try:
-            live.append(
-                cached.get(position) or manifest.summary(read_manifest(run.files, position))
-            )
+            checkpoint = cached.get(position) or _read_summary(run.files, position)
         except Missing:
             overtaken = True
         except Damaged as damage:
             unreadable[position] = str(damage)
-    history = History(facts, files, sorted(live, key=lambda each: each.step), unreadable)
-    newer = max(filter(None, map(manifest.attempt_of, files)), default=0) > max(limits, default=0)
+        else:
+            kept = kept or checkpoint.kept
+            named.add(checkpoint.best)
+            live.append(checkpoint)
+    history = History(info.records, files, live[::-1], unreadable, info.tags)
+    head = max(records.chain(info.records), default=0)
+    newer = max(filter(None, map(manifest.attempt_of, files)), default=0) > head
     return history, overtaken or newer or history.is_lost
+
+
+def _newest_first(info: RunInfo, files: list[str]) -> list[Position]:
+    """The manifests on the chain of resumes. Of a step that was saved again, the last counts."""
+    limits = records.chain(info.records)
+    by_step = {
+        position.step: position
+        for position in sorted(filter(None, map(manifest.position_of, files)))
+        if position.attempt in limits and position <= (limits[position.attempt] or position)
+    }
+    return [by_step[step] for step in sorted(by_step, reverse=True)]
+
+
+def _read_summary(files: Files, position: Position) -> Checkpoint:
+    return manifest.summary(read_manifest(files, position), position.path)
 
 
 class Missing(Damaged):
@@ -110,8 +158,8 @@ class Missing(Damaged):
 def read_manifest(files: Files, position: Position) -> dict[str, Any]:
     content = read_verified(files, position.path, manifest.is_intact)
     found = manifest.decode(content, position.path)
-    if (found["attempt"], found["step"]) != position:
-        raise Damaged(f"{position.path} holds the manifest of step {found['step']}")
+    if (found.get("attempt"), found.get("step"), found.get("revision", 0)) != position:
+        raise Damaged(f"{position.path} holds the manifest of step {found.get('step')}")
     return found
 
 

@@ -8,23 +8,32 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from trainrelay.errors import NewerFormat
+from pydantic import TypeAdapter, ValidationError
+
+from trainrelay.checkpoint import stored_json
+from trainrelay.errors import Damaged, NewerFormat
 
 FORMAT = 1
 ROOT = "checkpoints"
 
 _OPENING = b'{"sha256":"'
 _DIGEST = slice(len(_OPENING), len(_OPENING) + 64)
-_PATH = re.compile(rf"{ROOT}/attempt-(\d+)/(?:step-(\d+)\.json$)?")
+_PATH = re.compile(rf"{ROOT}/attempt-(\d+)/(?:step-(\d+)(?:\.(\d+))?\.json$)?")
 
 
 class Position(NamedTuple):
     attempt: int
     step: int
+    revision: int = 0
+    """How often the attempt had saved this step before. A manifest is never overwritten."""
 
     @property
     def path(self) -> str:
-        return f"{folder(self.attempt)}/step-{self.step:08d}.json"
+        revision = f".{self.revision}" if self.revision else ""
+        return f"{folder(self.attempt)}/step-{self.step:08d}{revision}.json"
+
+    def as_json(self) -> dict[str, int]:
+        return {key: value for key, value in self._asdict().items() if value or key != "revision"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,7 @@ class Shard:
     bytes: int
     group: str
     """The object whose tensors it holds, with `:frozen` after it for those that do not train."""
-    xxh3: str | None
+    xxh3: str | None = None
     """A second digest, of 128 bits. It is checked many times faster than SHA-256."""
 
     def path(self, attempt: int) -> str:
@@ -62,6 +71,20 @@ class Standing:
 
 
 @dataclass(frozen=True)
+class Kept:
+    """The steps that retention keeps. A manifest of any other is left over, and not live."""
+
+    since: int
+    """This step and all later ones."""
+    every: int | None
+    steps: tuple[int, ...]
+
+    def __contains__(self, step: int) -> bool:
+        is_multiple = self.every is not None and step % self.every == 0
+        return step >= self.since or is_multiple or step in self.steps
+
+
+@dataclass(frozen=True)
 class Checkpoint(Standing):
     """A manifest without its tensors and state, small enough to hold thousands."""
 
@@ -69,10 +92,13 @@ class Checkpoint(Standing):
     shards: tuple[Shard, ...]
     uploaded_bytes: int
     sha256: str
+    revision: int = 0
+    kept: Kept | None = None
+    """What retention kept when this was committed, if the manifest says."""
 
     @property
     def position(self) -> Position:
-        return Position(self.attempt, self.step)
+        return Position(self.attempt, self.step, self.revision)
 
     @property
     def shard_paths(self) -> list[str]:
@@ -87,6 +113,9 @@ class Checkpoint(Standing):
         return sum(shard.bytes for shard in self.shards)
 
 
+_CHECKPOINT = TypeAdapter(Checkpoint)
+
+
 def folder(attempt: int) -> str:
     return f"{ROOT}/attempt-{attempt:04d}"
 
@@ -98,7 +127,7 @@ def attempt_of(path: str) -> int | None:
 def position_of(path: str) -> Position | None:
     """The position of the manifest at `path`, or None for any other file."""
     match = _PATH.match(path)
-    return Position(int(match[1]), int(match[2])) if match and match[2] else None
+    return Position(*map(int, match.groups("0"))) if match and match[2] else None
 
 
 def finite(metrics: Mapping[str, float]) -> dict[str, float | None]:
@@ -120,7 +149,9 @@ def is_intact(content: bytes) -> bool:
 
 
 def decode(content: bytes, path: str) -> dict[str, Any]:
-    manifest: dict[str, Any] = json.loads(content)
+    manifest = stored_json.parse(content, path)
+    if not (isinstance(manifest, dict) and isinstance(manifest.get("format"), int)):
+        raise Damaged(f"{path} is no manifest: it names no format")
     if manifest["format"] > FORMAT:
         raise NewerFormat(
             f"{path} is in checkpoint format {manifest['format']}, and this trainrelay reads up "
@@ -129,10 +160,10 @@ def decode(content: bytes, path: str) -> dict[str, Any]:
     return manifest
 
 
-def summary(manifest: Mapping[str, Any]) -> Checkpoint:
-    fields = {name: manifest[name] for name in Checkpoint.__dataclass_fields__}
-    shards = tuple(
-        Shard(s["sha256"], s["bytes"], s["group"], s.get("xxh3")) for s in manifest["shards"]
-    )
-    fields["shards"] = shards
-    return Checkpoint(**fields)
+def summary(manifest: Mapping[str, Any], path: str) -> Checkpoint:
+    try:
+        return _CHECKPOINT.validate_python(manifest)
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        where = ".".join(map(str, problem["loc"]))
+        raise Damaged(f"{path} cannot be read: {where}: {problem['msg']}") from None

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import TypeVar
 
-from trainrelay.checkpoint.manifest import Standing
+from trainrelay.checkpoint.manifest import Kept, Standing
 from trainrelay.recipe.schema import Cadence, Keep, Period
 
 S = TypeVar("S", bound=Standing)
@@ -22,15 +22,19 @@ def time_is_up(cadence: Cadence, seconds_since_save: float, cost_of_save: float)
     return bool(by_seconds or by_overhead)
 
 
-def ranked(checkpoints: Sequence[S]) -> list[S]:
-    """The last stage's scored checkpoints, best first. Ties go to the earlier step."""
+def ranked(checkpoints: Sequence[S], first_stage: int | None = None) -> list[S]:
+    """The scored checkpoints of the last stage, or of all from `first_stage` on, best first.
+
+    Ties go to the later stage, and within a stage to the earlier step.
+    """
     if not checkpoints:
         return []
     newest = max(checkpoints, key=lambda each: each.step)
+    first = newest.stage if first_stage is None else first_stage
     # A script may change what it monitors, and two metrics' values do not compare.
-    peers = [c for c in checkpoints if (c.stage, c.monitor) == (newest.stage, newest.monitor)]
-    scored = [(-c.score, c.step, c) for c in peers if c.score is not None]
-    return [each for *_, each in sorted(scored, key=lambda entry: entry[:2])]
+    peers = [c for c in checkpoints if c.stage >= first and c.monitor == newest.monitor]
+    scored = [(-c.score, -c.stage, c.step, c) for c in peers if c.score is not None]
+    return [each for *_, each in sorted(scored, key=lambda entry: entry[:3])]
 
 
 def kept(checkpoints: Sequence[S], keep: Keep, needed: Collection[int] = ()) -> list[S]:
@@ -40,6 +44,13 @@ def kept(checkpoints: Sequence[S], keep: Keep, needed: Collection[int] = ()) -> 
     # A fall-back to any of them must still find the best that it remembers.
     steps |= {each.best for each in checkpoints if each.step in steps and each.best is not None}
     return [each for each in checkpoints if each.step in steps]
+
+
+def listed(checkpoints: Sequence[Standing], keep: Keep) -> Kept:
+    """The steps of `checkpoints`, which `kept` gave, in a form that does not grow with the run."""
+    by_rule = Kept(checkpoints[-keep.last :][0].step, keep.every, ())
+    others = tuple(each.step for each in checkpoints if each.step not in by_rule)
+    return Kept(by_rule.since, by_rule.every, others)
 
 
 def for_good(checkpoints: Sequence[Standing], keep: Keep) -> set[int]:

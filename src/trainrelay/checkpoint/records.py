@@ -3,8 +3,9 @@
 import json
 import uuid
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from trainrelay.checkpoint import stored_json
 from trainrelay.checkpoint.manifest import Position
 from trainrelay.errors import Superseded
 from trainrelay.store.interface import Run
@@ -41,23 +42,22 @@ def check_newest(run: Run, attempt: int) -> None:
 
 
 def record_resume(run: Run, attempt: int, point: Position | None) -> None:
-    run.record(f"resume.{attempt:04d}", json.dumps(point and point._asdict()))
+    run.record(f"resume.{attempt:04d}", json.dumps(point and point.as_json()))
 
 
 def resume_points(records: Records) -> dict[int, Position | None]:
-    points = {number: json.loads(text) for number, text in _numbered(records, "resume").items()}
-    return {number: point and Position(**point) for number, point in sorted(points.items())}
+    return {n: point and Position(**point) for n, point in _parsed(records, "resume").items()}
 
 
-def chain(records: Records) -> dict[int, int | None]:
-    """The attempts whose checkpoints are live, newest first, each up to a step or without limit."""
+def chain(records: Records) -> dict[int, Position | None]:
+    """The attempts whose checkpoints are live, newest first, each up to a point or to its end."""
     points = resume_points(records)
     if not points:
         return {}
-    limits: dict[int, int | None] = {max(points): None}
+    limits: dict[int, Position | None] = {max(points): None}
     point = points[max(points)]
     while point:
-        limits[point.attempt] = point.step
+        limits[point.attempt] = point
         point = points[point.attempt]
     return limits
 
@@ -77,8 +77,7 @@ def record_result(run: Run, stage: int, result: StageResult) -> StageResult:
 
 
 def results(records: Records) -> dict[int, StageResult]:
-    found = _numbered(records, "stage")
-    return {stage: StageResult(**json.loads(text)) for stage, text in sorted(found.items())}
+    return {stage: StageResult(**found) for stage, found in _parsed(records, "stage").items()}
 
 
 def record_optimizer_dropped(run: Run) -> None:
@@ -93,6 +92,11 @@ def dropped_groups(records: Records) -> set[str]:
 def _numbered(records: Records, kind: str) -> dict[int, str]:
     prefix = f"{kind}."
     return {int(k.removeprefix(prefix)): v for k, v in records.items() if k.startswith(prefix)}
+
+
+def _parsed(records: Records, kind: str) -> dict[int, Any]:
+    texts = sorted(_numbered(records, kind).items())
+    return {n: stored_json.parse(text, f"the run's record {kind}.{n:04d}") for n, text in texts}
 
 
 def _superseded(attempt: int, newer: int) -> Superseded:

@@ -13,6 +13,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from trainrelay.checkpoint import stored_json
 from trainrelay.store.interface import Parts
 
 
@@ -34,7 +35,7 @@ def encode(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> 
 class Reader:
     def __init__(self, content: bytes) -> None:
         start = 8 + int.from_bytes(content[:8], "little")
-        self._header = json.loads(content[8:start])
+        self._header = stored_json.parse(content[8:start], "a shard's header")
         self._data = np.frombuffer(content, np.uint8)[start:]
 
     def copy(self, key: str, whole: torch.Tensor, offset: list[int]) -> None:

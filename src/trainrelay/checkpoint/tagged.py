@@ -10,9 +10,16 @@ import numpy as np
 import torch
 
 from trainrelay.checkpoint.rows import is_distributed
-from trainrelay.errors import StateError
+from trainrelay.errors import Damaged, StateError, headline
 
-_AS_THEY_ARE = {type(None), bool, int, str}
+Keep = Callable[[torch.Tensor, str], str]
+
+MAX_DEPTH = 100
+MAX_DIGITS = 4300
+"""Python's own limit on reading a number from text."""
+
+_TOO_LARGE = 10**MAX_DIGITS
+_AS_THEY_ARE = {type(None), bool, str}
 _TENSORS = {torch.Tensor, torch.nn.Parameter}
 _COLLECTIONS: dict[str, Any] = {
     "$tuple": tuple,
@@ -25,23 +32,33 @@ _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 _TAGS = {kind: tag for tag, kind in (_COLLECTIONS | _MAPS).items()}
 
 
-def encode(value: Any, path: str, keep: Callable[[torch.Tensor, str], str]) -> Any:
+def encode(value: Any, path: str, keep: Keep, depth: int = 0) -> Any:
     """`keep` is handed each tensor and its path, and returns the name to refer to it by."""
     # Training waits for this, and most values are one of these two.
     kind = type(value)
-    if kind in _AS_THEY_ARE:
+    if kind in _AS_THEY_ARE or (kind is int and -_TOO_LARGE < value < _TOO_LARGE):
         return value
     if kind in _TENSORS:
         return {"$tensor": keep(value, path)}
-    return _encode_other(value, path, keep)
+    if kind is int:
+        raise StateError(f"cannot save {path}: a whole number may have up to {MAX_DIGITS} digits")
+    if depth >= MAX_DEPTH and kind is not float:
+        raise StateError(
+            f"cannot save {path[:100]}...: state may be nested up to {MAX_DEPTH} levels deep; "
+            "does it contain itself?"
+        )
+    return _encode_other(value, path, keep, depth + 1)
 
 
-def _encode_other(value: Any, path: str, keep: Callable[[torch.Tensor, str], str]) -> Any:
+def _encode_other(value: Any, path: str, keep: Keep, depth: int) -> Any:
+    def inner(item: Any, path: str) -> Any:
+        return encode(item, path, keep, depth)
+
     def items(values: Any) -> list[Any]:
-        return [encode(item, f"{path}/{index}", keep) for index, item in enumerate(values)]
+        return [encode(item, f"{path}/{index}", keep, depth) for index, item in enumerate(values)]
 
     def pairs(mapping: Any) -> list[Any]:
-        return [[encode(k, path, keep), encode(v, f"{path}/{k}", keep)] for k, v in mapping.items()]
+        return [[inner(k, path), encode(v, f"{path}/{k}", keep, depth)] for k, v in mapping.items()]
 
     kind = type(value)
     if kind is float:
@@ -51,10 +68,10 @@ def _encode_other(value: Any, path: str, keep: Callable[[torch.Tensor, str], str
     if kind is list:
         return items(value)
     if kind is dict and all(type(key) is str and not key.startswith("$") for key in value):
-        return {key: encode(item, f"{path}/{key}", keep) for key, item in value.items()}
+        return {key: encode(item, f"{path}/{key}", keep, depth) for key, item in value.items()}
     if kind is OrderedDict and hasattr(value, "_metadata"):
         # A module's state: layers read their version from `_metadata` when they load.
-        return {"$module": [pairs(value), encode(dict(value._metadata), path, keep)]}
+        return {"$module": [pairs(value), inner(dict(value._metadata), path)]}
     if kind in _TAGS:
         return {_TAGS[kind]: pairs(value) if _TAGS[kind] in _MAPS else items(value)}
     if kind is defaultdict and value.default_factory in _FACTORIES.values():
@@ -66,7 +83,7 @@ def _encode_other(value: Any, path: str, keep: Callable[[torch.Tensor, str], str
     if kind is np.ndarray and _is_portable(value.dtype):
         return {"$ndarray": keep(torch.from_numpy(value.copy()), path)}
     if isinstance(value, np.generic) and _is_portable(value.dtype):
-        return {"$numpy": [value.dtype.name, encode(value.item(), path, keep)]}
+        return {"$numpy": [value.dtype.name, inner(value.item(), path)]}
     if kind is torch.dtype:
         return {"$dtype": str(value).removeprefix("torch.")}
     if kind is torch.device:
@@ -82,14 +99,23 @@ def _is_portable(dtype: np.dtype[Any]) -> bool:
 
 
 def decode(value: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
+    try:
+        return _decode(value, tensor)
+    except RecursionError:
+        raise Damaged("the checkpoint's state cannot be read: it is nested too deep") from None
+    except (TypeError, ValueError, LookupError, OverflowError) as error:
+        raise Damaged(f"the checkpoint's state cannot be read: {headline(error)}") from None
+
+
+def _decode(value: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
     if isinstance(value, list):
-        return [decode(item, tensor) for item in value]
+        return [_decode(item, tensor) for item in value]
     if not isinstance(value, dict):
         return value
     tag = next(iter(value), "")
     if not tag.startswith("$"):
-        return {key: decode(item, tensor) for key, item in value.items()}
-    content = decode(value[tag], tensor)
+        return {key: _decode(item, tensor) for key, item in value.items()}
+    content = _decode(value[tag], tensor)
     if tag in _MAPS:
         return _MAPS[tag](dict(content))
     if tag in _COLLECTIONS:

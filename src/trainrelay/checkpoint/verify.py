@@ -43,4 +43,4 @@ def _promised(history: History) -> set[int]:
     """The steps that must have a checkpoint, whatever the retention."""
     newest_stage = history.live[-1].stage if history.live else 0
     result = records.results(history.records).get(newest_stage)
-    return set(result or ()) | ({history.best} if history.best is not None else set())
+    return {*(result or ()), *(s for s in (history.best, history.stage_best) if s is not None)}

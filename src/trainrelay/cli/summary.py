@@ -1,11 +1,13 @@
 """Runs and promotions as text."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from trainrelay.checkpoint.deletion import counted
 from trainrelay.secrets import without_credentials
 
 _LOADERS = {
@@ -20,7 +22,9 @@ def of_run(run: dict[str, Any], in_full: bool = False) -> str:
     figures = ", ".join(f"{name} {_number(value)}" for name, value in run["metrics"].items())
     rows = [("run", f"{run['run_id']} (id {run['id']})")]
     if figures:
-        rows.append(("best", f"step {best}: {figures}"))
+        stages = {each["step"]: each["stage"] for each in run["checkpoints"]}
+        stage = f" (stage {stages[best] + 1})" if best in stages and any(stages.values()) else ""
+        rows.append(("best", f"step {best}{stage}: {figures}"))
     if in_full or len(run["attempts"]) > 1:
         rows.append(("attempts", ", ".join(map(_attempt, run["attempts"])) or "none"))
     if in_full:
@@ -28,6 +32,8 @@ def of_run(run: dict[str, Any], in_full: bool = False) -> str:
             f"step {each['step']} ({each['bytes'] / 1e6:.3g} MB)" for each in run["checkpoints"]
         ]
         rows.append(("checkpoints", ", ".join(kept) or "none"))
+    if run["unfreed"]:
+        rows.append(("not freed", f"{counted(run['unfreed'])}, which the store did not delete"))
     for export in run["exports"]:
         verdict = f"validated on {export['provider']}" if export["passed"] else "refused"
         rows.append((export["format"], f"step {export['step']}, {verdict}"))
@@ -84,6 +90,11 @@ def _how_to_load(run: dict[str, Any], best: int | None) -> list[str]:
         short = os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
         lines.append(_LOADERS[export["format"]].format(short))
     text = ["", "Load it in Python:", *(f"  {line}" for line in lines)] if lines else []
+    remote = [each for each in run["exports"] if each["uri"] and not each["path"]]
+    for export in [each for each in remote if each["step"] == best] or remote[-1:]:
+        folder = shlex.quote(export["uri"].rpartition("/")[0])
+        text += ["", f"Download the {export['format']} export:"]
+        text += [f"  mlflow artifacts download -u {folder} -d ."]
     if run["checkpoints"]:
         text += [
             "",

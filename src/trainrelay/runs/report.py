@@ -20,7 +20,7 @@ def blank() -> dict[str, Any]:
     """The report where there is no run, with every key that one has."""
     names = "run_id id name started status step model version alias reason error"
     empty: dict[str, Any] = {"metrics": {}, "attempts": [], "checkpoints": [], "exports": []}
-    return dict.fromkeys(names.split()) | empty | {"promoted": False}
+    return dict.fromkeys(names.split()) | empty | {"promoted": False, "unfreed": []}
 
 
 def headline(info: RunInfo) -> dict[str, Any]:
@@ -39,15 +39,22 @@ def headline(info: RunInfo) -> dict[str, Any]:
     }
 
 
-def describe(run: Run, only: Sequence[Export] | None = None) -> dict[str, Any]:
+def describe(
+    run: Run, only: Sequence[Export] | None = None, *, download: bool = True
+) -> dict[str, Any]:
+    """Without `download`, an export in a remote store has a path only if it is cached."""
     info, history = run.info(), read_history(run)
     points = records.resume_points(info.records)
     dropped = records.dropped_groups(info.records)
-    best = next((each for each in history.live if each.step == history.best), None)
+    best_step = history.best
+    best = next((each for each in history.live if each.step == best_step), None)
+    # Until a run has finished, files that no checkpoint names may be those of a save under way.
+    is_settled = read_status(info)[0] == "finished" and history.live and not history.unreadable
 
     def checkpoint(each: Checkpoint) -> dict[str, Any]:
         return {
             "step": each.step,
+            "stage": each.stage,
             "best": each is best,
             "bytes": sum(shard.bytes for shard in each.shards if shard.group not in dropped),
             "uploaded_bytes": each.uploaded_bytes,
@@ -66,15 +73,20 @@ def describe(run: Run, only: Sequence[Export] | None = None) -> dict[str, Any]:
             for number in range(1, records.newest_claim(info.records) + 1)
         ],
         "checkpoints": [checkpoint(each) for each in history.live],
-        "exports": [_export(run, each) for each in (exports.noted(info) if only is None else only)],
+        "unfreed": history.unused(history.live) if is_settled else [],
+        "exports": [
+            _export(run, each, download) for each in (exports.noted(info) if only is None else only)
+        ],
     }
 
 
-def _export(run: Run, export: Export) -> dict[str, Any]:
-    path = None
+def _export(run: Run, export: Export, download: bool) -> dict[str, Any]:
+    path = uri = None
     if export.file:
+        file = f"{export.folder}/{export.file}"
+        find = run.files.local if download else run.files.cached
         # An ONNX file over 2 GB loads only with its data beside it.
-        local = {name: run.files.local(name) for name in run.files.list(export.folder)}
-        path = local.get(f"{export.folder}/{export.file}")
+        local = {name: find(name) for name in run.files.list(export.folder)}
+        path, uri = local.get(file) if all(local.values()) else None, run.files.address(file)
     facts = {key: getattr(export, key) for key in ("format", "step", "passed", "provider")}
-    return facts | {"path": path and str(path)}
+    return facts | {"path": path and str(path), "uri": uri}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from trainrelay.errors import UsageError
+from trainrelay.errors import TrainrelayError, UsageError
 
 Parts = list[bytes | memoryview]
 """One file's content, in pieces that need not be joined in memory."""
@@ -30,6 +30,12 @@ class RunInfo:
     records: Mapping[str, str]
     """Written once, and never changed."""
     tags: Mapping[str, str]
+
+
+class DeleteRefused(TrainrelayError):
+    """The store answers, and does not remove a file. Waiting would not help."""
+
+    kind = "store"
 
 
 class Files(Protocol):
@@ -56,7 +62,7 @@ class Files(Protocol):
         """The paths of all files below `folder`."""
 
     def delete(self, path: str) -> None:
-        """Remove a file, if it is there."""
+        """Remove a file, if it is there. It may raise `DeleteRefused`, or be refused silently."""
 
 
 class Run(Protocol):

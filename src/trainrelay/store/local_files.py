@@ -1,5 +1,6 @@
 """A run's files in a folder of this machine."""
 
+import errno
 import os
 import shutil
 import uuid
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainrelay.errors import Outage
-from trainrelay.store.interface import Content
+from trainrelay.store.interface import Content, DeleteRefused
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,12 @@ class LocalFiles:
 
     def delete(self, path: str) -> None:
         with self._at(path, "delete") as file:
-            file.unlink(missing_ok=True)
+            try:
+                file.unlink(missing_ok=True)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTSUP):
+                    raise DeleteRefused(f"cannot delete {file}: {error.strerror}") from error
+                raise
             if file.parent != self.root:
                 with suppress(OSError):  # it holds other files
                     file.parent.rmdir()

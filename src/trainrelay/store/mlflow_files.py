@@ -15,7 +15,7 @@ from trainrelay import cache
 from trainrelay.errors import Outage, UsageError
 from trainrelay.scratch import scratch_folder
 from trainrelay.secrets import without_credentials
-from trainrelay.store.interface import Content, Files, key_of
+from trainrelay.store.interface import Content, DeleteRefused, Files, key_of
 from trainrelay.store.local_files import LocalFiles
 from trainrelay.store.mlflow_client import Connection
 from trainrelay.store.relocation.moves import in_home
@@ -93,8 +93,13 @@ class RemoteFiles:
 
     def delete(self, path: str) -> None:
         assert path, "MLflow takes an empty path for everything"
-        with self.connection.to(f"delete {path}"):
-            self._repository.delete_artifacts(path)
+        try:
+            with self.connection.to(f"delete {path}"):
+                self._repository.delete_artifacts(path)
+        except Outage as error:
+            # Each store refuses in its own way, and a server in front of one answers 500.
+            if path in self._entries(posixpath.dirname(path)):
+                raise DeleteRefused(str(error)) from error
 
     def _cache_entry(self, path: str) -> tuple[cache.Kind, str]:
         kind: cache.Kind = "exports" if path.startswith("exports/") else "artifacts"

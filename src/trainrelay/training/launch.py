@@ -4,14 +4,15 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from trainrelay.checkpoint import policy, records
-from trainrelay.checkpoint.attempt import delete_rest
+from trainrelay.checkpoint import policy, records, tags
+from trainrelay.checkpoint.deletion import free
 from trainrelay.checkpoint.history import read_history
 from trainrelay.process import supervise
 from trainrelay.recipe.load import Stage
 from trainrelay.runs import exports
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.retries import Retries
+from trainrelay.training import competition
 
 _LAUNCHERS = {
     "torchrun": "trainrelay.training.engines.torchrun:launch",
@@ -27,8 +28,17 @@ def train_stage(
     context: RunContext, stage: Stage, on_save: Callable[[int], None] = lambda _: None
 ) -> records.StageResult:
     """One attempt at `stage`, in a child process, unless the stage has finished."""
-    if result := records.results(context.run.info().records).get(stage.index):
-        return result
+    competition.enter(context, stage)
+    result = records.results(context.run.info().records).get(stage.index)
+    result = result or _attempt(context, stage, on_save)
+    if stage.index == len(context.source.stages) - 1:
+        competition.settle(context)
+    return result
+
+
+def _attempt(
+    context: RunContext, stage: Stage, on_save: Callable[[int], None]
+) -> records.StageResult:
 
     def watch(record: logging.LogRecord) -> None:
         if hasattr(record, "saved"):
@@ -73,6 +83,9 @@ def tidy(context: RunContext) -> None:
     if history.unreadable or not history.live:
         return  # damage is for `verify` to show, and for the user to mend
     needed = exports.awaited(run, recipe.export, history.live) | {history.choose("best").step}
+    needed |= {result.best for result in records.results(history.records).values()}
     kept = policy.kept(history.live, recipe.checkpoint.keep, needed)
-    newest = context.attempt or records.newest_claim(history.records)
-    delete_rest(run, newest, history.files, kept, records.dropped_groups(history.records))
+    records.check_newest(run, context.attempt or records.newest_claim(history.records))
+    if len(kept) < len(history.live):
+        tags.set_kept(run, policy.listed(kept, recipe.checkpoint.keep))
+    free(run, history.unused(kept))
