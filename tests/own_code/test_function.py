@@ -207,6 +207,14 @@ def test_two_live_attempts_do_not_share_a_folder():
         assert older.path != newer.path
 
 
+def test_a_killed_attempts_folder_is_cleared_by_the_next_run_and_a_live_ones_is_not():
+    with empty_folder("live", 1) as live:
+        (killed := live.path.with_name("killed")).mkdir()
+        killed.with_suffix(".lock").touch()
+        with empty_folder("next", 1):
+            assert (live.path.exists(), list(live.path.parent.glob("killed*"))) == (True, [])
+
+
 def test_a_checkpoint_cannot_write_outside_the_folder(tmp_path):
     with pytest.raises(StateError, match="outside"):
         Folder(tmp_path / "in").load_state_dict({"../out": torch.zeros(1, dtype=torch.uint8)})

@@ -15,13 +15,15 @@ _PREFIX = "checkpoint-"
 
 
 class Commit(TrainerCallback):  # type: ignore[misc]
-    """Saves at the recipe's cadence, and logs the Trainer's metrics.
+    """Saves at the recipe's cadence and after each best evaluation, and logs the metrics.
 
     Set `output_dir` to the run's folder, and pass `checkpoint` as `resume_from_checkpoint`.
     """
 
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._evaluated: dict[int, dict[str, float]] = {}
+        """The metrics of the last evaluation, under its step."""
 
     @property
     def checkpoint(self) -> str | None:
@@ -45,15 +47,25 @@ class Commit(TrainerCallback):  # type: ignore[misc]
         child.beat()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        numbers = {name: value for name, value in logs.items() if isinstance(value, int | float)}
-        self._run.log(state.global_step, numbers)
+        self._run.log(state.global_step, _numbers(logs))
+
+    def on_evaluate(
+        self, args: Any, state: Any, control: Any, metrics: dict[str, Any], **_: Any
+    ) -> None:
+        self._evaluated = {state.global_step: (numbers := _numbers(metrics))}
+        control.should_save |= self._run.save_is_due(state.global_step, None, numbers)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if state.global_step <= self._run.step:
+        step, metrics = state.global_step, self._evaluated.get(state.global_step)
+        if step <= self._run.step and not self._run.save_is_due(step, None, metrics):
             return
         # The store keeps the older ones. Left here, each would be uploaded with every commit.
-        needed = {f"{_PREFIX}{step}" for step in (state.global_step, state.best_global_step)}
+        needed = {f"{_PREFIX}{each}" for each in (step, state.best_global_step)}
         for folder in self._run.folder.glob(f"{_PREFIX}*"):
             if folder.name not in needed:
                 shutil.rmtree(folder)
-        self._run.commit(state.global_step)
+        self._run.commit(step, metrics)
+
+
+def _numbers(values: dict[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in values.items() if isinstance(value, int | float)}

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -40,10 +40,14 @@ def empty_folder(run_id: str, attempt: int) -> Iterator[Folder]:
     path = root / run_id
     with ExitStack() as stack:
         try:
-            try:
-                stack.enter_context(FileLock(root / f"{run_id}.lock", blocking=False))
-            except Timeout:  # an earlier attempt still lives on this machine
-                path = root / f"{run_id}-{attempt}"
+            # Held for the sweep too, whose locks would otherwise pass for a live attempt's.
+            with FileLock(root / ".sweep"):
+                _clear_abandoned(root)
+                try:
+                    stack.enter_context(FileLock(f"{path}.lock", blocking=False))
+                except Timeout:  # an earlier attempt still lives on this machine
+                    path = root / f"{run_id}-{attempt}"
+                    stack.enter_context(FileLock(f"{path}.lock"))
             shutil.rmtree(path, ignore_errors=True)
             path.mkdir()
         except OSError as error:
@@ -51,6 +55,14 @@ def empty_folder(run_id: str, attempt: int) -> Iterator[Folder]:
             raise TrainrelayError(f"{problem}; set XDG_CACHE_HOME") from None
         stack.callback(shutil.rmtree, path, ignore_errors=True)
         yield Folder(path)
+
+
+def _clear_abandoned(root: Path) -> None:
+    """Remove the folders that killed attempts have left, of any run."""
+    for lock in root.glob("*.lock"):
+        with suppress(OSError), FileLock(lock, blocking=False):  # Timeout is an OSError.
+            shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
+            lock.unlink()
 
 
 def _content(path: Path) -> torch.Tensor | None:

@@ -11,6 +11,7 @@ from torch import nn
 
 from trainrelay import seeding
 from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.manual import numbers
 from trainrelay.checkpoint.restore import load_state, read_state
 from trainrelay.checkpoint.snapshot import Stateful, unwrapped
 from trainrelay.errors import StateError, UsageError, suggestion
@@ -18,7 +19,7 @@ from trainrelay.process import child
 from trainrelay.recipe.targets import Builder
 from trainrelay.training import parts
 from trainrelay.training.function.folder import Folder
-from trainrelay.training.function.saves import Saves
+from trainrelay.training.function.saves import MODEL, Saves
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +45,11 @@ class Run:
         self.train_data = parts.seeded(builder, "data", "train")
         self.val_data = parts.seeded(builder, "data", "val")
         self.folder: Path = folder.path
+        self.weights_only = builder.recipe.checkpoint.weights_only
         self._builder, self._folder, self._saves = builder, folder, saves
         self._restored, self._checkpointer = restored, False
         self._logged_step, self._shown_at = 0, 0.0
+        saves.model = model
         saves.hold({FOLDER: folder}, None)
 
     @property
@@ -59,7 +62,7 @@ class Run:
         if self._checkpointer:
             raise UsageError("a run has one checkpointer; give it all the objects")
         for name, stateful in objects.items():
-            if not isinstance(name, str) or ":" in name or name in (FOLDER, RETURNED):
+            if not isinstance(name, str) or ":" in name or name in (FOLDER, RETURNED, MODEL):
                 raise UsageError(f"{name!r} cannot name an object here; choose another name")
             if not (hasattr(stateful, "state_dict") and hasattr(stateful, "load_state_dict")):
                 raise UsageError(f"{name} cannot be saved: it lacks state_dict or load_state_dict")
@@ -72,7 +75,7 @@ class Run:
         """Add points to the run's curves. The one named `loss` is shown as progress."""
         child.beat()
         child.step = stored = self._saves.first_step + int(step)
-        values = _numbers(metrics)
+        values = numbers(metrics)
         self._saves.curves.add(stored, values)
         self._logged_step = max(self._logged_step, int(step))
         if "loss" in values and time.monotonic() - self._shown_at > _PROGRESS_SECONDS:
@@ -81,19 +84,32 @@ class Run:
             facts |= {"total": None, "loss": values["loss"], "finished": False}
             log.debug("step %d", stored, extra={"progress": facts})
 
-    def save_is_due(self, step: int, epoch: int | None = None) -> bool:
-        """By `checkpoint.every`, or to stop. `epoch` counts epochs, if `step` has ended one."""
+    def save_is_due(
+        self,
+        step: int,
+        epoch: int | None = None,
+        metrics: Mapping[str, SupportsFloat] | None = None,
+    ) -> bool:
+        """By `checkpoint.every`, to stop, or because `metrics` are the best so far.
+
+        `epoch` counts epochs, if `step` has ended one.
+        """
         child.step = self._saves.first_step + int(step)
-        return self._saves.is_due(int(step), epoch)
+        return self._saves.is_due(int(step), epoch, numbers(metrics))
 
     def commit(self, step: int, metrics: Mapping[str, SupportsFloat] | None = None) -> None:
         """Copy the folder, and the checkpointer's objects. They are stored in the background."""
+        if int(step) == self.step and not metrics:
+            raise self._saves.out_of_order(step)
+        self._save(step, metrics)
+
+    def _save(self, step: int, metrics: Mapping[str, SupportsFloat] | None) -> None:
         if self._restored:
             raise StateError(
                 f"the checkpoint at step {self.step} holds {', '.join(self._restored)}, which "
                 "train.function did not restore; call the checkpointer's restore() first"
             )
-        values = _numbers(metrics or {})
+        values = numbers(metrics)
         self.log(step, values)
         self._saves.save(int(step), values)
 
@@ -129,7 +145,7 @@ class BoundCheckpointer:
         seeding.reseed(self._run.seed, "step", self._saves.first_step + step)
 
     def save(self, step: int, metrics: Mapping[str, SupportsFloat] | None = None) -> None:
-        self._run.commit(step, metrics)
+        self._run._save(step, metrics)
 
     def wait(self) -> None:
         self._saves.saver.wait()
@@ -145,10 +161,3 @@ class BoundCheckpointer:
         for name in set(names) - self._objects.keys():
             raise UsageError(f"no object {name}{suggestion(name, self._objects)}")
         return {name: self._objects[name] for name in names}
-
-
-def _numbers(metrics: Mapping[str, SupportsFloat]) -> dict[str, float]:
-    return {
-        name: float(value.detach() if isinstance(value, torch.Tensor) else value)
-        for name, value in metrics.items()
-    }

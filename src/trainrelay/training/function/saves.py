@@ -4,16 +4,16 @@ import logging
 import signal
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from types import FrameType
 
-from torch import nn
+from torch import Tensor, nn
 
-from trainrelay.checkpoint import policy
+from trainrelay.checkpoint import manual, policy
 from trainrelay.checkpoint.attempt import Attempt
 from trainrelay.checkpoint.manifest import Standing, finite
+from trainrelay.checkpoint.metric_names import reported
 from trainrelay.checkpoint.saver import Saver
-from trainrelay.checkpoint.snapshot import Snapshot, Stateful
+from trainrelay.checkpoint.snapshot import Snapshot, Stateful, is_plain
 from trainrelay.checkpoint.sound import Soundness
 from trainrelay.errors import Interrupted, UsageError
 from trainrelay.process import child
@@ -22,6 +22,8 @@ from trainrelay.store.patience import Patience
 from trainrelay.training.curves import Curves
 
 log = logging.getLogger(__name__)
+
+MODEL = "run.model"
 
 
 class Saves:
@@ -34,30 +36,37 @@ class Saves:
         self.curves, self.patience = curves, patience
         self.monitor: dict[str, str] | None = None
         self.after_save: Callable[[], None] = lambda: None
+        self.model = nn.Module()
         self.signal: int | None = None
         self.saver = Saver(attempt, {}, None)
         self._soundness = Soundness({})
-        self._saved: list[Standing] = [each for each in attempt.live if each.stage == stage.index]
+        self._objects: Mapping[str, Stateful] = {}
+        saved: list[Standing] = [each for each in attempt.live if each.stage == stage.index]
+        self.step = saved[-1].step - first_step if saved else 0
+        """Of the newest checkpoint, or 0."""
+        self._best = policy.ranked(saved)[:1]
         self._saved_at, self._is_asked = time.monotonic(), False
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._ask_to_stop)
 
     @property
-    def step(self) -> int:
-        """Of the newest checkpoint, or 0."""
-        return self._saved[-1].step - self.first_step if self._saved else 0
+    def has_best(self) -> bool:
+        """Whether a save has come with the monitored metric."""
+        return bool(self._best)
 
     def hold(self, objects: Mapping[str, Stateful], weights: str | None) -> None:
         """From now on checkpoints hold `objects`."""
         self.saver.wait()
         self.saver = Saver(self.attempt, objects, weights, self.stage.recipe.checkpoint.overlap)
         modules = {name: each for name, each in objects.items() if isinstance(each, nn.Module)}
-        self._soundness = Soundness(modules)
+        self._objects, self._soundness = objects, Soundness(modules)
 
-    def is_due(self, step: int, epoch: int | None) -> bool:
+    def is_due(self, step: int, epoch: int | None, metrics: Mapping[str, float]) -> bool:
         child.beat()
         self._is_asked, settings = True, self.stage.recipe.checkpoint
         busy, stored, kept = self.saver.busy(), self.first_step + step, settings.keep.every
+        if step >= max(1, self.step) and self._is_best(self._standing(step, metrics)):
+            return True
         if step <= self.step:
             self.stop_if_asked()
             return False
@@ -68,22 +77,50 @@ class Saves:
         elapsed = time.monotonic() - self._saved_at
         return not busy and policy.time_is_up(settings.every, elapsed, self.saver.cost)
 
-    def save(self, step: int, metrics: Mapping[str, float], ranked: bool = True) -> None:
-        if step <= self.step:
-            raise UsageError(f"cannot save step {step}: steps must rise, from {self.step + 1} on")
-        stored = self.first_step + step
-        standing = Standing(stored, self.stage.index, finite(metrics), self.monitor, None)
-        best = policy.ranked([*self._saved, standing])[:1] if ranked else []
-        standing = replace(standing, best=best[0].step if best else None)
-
-        def before(snapshot: Snapshot) -> None:
-            self._soundness.check(snapshot, stored)
-            self.patience(self.curves.flush)
-
-        self.saver.save(standing, before)
-        self._saved, self._saved_at = [*best, standing], time.monotonic()
+    def save(self, step: int, metrics: Mapping[str, float]) -> None:
+        """The newest step may be saved again, as with `Checkpointer`."""
+        if step < max(1, self.step):
+            raise self.out_of_order(step)
+        self.saver.wait()
+        if standing := manual.ranked(self.attempt, self._objects, self._standing(step, metrics)):
+            # Only the function can read its own files, so its best comes with the model's weights.
+            needs_model = standing.best == standing.step and self.saver.weights is None
+            spare = {MODEL: self.model} if needs_model and _can_be_saved(self.model) else {}
+            self.saver.objects = {**self._objects, **spare}
+            self._save(standing)
         self.after_save()
         self.stop_if_asked()
+
+    def save_result(self, step: int, metrics: Mapping[str, float]) -> None:
+        """It names no best, since trainrelay's figures and the function's own may not compare."""
+        self._save(self._standing(step, metrics))
+        self.saver.wait()
+        self.stop_if_asked()
+
+    def out_of_order(self, step: int) -> UsageError:
+        return UsageError(f"cannot save step {step}: steps must rise, from {self.step + 1} on")
+
+    def _standing(self, step: int, metrics: Mapping[str, float]) -> Standing:
+        if self.monitor and (name := reported(self.monitor["metric"], metrics)):
+            metrics = {**metrics, self.monitor["metric"]: metrics[name]}
+        stored = self.first_step + step
+        return Standing(stored, self.stage.index, finite(metrics), self.monitor, None)
+
+    def _is_best(self, standing: Standing) -> bool:
+        return any(best is standing for best in policy.ranked([*self._best, standing])[:1])
+
+    def _save(self, standing: Standing) -> None:
+        is_repeated = standing.step == self.first_step + self.step
+
+        def before(snapshot: Snapshot) -> None:
+            self._soundness.check(snapshot, standing.step)
+            self.patience(self.curves.flush)
+            if is_repeated:
+                self.attempt.repeat_copy()
+
+        self.saver.save(standing, before)
+        self._best = policy.ranked([*self._best, standing])[:1]
+        self.step, self._saved_at = standing.step - self.first_step, time.monotonic()
 
     def stop_if_asked(self) -> None:
         if self.signal:
@@ -95,3 +132,8 @@ class Saves:
         # A function that never asks when to save may not do so for hours.
         if not self._is_asked:
             raise Interrupted(number)
+
+
+def _can_be_saved(model: nn.Module) -> bool:
+    """A function that trains a model of its own may have done anything to this one."""
+    return all(is_plain(each) for each in model.state_dict().values() if isinstance(each, Tensor))

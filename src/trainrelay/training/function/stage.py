@@ -10,7 +10,7 @@ from torch import nn
 from trainrelay.checkpoint import records
 from trainrelay.checkpoint.attempt import Attempt
 from trainrelay.checkpoint.history import read_history
-from trainrelay.checkpoint.manifest import Checkpoint
+from trainrelay.checkpoint.manifest import Checkpoint, Standing, finite
 from trainrelay.checkpoint.restore import load_state, read_state, read_weights
 from trainrelay.checkpoint.snapshot import unwrapped
 from trainrelay.process import child
@@ -22,8 +22,9 @@ from trainrelay.training.curves import Curves
 from trainrelay.training.evaluation import evaluate, figures
 from trainrelay.training.function.folder import empty_folder
 from trainrelay.training.function.handle import FOLDER, RETURNED, Run
-from trainrelay.training.function.saves import Saves
-from trainrelay.training.monitor import monitored
+from trainrelay.training.function.saved_best import better_saved
+from trainrelay.training.function.saves import MODEL, Saves
+from trainrelay.training.monitor import measured, monitored
 from trainrelay.training.preflight.checks import check_data
 from trainrelay.training.start import warm_start
 
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def train_by_function(context: RunContext, stage: Stage, attempt: Attempt) -> records.StageResult:
-    """What the function returns is both the stage's last checkpoint and its best."""
+    """The stage's last checkpoint is also its best."""
 
     def read(checkpoint: Checkpoint) -> dict[str, Any]:
         return read_state(context.run.files, checkpoint) if checkpoint.stage == stage.index else {}
@@ -65,6 +66,7 @@ def _train(context: RunContext, stage: Stage, attempt: Attempt, state: dict[str,
     with empty_folder(context.run.run_id, attempt.number) as folder:
         resumed = bool(state)
         folder.load_state_dict(state.pop(FOLDER, {}))
+        state.pop(MODEL, None)
         run = Run(builder, model, device, folder, saves, dict(state) if resumed else None)
         check_data(context, attempt, builder)
         state.clear()  # so that its memory is free once the function has restored it
@@ -74,12 +76,11 @@ def _train(context: RunContext, stage: Stage, attempt: Attempt, state: dict[str,
             saves.saver.settle()
             # A trainer may turn the signal into another error, or catch it and return early.
             saves.stop_if_asked()
-        saves.after_save = lambda: None
         # A new model, built as an export will build it.
         model = parts.build_model(builder).to(device)
         saves.hold({"model": model, RETURNED: nn.Module()}, "model")
         _load_returned(builder, model, returned)
-        _commit(builder, model, run, saves)
+        _commit(builder, model, run, saves, returned)
 
 
 def _starting_model(
@@ -108,13 +109,38 @@ def _load_returned(builder: Builder, model: nn.Module, returned: Any) -> None:
         raise builder.error(path, problem) from None
 
 
-def _commit(builder: Builder, model: nn.Module, run: Run, saves: Saves) -> None:
+def _commit(builder: Builder, model: nn.Module, run: Run, saves: Saves, returned: Any) -> None:
+    """Store the returned weights, which `model` holds, or saved ones that validate better."""
     recipe, step = builder.recipe, max(run._logged_step, saves.step + 1)
     metrics: dict[str, float] = {}
     if saves.monitor:
-        batches = parts.validation_data(builder).batches()
-        metrics = evaluate(model, builder.values["objective"], batches, run.device, recipe.seed)
-        run.log(step, {f"val/{name}": value for name, value in metrics.items()})
+        data, objective = parts.validation_data(builder), builder.values["objective"]
+
+        def validate(model: nn.Module) -> dict[str, float]:
+            return evaluate(model, objective, data.batches(), run.device, recipe.seed)
+
+        metrics = validate(model)
+        measured(builder, metrics, saves.monitor["metric"], ("monitor", "metric"))
         log.info("the returned weights: validation %s", figures(metrics))
-    saves.save(step, metrics, ranked=False)
-    saves.saver.wait()
+        if _must_compete(builder, saves):
+            standing = Standing(step, builder.stage.index, finite(metrics), saves.monitor, None)
+            spare, is_own = (
+                parts.build_model(builder).to(run.device),
+                unwrapped(returned) is run.model,
+            )
+            if saved := better_saved(saves.attempt, standing, spare, validate, is_own):
+                load_state({"model": model}, {"model": saved.weights}, saved.step)
+                metrics = saved.metrics
+                log.info(
+                    "the weights saved at step %d are better, and take their place: validation %s. "
+                    "To ship what the function returns all the same, set compete: false",
+                    *(saved.step, figures(metrics)),
+                )
+        run.log(step, {f"val/{name}": value for name, value in metrics.items()})
+    saves.save_result(step, metrics)
+
+
+def _must_compete(builder: Builder, saves: Saves) -> bool:
+    recipe, is_last = builder.recipe, builder.stage.index == len(builder.source.stages) - 1
+    wants_latest = is_last and "best" not in recipe.export.checkpoints
+    return recipe.compete and saves.has_best and not wants_latest
