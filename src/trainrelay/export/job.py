@@ -3,11 +3,12 @@
 from typing import Any
 
 from trainrelay.checkpoint.manifest import Checkpoint
-from trainrelay.checkpoint.restore import read_weights
+from trainrelay.checkpoint.restore import read_evidence, read_weights
 from trainrelay.export import stored
 from trainrelay.export.disk import working_folder
 from trainrelay.export.produce import Origin, produce
 from trainrelay.process import child
+from trainrelay.runs import code
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import Export
 
@@ -20,7 +21,10 @@ def export(
     files = context.run.files
     builder = context.builder(context.source.stages[checkpoint.stage])
     origin = Origin(context.run.run_id, checkpoint.step, checkpoint.sha256, checkpoint.metrics)
+    # Mended code may well answer otherwise than the code that trained.
+    evidence = None if code.changed_since(context, checkpoint) else read_evidence(files, checkpoint)
     with working_folder("export") as scratch:
-        report = produce(builder, read_weights(files, checkpoint), origin, format, scratch)
+        weights = read_weights(files, checkpoint)
+        report = produce(builder, weights, origin, format, scratch, evidence)
         context.check_newest()
         return stored.store(context.run, checkpoint.sha256, report, scratch, target), report

@@ -47,7 +47,9 @@ def read(files: Files, folder: str) -> dict[str, Any]:
 
 def described(report: dict[str, Any], checkpoint: str, folder: str) -> Export:
     facts = {key: report[key] for key in ("format", "step", "passed", "provider", "file")}
-    return Export(checkpoint=checkpoint, folder=folder, **facts)
+    return Export(
+        checkpoint=checkpoint, folder=folder, metrics=report.get("rebuilt_metrics"), **facts
+    )
 
 
 def verified_files(files: Files, folder: str, digests: dict[str, str]) -> dict[str, Path]:

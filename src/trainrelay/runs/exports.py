@@ -24,6 +24,8 @@ class Export:
     folder: str
     """Among the run's files. It holds the report, and the export itself if it passed."""
     file: str | None
+    metrics: dict[str, float | None] | None = None
+    """The exported model's own, where those of training are not known to hold for it."""
 
 
 def note(run: Run, export: Export) -> None:

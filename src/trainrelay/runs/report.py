@@ -64,7 +64,7 @@ def describe(
         **blank(),
         **headline(info),
         "step": history.live[-1].step if history.live else 0,
-        "metrics": dict(best.metrics) if best else {},
+        "metrics": _metrics(best, [*(only or ()), *exports.noted(info)]) if best else {},
         "attempts": [
             {
                 "attempt": number,
@@ -78,6 +78,12 @@ def describe(
             _export(run, each, download) for each in (exports.noted(info) if only is None else only)
         ],
     }
+
+
+def _metrics(best: Checkpoint, made: Sequence[Export]) -> dict[str, float | None]:
+    """Those of the file that ships, if it is not known to be the model that training scored."""
+    shipped = next((each for each in made if each.passed and each.checkpoint == best.sha256), None)
+    return dict(best.metrics if shipped is None or shipped.metrics is None else shipped.metrics)
 
 
 def _export(run: Run, export: Export, download: bool) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from trainrelay.runs.context import RunContext
 from trainrelay.training import parts
 from trainrelay.training.curves import Curves
 from trainrelay.training.evaluation import evaluate, figures
+from trainrelay.training.memory import within_memory
 from trainrelay.training.monitor import monitored
 from trainrelay.training.start import warm_start
 
@@ -27,8 +28,13 @@ def save_imported(context: RunContext, builder: Builder, attempt: Attempt) -> No
     objective = parts.build_objective(builder, device)
     metrics = {}
     if monitor := monitored(builder):
-        batches = parts.validation_data(builder).batches(recipe.data.workers)
-        metrics = evaluate(model.to(device), objective, batches, device, recipe.seed)
+        data, workers = parts.validation_data(builder), recipe.data.workers
+        model.to(device)
+        metrics = within_memory(
+            data,
+            recipe,
+            lambda: evaluate(model, objective, data.batches(workers), device, recipe.seed),
+        )
         log.info("validation %s", figures(metrics))
         curves = Curves(context.run)
         curves.add(0, {f"val/{name}": value for name, value in metrics.items()})

@@ -13,7 +13,8 @@ from trainrelay.checkpoint.attempt import Attempt
 from trainrelay.checkpoint.manifest import Standing, finite
 from trainrelay.checkpoint.metric_names import reported
 from trainrelay.checkpoint.saver import Saver
-from trainrelay.checkpoint.snapshot import Snapshot, Stateful, is_plain
+from trainrelay.checkpoint.shard_file import is_plain
+from trainrelay.checkpoint.snapshot import Snapshot, Stateful
 from trainrelay.checkpoint.sound import Soundness
 from trainrelay.errors import Interrupted, UsageError
 from trainrelay.process import child

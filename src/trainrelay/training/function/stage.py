@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from trainrelay.checkpoint import records
+from trainrelay.checkpoint import non_persistent, records
 from trainrelay.checkpoint.attempt import Attempt
 from trainrelay.checkpoint.history import read_history
 from trainrelay.checkpoint.manifest import Checkpoint, Standing, finite
@@ -24,6 +24,8 @@ from trainrelay.training.function.folder import empty_folder
 from trainrelay.training.function.handle import FOLDER, RETURNED, Run
 from trainrelay.training.function.saved_best import better_saved
 from trainrelay.training.function.saves import MODEL, Saves
+from trainrelay.training.function.trained import evidence_of, trained_module
+from trainrelay.training.memory import within_memory
 from trainrelay.training.monitor import measured, monitored
 from trainrelay.training.preflight.checks import check_data
 from trainrelay.training.start import warm_start
@@ -113,11 +115,18 @@ def _commit(builder: Builder, model: nn.Module, run: Run, saves: Saves, returned
     """Store the returned weights, which `model` holds, or saved ones that validate better."""
     recipe, step = builder.recipe, max(run._logged_step, saves.step + 1)
     metrics: dict[str, float] = {}
-    if saves.monitor:
-        data, objective = parts.validation_data(builder), builder.values["objective"]
+    if (trained := trained_module(model, run.model, returned)) is not model:
+        non_persistent.follow(model, trained)
+    data = parts.validation_data(builder) if saves.monitor else None
+    if data and saves.monitor:
+        objective = builder.values["objective"]
 
         def validate(model: nn.Module) -> dict[str, float]:
-            return evaluate(model, objective, data.batches(), run.device, recipe.seed)
+            return within_memory(
+                data,
+                recipe,
+                lambda: evaluate(model, objective, data.batches(), run.device, recipe.seed),
+            )
 
         metrics = validate(model)
         measured(builder, metrics, saves.monitor["metric"], ("monitor", "metric"))
@@ -137,6 +146,7 @@ def _commit(builder: Builder, model: nn.Module, run: Run, saves: Saves, returned
                     *(saved.step, figures(metrics)),
                 )
         run.log(step, {f"val/{name}": value for name, value in metrics.items()})
+    saves.saver.evidence = lambda: evidence_of(builder, model, trained, data)
     saves.save_result(step, metrics)
 
 
