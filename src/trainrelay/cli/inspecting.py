@@ -14,7 +14,7 @@ from trainrelay.store.find import default_store, find_checkpoint_run, find_run
 
 
 def show(reference: str) -> Answer:
-    data = report.describe(find_run(default_store(), reference))
+    data = report.describe(find_run(default_store(), reference), download=False)
     return Answer(data, summary.of_run(data, in_full=True))
 
 
