@@ -66,7 +66,8 @@ def test_much_output_and_a_large_result_do_not_block(caplog):
 
 def test_exception_that_cannot_be_unpickled_arrives_with_the_users_frames():
     lines = str(failure("raise_private", 7)).splitlines()
-    assert lines[0] == "Private in step 7" and lines[2].endswith("in raise_private")
+    assert lines[0] == "Private in step 7: this and that"
+    assert lines[2].endswith("in raise_private")
     assert lines[-1].endswith("Private: this and that")
 
 
