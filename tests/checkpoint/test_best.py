@@ -111,6 +111,22 @@ def test_new_weights_at_the_restored_step_replace_the_old(loop):
     assert loop().model.weight.item() == 3
 
 
+def test_so_does_a_buffer_that_the_state_dict_leaves_out(tmp_path):
+    def restored():
+        model = nn.Module()
+        model.register_buffer("scale", torch.ones(()), persistent=False)
+        checkpointer = Checkpointer("a", {"model": model}, folder=tmp_path)
+        checkpointer.restore()
+        return checkpointer, model
+
+    for scale in (2, 3):
+        checkpointer, model = restored()
+        with checkpointer:
+            model.scale.fill_(scale)
+            checkpointer.save(5)
+    assert restored()[1].scale == 3
+
+
 def test_the_best_is_replaced_only_by_weights_that_are_as_good(loop):
     first = loop(**ACCURACY)
     first.save(5, 1, accuracy=0.9)

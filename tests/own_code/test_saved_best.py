@@ -77,6 +77,18 @@ def test_a_better_checkpoint_ships(train, objects, measured, name):
     assert shipped(train(SAVES.format(objects=objects, measured=measured, name=name))) == (1, True)
 
 
+def test_a_logged_validation_makes_its_best_step_due_and_goes_with_it(train):
+    body = """
+        for step, quality in enumerate([0, 1, -1, 0], 1):
+            set_to(run.model, quality)
+            run.log(step, {"val/accuracy": quality})
+            if run.save_is_due(step):
+                run.commit(step)
+        return run.model
+    """
+    assert shipped(train(body, "checkpoint.every.steps=50")) == (1, True)
+
+
 @pytest.mark.parametrize("override", ["compete=false", "export.checkpoints=latest"])
 def test_the_recipe_can_ask_for_the_returned_weights(train, override):
     body = "set_to(run.model, 1); run.commit(1, {'accuracy': 1}); return set_to(run.model, 0)"

@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.strategies import Strategy
 
+from trainrelay.checkpoint.metric_names import is_validation
 from trainrelay.errors import StateError
 from trainrelay.process import child
 from trainrelay.training.function.handle import Run
@@ -66,7 +67,7 @@ class Commit(Checkpoint):
             return
         # Lightning mixes the metrics of training in with them.
         metrics = trainer.callback_metrics
-        own = {name: value for name, value in metrics.items() if "val" in name.lower()}
+        own = {name: value for name, value in metrics.items() if is_validation(name)}
         self._validated = {trainer.global_step: own or dict(metrics)}
         if not trainer.is_last_batch:
             self._save_if_due(trainer, None)
@@ -79,7 +80,7 @@ class Commit(Checkpoint):
         self._run.log(trainer.global_step, trainer.callback_metrics)
 
     def _save_if_due(self, trainer: Trainer, epoch: int | None) -> None:
-        metrics = self._validated.get(trainer.global_step)
+        metrics = self._validated.get(trainer.global_step, {})
         if self._run.save_is_due(trainer.global_step, epoch, metrics):
             trainer.save_checkpoint(self._file)
             self._run.commit(trainer.global_step, metrics)

@@ -56,7 +56,7 @@ class Commit(TrainerCallback):  # type: ignore[misc]
         control.should_save |= self._run.save_is_due(state.global_step, None, numbers)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        step, metrics = state.global_step, self._evaluated.get(state.global_step)
+        step, metrics = state.global_step, self._evaluated.get(state.global_step, {})
         if step <= self._run.step and not self._run.save_is_due(step, None, metrics):
             return
         # The store keeps the older ones. Left here, each would be uploaded with every commit.

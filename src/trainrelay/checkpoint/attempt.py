@@ -115,7 +115,8 @@ class Attempt:
         uploaded = sum(each.bytes for each in written if each.path(self.number) not in self._uses)
         replaced = [each for each in self.live[-1:] if each.step == standing.step]
         revision = sum(each.revision + 1 for each in replaced if each.attempt == self.number)
-        fields = {"attempt": self.number, "revision": revision, "uploaded_bytes": uploaded}
+        fields: dict[str, Any] = {"attempt": self.number, "revision": revision}
+        fields["uploaded_bytes"] = uploaded
         draft = Checkpoint(**asdict(standing), **fields, shards=tuple(written), sha256="")
         kept = self._kept([*(each for each in self.contenders if each.step < draft.step), draft])
         text = manifest.encode(

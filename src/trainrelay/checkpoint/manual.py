@@ -8,7 +8,7 @@ from typing import Any, SupportsFloat
 import torch
 import xxhash
 
-from trainrelay.checkpoint import policy, tagged
+from trainrelay.checkpoint import non_persistent, policy, rows, tagged
 from trainrelay.checkpoint.attempt import Attempt
 from trainrelay.checkpoint.manifest import Checkpoint, Standing
 from trainrelay.checkpoint.restore import read_state
@@ -55,14 +55,18 @@ def _in_place_of(
     old: Checkpoint, new: Standing, attempt: Attempt, objects: Mapping[str, Stateful]
 ) -> Standing | None:
     try:
-        changed = _changed(read_state(attempt.run.files, old, objects), objects)
+        stored = read_state(attempt.run.files, old, objects)
     except Damaged:
         return new
+    now = {name: non_persistent.state_of(unwrapped(each)) for name, each in objects.items()}
+    changed = {name for name in now if _differ(now[name], stored.get(name))}
     modules = {name for name, each in objects.items() if isinstance(each, torch.nn.Module)}
     if not (modules or objects.keys()) & changed:
         # The weights are the ones that were measured, so what is known of them still holds.
         metrics = {**old.metrics, **new.metrics}
-        return replace(new, metrics=metrics) if changed or metrics != old.metrics else None
+        buffers = (map(non_persistent.as_weights, (now[name], stored[name])) for name in modules)
+        is_news = changed or metrics != old.metrics or any(_differ(*pair) for pair in buffers)
+        return replace(new, metrics=metrics) if is_news else None
     is_among_best = old in policy.ranked(attempt.contenders)[: max(1, attempt.keep.best)]
     if is_among_best and policy.ranked([new, old])[:1] == [old]:
         assert old.monitor is not None
@@ -74,19 +78,15 @@ def _in_place_of(
     return new
 
 
-def _changed(stored: Mapping[str, Any], objects: Mapping[str, Stateful]) -> set[str]:
-    def fingerprint(state: Any, name: str) -> Any:
-        # A module's state is compared without the versions of its layers.
-        return tagged.encode(dict(state) if isinstance(state, dict) else state, name, _digest)
-
-    return {
-        name
-        for name, each in objects.items()
-        if fingerprint(unwrapped(each).state_dict(), name) != fingerprint(stored.get(name), name)
-    }
+def _differ(one: Any, other: Any) -> bool:
+    # As a plain dict, a module's state is without the versions of its layers.
+    plain = (dict(each) if isinstance(each, dict) else each for each in (one, other))
+    first, second = (tagged.encode(each, "the state", _digest) for each in plain)
+    return bool(first != second)
 
 
 def _digest(tensor: torch.Tensor, _: str) -> str:
+    tensor = rows.local(tensor)
     plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
     content = plain.flatten().view(torch.uint8).numpy()
     return f"{tensor.dtype} {tensor.shape} {xxhash.xxh3_128_hexdigest(content.data)}"

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Collection
+from functools import lru_cache
 
 _LOSSES = {
     *("loss", "losses", "logloss", "nll", "crossentropy", "bce", "perplexity", "ppl"),
@@ -28,6 +29,11 @@ def is_loss(name: str) -> bool:
         return True
     telling = [w for w in words if w not in _QUALIFIERS and len(w) > 1 and not w.isdigit()]
     return bool(_LOSSES & {"".join(telling[-1:]), "".join(telling[-2:])})
+
+
+@lru_cache(1024)
+def is_validation(name: str) -> bool:
+    return not _VALIDATION.isdisjoint(_words(name))
 
 
 def misspelling(metric: str, names: Collection[str]) -> str | None:

@@ -12,6 +12,7 @@ from torch import nn
 from trainrelay import seeding
 from trainrelay.checkpoint.history import read_history
 from trainrelay.checkpoint.manual import numbers
+from trainrelay.checkpoint.metric_names import is_validation
 from trainrelay.checkpoint.restore import load_state, read_state
 from trainrelay.checkpoint.snapshot import Stateful, unwrapped
 from trainrelay.errors import StateError, UsageError, suggestion
@@ -49,6 +50,8 @@ class Run:
         self._builder, self._folder, self._saves = builder, folder, saves
         self._restored, self._checkpointer = restored, False
         self._logged_step, self._shown_at = 0, 0.0
+        self._validated: dict[int, dict[str, float]] = {}
+        """The last figures of a validation that were logged, under their step."""
         saves.model = model
         saves.hold({FOLDER: folder}, None)
 
@@ -78,6 +81,8 @@ class Run:
         values = numbers(metrics)
         self._saves.curves.add(stored, values)
         self._logged_step = max(self._logged_step, int(step))
+        if validated := {name: each for name, each in values.items() if is_validation(name)}:
+            self._validated = {int(step): self._validated.get(int(step), {}) | validated}
         if "loss" in values and time.monotonic() - self._shown_at > _PROGRESS_SECONDS:
             self._shown_at = time.monotonic()
             facts = {"stage": self._builder.stage.name, "attempt": self.attempt, "step": stored}
@@ -95,7 +100,7 @@ class Run:
         `epoch` counts epochs, if `step` has ended one.
         """
         child.step = self._saves.first_step + int(step)
-        return self._saves.is_due(int(step), epoch, numbers(metrics))
+        return self._saves.is_due(int(step), epoch, self._measured(step, metrics))
 
     def commit(self, step: int, metrics: Mapping[str, SupportsFloat] | None = None) -> None:
         """Copy the folder, and the checkpointer's objects. They are stored in the background."""
@@ -109,9 +114,11 @@ class Run:
                 f"the checkpoint at step {self.step} holds {', '.join(self._restored)}, which "
                 "train.function did not restore; call the checkpointer's restore() first"
             )
-        values = numbers(metrics)
-        self.log(step, values)
-        self._saves.save(int(step), values)
+        self.log(step, metrics or {})
+        self._saves.save(int(step), self._measured(step, metrics))
+
+    def _measured(self, step: int, metrics: Mapping[str, SupportsFloat] | None) -> dict[str, float]:
+        return self._validated.get(int(step), {}) if metrics is None else numbers(metrics)
 
 
 class BoundCheckpointer:
