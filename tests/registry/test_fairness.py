@@ -27,6 +27,14 @@ def test_refitted_mean_declines_and_new_rows_alone_are_compared(registry):
     assert "beats version 1's" in registry.night("three", "best", *fitted(first=90))["reason"]
 
 
+def test_refitted_value_by_which_the_objective_reads_the_outputs_declines(registry):
+    objective = "objective={target: 'user_code:Shifted', args: {shift: $data.mean}}"
+    registry.night("one", "fair", fitted()[0], objective)
+    reason = registry.night("two", "best", fitted(mean=2.0)[0], objective)["reason"]
+    assert reason.endswith("reads the outputs otherwise, since $data.mean has changed")
+
+
+@pytest.mark.slow
 def test_mean_that_the_data_set_finds_itself_declines(registry, monkeypatch):
     registry.night("one", "fair", *fitted())
     monkeypatch.setenv("OWN_MEAN", "0.5")

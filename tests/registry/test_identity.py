@@ -32,6 +32,7 @@ def test_other_classes_or_files_make_a_version_that_must_earn_the_alias(registry
     assert (registry.champion(), registry.versions()) == (2, [1, 2, 3])
 
 
+@pytest.mark.slow
 def test_run_that_was_rolled_back_is_promoted_again_only_by_promote(registry):
     registry.ship("poor")
     registry.night("one", "best")

@@ -88,6 +88,23 @@ def test_few_changed_rows_are_a_fitted_value_or_else_corrections(changed):
     assert [changed((x, y), (filled, y), cause) for cause in causes] == ["inputs", None, None]
 
 
+def test_more_rows_from_one_seed_are_other_rows_unless_they_are_transformed(changed):
+    def labels_first(count):
+        source = generator(0)
+        y = torch.randint(3, (count,), generator=source)
+        return torch.randn(count, 6, generator=source) + y[:, None], y
+
+    def cycle(count):
+        # torch draws the last few values of a tensor anew.
+        return torch.randn(count, 6, generator=generator(0)), torch.arange(count) % 3
+
+    for cause in ("setting", "time"):
+        assert changed(labels_first(60), labels_first(90), cause) is None
+        assert changed(cycle(60), cycle(90), cause) is None
+        for x, y in (night("random"), night("real")):
+            assert changed((x[:40], y[:40]), (x - 0.5, y), cause) == "inputs"
+
+
 def test_row_put_into_a_sorted_list_is_no_transform(changed):
     x, y = night("sorted")
     shifted = torch.cat([x[:1] + 1, x[:19], x[20:]])

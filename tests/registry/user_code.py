@@ -97,3 +97,14 @@ class Sequences(Points):
     def __getitem__(self, index):
         x, label = super().__getitem__(index)
         return x.repeat(self.length, 1), label
+
+
+class Shifted(Classification):
+    """Adds a fitted value to the first output, as a regressor's objective adds a mean."""
+
+    def __init__(self, shift):
+        super().__init__()
+        self.shift = torch.tensor([shift, 0, 0])
+
+    def score(self, metrics, outputs, batch):
+        super().score(metrics, outputs + self.shift, batch)

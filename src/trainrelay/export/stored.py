@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from trainrelay.checkpoint.deletion import free
 from trainrelay.download import file_sha256
 from trainrelay.errors import Damaged
 from trainrelay.export import reporting
@@ -32,8 +33,9 @@ def store(run: Run, checkpoint: str, report: dict[str, Any], source: Path, folde
         write(folder + _SPARE)
     made = write(folder)
     for obsolete in (folder + _SPARE, folder + _REFUSED):
-        _withdraw(run.files, obsolete)
-        free(run, run.files.list(obsolete))
+        if paths := run.files.list(obsolete):
+            _withdraw(run.files, obsolete)
+            free(run, paths)
     return made
 
 
@@ -79,8 +81,3 @@ def _withdraw(files: Files, folder: str) -> None:
     """A report that names no file keeps a half-replaced folder from counting as damage."""
     if read(files, folder).get("files"):
         files.put(f"{folder}/{REPORT}", json.dumps({"files": {}}).encode())
-
-
-def free(run: Run, paths: list[str]) -> None:
-    for path in paths:
-        run.files.delete(path)

@@ -3,19 +3,23 @@
 import copy
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
+import numpy as np
+
+from trainrelay.checkpoint.history import read_history
 from trainrelay.errors import Damaged, Interrupted, Killed, Outage
 from trainrelay.export.subject import Subject
 from trainrelay.process import supervise
+from trainrelay.recipe.load import Stage
 from trainrelay.recipe.targets import Builder
 from trainrelay.registry import swaps
 from trainrelay.registry.same_rows import Cause, Sketch, changed_tensors
-from trainrelay.registry.sketching import sketch
+from trainrelay.registry.sketching import given_to_metrics, sketch
 from trainrelay.registry.swaps import Values
 from trainrelay.runs import code, opening
 from trainrelay.runs.context import PREPARED, RunContext
@@ -32,16 +36,26 @@ _STORED_ROWS = 256
 
 def keep_sketch(context: RunContext, present: Sketch) -> None:
     """Among the run's files, for the night on which its version is the champion."""
-    labels = {place: values[:_STORED_ROWS] for place, values in present.labels.items()}
+    stored = {
+        "summaries": present.summaries[:_STORED_ROWS],
+        "labels": {place: values[:_STORED_ROWS] for place, values in present.labels.items()},
+        "length": present.length,
+    }
     with suppress(Damaged):
-        context.once(
-            _SKETCH, lambda: {"summaries": present.summaries[:_STORED_ROWS], "labels": labels}
-        )
+        context.once(_SKETCH, lambda: stored)
+
+
+def stage_of(context: RunContext, checkpoint: str | None) -> Stage:
+    """The stage that trained the checkpoint with this digest, or else the last."""
+    stages = context.source.stages
+    live = read_history(context.run).live if len(stages) > 1 else []
+    return next((stages[each.stage] for each in live if each.sha256 == checkpoint), stages[-1])
 
 
 class ChampionData:
-    def __init__(self, context: RunContext, subject: Subject, run_id: str) -> None:
-        """`context` and `subject` are the challenger's, and `run_id` is the champion's."""
+    def __init__(self, context: RunContext, subject: Subject, metadata: Mapping[str, Any]) -> None:
+        """`context` and `subject` are the challenger's, and `metadata` is the champion's."""
+        run_id = metadata["run_id"]
         self.context, self.subject = context, subject
         store, self.reopened = default_store(), None
         # A run that was deleted cannot be reopened, but its files stay until they are purged.
@@ -49,8 +63,11 @@ class ChampionData:
         self.champion = RunContext(run, context.source)
         if reopened := unless_it_fails(context.patience, opening.reopen_as_stored, store, run_id):
             self.champion = self.reopened = reopened
-        self.new = swaps.values_of(context.recipe, subject.builder.values["data"])
-        self.old = swaps.values_of(self.champion.recipe, self.champion.stored(PREPARED))
+        self.new = swaps.values_of(subject.builder.recipe, subject.builder.values["data"])
+        stage = reopened and stage_of(reopened, metadata["checkpoint_sha256"])
+        self.old = swaps.values_of(
+            (stage or subject.builder.stage).recipe, self.champion.stored(PREPARED)
+        )
 
     def other_tensors(self, present: Sketch, sizes_may_differ: bool) -> str | None:
         """How the same rows now give other tensors than they gave the champion, if they do."""
@@ -61,6 +78,9 @@ class ChampionData:
                 if changed(present, sketch(self.subject.builder), "setting"):
                     return None
                 return f"the same validation rows now give other {what}, since {why}"
+        for swap in self._swaps:
+            if swap.is_fitted_for_objective(self.new) and unless_it_fails(self._rescales, swap):
+                return f"the objective now reads the outputs otherwise, since {swap} has changed"
         return None
 
     def subjects(self) -> Iterator[Subject]:
@@ -92,6 +112,17 @@ class ChampionData:
         if then := _stored_sketch(self.champion):
             for new in filter(None, (present, _stored_sketch(self.context))):
                 yield "something that the data set reads or fits has changed", then, new, "time"
+
+    def _rescales(self, swap: swaps.Swap) -> bool:
+        """Whether the metrics get other values, as when the objective scales the targets."""
+        subject = self.subject
+        batch = subject.batch(next(subject.groups()))
+        outputs = subject.outputs(subject.inputs(batch))
+        old, new = (
+            given_to_metrics(_with_values(subject.builder, values), outputs, batch)
+            for values in (swap.into_new(self.new), self.new)
+        )
+        return not np.allclose(old, new, atol=1e-4)
 
     def _sketch(self, values: Values) -> Sketch | None:
         return unless_it_fails(lambda: sketch(_with_values(self.subject.builder, values)))
@@ -126,7 +157,7 @@ def _with_values(builder: Builder, values: Values) -> Builder:
 
 def _stored_sketch(context: RunContext) -> Sketch | None:
     with suppress(Damaged):
-        return (stored := context.stored(_SKETCH)) and Sketch(stored["summaries"], stored["labels"])
+        return Sketch(**stored) if (stored := context.stored(_SKETCH)) else None
     return None
 
 

@@ -47,12 +47,12 @@ def promote(
     answer: Approval | None = None,
 ) -> Decision:
     context.patience.on_wait = child.beat
-    scorer = Scorer(context, model)
+    scorer = Scorer(context, model, version)
 
     def judge(seen: Standing) -> Decision:
         rival = context.patience(_rival, model, seen, version)
         monitor = scorer.monitor()
-        contenders = scorer.score(version, rival) if monitor else (Contender(version), None)
+        contenders = scorer.score(rival) if monitor else (Contender(version), None)
         context.check_newest()
         decision = decide(*contenders, monitor, settings)
         if rival != seen.holder:

@@ -8,7 +8,6 @@ from typing import Any
 from pydantic import ValidationError
 
 from trainrelay import errors
-from trainrelay.checkpoint import policy
 from trainrelay.checkpoint.history import read_history
 from trainrelay.errors import Refused, TrainrelayError, UsageError
 from trainrelay.process import supervise
@@ -37,10 +36,11 @@ def register(context: RunContext, exports: Sequence[Export]) -> int:
     """The version of the best checkpoint as it was exported, created if there never was one."""
     model, passed = _model_of(context), [each for each in exports if each.passed]
     digests = {each.checkpoint for each in passed if each.format == "onnx"}
-    exported = [each for each in read_history(context.run).live if each.sha256 in digests]
+    history = read_history(context.run)
+    exported = [each for each in history.live if each.sha256 in digests]
     if not exported:
         raise Refused("there is nothing to register: no checkpoint's ONNX export has passed")
-    best = (policy.ranked(exported) or exported[::-1])[0]
+    best = history.best_of(exported)
     own = [each for each in passed if each.checkpoint == best.sha256]
     variant = variant_of(context, model, best, own)
     version = context.patience(model.version_of, context.run.run_id, best.sha256, variant)

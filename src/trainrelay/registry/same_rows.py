@@ -39,6 +39,8 @@ class Sketch:
     """The figures of `SUMMARY`, for each input of the model."""
     labels: dict[str, list[Label]]
     """What else a batch holds, by its place in the batch."""
+    length: int | None
+    """That of the whole data set."""
     cells: list[list[float]] | None = None
     """Some of the inputs' own values. They are never stored."""
 
@@ -52,6 +54,8 @@ def changed_tensors(
     if before.shape != after.shape:
         return None
     width = before.shape[1]
+    resized = old.length != new.length
+    cause = "source" if resized and cause != "time" else cause
     sizes = np.s_[:, SUMMARY.index("size") : width : len(SUMMARY)]
     comparable = (before[sizes] == after[sizes]).all(1) | (not sizes_may_differ)
     if old.cells and new.cells and len(old.cells[0]) == len(new.cells[0]):
@@ -69,8 +73,10 @@ def changed_tensors(
     if varying and not agreeing and not recoded:
         return None
 
-    identified = any(map(_identifies_rows, agreeing))
-    groups: list[Hashable] = [tuple(each[row] for each in agreeing) for row in range(count)]
+    # A generator that draws more rows from one seed may repeat the labels, and not the inputs.
+    identified = not resized and any(map(_identifies_rows, agreeing))
+    classes = [each for each in agreeing if 2 * len(set(each)) <= count]
+    groups: list[Hashable] = [tuple(each[row] for each in classes) for row in range(count)]
     if not identified:
         moved &= ~_only_reordered(before, after, groups)
     if 2 * moved.sum() <= comparable.sum():

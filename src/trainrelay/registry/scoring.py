@@ -19,7 +19,7 @@ from trainrelay.export.served import Unservable
 from trainrelay.export.signature import BATCH
 from trainrelay.export.subject import Subject
 from trainrelay.export.survey import Row
-from trainrelay.registry.champion_data import ChampionData, keep_sketch, unless_it_fails
+from trainrelay.registry.champion_data import ChampionData, keep_sketch, stage_of, unless_it_fails
 from trainrelay.registry.decision import Contender, changes
 from trainrelay.registry.same_rows import Sketch
 from trainrelay.registry.sketching import sketch
@@ -27,26 +27,28 @@ from trainrelay.registry.version_files import VersionFiles
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import WEIGHTS
 from trainrelay.seeding import reseed
-from trainrelay.store.mlflow_model import Model
+from trainrelay.store.mlflow_model import CHECKPOINT_TAG, Model
 from trainrelay.training.evaluation import Scores
 from trainrelay.training.monitor import monitored
 
 
 class Scorer:
-    def __init__(self, context: RunContext, model: Model) -> None:
-        self.context, self.model = context, model
+    def __init__(self, context: RunContext, model: Model, version: int) -> None:
+        """`version` is the challenger, and `context` is its run's."""
+        self.context, self.model, self.version = context, model, version
 
     @cached_property
     def subject(self) -> Subject:
         """Its model has no weights. It only shows what structure the objective expects."""
-        return Subject(self.context.builder(), None, 0)
+        checkpoint = self.context.patience(self.model.tags, self.version).get(CHECKPOINT_TAG)
+        return Subject(self.context.builder(stage_of(self.context, checkpoint)), None, 0)
 
     def monitor(self) -> dict[str, str] | None:
         return monitored(self.subject.builder) if self.context.recipe.data.val else None
 
-    def score(self, version: int, rival: int | None) -> tuple[Contender, Contender | None]:
+    def score(self, rival: int | None) -> tuple[Contender, Contender | None]:
         """A fault of a version's own leaves it unscored. A fault of the data is raised."""
-        challenger = self._fetched(version, challenges=True)
+        challenger = self._fetched(self.version, challenges=True)
         if challenger.unscored:
             return challenger.contender(), None
         keep_sketch(self.context, self._sketch)
@@ -75,7 +77,7 @@ class Scorer:
         wider = challenger.open_axes() > champion.open_axes()
         other_tensors = None
         with champion.at_fault():
-            data = ChampionData(self.context, self.subject, champion.metadata["run_id"])
+            data = ChampionData(self.context, self.subject, champion.metadata)
         if not champion.unscored:
             other_tensors = data.other_tensors(self._sketch, sizes_may_differ=wider)
         if champion.unscored or other_tensors:
@@ -103,7 +105,7 @@ class Scorer:
         subject: Subject,
         groups: Callable[[Subject], Iterator[list[Row]]] = Subject.groups,
     ) -> None:
-        recipe = self.context.recipe
+        recipe = subject.builder.recipe
         try:
             provider = runtime.choose_provider(subject.settings.provider)
         except Unservable as refusal:

@@ -1,7 +1,8 @@
 """Sketches the first rows of a validation set, as the model and the objective get them."""
 
+import copy
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,25 @@ def sketch(builder: Builder) -> Sketch:
         if number + 1 >= (_MOST_ROWS if total < _MOST_VALUES else _FEWEST_ROWS):
             break
     places = [place for place in labels[0] if all(place in row for row in labels)][:_MOST_LABELS]
-    return Sketch(summaries, {place: [row[place] for row in labels] for place in places}, cells)
+    columns = {place: [row[place] for row in labels] for place in places}
+    return Sketch(summaries, columns, data.samples.length, cells)
+
+
+def given_to_metrics(builder: Builder, outputs: Any, batch: Any) -> list[float]:
+    """A sketch of what the objective hands to its metrics, apart from the loss and from scale."""
+    objective = parts.build_objective(builder, torch.device("cpu"))
+    metrics, seen = copy.deepcopy(objective.metrics()), []
+
+    def update(name: str, /, *args: Any, **kwargs: Any) -> None:
+        values = np.concatenate([[], *map(_values, tree.tensors((args, kwargs)))])
+        if "loss" not in name:
+            seen.append(_projection(values) / (float(np.linalg.norm(values)) or 1))
+
+    for name, metric in metrics.items():
+        metric.update = metric.forward = partial(update, name)
+    reseed(0, "sketch")
+    objective.score(metrics, *tree.map_tensors(torch.clone, (outputs, batch)))
+    return seen
 
 
 def _values(tensor: torch.Tensor) -> Table:

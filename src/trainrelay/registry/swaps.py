@@ -33,6 +33,9 @@ class Swap(NamedTuple):
     def into_old(self, values: Values) -> Values:
         return dict(_with(values, self.path, self.new))
 
+    def is_fitted_for_objective(self, values: Values) -> bool:
+        return _refers_to(values["objective"], self.path)
+
     def cause(self, rows: int | None) -> Cause:
         """`rows` is the length of the challenger's validation set."""
         lists_rows = isinstance(self.new, list) and len(self.new) == rows
@@ -55,15 +58,20 @@ def with_values(recipe: Recipe, values: Values) -> Recipe:
 
 def swaps(old: Values, new: Values) -> list[Swap]:
     """Each changed value alone, since the rows may have changed too, and then all together."""
-    specs = json.dumps([new[key] for key in new if key != PREPARED], default=str)
-    used = [tuple(name.split(".")) for name in re.findall(r'"(\$data(?:\.[\w.]+)?)"', specs)]
+    specs = [new[key] for key in new if key != PREPARED]
     found = [
         swap
         for swap in _differences(old, new, ())
-        if swap.path[0] != PREPARED
-        or any(name[: len(swap.path)] == swap.path[: len(name)] for name in used)
+        if swap.path[0] != PREPARED or _refers_to(specs, swap.path)
     ]
     return [*found, Swap((), old, new)] if len(found) > 1 else found
+
+
+def _refers_to(specs: Any, path: tuple[str, ...]) -> bool:
+    """Whether a placeholder in `specs` stands for the value at `path`, or for a part of it."""
+    names = re.findall(r'"(\$data(?:\.[\w.]+)?)"', json.dumps(specs, default=str))
+    used = [tuple(name.split(".")) for name in names]
+    return bool(path) and any(name[: len(path)] == path[: len(name)] for name in used)
 
 
 def _differences(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[Swap]:
