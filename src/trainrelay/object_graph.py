@@ -26,7 +26,7 @@ def reachable(
 ) -> Iterator[tuple[str, Any]]:
     """Each object once, with its shortest path, in the same order in every process."""
     waiting = deque(roots.items())
-    seen = {}  # It holds the objects, so that no id is used twice.
+    seen: dict[int, Any] = {}  # It holds the objects, so that no id is used twice.
     while waiting and len(seen) < _MOST_OBJECTS:
         path, value = waiting.popleft()
         if id(value) in seen:
@@ -103,7 +103,8 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
 
 def _object_parts(value: Any) -> Iterator[tuple[str, Any]]:
     yield from list(attributes_of(value).items())
-    for name, slot in _slots(type(value)):
+    kind: Any = type(value)
+    for name, slot in _slots(kind):
         try:
             yield name, slot.__get__(value)
         except AttributeError:

@@ -179,6 +179,20 @@ class Cursor(torch.utils.data.IterableDataset):
             yield self.points[self.position % 500]
 
 
+class Hungry(tiny.Net):
+    """In the last process, more than `most` rows do not fit."""
+
+    def __init__(self, most):
+        super().__init__()
+        is_last = not dist.is_initialized() or dist.get_rank() + 1 == dist.get_world_size()
+        self.most = most if is_last else 1000
+
+    def forward(self, x):
+        if len(x) > self.most:
+            raise torch.OutOfMemoryError
+        return super().forward(x)
+
+
 def lazy():
     return nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.Linear(8, 3))
 

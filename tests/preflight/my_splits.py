@@ -1,5 +1,6 @@
 """A user's file: ways to cut one data set in two, and data that can be replaced."""
 
+import functools
 import random
 from pathlib import Path
 
@@ -78,6 +79,38 @@ def streamed(part):
     return Stream(lambda: (rows[index] for index in range(len(rows))))
 
 
+@functools.cache
+def drawn_pool():
+    return drawn(0, 200)
+
+
+def from_a_drawn_pool(part):
+    return random_split(drawn_pool(), [160, 40])[part]
+
+
+GENERATOR = torch.Generator().manual_seed(0)
+
+
+def by_one_generator(part):
+    return random_split(pool(), [160, 40], GENERATOR)[part]
+
+
+@functools.cache
+def both():
+    return random_split(pool(), [160, 40])
+
+
+def cached(part):
+    return both()[part]
+
+
+BOTH = random_split(pool(), [160, 40])
+
+
+def at_import(part):
+    return BOTH[part]
+
+
 def seeded(part):
     return random_split(pool(), [160, 40], torch.Generator().manual_seed(0))[part]
 
@@ -87,8 +120,8 @@ def seeded_globally(part):
     return plain(part)
 
 
-def drawn(part):
-    points = torch.randn(40 if part else 160, 6)
+def drawn(part, count=160):
+    points = torch.randn(40 if part else count, 6)
     return TensorDataset(points, points[:, :3].argmax(1))
 
 

@@ -6,11 +6,13 @@ import torch
 from tests.harness.project import assert_same_state, state_of
 from tests.preflight.support import forget_checks, mine, refusal, stop_at, stopped
 from tests.training.support import key, saved_steps
+from trainrelay.model_zoo import objectives
 
 ZOO = "trainrelay.model_zoo.objectives"
 CLASSIFICATION = {"target": f"{ZOO}:Classification"}
 SEGMENTATION = {"target": f"{ZOO}:Segmentation", "args": {"classes": 2, "ignore_index": -100}}
 CHANGES = "cuts each batch, and that changes the loss"
+IN_ORDER = {"target": "torch.utils.data:SequentialSampler", "args": {"data_source": "$dataset"}}
 HALVES = "train.accumulate=2"
 
 
@@ -55,8 +57,7 @@ def test_a_whole_batch_of_ignored_labels_adds_nothing(project, objective):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_ranks_are_weighted_and_one_may_have_nothing_to_add(project, strategy):
-    in_order = {"target": "torch.utils.data:SequentialSampler", "args": {"data_source": "$dataset"}}
-    overrides = *tokens(mine("Weighted"), 1, 0, 0, 0, 9, 0), key("data.sampler", in_order)
+    overrides = *tokens(mine("Weighted"), 1, 0, 0, 0, 9, 0), key("data.sampler", IN_ORDER)
     overrides += "train.accumulate=3", "train.processes=2", f"train.strategy={strategy}"
     assert bias(project, *overrides) == pytest.approx(0.4)
 
@@ -100,6 +101,18 @@ def test_local_loss_accepts_it_and_validation_keeps_whole_batches(project):
     assert CHANGES in refusal(project, *overrides)
     run = project.train(*overrides, "train.local_loss=true").run
     assert state_of(run)["loop"]["metrics"] == {"rows": 8}
+
+
+@pytest.mark.parametrize("cut", [["train.accumulate=4"], [HALVES, "train.processes=2"]])
+def test_validation_halves_its_batches_only_as_far_as_memory_forces_it(project, cut):
+    overrides = key("model", mine("Hungry", most=4)), key("objective", mine("Weighted"))
+    run = project.train(*overrides, *cut, "train.epochs=1", "data.val.args.count=32").run
+    assert state_of(run)["loop"]["metrics"] == {"rows": 4}
+
+
+def test_micro_batches_that_differ_only_from_distant_ones_are_found(project):
+    overrides = *tokens(mine("TokenMean"), 1, 1, 9, 9), key("data.sampler", IN_ORDER)
+    assert CHANGES in refusal(project, *overrides, "train.accumulate=4")
 
 
 @pytest.mark.parametrize(
@@ -149,8 +162,6 @@ def test_a_weight_that_was_set_aside_stays_so_after_a_resume(project):
 
 
 def test_the_zoos_weights_count_what_their_losses_average():
-    from trainrelay.model_zoo import objectives
-
     labels, inputs = torch.tensor([[0, -100, 255], [1, 1, -100]]), torch.zeros(2)
     assert objectives.Mixup().weight({"x": inputs, "labels": labels}) == 4
     assert objectives.Segmentation(2).weight((inputs, labels)) == 5

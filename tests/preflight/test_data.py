@@ -7,6 +7,8 @@ from tests.harness.tiny import Points
 from tests.preflight.support import forget_checks, refusal, stop_at, stopped
 from tests.training.support import key, saved_steps
 from trainrelay.errors import CodeError
+from trainrelay.process import supervise
+from trainrelay.training.parts import seeded
 from trainrelay.training.preflight.digests import sketch
 
 FUNCTION = "train=null", "train={function: {target: 'my_splits:function'}, retries: 0}"
@@ -23,7 +25,17 @@ def split(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["plain", "augmented", "by_numpy", "by_shuffle", "computed", "streamed"]
+    "name",
+    [
+        "plain",
+        "augmented",
+        "by_numpy",
+        "by_shuffle",
+        "computed",
+        "streamed",
+        "from_a_drawn_pool",
+        "by_one_generator",
+    ],
 )
 def test_a_split_by_the_global_generators_is_refused(project, name):
     message = refusal(project, *split(name))
@@ -51,6 +63,18 @@ def test_it_is_refused_for_a_function_and_in_several_processes(project):
 )
 def test_overlap_that_no_seed_causes_is_not_refused(project, name):
     assert saved_steps(project.train(*split(name)).run) == [1]
+
+
+def rows_of(context, *keys):
+    builder = context.builder()
+    return [seeded(builder, "data", key).indices for key in keys]
+
+
+@pytest.mark.parametrize("name", ["at_import", "cached"])
+def test_a_split_that_is_drawn_once_gives_the_gate_the_rows_that_training_validated(project, name):
+    context, job = project.train(*split(name)), f"{__name__}:rows_of"
+    _, in_training = supervise.call(job, context, "train", "val", what="training")
+    assert supervise.call(job, context, "val", what="the gate") == [in_training]
 
 
 def write(project, name, seed=0, change=lambda points, labels: (points, labels)):

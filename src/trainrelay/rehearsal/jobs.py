@@ -25,6 +25,7 @@ from trainrelay.rehearsal.plan import FUNCTION_SECONDS, HALF, VALIDATION_ROWS, E
 from trainrelay.runs.context import RunContext
 from trainrelay.training import stage as training_stage
 from trainrelay.training.function.handle import FOLDER, Run
+from trainrelay.training.function.saves import MODEL
 from trainrelay.training.parallel.ranks import ONLY, Rank
 from trainrelay.training.state import Training
 
@@ -45,6 +46,7 @@ def train(context: RunContext, index: int, part: Part, rank: Rank = ONLY) -> End
     live = [each for each in read_history(context.run).live if each.stage == index]
     state = read_state(context.run.files, live[-1]) if live else {}
     has_files = bool(state.pop(FOLDER, None))
+    state.pop(MODEL, None)  # A copy for the export, which another trainer's resume does not read.
     digests = {"/".join(map(str, path)): digest(leaf) for path, leaf in tree.leaves(state)}
     step, watched = live[-1].step if live else None, attributes(rehearsed.built | _globals(context))
     return Ending(finished, step, digests, watched, has_files, not torch.cuda.is_initialized())

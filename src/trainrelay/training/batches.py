@@ -193,12 +193,12 @@ class TrainingData:
 
     def _own(self, items: Sequence[Any]) -> tuple[list[tuple[int, list[Any]]], list[int]]:
         """This rank's micro-batches with their numbers in the step, and their sizes."""
-        parts = self._split(items)
+        parts = self.split(items)
         numbers = list(dealt(range(len(parts)), self.team))
         own = [(number, parts[number]) for number, _ in numbers]
         return own, [0 if is_spare else len(parts[number]) for number, is_spare in numbers]
 
-    def _split(self, items: Sequence[Any]) -> list[list[Any]]:
+    def split(self, items: Sequence[Any]) -> list[list[Any]]:
         """Nearly equal micro-batches. A short batch gets fewer: batch norm fails on tiny ones."""
         parts = min(math.ceil(self.parts * len(items) / self.size), len(items))
         edges = [len(items) * number // parts for number in range(parts + 1)]

@@ -1,7 +1,7 @@
 """The random number generators that a data set, a transform, a collate or a sampler holds."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from trainrelay.seeding import seed_for
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 # `reseed` has seeded these, and a seed of their own would change what they give.
-_GLOBAL = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
+GLOBAL = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
 
 Generators = dict[str, Any]
 """By the path that leads to each."""
@@ -30,7 +30,7 @@ def generators_in(
     return {
         path: value
         for path, value in found
-        if is_generator(value) and not any(value is each for each in _GLOBAL)
+        if is_generator(value) and not any(value is each for each in GLOBAL)
     }
 
 
@@ -66,13 +66,20 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
+def rewinder(generators: Iterable[Any]) -> Callable[[], None]:
+    """A function that puts them back to where they are now."""
+    states = [(each, get_state(each)) for each in generators]
+
+    def rewind() -> None:
+        for generator, state in states:
+            set_state(generator, state)
+
+    return rewind
+
+
 def position_of(generator: Any) -> Any:
     """Its state, in a form that `==` compares."""
     return _plain(get_state(generator))
-
-
-def global_positions() -> list[Any]:
-    return [position_of(each) for each in _GLOBAL]
 
 
 def _plain(state: Any) -> Any:

@@ -1,11 +1,9 @@
 """Builds what a recipe names, each part under a seed of its own."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from types import GeneratorType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,48 +18,20 @@ from trainrelay.process import child
 from trainrelay.recipe.targets import Builder
 from trainrelay.seeding import reseed
 from trainrelay.training.batches import TrainingData
+from trainrelay.training.datasets import build_dataset, rebuilt
 from trainrelay.training.evaluation import ValidationData
-from trainrelay.training.generators import global_positions
 from trainrelay.training.loading import Samples
 from trainrelay.training.memory import validation_batch_size
 from trainrelay.training.parallel.ranks import ONLY, Rank
-from trainrelay.training.preserve import keep_if_small, preserved
 from trainrelay.training.threads import one_thread
 
 
-class BuiltData(NamedTuple):
-    dataset: Any
-    is_drawn: bool
-    """Whether building it drew from the global generators."""
-
-
 def seeded(builder: Builder, *path: Any, **options: Any) -> Any:
+    if path in (("data", "train"), ("data", "val")):
+        return build_dataset(builder, path[1])
     child.beat()
     reseed(builder.recipe.seed, " ".join(map(str, ("build", *path))))
-    if path not in (("data", "train"), ("data", "val")):
-        return builder.build(*path, **options)
-    before = global_positions()
-    dataset = builder.build(*path, **options)
-    datasets(builder)[path[1]] = BuiltData(dataset, global_positions() != before)
-    return dataset
-
-
-def datasets(builder: Builder) -> dict[str, BuiltData]:
-    """Those that have been built, by their key in `data`."""
-    return builder.values.setdefault("datasets", {})  # type: ignore[no-any-return]
-
-
-@contextmanager
-def rebuilt(builder: Builder, key: str, seed_of: str | None = None) -> Iterator[Any]:
-    """A second `data.KEY`, under its own seed or another key's. It leaves the first as it was."""
-    code = getattr(builder.recipe.data, key)
-    target = builder.imported(code.target or code.ref, ("data", key))
-    with preserved(datasets(builder)[key].dataset, target, keep=keep_if_small):
-        child.beat()
-        reseed(builder.recipe.seed, f"build data {seed_of or key}")
-        with one_thread():
-            dataset = builder.build("data", key)
-        yield dataset
+    return builder.build(*path, **options)
 
 
 def choose_device(builder: Builder, rank: Rank = ONLY) -> torch.device:

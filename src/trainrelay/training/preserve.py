@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from trainrelay.checkpoint.rows import is_distributed, local
 from trainrelay.object_graph import attributes_of, codes_in, is_users, reachable
-from trainrelay.training.generators import get_state, is_generator, set_state
+from trainrelay.training.generators import is_generator, rewinder
 
 _HOLDERS = (nn.Module, torch.optim.Optimizer, torch.utils.data.Dataset, types.SimpleNamespace)
 _CONTAINERS = (dict, list, set, deque)
@@ -32,6 +32,14 @@ def preserved(*roots: Any, keep: Callable[[Tensor], Undo] | None = None) -> Iter
     copy in the host's memory. A library's other objects, such as an open file, are left alone:
     half of their state is out of Python's sight.
     """
+    restore = snapshot(*roots, keep=keep)
+    try:
+        yield restore
+    finally:
+        restore()
+
+
+def snapshot(*roots: Any, keep: Callable[[Tensor], Undo] | None = None) -> Undo:
     held = [value for _, value in reachable(_numbered(roots))]
     # A package that a recipe names is the user's, even if it is installed.
     packages = {_package(root) for root in roots} - {"torch", *sys.stdlib_module_names}
@@ -47,16 +55,13 @@ def preserved(*roots: Any, keep: Callable[[Tensor], Undo] | None = None) -> Iter
     undos = [
         undo for _, value in found for undo in _undos(value, is_entered(value), keep or keep_copy)
     ]
-    undos += [partial(set_state, each, get_state(each)) for each in held if is_generator(each)]
+    undos.append(rewinder(filter(is_generator, held)))
 
     def restore() -> None:
         for undo in undos:
             undo()
 
-    try:
-        yield restore
-    finally:
-        restore()
+    return restore
 
 
 def keep_if_small(tensor: Tensor) -> Undo:

@@ -9,8 +9,9 @@ from trainrelay.checkpoint.attempt import Attempt
 from trainrelay.errors import RecipeError, suggestion
 from trainrelay.recipe.targets import Builder
 from trainrelay.runs.context import RunContext
-from trainrelay.training import parts
+from trainrelay.training.datasets import built_data
 from trainrelay.training.hooks import EVENTS, misspelt_events
+from trainrelay.training.memory import micro_batch_size
 from trainrelay.training.preflight import same_data
 from trainrelay.training.preflight.cutting import Difference, Finding, try_cutting
 from trainrelay.training.preflight.split import refuse_shared_rows
@@ -44,6 +45,12 @@ def check_trainer(context: RunContext, attempt: Attempt, trainer: Trainer) -> No
         loop.weight = None
     if record.refuses:
         trainer.after_step.append(StrayParameters(builder, loop, trainer.hooks.hooks).after_step)
+    elif validation := trainer.validation:
+        # The figures that it has ranked so far came from batches of this size.
+        validation.data.size = builder.recipe.data.val_batch_size or micro_batch_size(
+            builder.recipe
+        )
+        validation.batches()
     team.led(lambda: _store(context, attempt, record))
 
 
@@ -56,7 +63,7 @@ def _check_data(context: RunContext, attempt: Attempt, builder: Builder) -> _Rec
     before = _stored(context, attempt)
     trained = [each for each in attempt.live if each.stage == builder.stage.index]
     record = before if trained else _Record(before.refuses)
-    keys = [key for key, built in parts.datasets(builder).items() if built.dataset is not None]
+    keys = list(built_data(builder))
     if record.refuses and not trained and len(keys) == 2:
         refuse_shared_rows(builder)
     for key in keys:

@@ -2,11 +2,11 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
-from functools import cache
-from itertools import islice
-from typing import Any, NamedTuple
+from functools import cache, partial
+from itertools import islice, pairwise
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,7 +19,11 @@ from trainrelay.training.preflight.trial_loss import TrialLoss, trial_loss
 from trainrelay.training.preserve import keep_if_small, preserved
 from trainrelay.training.weighting import is_zoos
 
-_SAMPLES = 64
+T = TypeVar("T")
+_Pair = tuple[list[Any], list[Any]]
+"""The samples of two micro-batches."""
+
+_SAMPLES, _MOST_PAIRS = 64, 32
 # Two sets of so many draws from one distribution lie apart 3 times in a billion.
 _DRAWS = 16
 # A difference between real samples counts only if it dwarfs the loss's noise, since cutting does
@@ -42,7 +46,7 @@ class Difference(NamedTuple):
 class _Cut(NamedTuple):
     sizes: list[int]
     batches: list[Any]
-    """Some samples together, and then their two halves."""
+    """Two micro-batches together, and then each alone."""
 
 
 def try_cutting(
@@ -67,11 +71,11 @@ class _Trial:
         self.builder, self.data, self.samples = builder, data, samples
         self.loss, self.weight, self.team = loss, weight, loss.loop.strategy.team
         self.micro = math.ceil(data.size / data.parts)
-        self.groups = cache(self._read_groups)
+        self.pairs = cache(self._read_pairs)
 
     def run(self) -> Finding | Difference:
         result: Finding | Difference = Finding.UNKNOWN
-        cuts = self._loaded(lambda: (self._cut(rows, 0) for rows in self.groups()))
+        cuts = self._loaded(lambda: (self._cut(pair, 0) for pair in self.pairs()))
         for number, cut in enumerate(cuts):
             if number == 0 and not self.loss.settle(cut.batches[1]):
                 return Finding.UNKNOWN
@@ -83,11 +87,11 @@ class _Trial:
             if self._is_detector():
                 result = Finding.UNKNOWN
                 break
-            pair = self._losses(cut, 0)
-            if pair and not self._lie_apart([pair], 0):
+            losses = self._losses(cut, 0)
+            if losses and not self._lie_apart([losses], 0):
                 result = Finding.SAME
-            elif pair:
-                result = self._in_many_draws(number, None, _TIMES_THE_NOISE)
+            elif losses:
+                result = self._in_many_draws(partial(self._pair, number), _TIMES_THE_NOISE)
                 break
         return self._with_copies() if result is Finding.UNKNOWN else result
 
@@ -98,26 +102,23 @@ class _Trial:
 
     def _with_copies(self) -> Finding | Difference:
         """Blending, padding and counting do nothing to copies of a sample. Negatives do."""
-        for copies in sorted({2, 2 * self.micro}):
-            for cut in self._loaded(
-                lambda n=copies: iter([self._cut(self.groups()[0][:1] * n, 0)])
-            ):
-                if self._losses(cut, 0):
-                    return self._in_many_draws(0, copies, 0)
+        for count in sorted({1, self.micro}):
+            pair = partial(self._copies, count)
+            if any(self._losses(cut, 0) for cut in self._drawn(pair, 1)):
+                return self._in_many_draws(pair, 0)
         return Finding.UNKNOWN
 
-    def _in_many_draws(self, group: int, copies: int | None, margin: float) -> Finding | Difference:
-        def cuts() -> Iterator[_Cut]:
-            rows = self.groups()[group]
-            return (self._cut(rows[:1] * copies if copies else rows, n) for n in range(_DRAWS))
-
-        pairs = []
-        for draw, cut in enumerate(self._loaded(cuts)):
-            if pair := self._losses(cut, draw):
-                pairs.append(pair)
-                if not self._lie_apart(pairs, margin):
+    def _in_many_draws(self, pair: Callable[[], _Pair], margin: float) -> Finding | Difference:
+        found = []
+        for draw, cut in enumerate(self._drawn(pair, _DRAWS)):
+            if losses := self._losses(cut, draw):
+                found.append(losses)
+                if not self._lie_apart(found, margin):
                     return Finding.UNKNOWN
-        return Difference(sum(cut.sizes), *pairs[0]) if len(pairs) == _DRAWS else Finding.UNKNOWN
+        return Difference(sum(cut.sizes), *found[0]) if len(found) == _DRAWS else Finding.UNKNOWN
+
+    def _drawn(self, pair: Callable[[], _Pair], draws: int) -> Iterator[_Cut]:
+        return self._loaded(lambda: (self._cut(pair(), draw) for draw in range(draws)))
 
     def _losses(self, cut: _Cut, draw: int) -> tuple[float, float] | None:
         """The whole's, and the weighted mean of the parts'. None if they cannot be compared."""
@@ -127,15 +128,15 @@ class _Trial:
                 return None
             found.append(result)
         (whole, _), *halves = found
-        weights = [weight for _, weight in halves] if self.weight else cut.sizes
+        weights: Sequence[float] = [weight for _, weight in halves] if self.weight else cut.sizes
         if not (math.isfinite(whole) and sum(weights)):
             return None
         total = sum(loss * weight for (loss, _), weight in zip(halves, weights, strict=True))
         return whole, total / sum(weights)
 
-    def _lie_apart(self, pairs: Sequence[tuple[float, float]], margin: float) -> bool:
-        wholes = [whole for whole, _ in pairs]
-        if not (cuts := [cut for _, cut in pairs if math.isfinite(cut)]):
+    def _lie_apart(self, losses: Sequence[tuple[float, float]], margin: float) -> bool:
+        wholes = [whole for whole, _ in losses]
+        if not (cuts := [cut for _, cut in losses if math.isfinite(cut)]):
             return True
         # A GPU's convolutions round to 10 bits, even in fp32.
         rounding = 3e-3 if self.loss.loop.training.device.type == "cuda" else 1e-4
@@ -145,43 +146,53 @@ class _Trial:
         noise = np.ptp(wholes) + np.ptp(cuts)
         return bool(gap > 1e-6 + rounding * max(map(abs, wholes + cuts)) + margin * noise)
 
-    def _loaded(self, cuts: Any) -> Iterator[_Cut]:
+    def _loaded(self, cuts: Callable[[], Iterator[_Cut]]) -> Iterator[_Cut]:
         """As far as every process can load them."""
-        loaded: Iterator[_Cut] = probe.aside(cuts, self.builder)
+        loaded = probe.aside(cuts, self.builder)
         while not any(self.team.most((cut := next(loaded, None)) is None)) and cut:
             yield cut
 
-    def _cut(self, rows: list[Any], draw: int) -> _Cut:
-        middle, batches = len(rows) // 2, []
-        for number, part in enumerate((rows, rows[:middle], rows[middle:])):
+    def _cut(self, pair: _Pair, draw: int) -> _Cut:
+        batches = []
+        for number, rows in enumerate((pair[0] + pair[1], *pair)):
             self.samples.seek_collate(draw, number)
-            batches.append(self.samples.collate(_copied(part)))
-        return _Cut([middle, len(rows) - middle], batches)
+            batches.append(self.samples.collate(_copied(rows)))
+        return _Cut([*map(len, pair)], batches)
 
-    def _read_groups(self) -> list[list[Any]]:
-        """Samples that the first epoch puts into one batch, from batches all through it."""
-        size = min(2 * self.micro, self.data.size)
-        count = max(2, _SAMPLES // size)
+    def _pair(self, number: int) -> _Pair:
+        return self.pairs()[number]
+
+    def _copies(self, count: int) -> _Pair:
+        rows = self.pairs()[0][0][:1] * count
+        return rows, rows
+
+    def _read_pairs(self) -> list[_Pair]:
+        """Neighbouring micro-batches of the first epoch, from all through it."""
+        count, size = min(_MOST_PAIRS, max(2, _SAMPLES // self.micro)), self.data.size
         if self.samples.is_stream:
-            rows = probe.stream(self.samples)
-            groups = [list(islice(rows, size)) for _ in range(count)]
+            order = list(islice(probe.stream(self.samples), (count + 1) * self.micro))
         else:
-            order, groups = self.data.order(0), []
-            within = range(0, self.data.size - size + 1, size)
-            steps = range(0, len(order), self.data.size)
-            starts = [step + at for step in steps[:: max(1, len(steps) // count)] for at in within]
-            for start in starts[:: max(1, len(starts) // count)][:count]:
-                self.samples.seek(0, start)
-                indices = order[start : start + size]
-                groups.append(
-                    self.samples.fetch(indices if isinstance(indices, list) else indices.tolist())
-                )
-        # Fewer samples than that are never cut.
-        return [
-            rows
-            for rows in groups
-            if len(rows) > self.data.size / self.data.parts and len(rows) > 1
-        ]
+            order = self.data.order(0)
+        steps = [order[at : at + size] for at in _spread(range(0, len(order), size), count)]
+        lists = [step if isinstance(step, list) else step.tolist() for step in steps]
+        pairs = _spread([each for step in lists for each in _ring(self.data.split(step))], count)
+        if self.samples.is_stream:
+            return pairs
+        return [(self._fetch(a, n, 0), self._fetch(b, n, 1)) for n, (a, b) in enumerate(pairs)]
+
+    def _fetch(self, indices: list[Any], *position: int) -> list[Any]:
+        self.samples.seek(0, *position)
+        return self.samples.fetch(indices)
+
+
+def _ring(parts: list[T]) -> list[tuple[T, T]]:
+    """Each with the next, and the last with the first."""
+    return list(pairwise(parts + parts[:1] if len(parts) > 2 else parts))
+
+
+def _spread(items: Sequence[T], count: int) -> list[T]:
+    count = min(count, len(items))
+    return [items[len(items) * number // count] for number in range(count)]
 
 
 def _copied(rows: list[Any]) -> list[Any]:

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from trainrelay.object_graph import is_users, reachable
 from trainrelay.process import child
 from trainrelay.recipe.targets import Builder
-from trainrelay.training import parts
+from trainrelay.training.datasets import built_data, rebuilt
 from trainrelay.training.loading import Samples, streamed
 from trainrelay.training.preserve import keep_if_small, preserved
 
@@ -42,7 +42,7 @@ def samples_of(builder: Builder, dataset: Any, collate: Any = list) -> Samples |
 @contextmanager
 def readable(builder: Builder, key: str, collate: Any = list) -> Iterator[Samples | None]:
     """`data.KEY`, to be read without a trace. None where that cannot be done."""
-    samples = samples_of(builder, parts.datasets(builder)[key].dataset, collate)
+    samples = samples_of(builder, built_data(builder)[key].dataset, collate)
     if samples is None:
         yield None
         return
@@ -52,7 +52,7 @@ def readable(builder: Builder, key: str, collate: Any = list) -> Iterator[Sample
             # Reading the stream itself would move it on.
             first, samples = samples.dataset, None
             with suppress(Exception):
-                second = stack.enter_context(parts.rebuilt(builder, key))
+                second = stack.enter_context(rebuilt(builder, key))
                 if not _share_a_position(first, second):
                     samples = samples_of(builder, second, collate)
         yield samples
@@ -67,7 +67,8 @@ def read(samples: Samples, index: Any, *position: int) -> Any:
 
 def stream(samples: Samples) -> Iterator[Any]:
     samples.seek(0)
-    return iter(samples.dataset)
+    rows: Iterator[Any] = iter(samples.dataset)
+    return rows
 
 
 def _share_a_position(first: Any, second: Any) -> bool:

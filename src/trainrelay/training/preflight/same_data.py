@@ -56,7 +56,7 @@ def _differing(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
 
 def _vouches(samples: Samples) -> bool:
     """Whether a `fingerprint` of the user's stands for all of it. The zoo's covers only names."""
-    wrappers = Subset | ConcatDataset | ChainDataset
+    wrappers = Subset, ConcatDataset, ChainDataset
     inner = [each for each in samples.layers if not isinstance(each, wrappers)]
     return any(
         all(hasattr(each, "fingerprint") and not is_zoos(each.fingerprint) for each in layers)

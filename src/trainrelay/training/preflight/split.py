@@ -14,7 +14,7 @@ from torch.utils.data import Subset
 from trainrelay.object_graph import attributes_of
 from trainrelay.process import child
 from trainrelay.recipe.targets import Builder
-from trainrelay.training import parts
+from trainrelay.training.datasets import built_data, rebuilt
 from trainrelay.training.loading import Samples, length_of
 from trainrelay.training.preflight import probe
 from trainrelay.training.preflight.digests import digest
@@ -22,6 +22,7 @@ from trainrelay.training.preflight.digests import digest
 # For a data set whose rows can be told apart only by reading them.
 _MOST_ROWS = {"train": 50_000, "val": 5_000}
 _SECONDS = 4
+_READ = "the samples"
 _DEPTH = 4
 
 Column = Sequence[int | bytes]
@@ -30,7 +31,7 @@ Column = Sequence[int | bytes]
 
 def refuse_shared_rows(builder: Builder) -> None:
     """Rows that the two share whatever the seed are the user's choice."""
-    built = parts.datasets(builder)
+    built = built_data(builder)
     if not built["val"].is_drawn:
         return
     with probe.readable(builder, "train") as train, probe.readable(builder, "val") as val:
@@ -39,8 +40,8 @@ def refuse_shared_rows(builder: Builder) -> None:
         raise builder.error(
             ("data", "val"),
             f": {found[0]} of the {found[1]} rows compared are in data.train too, because the two "
-            "are built under different seeds and split by a global generator. Give the split a "
-            "seed of its own, as in random_split(..., generator=torch.Generator().manual_seed(0)) "
+            "are built one after the other, and each draws another split. Seed the split anew "
+            "each time, as in random_split(..., generator=torch.Generator().manual_seed(0)) "
             "or train_test_split(..., random_state=0)",
         )
 
@@ -50,42 +51,45 @@ class _Split:
         self.builder, self.train, self.val = builder, train, val
 
     def shared_by_seed(self) -> tuple[int, int] | None:
-        """How many of how many rows. The twin is `val` as it is built under `train`'s seed."""
-        ours, theirs = self._columns(self.val), self._columns(self.train)
-        must_read = not all(any(map(_is_content, each.values())) for each in (ours, theirs))
+        """How many of how many rows."""
+        val, train = self._columns(self.val), self._columns(self.train)
+        must_read = not all(any(map(_is_content, each.values())) for each in (val, train))
         if must_read:
-            ours["read"], theirs["read"] = self._read(self.val), self._read(self.train)
-        known = [(set(column), column) for column in theirs.values()]
-        suspects = [
-            (name, keys, column)
-            for name in ours
-            for keys, column in known
-            if not keys.isdisjoint(ours[name])
-        ]
+            val[_READ], train[_READ] = self._read(self.val, "val"), self._read(self.train, "train")
+        suspects = [(a, b) for a in val for b in train if not set(val[a]).isdisjoint(train[b])]
         with ExitStack() as stack:
-            if not suspects or not (twin := self._twin(stack)):
+            if not suspects or not (twins := self._twins(stack)):
                 return None
-            twins = self._columns(twin) | ({"read": self._read(twin)} if must_read else {})
-            for name, keys, column in suspects:
-                count = min(len(ours[name]), len(twins.get(name, ())))
-                shared = sum(key in keys for key in ours[name][:count])
-                left = sum(key in keys for key in twins.get(name, ())[:count])
-                if _is_content(column):
+            twin_val, twin_train = (self._columns(twins[key]) for key in ("val", "train"))
+            if (_READ, _READ) in suspects:
+                twin_val[_READ] = self._read(twins["val"], "val")
+                twin_train[_READ] = self._read(twins["train"], "train")
+            for a, b in suspects:
+                ours, theirs = (val[a], twin_val.get(a, ())), (train[b], twin_train.get(b, ()))
+                count, (shared, left) = min(map(len, ours)), _overlaps(ours, theirs)
+                if _is_content(val[a]):
                     is_by_seed = _is_beyond_chance(shared, left, count)
                 else:
-                    others = (self.train, column), (twin, twins.get(name, ()))
+                    others = (self.train, train[b]), (twins["val"], ours[1])
                     is_by_seed = shared > left == 0 and any(
-                        self._index_the_same_rows(ours[name], *other) for other in others
+                        self._index_the_same_rows(val[a], *other) for other in others
                     )
                 if is_by_seed:
                     return shared, count
         return None
 
-    def _twin(self, stack: ExitStack) -> Samples | None:
-        with suppress(Exception):  # It may have been possible to build it only once.
-            dataset = stack.enter_context(parts.rebuilt(self.builder, "val", seed_of="train"))
-            return probe.samples_of(self.builder, dataset)
-        return None
+    def _twins(self, stack: ExitStack) -> dict[str, Samples]:
+        """Both under `train`'s seed.
+
+        `train` too is built again, since its first build may have drawn more, for an import.
+        """
+        twins = {}
+        for key in ("train", "val"):
+            with suppress(Exception):  # It may have been possible to build it only once.
+                dataset = stack.enter_context(rebuilt(self.builder, key, seed_of="train"))
+                if samples := probe.samples_of(self.builder, dataset):
+                    twins[key] = samples
+        return twins if len(twins) == 2 else {}
 
     def _index_the_same_rows(self, ours: Column, other: Samples, theirs: Column) -> bool:
         """They do not where each data set has drawn its own rows before it split them."""
@@ -108,20 +112,27 @@ class _Split:
                     found[name] = column
         return found
 
-    def _read(self, samples: Samples) -> Column:
+    def _read(self, samples: Samples, key: str) -> Column:
         def digests() -> Iterator[list[bytes]]:
             indices = range(samples.length or 0)
             indexed = (probe.read(samples, index, 0) for index in indices)
             rows = probe.stream(samples) if samples.is_stream else indexed
             found, deadline = [], time.monotonic() + _SECONDS
-            for row in islice(rows, _MOST_ROWS["train" if samples is self.train else "val"]):
+            for row in islice(rows, _MOST_ROWS[key]):
                 child.beat()
                 found.append(digest(row))
                 if time.monotonic() > deadline:
                     break
             yield found
 
-        return [key for found in probe.aside(digests, self.builder) for key in found]
+        return [each for found in probe.aside(digests, self.builder) for each in found]
+
+
+def _overlaps(vals: Sequence[Column], trains: Sequence[Column]) -> list[int]:
+    """The rows that each `val` shares with its `train`, among equally many of each."""
+    ours, theirs = min(map(len, vals)), min(map(len, trains))
+    known = [set(train[:theirs]) for train in trains]
+    return [sum(row in rows for row in val[:ours]) for val, rows in zip(vals, known, strict=True)]
 
 
 def _is_content(column: Column) -> bool:
@@ -143,7 +154,7 @@ def _columns(value: Any, length: int | None, depth: int) -> Iterator[tuple[str, 
         yield "indices", indices
         for name, column in _columns(value.dataset, length_of(value.dataset), depth - 1):
             yield f"dataset.{name}", [column[index] for index in indices]
-    elif is_rows and getattr(value, "ndim", 1) and len(value) == length:
+    elif is_rows and getattr(value, "ndim", None) != 0 and len(value) == length:
         is_flat = getattr(value, "ndim", None) == 1
         rows = value.tolist() if is_flat else value
         yield "", [row if type(row) is int else digest(row) for row in child.beating(rows)]
