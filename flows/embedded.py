@@ -38,7 +38,7 @@ def prefect_server(ui: bool = False, port: int = 0, token: str = "") -> Iterator
     """Starts it on loopback, and returns before it is ready. `token` is by default the home's."""
     home, token = prefect_home(), token or login.read_token()
     environment = {key: value for key, value in os.environ.items() if "PREFECT_" not in key}
-    with reserve_port(port) as reserved:
+    with places.full_disk_named(home), reserve_port(port) as reserved:
         environment |= {
             "PREFECT_HOME": str(home),
             "PREFECT_API_URL": f"http://{HOST}:{reserved.getsockname()[1]}/api",
@@ -59,7 +59,8 @@ def prefect_server(ui: bool = False, port: int = 0, token: str = "") -> Iterator
     if not ui:
         addresses.pageless.add(f"{server.url}/api")
     try:
-        yield server
+        with places.full_disk_named(home):
+            yield server
     finally:
         addresses.pageless.discard(f"{server.url}/api")
         server.stop()

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
 from trainrelay import places
@@ -27,6 +28,9 @@ def read_token() -> str:
             if os.fstat(stream.fileno()).st_mode & 0o077:  # a backup may not have kept its mode
                 file.chmod(0o600)
             if not (token := stream.read().strip()):
+                # A home of release 0.1.0 has none, and `git add .` would take the secret.
+                with suppress(FileExistsError), file.with_name(".gitignore").open("x") as ignored:
+                    ignored.write(f"/{TOKEN_FILE}\n")
                 stream.write(token := secrets.token_hex(24))
     except OSError as error:
         raise Outage(f"cannot use {file}, the servers' secret: {error.strerror}") from None

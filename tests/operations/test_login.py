@@ -5,6 +5,7 @@ import base64
 import os
 import re
 import stat
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -14,6 +15,7 @@ from prefect.settings import PREFECT_API_AUTH_STRING, temporary_settings
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from tests.harness import pages
 from trainrelay.flows import addresses, login
 
 WRITES = {
@@ -121,9 +123,20 @@ def test_own_command_logs_in_to_the_served_addresses_by_itself(ui):
     options = ["tiny.yaml", "train.steps=2", "export.formats=[]", "--id", "pointed"]
     process = ui.start("trainrelay", "run", *options, env=pointed)
     assert process.wait(300) == 0, ui.log.read_text()
+    assert ui.start("trainrelay", "show", "pointed", env=pointed).wait(300) == 0
     tags = ui.run("pointed").info().tags
     assert ui.state(tags["trainrelay.flow_run"])["type"] == "COMPLETED"
     assert tags["trainrelay.flow_run_url"].startswith(f"{ui.prefect}/runs/")
+
+
+def test_prefect_and_mlflow_reach_the_servers_as_the_docs_say(ui):
+    (script,) = [each for each in pages.blocks("operations.md", "sh") if "login.token" in each]
+    script = script.replace("http://127.0.0.1:4200", ui.prefect)
+    script = script.replace("http://127.0.0.1:5000", ui.mlflow)
+    process = ui.start("bash", "-ec", script, stdout=subprocess.PIPE)
+    shown = process.communicate(timeout=300)[0].decode()
+    assert process.returncode == 0, ui.log.read_text()
+    assert "Deployments" in shown and "Default" in shown
 
 
 def test_secret_is_in_its_private_file_and_nowhere_else(ui, server):
@@ -162,3 +175,10 @@ def test_commands_that_start_together_agree_on_a_secret_that_is_never_empty(proj
     with ThreadPoolExecutor(8) as pool:
         (token,) = set(pool.map(lambda _: login.read_token(), range(8)))
     assert len(token) == 48 and stat.S_IMODE(login.token_file().stat().st_mode) == 0o600
+
+
+def test_git_passes_over_the_secret_in_a_home_that_had_no_gitignore(project):
+    project.home.mkdir()
+    (project.home / "mlflow.db").touch()
+    login.read_token()
+    assert (project.home / ".gitignore").read_text() == "/login.token\n"

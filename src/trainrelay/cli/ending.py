@@ -12,6 +12,7 @@ from typing import Any, NoReturn, TextIO
 
 from trainrelay import telemetry
 from trainrelay.errors import Interrupted, TrainrelayError, headline
+from trainrelay.flows import login
 from trainrelay.secrets import without_credentials
 
 
@@ -50,6 +51,7 @@ def run_to_the_end(command: Callable[[], Answer | None], as_json: bool) -> NoRet
     for stream in (out, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
+        login.log_in_to_served()
         with redirect_stdout(sys.stderr if as_json else out):
             answer = command() or Answer({})
     except BaseException as error:
