@@ -1,25 +1,43 @@
 """A promotion, which under `promote.approval` waits for a person's answer in Prefect's UI."""
 
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
+from uuid import UUID
 
+from httpx import HTTPError
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import ArtifactUpdate
+from prefect.client.schemas.filters import ArtifactFilter, FlowFilter, FlowRunFilter
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
-from prefect.flow_runs import pause_flow_run, suspend_flow_run
-from prefect.input import RunInput
+from prefect.exceptions import Abort, ObjectNotFound
+from prefect.flow_runs import suspend_flow_run
+from prefect.input import Keyset, RunInput, keyset_from_paused_state, read_flow_run_input
+from prefect.states import Cancelled, Paused
 from pydantic import Field
 
+from trainrelay.errors import Outage
 from trainrelay.flows import links
+from trainrelay.registry.approval_requests import as_cancelled, close_request, open_request
 from trainrelay.registry.decision import Approval
 from trainrelay.registry.launch import awaits_approval
+from trainrelay.runs.opening import FIRST_CONTACT_SECONDS
+from trainrelay.store.mlflow_approvals import Request, all_requests
+from trainrelay.store.mlflow_client import Connection
+from trainrelay.store.mlflow_model import Model
+from trainrelay.store.patience import Patience
+from trainrelay.tasks import page
 from trainrelay.tasks import registry as tasks
 
 log = logging.getLogger(__name__)
 
 Decide = Callable[[Approval | None], dict[str, Any]]
 
-_PAUSE_SECONDS = 365 * 24 * 3600
+_POLL_SECONDS = 1
 
 
 class Answer(RunInput):
@@ -29,24 +47,111 @@ class Answer(RunInput):
 
 def settled(outcome: dict[str, Any], decide: Decide, retries: int) -> dict[str, Any]:
     """Ask for as long as `outcome` waits. The versions are scored again after each answer."""
-    while awaits_approval(outcome):
-        outcome = tasks.promote(partial(decide, _ask(outcome)), retries)
+    if not awaits_approval(outcome):
+        return outcome
+    context: Any = FlowRunContext.get()
+    client, flow_run = context.client, context.flow_run
+    model, version = Model(Connection.from_environment(), outcome["model"]), outcome["version"]
+    request = Request(outcome["alias"], str(flow_run.id), str(flow_run.flow_id))
+    Patience(FIRST_CONTACT_SECONDS)(open_request, model, version, request)
+    try:
+        while awaits_approval(outcome):
+            outcome = tasks.promote(partial(decide, _ask(client, flow_run, outcome)), retries)
+    finally:
+        # A deployment's run may come back to the question. If it does not, `reconcile` sees it.
+        if not (awaits_approval(outcome) and flow_run.deployment_id):
+            with suppress(Outage):
+                close_request(model, version, request)
+            if awaits_approval(outcome):
+                page.report("promotion", "promotion", _as_cancelled(tasks.comparison(outcome)))
     return outcome
 
 
-def _ask(outcome: dict[str, Any]) -> Approval:
-    context = FlowRunContext.get()
-    assert context is not None and context.flow_run is not None
+def reconcile(client: SyncPrefectClient) -> None:
+    """A suspended run has no process to hear of a Cancel. Close the requests of ended runs."""
+    requests = all_requests(Connection.from_environment())
+    # One query spares a look at each of a year's unanswered nights.
+    paused = _paused(client, [request.flow_run for *_, request in requests])
+    for model, version, request in requests:
+        if request.flow_run not in paused and _has_ended(client, request):
+            _correct_page(client, request)
+            close_request(model, version, request)
+
+
+def unspent_question(states: Sequence[State[Any]], key: str) -> Keyset | None:
+    """Where the answer is if the question `key` was asked, and the run has not acted on it.
+
+    Prefect forgets at a crash that it has asked, and remembers it through a Cancel and a Retry.
+    """
+    for state in reversed(states):
+        if state.is_completed() or state.is_cancelled():
+            break
+        if (state.state_details.pause_key or "").partition("-at-")[0] == key:
+            return state.state_details.run_input_keyset
+    return None
+
+
+def _ask(client: SyncPrefectClient, flow_run: FlowRun, outcome: dict[str, Any]) -> Approval:
     champion = outcome["awaits_approval"]["champion"]
-    form = Answer.with_initial_data(description=tasks.comparison(outcome))
-    # A suspended flow starts again from its top, and finds the answer by this key.
     key = f"promote-{outcome['version']}-over-{champion or 0}"
-    # Suspending ends the process and frees the device, but only a deployment can start it again.
-    if context.flow_run.deployment_id and not context.flow_run.parent_task_run_id:
-        answer = suspend_flow_run(wait_for_input=form, timeout=None, key=key)
+    # A suspended flow starts again from its top, and finds the answer here.
+    states = client.read_flow_run_states(flow_run.id)
+    if (asked := unspent_question(states, key)) and (
+        given := read_flow_run_input(asked["response"])
+    ):
+        answer = Answer.model_validate(given)
     else:
-        hint = "; `trainrelay ui` serves that page" if links.is_pageless() else ""
-        log.info("to answer, press Resume at %s%s", links.flow_run_page(), hint)
-        answer = pause_flow_run(form, timeout=_PAUSE_SECONDS, poll_interval=1, key=key)
-    assert isinstance(answer, Answer)
+        form = Answer.with_initial_data(description=tasks.comparison(outcome))
+        key += f"-at-{len(states)}"
+        # Suspending ends the process and frees the device, but only a deployment starts it again.
+        if flow_run.deployment_id and not flow_run.parent_task_run_id:
+            answer = suspend_flow_run(wait_for_input=form, timeout=None, key=key)
+        else:
+            answer = _wait(client, flow_run.id, form, key)
     return Approval(champion, answer.approve == "yes", answer.note)
+
+
+def _wait(client: SyncPrefectClient, flow_run: UUID, form: type[Answer], key: str) -> Answer:
+    """As `pause_flow_run`, which would go on waiting after a Cancel."""
+    state: State[Any] = Paused(pause_key=key)
+    keyset = state.state_details.run_input_keyset = keyset_from_paused_state(state)
+    client.set_flow_run_state(flow_run, state)
+    form.save(keyset)
+    hint = "; `trainrelay ui` serves that page" if links.is_pageless() else ""
+    log.info("to answer, press Resume at %s%s", links.flow_run_page(), hint)
+    while state.is_paused():
+        time.sleep(_POLL_SECONDS)
+        with suppress(HTTPError):  # a server may restart in the days that a person takes
+            state = client.read_flow_run(flow_run).state or state
+    if state.is_running():
+        return form.load(keyset)
+    if state.is_cancelling():
+        client.set_flow_run_state(flow_run, Cancelled())
+    raise Abort("the request for approval was cancelled in Prefect")
+
+
+def _paused(client: SyncPrefectClient, ids: list[str]) -> set[str]:
+    wanted = {"id": {"any_": ids}, "state": {"type": {"any_": ["PAUSED"]}}}
+    query = FlowRunFilter.model_validate(wanted)
+    return {str(each.id) for each in client.read_flow_runs(flow_run_filter=query)} if ids else set()
+
+
+def _has_ended(client: SyncPrefectClient, request: Request) -> bool:
+    try:
+        flow_run = client.read_flow_run(UUID(request.flow_run))
+    except ObjectNotFound:
+        its_flow = FlowFilter.model_validate({"id": {"any_": [request.flow]}})
+        return bool(client.read_flows(flow_filter=its_flow))
+    state = flow_run.state
+    recovers = state and state.is_crashed() and flow_run.deployment_id
+    return bool(state and state.is_final() and not recovers)
+
+
+def _correct_page(client: SyncPrefectClient, request: Request) -> None:
+    wanted = {"flow_run_id": {"any_": [request.flow_run]}, "key": {"any_": ["promotion"]}}
+    for found in client.read_artifacts(artifact_filter=ArtifactFilter.model_validate(wanted)):
+        client.update_artifact(found.id, ArtifactUpdate(data=_as_cancelled(str(found.data))))
+
+
+def _as_cancelled(comparison: str) -> str:
+    return as_cancelled(comparison).replace(" may become the ", " did not become the ", 1)

@@ -4,7 +4,7 @@ import contextvars
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
 from inspect import Parameter, Signature
 from typing import Any
@@ -17,10 +17,21 @@ from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 from prefect.events import emit_event
 from prefect.exceptions import Abort, TerminationSignal
-from prefect.states import Crashed
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+from prefect.states import Cancelled, Crashed
 
 from trainrelay.errors import Interrupted, Outage, Superseded, UsageError
-from trainrelay.flows import automations, delivery, forms, hosting, links, recovery, ticks
+from trainrelay.flows import (
+    approval,
+    automations,
+    delivery,
+    forms,
+    hosting,
+    links,
+    pausing,
+    recovery,
+    ticks,
+)
 from trainrelay.process import spawn
 from trainrelay.recipe.load import Source, load
 from trainrelay.secrets import without_credentials
@@ -55,10 +66,16 @@ class Attendance:
     def begin(self) -> None:
         if not served_recipe:
             delivery.use_store(self.labels)
+            with suppress(Outage):
+                approval.reconcile(self.client)
+            with suppress(HTTPError):  # a worker may be upgraded without a new `deploy`
+                automations.upgrade(self.client)
         if self.flow_run.run_count > 1:
             end_dead_tasks(self.client, self.flow_run)
-        elif self.flow_run.auto_scheduled and (count := ticks.absorb(self.client, self.flow_run)):
-            log.info("this run stands in for %d more that the schedule had made due", count)
+        elif self.flow_run.auto_scheduled:
+            ticks.release_events(self.client, self.flow_run.id, self._states[0])
+            if count := ticks.absorb(self.client, self.flow_run):
+                log.info("this run stands in for %d more that the schedule had made due", count)
         # On a pool every crash is rescheduled, because an automation cannot tell progress.
         retries = int(self.labels[RETRIES_LABEL])
         ending = recovery.after_crash(self._states, forgiven(self.flow_run), retries)
@@ -83,13 +100,15 @@ class Attendance:
             threading.Thread(target=contextvars.copy_context().run, args=[say], daemon=True).start()
 
 
-def end_dead_tasks(client: SyncPrefectClient, flow_run: FlowRun) -> None:
+def end_dead_tasks(client: SyncPrefectClient, flow_run: FlowRun, crashed: bool = True) -> None:
+    """A task's own last record may still be on its way, and would lose against this one."""
+    ending = Crashed if crashed else Cancelled
     running = {"state": {"type": {"any_": ["PENDING", "RUNNING"]}}}
     for task in client.read_task_runs(
         flow_run_filter=FlowRunFilter.model_validate({"id": {"any_": [flow_run.id]}}),
         task_run_filter=TaskRunFilter.model_validate(running),
     ):
-        client.set_task_run_state(task.id, Crashed(message="Its process ended."), True)
+        client.set_task_run_state(task.id, ending(message="Its process ended."), True)
 
 
 def forgiven(flow_run: FlowRun) -> int:
@@ -106,8 +125,12 @@ def attended(
     def body(**parameters: Any) -> Any:
         spawn.start()
         try:
-            with _heartbeats():
+            with _heartbeats(), ExitStack() as stack:
                 attendance = Attendance()
+                # `serve` watches its own runs, and a second signal would stop them unsaved.
+                if not served_recipe:
+                    id = attendance.flow_run.id
+                    stack.enter_context(pausing.stopping_when_paused(attendance.client, id))
                 attendance.begin()
                 return work(attendance, parameters)
         except Superseded as error:
@@ -119,7 +142,7 @@ def attended(
             return Crashed(message=without_credentials(str(error)))
         except TerminationSignal:
             # Prefect would call it a crash. Whoever sent the signal writes the true state.
-            if served_recipe or _is_cancelling():
+            if _was_asked_to_stop() or served_recipe:
                 raise Abort("stopped") from None
             raise
 
@@ -133,12 +156,22 @@ def attended(
     return made
 
 
-def _is_cancelling() -> bool:
+def _was_asked_to_stop() -> bool:
+    """By Cancel or Pause. A paused run is left so that Resume starts it again."""
     context = FlowRunContext.get()
     assert context is not None and context.flow_run is not None
-    with suppress(HTTPError), get_client(sync_client=True) as client:
-        state = client.read_flow_run(context.flow_run.id).state
-        return state is not None and state.is_cancelling()
+    with (
+        suppress(HTTPError),
+        temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0} if served_recipe else {}),
+        get_client(sync_client=True) as client,
+    ):
+        if not (states := client.read_flow_run_states(context.flow_run.id)):
+            return False
+        # The engine's last line in the log names this state.
+        state = context.flow_run.state = states[-1]
+        if (paused := pausing.was_paused(states)) and state.is_paused():
+            pausing.make_resumable(client, context.flow_run.id, state)
+        return paused or state.is_cancelling() or state.is_cancelled()
     return False
 
 

@@ -11,7 +11,7 @@ from uuid import UUID
 from prefect.client.orchestration import SyncPrefectClient
 
 from trainrelay.errors import RecipeError, UsageError
-from trainrelay.flows import forms, pipeline
+from trainrelay.flows import approval, forms, pipeline
 from trainrelay.flows.attendance import Attendance, attended
 from trainrelay.recipe.load import Source
 from trainrelay.recipe.schedule import champion_overrides
@@ -69,6 +69,12 @@ def promote(attendance: Attendance, parameters: dict[str, Any]) -> dict[str, Any
         raise UsageError(f"give a version, since none of {model.name} has the alias candidate")
     decide = partial(promote_version, model.name, version, terms.alias, False, terms=terms)
     return pipeline.challenge(decide)
+
+
+@attended
+def reconcile(attendance: Attendance, parameters: dict[str, Any]) -> None:
+    """Say on a version that its approval was cancelled. An automation starts this."""
+    _patiently(approval.reconcile, attendance.client)
 
 
 def model_of(recipe: Recipe) -> Model:

@@ -21,7 +21,12 @@ from trainrelay.recipe.load import Source
 from trainrelay.recipe.schedule import Schedule
 from trainrelay.registry.candidate import CANDIDATE
 
-_FORMS = {"run": forms.to_run, "export": forms.to_export, "promote": forms.to_promote}
+_FORMS = {
+    "run": forms.to_run,
+    "export": forms.to_export,
+    "promote": forms.to_promote,
+    "reconcile": forms.empty,
+}
 
 
 @dataclass(frozen=True)
@@ -76,8 +81,12 @@ def create(
             RETRIES_LABEL: source.recipe.train.retries,
             **(delivery.send(source) if pool else {}),
         }
-        kinds = [kind for kind in _FORMS if kind != "promote" or source.recipe.promote]
+        terms = source.recipe.promote
+        kinds = ["run", "export", *(["promote"] if terms else [])]
         made += [_create(client, source, kind, labels, pool) for kind in kinds]
+        if pool and terms and terms.approval:  # `serve` sees a Cancel by itself
+            made.append(_create(client, source, "reconcile", labels, pool))
+            automations.reconcile_after_cancel(client, _name(source), made[-1].id)
     return made
 
 

@@ -22,15 +22,20 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Crashed, Pending, Scheduled
 
 from trainrelay import places
-from trainrelay.flows import recovery, served, ticks
+from trainrelay.flows import pausing, recovery, served, ticks
 from trainrelay.flows.attendance import end_dead_tasks, forgiven
+from trainrelay.flows.automations import UNRESPONSIVE
 from trainrelay.flows.deployments import Deployment
 from trainrelay.recipe.load import Source
 from trainrelay.store.local_files import write_durably
 
 log = logging.getLogger(__name__)
 
-_UNSETTLED = ["PENDING", "RUNNING", "CANCELLING", "CRASHED"]
+_UNSETTLED = {
+    "operator": "or_",
+    "type": {"any_": ["PENDING", "RUNNING", "CANCELLING", "CRASHED"]},
+    "name": {"any_": [UNRESPONSIVE]},
+}
 _ALIVE_SECONDS = 15
 
 
@@ -52,7 +57,7 @@ def without_process(state: State[Any], stopped: bool, exit_code: int | None) -> 
     """The true state of a run in `state` whose process is gone, or None if that is it."""
     if state.is_cancelling():
         return Cancelled(message="It was cancelled. Retry resumes it from its last checkpoint.")
-    if not (state.is_pending() or state.is_running()):
+    if not (state.is_pending() or state.is_running() or state.name == UNRESPONSIVE):
         return None
     if stopped:
         return Scheduled(name="Interrupted", message="It resumes when `trainrelay serve` is back.")
@@ -120,25 +125,29 @@ class Dispatcher:
 
     def _follow(self) -> None:
         self._reap()
-        if self.running:
-            try:
-                state = self.client.read_flow_run(self.running.id).state
-            except ObjectNotFound:
-                state = None
-            if state is None or state.is_cancelling() or state.is_cancelled() or state.is_crashed():
-                self.running.stop()
+        if self.running and self._must_stop(self.running.id):
+            self.running.stop()
+
+    def _must_stop(self, id: UUID) -> bool:
+        try:
+            state = self.client.read_flow_run(id).state
+        except ObjectNotFound:
+            return True
+        if state is None or state.is_cancelling() or state.is_cancelled() or state.is_crashed():
+            return True
+        return not state.is_running() and pausing.was_paused(self.client.read_flow_run_states(id))
 
     def _settle(self) -> None:
         for run in self.client.read_flow_runs(
             deployment_filter=DeploymentFilter.model_validate({"id": {"any_": self._ids}}),
-            flow_run_filter=FlowRunFilter.model_validate({"state": {"type": {"any_": _UNSETTLED}}}),
+            flow_run_filter=FlowRunFilter.model_validate({"state": _UNSETTLED}),
         ):
             if run.work_queue_id or not run.state or (self.running and self.running.id == run.id):
                 continue
             state, mine = run.state, run.infrastructure_pid in (self._me, None)
             stopped = served.stopped_with_serve(run.id)
             if mine and (true := without_process(state, stopped, self._exit_codes.get(run.id))):
-                end_dead_tasks(self.client, run)
+                end_dead_tasks(self.client, run, true.is_crashed())
                 self._set(run, state := true)
             if state.is_crashed():
                 states = self.client.read_flow_run_states(run.id)

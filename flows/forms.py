@@ -1,8 +1,9 @@
 """The Run forms of a recipe's deployments, and the overrides that a filled-in form stands for."""
 
 import json
+import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
@@ -11,10 +12,16 @@ from trainrelay.recipe.contradictions import Setting, refuse_ignored
 from trainrelay.recipe.load import Source
 from trainrelay.recipe.schema import Format
 from trainrelay.recipe.triggers import guard
+from trainrelay.secrets import is_secret_name
 
 _OF_A_RUN = ("epochs", "steps", "learning_rate", "seed", "formats", "promote", "overrides")
 FIELDS = (*_OF_A_RUN, "run", "version")
 """Those of all forms."""
+
+_CREDENTIAL_WORDS = (
+    "passw(or)?d|passphrase|pwd|pw|pass|secret|token|auth|credentials?|sig|signature"
+    "|(api|access|private)_?key"
+)
 
 
 class _Field(NamedTuple):
@@ -99,6 +106,10 @@ def to_promote(source: Source) -> Form:
     return Form(source, {"version": _Field(int, _field("Version", text, ge=1))})
 
 
+def empty(source: Source) -> Form:
+    return Form(source, {})
+
+
 def _training(source: Source) -> dict[str, _Field]:
     train, last = source.recipe.train, source.stages[-1]
     staged = "stages" in source.written
@@ -132,7 +143,21 @@ def _overrides(source: Source, example: str) -> _Field:
     allowed = "".join(f", {key}" for key in source.recipe.trigger.allow)
     text = f"Each is key.path=value, such as {example}. Only numbers and choices may be set"
     text += f", and these keys: {allowed[2:]}." if allowed else "."
-    return _Field(list[str], _field("Overrides", text, max_length=100))
+    override = Annotated[str, Field(json_schema_extra={"not": _credential(source)})]
+    return _Field(list[override], _field("Overrides", text, max_length=100))
+
+
+def _credential(source: Source) -> dict[str, Any]:
+    """Prefect stores a flow run's parameters in the clear, unless its schema refuses them first."""
+    plain = [key for key in source.recipe.trigger.allow if not is_secret_name(key.split(".")[-1])]
+    # JSON Schema's patterns have no flag for ignoring case.
+    words = re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", _CREDENTIAL_WORDS)
+    exempt = "|".join(key.replace(".", r"\.") for key in plain)
+    unless = rf"^(?!\s*(stages\.\d+\.)?({exempt})\s*=[^=]*$)" if plain else "^"
+    return {
+        "description": "a credential, which Prefect would store: use a variable in the recipe",
+        "pattern": rf"{unless}[\s\S]*({words})(_\w{{1,40}})?\s*=\s*[^$\s]|://[^/\s:]*:[^$/\s][^/\s]*@",
+    }
 
 
 def _field(title: str, description: str, **bounds: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 from prefect import Flow, get_client
 from prefect.context import FlowRunContext
 from prefect.events.worker import EventsWorker
+from prefect.exceptions import Abort
 from prefect.logging.handlers import APILogHandler, APILogWorker
 from prefect.settings import (
     PREFECT_API_AUTH_STRING,
@@ -43,7 +44,10 @@ class HostedFlow(Flow[P, T]):
                 stack.enter_context(using(server.url, server.token))
             elif addresses.is_served("prefect", url) and FlowRunContext.get() is None:
                 stack.enter_context(using(addresses.read()["prefect"], login.read_token()))
-            return super().__call__(*args, **kwargs)
+            try:
+                return super().__call__(*args, **kwargs)
+            except Abort as ending:  # someone has ended the flow run in Prefect
+                raise TrainrelayError(str(ending)) from None
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         return super().serialize_parameters({k: _public(v) for k, v in parameters.items()})
@@ -106,6 +110,8 @@ def _redact(record: logging.LogRecord) -> None:
 def _redact_prefects(record: logging.LogRecord) -> bool:
     if str(getattr(record, "flow_name", "")).startswith(_PREFIX):
         _redact(record)
+        if record.msg.startswith("Finished in state Cancelled"):  # which is no error
+            record.levelno, record.levelname = logging.INFO, "INFO"
     return True
 
 

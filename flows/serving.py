@@ -13,7 +13,7 @@ from prefect.exceptions import PrefectException
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
 from trainrelay.errors import Interrupted, TrainrelayError
-from trainrelay.flows import deployed, links
+from trainrelay.flows import approval, deployed, links
 from trainrelay.flows.deployments import Deployment
 from trainrelay.flows.dispatch import Dispatcher
 from trainrelay.recipe.load import Source
@@ -96,4 +96,5 @@ def _watch_mlflow(deployments: Sequence[Deployment]) -> None:
                     deployed.pass_on_candidate(client, model, deployment)
             with statuses.borne():
                 links.reconcile(client)
+                approval.reconcile(client)
             time.sleep(_MLFLOW_SECONDS)

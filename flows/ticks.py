@@ -1,12 +1,16 @@
 """A schedule's ticks. Prefect keeps every one that was missed, and would run them all."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
+from typing import Any
 from uuid import UUID
 
+from httpx import HTTPError
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
-from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.client.schemas.sorting import FlowRunSort
+from prefect.events import Event, Resource
 from prefect.states import Cancelled
 
 
@@ -37,3 +41,15 @@ def absorb(client: SyncPrefectClient, tick: FlowRun) -> int:
             client.set_flow_run_state(other, Cancelled(name="Skipped", message=why))
         skipped |= others
     return len(skipped)
+
+
+def release_events(client: SyncPrefectClient, tick: UUID, scheduled: State[Any]) -> None:
+    """Send an event in the place of the one for the state `scheduled`, which Prefect leaves out.
+
+    If a tick starts within minutes of being made, its later events wait for that one, and no
+    automation hears of them for a quarter of an hour.
+    """
+    resource = Resource({"prefect.resource.id": f"prefect.flow-run.{tick}"})
+    event = Event(id=scheduled.id, event="trainrelay.tick.started", resource=resource)
+    with suppress(HTTPError):
+        client.request("POST", "/events", json=[event.model_dump(mode="json")])

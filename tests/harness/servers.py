@@ -79,6 +79,7 @@ def prefect_server(folder):
     command = ["prefect", "server", "start", "--host", HOST, "--port", str(port), "--no-ui"]
     environment = os.environ | telemetry.OFF | {"PREFECT_HOME": str(folder)}
     environment["PREFECT_API_URL"] = f"http://{HOST}:{port}/api"
+    environment["PREFECT_SERVER_EVENTS_PROACTIVE_GRANULARITY"] = "PT1S"
     with _running(Server("Prefect", command, environment, port, folder / "prefect.log")) as url:
         yield url
 

@@ -7,8 +7,9 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from uuid import uuid4
 
 import httpx
 import psutil
@@ -37,6 +38,7 @@ monitor: {every: {steps: 50}}
 checkpoint: {every: {steps: 50}}
 """
 ENDED = ("COMPLETED", "FAILED", "CANCELLED")
+_EVENT = ("event", "resource", "related")
 
 
 class Site:
@@ -143,6 +145,78 @@ class Site:
         """A flow run's `logs`, `task_runs` or `artifacts`."""
         key, field = ("flow_runs", "id") if what == "task_runs" else (what, "flow_run_id")
         return self.api("POST", f"/{what}/filter", {key: {field: {"any_": [id]}}})
+
+    def press(self, id, button):
+        """The requests that Prefect's pages send."""
+        timeout = (datetime.now(UTC) + timedelta(seconds=300)).isoformat()
+        details = {"pause_reschedule": True, "pause_timeout": timeout}
+        state = {
+            "Cancel": {"type": "CANCELLING", "name": "Cancelling"},
+            "Pause": {"type": "PAUSED", "name": "Suspended", "state_details": details},
+            "Retry": {"type": "SCHEDULED", "name": "AwaitingRetry"},
+        }[button]
+        self.api("POST", f"/flow_runs/{id}/set_state", {"state": state, "force": True})
+
+    def question(self, id):
+        """What Resume shows, once the run asks for approval."""
+        keys = self.reaches(id, "PAUSED")["state_details"]["run_input_keyset"]
+        path = f"/flow_runs/{id}/input/{keys['description']}"
+        return self.eventually(lambda: (shown := self.ask("GET", path)).is_success and shown.text)
+
+    def answer(self, id, approve):
+        shown = self.question(id)
+        self.api("POST", f"/flow_runs/{id}/resume", {"run_input": {"approve": approve}})
+        return shown
+
+    def events(self, id, name):
+        """Those about a flow run, the newest first."""
+        about = {"id": [f"prefect.flow-run.{id}"]}
+        wanted = {"any_resource": about, "event": {"prefix": [f"prefect.{name}"]}}
+        return self.api("POST", "/events/filter", {"filter": wanted})["events"]
+
+    def automation(self, name):
+        wanted = {"automations": {"name": {"any_": [f"trainrelay: {name}"]}}}
+        (found,) = self.api("POST", "/automations/filter", wanted)
+        return found
+
+    def set_wait(self, automation, seconds):
+        """As a user may, in Prefect's UI. It allows no less than 10 s."""
+        found = self.automation(automation)
+        edited = {key: found[key] for key in ("name", "description", "trigger", "actions")}
+        edited["trigger"]["within"] = seconds
+        self.api("PUT", f"/automations/{found['id']}", edited)
+
+    def fall_silent(self, id):
+        """The run's last heartbeat comes again, and 10 s stand for the 120 that follow it."""
+        self.set_wait("notice lost heartbeats", 10)
+        last = self.eventually(lambda: self.events(id, "flow-run.heartbeat"))[0]
+        now = {"id": str(uuid4()), "occurred": datetime.now(UTC).isoformat()}
+        self.api("POST", "/events", [{key: last[key] for key in _EVENT} | now])
+        self.eventually(lambda: self.silence_was_noticed(id))
+        self.set_wait("notice lost heartbeats", 120)
+
+    def silence_was_noticed(self, id):
+        return {"prefect.automation.action.executed", "prefect.automation.action.failed"} & {
+            each["event"] for each in self.events(id, "automation.action")
+        }
+
+    def stopped_cleanly(self, id):
+        """Neither the flow run's log nor its tasks speak of a crash."""
+        self.eventually(lambda: "Finished in state" in str(self.flow_log(id)[-1:]))
+        self.eventually(lambda: "CANCELLED" in self.task_states(id))
+        assert "CRASHED" not in self.task_states(id)
+        assert not {"Crashed", "Recovering"} & set(self.states(id))
+        assert [each["message"] for each in self.of(id, "logs") if each["level"] >= 40] == []
+
+    def flow_log(self, id):
+        return [each["message"] for each in self.of(id, "logs") if not each["task_run_id"]]
+
+    def task_states(self, id):
+        return {each["state_type"] for each in self.of(id, "task_runs")}
+
+    def version_tags(self, model, version):
+        with self.connection.to("read a version") as client:
+            return client.get_model_version(model, str(version)).tags
 
     def run(self, id):
         return find_run(MlflowStore(self.connection), id)

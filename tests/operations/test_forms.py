@@ -206,3 +206,25 @@ def test_the_deployed_flows_take_every_field():
     source = load("digits")
     made = forms.to_run(source), forms.to_export(source), forms.to_promote(source)
     assert {name for form in made for name in form.fields} == set(forms.FIELDS)
+
+
+@pytest.mark.parametrize(
+    ("override", "stored"),
+    [
+        ("password=hunter2", False),
+        (" data.train.args.DB_Password = hunter2", False),
+        ("model.args.apiKey=hunter2", False),
+        ("model.args.hf_token_read=hunter2", False),
+        ("data.train.args.url=postgresql://me:hunter2@db/shop", False),
+        ("data.train.args.url=https://bucket/rows?sig=hunter2", False),
+        ("data.train.args.url=host=db password=hunter2", False),
+        ("data.train.args.url=https://bucket:9000/rows?page=2", True),
+        ("model.args.pad_token=none", True),
+        ("stages.1.model.args.pad_token=none", True),
+        *((f"{key}=1", True) for key in OPEN_KEYS),
+    ],
+)
+def test_schema_keeps_prefect_from_storing_a_credential(project, override, stored):
+    allow = "trigger.allow=[data.train.args.url, model.args.pad_token, model.args.apiKey]"
+    schema = forms.to_run(load(project.recipe, [allow])).schema()
+    assert jsonschema.Draft202012Validator(schema).is_valid({"overrides": [override]}) == stored

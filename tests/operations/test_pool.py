@@ -2,12 +2,17 @@
 
 import os
 import shutil
+import time
+from datetime import UTC, datetime
+from uuid import uuid4
 
 import pytest
+from prefect.client.orchestration import SyncPrefectClient
 
 from tests.harness.project import assert_same_state
 from tests.harness.servers import mlflow_server, prefect_server
 from tests.operations.installation import flow_of, kill_tree
+from trainrelay.flows import automations, ticks
 from trainrelay.runs.report import describe
 from trainrelay.store.mlflow_client import Connection
 
@@ -47,9 +52,10 @@ def deployed(site):
         site.connection = Connection.from_environment()
         site.environment |= settings | {"PREFECT_API_URL": f"{site.prefect}/api"}
         site.write("pooled.yaml", RECIPE)
+        site.write("asking.yaml", "extends: tiny.yaml\nname: asking\npromote: {approval: true}\n")
         site.write("loud.py", LOUD)
         assert site.start("prefect", "work-pool", "create", "gpu", "--type", "process").wait() == 0
-        printed = site.command("deploy", "pooled.yaml", "--pool", "gpu")
+        printed = site.command("deploy", "pooled.yaml", "asking.yaml", "--pool", "gpu")
         assert (printed["error"], printed["queue"]) == (None, "trainrelay")
         # No worker has the recipe's folder.
         site.folder = site.folder.rename(site.root / "moved")
@@ -64,17 +70,8 @@ def worker(site, name):
     return site.start("prefect", "worker", "start", "--pool", "gpu", cwd=folder, env=env)
 
 
-def shorten(site, name, seconds):
-    """As a user may, in Prefect's UI."""
-    wanted = {"automations": {"name": {"any_": [f"trainrelay: {name}"]}}}
-    (found,) = site.api("POST", "/automations/filter", wanted)
-    edited = {key: found[key] for key in ("name", "description", "enabled", "trigger", "actions")}
-    edited["trigger"]["within"] = seconds
-    site.api("PUT", f"/automations/{found['id']}", edited)
-
-
 def test_run_outlives_its_machine_and_its_process_and_leaks_no_secret(site):
-    shorten(site, "notice lost heartbeats", 45)
+    site.set_wait("resume crashed runs", 10)
     first = worker(site, "first")
     with site.holding():
         id = site.trigger("pooled")
@@ -82,6 +79,7 @@ def test_run_outlives_its_machine_and_its_process_and_leaks_no_secret(site):
         kill_tree(first)
         site.gone(trainer)
         shutil.rmtree(site.root / "first")
+        site.fall_silent(id)
         second = worker(site, "second")
         trainer = site.trainer(other_than=trainer)
         flow_of(trainer).kill()
@@ -110,18 +108,92 @@ def test_run_outlives_its_machine_and_its_process_and_leaks_no_secret(site):
         assert not any(os.fsencode(secret) in content for content in stored)
 
 
-def test_cancel_saves_and_is_not_taken_for_a_crash(site):
+def test_cancel_and_pause_save_and_an_approval_waits_until_it_is_cancelled(site):
     third = worker(site, "third")
     with site.holding():
-        id = site.trigger("pooled", seed=1)
+        id = site.trigger("asking")
         trainer = site.trainer()
-        site.api("POST", f"/flow_runs/{id}/set_state", {"state": {"type": "CANCELLING"}})
+        flow = flow_of(trainer)
+        site.press(id, "Cancel")
         site.reaches(id, "CANCELLED")
-        site.gone(trainer)
-    site.eventually(lambda: site.status_in_mlflow(id) == "KILLED", 60)
+        site.gone(trainer, flow)
+        site.eventually(lambda: site.status_in_mlflow(id) == "KILLED", 60)
+        site.stopped_cleanly(id)
+        cancelled_at = describe(site.run(id))["step"]
+
+        site.press(id, "Retry")
+        trainer = site.trainer(other_than=trainer)
+        flow = flow_of(trainer)
+        site.press(id, "Pause")
+        site.gone(trainer, flow)
+    paused_at = describe(site.run(id))["step"]
+    assert (site.state(id)["name"], site.status_in_mlflow(id)) == ("Suspended", "KILLED")
+    site.stopped_cleanly(id)
+
+    site.api("POST", f"/flow_runs/{id}/resume")
+    site.question(id)
+    report = describe(site.run(id))
+    assert 55 <= cancelled_at < paused_at < report["step"] == 280
+    assert [each["resumed_from"] for each in report["attempts"]] == [None, cancelled_at, paused_at]
+    site.fall_silent(id)
+    assert site.states(id)[-2:] == ["Running", "Suspended"]
+
+    site.press(id, "Cancel")
+    site.eventually(lambda: "approval was cancelled" in describe(site.run(id))["reason"])
+    (reconciling,) = site.flow_runs("asking", "reconcile")
+    site.reaches(reconciling["id"], "COMPLETED")
     kill_tree(third)
-    assert describe(site.run(id))["step"] >= 55
-    assert not {"Crashed", "Recovering"} & set(site.states(id))
+    assert site.states(id)[-2:] == ["Suspended", "Cancelled"]
+    assert "waits for approval" not in str(site.version_tags("asking", 1))
+
+
+def test_only_a_run_that_is_running_is_crashed_for_its_silence(site):
+    """With the automation as release 0.1.0 installed it, and as its user has edited it."""
+    found = site.automation("notice lost heartbeats")
+    crash = {"type": "change-flow-run-state", "state": "CRASHED", "name": "Crashed"}
+    actions = [crash, {"type": "do-nothing"}]
+    old = {"name": found["name"], "trigger": found["trigger"] | {"within": 10}, "actions": actions}
+    site.api("PUT", f"/automations/{found['id']}", old)
+    site.api("DELETE", f"/automations/{site.automation('crash unresponsive runs')['id']}")
+    with SyncPrefectClient(f"{site.prefect}/api") as client:
+        automations.install(client, pooled=True)
+    corrected = site.automation("notice lost heartbeats")
+    assert (corrected["trigger"]["within"], corrected["actions"][1:]) == (10, actions[1:])
+
+    def move(id, *types):
+        for type in types:
+            site.api("POST", f"/flow_runs/{id}/set_state", {"state": {"type": type}, "force": True})
+
+    def beat(id):
+        tag = {"prefect.resource.id": "prefect.tag.trainrelay", "prefect.resource.role": "tag"}
+        resource = {"prefect.resource.id": f"prefect.flow-run.{id}"}
+        event = {"event": automations.HEARTBEAT, "resource": resource, "related": [tag]}
+        now = datetime.now(UTC).isoformat()
+        site.api("POST", "/events", [event | {"id": str(uuid4()), "occurred": now}])
+
+    flow = site.api("POST", "/flows/", {"name": "idle"})["id"]
+    nightly = {"schedules": [{"schedule": {"interval": 86400}}], "tags": [automations.TAG]}
+    made = site.api("POST", "/deployments/", {"name": "idle", "flow_id": flow} | nightly)["id"]
+    site.api("POST", f"/deployments/{made}/schedule", {"min_runs": 2})
+    # Prefect holds back the events of a tick that starts just after it was scheduled.
+    found = site.api("POST", "/flow_runs/filter", {"deployments": {"id": {"any_": [made]}}})
+    tick, lost_tick = (each["id"] for each in found[:2])
+    prompt, late, lost = (
+        site.api("POST", f"/deployments/{made}/create_flow_run", {})["id"] for _ in range(3)
+    )
+    for id in (tick, lost_tick, prompt, late, lost):
+        move(id, "PENDING", "RUNNING")
+        beat(id)
+    with SyncPrefectClient(f"{site.prefect}/api") as client:
+        ticks.release_events(client, lost_tick, client.read_flow_run_states(lost_tick)[0])
+    time.sleep(3)  # the gap between the last heartbeat and the suspension
+    for id in (tick, prompt, late):
+        move(id, "PAUSED")
+    beat(late)
+    site.eventually(lambda: {site.state(id)["name"] for id in (lost, lost_tick)} == {"Crashed"}, 90)
+    site.eventually(lambda: all(map(site.silence_was_noticed, (tick, late))), 60)
+    site.set_wait("notice lost heartbeats", 120)
+    assert [site.state(id)["name"] for id in (tick, prompt, late)] == ["Paused"] * 3
 
 
 def test_deploy_names_a_pool_or_job_variable_that_does_not_exist(site):

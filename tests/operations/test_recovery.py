@@ -3,6 +3,7 @@ from datetime import UTC, datetime
 import pytest
 from prefect import states
 
+from trainrelay.flows.automations import UNRESPONSIVE
 from trainrelay.flows.dispatch import without_process
 from trainrelay.flows.recovery import RECOVERING, after_crash
 
@@ -58,6 +59,7 @@ def test_first_recovery_is_at_once_and_later_ones_back_off():
         (states.Cancelling(), True, "Cancelled"),
         (states.Cancelling(), False, "Cancelled"),
         (states.Suspended(), True, None),
+        (states.Paused(name=UNRESPONSIVE), False, "Crashed"),
         (states.Completed(), False, None),
     ],
 )

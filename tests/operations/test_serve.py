@@ -63,13 +63,14 @@ def test_cancel_saves_stops_and_is_not_retried(site):
         id = site.trigger("plain")
         trainer = site.trainer()
         flow = flow_of(trainer)
-        site.api("POST", f"/flow_runs/{id}/set_state", {"state": {"type": "CANCELLING"}})
+        site.press(id, "Cancel")
         site.reaches(id, "CANCELLED")
         site.gone(trainer, flow)
     report = describe(site.run(id))
     assert report["status"] == "interrupted" and 55 <= report["step"] < 100
     assert site.status_in_mlflow(id) == "KILLED"
-    assert site.states(id)[-1] == "Cancelled" and "Recovering" not in site.states(id)
+    assert site.states(id)[-1] == "Cancelled"
+    site.stopped_cleanly(id)
 
 
 def test_bad_values_are_refused_before_a_run_exists(site):
@@ -79,7 +80,13 @@ def test_bad_values_are_refused_before_a_run_exists(site):
 
     id = site.trigger("plain", overrides=["model.args.trust_remote_code=true"])
     assert "a trigger may not change this key" in site.reaches(id, "FAILED")["message"]
-    assert id not in [run["id"] for run in site.command("show")["runs"]]
+    late = site.trigger("asking", overrides=["export.opset=99"])
+    assert "export.opset is 99" in site.reaches(late, "FAILED")["message"]
+    assert not {id, late} & {run["id"] for run in site.command("show")["runs"]}
+
+    answer = site.ask("POST", path, {"parameters": {"overrides": ["data.db_password=hunter2"]}})
+    assert answer.status_code == 409 and "a credential" in answer.text
+    assert "hunter2" not in str(site.flow_runs("plain"))
 
 
 def test_restarts_of_prefect_and_of_serve_lose_no_run(site):
@@ -125,23 +132,30 @@ def test_run_from_the_command_line_shows_up(site):
     assert report["status"] == "finished" and site.state(flow_run)["type"] == "COMPLETED"
 
 
-def answer(site, id, approve):
-    state = site.reaches(id, "PAUSED")
-    keys = state["state_details"]["run_input_keyset"]
-    shown = site.ask("GET", f"/flow_runs/{id}/input/{keys['description']}").text
-    site.api("POST", f"/flow_runs/{id}/resume", {"run_input": {"approve": approve}})
-    site.reaches(id, "COMPLETED")
-    return shown
-
-
-def test_approval_waits_and_the_alias_candidate_asks_again(site):
+def test_approval_waits_through_silence_cancel_and_crash_and_the_alias_candidate_asks_again(site):
     id = site.trigger("asking", steps=30)
-    assert "asking version 1 may become the champion" in answer(site, id, "no")
+    assert "asking version 1 may become the champion" in site.question(id)
+    site.fall_silent(id)
+    assert site.states(id)[-2:] == ["Running", "Suspended"]
+
+    site.press(id, "Cancel")
+    site.eventually(lambda: "trainrelay.approval_requests" not in site.version_tags("asking", 1))
+    for shown in (describe(site.run(id)), site.version_tags("asking", 1), site.of(id, "artifacts")):
+        assert "approval was cancelled" in str(shown) and "waits for approval" not in str(shown)
+
+    site.press(id, "Retry")
+    site.answer(id, "no")
+    site.api("POST", f"/flow_runs/{id}/set_state", {"state": {"type": "CRASHED"}})
+    site.reaches(id, "COMPLETED")
+    assert site.states(id).count("Suspended") == 2 and "Recovering" in site.states(id)
+    assert "approval was refused" in describe(site.run(id))["reason"]
+
     with site.connection.to("use the registry") as client:
         assert client.get_registered_model("asking").aliases == {}
         client.set_registered_model_alias("asking", "candidate", "1")
     (asked,) = site.eventually(lambda: site.flow_runs("asking", "promote"))
-    assert "accuracy" in answer(site, asked["id"], "yes")
+    assert "accuracy" in site.answer(asked["id"], "yes")
+    site.reaches(asked["id"], "COMPLETED")
     with site.connection.to("use the registry") as client:
         version = client.get_model_version_by_alias("asking", "champion")
     assert json.loads(version.tags["trainrelay.decision.champion"])["promoted"]
@@ -151,32 +165,43 @@ def test_approval_waits_and_the_alias_candidate_asks_again(site):
     assert {each["format"] for each in describe(site.run(id))["exports"]} == {"onnx", "torchscript"}
 
 
-def test_in_the_browser_a_run_is_started_killed_retried_and_found_in_the_registry(site):
+def test_in_the_browser_a_run_is_started_paused_killed_retried_and_found_in_the_registry(site):
+    def press(button, confirm):
+        page.goto(f"{site.prefect}/v2/runs/flow-run/{id}")
+        page.get_by_role("button", name="Open menu").first.click()
+        page.get_by_role("menuitem", name=button).click()
+        dialog = page.get_by_role("alertdialog").or_(page.get_by_role("dialog"))
+        dialog.get_by_role("button", name=confirm).click()
+        expect(dialog).to_be_hidden()
+        page.goto("about:blank")  # drawing the timeline takes a whole core
+
     with chromium(site.prefect, site.mlflow) as page:
         with site.holding():
             page.goto(f"{site.prefect}/v2/deployments/deployment/{site.deployment('fragile')}/run")
             page.get_by_label("Secret").fill(site.token)
             page.get_by_role("button", name="Log in").click()
-            page.get_by_role("spinbutton", name="Epochs").fill("12")
+            page.get_by_role("spinbutton", name="Epochs").fill("30")
             page.get_by_role("spinbutton", name="Learning rate").fill("0.004")
             page.get_by_role("button", name="Submit").click()
             expect(page.get_by_text("scheduled to start now")).to_be_visible()
             trainer = site.trainer()
             (id,) = [run["id"] for run in site.flow_runs("fragile")]
-            flow_of(trainer).kill()
+            flow = flow_of(trainer)
+            press("Pause", "Pause")
+            site.gone(trainer, flow)
+            site.stopped_cleanly(id)
+            paused_at = describe(site.run(id))["step"]
+            assert site.state(id)["name"] == "Suspended" and paused_at > 55
+            press("Resume", "Resume")
+            flow_of(site.trainer(other_than=trainer)).kill()
             assert "Retry resumes it" in site.reaches(id, "FAILED")["message"]
             assert "RUNNING" not in {task["state_type"] for task in site.of(id, "task_runs")}
 
-        page.goto(f"{site.prefect}/v2/runs/flow-run/{id}")
-        page.get_by_role("button", name="Open menu").first.click()
-        page.get_by_role("menuitem", name="Retry").click()
-        page.get_by_role("alertdialog").get_by_role("button", name="Retry").click()
-        expect(page.get_by_role("alertdialog")).to_be_hidden()
-        page.goto("about:blank")  # drawing the timeline takes a whole core
+        press("Retry", "Retry")
         site.eventually(lambda: site.state(id)["type"] != "FAILED")
         site.reaches(id, "COMPLETED")
         page.goto(f"{site.prefect}/v2/runs/flow-run/{id}")
-        expect(page.get_by_text("resumes from step 50").first).to_be_visible()
+        expect(page.get_by_text(f"resumes from step {paused_at}").first).to_be_visible()
         page.get_by_role("tab", name="Artifacts").click()
         for key in ("curves", "export-onnx", "promotion", "mlflow-run"):
             expect(page.get_by_text(key).first).to_be_visible()
@@ -185,6 +210,6 @@ def test_in_the_browser_a_run_is_started_killed_retried_and_found_in_the_registr
         row = page.get_by_role("row").filter(has_text="Version 1")
         expect(row.get_by_role("status", name="champion", exact=True)).to_be_visible()
 
-    assert resumes(site, id) == [None, 50]
-    twin = site.uninterrupted("fragile.yaml", "train.epochs=12", "train.optimizer.args.lr=0.004")
+    assert resumes(site, id) == [None, paused_at, paused_at]
+    twin = site.uninterrupted("fragile.yaml", "train.epochs=30", "train.optimizer.args.lr=0.004")
     assert_same_state(site.run(id), twin)

@@ -135,6 +135,8 @@ def _listed(made: Sequence["Deployment"]) -> str:
 
 def _when(deployment: "Deployment") -> str:
     schedule = deployment.source.recipe.schedule
+    if deployment.kind == "reconcile":
+        return "when an approval is cancelled"
     if deployment.kind != "run" or schedule is None:
         return "on request"
     if schedule.cron:

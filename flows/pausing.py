@@ -1,0 +1,59 @@
+"""The Pause button. Prefect only marks the flow run, and would let its task go on to the end."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from itertools import takewhile
+from typing import Any
+from uuid import UUID
+
+from httpx import HTTPError
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.objects import State
+from prefect.exceptions import PrefectException
+from prefect.states import Suspended
+
+from trainrelay.flows.automations import UNRESPONSIVE
+
+_POLL_SECONDS = 2
+
+
+def was_paused(states: Sequence[State[Any]]) -> bool:
+    """Whether someone has paused the flow run since it was last started, whatever came next.
+
+    A pause that asks for an answer is the run's own.
+    """
+    since = takewhile(lambda each: not (each.is_pending() or each.is_running()), reversed(states))
+    return any(
+        each.is_paused() and each.name != UNRESPONSIVE and not each.state_details.run_input_keyset
+        for each in since
+    )
+
+
+@contextmanager
+def stopping_when_paused(client: SyncPrefectClient, flow_run: UUID) -> Iterator[None]:
+    """Within it, a pause sends this process SIGTERM, so that it saves and stops."""
+    over = threading.Event()
+
+    def watch() -> None:
+        while not over.wait(_POLL_SECONDS):
+            with suppress(HTTPError, PrefectException):
+                if was_paused(client.read_flow_run_states(flow_run)) and not over.is_set():
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    return
+
+    threading.Thread(target=copy_context().run, args=[watch], daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+
+
+def make_resumable(client: SyncPrefectClient, flow_run: UUID, paused: State[Any]) -> None:
+    """After a plain Paused, Resume would count on the process that has just stopped."""
+    if not paused.state_details.pause_reschedule:
+        suspended: State[Any] = Suspended(pause_expiration_time=paused.state_details.pause_timeout)
+        client.set_flow_run_state(flow_run, suspended, force=True)

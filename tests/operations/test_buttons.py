@@ -1,0 +1,132 @@
+"""Pause, Resume and Cancel: what a flow run's states mean, and a plain run that asks."""
+
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from uuid import UUID
+
+import pytest
+from prefect import get_client, states
+from prefect.exceptions import TerminationSignal
+
+from trainrelay import flows
+from trainrelay.errors import TrainrelayError
+from trainrelay.flows import hosting
+from trainrelay.flows.approval import unspent_question
+from trainrelay.flows.automations import UNRESPONSIVE
+from trainrelay.flows.pausing import make_resumable, was_paused
+from trainrelay.runs.report import describe
+from trainrelay.runs.retries import Retries
+from trainrelay.store.mlflow_approvals import read_requests
+from trainrelay.store.mlflow_client import Connection
+from trainrelay.store.mlflow_model import Model
+from trainrelay.tasks.options import as_task
+
+START = [states.Scheduled(), states.Pending(), states.Running()]
+KEY = "promote-2-over-1"
+
+
+def asked(key):
+    keys = {"response": key, "schema": "", "description": ""}
+    return states.Suspended(pause_key=key, state_details={"run_input_keyset": keys})
+
+
+@pytest.mark.parametrize(
+    ("later", "paused"),
+    [
+        ([], False),
+        ([states.Suspended()], True),
+        ([states.Paused()], True),
+        ([states.Suspended(), states.Scheduled(name="Resuming")], True),
+        ([states.Suspended(), states.Failed()], True),
+        ([states.Suspended(), states.Scheduled(name="Resuming"), states.Pending()], False),
+        ([asked(KEY)], False),
+        ([asked(KEY), states.Scheduled(name="Resuming")], False),
+        ([states.Paused(name=UNRESPONSIVE)], False),
+    ],
+)
+def test_only_a_pause_by_hand_stops_the_present_process(later, paused):
+    assert was_paused(START + later) == paused
+
+
+@pytest.mark.parametrize(
+    ("history", "answer"),
+    [
+        ([], None),
+        ([asked(KEY)], KEY),  # as release 0.1.0 asked
+        ([asked(f"{KEY}-at-3"), *START, states.Crashed()], f"{KEY}-at-3"),
+        ([asked(f"{KEY}-at-3"), *START, states.Suspended()], f"{KEY}-at-3"),
+        ([asked(f"{KEY}-at-3"), *START, states.Failed()], f"{KEY}-at-3"),
+        ([asked(f"{KEY}-at-3"), *START, asked(f"{KEY}-at-7")], f"{KEY}-at-7"),
+        ([asked(f"{KEY}-at-3"), *START, states.Cancelled()], None),
+        ([asked(f"{KEY}-at-3"), *START, states.Completed()], None),
+        ([asked(f"{KEY}0-at-3")], None),
+    ],
+)
+def test_answer_outlives_a_crash_but_not_a_cancel_or_its_use(history, answer):
+    found = unspent_question(START + history + START, KEY)
+    assert (found and found["response"]) == answer
+
+
+def test_plain_pause_becomes_one_that_resume_starts_again(prefect_url):
+    with get_client(sync_client=True) as client:
+        id = client.create_flow_run(flows.run, state=states.Running()).id
+        paused = client.set_flow_run_state(id, states.Paused(timeout_seconds=600)).state
+        make_resumable(client, id, paused)
+        details = client.read_flow_run(id).state.state_details
+    assert details.pause_reschedule
+    assert details.pause_timeout == paused.state_details.pause_timeout
+
+
+@pytest.mark.parametrize("when", ["in the work", "between two tries"])
+def test_signal_ends_a_task_without_a_crash_and_still_ends_its_flow(prefect_url, caplog, when):
+    def stop(*_):
+        signal.raise_signal(signal.SIGTERM)
+
+    def work():
+        if when == "in the work":
+            stop()
+        raise ValueError
+
+    @hosting.flow
+    def stopped():
+        with pytest.raises(TerminationSignal):
+            as_task(work, "work", Retries(3, restored=stop))()
+
+    stopped()
+    assert "Finished in state" in caplog.text and "Crash" not in caplog.text
+
+
+def test_plain_run_stops_waiting_when_it_is_cancelled_and_a_resume_asks_again(project):
+    def when_asked(act):
+        deadline = time.monotonic() + 300
+        with get_client(sync_client=True) as client:
+            while not (asking := [each for each in read_requests(model, 1) if asks(client, each)]):
+                assert time.monotonic() < deadline
+                time.sleep(0.2)
+            act(client, id := UUID(asking[0].flow_run))
+        return id
+
+    def asks(client, request):
+        path = f"/flow_runs/{request.flow_run}/input/filter"
+        return client.request("POST", path, json={"prefix": "paused"}).json()
+
+    def cancel(client, id):
+        client.set_flow_run_state(id, states.Cancelling())
+
+    def approve(client, id):
+        client.resume_flow_run(id, {"approve": "yes"})
+
+    resume, model = project.flows.resume, Model(Connection.from_environment(), "tiny")
+    with ThreadPoolExecutor(1) as person, get_client(sync_client=True) as client:
+        cancelled = person.submit(copy_context().run, when_asked, cancel)
+        with pytest.raises(TrainrelayError, match="cancelled in Prefect"):
+            project.flow("promote.approval=true")
+        assert client.read_flow_run(cancelled.result()).state.is_cancelled()
+        assert "approval was cancelled" in describe(project.run())["reason"]
+        assert model.tags(1)["trainrelay.outcome.champion"] == "cancelled"
+
+        person.submit(copy_context().run, when_asked, approve)
+        assert resume("one")["promoted"]
+    assert read_requests(model, 1) == []
