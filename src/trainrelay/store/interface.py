@@ -39,10 +39,6 @@ class DeleteRefused(TrainrelayError):
 
 
 class Files(Protocol):
-    @property
-    def is_remote(self) -> bool:
-        """Whether `local` has to download."""
-
     def put(self, path: str, content: Content) -> None:
         """Store a file durably. It appears whole or not at all."""
 

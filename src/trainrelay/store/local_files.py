@@ -18,10 +18,6 @@ class LocalFiles:
     root: Path
     """Made with the run and never again, so that a missing mount is not taken for an empty run."""
 
-    @property
-    def is_remote(self) -> bool:
-        return False
-
     def put(self, path: str, content: Content) -> None:
         with self._at(path, "write") as file:
             write_durably(file, content)

@@ -34,10 +34,6 @@ class RemoteFiles:
     connection: Connection
     uri: str
 
-    @property
-    def is_remote(self) -> bool:
-        return True
-
     def put(self, path: str, content: Content) -> None:
         # MLflow puts the path in a URL as it is, and would store a#b as a.
         if re.search("[#?%]", path):
