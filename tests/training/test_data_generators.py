@@ -97,6 +97,14 @@ class Collate:
         return default_collate([*map(self.noise, samples)])
 
 
+class LazyCollate:
+    noise = None
+
+    def __call__(self, samples):
+        self.noise = self.noise or Noise()
+        return default_collate([*map(self.noise, samples)])
+
+
 class Shuffler:
     def __init__(self):
         self.generator = np.random.default_rng()
@@ -113,6 +121,8 @@ KINDS = {
     "made at the first read": lambda: (Lazy(),),
     "made by set_epoch": lambda: (NewEachEpoch(),),
     "collate": lambda: (Zeros(), None, Collate()),
+    "made by the first collate": lambda: (Zeros(), None, LazyCollate()),
+    "made by a stream's first collate": lambda: (Replayed(), None, LazyCollate()),
     "replayed stream": lambda: (Replayed(Noise()),),
     "saved stream": lambda: (Saved(Noise()),),
     "stream's collate": lambda: (Replayed(), None, Collate()),

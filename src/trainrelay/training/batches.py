@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -121,10 +122,13 @@ class TrainingData:
 
     def _load(self, job: tuple[Place, list[Any], Place]) -> Step:
         place, indices, after = job
-        batches, (parts, sizes) = [], self._own(indices)
-        for number, part in parts:
+        parts, sizes = self._own(indices)
+
+        def load(number: int, part: list[Any]) -> Any:
             self.samples.seek(place.epoch, place.batch, number)
-            batches.append(self.samples.collate(self.samples.fetch(part)))
+            return self.samples.collate(self.samples.fetch(part))
+
+        batches = [self.samples.collating(partial(load, *each)) for each in parts]
         return Step(batches, sizes, after, len(indices))
 
     def _stream(self, start: Place) -> Iterator[Step | None]:
@@ -179,13 +183,17 @@ class TrainingData:
             after = Place(epoch, batch + 1, self._stream_state())
             # A stream that has just resumed may have drawn more numbers than one that ran on.
             position = (epoch, batch) if self.team.leads else (epoch, batch, self.team.rank)
-            self.samples.seek_collate(*position)
-            step = Step([self.samples.collate(part) for _, part in parts], sizes, after, len(rows))
+            batches = self.samples.collating(partial(self._collated, parts, position))
+            step = Step(batches, sizes, after, len(rows))
             if waiting:
                 yield waiting
             waiting = step
         if waiting:
             yield waiting._replace(after=Place(epoch + 1, 0, self._stream_state()))
+
+    def _collated(self, parts: list[tuple[int, list[Any]]], position: Sequence[int]) -> list[Any]:
+        self.samples.seek_collate(*position)
+        return [self.samples.collate(part) for _, part in parts]
 
     def _stream_state(self) -> Any:
         dataset = self.samples.dataset

@@ -26,7 +26,7 @@ class DataGenerators:
     """For a data set with indices, each is seeded before every batch."""
 
     def __init__(self, dataset: Any, collate: Any, seed: int) -> None:
-        self.dataset, self.seed = dataset, seed
+        self.dataset, self.collate, self.seed = dataset, collate, seed
         self.of_collate = generators_in({"collate": collate})
         self.of_dataset = self._find()
 
@@ -52,6 +52,10 @@ class DataGenerators:
         """Whether the data set has made a generator under a new name."""
         known, self.of_dataset = self.of_dataset, self._find()
         return bool(self.of_dataset.keys() - known.keys())
+
+    def find_more_of_collate(self) -> bool:
+        known, self.of_collate = self.of_collate, generators_in({"collate": self.collate})
+        return bool(self.of_collate.keys() - known.keys())
 
     def _find(self) -> Generators:
         return generators_in({"dataset": self.dataset})

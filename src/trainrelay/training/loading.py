@@ -40,7 +40,7 @@ class Samples:
         self.length = length_of(self.dataset)
         self._epoch: int | None = None
         self._position: tuple[int, ...] = ()
-        self._has_fetched = False
+        self._has_fetched = self._has_collated = False
         held = self.dataset, self.collate, self.seed
         if not self.is_stream:
             self._generators = DataGenerators(*held)
@@ -92,6 +92,15 @@ class Samples:
             self.seek(*self._position)
             return self.fetch(indices)
         return samples
+
+    def collating(self, load: Callable[[], T]) -> T:
+        """The result of `load`, which seeks and collates.
+
+        A collate function may make its generator in its first call. That call is then repeated.
+        """
+        loaded = load()
+        is_first, self._has_collated = not self._has_collated, True
+        return load() if is_first and self._generators.find_more_of_collate() else loaded
 
     def _set_epoch(self) -> bool:
         assert self._epoch is not None

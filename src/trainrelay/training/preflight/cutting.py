@@ -129,10 +129,10 @@ class _Trial:
             found.append(result)
         (whole, _), *halves = found
         weights: Sequence[float] = [weight for _, weight in halves] if self.weight else cut.sizes
-        if not (math.isfinite(whole) and sum(weights)):
+        if not (math.isfinite(whole) and any(weights)):
             return None
         total = sum(loss * weight for (loss, _), weight in zip(halves, weights, strict=True))
-        return whole, total / sum(weights)
+        return whole, total / math.fsum(weights)
 
     def _lie_apart(self, losses: Sequence[tuple[float, float]], margin: float) -> bool:
         wholes = [whole for whole, _ in losses]
