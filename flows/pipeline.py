@@ -8,6 +8,7 @@ from typing import Any
 from prefect.runtime import flow_run
 
 from trainrelay.export.launch import chosen, require_passed
+from trainrelay.export.preflight import try_settings
 from trainrelay.flows import approval, links
 from trainrelay.flows.alongside import exporting_alongside
 from trainrelay.flows.hosting import flow
@@ -69,6 +70,7 @@ def pipeline(context: RunContext, progressed: Callable[[], None] = lambda: None)
         with context.tracked():
             if context.recipe.data.prepare:
                 training_tasks.prepare(context)
+            try_settings(context)
             with exporting_alongside(context, progressed) as (on_save, early_exports):
                 for stage in context.source.stages:
                     training_tasks.train(context, stage, on_save)

@@ -26,11 +26,21 @@ def wrapped():
     raise RuntimeError from KeyError("age")
 
 
+def explained_badly():
+    raise RuntimeError("cannot load") from KeyError("age")
+
+
+def grouped():
+    raise ExceptionGroup("unhandled errors in a TaskGroup", [OSError("row 7 is cut short")])
+
+
 @pytest.mark.parametrize(
     ("fail", "line"),
     [
         (full_disk, "OSError in step 5: [Errno 28] No space left on device"),
         (bare_assertion, "AssertionError in step 5: raise AssertionError"),
+        (explained_badly, "RuntimeError in step 5: cannot load (from KeyError: 'age')"),
+        (grouped, "ExceptionGroup in step 5: OSError: row 7 is cut short"),
         (wrapped, "RuntimeError in step 5: KeyError: 'age'"),
         (
             lambda: list(torch.utils.data.DataLoader(Unreadable(), num_workers=1)),

@@ -124,8 +124,13 @@ class Interrupted(TrainrelayError):
 def headline(error: BaseException, when: str = "") -> str:
     """An exception's type and cause in one line, which is all that a list or a retry shows."""
     text = str(error).strip()
-    if not text and error.__cause__:
-        text = headline(error.__cause__)
+    # The text of a group only counts its exceptions.
+    if isinstance(error, BaseExceptionGroup):
+        text = headline(error.exceptions[0])
+    elif (inner := error.__cause__) and not text:
+        text = headline(inner)
+    elif inner and inner is not error and str(inner) not in text:
+        text = f"{text} (from {type(inner).__name__}: {inner})"
     if not text and error.__traceback__:
         text = traceback.extract_tb(error.__traceback__)[-1].line or ""
     if _TRACEBACK in text:

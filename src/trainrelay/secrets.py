@@ -145,7 +145,8 @@ def _kind(name: str) -> str | None:
         return "credential"
     if not words or name in ("PWD", "OLDPWD") or _ABOUT.fullmatch(words[-1]):
         return None
-    if any(map(_PASSWORD.fullmatch, words)):
+    # In front, pw is short for pointwise, as in pw_kernel.
+    if any(map(_PASSWORD.fullmatch, words[1:] if words[0] == "pw" and words[1:] else words)):
         return "password"
     for before, word in zip(["", *words], words, strict=False):
         if word == "token" and _KINDS_OF_TEXT_TOKEN.fullmatch(before):

@@ -76,3 +76,9 @@ def test_preprocessing_that_holds_a_credential_is_refused_and_not_altered(ship, 
     shipped = ship("Linear", only="trace")
     assert not shipped.passed
     assert "preprocessing holds the credential in the variable HF_TOKEN_READ" in shipped.text
+
+
+def test_preprocessing_that_holds_an_address_with_a_password_is_refused(ship, monkeypatch):
+    monkeypatch.setattr(data.Rows, "preprocessing", {"from": "postgresql://me:hunter2@db/shop"})
+    shipped = ship("Linear", only="trace")
+    assert not shipped.passed and "preprocessing holds an address with a cred" in shipped.text

@@ -54,6 +54,7 @@ def test_a_written_credential_is_refused_and_not_repeated(loaded, monkeypatch, k
         "label_key=category_id",
         "max_tokens=1000000",
         "first_pass=greedy",
+        "pw_act=relu",
         "vocabulary={password: 4021, secret: 4022}",
         "name=postgres",
     ],

@@ -26,7 +26,7 @@ def run(project):
 
 
 def answer(context):
-    return supervise.call("trainrelay.runs.jobs:prepare", context, what="data.prepare")
+    return supervise.call("trainrelay.runs.jobs:prepare", context, what="data.prepare")[0]
 
 
 def resumed(project, *overrides, **options):
@@ -234,3 +234,20 @@ def test_edit_during_a_run_reaches_only_an_explicit_export(project):
     best = read_history(run).choose("best")
     assert not code.changed_since(resumed(project), best)
     assert code.changed_since(resumed(project, new_code=True), best)
+
+
+def test_file_that_prepare_generates_is_not_taken_from_the_night_before(project):
+    generating = """
+        from pathlib import Path
+        def answer():
+            if not Path('done').exists():
+                Path('labels.py').write_text("TEXT = 'tonight'")
+                Path('done').touch()
+            import labels
+            return labels.TEXT
+    """
+    project.write("main.py", generating)
+    labels = project.write("labels.py", "TEXT = 'last night'")
+    opening.prepare_data(context := project.open("data.prepare.target=main:answer"))
+    labels.write_text("TEXT = 'edited'")
+    assert context.stored("prepared") == answer(context) == answer(resumed(project)) == "tonight"

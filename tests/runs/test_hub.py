@@ -61,7 +61,7 @@ def opened(project, function, id="one", **args):
 
 
 def read(context):
-    return supervise.call("trainrelay.runs.jobs:prepare", context, what="data.prepare")
+    return supervise.call("trainrelay.runs.jobs:prepare", context, what="data.prepare")[0]
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,7 @@ def test_text_that_decides_the_result_is_pinned(changes, setting, before, now):
         ("data.train.args.files=${X}", "X=a/*.csv", "X=HERE/b/*.csv"),
         ("data.train.args.url=${X}", "X=sqlite:///HERE/a/rows.csv", "X=sqlite:///HERE/b/rows.csv"),
         ("data.train.args.cache=${X}", "X=HERE/not yet", "X=HERE/b"),
+        ("data.train.args.cache=./${X}/rows.csv", "X=not yet", "X=b"),
         ("data.train.args.port=${X}", "X=5432", "X=5433"),
         ("model.args.x=${HF_TOKEN:-}", "", "HF_TOKEN=hf_abcdefgh"),
         ("model.args.x=${MY_TOKEN}", "MY_TOKEN=one", "MY_TOKEN=two"),
@@ -127,3 +128,19 @@ def test_mistyped_path_may_be_mended_until_something_is_made_from_it(project, mo
     opening.prepare_data(opened("mien.py", "used"))
     with pytest.raises(RecipeError, match="holds another value"):
         opened("mine.py", "used")
+
+
+def test_run_with_a_written_password_resumes_as_stored_or_from_a_variable(project, monkeypatch):
+    project.write("mine.py", "def rows(password): return {'url': f'db://me:{password}@host/rows'}")
+    prepare = "data.prepare={target: mine:rows, args: {password: '%s'}}"
+    with monkeypatch.context() as last_release:
+        last_release.setattr("trainrelay.recipe.merge.refuse_credentials", lambda *_: None)
+        result = {"url": "db://me:swordfish@host/rows"}
+        project.open(prepare % "swordfish").once("prepared", lambda: result)
+    opening.prepare_data(context := opening.reopen(project.store, "one", []))
+    assert context.stored("prepared") == result
+    monkeypatch.setenv("X", "another")
+    with pytest.raises(RecipeError, match=r"password: was \*\*\*, is now \$\{X\}"):
+        project.open(prepare % "${X}")
+    monkeypatch.setenv("X", "swordfish")
+    assert project.open(prepare % "${X}").run.run_id == context.run.run_id

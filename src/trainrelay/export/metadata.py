@@ -4,7 +4,7 @@ import copy
 import json
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
 from pathlib import Path, PurePath
 from typing import Any
@@ -16,6 +16,7 @@ from trainrelay.export.served import Unservable
 from trainrelay.export.subject import Subject
 from trainrelay.leaks import find_leak
 from trainrelay.recipe.credentials import masked
+from trainrelay.recipe.reader import leaves
 from trainrelay.recipe.targets import Builder
 from trainrelay.runs import extra_files
 from trainrelay.runs.exports import METADATA
@@ -31,17 +32,24 @@ def describe_data(subject: Subject) -> dict[str, Any]:
     described["preprocessing"] = without_own_paths(described["preprocessing"], source.folders)
     known = _known_secrets(subject.builder)
     for name, value in described.items():
-        text = json.dumps(value)
-        for secret, variable in known.items():
-            if any(json.dumps(each)[1:-1] in text for each in secrets.spellings(secret)):
-                raise Unservable(
-                    f"{name} holds the credential in the variable {variable}",
-                    f"Take it out of export.{name}, or of the validation set's attribute {name}",
-                )
+        if credential := _credential_in(value, known):
+            raise Unservable(
+                f"{name} holds {credential}",
+                f"Take it out of export.{name}, or of the validation set's attribute {name}",
+            )
     recipe = without_paths(masked(source.written), elsewhere_too=True)
     for name in source.written.get("export", {}).keys() & _DESCRIPTIONS:
         recipe["export"][name] = without_own_paths(source.written["export"][name], source.folders)
     return described | {"recipe": recipe}
+
+
+def _credential_in(value: Any, known: Mapping[str, str]) -> str | None:
+    text = json.dumps(value)
+    for secret, variable in known.items():
+        if any(json.dumps(each)[1:-1] in text for each in secrets.spellings(secret)):
+            return f"the credential in the variable {variable}"
+    addresses = (each for _, each in leaves(value) if isinstance(each, str) and "://" in each)
+    return "an address with a credential" if any(map(secrets.credentials_in, addresses)) else None
 
 
 def refuse_leak(builder: Builder, folder: Path) -> None:
@@ -68,10 +76,7 @@ def add_files(subject: Subject, folder: Path) -> list[str]:
             # What the target does to its model must not reach the one that is exported.
             writer.values["model"] = copy.deepcopy(subject.model)
         with scratch_folder("files") as scratch:
-            writer.build("export", "files", index, first=scratch)
-            written, hidden = extra_files.in_folder(scratch)
-            if problem := extra_files.why_not(written, files):
-                raise builder.error(("export", "files", index), f": {problem}")
+            written, hidden = written_by_target(writer, index, scratch, files)
             _copy(written, folder)
         files, left_out = files | written, left_out + hidden
     if not left_out:
@@ -80,6 +85,17 @@ def add_files(subject: Subject, folder: Path) -> list[str]:
         f"export.files leaves out {', '.join(left_out[:10])}; "
         "a hidden file ships only if it is named itself"
     ]
+
+
+def written_by_target(
+    builder: Builder, index: int, folder: Path, present: Iterable[str]
+) -> tuple[dict[str, Path], list[str]]:
+    """What a target of `export.files` ships and what is left out. Refuses what cannot ship."""
+    builder.build("export", "files", index, first=folder)
+    written, hidden = extra_files.in_folder(folder)
+    if problem := extra_files.why_not(written, present):
+        raise builder.error(("export", "files", index), f": {problem}")
+    return written, hidden
 
 
 def _copy(files: Mapping[str, Path], folder: Path) -> None:

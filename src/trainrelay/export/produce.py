@@ -69,7 +69,7 @@ def _produce(
     report["provider"] = runtime.CPU if format == "onnx" else "cpu"
     try:
         if format == "onnx":
-            report["provider"] = _provider(settings.provider, half)
+            report["provider"] = onnx_provider(settings.provider, half)
         on_gpu = report["provider"] == runtime.CUDA and torch.cuda.is_available()
         device = torch.device("cuda" if on_gpu else "cpu")
         subject = Subject(builder, weights, origin.step, device, rebuilt.before_prepare)
@@ -97,7 +97,7 @@ def _produce(
     return report
 
 
-def _provider(setting: str, half: bool) -> str:
+def onnx_provider(setting: str, half: bool) -> str:
     provider = runtime.choose_provider(setting)
     if half and setting == "auto" and provider == runtime.CPU:
         raise Unservable(

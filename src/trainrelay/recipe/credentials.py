@@ -1,12 +1,12 @@
 """A recipe is stored and shipped as it is written, so no credential may be written in it."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from trainrelay import secrets
 from trainrelay.errors import RecipeError
-from trainrelay.recipe.reader import KeyPath, dotted
+from trainrelay.recipe.reader import KeyPath, dotted, leaves
 
 _DEFAULT = re.compile(r"\$\{\w+:-([^}]*)\}")
 # Under a name such as `token` or `auth`, these are settings: a word, a phrase or a file's name.
@@ -16,7 +16,7 @@ _SETTING = re.compile(r"[A-Za-z][a-z]{0,11}|[A-Z]{1,12}|(?!Bearer |Basic ).*\s.*
 def refuse_credentials(data: Any, path: KeyPath, places: Mapping[KeyPath, str]) -> None:
     """`data` is what a file or an override gives for `path`."""
     variables = secrets.distinctive_secrets()
-    for key, value in _leaves(data, path):
+    for key, value in leaves(data, path):
         variable = next((name for each, name in variables.items() if each in str(value)), None)
         if variable or _is_credential(key, value):
             known = (places[key[:n]] for n in range(len(key), -1, -1) if key[:n] in places)
@@ -49,11 +49,3 @@ def _is_credential(path: KeyPath, value: Any) -> bool:
     if "${" in text or text.startswith("$data.") or not secrets.is_secret(name, text):
         return False
     return secrets.is_password_name(name) or not _SETTING.fullmatch(text)
-
-
-def _leaves(data: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
-    if isinstance(data, dict | list):
-        for key, item in data.items() if isinstance(data, dict) else enumerate(data):
-            yield from _leaves(item, (*path, key))
-    else:
-        yield path, data

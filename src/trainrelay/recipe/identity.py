@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from trainrelay.recipe.credentials import masked
 from trainrelay.recipe.load import Source
 from trainrelay.recipe.reader import KeyPath, dotted
 from trainrelay.recipe.schema import Ema, Recipe
@@ -34,17 +35,17 @@ _MAY_CHANGE = {
 
 def identity(source: Source) -> dict[str, str]:
     """Each such setting that is not at its default, as text. What variables hold stays out."""
-    several = len(source.stages) > 1
-    return {
-        dotted(("stages", stage.index, *path) if several else path): text
-        for stage in source.stages
-        for path, text in _settings(stage.recipe, stage.written, ())
-    }
+    return _of_stages(source, as_written=True)
+
+
+def expanded(source: Source) -> dict[str, str]:
+    """As `identity`, but with what variables hold. It must be neither stored nor shown."""
+    return _of_stages(source, as_written=False)
 
 
 def differences(before: dict[str, str], now: dict[str, str]) -> list[str]:
     return [
-        f"{key}: was {before.get(key, 'not set')}, is now {now.get(key, 'not set')}"
+        f"{key}: was {_shown(key, before)}, is now {_shown(key, now)}"
         for key in before | now
         if before.get(key) != now.get(key)
     ]
@@ -63,6 +64,23 @@ def is_data_argument(path: KeyPath) -> bool:
 def value_digest(value: str | float | None, salt: str) -> str:
     """Short and slow to make, so that it tells a change and does not give the value away."""
     return hashlib.scrypt(repr(value).encode(), salt=salt.encode(), n=2**12, r=8, p=1).hex()[:8]
+
+
+def _of_stages(source: Source, as_written: bool) -> dict[str, str]:
+    several = len(source.stages) > 1
+    return {
+        dotted(("stages", stage.index, *path) if several else path): text
+        for stage in source.stages
+        for path, text in _settings(stage.recipe, stage.written if as_written else None, ())
+    }
+
+
+def _shown(key: str, settings: dict[str, str]) -> str:
+    """A stored recipe may hold a credential, since it was not refused when it was stored."""
+    if (text := settings.get(key)) is None:
+        return "not set"
+    value = text.strip('"')
+    return text if masked(value, tuple(key.split("."))) == value else "***"
 
 
 def _settings(value: Any, written: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:

@@ -42,10 +42,38 @@ def is_installed() -> bool:
     return any(isinstance(finder, _Importer) for finder in sys.meta_path)
 
 
+def follow_writes() -> Callable[[], dict[str, bytes]]:
+    """From now on, a file that this process writes is imported from disk.
+
+    Returns a function that gives those of them that differ from the snapshot's.
+    """
+    importer = next(finder for finder in sys.meta_path if isinstance(finder, _Importer))
+
+    def note(event: str, args: tuple[Any, ...]) -> None:
+        if event == "os.rename" or (event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)):
+            path = str(args[1 if event == "os.rename" else 0])
+            if path.endswith(".py"):
+                importer.written.add(_normal(path))
+
+    def rewritten() -> dict[str, bytes]:
+        files = {name: locate(name, importer.folders) for name in importer.snapshot}
+        return {
+            name: content
+            for name, file in files.items()
+            if file in importer.written
+            and file.is_file()
+            and (content := file.read_bytes()) != importer.snapshot[name]
+        }
+
+    sys.addaudithook(note)
+    return rewritten
+
+
 class _Importer:
     def __init__(self, snapshot: dict[str, bytes], folders: Sequence[Path], keep: Keep) -> None:
         self.snapshot, self.folders, self.keep = snapshot, folders, keep
         self.contents = {locate(name, folders): content for name, content in snapshot.items()}
+        self.written: set[Path] = set()
         self.parents = {parent for file in self.contents for parent in file.parents}
         self.stems = {path.stem for path in (*self.contents, *self.parents)}
         self.libraries = {name.partition(".")[0] for name in list(sys.modules)}
@@ -84,6 +112,8 @@ class _Importer:
         return namespace
 
     def _content(self, module: str, file: Path) -> bytes | None:
+        if file in self.written:
+            return file.read_bytes()
         if file not in self.contents and module.partition(".")[0] not in self.libraries:  # noqa: SIM102
             if name := name_of(file, self.folders):
                 self.contents[file] = self.snapshot[name] = self.keep(name, file.read_bytes())

@@ -5,6 +5,7 @@ and the aliases that the limits are there to refuse.
 """
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,15 @@ _AMBIGUOUS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 class Document:
     data: Any
     places: dict[KeyPath, str]
+
+
+def leaves(data: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Each value that is no map or list, with the keys that lead to it."""
+    if isinstance(data, dict | list):
+        for key, item in data.items() if isinstance(data, dict) else enumerate(data):
+            yield from leaves(item, (*path, key))
+    else:
+        yield path, data
 
 
 def dotted(path: KeyPath) -> str:

@@ -69,7 +69,7 @@ class Builder:
             spec = spec[key] if isinstance(key, int) else getattr(spec, key)
         return spec and self._call(_plain(spec), path, first, defaults or {})
 
-    def value(self, *path: str, written: Any) -> Any:
+    def value(self, *path: str | int, written: Any) -> Any:
         """`written`, with its placeholders and targets resolved."""
         return self._resolve(written, path)
 

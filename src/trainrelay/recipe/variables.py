@@ -72,7 +72,8 @@ def _pin(name: str, value: Any, argument: str, whole: str, folder: Path) -> Pin:
     digest = value_digest(_without_login(text) if isinstance(value, str) else value, salt=name)
     if isinstance(value, str) and any(_exists(each, folder) for each in (text, whole)):
         return Pin(kind="path", digest=digest)
-    return Pin(kind="absent path" if _is_spelt_as_path(text) else "text", digest=digest)
+    is_path = any(map(_is_spelt_as_path, (text, whole)))
+    return Pin(kind="absent path" if is_path else "text", digest=digest)
 
 
 def _is_credential(name: str, text: str, argument: str, whole: str) -> bool:

@@ -30,11 +30,13 @@ def check(source: Source, snapshot: dict[str, bytes]) -> dict[str, bytes]:
     return with_imports(snapshot, source.folders)
 
 
-def prepare(context: RunContext) -> Any:
+def prepare(context: RunContext) -> tuple[Any, dict[str, bytes]]:
+    """Its result, and those of the run's Python files that it has generated anew."""
     context.enter()
+    generated = importer.follow_writes()
     builder = Builder(context.source, context.source.stages[0])
     reseed(builder.recipe.seed, "prepare")
-    return prepared.as_json(builder, builder.build("data", "prepare"))
+    return prepared.as_json(builder, builder.build("data", "prepare")), generated()
 
 
 def _check_objective(builder: Builder) -> None:

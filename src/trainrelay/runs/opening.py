@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
@@ -23,10 +24,11 @@ from trainrelay.errors import (
 )
 from trainrelay.process import supervise
 from trainrelay.recipe import variables
-from trainrelay.recipe.identity import differences, identity
+from trainrelay.recipe.identity import differences, expanded, identity
 from trainrelay.recipe.load import Source, load_stored
 from trainrelay.runs import code, provenance
 from trainrelay.runs.context import PREPARED, SETTINGS, VARIABLES, RunContext
+from trainrelay.runs.preflight import check_output
 from trainrelay.store.find import find_run
 from trainrelay.store.interface import FOLDERS_TAG, ID_TAG, Run, Store, check_label
 from trainrelay.store.patience import Patience
@@ -66,6 +68,7 @@ def check_unless_stored(store: Store, source: Source, id: str | None) -> None:
 
 def open_run(store: Store, source: Source, id: str) -> RunContext:
     check_label("an id", id)
+    check_output(source)
     check_unless_stored(store, source, id)
     patience = Patience(min(source.recipe.checkpoint.outage, FIRST_CONTACT_SECONDS))
     context = RunContext(patience(store.open, source.recipe.name, id), source)
@@ -88,6 +91,7 @@ def reopen(
     With `new_code`, this machine's Python files are used, however the run last ended.
     """
     context = _with_stored_recipe(run_to_resume(store, reference), overrides)
+    check_output(context.source)
     _refuse_changes(context)
     _choose_code(context, new_code)
     return context
@@ -119,8 +123,16 @@ def store_code(context: RunContext) -> code.Copy:
 
 
 def prepare_data(context: RunContext) -> None:
-    job = "trainrelay.runs.jobs:prepare"
-    context.once(PREPARED, lambda: supervise.call(job, context, what="data.prepare"))
+    def prepare() -> Any:
+        job = "trainrelay.runs.jobs:prepare"
+        result, generated = supervise.call(job, context, what="data.prepare")
+        if generated:
+            context.source.snapshot = (context.source.snapshot or {}) | generated
+            context.code_copy = None
+            code.make_current(context.run, store_code(context))
+        return result
+
+    context.once(PREPARED, prepare)
 
 
 def _with_stored_recipe(run: Run, overrides: Sequence[str]) -> RunContext:
@@ -192,8 +204,10 @@ def _is_a_map(text: bytes) -> bool:
 
 def _refuse_changes(context: RunContext) -> None:
     now = identity(context.source)
-    changed = differences(context.once(SETTINGS, lambda: now), now) or _changed_variables(context)
-    if changed:
+    before = context.once(SETTINGS, lambda: now)
+    # A value that was written out may move into a variable, as a password has to.
+    now |= {key: text for key, text in expanded(context.source).items() if before.get(key) == text}
+    if changed := differences(before, now) or _changed_variables(context):
         trained = records.has_committed(context.run.info().records)
         raise RecipeError(
             f"run {context.run.run_id} was started with another recipe"

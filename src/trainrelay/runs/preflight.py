@@ -1,14 +1,17 @@
-"""What would stop an export, and can be known before a day of training. It runs in a child."""
+"""What would stop an export, and can be known before a day of training."""
 
 import os
 from pathlib import Path
 
+from trainrelay.errors import RecipeError
+from trainrelay.recipe.load import Source
 from trainrelay.recipe.schema import Export
 from trainrelay.recipe.targets import Builder
 from trainrelay.runs.extra_files import named_files
 
 
 def check_export(builder: Builder) -> None:
+    """In a child process."""
     settings = builder.recipe.export
     if not settings.formats:
         return
@@ -19,11 +22,17 @@ def check_export(builder: Builder) -> None:
         names = getattr(settings, key) or []
         if twice := [name for name in names if names.count(name) > 1]:
             raise builder.error(("export", key), f" has {twice[0]} twice")
-    if settings.output:
-        folder = Path(settings.output.folder).expanduser().absolute()
+
+
+def check_output(source: Source) -> None:
+    """Apart from the rest, since `deploy` may run on a machine that cannot write there."""
+    settings, key = source.recipe.export, ("export", "output")
+    if settings.formats and settings.output:
+        folder = source.folders[0] / Path(settings.output.folder).expanduser()
         nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise builder.error(("export", "output"), f": {nearest} is no folder to write to")
+            problem = f"export.output: {nearest} is no folder to write to"
+            raise RecipeError(f"{source.where(key)}: {problem}")
 
 
 def _check_opset(builder: Builder, opset: int) -> None:

@@ -1,0 +1,117 @@
+"""Finds what would stop an export, with no trained weights yet. It runs in a child process.
+
+It refuses only what training cannot change. Anything else is left for the export to judge.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from trainrelay.errors import RecipeError, headline
+from trainrelay.export import metadata
+from trainrelay.export.produce import onnx_provider
+from trainrelay.export.served import Unservable
+from trainrelay.export.signature import Signature
+from trainrelay.export.subject import Subject
+from trainrelay.process import child
+from trainrelay.recipe.reader import leaves
+from trainrelay.recipe.targets import Builder
+from trainrelay.runs import extra_files
+from trainrelay.runs.context import RunContext
+from trainrelay.scratch import scratch_folder
+from trainrelay.training import parts
+
+log = logging.getLogger(__name__)
+
+
+def dry_run(context: RunContext) -> None:
+    context.patience.on_wait = child.beat
+    builder = context.builder()
+    settings = builder.recipe.export
+    for path, value in leaves(builder.stage.written.get("export"), ("export",)):
+        if isinstance(value, str) and value.startswith("$data.") and builder.recipe.data.prepare:
+            builder.value(*path, written=value)
+    if "onnx" in settings.formats and (settings.fp16 or settings.provider == "cuda"):
+        _try_provider(builder)
+    if steps := [choice for choice in settings.checkpoints if isinstance(choice, int)]:
+        with _only_recipe_errors():
+            _try_step(builder, max(steps))
+    if settings.input_names or settings.output_names or settings.dynamic:
+        with _only_recipe_errors():
+            subject = Subject(builder, None, 0)
+            subject.data.size = min(subject.data.size, 2)
+            Signature(subject)
+    _try_files(builder)
+
+
+def _try_provider(builder: Builder) -> None:
+    settings = builder.recipe.export
+    try:
+        onnx_provider(settings.provider, settings.fp16)
+    except Unservable as refusal:
+        raise builder.error(
+            ("export", "provider" if settings.provider == "cuda" else "fp16"),
+            f": {refusal.problem}. {refusal.advice}. To train here and export elsewhere, "
+            "set export.formats=[]",
+        ) from None
+
+
+def _try_step(builder: Builder, step: int) -> None:
+    last = 0
+    for stage in builder.source.stages:
+        train, each = stage.recipe.train, Builder(builder.source, stage, builder.values["data"])
+        # A hook or a sampler may change the length of an epoch.
+        if train.function or (not train.steps and (train.hooks or stage.recipe.data.sampler)):
+            return
+        if not (train.steps or parts.training_data(each).steps_per_epoch):
+            return
+        last += train.steps or each.values["total_steps"]
+    if step > last:
+        raise builder.error(("export", "checkpoints"), f" has {step}, but the last step is {last}")
+
+
+def _try_files(builder: Builder) -> None:
+    stages = builder.source.stages
+    has_hooks = any(stage.recipe.train.hooks for stage in stages)
+    has_function = any(stage.recipe.train.function for stage in stages)
+    try:
+        _write_files(builder)
+    except RecipeError:
+        raise
+    except Exception as error:
+        # A target may read a file that training will write.
+        if has_function or (has_hooks and isinstance(error, OSError)):
+            log.warning("export.files cannot work unless training mends it: %s", headline(error))
+            return
+        # Or one that is written when a part is built, such as a vocabulary.
+        for stage in stages:
+            with _only_recipe_errors():
+                each = Builder(builder.source, stage, builder.values["data"])
+                parts.training_data(each)
+                parts.build_model(each)
+                parts.validation_data(each, "val" if stage.recipe.data.val else "train")
+        _write_files(builder)
+
+
+def _write_files(builder: Builder) -> None:
+    """A target that takes `$model` is not called, since it expects trained weights."""
+    names = list(extra_files.named_files(builder)[0])
+    for index, entry in enumerate(builder.recipe.export.files):
+        if isinstance(entry, str) or "$model" in str(entry.args):
+            continue
+        if "$collate" in str(entry.args):
+            data = parts.validation_data(builder, "val" if builder.recipe.data.val else "train")
+            builder.values["collate"] = data.samples.collate
+        with scratch_folder("files") as scratch:
+            names += metadata.written_by_target(builder, index, scratch, names)[0]
+
+
+@contextmanager
+def _only_recipe_errors() -> Iterator[None]:
+    """An untrained model may fail where the trained one will not. Training reports its own."""
+    try:
+        yield
+    except RecipeError:
+        raise
+    except Exception as error:
+        log.debug("a trial of the export's settings is left out: %s", headline(error))
