@@ -16,7 +16,7 @@ from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
 from prefect.exceptions import Abort, ObjectNotFound
 from prefect.flow_runs import suspend_flow_run
-from prefect.input import Keyset, RunInput, keyset_from_paused_state, read_flow_run_input
+from prefect.input import RunInput, keyset_from_paused_state, read_flow_run_input
 from prefect.states import Cancelled, Paused
 from pydantic import Field
 
@@ -78,7 +78,7 @@ def reconcile(client: SyncPrefectClient) -> None:
             close_request(model, version, request)
 
 
-def unspent_question(states: Sequence[State[Any]], key: str) -> Keyset | None:
+def unspent_question(states: Sequence[State[Any]], key: str) -> dict[str, str] | None:
     """Where the answer is if the question `key` was asked, and the run has not acted on it.
 
     Prefect forgets at a crash that it has asked, and remembers it through a Cancel and a Retry.
@@ -114,7 +114,8 @@ def _ask(client: SyncPrefectClient, flow_run: FlowRun, outcome: dict[str, Any]) 
 def _wait(client: SyncPrefectClient, flow_run: UUID, form: type[Answer], key: str) -> Answer:
     """As `pause_flow_run`, which would go on waiting after a Cancel."""
     state: State[Any] = Paused(pause_key=key)
-    keyset = state.state_details.run_input_keyset = keyset_from_paused_state(state)
+    keyset: Any = keyset_from_paused_state(state)
+    state.state_details.run_input_keyset = keyset
     client.set_flow_run_state(flow_run, state)
     form.save(keyset)
     hint = "; `trainrelay ui` serves that page" if links.is_pageless() else ""
@@ -124,7 +125,7 @@ def _wait(client: SyncPrefectClient, flow_run: UUID, form: type[Answer], key: st
         with suppress(HTTPError):  # a server may restart in the days that a person takes
             state = client.read_flow_run(flow_run).state or state
     if state.is_running():
-        return form.load(keyset)
+        return form.model_validate(read_flow_run_input(keyset["response"]))
     if state.is_cancelling():
         client.set_flow_run_state(flow_run, Cancelled())
     raise Abort("the request for approval was cancelled in Prefect")

@@ -71,8 +71,8 @@ def flow(function: Callable[P, T]) -> HostedFlow[P, T]:
 
 @contextmanager
 def using(url: str, token: str) -> Iterator[None]:
-    settings = {PREFECT_API_URL: f"{url}/api", PREFECT_API_AUTH_STRING: login.auth_string(token)}
-    with temporary_settings(settings):
+    auth = login.auth_string(token)
+    with temporary_settings({PREFECT_API_URL: f"{url}/api", PREFECT_API_AUTH_STRING: auth}):
         try:
             yield
         finally:

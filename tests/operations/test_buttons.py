@@ -4,7 +4,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
-from uuid import UUID
+from uuid import UUID, uuid4
 
 import pytest
 from prefect import get_client, states
@@ -13,12 +13,12 @@ from prefect.exceptions import TerminationSignal
 from trainrelay import flows
 from trainrelay.errors import TrainrelayError
 from trainrelay.flows import hosting
-from trainrelay.flows.approval import unspent_question
+from trainrelay.flows.approval import reconcile, unspent_question
 from trainrelay.flows.automations import UNRESPONSIVE
 from trainrelay.flows.pausing import make_resumable, was_paused
 from trainrelay.runs.report import describe
 from trainrelay.runs.retries import Retries
-from trainrelay.store.mlflow_approvals import read_requests
+from trainrelay.store.mlflow_approvals import Request, read_requests, write_requests
 from trainrelay.store.mlflow_client import Connection
 from trainrelay.store.mlflow_model import Model
 from trainrelay.tasks.options import as_task
@@ -130,3 +130,11 @@ def test_plain_run_stops_waiting_when_it_is_cancelled_and_a_resume_asks_again(pr
         person.submit(copy_context().run, when_asked, approve)
         assert resume("one")["promoted"]
     assert read_requests(model, 1) == []
+
+    # A deleted flow run has ended too, but one that another Prefect server runs may still wait.
+    elsewhere = Request("champion", str(uuid4()), str(uuid4()))
+    with get_client(sync_client=True) as client:
+        own_flow = str(client.read_flow_run(cancelled.result()).flow_id)
+        write_requests(model, 1, [Request("champion", str(uuid4()), own_flow), elsewhere])
+        reconcile(client)
+    assert read_requests(model, 1) == [elsewhere]
