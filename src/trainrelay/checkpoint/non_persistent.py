@@ -70,7 +70,7 @@ def state_of(stateful: Any) -> Any:
 
 
 def changes_in(state: Any) -> Changes:
-    return state._metadata.get(KEY, {}) if _has_metadata(state) else {}  # type: ignore[no-any-return]
+    return state._metadata.get(KEY, {}) if _has_metadata(state) else {}
 
 
 def tensors_in(state: Any) -> Iterator[Tensor]:

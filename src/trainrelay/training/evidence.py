@@ -146,7 +146,7 @@ def _digest(inputs: Any) -> str:
             hasher.update(f"{path} {leaf.dtype} {list(leaf.shape)}".encode())
             leaf = leaf.detach().to_dense().cpu().resolve_conj().flatten()
             hasher.update(
-                leaf.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
+                leaf.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data
             )
         elif isinstance(leaf, np.ndarray):
             hasher.update(leaf.tobytes())

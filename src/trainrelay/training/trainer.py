@@ -142,8 +142,11 @@ class Trainer:
             return
         own = self.data.samples
         with readable(self.builder, "train", own.collate) as samples:
-            rows = samples and replace(samples, purpose="load validation", rebuilt=own.rebuilt)
-            yield rows and ValidationData(rows, self.builder.recipe.val_batch_size)
+            if samples is None:
+                yield None
+            else:
+                rows = replace(samples, purpose="load validation", rebuilt=own.rebuilt)
+                yield ValidationData(rows, self.builder.recipe.val_batch_size)
 
     def _average(self, ema: MovingAverage) -> None:
         may_ship = self.validation.is_due() if self.validation else self.training.stopping
