@@ -126,6 +126,14 @@ def test_other_rows_than_training_saw_are_no_reason_to_refuse(project):
     Exported(context).assert_own_metrics()
 
 
+def test_validation_and_the_gate_halve_batches_that_do_not_fit(project):
+    large = "data.batch_size=32", "train.accumulate=4", "data.workers=1"
+    exported = Exported(project.train(key("model", shipping("Cramped")), *large))
+    assert exported.passed, exported.text
+    assert exported.report["matches_training"] and exported.report["rows"] == 30
+    assert exported.loss == pytest.approx(exported.checkpoint.metrics["loss"], rel=1e-5)
+
+
 def test_rounding_on_another_device_is_no_reason_to_refuse(ship):
     def evidence(factor, rounding):
         def made(recorder, model):

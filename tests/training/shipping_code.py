@@ -46,6 +46,16 @@ def with_softmax(model):
     return nn.Sequential(model, nn.Softmax(1))
 
 
+class Cramped(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3)
+
+    def forward(self, x):
+        if not torch.jit.is_scripting() and x.shape[0] > 8:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return super().forward(x)
+
+
 class Cached(nn.Module):
     """A table that grows with the batch, and a length that is noted beside it."""
 

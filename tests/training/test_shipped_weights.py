@@ -1,9 +1,12 @@
 """The weights that are validated and stored for an export: EMA, schedule-free, hidden buffers."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
+from torchmetrics import SpearmanCorrCoef
 
 from tests.harness.project import assert_same_state, state_of
 from tests.harness.tiny import Points
@@ -15,6 +18,7 @@ from trainrelay.checkpoint.restore import read_evidence, read_weights
 from trainrelay.checkpoint.weights import write_weights
 from trainrelay.recipe.schema import Ema
 from trainrelay.training.ema import MovingAverage
+from trainrelay.training.evaluation import evaluate
 from trainrelay.training.side_effects import detach_cached
 from trainrelay.training.strategy import Strategy
 
@@ -80,6 +84,24 @@ def test_16_bit_weights_resume_with_their_average_and_their_optimizers_types(pro
     state = state_of(run)["optimizer"]["state"][0]
     assert state["master"][0].dtype == torch.float32
     assert (state["count"].item(), state["kind"]) == (1022, "plain")
+
+
+def test_a_metric_may_keep_outputs_that_lie_in_the_models_own_buffer():
+    class InPlace(torch.nn.Module):
+        answer = torch.zeros(2)
+
+        def forward(self, x):
+            return self.answer.copy_(x)
+
+    objective = SimpleNamespace(
+        inputs=lambda batch: ((batch[0],), {}),
+        metrics=lambda: {"ranks": SpearmanCorrCoef()},
+        score=lambda metrics, outputs, batch: metrics["ranks"].update(outputs, batch[1]),
+    )
+    batches = [
+        (torch.full((2,), 0.1 + 0.8 * label), torch.full((2,), 1.0 * label)) for label in (0, 1)
+    ]
+    assert evaluate(InPlace(), objective, batches, torch.device("cpu"), 0)["ranks"] > 0.99
 
 
 def test_complex_weights_are_averaged():

@@ -147,7 +147,7 @@ def evaluate(
 
 
 def _unshared(output: torch.Tensor) -> torch.Tensor:
-    """A model may answer in a buffer that it keeps, and a metric such as AUROC keeps the answer.
+    """A model may answer in a buffer that it keeps, and a rank correlation keeps the answer.
 
     No metric can afford to keep the largest outputs, and a copy of those might not fit.
     """

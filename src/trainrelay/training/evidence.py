@@ -21,6 +21,7 @@ from trainrelay.recipe.schema import Recipe
 from trainrelay.seeding import reseed
 from trainrelay.training.evaluation import ValidationData
 from trainrelay.training.loading import streamed
+from trainrelay.training.memory import micro_batch_size
 from trainrelay.training.side_effects import undone, watching
 from trainrelay.training.strategy import Strategy
 
@@ -51,6 +52,7 @@ class Recorder:
         self.strategy, self.seed = strategy, recipe.seed
         size = sum(each.numel() for each in model.parameters() if not nn.parameter.is_lazy(each))
         rows = _ROWS if size < _LARGE_PARAMETERS else _ROWS_IF_LARGE
+        rows = min(rows, max(_ROWS_IF_LARGE, micro_batch_size(recipe)))
         self.rows = min(rows, recipe.val_batch_size, recipe.export.batch_size or rows)
         self._as_built = _plain_state(model)
         device, workers = strategy.device, recipe.data.workers
