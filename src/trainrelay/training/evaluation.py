@@ -49,7 +49,11 @@ class ValidationData:
             # Not in a worker: it would read ahead, and the next pass could start from there.
             return streamed(lambda: starmap(collated, dealt(self._groups(), team)), 0, pin=False)
         jobs = list(dealt(self._starts(), team))
-        return mapped(lambda job: collated(self._group(job[0]), job[1]), jobs, workers, pin)
+
+        def load(job: tuple[int, bool]) -> Any:
+            return self.samples.collating(lambda: collated(self._group(job[0]), job[1]))
+
+        return mapped(load, jobs, workers, pin)
 
     def _starts(self) -> range:
         return range(0, len(self.samples.dataset), self.size)
