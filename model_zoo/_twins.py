@@ -1,8 +1,9 @@
 """Which image files are copies of one picture, so that no picture both trains and validates."""
 
 import itertools
+import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -32,8 +33,10 @@ _NEAR = 12.0
 """How far apart the sketches of two copies may be, in levels of 255 over all their numbers."""
 _ARTEFACT = 24
 """The most that compression changes a spot by, in levels of 255, at half the size or less."""
+_SHIFT = 3
+"""The most that compression changes a picture's mean red, green or blue by."""
 _CROWD = 8
-"""This many pictures that are all equally alike come from one camera or template: no copies."""
+"""More pictures than this that are alike come from one camera or template, and are no copies."""
 
 
 class Inspected(NamedTuple):
@@ -106,36 +109,62 @@ def _sketch(small: NDArray[np.float32]) -> bytes:
 
 def _originals(pictures: Mapping[str, Inspected]) -> dict[str, str]:
     """For each file, the first of the files that show its picture."""
-    files, found = [*pictures], [*pictures.values()]
-    pairs = np.array([*_copies(files, found)], np.intp).reshape(-1, 2)
-    graph = sparse.coo_array((np.ones(len(pairs)), pairs.T), shape=(len(files), len(files)))
-    _, numbers = sparse.csgraph.connected_components(graph, directed=False)
-    originals: dict[str, str] = {}
-    for group in _grouped(numbers.tolist()).values():
+    files = [*pictures]
+    copies = _copies(files, [*pictures.values()])
+    originals = {file: file for file in files}
+    for group in _connected(pair for same in copies for pair in itertools.pairwise(same)):
         twins = [files[at] for at in group]
-        originals |= dict.fromkeys(twins, _first(twins, pictures) if twins[1:] else twins[0])
+        originals |= dict.fromkeys(twins, _first(twins, pictures))
     return originals
 
 
-def _copies(files: list[str], pictures: list[Inspected]) -> Iterator[tuple[int, int]]:
-    """Pairs of places in the lists that hold one picture."""
-    distinct = []
-    for same in _grouped(picture.digest for picture in pictures).values():
-        if not pictures[same[0]].is_blank:
-            distinct.append(same[0])
-            yield from itertools.pairwise(same)
-            continue
-        # The empty tiles of a map or a scan are all equal, so only its name shows one as a copy.
-        named = {_words(files[at]): at for at in same}
-        for at in same:
-            yield from ((at, named[name]) for name in _made_from(files[at]) & named.keys())
-    for one, other in set(_look_alike([pictures[at] for at in distinct])):
-        if _is_saved_again(pictures[distinct[one]], pictures[distinct[other]]):
-            yield distinct[one], distinct[other]
+def _copies(files: list[str], pictures: list[Inspected]) -> Iterator[list[int]]:
+    """Groups of places in the lists that hold one picture. They may overlap."""
+    equal = _grouped(picture.digest for picture in pictures).values()
+    # The empty tiles of a map or a scan are all equal, so that alone makes no copies of them.
+    blank = [same for same in equal if same[1:] and pictures[same[0]].is_blank]
+    drawn = [same for same in equal if not pictures[same[0]].is_blank]
+    yield from drawn
+    distinct = [same[0] for same in drawn]
+    saved_again = _connected(
+        (distinct[one], distinct[other])
+        for one, other in set(_look_alike([pictures[at] for at in distinct]))
+        if _is_saved_again(pictures[distinct[one]], pictures[distinct[other]])
+    )
+    # A likeness that much of a class shares is how the class looks.
+    in_folder = Counter(map(_top_folder, files))
+    for group in (*blank, *saved_again):
+        if len(group) <= min(_CROWD, max(in_folder[_top_folder(files[at])] for at in group) / 4):
+            yield group
+    named = _connected(_named_alike(files, pictures))
+    yield from (group for group in named if len(group) <= _CROWD)
     matches = (_AUGMENTED.fullmatch(_splits.stem(file)) for file in files)
-    for photo, versions in _grouped(match and match[1] for match in matches).items():
-        if photo:
-            yield from itertools.pairwise(versions)
+    photos = _grouped(match and match[1] for match in matches)
+    yield from (versions for photo, versions in photos.items() if photo)
+
+
+def _top_folder(file: str) -> str:
+    return file[: file.find("/") + 1]
+
+
+def _named_alike(files: list[str], pictures: list[Inspected]) -> Iterator[tuple[int, int]]:
+    """The pairs in one folder of which one is named after the other, and has nearly its sketch."""
+    places = {(pictures[at].path.parent, _words(file)): at for at, file in enumerate(files)}
+    for at, file in enumerate(files):
+        for name in _made_from(file):
+            if (other := places.get((pictures[at].path.parent, name))) is not None:
+                both = (np.frombuffer(pictures[each].sketch, np.float32) for each in (at, other))
+                if math.dist(*both) < _NEAR:
+                    yield at, other
+
+
+def _connected(pairs: Iterable[tuple[int, int]]) -> list[list[int]]:
+    """The groups that `pairs` link."""
+    places, ends = np.unique(np.array([*pairs], np.intp), return_inverse=True)
+    ends = ends.reshape(-1, 2)
+    graph = sparse.coo_array((np.ones(len(ends)), ends.T), shape=(len(places), len(places)))
+    _, numbers = sparse.csgraph.connected_components(graph, directed=False)
+    return [places[group].tolist() for group in _grouped(numbers.tolist()).values()]
 
 
 def _grouped(keys: Iterable[Hashable]) -> dict[Hashable, list[int]]:
@@ -213,6 +242,7 @@ def _is_saved_again(one: Inspected, other: Inspected) -> bool:
         difference.max() <= min(_ARTEFACT, 3 + 12 * typical)
         and typical < light.std() / 4
         and np.abs(colours[0] - colours[1]).max() <= _ARTEFACT
+        and np.abs((colours[0] - colours[1]).mean((0, 1))).max() <= _SHIFT
     )
 
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from PIL import Image, ImageDraw
 
-from tests.model_zoo.samples import coco_folder, mask_folders, photo, save, save_sideways
+from tests.model_zoo.samples import coco_folder, mask_folders, noise, photo, save, save_sideways
 from trainrelay.model_zoo import coco, image_folder, mask_folder
 from trainrelay.model_zoo._splits import held_out
 
@@ -31,6 +31,22 @@ def folder(root, draw=photo, name="x{}.jpg"):
 def template(number):
     image = photo(0)
     ImageDraw.Draw(image).text((70, 50), str(number), "black", font_size=14)
+    return image
+
+
+def square_on(grey):
+    image = Image.new("RGB", (64, 64), (grey,) * 3)
+    image.paste("white", (10, 10, 40, 40))
+    return image
+
+
+def flat(number):
+    return Image.new("RGB", (32, 32), (number * 6, number * 37 % 256, 90))
+
+
+def digits(number):
+    image = Image.new("L", (28, 28))
+    ImageDraw.Draw(image).text((4, 6), str(number), 255, font_size=14)
     return image
 
 
@@ -78,8 +94,10 @@ def test_augmented_versions_of_a_photo_stay_together(tmp_path):
         (template, "x{}.jpg"),
         (template, "x{}.png"),
         (lambda _: Image.new("RGB", (8, 8)), "x{}.png"),
+        (lambda n: square_on(2 * n), "x{}.jpg"),
+        (lambda n: square_on(n % 12 * 16 + n // 12 * 5), "x{}.jpg"),
     ],
-    ids=["renamed-together", "one-camera", "one-template", "empty-tiles"],
+    ids=["renamed-together", "one-camera", "one-template", "empty-tiles", "series", "shades"],
 )
 def test_pictures_that_are_no_copies_are_split_by_their_names(tmp_path, draw, name):
     folder(tmp_path, draw, name)
@@ -92,6 +110,30 @@ def test_copy_of_an_empty_tile_is_known_by_its_name(tmp_path):
         folder(tmp_path, lambda _: Image.new("RGB", (8, 8)), name)
     found = sides(tmp_path)
     assert found == {name: held_out(name.split()[0], 0.5) for name in found}
+
+
+def test_few_pictures_that_look_as_their_class_does_are_no_copies(tmp_path):
+    for n in range(12):
+        image = Image.blend(square_on(n % 2 * 99), noise(n, (64, 64)), 0.08)
+        save(image, tmp_path / "ab"[n % 2] / f"x{n}.jpg", quality=95)
+    found = sides(tmp_path)
+    assert found == {name: held_out(name, 0.5) for name in found}
+
+
+@pytest.mark.parametrize(
+    ("draw", "copy"),
+    [
+        (flat, lambda path: shutil.copy(path, path.with_stem(f"IMG_{path.stem}"))),
+        (flat, lambda path: save(Image.open(path), path.with_stem(f"{path.stem} (1)"), quality=40)),
+        (digits, lambda path: save(Image.open(path), path.with_stem(f"{path.stem} (1)"))),
+    ],
+    ids=["flat-renamed", "flat-saved-again", "digits-saved-again"],
+)
+def test_copy_of_a_plain_picture_is_found(tmp_path, draw, copy):
+    for path in folder(tmp_path, draw):
+        copy(path)
+    found = sides(tmp_path)
+    assert len({(name.split("x")[1].split()[0], side) for name, side in found.items()}) == 24
 
 
 def test_copies_stay_together_beside_masks(tmp_path):
