@@ -39,7 +39,7 @@ def wording(text: str) -> str:
 def meaning(name: str) -> str:
     """What is the same in two spellings of one class, such as "Sea lion" and "sea_lion"."""
     seen = "".join(filter(str.isprintable, wording(name)))
-    return _BETWEEN_WORDS.sub(" ", seen.strip().rstrip(".,;"))
+    return _BETWEEN_WORDS.sub(" ", seen.strip().rstrip(".,;") or seen)
 
 
 def spelt_twice(names: Iterable[str]) -> tuple[str, str] | None:

@@ -123,6 +123,10 @@ def _faults(boxes: list[tuple[Picture, Annotation]]) -> Iterator[tuple[Picture, 
         ]
         if len(over) > len(boxes) / 20:
             yield *over[0], "reaches outside the image, but all would fit as two corners"
+    # Without its mask, `area` may still be the mask's, so a few boxes match by chance.
+    matching = [box for box in boxes if _has_area_of_corners(*box)]
+    if len(matching) > len(boxes) / 4:
+        yield *matching[0], "has the `area` that it would have as two corners"
     astray, outlined = [], 0
     for picture, each in boxes:
         extent = _extent(polygons) if (polygons := each.polygons) else None
@@ -147,16 +151,17 @@ def _other_form(picture: Picture, annotation: Annotation, extent: Box | None) ->
             return "is the two corners of its polygon"
         if _distance(extent, (x - width / 2, y - height / 2, x + width / 2, y + height / 2)) <= 1:
             return "begins at the centre of its polygon"
-    if (
+    return None
+
+
+def _has_area_of_corners(picture: Picture, annotation: Annotation) -> bool:
+    left, top, right, bottom = annotation.bbox
+    return (
         not annotation.segmentation
         and _could_be_corners(picture, annotation)
-        and min(x, y) > _SLACK
-        # Without its mask, `area` may still be the mask's, which matches only by rare chance.
-        and annotation.area == (width - x) * (height - y)
-        and annotation.area < width * height
-    ):
-        return "has the `area` that it would have as two corners"
-    return None
+        and min(left, top) > _SLACK
+        and annotation.area == (right - left) * (bottom - top)
+    )
 
 
 def _outside(picture: Picture, annotation: Annotation, extent: Box | None) -> str | None:

@@ -13,6 +13,7 @@ from trainrelay.model_zoo._tables.source import MAX_ROW_CHARACTERS, Row, Source,
 _DELIMITERS = ",;\t|"
 _OFTEN_UNQUOTED = "\t|"
 _HEADER_WITHIN = 20
+_BY_CHANCE = 100
 _QUOTE_IT = (
     "put quotes around the whole text and double those inside it, or give data.prepare "
     "`quotes: false` if quotes are only text"
@@ -63,45 +64,66 @@ def csv_rows(source: Source, file: TextIO) -> Iterator[Row]:
     joins.refuse(labels)
 
 
+class _Suspect(NamedTuple):
+    begins: int
+    ends: int
+    labels: Counter[str]
+    """What the lines that would be rows of their own hold in the label's column."""
+    is_regular: bool
+    """Whether every line has the header's cells."""
+
+
 class _JoinedRows:
     """Tells the rows between two stray quotes from one text of several lines."""
 
     def __init__(self, source: Source, delimiter: str) -> None:
         self._source, self._delimiter = source, delimiter
-        self._suspects: list[tuple[int, int, Counter[str]]] = []
-        self._has_true_breaks = False
+        self._suspects: list[_Suspect] = []
+        self._texts = self._irregular = 0
 
     def note(self, row: _Cells, width: int, label: int) -> None:
-        """Suspects a row if each of its lines could be a row, and keeps the labels of those."""
+        """`row` has several lines."""
         parts = [line.rstrip("\n").split(self._delimiter) for line in row.lines if line.strip()]
-        if any(len(cells) < width or any(map(str.strip, cells[width:])) for cells in parts):
-            self._has_true_breaks = True
-            return
-        found = [cells[label] for cells in parts]
+        is_regular = all(
+            len(cells) >= width and not any(map(str.strip, cells[width:])) for cells in parts
+        )
+        self._texts += 1
+        self._irregular += not is_regular
+        found = [cells[label] if cells[max(1, label) :] else "" for cells in parts]
         # In "so-so, bad" the space shows prose, unless the row's real label has one before it too.
         if all(each.startswith(" ") for each in found):
             found = [each.lstrip() for each in found]
         found.pop(0 if found[0] == row.cells[label] else -1)
-        self._suspects.append((row.line, row.line + len(row.lines) - 1, Counter(found)))
+        if is_regular or any(found):
+            ends = row.line + len(row.lines) - 1
+            self._suspects.append(_Suspect(row.line, ends, Counter(found), is_regular))
 
     def refuse(self, labels: set[str]) -> None:
-        for begins, ends, found in self._suspects:
-            # Stray quotes may have swallowed every row of a class, so a word that recurs counts.
-            like_labels = sum(
-                count
-                for each, count in found.items()
-                if each in labels or (count > 1 and each[:1].strip())
-            )
-            are_rows = 2 * like_labels >= found.total()
-            # Prose has a row's commas on every line at times, but hardly ever its tabs.
-            if are_rows or (self._delimiter == "\t" and not self._has_true_breaks):
-                fault = (
-                    f"the quotes on lines {begins} and {ends} make one text of lines that look "
-                    f"like rows. If it is one text, give data.prepare `quotes: true`; else "
-                    f"{_QUOTE_IT}"
-                )
-                is_plain = are_rows and self._delimiter in _OFTEN_UNQUOTED
-                raise _error(self._source, begins, fault, is_plain)
+        joined = [each for each in self._suspects if _are_rows(each, labels)]
+        # Among very many texts of several lines, a few look like rows by chance.
+        if len(joined) * _BY_CHANCE > self._texts:
+            raise self._error(joined[0], may_be_unquoted=self._delimiter in _OFTEN_UNQUOTED)
+        # Prose has a row's commas on every line at times, but hardly ever its tabs.
+        if self._delimiter == "\t" and self._suspects and not self._irregular:
+            raise self._error(self._suspects[0], may_be_unquoted=False)
+
+    def _error(self, suspect: _Suspect, may_be_unquoted: bool) -> DataError:
+        fault = (
+            f"the quotes on lines {suspect.begins} and {suspect.ends} make one text of lines that "
+            f"look like rows. If it is one text, give data.prepare `quotes: true`; else {_QUOTE_IT}"
+        )
+        return _error(self._source, suspect.begins, fault, may_be_unquoted)
+
+
+def _are_rows(suspect: _Suspect, labels: set[str]) -> bool:
+    # Stray quotes may have swallowed every row of a class, so a word that recurs counts.
+    like_labels = sum(
+        count
+        for each, count in suspect.labels.items()
+        if each in labels or (suspect.is_regular and count > 1 and each[:1].strip())
+    )
+    others = suspect.labels.total() - like_labels
+    return like_labels >= others if suspect.is_regular else like_labels > others
 
 
 def _lines(source: Source, file: TextIO) -> Iterator[str]:

@@ -350,3 +350,15 @@ def test_category_only_in_validation_is_refused(root):
         content["categories"][0]["name"] = "Red"
     with pytest.raises(DataError, match=r"val\.json.*did you mean red"):
         prepare(root, val_annotations="val.json")
+
+
+def test_area_shows_corners_where_many_boxes_have_it_and_not_where_one_does(root):
+    with edited(root) as content:
+        boxes_only(content, lambda *_: (5, 5, 15, 15))
+        content["annotations"][0]["area"] = 100
+    assert len(load(root)) == 12
+    with edited(root) as content:
+        for annotation in content["annotations"]:
+            annotation["area"] = 100
+    with pytest.raises(DataError, match="the `area` that it would have as two corners"):
+        load(root)

@@ -90,6 +90,18 @@ def test_white_beside_grey_ones_is_the_users_to_settle(tmp_path):
     assert labels(load(tmp_path, colors=False)).unique().tolist() == [0, 1, 255]
 
 
+def test_unlabelled_pixels_of_palettes_do_not_join_white_in_its_class(tmp_path):
+    rewrite(mask_folders(tmp_path) / "masks", black_and_white)
+    rewrite(tmp_path / "masks", lambda mask: mask.point([0] + [1] * 255), "[0-4].png")
+    with Image.open(tmp_path / "masks/0.png") as mask:
+        mask.paste(255, (0, 0, 2, 2))
+        mask.save(tmp_path / "masks/0.png")
+    palette = [0, 0, 0, *[128, 0, 0] * 254, 224, 224, 192]
+    rewrite(tmp_path / "masks", lambda mask: with_palette(mask, palette), "[0-4].png")
+    with pytest.raises(DataError, match="a class or unlabelled"):
+        load(tmp_path)
+
+
 def test_greys_that_an_optimiser_put_in_palettes_keep_their_classes(tmp_path):
     clean = labels(load(mask_folders(tmp_path)))
     rewrite(tmp_path / "masks", lambda mask: mask.convert("RGB").quantize())

@@ -121,6 +121,25 @@ def test_prose_with_a_comma_on_every_line_is_one_text(tmp_path):
     assert read(tmp_path, f'{CLEAN}"{text}",bad\n') == [*ROWS, (text, "bad")]
 
 
+def test_stray_quotes_are_found_among_rows_that_leave_out_a_last_cell(tmp_path):
+    content = unquoted(STRAY).replace("label", "label\tnote")
+    assert read(tmp_path, content, ".tsv") == STRAY
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [["one\ntwo,good\nthree"], ["so-so,good\nor not", *(f"line\n{n}" for n in range(100))]],
+    ids=["among-its-lines", "among-many-texts"],
+)
+def test_line_that_looks_like_a_row_by_chance_stays_in_its_text(tmp_path, texts):
+    content = CLEAN + "".join(f'"{text}",bad\n' for text in texts)
+    assert read(tmp_path, content) == [*ROWS, *((text, "bad") for text in texts)]
+
+
+def test_punctuation_marks_are_different_labels(tmp_path):
+    assert read(tmp_path, "text\tlabel\na\t.\nb\t,\n", ".tsv") == [("a", "."), ("b", ",")]
+
+
 def test_whole_last_row_needs_no_line_break(tmp_path):
     assert read(tmp_path, CLEAN + "odd,rare")[-1] == ("odd", "rare")
     assert read(tmp_path, CLEAN + "odd,go\n")[-1] == ("odd", "go")
