@@ -87,7 +87,8 @@ def unspent_question(states: Sequence[State[Any]], key: str) -> dict[str, str] |
         if state.is_completed() or state.is_cancelled():
             break
         if (state.state_details.pause_key or "").partition("-at-")[0] == key:
-            return state.state_details.run_input_keyset
+            keyset: dict[str, str] | None = state.state_details.run_input_keyset
+            return keyset
     return None
 
 

@@ -16,12 +16,18 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from tests.harness import pages
+from tests.operations.browser import chromium
 from trainrelay.flows import addresses, login
 
 WRITES = {
     "prefect": "/api/flows/",
     "mlflow": "/api/2.0/mlflow/registered-models/create",
 }
+_OPEN_WEBSOCKET = """url => new Promise(done => {
+    const socket = new WebSocket(url, "prefect");
+    socket.onopen = () => done(true);
+    socket.onerror = () => done(false);
+})"""
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +109,18 @@ def test_websockets_need_the_login_and_their_own_origin(ui, path):
         with pytest.raises(InvalidStatus, match="403"):
             opened(**options)
     assert opened(additional_headers=header, origin=ui.prefect)
+
+
+@pytest.mark.unattended
+def test_in_the_browser_the_printed_address_opens_prefects_websockets(ui):
+    def opens():
+        return page.evaluate(_OPEN_WEBSOCKET, f"{ui.prefect.replace('http', 'ws')}/api/logs/out")
+
+    with chromium(ui.prefect) as page:
+        page.goto(ui.prefect)
+        assert not opens()
+        page.goto(ui.printed["prefect"].replace("/?", "/api/health?"))
+        assert opens() and ui.token not in page.url
 
 
 def test_prefects_own_subscriber_logs_in_with_its_usual_setting(ui):
