@@ -106,7 +106,7 @@ def white_is_a_class(masks: Sequence[Mask]) -> bool:
         return False
     classes = {value for mask in numbered for value in mask.values} - {0}
     stored_alike = {mask.mode for mask in doubtful} <= {mask.mode for mask in numbered}
-    if classes == {1} and not stored_alike and not modes:
+    if classes == {1} and not stored_alike:
         return True
     if classes != {1} and stored_alike:
         return False
