@@ -18,6 +18,7 @@ from trainrelay.checkpoint.history import read_history
 from trainrelay.checkpoint.restore import read_weights
 from trainrelay.errors import DataError, Killed, RecipeError
 from trainrelay.export import launch
+from trainrelay.export.stored import verified_files
 from trainrelay.process import spawn
 from trainrelay.runs import opening
 from trainrelay.runs.context import PREPARED
@@ -131,7 +132,7 @@ def killed_and_exported(project, recipe):
     export, report = launch.export(killed, best, "onnx")
     assert export.passed, report["refusals"]
     assert report["metrics"]["export"] == pytest.approx(best.metrics, abs=1e-3)
-    files = launch.verified_files(killed.run.files, export.folder, report["files"])
+    files = verified_files(killed.run.files, export.folder, report["files"])
     return files["model.onnx"].parent
 
 
