@@ -35,6 +35,15 @@ def test_refitted_value_by_which_the_objective_reads_the_outputs_declines(regist
 
 
 @pytest.mark.slow
+def test_noise_without_a_seed_is_compared_and_hides_no_refitted_mean(registry):
+    jittered = f"data.val={CENTRED.replace('Centred', 'Jittered')}"
+    registry.night("one", "poor", *fitted(), jittered)
+    assert registry.night("two", "best", *fitted(), jittered)["promoted"]
+    refitted = registry.night("three", "best", *fitted(mean=0.8), jittered)
+    assert refitted["reason"].endswith("other inputs, since $data.mean has changed")
+
+
+@pytest.mark.slow
 def test_mean_that_the_data_set_finds_itself_declines(registry, monkeypatch):
     registry.night("one", "fair", *fitted())
     monkeypatch.setenv("OWN_MEAN", "0.5")

@@ -47,11 +47,11 @@ def changed(tmp_path):
     (tmp_path / "recipe.yaml").write_text(RECIPE)
     source = load(tmp_path / "recipe.yaml")
 
-    def changed(old, new, cause):
+    def changed(old, new, cause, **options):
         pair = [sketch(Builder(source, source.stages[0], {"pair": each})) for each in (old, new)]
         if cause == "time":
             pair[0] = replace(pair[0], cells=None)
-        return changed_tensors(*pair, cause)
+        return changed_tensors(*pair, cause, **options)
 
     return changed
 
@@ -109,6 +109,25 @@ def test_row_put_into_a_sorted_list_is_no_transform(changed):
     x, y = night("sorted")
     shifted = torch.cat([x[:1] + 1, x[:19], x[20:]])
     assert changed((x, y), (shifted, y), "table") is None
+
+
+def test_few_other_rows_are_no_fitted_value(changed):
+    x, y = (torch.cat(pair) for pair in zip(night("cycle"), night("cycle", 1), strict=True))
+    assert changed((x[:60], y[:60]), (x[33:93], y[33:93]), "setting") is None
+    assert changed((x[:60], y[:60]), (torch.cat([x[:57], x[60:63]]), y[:60]), "table") is None
+
+
+@pytest.mark.parametrize("labels", ["random", "cycle"])
+@pytest.mark.parametrize("cause", ["time", "setting"])
+def test_noise_that_is_drawn_anew_is_no_transform_and_hides_none(changed, labels, cause):
+    x, y = night(labels)
+    one, other = (x + 0.1 * torch.randn(x.shape, generator=generator(seed)) for seed in (7, 8))
+    for old, is_random in (((one[:50], y[:50]), False), ((one, y), True)):
+        found = [
+            changed(old, (new, y), cause, is_random=is_random)
+            for new in (other, other - 0.5, other * 2)
+        ]
+        assert found == [None, "inputs", "inputs"]
 
 
 def test_targets_in_other_units_or_classes_numbered_anew(changed):

@@ -1,6 +1,7 @@
 """The user's file of these tests: models of known quality, and data that can change or stall."""
 
 import os
+import random
 import time
 from pathlib import Path
 
@@ -80,6 +81,14 @@ class Centred(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         return self.points[index], self.labels[index]
+
+
+class Jittered(Centred):
+    """Adds noise that no seed can repeat."""
+
+    def __getitem__(self, index):
+        x, label = super().__getitem__(index)
+        return x + 0.1 * torch.tensor([random.SystemRandom().gauss(0, 1) for _ in x]), label
 
 
 class Pooled(Linear):

@@ -73,10 +73,13 @@ class ChampionData:
         """How the same rows now give other tensors than they gave the champion, if they do."""
         changed = partial(changed_tensors, sizes_may_differ=sizes_may_differ)
         for why, old, new, cause in self._pairs(present):
-            if what := changed(old, new, cause):
-                # Data that draws from a generator with no seed differs even from itself.
-                if changed(present, sketch(self.subject.builder), "setting"):
-                    return None
+            if not changed(old, new, cause):
+                continue
+            # Data that draws from a generator with no seed differs even from itself.
+            again = self._sketched_again
+            if changed(present, again, "setting", is_random=True):
+                break
+            if what := changed(old, new, cause, is_random=again.summaries != present.summaries):
                 return f"the same validation rows now give other {what}, since {why}"
         for swap in self._swaps:
             if swap.is_fitted_for_objective(self.new) and unless_it_fails(self._rescales, swap):
@@ -91,6 +94,10 @@ class ChampionData:
                 subject = copy.copy(self.subject)
                 subject.data = data
                 yield subject
+
+    @cached_property
+    def _sketched_again(self) -> Sketch:
+        return sketch(self.subject.builder)
 
     @cached_property
     def _swaps(self) -> list[swaps.Swap]:

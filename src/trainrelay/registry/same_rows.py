@@ -46,9 +46,12 @@ class Sketch:
 
 
 def changed_tensors(
-    old: Sketch, new: Sketch, cause: Cause, sizes_may_differ: bool = False
+    old: Sketch, new: Sketch, cause: Cause, sizes_may_differ: bool = False, is_random: bool = False
 ) -> Literal["inputs", "targets"] | None:
-    """What the same rows give otherwise. None if nothing does, or if they are other rows."""
+    """What the same rows give otherwise. None if nothing does, or if they are other rows.
+
+    `is_random` says that the data differs even from itself.
+    """
     count = min(len(old.summaries), len(new.summaries))
     before, after = (np.array(each.summaries[:count]) for each in (old, new))
     if before.shape != after.shape:
@@ -72,6 +75,11 @@ def changed_tensors(
         return "targets" if recoded else None
     if varying and not agreeing and not recoded:
         return None
+    # Noise that is added as a data set is built depends on its length. Token ids have none.
+    sums = after[:, SUMMARY.index("sum") : width : len(SUMMARY)]
+    may_be_noise = is_random or (resized and (sums != sums.round()).any())
+    if may_be_noise and not _biased(before[comparable, :width], after[comparable, :width]):
+        return None
 
     # A generator that draws more rows from one seed may repeat the labels, and not the inputs.
     identified = not resized and any(map(_identifies_rows, agreeing))
@@ -83,7 +91,9 @@ def changed_tensors(
         # A few corrected rows look like this too, unless nothing that holds rows has changed.
         if cause in ("time", "source") or not moved.any():
             return None
-        identified |= bool(moved.sum() < _TOO_FEW_TO_CORRELATE)
+        # A row that was filled in or clipped keeps most of its values, and another row does not.
+        kept = before[moved, width:] == after[moved, width:]
+        identified |= bool(moved.sum() < _TOO_FEW_TO_CORRELATE and 2 * kept.sum() >= kept.size)
     own = [group for group, taken in zip(groups, moved, strict=True) if taken]
     before, after = before[moved], after[moved]
     if identified or _correlated(before, after, own, width):
@@ -120,6 +130,14 @@ def _identifies_rows(labels: Sequence[Label]) -> bool:
         surprises += followers.get(label, following) != following and following in followers
         followers[label] = following
     return surprises >= _COINCIDENCES
+
+
+def _biased(before: Table, after: Table) -> bool:
+    """Whether a column's centre or spread has moved, which another draw of noise does not do."""
+    centre = before.mean(0)
+    change = np.hstack([after - before, abs(after - centre) - abs(before - centre)])
+    error = change.std(0) / math.sqrt(len(change))
+    return bool((abs(change.mean(0)) > _STANDARD_ERRORS * error).any())
 
 
 def _only_reordered(before: Table, after: Table, groups: Sequence[Hashable]) -> NDArray[np.bool_]:
