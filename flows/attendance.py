@@ -16,7 +16,7 @@ from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
 from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 from prefect.events import emit_event
-from prefect.exceptions import Abort, TerminationSignal
+from prefect.exceptions import Abort, Pause, TerminationSignal
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 from prefect.states import Cancelled, Crashed
 
@@ -57,6 +57,8 @@ class Attendance:
         self.labels: dict[str, Any] = self.deployment.labels or {}
         self._states = self.client.read_flow_run_states(self.flow_run.id)
         self._progress_unsaid = recovery.crashes(self._states) > 0
+        # Not by `run_count`, which Prefect leaves as it is at a Resume.
+        self.has_run_before = sum(state.is_running() for state in self._states) > 1
 
     def source(self, overrides: Sequence[str] = ()) -> Source:
         if served_recipe:
@@ -70,7 +72,7 @@ class Attendance:
                 approval.reconcile(self.client)
             with suppress(HTTPError):  # a worker may be upgraded without a new `deploy`
                 automations.upgrade(self.client)
-        if self.flow_run.run_count > 1:
+        if self.has_run_before:
             end_dead_tasks(self.client, self.flow_run)
         elif self.flow_run.auto_scheduled:
             ticks.release_events(self.client, self.flow_run.id, self._states[0])
@@ -84,6 +86,13 @@ class Attendance:
             self.client.set_flow_run_state(self.flow_run.id, ending)
             links.reconcile(self.client)
             raise Abort(ending.message)
+
+    def pinned_version(self, label: str, find: Callable[[], int]) -> int:
+        """What `find` gave at the run's first start. An alias may move before the run resumes."""
+        version = (self.flow_run.labels or {}).get(label) if self.has_run_before else None
+        if not isinstance(version, int):
+            self.client.update_flow_run_labels(self.flow_run.id, {label: (version := find())})
+        return version
 
     def progressed(self) -> None:
         """A new checkpoint forgives the crashes so far."""
@@ -124,13 +133,15 @@ def attended(
     @wraps(work, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
     def body(**parameters: Any) -> Any:
         spawn.start()
+        # Remembered, because a quick Resume may start the next attempt while this one still saves.
+        paused = threading.Event()
         try:
             with _heartbeats(), ExitStack() as stack:
                 attendance = Attendance()
                 # `serve` watches its own runs, and a second signal would stop them unsaved.
                 if not served_recipe:
-                    id = attendance.flow_run.id
-                    stack.enter_context(pausing.stopping_when_paused(attendance.client, id))
+                    client, id = attendance.client, attendance.flow_run.id
+                    stack.enter_context(pausing.stopping_when_paused(client, id, paused))
                 attendance.begin()
                 return work(attendance, parameters)
         except Superseded as error:
@@ -140,9 +151,13 @@ def attended(
         except (Interrupted, Outage, HTTPError) as error:
             # None of these is the run's own fault, so it is recovered as after a crash.
             return Crashed(message=without_credentials(str(error)))
+        except Pause:
+            # Between two tasks, Prefect may act on a pause before anything here has seen it.
+            _was_asked_to_stop()
+            raise
         except TerminationSignal:
             # Prefect would call it a crash. Whoever sent the signal writes the true state.
-            if _was_asked_to_stop() or served_recipe:
+            if _was_asked_to_stop() or paused.is_set() or served_recipe:
                 raise Abort("stopped") from None
             raise
 
@@ -165,12 +180,11 @@ def _was_asked_to_stop() -> bool:
         temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0} if served_recipe else {}),
         get_client(sync_client=True) as client,
     ):
+        paused = pausing.notice_pause(client, context.flow_run.id)
         if not (states := client.read_flow_run_states(context.flow_run.id)):
             return False
         # The engine's last line in the log names this state.
         state = context.flow_run.state = states[-1]
-        if (paused := pausing.was_paused(states)) and state.is_paused():
-            pausing.make_resumable(client, context.flow_run.id, state)
         return paused or state.is_cancelling() or state.is_cancelled()
     return False
 

@@ -28,7 +28,7 @@ from trainrelay.store.status import read_status
 
 log = logging.getLogger(__name__)
 
-_CHAMPION_LABEL = "trainrelay.champion"
+_CHAMPION_LABEL, _CANDIDATE_LABEL = "trainrelay.champion", "trainrelay.candidate"
 
 
 @attended
@@ -65,8 +65,8 @@ def promote(attendance: Attendance, parameters: dict[str, Any]) -> dict[str, Any
     if attendance.flow_run.auto_scheduled:
         pass_on_candidate(attendance.client, model, attendance.deployment.id)
         return None
-    if version is None and not (version := _patiently(model.aliased, candidate.CANDIDATE)):
-        raise UsageError(f"give a version, since none of {model.name} has the alias candidate")
+    if version is None:
+        version = attendance.pinned_version(_CANDIDATE_LABEL, partial(_candidate, model))
     decide = partial(promote_version, model.name, version, terms.alias, False, terms=terms)
     return pipeline.challenge(decide)
 
@@ -104,7 +104,7 @@ def _opened(attendance: Attendance, parameters: dict[str, Any]) -> RunContext:
         raise RecipeError(f"its name is now {source.recipe.name}")
     except UsageError as error:
         # An edit of the recipe must not cost the runs that were under way.
-        if attendance.flow_run.run_count == 1 or not _patiently(store.search, id):
+        if not attendance.has_run_before or not _patiently(store.search, id):
             raise
         log.warning(
             "going on with the run's stored recipe, since the present one differs: %s", error
@@ -115,20 +115,24 @@ def _opened(attendance: Attendance, parameters: dict[str, Any]) -> RunContext:
 
 
 def _from_champion(attendance: Attendance, source: Source) -> list[str]:
-    recipe, flow_run = source.recipe, attendance.flow_run
+    recipe = source.recipe
     if recipe.schedule is None or recipe.schedule.start == "fresh":
         return []
     model, alias = model_of(recipe), (recipe.promote or Promote()).alias
-    # Noted on the flow run, because the alias may have moved by the time that it resumes.
-    version = (flow_run.labels or {}).get(_CHAMPION_LABEL) if flow_run.run_count > 1 else None
-    if not isinstance(version, int):
-        version = _patiently(model.aliases_and_tags)[0].get(alias, 0)
-        attendance.client.update_flow_run_labels(flow_run.id, {_CHAMPION_LABEL: version})
+    version = attendance.pinned_version(
+        _CHAMPION_LABEL, lambda: _patiently(model.aliases_and_tags)[0].get(alias, 0)
+    )
     if not version:
         log.info("there is no %s to start from yet", alias)
         return []
     written, replaced = source.written.get("warm_start") or {}, recipe.warm_start
     return champion_overrides(written, replaced.source if replaced else None, model.name, version)
+
+
+def _candidate(model: Model) -> int:
+    if not (version := _patiently(model.aliased, candidate.CANDIDATE)):
+        raise UsageError(f"give a version, since none of {model.name} has the alias candidate")
+    return int(version)
 
 
 def _patiently(function: Any, *arguments: Any) -> Any:

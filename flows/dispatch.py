@@ -135,7 +135,7 @@ class Dispatcher:
             return True
         if state is None or state.is_cancelling() or state.is_cancelled() or state.is_crashed():
             return True
-        return not state.is_running() and pausing.was_paused(self.client.read_flow_run_states(id))
+        return not state.is_running() and pausing.notice_pause(self.client, id)
 
     def _settle(self) -> None:
         for run in self.client.read_flow_runs(

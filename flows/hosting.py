@@ -1,17 +1,19 @@
 """Gives a flow a Prefect server when it has none, and sends trainrelay's log to its page."""
 
 import logging
+import signal
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import wraps
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 from prefect import Flow, get_client
 from prefect.context import FlowRunContext
 from prefect.events.worker import EventsWorker
-from prefect.exceptions import Abort
+from prefect.exceptions import Abort, TerminationSignal
 from prefect.logging.handlers import APILogHandler, APILogWorker
 from prefect.settings import (
     PREFECT_API_AUTH_STRING,
@@ -19,6 +21,7 @@ from prefect.settings import (
     get_current_settings,
     temporary_settings,
 )
+from prefect.states import Cancelled
 
 from trainrelay.errors import TrainrelayError
 from trainrelay.flows import addresses, embedded, login
@@ -30,6 +33,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _PREFIX = "trainrelay-"
+# Prefect takes Ctrl-C and SIGTERM for crashes, so a call carries them around the flow's engine.
+_stops: ContextVar[list[BaseException] | None] = ContextVar("stops", default=None)
 
 
 class HostedFlow(Flow[P, T]):
@@ -44,13 +49,26 @@ class HostedFlow(Flow[P, T]):
                 stack.enter_context(using(server.url, server.token))
             elif addresses.is_served("prefect", url) and FlowRunContext.get() is None:
                 stack.enter_context(using(addresses.read()["prefect"], login.read_token()))
+            stops: list[BaseException] = []
+            stack.callback(_stops.reset, _stops.set(stops))
             try:
                 return super().__call__(*args, **kwargs)
             except Abort as ending:  # someone has ended the flow run in Prefect
                 raise TrainrelayError(str(ending)) from None
+            finally:
+                if stops:
+                    _deliver(stops.pop())
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         return super().serialize_parameters({k: _public(v) for k, v in parameters.items()})
+
+
+def _deliver(stop: BaseException) -> NoReturn:
+    """As in Prefect, SIGTERM goes on to the caller's own handler, which may end the process."""
+    if isinstance(stop, TerminationSignal):
+        flush()
+        signal.raise_signal(stop.signal)
+    raise stop
 
 
 def _public(value: Any) -> Any:
@@ -61,9 +79,15 @@ def _public(value: Any) -> Any:
 
 def flow(function: Callable[P, T]) -> HostedFlow[P, T]:
     @wraps(function)
-    def redacted(*args: P.args, **kwargs: P.kwargs) -> T:
-        with redacting():
-            return function(*args, **kwargs)
+    def redacted(*args: P.args, **kwargs: P.kwargs) -> Any:
+        try:
+            with redacting():
+                return function(*args, **kwargs)
+        except (KeyboardInterrupt, TerminationSignal) as stop:
+            if (stops := _stops.get()) is None:  # a worker started it, and will recover it
+                raise
+            stops.append(stop)
+            return Cancelled(message="It was asked to stop.")
 
     name = f"{_PREFIX}{function.__name__}"
     return HostedFlow(redacted, name=name, validate_parameters=False, persist_result=False)

@@ -19,6 +19,7 @@ from prefect.states import Suspended
 from trainrelay.flows.automations import UNRESPONSIVE
 
 _POLL_SECONDS = 2
+_UNTIL_RESUME = "It saves, stops and waits for Resume, with no time limit."
 
 
 def was_paused(states: Sequence[State[Any]]) -> bool:
@@ -33,15 +34,33 @@ def was_paused(states: Sequence[State[Any]]) -> bool:
     )
 
 
+def notice_pause(client: SyncPrefectClient, flow_run: UUID) -> bool:
+    """Whether the run is to stop for a pause, which is then made to last until Resume.
+
+    Prefect fails a paused run at the timeout of its dialog, and after a plain Paused, Resume would
+    count on the process that is about to stop.
+    """
+    states = client.read_flow_run_states(flow_run)
+    if not was_paused(states):
+        return False
+    details = states[-1].state_details
+    if states[-1].is_paused() and (details.pause_timeout or not details.pause_reschedule):
+        client.set_flow_run_state(flow_run, Suspended(message=_UNTIL_RESUME), force=True)
+    return True
+
+
 @contextmanager
-def stopping_when_paused(client: SyncPrefectClient, flow_run: UUID) -> Iterator[None]:
-    """Within it, a pause sends this process SIGTERM, so that it saves and stops."""
+def stopping_when_paused(
+    client: SyncPrefectClient, flow_run: UUID, paused: threading.Event
+) -> Iterator[None]:
+    """Within it, a pause sets `paused` and sends this process SIGTERM, so it saves and stops."""
     over = threading.Event()
 
     def watch() -> None:
         while not over.wait(_POLL_SECONDS):
             with suppress(HTTPError, PrefectException):
-                if was_paused(client.read_flow_run_states(flow_run)) and not over.is_set():
+                if notice_pause(client, flow_run) and not over.is_set():
+                    paused.set()
                     os.kill(os.getpid(), signal.SIGTERM)
                     return
 
@@ -50,10 +69,3 @@ def stopping_when_paused(client: SyncPrefectClient, flow_run: UUID) -> Iterator[
         yield
     finally:
         over.set()
-
-
-def make_resumable(client: SyncPrefectClient, flow_run: UUID, paused: State[Any]) -> None:
-    """After a plain Paused, Resume would count on the process that has just stopped."""
-    if not paused.state_details.pause_reschedule:
-        suspended: State[Any] = Suspended(pause_expiration_time=paused.state_details.pause_timeout)
-        client.set_flow_run_state(flow_run, suspended, force=True)

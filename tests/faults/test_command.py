@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from prefect import get_client
 
 from tests.faults import scene
 from tests.faults.scene import at, hooks, resumed_from
@@ -29,6 +30,9 @@ def test_ctrl_c_then_sigterm_then_sigkill_of_everything(project, assert_unharmed
         assert (report["status"], report["step"]) == ("interrupted", step)
         assert f"trainrelay resume {report['run_id']}" in err and "Traceback" not in err
         assert scene.status(project.run()) == ("interrupted", "interrupted")
+        with get_client(sync_client=True) as client:
+            flow_run = client.read_flow_run(project.run().info().tags["trainrelay.flow_run"])
+        assert flow_run.state.is_cancelled()
 
     process = project.start("resume")
     scene.paused_trainer(project)

@@ -61,6 +61,15 @@ class Site:
     def write(self, name, text):
         (self.folder / name).write_text(text)
 
+    @contextmanager
+    def edited(self, name, line):
+        text = (self.folder / name).read_text()
+        self.write(name, f"{text}{line}\n")
+        try:
+            yield
+        finally:
+            self.write(name, text)
+
     def start(self, *command, cwd=None, env=None, stdout=None):
         with self.log.open("a") as log:
             options = {"cwd": cwd or self.folder, "env": self.environment | (env or {})}

@@ -15,7 +15,7 @@ from trainrelay.errors import TrainrelayError
 from trainrelay.flows import hosting
 from trainrelay.flows.approval import reconcile, unspent_question
 from trainrelay.flows.automations import UNRESPONSIVE
-from trainrelay.flows.pausing import make_resumable, was_paused
+from trainrelay.flows.pausing import notice_pause, was_paused
 from trainrelay.runs.report import describe
 from trainrelay.runs.retries import Retries
 from trainrelay.store.mlflow_approvals import Request, read_requests, write_requests
@@ -69,14 +69,16 @@ def test_answer_outlives_a_crash_but_not_a_cancel_or_its_use(history, answer):
     assert (found and found["response"]) == answer
 
 
-def test_plain_pause_becomes_one_that_resume_starts_again(prefect_url):
+@pytest.mark.parametrize("pause", [states.Paused, states.Suspended])
+def test_pause_loses_its_timeout_and_becomes_one_that_resume_starts_again(prefect_url, pause):
     with get_client(sync_client=True) as client:
         id = client.create_flow_run(flows.run, state=states.Running()).id
-        paused = client.set_flow_run_state(id, states.Paused(timeout_seconds=600)).state
-        make_resumable(client, id, paused)
-        details = client.read_flow_run(id).state.state_details
-    assert details.pause_reschedule
-    assert details.pause_timeout == paused.state_details.pause_timeout
+        assert not notice_pause(client, id)
+        client.set_flow_run_state(id, pause(timeout_seconds=600), force=True)
+        assert notice_pause(client, id) and notice_pause(client, id)
+        *_, pressed, lasting = client.read_flow_run_states(id)
+    assert pressed.state_details.pause_timeout and not lasting.state_details.pause_timeout
+    assert lasting.state_details.pause_reschedule
 
 
 @pytest.mark.parametrize("when", ["in the work", "between two tries"])

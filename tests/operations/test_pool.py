@@ -128,6 +128,7 @@ def test_cancel_and_pause_save_and_an_approval_waits_until_it_is_cancelled(site)
         site.gone(trainer, flow)
     paused_at = describe(site.run(id))["step"]
     assert (site.state(id)["name"], site.status_in_mlflow(id)) == ("Suspended", "KILLED")
+    assert site.state(id)["state_details"]["pause_timeout"] is None
     site.stopped_cleanly(id)
 
     site.api("POST", f"/flow_runs/{id}/resume")

@@ -192,8 +192,11 @@ def test_in_the_browser_a_run_is_started_paused_killed_retried_and_found_in_the_
             site.stopped_cleanly(id)
             paused_at = describe(site.run(id))["step"]
             assert site.state(id)["name"] == "Suspended" and paused_at > 55
-            press("Resume", "Resume")
-            flow_of(site.trainer(other_than=trainer)).kill()
+            assert site.state(id)["state_details"]["pause_timeout"] is None
+            # An edit of the recipe does not cost the paused run.
+            with site.edited("fragile.yaml", "seed: 5"):
+                press("Resume", "Resume")
+                flow_of(site.trainer(other_than=trainer)).kill()
             assert "Retry resumes it" in site.reaches(id, "FAILED")["message"]
             assert "RUNNING" not in {task["state_type"] for task in site.of(id, "task_runs")}
 
