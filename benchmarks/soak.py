@@ -62,6 +62,7 @@ RECIPES = {
         "data.train={target: soak_code:Stream}",
         "train.hooks=[{target: soak_code:Cooling}]",
     ],
+    "several threads": ["model={target: soak_code:Wide}", "train.optimizer.args.lr=0.001"],
 }
 VICTIMS = ("trainer", "flow", "all")
 MOST_KILLS_A_RUN = 4
@@ -194,7 +195,7 @@ def main():
     folder = Path(tempfile.mkdtemp(prefix="trainrelay-soak-"))
     for name in [name for name in os.environ if name.startswith("MLFLOW_")]:
         del os.environ[name]
-    os.environ.update(telemetry.OFF, TRAINRELAY_HOME=str(folder / "home"), OMP_NUM_THREADS="1")
+    os.environ.update(telemetry.OFF, TRAINRELAY_HOME=str(folder / "home"), OMP_NUM_THREADS="2")
     logging.getLogger("trainrelay").setLevel(logging.ERROR)
     import mlflow.store.model_registry.sqlalchemy_store
     import mlflow.store.tracking.sqlalchemy_store  # noqa: F401  (once, and not in every fork)

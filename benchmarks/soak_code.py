@@ -46,6 +46,21 @@ class Net(nn.Module):
         return self.head(self.body(x))
 
 
+class Wide(nn.Module):
+    """Its tensors are large enough for torch to share tanh, exp and sqrt among threads."""
+
+    def __init__(self, width=8192):
+        super().__init__()
+        self.body, self.head = nn.Linear(72, width), nn.Linear(width, 2)
+        self.register_buffer("scale", torch.ones(()), persistent=False)
+
+    def forward(self, x):
+        hidden = self.body(x.flatten(1)).tanh().exp()
+        if self.training:
+            self.scale.lerp_(hidden.detach().mean(), 0.1)
+        return self.head(hidden / self.scale)
+
+
 class Cooling:
     """A hook whose state affects the weights."""
 
@@ -71,7 +86,8 @@ def outcome(id):
     history, report, digest = read_history(run), describe(run), hashlib.sha256()
     for which in ("latest", "best"):
         for path, value in tree.leaves(read_state(run.files, history.choose(which))):
-            plain = value.tolist() if isinstance(value, torch.Tensor) else value
+            is_tensor = isinstance(value, torch.Tensor)
+            plain = value.numpy().tobytes().hex() if is_tensor else value
             digest.update(repr((path, plain)).encode())
     used = {path for each in history.live for path in (each.position.path, *each.shard_paths)}
     facts = {

@@ -15,6 +15,7 @@ from trainrelay import telemetry
 
 GROUPS = {
     "saves": "saves:measure",
+    "evidence": "evidence:measure",
     "sizes": "sizes:measure",
     "steps": "steps:measure",
     "cadence": "steps:measure_cadence",

@@ -19,11 +19,11 @@ import psutil
 
 
 def taking_turns(model, steps, pipe):
-    """Has `model` end its process's turn every `steps` forward passes."""
+    """Has `model` end its process's turn every `steps` training steps."""
     calls = itertools.count(1)
 
-    def count(*_):
-        if next(calls) % steps == 0:
+    def count(module, _):
+        if module.training and next(calls) % steps == 0:
             Path(pipe).write_text(str(os.getpid()))
             os.kill(os.getpid(), signal.SIGSTOP)
 
