@@ -3,6 +3,7 @@ import pytest
 from tests.faults import scene
 from tests.faults.scene import at, hooks, resumed_from
 from trainrelay.errors import CodeError
+from trainrelay.runs import opening
 
 BUGGY = """\
 import tiny
@@ -26,7 +27,7 @@ def mend(project):
 
 
 def test_bug_fails_fast_with_its_traceback_and_resumes_once_mended(
-    project, assert_unharmed, caplog
+    project, assert_unharmed, caplog, monkeypatch
 ):
     """Through the flow, so that the retries are Prefect's."""
     file = project.write("mine.py", BUGGY)
@@ -39,6 +40,8 @@ def test_bug_fails_fast_with_its_traceback_and_resumes_once_mended(
     assert resumed_from(project.run()) == [None, 10]
     assert scene.status(project.run()) == ("failed", "exception")
     mend(project)
+    # Prefect replaces the root logger's handlers, pytest's too, when it first sets up logging.
+    monkeypatch.setattr(opening.log, "handlers", [caplog.handler])
     report = project.flows.resume()
     assert report["attempts"][-1] == {"attempt": 3, "resumed_from": 10}
     assert f"{file} has changed since the run last used it" in caplog.text
