@@ -41,6 +41,12 @@ class NoisyNet(tiny.Net):
     def forward(self, x):
         return super().forward(x + self.rng.normal() if self.training else x)
 
+class LateNoise(tiny.Net):
+    rng = None
+    def forward(self, x):
+        self.rng = self.rng or np.random.default_rng(0)
+        return super().forward(x + self.rng.normal() if self.training else x)
+
 class Noisy(tiny.Points):
     def __init__(self):
         super().__init__()
@@ -87,7 +93,7 @@ def check(project):
     [
         ("model.target=mine:LateCounter", "model.steps", "6 without a stop, 3 after the resume"),
         ("model.target=mine:GlobalCounter", "mine.calls", "the weights agree so far"),
-        ("model.target=mine:NoisyNet", "model.rng", "a generator that starts again"),
+        ("model.target=mine:LateNoise", "model.rng", "a generator that starts again"),
         ("model={target: mine:NoisyNet, args: {seed: null}}", "model.rng", "with no seed"),
         ("train.hooks=[{target: mine:History}]", "len(train.hooks.0.seen)", "3 without a stop"),
     ],

@@ -131,3 +131,8 @@ def test_iterable_data_set(project, caplog, kind, workers):
     run = assert_exact(project, data, at=[7, 10], then=[f"data.workers={workers}"])
     assert steps(run, "val/loss") == [7, 14, 21]
     assert ("by replay: 3 batches" in caplog.text) == (kind == "Stream")
+
+
+def test_generators_of_the_model_the_objective_and_a_hook(project):
+    parts = key("model", own("jittering_model")), key("objective", own("JitteringObjective"))
+    assert_exact(project, *parts, "train.epochs=1", hooks=[own("JitteringHook")], at=[2, 4])

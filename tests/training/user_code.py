@@ -410,3 +410,38 @@ class LateReadings:
     def on_start(self, _):
         answers = itertools.cycle([False, False, True])
         losses._READ_SECONDS, losses.Readback.has_arrived = 0, lambda _: next(answers)
+
+
+class Jitter:
+    """Noise from one seeded generator of each kind."""
+
+    def __init__(self):
+        self.others = [random.Random(0), np.random.default_rng(0), np.random.RandomState(0)]
+        self.torch, self.unused = torch.Generator().manual_seed(0), random.Random()
+
+    def __call__(self, x):
+        shift = sum(each.random() for each in self.others)
+        return x + 0.1 * (shift + torch.randn(x.shape, generator=self.torch))
+
+
+def jittering_model():
+    model, jitter = nn.Linear(6, 3), Jitter()
+    model.register_forward_pre_hook(lambda _, inputs: jitter(inputs[0]))
+    return model
+
+
+class JitteringObjective(Classification):
+    def __init__(self):
+        super().__init__()
+        self.jitter = Jitter()
+
+    def loss(self, model, batch):
+        return super().loss(model, (self.jitter(batch[0]), batch[1]))
+
+
+class JitteringHook:
+    def on_start(self, training):
+        self.jitter = Jitter()
+
+    def before_step(self, training):
+        training.batches[:] = [(self.jitter(x), y) for x, y in training.batches]

@@ -1,4 +1,4 @@
-"""The random number generators that a data set, a transform, a collate or a sampler holds."""
+"""The random number generators that the user's objects hold."""
 
 import random
 from collections.abc import Callable, Iterable, Mapping
@@ -80,6 +80,32 @@ def rewinder(generators: Iterable[Any]) -> Callable[[], None]:
 def position_of(generator: Any) -> Any:
     """Its state, in a form that `==` compares."""
     return _plain(get_state(generator))
+
+
+class HeldGenerators:
+    """Those of the model, the objective and the hooks. They run on, and a checkpoint saves them.
+
+    Unlike the data's they are in the training process, so the user's own seed can stay.
+    """
+
+    def __init__(self, holders: Mapping[str, Any]) -> None:
+        self._found = {
+            f"{path} {type(each).__name__}": (each, position_of(each))
+            for path, each in generators_in(holders).items()
+        }
+
+    def moved(self) -> dict[str, Any]:
+        """The states of those that have been drawn from. An unused one may have no seed."""
+        return {
+            name: each.get_state() if isinstance(each, torch.Generator) else position_of(each)
+            for name, (each, first) in self._found.items()
+            if position_of(each) != first
+        }
+
+    def restore(self, states: Mapping[str, Any]) -> None:
+        for name, (generator, _) in self._found.items():
+            if name in states:
+                set_state(generator, states[name])
 
 
 def _plain(state: Any) -> Any:

@@ -14,6 +14,7 @@ from trainrelay.process import child
 from trainrelay.recipe.schema import Recipe
 from trainrelay.seeding import reseed
 from trainrelay.training.batches import Place, Step
+from trainrelay.training.generators import HeldGenerators
 from trainrelay.training.state import Training
 from trainrelay.training.strategy import Strategy
 from trainrelay.training.transfer import Feed
@@ -44,6 +45,7 @@ class Loop:
         self._feed = Feed(training.device)
         self.first_step = training.step
         self.place = Place()
+        self.generators = HeldGenerators({})
         self.losses: dict[str, Tensor] = {}
 
     def run(self, steps: Iterator[Step], before: Sequence[Action], after: Sequence[Action]) -> None:
@@ -157,7 +159,7 @@ class Loop:
 
     def state_dict(self) -> dict[str, Any]:
         model = self.training.model
-        return {
+        state = {
             "step": self.training.step,
             "place": self.place._asdict(),
             "finished": self.training.stopping,
@@ -168,6 +170,9 @@ class Loop:
             "frozen": [name for name, each in model.named_parameters() if not each.requires_grad],
             "eval": [name for name, each in model.named_modules() if not each.training],
         }
+        if moved := self.generators.moved():
+            state["generators"] = {"processes": self.training.processes, "states": moved}
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         training = self.training
@@ -181,6 +186,9 @@ class Loop:
             parameter.requires_grad_(name not in frozen)
         for name, module in training.model.named_modules():
             module.training = name not in in_eval
+        # Another number of ranks would all get rank 0's generators, and draw the same numbers.
+        if (saved := state.get("generators")) and saved["processes"] == training.processes:
+            self.generators.restore(saved["states"])
 
     def on_device(self, batch: Any) -> Any:
         batch = self._feed(batch)

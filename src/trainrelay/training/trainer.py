@@ -18,6 +18,7 @@ from trainrelay.training.curves import Curves
 from trainrelay.training.ema import MovingAverage
 from trainrelay.training.evaluation import ValidationData
 from trainrelay.training.evidence import Evidence, Recorder
+from trainrelay.training.generators import HeldGenerators
 from trainrelay.training.hooks import Hooks
 from trainrelay.training.loop import Action, Loop
 from trainrelay.training.losses import Losses
@@ -114,6 +115,9 @@ class Trainer:
         self.objects["data"] = _SameData(fingerprints, loop.strategy.team)
         # Before any state is restored, so that whatever it changes is changed only once.
         hooks.call("on_start")
+        loop.generators = HeldGenerators(
+            {"model": training.model, "objective": loop.objective, "hooks": hooks.hooks}
+        )
         if training.stopping:
             raise builder.error(("train", "hooks"), ": stop() in on_start leaves no step to save")
 
