@@ -50,6 +50,11 @@ class TokenMean(Base):
         return (losses * counted).sum() / counted.sum()
 
 
+class NoisyTokenMean(TokenMean):
+    def loss(self, model, batch):
+        return super().loss(model, (batch[0] + torch.randn_like(batch[0]), batch[1]))
+
+
 class Weighted(TokenMean):
     def weight(self, batch):
         return (batch[1] >= 0).sum()
@@ -158,6 +163,18 @@ class Restless(tiny.Net):
         self.history.append(torch.rand((), generator=self.generator).item())
         self.head[1].weight.data.mul_(0.999999)
         return super().forward(x) * (1 + 0.01 * (calls + self.seen.item() + sum(self.history)))
+
+
+def renormed():
+    """Its large weights are zeros, or change in each forward pass."""
+    model = nn.Sequential(nn.Linear(6, 6000), nn.Linear(6000, 3))
+    nn.init.zeros_(model[1].weight)
+
+    def shrink(layer, inputs, outputs):
+        layer.weight.data.mul_(1 - 2e-7)
+
+    model[0].register_forward_hook(shrink)
+    return model
 
 
 class Counting(tiny.Points):

@@ -66,6 +66,7 @@ def test_ranks_are_weighted_and_one_may_have_nothing_to_add(project, strategy):
     ("objective", "lengths", "says"),
     [
         ("TokenMean", (1, 9), "give the objective a method weight(batch)"),
+        ("NoisyTokenMean", (1, 9), "give the objective a method weight(batch)"),
         ("TokenMean", (0, 9), "nan in two parts"),
         ("WronglyWeighted", (1, 9), "weight(batch) must count the items"),
         ("NegativeWeight", (1, 9), "weight(batch) gave -1; it should give one number, 0 or more"),
@@ -135,10 +136,11 @@ def test_a_correct_loss_is_not_refused(project, more):
     "more",
     [
         [key("model", mine("Restless")), "data.train.target=my_objectives:Counting"],
+        [key("model", mine("renormed"))],
         [key("model", mine("lazy")), "data.train.target=my_objectives:Cursor"],
         ["train.accumulate=1", "train.processes=2", "train.strategy=fsdp", "train.ema=true"],
     ],
-    ids=["state", "lazy modules and a stream", "fsdp"],
+    ids=["state", "large weights", "lazy modules and a stream", "fsdp"],
 )
 def test_the_trial_leaves_no_trace(project, more):
     overrides = HALVES, "train.epochs=null", "train.steps=3", *more

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.preflight.support import forget_checks, mine, refusal, stop_at, stopped
 from tests.training.support import key, saved_steps
@@ -57,6 +58,7 @@ class Base:
 
 class Hook(Base):
     on_disk = True
+    post_process = torch.sigmoid
 
     def after_step(self, training):
         self.after_warmup(training)

@@ -10,7 +10,7 @@ from trainrelay.process import child
 from trainrelay.recipe.targets import Builder
 from trainrelay.seeding import reseed
 from trainrelay.training.generators import GLOBAL, generators_in, position_of, rewinder
-from trainrelay.training.preserve import keep_if_small, preserved, snapshot
+from trainrelay.training.preserve import preserved_data, snapshot_data
 from trainrelay.training.threads import one_thread
 
 _CACHED = type(cache(len))
@@ -40,7 +40,7 @@ def build_dataset(builder: Builder, key: str) -> Any:
 def rebuilt(builder: Builder, key: str, seed_of: str | None = None) -> Iterator[Any]:
     """A second `data.KEY`, under its own seed or another key's. It leaves the first as it was."""
     target = _imported(builder, "data", key)
-    with preserved(built_data(builder)[key].dataset, target, keep=keep_if_small):
+    with preserved_data(built_data(builder)[key].dataset, target):
         rewind = rewinder(generators_in({"": target}).values())
         with one_thread():
             dataset = _build(builder, key, seed_of).dataset
@@ -70,7 +70,7 @@ def _val_as_in_training(builder: Builder) -> BuiltData:
         imported = _imported(builder, *path)
         if path == train:
             target, rewind = imported, rewinder(GLOBAL)
-    restore = snapshot(target, keep=keep_if_small)
+    restore = snapshot_data(target)
     first = _build(builder, "val")
     if not (first.is_drawn and builder.recipe.trains) or _draws_again(builder):
         return first
@@ -84,7 +84,7 @@ def _val_as_in_training(builder: Builder) -> BuiltData:
 
 
 def _draws_again(builder: Builder) -> bool:
-    with preserved(_imported(builder, "data", "val"), keep=keep_if_small):
+    with preserved_data(_imported(builder, "data", "val")):
         return _build(builder, "val").is_drawn
 
 

@@ -68,8 +68,12 @@ def _is_like_event(hook: Any, name: str) -> bool:
         return False
     if difflib.get_close_matches(name.lower(), EVENTS, cutoff=0.8):
         return True
-    is_prefixed = name.startswith(("on_", "before_", "after_", "pre_", "post_"))
-    return is_prefixed and bool(inspect.signature(getattr(hook, name)).parameters)
+    if not name.startswith(("on_", "before_", "after_", "pre_", "post_")):
+        return False
+    try:
+        return bool(inspect.signature(getattr(hook, name)).parameters)
+    except (TypeError, ValueError):  # A built-in function, such as torch.sigmoid, has none.
+        return False
 
 
 def _names_in_code(hooks: Sequence[Any]) -> set[Any]:

@@ -16,7 +16,7 @@ from trainrelay.training.loading import Samples
 from trainrelay.training.loop import Loop
 from trainrelay.training.preflight import probe
 from trainrelay.training.preflight.trial_loss import TrialLoss, trial_loss
-from trainrelay.training.preserve import keep_if_small, preserved
+from trainrelay.training.preserve import preserved_data
 from trainrelay.training.weighting import is_zoos
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ def try_cutting(
     team = loop.strategy.team
     with (
         probe.readable(builder, "train", data.samples.collate) as samples,
-        preserved(data.sampler, keep=keep_if_small),
+        preserved_data(data.sampler),
         trial_loss(loop) as loss,
     ):
         if any(team.most(samples is None)) or samples is None or loss is None:

@@ -12,7 +12,7 @@ from trainrelay.process import child
 from trainrelay.recipe.targets import Builder
 from trainrelay.training.datasets import built_data, rebuilt
 from trainrelay.training.loading import Samples, streamed
-from trainrelay.training.preserve import keep_if_small, preserved
+from trainrelay.training.preserve import preserved_data
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ def readable(builder: Builder, key: str, collate: Any = list) -> Iterator[Sample
         yield None
         return
     with ExitStack() as stack:
-        stack.enter_context(preserved(samples.dataset, collate, keep=keep_if_small))
+        stack.enter_context(preserved_data(samples.dataset, collate))
         if samples.is_stream:
             # Reading the stream itself would move it on.
             first, samples = samples.dataset, None

@@ -24,6 +24,8 @@ _MOST_ROWS = {"train": 50_000, "val": 5_000}
 _SECONDS = 4
 _READ = "the samples"
 _DEPTH = 4
+# For one that holds something for each row. A million digests would take eight seconds.
+_MOST_HELD_ROWS = 200_000
 
 Column = Sequence[int | bytes]
 """What stands for each row: its index in a larger data set, or a digest."""
@@ -106,8 +108,10 @@ class _Split:
     def _columns(self, samples: Samples) -> dict[str, Column]:
         """What it holds for each row, such as file names. Augmentation cannot disguise those."""
         found: dict[str, Column] = {}
+        length = samples.length or 0
+        places = range(min(length, _MOST_HELD_ROWS))
         with suppress(Exception):
-            for name, column in child.beating(_columns(samples.dataset, samples.length, _DEPTH)):
+            for name, column in child.beating(_columns(samples.dataset, length, places, _DEPTH)):
                 if column and 2 * len(set(column)) > len(column):  # Labels tell no rows apart.
                     found[name] = column
         return found
@@ -144,25 +148,31 @@ def _is_beyond_chance(shared: int, left: int, count: int) -> bool:
     return shared - left > 3 * math.sqrt(shared + left) or (left == 0 and 4 * shared >= count > 0)
 
 
-def _columns(value: Any, length: int | None, depth: int) -> Iterator[tuple[str, Column]]:
-    """`length` is the data set's, and None for a stream that has none."""
-    if isinstance(value, np.memmap | str | bytes) or not depth:
+def _columns(
+    value: Any, length: int, places: Sequence[int], depth: int
+) -> Iterator[tuple[str, Column]]:
+    """For the rows at `places`, of a data set of this `length`."""
+    if isinstance(value, np.memmap | str | bytes) or not (depth and places):
         return
     is_rows = isinstance(value, list | tuple | range | np.ndarray | torch.Tensor)
     if isinstance(value, Subset) and len(value) == length:
-        indices = [int(index) for index in value.indices]
+        indices = [int(value.indices[place]) for place in places]
         yield "indices", indices
-        for name, column in _columns(value.dataset, length_of(value.dataset), depth - 1):
-            yield f"dataset.{name}", [column[index] for index in indices]
+        whole = value.dataset
+        for name, column in _columns(whole, length_of(whole) or 0, indices, depth - 1):
+            yield f"dataset.{name}", column
     elif is_rows and getattr(value, "ndim", None) != 0 and len(value) == length:
         is_flat = getattr(value, "ndim", None) == 1
-        rows = value.tolist() if is_flat else value
+        rows = value[list(places)].tolist() if is_flat else (value[place] for place in places)
         yield "", [row if type(row) is int else digest(row) for row in child.beating(rows)]
     elif hasattr(type(value), "itertuples"):  # A pandas table.
-        yield from _columns(list(value.itertuples(index=False, name=None)), length, depth)
+        if len(value) == length:
+            rows = value.iloc[list(places)].itertuples(index=False, name=None)
+            yield "", [digest(row) for row in child.beating(rows)]
     else:
         for key, part in _parts(value):
-            yield from ((f"{key}.{n}", column) for n, column in _columns(part, length, depth - 1))
+            for name, column in _columns(part, length, places, depth - 1):
+                yield f"{key}.{name}", column
 
 
 def _parts(value: Any) -> list[tuple[Any, Any]]:

@@ -29,7 +29,7 @@ class StrayParameters:
         for tensor, (name, module, total) in list(self._watched.items()):
             if tensor.grad is None or (module is not None and not module.training):
                 continue
-            if self._is_optimized(tensor) or _total(tensor) != total:
+            if _total(tensor) != total or self._is_optimized(tensor):
                 del self._watched[tensor]
             elif self._is_certain(tensor):
                 raise self.builder.error(

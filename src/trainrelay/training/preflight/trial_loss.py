@@ -3,8 +3,9 @@
 import copy
 import itertools
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,18 +13,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from trainrelay.checkpoint.rows import local
+from trainrelay.checkpoint.rows import is_distributed, local
 from trainrelay.process import child
 from trainrelay.seeding import reseed
 from trainrelay.training.generators import generators_in, reseed_generators
 from trainrelay.training.loop import Loop, named_losses
-from trainrelay.training.preserve import keep_copy, preserved
+from trainrelay.training.preserve import SMALL_BYTES, Undo, keep_copy, preserved
+from trainrelay.training.side_effects import CopyOnWrite
 from trainrelay.training.weighting import weight_of
 
 _DROPOUTS = {
     getattr(functional, name)
     for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
 }
+_GAUSSIAN = {torch.randn, torch.randn_like, Tensor.normal_}
 
 
 class Conditions(NamedTuple):
@@ -40,6 +43,8 @@ class Observer(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.is_half = self.shuffles = self.communicates = False
+        self.mutes_noise = False
+        """Gaussian noise would hide a difference between two losses."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -61,16 +66,18 @@ class Observer(TorchFunctionMode):
         result = function(*args, **kwargs)
         if isinstance(result, Tensor) and result.dtype in (torch.float16, torch.bfloat16):
             self.is_half = True
+        if self.mutes_noise and function in _GAUSSIAN:
+            result.detach().zero_()
         return result
 
 
 class TrialLoss:
     """Every process makes the same calls with the same batches, and gets the same answers."""
 
-    def __init__(self, loop: Loop, model: nn.Module, objective: Any) -> None:
-        self.loop, self.model, self.objective = loop, model, objective
+    def __init__(self, loop: Loop, model: nn.Module, objective: Any, writes: CopyOnWrite) -> None:
+        self.loop, self.model, self.objective, self._writes = loop, model, objective, writes
         self.conditions, self.observer = Conditions(False, False, False), Observer()
-        self.restore: Callable[[], object] = lambda: None
+        self.restore: Undo = lambda: None
         self._generators = generators_in({"model": model, "objective": objective})
 
     def settle(self, batch: Any) -> bool:
@@ -79,6 +86,8 @@ class TrialLoss:
         for each in itertools.product(sorted(autocasts), (False, True), (False, True)):
             self.conditions, self.observer = Conditions(*each), Observer()
             if self(batch, None, 0) is not None:
+                # Only now, since what the first call draws may be kept in a cache for training.
+                self.observer.mutes_noise = True
                 return True
         return False
 
@@ -107,7 +116,8 @@ class TrialLoss:
         return answers[0][0] if all(answers) else None
 
     def _loss(self, batch: Any) -> float:
-        with self.loop.autocast() if self.conditions.autocast else nullcontext(), self.observer:
+        autocast = self.loop.autocast() if self.conditions.autocast else nullcontext()
+        with autocast, self._writes, self.observer:
             loss = named_losses(self.objective.loss(self.model, batch))["loss"]
         return float(loss.detach())
 
@@ -115,8 +125,9 @@ class TrialLoss:
 @contextmanager
 def trial_loss(loop: Loop) -> Iterator[TrialLoss | None]:
     model, objective = loop.training.model, loop.objective
+    writes = CopyOnWrite()
     with ExitStack() as stack:
-        stack.enter_context(preserved(model, objective))
+        stack.enter_context(preserved(model, objective, keep=partial(_keep_all, writes)))
         # What the user has compiled must not see the trial's shapes.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.callback(loop.strategy.release, model)
@@ -129,8 +140,9 @@ def trial_loss(loop: Loop) -> Iterator[TrialLoss | None]:
             except (TypeError, RuntimeError, ValueError):
                 yield None
                 return
-        trial = TrialLoss(loop, model, objective)
-        _stir(model)
+        trial = TrialLoss(loop, model, objective, writes)
+        with writes:
+            _stir(model)
         if model is loop.training.model:
             trial.restore = stack.enter_context(preserved(model, objective, keep=_keep_state))
         yield trial
@@ -152,6 +164,20 @@ def _stir(model: nn.Module) -> None:
                 values.copy_(0.05 * torch.randn(values.shape, generator=generator, device="cpu"))
 
 
-def _keep_state(tensor: Tensor) -> Callable[[], object]:
+def _keep_all(writes: CopyOnWrite, tensor: Tensor) -> Undo:
+    """A second copy of the weights may not fit. FSDP moves its shards out of `writes`' sight."""
+    is_large = isinstance(tensor, nn.Parameter) and tensor.nbytes > SMALL_BYTES
+    if not is_large or is_distributed(tensor):
+        return keep_copy(tensor)
+    undo, trains, gradient = writes.watch(tensor), tensor.requires_grad, tensor.grad
+
+    def restore() -> None:
+        undo()
+        tensor.requires_grad_(trains).grad = gradient
+
+    return restore
+
+
+def _keep_state(tensor: Tensor) -> Undo:
     """Between two calls. The weights are too large for that, and are restored at the end."""
     return (lambda: None) if isinstance(tensor, nn.Parameter) else keep_copy(tensor)
