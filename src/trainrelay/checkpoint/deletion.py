@@ -5,7 +5,7 @@ import logging
 import posixpath
 from collections.abc import Collection, Iterator
 
-from trainrelay.checkpoint import manifest
+from trainrelay.checkpoint import manifest, tags
 from trainrelay.checkpoint.threads import THREADS, in_threads
 from trainrelay.store.interface import DeleteRefused, Files, Run
 
@@ -67,6 +67,7 @@ def free(run: Run, paths: Collection[str]) -> None:
     (deleter := Deleter(run.files, warns=False)).delete(paths)
     left = [p for folder, own in _by_folder(paths) for p in {*own} & {*run.files.list(folder)}]
     if left:
+        tags.set_deletes_refused(run)
         log.warning(
             "could not free %s: %s", counted(left), deleter.refusal or "the store kept them"
         )

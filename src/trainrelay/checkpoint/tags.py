@@ -12,6 +12,7 @@ from trainrelay.store.interface import Run
 Tags = Mapping[str, str]
 
 _RIVAL, _KEPT = "trainrelay.rival", "trainrelay.kept"
+_DELETES_REFUSED = "trainrelay.deletes_refused"
 _MOST_CHARACTERS = 5000
 
 
@@ -44,3 +45,11 @@ def set_kept(run: Run, found: Kept) -> None:
 def kept(tags: Tags) -> Kept | None:
     found = stored_json.parse(tags.get(_KEPT, "null"), f"the run's tag {_KEPT}")
     return Kept(found["since"], found["every"], tuple(found["steps"])) if found else None
+
+
+def set_deletes_refused(run: Run) -> None:
+    run.set_tags({_DELETES_REFUSED: "true"})
+
+
+def deletes_refused(tags: Tags) -> bool:
+    return _DELETES_REFUSED in tags

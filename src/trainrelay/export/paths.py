@@ -50,5 +50,11 @@ def without_own_paths(value: Any, folders: Sequence[Path]) -> Any:
         return {key: without_own_paths(item, folders) for key, item in value.items()}
     if isinstance(value, list):
         return [without_own_paths(item, folders) for item in value]
-    inside = isinstance(value, str) and value.startswith(tuple(f"{each}/" for each in folders))
-    return f".../{PurePath(value).name}" if inside and os.path.exists(value) else value  # noqa: PTH110
+    is_own = isinstance(value, str) and any(_is_inside(value, each) for each in folders)
+    return f".../{PurePath(value).name}" if is_own else value
+
+
+def _is_inside(text: str, folder: Path) -> bool:
+    # Text can begin like a top folder, such as /app, by chance.
+    is_top = folder.parent == folder.parent.parent
+    return text.startswith(f"{folder}/") and (not is_top or os.path.exists(text))  # noqa: PTH110

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from trainrelay.checkpoint import records
+from trainrelay.checkpoint import records, tags
 from trainrelay.checkpoint.history import read_history
 from trainrelay.checkpoint.manifest import Checkpoint
 from trainrelay.runs import exports
@@ -50,6 +50,7 @@ def describe(
     best = next((each for each in history.live if each.step == best_step), None)
     # Until a run has finished, files that no checkpoint names may be those of a save under way.
     is_settled = read_status(info)[0] == "finished" and history.live and not history.unreadable
+    has_unfreed = is_settled and tags.deletes_refused(info.tags)
 
     def checkpoint(each: Checkpoint) -> dict[str, Any]:
         return {
@@ -73,7 +74,7 @@ def describe(
             for number in range(1, records.newest_claim(info.records) + 1)
         ],
         "checkpoints": [checkpoint(each) for each in history.live],
-        "unfreed": history.unused(history.live) if is_settled else [],
+        "unfreed": history.unused(history.live) if has_unfreed else [],
         "exports": [
             _export(run, each, download) for each in (exports.noted(info) if only is None else only)
         ],
