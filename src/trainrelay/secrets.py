@@ -31,7 +31,8 @@ _ABOUT = re.compile(
 _RANDOM = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z\d]{16,}|[A-Za-z]{20,}|[\da-f]{8}(-[\da-f]{4}){3}")
 _COMMON = re.compile(r".{,7}|[A-Za-z]{,15}|[\d.]{,15}|[a-z]{,8}[-_][a-z]{,8}")
 
-_USER = re.compile(r"(?<=://)[^/\s]*@")
+LOGIN = re.compile(r"(?<=://)[^/\s]*@")
+"""The user and password of an address, with the @ after them."""
 _IN_ADDRESS = re.compile(r"://[^/\s:]*:([^/\s]+)@|://([\w-]{20,})@")
 _ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]{1,80})=(?=([^&;\s'\"]{0,4095}[^&;,)\s'\"]))")
 _SIGNATURE = re.compile(r"[\w-]*(sig|signature)", re.IGNORECASE)
@@ -83,7 +84,7 @@ def distinctive_secrets(used_by: str = "") -> dict[str, str]:
     for name, value in secret_variables().items():
         is_used = re.search(rf"\$\{{{re.escape(name)}[:}}]", used_by)
         parts = [value] if is_secret(name, value) else credentials_in(value)
-        for secret in [*parts, *filter(lambda user: ":" in user, _USER.findall(value))]:
+        for secret in [*parts, *filter(lambda user: ":" in user, LOGIN.findall(value))]:
             if len(secret) >= _SHORTEST and (is_used or not _COMMON.fullmatch(secret)):
                 found[secret] = name
     return found
@@ -98,7 +99,7 @@ def credentials_in(text: str) -> list[str]:
 
 def without_credentials(text: str) -> str:
     """`text` without the user and password of any address, and with the environment's masked."""
-    text = _USER.sub("", text)
+    text = LOGIN.sub("", text)
     for each in reversed(_assigned(text)):
         text = f"{text[: each.start(2)]}***{text[each.end(2) :]}"
     for secret in _masked(tuple(os.environ.items())):

@@ -1,8 +1,11 @@
 """What the warm-start tests do again and again."""
 
+import hashlib
+import json
 from pathlib import Path
 
 import numpy as np
+import safetensors.torch
 import torch
 
 from trainrelay.recipe.warm_start import WarmStart
@@ -11,6 +14,16 @@ from trainrelay.warm_start.readers import read
 from trainrelay.warm_start.sources import fetch, pin
 
 FIXTURES = Path(__file__).parent / "fixtures"
+OLD, NEW = (safetensors.torch.save({"a": torch.tensor(value)}) for value in (1.0, 2.0))
+INDEX = json.dumps({"weight_map": {"a": "part-1.safetensors"}}).encode()
+
+
+def sha256(content):
+    return hashlib.sha256(content).hexdigest()
+
+
+def value(section, pinned=None):
+    return read(fetch(section, pinned or pin(section)), section).tensors["a"].item()
 
 
 def settings(source="unused", **keys):

@@ -1,28 +1,13 @@
-import hashlib
 import json
 import shutil
 
 import pytest
-import safetensors.torch
-import torch
 from pydantic import ValidationError
 
-from tests.warm_start.steps import settings
+from tests.warm_start.steps import INDEX, NEW, OLD, settings, sha256, value
 from trainrelay.errors import DataError, RecipeError
 from trainrelay.recipe.warm_start import WarmStart
-from trainrelay.warm_start.readers import read
 from trainrelay.warm_start.sources import fetch, pin
-
-OLD, NEW = (safetensors.torch.save({"a": torch.tensor(value)}) for value in (1.0, 2.0))
-INDEX = json.dumps({"weight_map": {"a": "part-1.safetensors"}}).encode()
-
-
-def sha256(content):
-    return hashlib.sha256(content).hexdigest()
-
-
-def value(section, pinned=None):
-    return read(fetch(section, pinned or pin(section)), section).tensors["a"].item()
 
 
 def test_section_survives_a_dump():

@@ -1,8 +1,6 @@
 """An address may get new content at any time."""
 
 import base64
-import hashlib
-import json
 import logging
 import shutil
 
@@ -12,21 +10,9 @@ import torch
 
 from tests.harness import tiny
 from tests.harness.project import state_of, train_to_the_end
-from tests.warm_start.steps import FIXTURES, settings
+from tests.warm_start.steps import FIXTURES, INDEX, NEW, OLD, settings, sha256, value
 from trainrelay.errors import CodeError, DataError
-from trainrelay.warm_start.readers import read
 from trainrelay.warm_start.sources import fetch, pin
-
-OLD, NEW = (safetensors.torch.save({"a": torch.tensor(value)}) for value in (1.0, 2.0))
-INDEX = json.dumps({"weight_map": {"a": "part-1.safetensors"}}).encode()
-
-
-def sha256(content):
-    return hashlib.sha256(content).hexdigest()
-
-
-def value(section, pinned=None):
-    return read(fetch(section, pinned or pin(section)), section).tensors["a"].item()
 
 
 @pytest.mark.parametrize(

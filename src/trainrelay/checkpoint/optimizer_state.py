@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainrelay.checkpoint.rows import is_distributed
+from trainrelay.checkpoint.rows import placed_like
 
 
 def restore_types(stateful: Any, saved: Any) -> None:
@@ -39,12 +39,7 @@ def _typed(loaded: Any, saved: Any) -> Any:
     if isinstance(loaded, Tensor) and isinstance(saved, Tensor):
         if loaded.dtype == saved.dtype or loaded.shape != saved.shape:
             return loaded
-        if is_distributed(loaded) and not is_distributed(saved):
-            place: Any = loaded
-            saved = torch.distributed.tensor.distribute_tensor(
-                saved, place.device_mesh, place.placements, src_data_rank=None
-            )
-        return torch.empty_like(loaded, dtype=saved.dtype).copy_(saved)
+        return torch.empty_like(loaded, dtype=saved.dtype).copy_(placed_like(saved, loaded))
     if isinstance(saved, str):
         return saved
     if isinstance(loaded, dict) and isinstance(saved, dict):

@@ -20,6 +20,15 @@ def local(tensor: Any) -> torch.Tensor:
     return tensor.detach().to_local() if is_distributed(tensor) else tensor  # type: ignore[no-any-return]
 
 
+def placed_like(tensor: torch.Tensor, like: Any) -> torch.Tensor:
+    """A whole `tensor`, which every rank has, spread over the ranks as `like` is."""
+    if is_distributed(tensor) or not is_distributed(like):
+        return tensor
+    return torch.distributed.tensor.distribute_tensor(
+        tensor, like.device_mesh, like.placements, src_data_rank=None
+    )
+
+
 def placement(tensor: Any, name: str) -> str | None:
     if not is_distributed(tensor):
         return None

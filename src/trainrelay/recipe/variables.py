@@ -18,7 +18,6 @@ from trainrelay.recipe.reader import KeyPath, dotted
 
 _PORT = re.compile(r"(?i)(.*[\W_])?port")
 _FILE_ADDRESS = re.compile(r"^(file|sqlite)://")
-_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 
 
 class Pin(TypedDict):
@@ -77,7 +76,7 @@ def _pin(name: str, value: Any, argument: str, whole: str, folder: Path) -> Pin:
 
 
 def _is_credential(name: str, text: str, argument: str, whole: str) -> bool:
-    login = [part for each in _LOGIN.findall(whole) for part in each[:-1].split(":")]
+    login = [part for each in secrets.LOGIN.findall(whole) for part in each[:-1].split(":")]
     if text in (*login, *secrets.credentials_in(whole)):
         return True
     # Padded, because here a token counts however short it is.
@@ -87,7 +86,7 @@ def _is_credential(name: str, text: str, argument: str, whole: str) -> bool:
 
 def _without_login(text: str) -> str:
     """Of an address or a connection string, only what it leads to is pinned."""
-    place, _, query = (text := _LOGIN.sub("", text)).partition("?")
+    place, _, query = (text := secrets.LOGIN.sub("", text)).partition("?")
     if "://" in place and secrets.credentials_in(f"://?{query}"):
         return place  # a new signature comes with a new date and expiry
     for credential in secrets.credentials_in(text):

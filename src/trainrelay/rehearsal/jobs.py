@@ -152,7 +152,7 @@ def _head(dataset: Any) -> Any:
 
 def _globals(context: RunContext) -> dict[str, Any]:
     """The variables of the user's own modules."""
-    files = set(map(str, (context.source.code or {}).values()))
+    files = set(map(str, context.source.code.values()))
     return {
         name: SimpleNamespace(**{k: v for k, v in vars(module).items() if not k.startswith("__")})
         for name, module in list(sys.modules.items())

@@ -13,7 +13,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 from trainrelay.checkpoint import non_persistent
-from trainrelay.checkpoint.rows import is_distributed
+from trainrelay.checkpoint.rows import is_distributed, placed_like
 from trainrelay.checkpoint.snapshot import OptionalState
 from trainrelay.recipe.schema import Ema
 
@@ -111,12 +111,8 @@ class Residuals(OptionalState):
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self._lost = {}
         for name, saved in state.items():
-            like: Any = self.halves[name]
-            if is_distributed(like) and not is_distributed(saved):
-                saved = torch.distributed.tensor.distribute_tensor(
-                    saved, like.device_mesh, like.placements, src_data_rank=None
-                )
-            self._lost[name] = _zeros(like).copy_(saved)
+            like = self.halves[name]
+            self._lost[name] = _zeros(like).copy_(placed_like(saved, like))
 
 
 def _zeros(like: Tensor) -> Tensor:
