@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from trainrelay import tree
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol.history import read_history
+from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.checkpoint.restore import read_state
-from trainrelay.checkpoint.verify import verify_checkpoints
 from trainrelay.runs.report import describe
 from trainrelay.store.find import default_store, find_run
 

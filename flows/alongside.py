@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from trainrelay.checkpoint.history import read_history
-from trainrelay.checkpoint.manifest import Checkpoint
+from trainrelay.checkpoint.format.manifest import Checkpoint
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import Interrupted, TrainrelayError
 from trainrelay.process import supervise
 from trainrelay.runs.context import RunContext

@@ -26,10 +26,10 @@ from trainrelay.registry.approval_requests import as_cancelled, close_request, o
 from trainrelay.registry.decision import Approval
 from trainrelay.registry.launch import awaits_approval
 from trainrelay.runs.opening import FIRST_CONTACT_SECONDS
-from trainrelay.store.mlflow_approvals import Request, all_requests
-from trainrelay.store.mlflow_client import Connection
-from trainrelay.store.mlflow_model import Model
-from trainrelay.store.patience import Patience
+from trainrelay.store.mlflow.approvals import Request, all_requests
+from trainrelay.store.mlflow.client import Connection
+from trainrelay.store.mlflow.registered_model import Model
+from trainrelay.store.outage_retry import Patience
 from trainrelay.tasks import page
 from trainrelay.tasks import registry as tasks
 

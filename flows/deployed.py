@@ -11,19 +11,20 @@ from uuid import UUID
 from prefect.client.orchestration import SyncPrefectClient
 
 from trainrelay.errors import RecipeError, UsageError
-from trainrelay.flows import approval, forms, pipeline
-from trainrelay.flows.attendance import Attendance, attended
+from trainrelay.flows import approval, pipeline
+from trainrelay.flows.deployment import forms
+from trainrelay.flows.deployment.deployment_run import Attendance, attended
 from trainrelay.recipe.load import Source
-from trainrelay.recipe.schedule import champion_overrides
 from trainrelay.recipe.schema import Promote, Recipe
+from trainrelay.recipe.sections.schedule import champion_overrides
 from trainrelay.registry import candidate
 from trainrelay.registry.launch import promote_version
 from trainrelay.runs import opening
 from trainrelay.runs.context import RunContext
 from trainrelay.store.find import default_store
-from trainrelay.store.mlflow_client import Connection
-from trainrelay.store.mlflow_model import Model
-from trainrelay.store.patience import Patience
+from trainrelay.store.mlflow.client import Connection
+from trainrelay.store.mlflow.registered_model import Model
+from trainrelay.store.outage_retry import Patience
 from trainrelay.store.status import read_status
 
 log = logging.getLogger(__name__)

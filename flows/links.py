@@ -13,15 +13,15 @@ from prefect.settings import get_current_settings
 from prefect.states import Crashed
 
 from trainrelay.export.reporting import as_text
-from trainrelay.flows import addresses
+from trainrelay.flows.server import addresses
 from trainrelay.runs.context import RunContext
 from trainrelay.secrets import public_url, without_credentials
-from trainrelay.store import mlflow_pages
 from trainrelay.store.find import default_store
 from trainrelay.store.interface import ID_TAG
-from trainrelay.store.mlflow import MlflowRun
-from trainrelay.store.mlflow_client import Connection
-from trainrelay.store.patience import impatient
+from trainrelay.store.mlflow import pages
+from trainrelay.store.mlflow.client import Connection
+from trainrelay.store.mlflow.runs import MlflowRun
+from trainrelay.store.outage_retry import impatient
 from trainrelay.store.status import read_status, set_status
 from trainrelay.tasks import page
 
@@ -51,7 +51,7 @@ def shown(context: RunContext) -> Iterator[None]:
     server = addresses.read()["mlflow"] if run.connection.home else public_url(uri).rstrip("/")
     text = f"Run {run.run_id} of {as_text(context.recipe.name)}"
     if server.startswith(("http://", "https://")):
-        text = f"[{text} in MLflow]({mlflow_pages.page_of(run, server)})"
+        text = f"[{text} in MLflow]({pages.page_of(run, server)})"
     with page.showing(run):
         page.report("mlflow-run", "MLflow run", text)
         yield
@@ -74,7 +74,7 @@ def reconcile(client: SyncPrefectClient, stopped: UUID | None = None) -> None:
 
     `stopped` is a flow run whose process is known to be gone, whatever its state says.
     """
-    for info in mlflow_pages.shown_as_running(Connection.from_environment(), FLOW_RUN_TAG):
+    for info in pages.shown_as_running(Connection.from_environment(), FLOW_RUN_TAG):
         try:
             owner = client.read_flow_run(UUID(info.tags[FLOW_RUN_TAG]))
         except (ObjectNotFound, ValueError):  # it is another Prefect server's

@@ -11,7 +11,7 @@ from trainrelay.export.launch import chosen, require_passed
 from trainrelay.export.preflight import try_settings
 from trainrelay.flows import approval, links
 from trainrelay.flows.alongside import exporting_alongside
-from trainrelay.flows.hosting import flow
+from trainrelay.flows.server.hosting import flow
 from trainrelay.recipe.load import Source, load
 from trainrelay.recipe.schema import Train
 from trainrelay.registry import launch as registry

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from trainrelay import places
-from trainrelay.download import download
+from trainrelay.disk import places
+from trainrelay.disk.download import download
 from trainrelay.errors import DataError, RecipeError, suggestion
 from trainrelay.model_zoo._files import as_path
 

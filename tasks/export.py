@@ -1,6 +1,6 @@
 """The task that exports and validates."""
 
-from trainrelay.checkpoint.manifest import Checkpoint
+from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.export import launch, reporting
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import Export

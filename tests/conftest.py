@@ -41,11 +41,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def prefect_url():
     """One real Prefect server for all tests. Commands find its login in the environment."""
-    from trainrelay.flows import embedded, hosting, login
+    from trainrelay.flows.server import embedded_prefect, hosting, login
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRAINRELAY_HOME", f"{SCRATCH}/server")
-        with embedded.prefect_server() as server:
+        with embedded_prefect.prefect_server() as server:
             patch.undo()
             server.wait_until_ready()
             patch.setenv("PREFECT_API_AUTH_STRING", login.auth_string(server.token))
@@ -56,7 +56,7 @@ def prefect_url():
 @pytest.fixture(scope="session")
 def empty_database(tmp_path_factory):
     """Creating MLflow's tables takes seconds, so each home gets a copy."""
-    from trainrelay.store.mlflow_client import Connection
+    from trainrelay.store.mlflow.client import Connection
 
     home = tmp_path_factory.mktemp("empty")
     with Connection(f"sqlite:///{home}/mlflow.db", home).to("create the tables"):

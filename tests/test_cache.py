@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from trainrelay import cache
+from trainrelay.disk import cache
 from trainrelay.errors import UsageError
 
 HOLDER = """

@@ -4,14 +4,14 @@ import json
 import subprocess
 import sys
 
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.export import launch as exporting
 
 WITNESS = """
 import sys
 from tiny import Net
 
-mkl = sys.modules.get("trainrelay.mkl")
+mkl = sys.modules.get("trainrelay.reproducibility.mkl")
 with open("settled.txt", "a") as file:
     print(bool(mkl and mkl.warm_up_mkl.cache_info().currsize), file=file)
 """

@@ -6,11 +6,11 @@ import subprocess
 
 import pytest
 
-from trainrelay import places
+from trainrelay.disk import places
 from trainrelay.errors import Outage
-from trainrelay.flows import addresses, embedded, login
-from trainrelay.store import mlflow_client
+from trainrelay.flows.server import addresses, embedded_prefect, login
 from trainrelay.store.find import default_store
+from trainrelay.store.mlflow import client
 
 
 @pytest.fixture
@@ -31,7 +31,9 @@ def untracked():
     return subprocess.check_output(["git", "status", "--porcelain", "-uall"], text=True)
 
 
-@pytest.mark.parametrize("first", [login.read_token, embedded.prefect_home, addresses.lock_file])
+@pytest.mark.parametrize(
+    "first", [login.read_token, embedded_prefect.prefect_home, addresses.lock_file]
+)
 @pytest.mark.parametrize("was_made_empty", [False, True])
 def test_new_home_is_private_and_git_passes_over_it(home, first, was_made_empty):
     if was_made_empty:
@@ -44,7 +46,7 @@ def test_new_home_is_private_and_git_passes_over_it(home, first, was_made_empty)
 @pytest.mark.parametrize("by_uri", [False, True])
 def test_home_that_the_store_makes_is_private(home, monkeypatch, empty_database, by_uri):
     tables = empty_database.read_bytes()
-    monkeypatch.setattr(mlflow_client, "_create_database", lambda file: file.write_bytes(tables))
+    monkeypatch.setattr(client, "_create_database", lambda file: file.write_bytes(tables))
     if by_uri:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///.trainrelay/mlflow.db")
     default_store().open("name", "id").files.put("file", b"")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from trainrelay.scratch import clear_abandoned, scratch_folder
+from trainrelay.disk.scratch import clear_abandoned, scratch_folder
 
 HOLDER = """
 import pathlib, sys

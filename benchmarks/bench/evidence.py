@@ -4,7 +4,7 @@ import torch
 
 from benchmarks.bench.results import OURS, Result, Target, interleaved, timed
 from benchmarks.bench.states import resnet
-from trainrelay.training.evidence import answer, sketch
+from trainrelay.evaluation.evidence import answer, sketch
 
 STEP = "a training step of 16 rows"
 

@@ -10,10 +10,10 @@ from benchmarks.bench import memory, states
 from benchmarks.bench.results import Result, Target, interleaved, part, timed
 from benchmarks.bench.workloads import Images
 from trainrelay import Checkpointer
+from trainrelay.data.batches import Place, TrainingData
+from trainrelay.data.loading import Samples
 from trainrelay.recipe.schema import Recipe
 from trainrelay.store.find import default_store
-from trainrelay.training.batches import Place, TrainingData
-from trainrelay.training.loading import Samples
 
 # Ten times the work, and no growth at all, each with room for the machine's noise.
 LINEAR, FLAT = 11, 1.1

@@ -17,9 +17,11 @@ from torch import nn
 from benchmarks.bench.results import Result, interleaved, part, timed
 from benchmarks.bench.workloads import Images, recipe
 from tests.harness.servers import mlflow_server
-from trainrelay.checkpoint import manifest, rows, shared_attempt
+from trainrelay.checkpoint.distributed import attempt
+from trainrelay.checkpoint.format import manifest
 from trainrelay.checkpoint.saver import Saver
 from trainrelay.checkpoint.snapshot import Snapshot, Spread
+from trainrelay.distributed import dtensor
 from trainrelay.errors import Interrupted
 from trainrelay.recipe.load import load
 from trainrelay.runs import opening
@@ -106,13 +108,13 @@ def _seal(ranks, tensors):
     names = [f"model/model.layers.{number}.self_attn.q_proj.weight" for number in range(tensors)]
     messages = []
     for rank in range(ranks):
-        spread = dict.fromkeys(names, Spread(rows.ROWS, torch.Size([64 * ranks, 1]), 64 * rank))
+        spread = dict.fromkeys(names, Spread(dtensor.ROWS, torch.Size([64 * ranks, 1]), 64 * rank))
         held = dict.fromkeys(names, torch.zeros(64, 1))
         _, content = Snapshot({}, held, dict.fromkeys(names, "model"), {}, spread).pack(0)
         shards = [manifest.Shard("0" * 64, 1 << 26, "model", "0" * 32)] * 21
         messages.append(pickle.dumps((shards, content | {"own": {"tensors": {}}})))
     started = time.perf_counter()
-    shards, content = shared_attempt.merged(list(map(pickle.loads, messages)))
+    shards, content = attempt.merged(list(map(pickle.loads, messages)))
     text = manifest.encode(manifest.Standing(1, 0, {}, None, None), shards, **content)
     manifest.decode(text, "")
     return {"seconds": time.perf_counter() - started, "bytes": len(text)}

@@ -13,7 +13,7 @@ from benchmarks.bench.results import OURS, Result, Target, interleaved
 from benchmarks.bench.states import state_of
 from benchmarks.bench.workloads import Images, KillOnce, bare_loop, recipe
 from trainrelay import flows
-from trainrelay.flows import embedded, hosting
+from trainrelay.flows.server import embedded_prefect, hosting
 from trainrelay.model_zoo.digits import SmallCnn
 
 BARE = """
@@ -62,7 +62,7 @@ def measure(scratch, quick):
         early: partial(ours, per_epoch // 20),
         late: partial(ours, per_epoch // 20 * 19),
     }
-    with embedded.prefect_server() as server:
+    with embedded_prefect.prefect_server() as server:
         server.wait_until_ready()
         logging.disable()
         with hosting.using(server.url, server.token):

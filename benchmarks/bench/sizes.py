@@ -3,9 +3,9 @@
 from benchmarks.bench import memory, savers
 from benchmarks.bench.results import OURS, Result, Target
 from benchmarks.bench.states import resnet, with_adamw
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.io_threads import THREADS
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.snapshot import SHARD_BYTES
-from trainrelay.checkpoint.threads import THREADS
 from trainrelay.store.find import default_store
 
 

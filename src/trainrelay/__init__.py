@@ -13,7 +13,7 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, because `trainrelay --help` must not wait for torch.
     if name == "Checkpointer":
         from trainrelay.checkpoint.checkpointer import Checkpointer
-        from trainrelay.mkl import warm_up_mkl
+        from trainrelay.reproducibility.mkl import warm_up_mkl
 
         # Already now, because a script builds its model before it builds the checkpointer.
         warm_up_mkl()

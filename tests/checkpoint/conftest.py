@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from trainrelay.checkpoint import policy, records
-from trainrelay.checkpoint.attempt import Attempt
-from trainrelay.checkpoint.history import read_history
-from trainrelay.checkpoint.manifest import Standing
+from trainrelay.checkpoint.format.manifest import Standing
+from trainrelay.checkpoint.protocol import policy, records
+from trainrelay.checkpoint.protocol.attempt import Attempt
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_state
 from trainrelay.checkpoint.saver import Saver
 from trainrelay.recipe.schema import Keep

@@ -12,11 +12,11 @@ from contextlib import suppress
 from greenlet import getcurrent, greenlet
 
 from tests.checkpoint.oracle import Oracle
-from trainrelay.checkpoint import records
-from trainrelay.checkpoint.attempt import Attempt
-from trainrelay.checkpoint.history import read_history, read_manifest, read_shard
-from trainrelay.checkpoint.manifest import Standing
-from trainrelay.checkpoint.verify import verify_checkpoints
+from trainrelay.checkpoint.format.manifest import Standing
+from trainrelay.checkpoint.protocol import records
+from trainrelay.checkpoint.protocol.attempt import Attempt
+from trainrelay.checkpoint.protocol.history import read_history, read_manifest, read_shard
+from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.errors import Damaged, Outage, Superseded, TrainrelayError
 from trainrelay.recipe.schema import Keep
 from trainrelay.store.interface import RunInfo

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from trainrelay import Checkpointer
-from trainrelay.checkpoint.history import read_history
 from trainrelay.checkpoint.metric_names import is_loss
-from trainrelay.checkpoint.verify import verify_checkpoints
+from trainrelay.checkpoint.protocol.history import read_history
+from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.errors import UsageError
 from trainrelay.store.folder import FolderStore
 

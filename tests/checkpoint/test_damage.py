@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from trainrelay.checkpoint import records
-from trainrelay.checkpoint.attempt import Attempt
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol import records
+from trainrelay.checkpoint.protocol.attempt import Attempt
+from trainrelay.checkpoint.protocol.history import read_history
+from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.checkpoint.restore import read_state
-from trainrelay.checkpoint.verify import verify_checkpoints
 from trainrelay.checkpoint.weights import write_weights
 from trainrelay.errors import Damaged, StateError, Superseded, TrainrelayError, UsageError
 from trainrelay.recipe.schema import Keep

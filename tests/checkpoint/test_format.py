@@ -11,11 +11,12 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from trainrelay.checkpoint import manifest, snapshot, tagged
-from trainrelay.checkpoint.buffers import Buffers
-from trainrelay.checkpoint.history import read_history, read_manifest
+from trainrelay.checkpoint import snapshot
+from trainrelay.checkpoint.format import manifest, tagged_json
+from trainrelay.checkpoint.protocol.history import read_history, read_manifest
+from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.checkpoint.restore import load_state, read_state, read_weights
-from trainrelay.checkpoint.verify import verify_checkpoints
+from trainrelay.checkpoint.staging import Buffers
 from trainrelay.checkpoint.weights import write_weights
 from trainrelay.errors import NewerFormat, StateError
 
@@ -95,7 +96,7 @@ def test_what_would_not_come_back_is_refused_at_the_save_by_its_path(through, ru
 @pytest.mark.parametrize("state", [{"$pickle": "gAQ="}, {"$dtype": "load"}])
 def test_an_unknown_tag_is_refused(state):
     with pytest.raises(StateError, match="unknown tag"):
-        tagged.decode(state, {}.get)
+        tagged_json.decode(state, {}.get)
 
 
 def test_tensors_of_every_dtype_and_shape_come_back_bit_for_bit(through):

@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from trainrelay.checkpoint.history import read_history
-from trainrelay.checkpoint.verify import verify_checkpoints
+from trainrelay.checkpoint.protocol.history import read_history
+from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.cli import summary
 from trainrelay.runs.report import describe
 from trainrelay.store.local_files import LocalFiles

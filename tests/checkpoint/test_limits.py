@@ -5,10 +5,10 @@ from collections import OrderedDict
 
 import pytest
 
-from trainrelay.checkpoint import shard_file
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.format import shard_file
+from trainrelay.checkpoint.protocol.history import read_history
+from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.checkpoint.restore import read_state
-from trainrelay.checkpoint.verify import verify_checkpoints
 from trainrelay.errors import Damaged, StateError
 
 DEEP, LONG = b"[" * 100_000 + b"]" * 100_000, b"9" * 5000

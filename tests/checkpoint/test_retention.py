@@ -1,10 +1,10 @@
 import pytest
 
-from trainrelay.checkpoint import policy, records
-from trainrelay.checkpoint.history import read_history
-from trainrelay.checkpoint.manifest import Standing
+from trainrelay.checkpoint.format.manifest import Standing
+from trainrelay.checkpoint.protocol import policy, records
+from trainrelay.checkpoint.protocol.history import read_history
+from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.checkpoint.restore import read_weights
-from trainrelay.checkpoint.verify import verify_checkpoints
 from trainrelay.errors import Superseded
 from trainrelay.recipe.schema import Cadence, Keep, Period
 from trainrelay.store.local_files import LocalFiles

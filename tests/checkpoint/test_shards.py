@@ -14,11 +14,12 @@ import xxhash
 from torch import nn
 
 from trainrelay import Checkpointer
-from trainrelay.checkpoint import shard_file, snapshot, threads
-from trainrelay.checkpoint.buffers import Buffers
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint import io_threads, snapshot
+from trainrelay.checkpoint.format import shard_file
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import load_state, read_state
 from trainrelay.checkpoint.saver import Saver
+from trainrelay.checkpoint.staging import Buffers
 from trainrelay.errors import Damaged, Outage
 from trainrelay.store.local_files import LocalFiles
 
@@ -26,7 +27,7 @@ from trainrelay.store.local_files import LocalFiles
 @pytest.fixture
 def many_shards(monkeypatch):
     monkeypatch.setattr(snapshot, "SHARD_BYTES", 64)
-    monkeypatch.setattr(threads, "_BYTES_A_THREAD", 64)
+    monkeypatch.setattr(io_threads, "_BYTES_A_THREAD", 64)
 
 
 def net():
@@ -64,7 +65,7 @@ def test_both_digests_are_the_files_and_an_unchanged_shard_is_spared_the_slow_on
     training.save(1, model=model)
     training.save(2, model=model)
     with monkeypatch.context() as patch:
-        patch.setattr("trainrelay.checkpoint.attempt.hashlib", None)
+        patch.setattr("trainrelay.checkpoint.protocol.attempt.hashlib", None)
         (shard,) = training.save(3, model=model).shards
 
     content = run.files.get(shard.path(1))
@@ -186,7 +187,7 @@ def test_a_threads_processor_time_includes_that_of_its_helpers(count):
         while time.thread_time() < until:
             pass
 
-    before = threads.processor_seconds()
-    threads.in_threads(work, range(6), count)
+    before = io_threads.processor_seconds()
+    io_threads.in_threads(work, range(6), count)
 
-    assert threads.processor_seconds() - before >= 6 * 0.02
+    assert io_threads.processor_seconds() - before >= 6 * 0.02

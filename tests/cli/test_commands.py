@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 
 from tests.harness import pages
 from tests.harness.project import Finished
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.cli import app
 from trainrelay.process import spawn
 

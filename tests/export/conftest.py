@@ -9,13 +9,14 @@ import torch
 from torch.utils.data import default_collate
 
 from trainrelay import tree
-from trainrelay.export import compat, exporters, reporting
+from trainrelay.evaluation.evidence import Recorder
+from trainrelay.export import compat, reporting
+from trainrelay.export.formats import exporters
 from trainrelay.export.produce import Origin, produce
+from trainrelay.recipe.code.targets import Builder
 from trainrelay.recipe.load import load
-from trainrelay.recipe.targets import Builder
 from trainrelay.training import parts
-from trainrelay.training.evidence import Recorder
-from trainrelay.training.strategy import Strategy
+from trainrelay.training.strategies.base import Strategy
 
 MODELS, DATA = "tests.export.models", "tests.export.data"
 

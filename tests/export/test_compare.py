@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainrelay.export.compare import difference, metrics_agree, tied_order, typical_scale
+from trainrelay.export.gate.compare import difference, metrics_agree, tied_order, typical_scale
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 

@@ -8,10 +8,10 @@ from torch.nn.functional import cross_entropy
 
 from tests.harness.tiny import Points
 from tests.training.support import install_user_code, key, shipping
+from trainrelay.evaluation.evidence import answer, sketch
 from trainrelay.export import compat, launch, reporting
 from trainrelay.runs import opening
 from trainrelay.runs.report import describe
-from trainrelay.training.evidence import answer, sketch
 
 HIDDEN = key("model", shipping("Scaled", kept="attribute"))
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import Refused
 from trainrelay.runs import exports
 

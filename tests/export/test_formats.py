@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from trainrelay.errors import RecipeError
-from trainrelay.export import onnx_file
+from trainrelay.export.formats import onnx_file
 
 WAYS = [
     ("onnx", "dynamo"),

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.export import data, models
-from trainrelay.export import exporters
+from trainrelay.export.formats import exporters
 
 HUGE_ROW = torch.tensor([[90.0, 1, 2, 3, 4, 5]])
 

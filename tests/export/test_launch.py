@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.harness.tiny import Net
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_weights
 from trainrelay.errors import Outage, Refused, TrainrelayError, UsageError
 from trainrelay.export import compat, launch, stored

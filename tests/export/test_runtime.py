@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from trainrelay.export import runtime
-from trainrelay.export.served import Unservable
+from trainrelay.artifact import runtime
+from trainrelay.export.signature.served import Unservable
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs CUDA not to work")
 NAMES_THE_CAUSE = r"fell back to the CPU: .*(cannot open shared object|CUDA failure|no CUDA build)"

@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 
 from tests.harness.project import Finished
-from trainrelay.checkpoint import manifest
-from trainrelay.checkpoint.history import read_history
-from trainrelay.checkpoint.verify import verify_checkpoints
+from trainrelay.checkpoint.format import manifest
+from trainrelay.checkpoint.protocol.history import read_history
+from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.process import spawn
 from trainrelay.runs.report import describe
 from trainrelay.store.folder import FolderStore

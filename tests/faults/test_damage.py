@@ -4,7 +4,7 @@ import pytest
 
 from tests.faults import scene
 from tests.faults.scene import EVERY_FIFTH, at, hooks, manifest_file, resumed_from, shard_file
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import Damaged, Killed
 from trainrelay.runs.report import describe
 

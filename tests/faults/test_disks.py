@@ -10,8 +10,8 @@ from tests.faults import scene
 from tests.faults.scene import EVERY_FIFTH, Flow, at, hooks, resumed_from
 from trainrelay.errors import Damaged, Killed, Outage
 from trainrelay.runs import opening
-from trainrelay.store.mlflow import MlflowStore
-from trainrelay.store.mlflow_client import Connection
+from trainrelay.store.mlflow.client import Connection
+from trainrelay.store.mlflow.runs import MlflowStore
 
 PAUSE = hooks(at(12, "pause", saved=10))
 

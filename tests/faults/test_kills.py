@@ -4,7 +4,7 @@ import pytest
 
 from tests.faults import scene
 from tests.faults.scene import EVERY_FIFTH, Flow, at, at_write, hooks, resumed_from, troubled
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import Killed
 from trainrelay.training import launch
 

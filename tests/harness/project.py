@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import TrainrelayError
 from trainrelay.recipe.load import load
 from trainrelay.runs import opening

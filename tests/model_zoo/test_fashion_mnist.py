@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from trainrelay import places
+from trainrelay.disk import places
 from trainrelay.errors import DataError, RecipeError
 from trainrelay.model_zoo.fashion_mnist import FashionMNIST, conv_net
 

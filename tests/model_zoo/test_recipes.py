@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from tests.harness.project import assert_same_state
 from tests.model_zoo import samples
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_weights
 from trainrelay.errors import DataError, Killed, RecipeError
 from trainrelay.export import launch

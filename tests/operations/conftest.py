@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from tests.operations.installation import Site
-from trainrelay.store.mlflow_client import Connection
+from trainrelay.store.mlflow.client import Connection
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ from trainrelay.recipe.load import load
 from trainrelay.runs import opening
 from trainrelay.store.find import find_run
 from trainrelay.store.folder import FolderStore
-from trainrelay.store.mlflow import MlflowStore
+from trainrelay.store.mlflow.runs import MlflowStore
 
 # 7 steps an epoch and 280 in all. A held run lasts minutes, and has a checkpoint at step 50.
 RECIPE = """\

@@ -12,15 +12,15 @@ from prefect.exceptions import TerminationSignal
 
 from trainrelay import flows
 from trainrelay.errors import TrainrelayError
-from trainrelay.flows import hosting
 from trainrelay.flows.approval import reconcile, unspent_question
-from trainrelay.flows.automations import UNRESPONSIVE
-from trainrelay.flows.pausing import notice_pause, was_paused
+from trainrelay.flows.deployment.automations import UNRESPONSIVE
+from trainrelay.flows.deployment.pausing import notice_pause, was_paused
+from trainrelay.flows.server import hosting
 from trainrelay.runs.report import describe
 from trainrelay.runs.retries import Retries
-from trainrelay.store.mlflow_approvals import Request, read_requests, write_requests
-from trainrelay.store.mlflow_client import Connection
-from trainrelay.store.mlflow_model import Model
+from trainrelay.store.mlflow.approvals import Request, read_requests, write_requests
+from trainrelay.store.mlflow.client import Connection
+from trainrelay.store.mlflow.registered_model import Model
 from trainrelay.tasks.options import as_task
 
 START = [states.Scheduled(), states.Pending(), states.Running()]

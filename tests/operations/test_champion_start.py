@@ -5,7 +5,7 @@ import torch
 
 from trainrelay.errors import RecipeError
 from trainrelay.recipe.load import load
-from trainrelay.recipe.schedule import champion_overrides
+from trainrelay.recipe.sections.schedule import champion_overrides
 from trainrelay.warm_start.load import load_into
 from trainrelay.warm_start.weights import Weights
 

@@ -4,9 +4,9 @@ import jsonschema
 import pytest
 
 from trainrelay.errors import RecipeError, UsageError
-from trainrelay.flows import forms
+from trainrelay.flows.deployment import forms
 from trainrelay.recipe.load import load
-from trainrelay.recipe.triggers import OPEN_KEYS
+from trainrelay.recipe.sections.triggers import OPEN_KEYS
 
 STAGES = "stages=[{name: head, train: {epochs: 1}}, {name: all, train: {epochs: 2}}]"
 OPEN_LAST = "stages=[{name: head, train: {epochs: 1}}, {name: all}]"

@@ -17,7 +17,7 @@ from websockets.sync.client import connect
 
 from tests.harness import pages
 from tests.operations.browser import chromium
-from trainrelay.flows import addresses, login
+from trainrelay.flows.server import addresses, login
 
 WRITES = {
     "prefect": "/api/flows/",

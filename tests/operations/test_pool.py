@@ -12,9 +12,10 @@ from prefect.client.orchestration import SyncPrefectClient
 from tests.harness.project import assert_same_state
 from tests.harness.servers import mlflow_server, prefect_server
 from tests.operations.installation import flow_of, kill_tree
-from trainrelay.flows import automations, ticks
+from trainrelay.flows.deployment import automations
+from trainrelay.flows.serve import ticks
 from trainrelay.runs.report import describe
-from trainrelay.store.mlflow_client import Connection
+from trainrelay.store.mlflow.client import Connection
 
 pytestmark = [pytest.mark.unattended, pytest.mark.timeout(900)]
 

@@ -3,9 +3,9 @@ from datetime import UTC, datetime
 import pytest
 from prefect import states
 
-from trainrelay.flows.automations import UNRESPONSIVE
-from trainrelay.flows.dispatch import without_process
-from trainrelay.flows.recovery import RECOVERING, after_crash
+from trainrelay.flows.deployment.automations import UNRESPONSIVE
+from trainrelay.flows.deployment.recovery import RECOVERING, after_crash
+from trainrelay.flows.serve.dispatch import without_process
 
 START = [states.Scheduled(), states.Pending(), states.Running()]
 CRASH = [states.Crashed(message="out of memory")]

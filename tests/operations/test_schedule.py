@@ -1,7 +1,7 @@
 import pytest
 
 from trainrelay.errors import RecipeError, UsageError
-from trainrelay.flows import deployments
+from trainrelay.flows.deployment import deployments
 from trainrelay.recipe.load import load
 
 

@@ -94,7 +94,7 @@ def test_restarts_of_prefect_and_of_serve_lose_no_run(site):
         id = site.trigger("plain")
         trainer = site.trainer()
         for process in site.server.children():
-            if "trainrelay.flows.embedded" in process.cmdline():
+            if "trainrelay.flows.server.embedded_prefect" in process.cmdline():
                 (server,) = process.children()
         server.kill()
         site.gone(server)

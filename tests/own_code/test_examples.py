@@ -8,7 +8,7 @@ import torch
 
 from tests.harness import pages
 from tests.harness.project import assert_same_state, state_of
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.cli import starting
 from trainrelay.runs.report import describe
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from tests.harness.project import state_of
-from trainrelay import places
-from trainrelay.checkpoint.history import read_history
-from trainrelay.checkpoint.verify import verify_checkpoints
+from trainrelay.checkpoint.protocol.history import read_history
+from trainrelay.checkpoint.protocol.verify import verify_checkpoints
+from trainrelay.disk import places
 from trainrelay.errors import Hung, Interrupted, RecipeError, StateError, UsageError
-from trainrelay.training.function.folder import Folder, empty_folder
+from trainrelay.training.custom_loop.folder import Folder, empty_folder
 
 RECIPE = """
 name: tiny

@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from tests.harness.project import state_of
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import StateError
 
 RECIPE = """

@@ -7,7 +7,7 @@ import torch
 
 from tests.preflight.support import forget_checks, mine, refusal, stop_at, stopped
 from tests.training.support import key, saved_steps
-from trainrelay.training.hooks import misspelt_events
+from trainrelay.training.callbacks.hooks import misspelt_events
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from trainrelay.errors import RecipeError
-from trainrelay.recipe.imports import with_imports
+from trainrelay.recipe.code.imports import with_imports
+from trainrelay.recipe.code.targets import Builder, enter
 from trainrelay.recipe.load import load
-from trainrelay.recipe.targets import Builder, enter
 
 CODE = """
 def echo(*args, **kwargs):

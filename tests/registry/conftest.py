@@ -14,8 +14,8 @@ from tests.harness.project import Project
 from trainrelay.export import launch as exporting
 from trainrelay.registry import launch
 from trainrelay.registry.alias import Alias
-from trainrelay.store.mlflow_client import Connection
-from trainrelay.store.mlflow_model import Model
+from trainrelay.store.mlflow.client import Connection
+from trainrelay.store.mlflow.registered_model import Model
 
 RECIPE = """\
 name: points

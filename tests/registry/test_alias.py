@@ -9,8 +9,8 @@ from mlflow.tracking._tracking_service.utils import _get_store
 from trainrelay.errors import Outage, UsageError
 from trainrelay.registry import launch
 from trainrelay.registry.alias import Alias, Move
-from trainrelay.store.mlflow_client import LEDGER_TAG
-from trainrelay.store.mlflow_model import Model
+from trainrelay.store.mlflow.client import LEDGER_TAG
+from trainrelay.store.mlflow.registered_model import Model
 
 
 @pytest.fixture

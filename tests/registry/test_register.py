@@ -7,12 +7,12 @@ import torch
 from mlflow import MlflowClient
 
 from tests.registry.deaths import kill_next_job
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import Damaged, Killed, Refused
 from trainrelay.export.launch import verify_exports
 from trainrelay.registry import launch
-from trainrelay.store.mlflow_model import CHECKPOINT_TAG
-from trainrelay.store.patience import Patience
+from trainrelay.store.mlflow.registered_model import CHECKPOINT_TAG
+from trainrelay.store.outage_retry import Patience
 
 
 def test_version_holds_the_validated_bytes_and_the_weights(registry):

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from trainrelay.recipe.code.targets import Builder
 from trainrelay.recipe.load import load
-from trainrelay.recipe.targets import Builder
-from trainrelay.registry import swaps
-from trainrelay.registry.same_rows import changed_tensors
-from trainrelay.registry.sketching import sketch
+from trainrelay.registry.scoring import swaps
+from trainrelay.registry.scoring.same_rows import changed_tensors
+from trainrelay.registry.scoring.sketching import sketch
 
 ROWS = 60
 RECIPE = """\

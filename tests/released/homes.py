@@ -19,7 +19,7 @@ from pathlib import Path
 from tests.harness import tiny
 from tests.harness.project import RECIPE
 from trainrelay import telemetry
-from trainrelay.checkpoint import manifest
+from trainrelay.checkpoint.format import manifest
 
 HERE = Path(__file__).parent
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness.project import assert_same_state, train_to_the_end
 from trainrelay import errors
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.process import supervise
 from trainrelay.runs import code, opening
 from trainrelay.runs.context import verify_stored

@@ -2,7 +2,7 @@
 
 import pytest
 
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import CodeError, RecipeError
 from trainrelay.export.preflight import try_settings
 from trainrelay.recipe.load import load

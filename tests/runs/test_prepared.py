@@ -3,8 +3,8 @@
 import pytest
 
 from trainrelay.errors import RecipeError
+from trainrelay.recipe.code.targets import Builder
 from trainrelay.recipe.load import load
-from trainrelay.recipe.targets import Builder
 from trainrelay.runs import opening, prepared
 
 # The code caps its own process, so a result that is not refused at once ends it.

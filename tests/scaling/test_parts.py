@@ -9,7 +9,7 @@ import torch
 from tests.faults.scene import EVERY_FIFTH, hooks
 from tests.harness.project import state_of
 from tests.scaling.support import in_legs, notes, ranked
-from trainrelay.checkpoint.history import read_history, read_manifest
+from trainrelay.checkpoint.protocol.history import read_history, read_manifest
 from trainrelay.export import launch as exporting
 
 WIDE = "model.target=ranked:Blocks", "model.args.width=192", "train.ema=true", EVERY_FIFTH

@@ -7,9 +7,9 @@ from tests.faults.scene import hooks, steps
 from tests.harness.project import state_of
 from tests.scaling.support import SMOOTH, assert_close, notes, only, ranked
 from tests.training.support import curves, key
+from trainrelay.check.launch import rehearse
 from trainrelay.errors import RecipeError
 from trainrelay.recipe.load import load
-from trainrelay.rehearsal.launch import rehearse
 
 
 @pytest.mark.parametrize("kind", ["Numbered", "NumberedStream"])

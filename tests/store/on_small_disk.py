@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from trainrelay import places
+from trainrelay.disk import places
 from trainrelay.errors import Outage
 from trainrelay.store.find import default_store, find_run
 from trainrelay.store.interface import Point

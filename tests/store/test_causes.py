@@ -10,8 +10,8 @@ import pytest
 from mlflow.exceptions import RestException
 
 from trainrelay.errors import Outage
-from trainrelay.store.mlflow import MlflowStore
-from trainrelay.store.mlflow_client import Connection
+from trainrelay.store.mlflow.client import Connection
+from trainrelay.store.mlflow.runs import MlflowStore
 from trainrelay.store.status import outcome
 
 

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from trainrelay import Checkpointer
-from trainrelay.checkpoint import records, snapshot, threads
-from trainrelay.checkpoint.history import read_history
-from trainrelay.checkpoint.verify import verify_checkpoints
+from trainrelay.checkpoint import io_threads, snapshot
+from trainrelay.checkpoint.protocol import records
+from trainrelay.checkpoint.protocol.history import read_history
+from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.errors import Superseded, UsageError
 from trainrelay.store.find import find_checkpoint_run, find_run
 from trainrelay.store.interface import ID_TAG, Point
@@ -165,7 +166,7 @@ def test_a_run_reaches_a_child_process_by_pickle(run):
 
 def test_shards_go_up_and_come_down_in_threads(store, name, monkeypatch):
     monkeypatch.setattr(snapshot, "SHARD_BYTES", 64)
-    monkeypatch.setattr(threads, "_BYTES_A_THREAD", 64)
+    monkeypatch.setattr(io_threads, "_BYTES_A_THREAD", 64)
     saved, restored = torch.nn.Linear(9, 8), torch.nn.Linear(9, 8)
     folder = getattr(store, "root", None)
 
@@ -174,7 +175,7 @@ def test_shards_go_up_and_come_down_in_threads(store, name, monkeypatch):
 
     assert Checkpointer(name, {"model": restored}, folder=folder).restore() == 1
     torch.testing.assert_close(restored.state_dict(), saved.state_dict(), rtol=0, atol=0)
-    assert len(read_history(store.open(name, name)).live[0].shards) > threads.THREADS
+    assert len(read_history(store.open(name, name)).live[0].shards) > io_threads.THREADS
 
 
 def test_checkpoints_are_pruned_and_a_damaged_one_is_passed_over(store, name):

@@ -5,7 +5,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.s3_artifact_repo import S3ArtifactRepository
 
 from tests.store.test_outages import resume, trained
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import Outage
 from trainrelay.store.interface import DeleteRefused
 

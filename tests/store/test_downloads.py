@@ -6,8 +6,8 @@ from pathlib import Path
 import mlflow
 import pytest
 
-from trainrelay import places
 from trainrelay.cli import inspecting
+from trainrelay.disk import places
 
 pytestmark = pytest.mark.xdist_group("servers")
 

@@ -10,7 +10,7 @@ from mlflow import MlflowClient
 
 from trainrelay.errors import Outage, UsageError
 from trainrelay.store.find import default_store
-from trainrelay.store.mlflow_client import LEDGER_TAG
+from trainrelay.store.mlflow.client import LEDGER_TAG
 from trainrelay.store.status import set_status
 
 # One process is killed in the middle of MLflow's migrations, and then four start at once.

@@ -13,16 +13,16 @@ import torch
 from mlflow import MlflowClient
 
 from trainrelay import Checkpointer
-from trainrelay.checkpoint import records
-from trainrelay.checkpoint.attempt import Attempt
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.io_threads import in_threads
+from trainrelay.checkpoint.protocol import records
+from trainrelay.checkpoint.protocol.attempt import Attempt
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_state
-from trainrelay.checkpoint.threads import in_threads
 from trainrelay.errors import Damaged, Outage
 from trainrelay.recipe.schema import Keep
 from trainrelay.store.find import default_store
 from trainrelay.store.local_files import LocalFiles
-from trainrelay.store.patience import Patience, impatient, patient
+from trainrelay.store.outage_retry import Patience, impatient, patient
 
 # A listing has the file's name in its query, and a transfer at the end of its path.
 SHARD, MANIFEST, LISTING = r"^[^?]*\.safetensors$", r"^[^?]*\.json$", r"\?(path|list-type)="

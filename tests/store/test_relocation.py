@@ -20,7 +20,7 @@ from trainrelay.errors import Killed, Outage, UsageError
 from trainrelay.runs import opening
 from trainrelay.store.find import default_store, find_run
 from trainrelay.store.interface import FOLDERS_TAG
-from trainrelay.store.mlflow_model import Model
+from trainrelay.store.mlflow.registered_model import Model
 from trainrelay.store.relocation import relocate
 from trainrelay.store.relocation.moves import Moves
 
@@ -253,7 +253,7 @@ def test_database_of_someones_own_server_is_left_as_it_is(tmp_path, empty_databa
 def test_deployment_to_a_pool_leads_to_the_copy(project, store_in, monkeypatch, by_uri):
     from prefect import get_client
 
-    from trainrelay.flows import delivery
+    from trainrelay.flows.deployment import delivery
     from trainrelay.recipe.load import load
 
     project.use_mlflow()

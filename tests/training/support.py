@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from tests.harness.project import assert_same_state
-from trainrelay.checkpoint import records
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol import records
+from trainrelay.checkpoint.protocol.history import read_history
 
 # Nothing random is left, so a hand-written loop can follow.
 PLAIN = (

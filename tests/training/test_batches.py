@@ -11,12 +11,12 @@ from torch.utils.data import ChainDataset, Subset, default_collate
 from tests.harness.tiny import Points
 from tests.training import user_code
 from trainrelay import tree
+from trainrelay.data.batches import Place, TrainingData
+from trainrelay.data.loading import Samples
 from trainrelay.errors import DataError
+from trainrelay.evaluation.evaluate import ValidationData
 from trainrelay.recipe.schema import Recipe
-from trainrelay.seeding import reseed
-from trainrelay.training.batches import Place, TrainingData
-from trainrelay.training.evaluation import ValidationData
-from trainrelay.training.loading import Samples
+from trainrelay.reproducibility.seeding import reseed
 
 
 def data_of(dataset, sampler=None, collate=default_collate, accumulate=1, **settings):

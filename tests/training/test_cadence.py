@@ -5,10 +5,10 @@ import pytest
 
 from tests.harness.project import assert_same_state
 from tests.training.support import key, own, saved_steps
-from trainrelay.checkpoint import policy
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol import policy
+from trainrelay.checkpoint.protocol.history import read_history
+from trainrelay.evaluation.monitor import Ranking
 from trainrelay.recipe.schema import Cadence
-from trainrelay.training.monitor import Ranking
 
 KEEP_ALL = "checkpoint.keep.last=100"
 

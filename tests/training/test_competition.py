@@ -3,8 +3,8 @@ import json
 import pytest
 
 from tests.training.support import key, own, saved_steps
-from trainrelay.checkpoint.history import read_history
-from trainrelay.checkpoint.verify import verify_checkpoints
+from trainrelay.checkpoint.protocol.history import read_history
+from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.export.launch import chosen
 from trainrelay.recipe.load import load
 from trainrelay.runs.report import describe

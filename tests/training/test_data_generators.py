@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import IterableDataset, default_collate
 
 from tests.training.test_batches import content, data_of, take
-from trainrelay.training.evaluation import ValidationData
-from trainrelay.training.loading import Samples
+from trainrelay.data.loading import Samples
+from trainrelay.evaluation.evaluate import ValidationData
 
 MODULE_GENERATOR = np.random.default_rng()
 

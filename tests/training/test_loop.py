@@ -21,7 +21,7 @@ from tests.training.support import (
     steps,
     values,
 )
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_weights
 
 GROUPS = key("train.optimizer", own("two_groups", model="$model", lr=0.2))

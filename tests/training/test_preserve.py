@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from trainrelay.training.preserve import preserved_data
+from trainrelay.reproducibility.preserve import preserved_data
 
 
 class Label(enum.IntEnum):

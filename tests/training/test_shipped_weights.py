@@ -13,14 +13,14 @@ from tests.harness.tiny import Points
 from tests.training import shipping_code, user_code
 from tests.training.support import PLAIN, assert_equal_tensors, assert_exact, key, shipping
 from trainrelay.checkpoint import non_persistent
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_evidence, read_weights
 from trainrelay.checkpoint.weights import write_weights
+from trainrelay.evaluation.evaluate import evaluate
 from trainrelay.recipe.schema import Ema
-from trainrelay.training.ema import MovingAverage
-from trainrelay.training.evaluation import evaluate
-from trainrelay.training.side_effects import detach_cached
-from trainrelay.training.strategy import Strategy
+from trainrelay.reproducibility.side_effects import detach_cached
+from trainrelay.training.callbacks.ema import MovingAverage
+from trainrelay.training.strategies.base import Strategy
 
 SCHEDULE_FREE = key("train.optimizer", shipping("ScheduleFree", lr=0.3))
 

@@ -11,8 +11,8 @@ from tests.training.support import (
     steps,
     values,
 )
-from trainrelay.checkpoint import records
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol import records
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import Killed
 
 

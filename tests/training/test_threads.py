@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from trainrelay.training import threads
+from trainrelay.reproducibility import threads
 
 
 def computed():

@@ -17,8 +17,8 @@ from torch.utils.data import IterableDataset, WeightedRandomSampler
 
 from trainrelay.errors import DataError
 from trainrelay.model_zoo.objectives import Classification
-from trainrelay.training import losses
-from trainrelay.training.losses import Losses
+from trainrelay.training.callbacks import loss_logger
+from trainrelay.training.callbacks.loss_logger import Losses
 
 
 class Kill(logging.Handler):
@@ -386,9 +386,9 @@ class FlushAndKill:
 
     def after_step(self, training):
         if (training.attempt, training.step) == (1, self.step):
-            [losses] = [each for each in gc.get_objects() if type(each) is Losses]
-            losses.read()
-            losses.curves.flush()
+            [loss_logger] = [each for each in gc.get_objects() if type(each) is Losses]
+            loss_logger.read()
+            loss_logger.curves.flush()
             os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -397,7 +397,7 @@ class NoWaiting:
 
     def __init__(self, first, last, read=False):
         self.first, self.last, self.read = first, last, read
-        losses._READ_SECONDS = 0
+        loss_logger._READ_SECONDS = 0
 
     def after_step(self, training):
         watched = self.first <= training.step < self.last
@@ -409,7 +409,7 @@ class NoWaiting:
 class LateReadings:
     def on_start(self, _):
         answers = itertools.cycle([False, False, True])
-        losses._READ_SECONDS, losses.Readback.has_arrived = 0, lambda _: next(answers)
+        loss_logger._READ_SECONDS, loss_logger.Readback.has_arrived = 0, lambda _: next(answers)
 
 
 class Jitter:

@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from trainrelay.recipe.warm_start import WarmStart
+from trainrelay.recipe.sections.warm_start import WarmStart
 from trainrelay.warm_start.load import load_into
 from trainrelay.warm_start.readers import read
 from trainrelay.warm_start.sources import fetch, pin

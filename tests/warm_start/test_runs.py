@@ -22,7 +22,7 @@ from tests.training.support import (
     steps,
     values,
 )
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import DataError, Killed, RecipeError, UsageError
 
 DIARY = key("train.hooks", [own("Diary")])

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from tests.warm_start.steps import INDEX, NEW, OLD, settings, sha256, value
 from trainrelay.errors import DataError, RecipeError
-from trainrelay.recipe.warm_start import WarmStart
+from trainrelay.recipe.sections.warm_start import WarmStart
 from trainrelay.warm_start.sources import fetch, pin
 
 

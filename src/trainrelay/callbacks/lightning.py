@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import Strategy
 from trainrelay.checkpoint.metric_names import is_validation
 from trainrelay.errors import StateError
 from trainrelay.process import child
-from trainrelay.training.function.handle import Run
+from trainrelay.training.custom_loop.handle import Run
 
 __all__ = ["Commit"]
 

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from trainrelay.process import child
-from trainrelay.training.function.handle import Run
+from trainrelay.training.custom_loop.handle import Run
 
 __all__ = ["Commit"]
 

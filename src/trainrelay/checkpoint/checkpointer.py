@@ -12,23 +12,25 @@ from typing import Any, Literal, Self, SupportsFloat
 import pydantic
 import torch
 
-from trainrelay import seeding, telemetry
-from trainrelay.checkpoint import manual, policy, records
-from trainrelay.checkpoint.attempt import Attempt
-from trainrelay.checkpoint.history import read_history
-from trainrelay.checkpoint.manifest import Standing, finite
+from trainrelay import telemetry
+from trainrelay.checkpoint import manual
+from trainrelay.checkpoint.finite_check import Soundness
+from trainrelay.checkpoint.format.manifest import Standing, finite
 from trainrelay.checkpoint.metric_names import is_loss, misspelling
+from trainrelay.checkpoint.protocol import policy, records
+from trainrelay.checkpoint.protocol.attempt import Attempt
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import load_state, read_state
 from trainrelay.checkpoint.saver import Saver
 from trainrelay.checkpoint.snapshot import Snapshot, Stateful
-from trainrelay.checkpoint.sound import Soundness
 from trainrelay.errors import UsageError, suggestion
-from trainrelay.mkl import warm_up_mkl
 from trainrelay.recipe.schema import Checkpoint, Keep
+from trainrelay.reproducibility import seeding
+from trainrelay.reproducibility.mkl import warm_up_mkl
 from trainrelay.store.find import default_store
 from trainrelay.store.folder import FolderStore
 from trainrelay.store.interface import Point, Run, check_label
-from trainrelay.store.patience import Patience, patient
+from trainrelay.store.outage_retry import Patience, patient
 from trainrelay.store.status import conclude, set_status
 
 log = logging.getLogger(__name__)

@@ -8,11 +8,14 @@ from typing import Any, SupportsFloat
 import torch
 import xxhash
 
-from trainrelay.checkpoint import non_persistent, policy, rows, tagged
-from trainrelay.checkpoint.attempt import Attempt
-from trainrelay.checkpoint.manifest import Checkpoint, Standing
+from trainrelay.checkpoint import non_persistent
+from trainrelay.checkpoint.format import tagged_json
+from trainrelay.checkpoint.format.manifest import Checkpoint, Standing
+from trainrelay.checkpoint.protocol import policy
+from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.restore import read_state
 from trainrelay.checkpoint.snapshot import Stateful, unwrapped
+from trainrelay.distributed import dtensor
 from trainrelay.errors import Damaged, UsageError
 
 # MLflow holds a step in 64 bits, and a stage adds the steps of those before it.
@@ -81,12 +84,12 @@ def _in_place_of(
 def _differ(one: Any, other: Any) -> bool:
     # As a plain dict, a module's state is without the versions of its layers.
     plain = (dict(each) if isinstance(each, dict) else each for each in (one, other))
-    first, second = (tagged.encode(each, "the state", _digest) for each in plain)
+    first, second = (tagged_json.encode(each, "the state", _digest) for each in plain)
     return bool(first != second)
 
 
 def _digest(tensor: torch.Tensor, _: str) -> str:
-    tensor = rows.local(tensor)
+    tensor = dtensor.local(tensor)
     plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
     content = plain.flatten().view(torch.uint8).numpy()
     return f"{tensor.dtype} {tensor.shape} {xxhash.xxh3_128_hexdigest(content.data)}"

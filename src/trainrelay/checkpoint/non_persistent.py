@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainrelay.checkpoint.shard_file import is_plain
+from trainrelay.checkpoint.format.shard_file import is_plain
 
 KEY = "trainrelay.non_persistent"
 

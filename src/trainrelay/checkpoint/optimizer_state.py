@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainrelay.checkpoint.rows import placed_like
+from trainrelay.distributed.dtensor import placed_like
 
 
 def restore_types(stateful: Any, saved: Any) -> None:

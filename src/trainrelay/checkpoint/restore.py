@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 
-from trainrelay.checkpoint import non_persistent, optimizer_state, rows, shard_file, tagged
-from trainrelay.checkpoint.history import read_manifest, read_shard
-from trainrelay.checkpoint.manifest import Checkpoint
-from trainrelay.checkpoint.placing import placements
-from trainrelay.checkpoint.shard_file import is_plain
+from trainrelay.checkpoint import non_persistent, optimizer_state
+from trainrelay.checkpoint.distributed.placements import placements
+from trainrelay.checkpoint.format import shard_file, tagged_json
+from trainrelay.checkpoint.format.manifest import Checkpoint
+from trainrelay.checkpoint.format.shard_file import is_plain
+from trainrelay.checkpoint.io_threads import in_threads, threads_for
+from trainrelay.checkpoint.protocol.history import read_manifest, read_shard
 from trainrelay.checkpoint.snapshot import OptionalState, Stateful, unwrapped
-from trainrelay.checkpoint.team import ALONE, Team
-from trainrelay.checkpoint.threads import in_threads, threads_for
+from trainrelay.distributed import dtensor
+from trainrelay.distributed.communicator import ALONE, Team
 from trainrelay.errors import StateError, TrainrelayError
 from trainrelay.store.interface import Files
 
@@ -112,13 +114,13 @@ def _read(
         if name not in tensors:
             entry = manifest["tensors"][name]
             tensors[name] = lent[name] if name in lent else _empty(entry)
-            place = rows.local(tensors[name])
+            place = dtensor.local(tensors[name])
             for piece, offset in _pieces_in(tensors[name], entry):
                 pieces[piece["shard"]].append((piece["key"], place, offset))
         return tensors[name]
 
     wanted = [name for name in manifest["state"] if only is None or name in only]
-    state = {name: tagged.decode(manifest["state"][name], to_fill) for name in wanted}
+    state = {name: tagged_json.decode(manifest["state"][name], to_fill) for name in wanted}
 
     def unpack(number: int) -> None:
         shard = shard_file.Reader(read_shard(files, checkpoint.attempt, checkpoint.shards[number]))
@@ -132,10 +134,10 @@ def _read(
 
 def _pieces_in(tensor: torch.Tensor, entry: Mapping[str, Any]) -> Iterator[tuple[Any, list[int]]]:
     """The pieces that reach into what this process holds of `tensor`, and their offsets there."""
-    if not rows.is_distributed(tensor) or not tensor.ndim:
+    if not dtensor.is_distributed(tensor) or not tensor.ndim:
         yield from ((piece, piece["offset"]) for piece in entry["pieces"])
         return
-    first, held = rows.first_row(tensor), len(rows.local(tensor))
+    first, held = dtensor.first_row(tensor), len(dtensor.local(tensor))
     starts = {piece["offset"][0] for piece in entry["pieces"]}
     ends = dict(itertools.pairwise([*sorted(starts), len(tensor)]))
     for piece in entry["pieces"]:

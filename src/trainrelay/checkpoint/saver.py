@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from trainrelay.checkpoint import non_persistent, snapshot
-from trainrelay.checkpoint.attempt import Attempt
-from trainrelay.checkpoint.buffers import Buffers
-from trainrelay.checkpoint.dealing import Dealer
-from trainrelay.checkpoint.manifest import Standing
-from trainrelay.checkpoint.shard_file import is_plain
+from trainrelay.checkpoint.distributed.planner import Dealer
+from trainrelay.checkpoint.format.manifest import Standing
+from trainrelay.checkpoint.format.shard_file import is_plain
+from trainrelay.checkpoint.io_threads import processor_seconds
+from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.snapshot import Snapshot, Stateful
-from trainrelay.checkpoint.threads import processor_seconds
+from trainrelay.checkpoint.staging import Buffers
 
 log = logging.getLogger(__name__)
 

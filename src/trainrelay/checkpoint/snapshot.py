@@ -8,9 +8,11 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from trainrelay.checkpoint import non_persistent, rows, shard_file, tagged
-from trainrelay.checkpoint.buffers import Buffers
-from trainrelay.checkpoint.shard_file import is_plain
+from trainrelay.checkpoint import non_persistent
+from trainrelay.checkpoint.format import shard_file, tagged_json
+from trainrelay.checkpoint.format.shard_file import is_plain
+from trainrelay.checkpoint.staging import Buffers
+from trainrelay.distributed import dtensor
 from trainrelay.errors import StateError
 from trainrelay.store.interface import Parts
 
@@ -94,7 +96,7 @@ class Snapshot:
         for name, tensor in self.tensors.items():
             spread, offset = self.spread.get(name), (0,) * tensor.ndim
             # What every rank reads lies apart from the rows that only one needs.
-            kind = self.groups[name], bool(spread and spread.placement == rows.ROWS)
+            kind = self.groups[name], bool(spread and spread.placement == dtensor.ROWS)
             if spread and kind[1]:
                 if not len(tensor):
                     continue
@@ -124,7 +126,7 @@ def take(objects: Mapping[str, Stateful], buffers: Buffers, deal: Deal | None = 
         if not is_plain(tensor):
             kind = "meta" if tensor.is_meta else "nested" if tensor.is_nested else tensor.layout
             raise StateError(f"cannot save {name}, a {kind} tensor of {tensor.dtype}")
-        placement = rows.placement(tensor, name)
+        placement = dtensor.placement(tensor, name)
         key: Any = _memory(tensor) if placement else tensor.data_ptr()
         if key in names and _memory(sources[names[key]]) != _memory(tensor):
             key = _memory(tensor)
@@ -135,7 +137,7 @@ def take(objects: Mapping[str, Stateful], buffers: Buffers, deal: Deal | None = 
         names[key], sources[name] = name, tensor
         groups[name] = f"{owner}:frozen" if frozen and _memory(tensor) in frozen else owner
         if placement:
-            spread[name] = Spread(placement, tensor.shape, rows.first_row(tensor))
+            spread[name] = Spread(placement, tensor.shape, dtensor.first_row(tensor))
         elif not tensor.is_contiguous():
             orders[name] = sorted(range(tensor.ndim), key=lambda i: -tensor.stride()[i])
         return name
@@ -146,12 +148,14 @@ def take(objects: Mapping[str, Stateful], buffers: Buffers, deal: Deal | None = 
         parameters = stateful.parameters() if is_model else ()  # type: ignore[attr-defined]
         frozen = {_memory(p) for p in parameters if not p.requires_grad and is_plain(p)}
         own = non_persistent.state_of(unwrapped(stateful))
-        state[owner] = tagged.encode(own, owner, partial(keep, owner, frozen, {}))
+        state[owner] = tagged_json.encode(own, owner, partial(keep, owner, frozen, {}))
         if changed := set(map(id, non_persistent.tensors_in(own))):
             extra |= {name for name, each in sources.items() if id(each) in changed}
     # Each rank has non-persistent buffers of its own, and a cache may differ even in its shape.
     dealt = deal(sources, groups | dict.fromkeys(extra, "")) if deal else None
-    buffers.fill(sources if dealt is None else {name: rows.local(sources[name]) for name in dealt})
+    buffers.fill(
+        sources if dealt is None else {name: dtensor.local(sources[name]) for name in dealt}
+    )
     return Snapshot(state, buffers.host, groups, orders, spread, extra)
 
 
@@ -167,8 +171,8 @@ def unwrapped(stateful: Any) -> Any:
 
 
 def _memory(tensor: torch.Tensor) -> tuple[Any, ...]:
-    if rows.is_distributed(tensor):  # a rank may hold no row of it, and so have no address
-        own = rows.local(tensor)
+    if dtensor.is_distributed(tensor):  # a rank may hold no row of it, and so have no address
+        own = dtensor.local(tensor)
         return own.untyped_storage()._cdata, own.storage_offset(), tensor.shape, tensor.stride()
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), *view

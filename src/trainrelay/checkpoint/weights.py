@@ -7,8 +7,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from trainrelay.checkpoint import non_persistent, shard_file
-from trainrelay.checkpoint.manifest import Checkpoint
+from trainrelay.checkpoint import non_persistent
+from trainrelay.checkpoint.format import shard_file
+from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.restore import read_weights
 from trainrelay.store.interface import Files
 

@@ -11,8 +11,8 @@ import trainrelay
 from trainrelay.cli import ending, operating
 from trainrelay.cli.ending import Answer
 from trainrelay.cli.options import Json, ModelName, Overrides, RecipeName, RunName
+from trainrelay.disk.scratch import clear_abandoned
 from trainrelay.errors import UsageError
-from trainrelay.scratch import clear_abandoned
 
 app = App(
     name="trainrelay",

@@ -12,7 +12,7 @@ from trainrelay.cli.console import Display, displayed, silence_libraries
 from trainrelay.cli.ending import Answer
 from trainrelay.cli.pages import Pages
 from trainrelay.errors import Outage, UsageError
-from trainrelay.flows import embedded
+from trainrelay.flows.server import embedded_prefect
 from trainrelay.process import spawn
 from trainrelay.recipe.load import Source, load
 from trainrelay.runs import opening
@@ -20,7 +20,7 @@ from trainrelay.runs import opening
 if TYPE_CHECKING:
     from prefect.client.orchestration import SyncPrefectClient
 
-    from trainrelay.flows.deployments import Deployment
+    from trainrelay.flows.deployment.deployments import Deployment
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,9 @@ def serve(recipes: Sequence[str], prefect_port: int, mlflow_port: int) -> Answer
         spawn.start()
         pages.start()
         if "prefect" in pages.servers:
-            embedded.point_at(pages.servers["prefect"])
-        from trainrelay.flows import deployments, serving
+            embedded_prefect.point_at(pages.servers["prefect"])
+        from trainrelay.flows.deployment import deployments
+        from trainrelay.flows.serve import loop
 
         _check(sources, display)
         pages.wait_until_ready()
@@ -45,7 +46,7 @@ def serve(recipes: Sequence[str], prefect_port: int, mlflow_port: int) -> Answer
 
     def keep_serving() -> None:
         with running:
-            serving.until_stopped(made, dict(zip(sources, recipes, strict=True)), pages.keep_up)
+            loop.until_stopped(made, dict(zip(sources, recipes, strict=True)), pages.keep_up)
 
     text = f"{pages.text()}\n\n{_listed(made)}\n\nCtrl-C stops it. A run under way resumes later."
     return Answer(pages.described() | _described(made), text, then=keep_serving)
@@ -69,7 +70,7 @@ def deploy(
                 "for this machine alone, use `trainrelay serve`"
             )
         spawn.start()
-        from trainrelay.flows import deployments, pools
+        from trainrelay.flows.deployment import deployments, pools
 
         _check(sources, display)
         pool = deployments.Pool(name, queue, variables, poll)
@@ -85,7 +86,7 @@ def deploy(
 
 def _check(sources: Sequence[Source], display: Display) -> None:
     """Now, and not at two in the morning."""
-    from trainrelay.flows import deployments
+    from trainrelay.flows.deployment import deployments
 
     silence_libraries(display)
     try:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TextIO
 
 from trainrelay import telemetry
 from trainrelay.errors import Interrupted, TrainrelayError, headline
-from trainrelay.flows import login
+from trainrelay.flows.server import login
 from trainrelay.secrets import without_credentials
 
 

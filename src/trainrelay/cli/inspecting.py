@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from trainrelay.checkpoint.history import read_history
-from trainrelay.checkpoint.verify import verify_checkpoints
+from trainrelay.checkpoint.protocol.history import read_history
+from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.cli import summary
 from trainrelay.cli.ending import Answer
 from trainrelay.errors import Damaged, UsageError

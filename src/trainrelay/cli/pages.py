@@ -8,16 +8,16 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from trainrelay import places
 from trainrelay.cli.console import displayed
 from trainrelay.cli.ending import Answer
+from trainrelay.disk import places
 from trainrelay.errors import TrainrelayError, UsageError
-from trainrelay.flows import addresses, login
-from trainrelay.flows.embedded import prefect_server
-from trainrelay.flows.embedded_mlflow import mlflow_server
-from trainrelay.flows.login_server import LoginServer
+from trainrelay.flows.server import addresses, login
+from trainrelay.flows.server.embedded_mlflow import mlflow_server
+from trainrelay.flows.server.embedded_prefect import prefect_server
+from trainrelay.flows.server.login_server import LoginServer
 from trainrelay.secrets import public_url
-from trainrelay.store.mlflow_client import Connection
+from trainrelay.store.mlflow.client import Connection
 
 log = logging.getLogger(__name__)
 

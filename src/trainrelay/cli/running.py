@@ -12,13 +12,13 @@ from trainrelay.cli import summary
 from trainrelay.cli.console import Display, displayed, silence_libraries
 from trainrelay.cli.ending import Answer, explained
 from trainrelay.errors import Outage, Refused, Superseded, TrainrelayError, UsageError
-from trainrelay.flows import embedded
+from trainrelay.flows.server import embedded_prefect
 from trainrelay.process import spawn
 from trainrelay.process.startup import uncollected
 from trainrelay.recipe.load import load
 from trainrelay.runs import opening, report
 from trainrelay.store.find import default_store, find_run
-from trainrelay.store.patience import impatient
+from trainrelay.store.outage_retry import impatient
 from trainrelay.store.status import read_status
 
 log = logging.getLogger(__name__)
@@ -98,10 +98,10 @@ def _prefect(display: Display, first: Callable[[], object] = lambda: None) -> It
         stack.callback(spawn.stop)
         server = None
         if not os.environ.get("PREFECT_API_URL"):
-            server = stack.enter_context(embedded.prefect_server())
-            embedded.point_at(server)
+            server = stack.enter_context(embedded_prefect.prefect_server())
+            embedded_prefect.point_at(server)
         with uncollected():
-            from trainrelay.flows import hosting, pipeline  # noqa: F401
+            from trainrelay.flows.server import hosting
 
         silence_libraries(display)
         first()

@@ -46,8 +46,8 @@ def init(folder: Path, only_schema: bool) -> Answer:
 
 
 def check(recipe: str, overrides: Sequence[str]) -> Answer:
+    from trainrelay.check.launch import rehearse
     from trainrelay.export.reporting import summary
-    from trainrelay.rehearsal.launch import rehearse
 
     source = load(recipe, overrides)
     with displayed() as display:
@@ -104,7 +104,7 @@ def doctor() -> Answer:
 
 def _is_own(record: logging.LogRecord) -> bool:
     exporting = record.name == "trainrelay.export.launch" and record.msg.startswith("exporting")
-    return exporting or record.name.startswith((__name__, "trainrelay.rehearsal"))
+    return exporting or record.name.startswith((__name__, "trainrelay.check"))
 
 
 def _table(rows: Sequence[tuple[bool | None, str, str]]) -> str:

@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from trainrelay.checkpoint.deletion import counted
+from trainrelay.checkpoint.protocol.deletion import counted
 from trainrelay.secrets import without_credentials
 
 _LOADERS = {
@@ -77,7 +77,7 @@ def promotion(outcome: dict[str, Any]) -> str:
 def _how_to_load(run: dict[str, Any], best: int | None) -> list[str]:
     lines = []
     if run["version"] is not None:
-        from trainrelay.store.mlflow_client import Connection
+        from trainrelay.store.mlflow.client import Connection
 
         uri = without_credentials(Connection.from_environment().uri)
         which = f"@{run['alias']}" if run["promoted"] else f"/{run['version']}"

@@ -5,9 +5,9 @@ import shutil
 import onnx
 import torch
 
+from trainrelay.artifact import runtime
 from trainrelay.doctor.finding import Finding
-from trainrelay.export import runtime
-from trainrelay.export.served import Unservable
+from trainrelay.export.signature.served import Unservable
 
 
 def devices() -> list[Finding]:

@@ -4,10 +4,10 @@ import os
 import shutil
 import tempfile
 
-from trainrelay import places
+from trainrelay.disk import places
 from trainrelay.doctor.finding import Finding
 from trainrelay.errors import TrainrelayError, UsageError
-from trainrelay.flows import embedded
+from trainrelay.flows.server import embedded_prefect
 from trainrelay.secrets import public_url
 
 _LOW_BYTES = 1 << 30
@@ -28,7 +28,7 @@ def home() -> list[Finding]:
 
 
 def mlflow() -> list[Finding]:
-    from trainrelay.store.mlflow_client import Connection
+    from trainrelay.store.mlflow.client import Connection
 
     connection = Connection.from_environment()
     if connection.is_empty:
@@ -55,7 +55,7 @@ def prefect() -> list[Finding]:
     if not (places.home() / "prefect").exists():
         return [Finding("prefect", "embedded; the first run creates it")]
     try:
-        with embedded.prefect_server() as server:
+        with embedded_prefect.prefect_server() as server:
             server.wait_until_ready()
     except TrainrelayError as error:
         remedy = f"remove {places.home() / 'prefect'}; runs and versions are kept in MLflow"

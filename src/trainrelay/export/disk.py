@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import gettempdir
 
+from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import TrainrelayError
-from trainrelay.scratch import scratch_folder
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _PROBE_BYTES = 1 << 16

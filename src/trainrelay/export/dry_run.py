@@ -7,18 +7,18 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import RecipeError, headline
 from trainrelay.export import metadata
 from trainrelay.export.produce import onnx_provider
-from trainrelay.export.served import Unservable
-from trainrelay.export.signature import Signature
-from trainrelay.export.subject import Subject
+from trainrelay.export.reference_model import Subject
+from trainrelay.export.signature.served import Unservable
+from trainrelay.export.signature.signature import Signature
 from trainrelay.process import child
+from trainrelay.recipe.code.targets import Builder
 from trainrelay.recipe.reader import leaves
-from trainrelay.recipe.targets import Builder
 from trainrelay.runs import extra_files
 from trainrelay.runs.context import RunContext
-from trainrelay.scratch import scratch_folder
 from trainrelay.training import parts
 
 log = logging.getLogger(__name__)

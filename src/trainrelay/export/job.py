@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trainrelay.checkpoint.manifest import Checkpoint
+from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.restore import read_evidence, read_weights
 from trainrelay.export import stored
 from trainrelay.export.disk import working_folder

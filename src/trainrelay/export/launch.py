@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainrelay.checkpoint.history import read_history
-from trainrelay.checkpoint.manifest import Checkpoint
-from trainrelay.download import file_sha256
+from trainrelay.checkpoint.format.manifest import Checkpoint
+from trainrelay.checkpoint.protocol.history import read_history
+from trainrelay.disk.download import file_sha256
 from trainrelay.errors import Damaged, Refused
 from trainrelay.export import reporting, stored
 from trainrelay.export.output import copy_out

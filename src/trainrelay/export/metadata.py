@@ -10,17 +10,17 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from trainrelay import secrets
-from trainrelay.download import file_sha256
+from trainrelay.disk.download import file_sha256
+from trainrelay.disk.scratch import scratch_folder
 from trainrelay.export.paths import without_own_paths, without_paths
-from trainrelay.export.served import Unservable
-from trainrelay.export.subject import Subject
+from trainrelay.export.reference_model import Subject
+from trainrelay.export.signature.served import Unservable
 from trainrelay.leaks import find_leak
+from trainrelay.recipe.code.targets import Builder
 from trainrelay.recipe.credentials import masked
 from trainrelay.recipe.reader import leaves
-from trainrelay.recipe.targets import Builder
 from trainrelay.runs import extra_files
 from trainrelay.runs.exports import METADATA
-from trainrelay.scratch import scratch_folder
 
 _DESCRIPTIONS = ("classes", "preprocessing")
 

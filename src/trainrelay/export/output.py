@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from trainrelay.download import file_sha256
+from trainrelay.disk.download import file_sha256
+from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import UsageError
 from trainrelay.runs.exports import METADATA
-from trainrelay.scratch import scratch_folder
 from trainrelay.store.local_files import write_durably
 
 IsCurrent = Callable[[str, str], bool]

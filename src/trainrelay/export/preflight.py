@@ -2,7 +2,7 @@
 
 import logging
 
-from trainrelay.checkpoint import records
+from trainrelay.checkpoint.protocol import records
 from trainrelay.errors import TrainrelayError
 from trainrelay.process import supervise
 from trainrelay.recipe.schema import Export

@@ -8,21 +8,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainrelay.checkpoint.manifest import finite
-from trainrelay.export import compare, metadata, runtime
-from trainrelay.export.exporters import FILES
-from trainrelay.export.gate import Findings
+from trainrelay.artifact import runtime
+from trainrelay.checkpoint.format.manifest import finite
+from trainrelay.disk.scratch import scratch_folder
+from trainrelay.evaluation.evidence import Evidence
+from trainrelay.evaluation.memory import micro_batch_size, within_memory
+from trainrelay.export import metadata
+from trainrelay.export.formats.exporters import FILES
+from trainrelay.export.gate import compare
+from trainrelay.export.gate.gate import Findings
+from trainrelay.export.gate.rebuilt import RebuiltCheck
 from trainrelay.export.paths import without_paths
-from trainrelay.export.rebuilt import RebuiltCheck
+from trainrelay.export.reference_model import Subject
 from trainrelay.export.search import Search, Trial
-from trainrelay.export.served import Unservable
-from trainrelay.export.signature import Signature
-from trainrelay.export.subject import Subject
-from trainrelay.recipe.targets import Builder
+from trainrelay.export.signature.served import Unservable
+from trainrelay.export.signature.signature import Signature
+from trainrelay.recipe.code.targets import Builder
 from trainrelay.runs import provenance
-from trainrelay.scratch import scratch_folder
-from trainrelay.training.evidence import Evidence
-from trainrelay.training.memory import micro_batch_size, within_memory
 
 # Another device or batch size moves a metric by less than this.
 _DRIFT = 0.01

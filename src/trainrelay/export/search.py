@@ -9,26 +9,19 @@ from pathlib import Path
 import torch
 
 from trainrelay import tree
+from trainrelay.artifact.runtime import Runner, latency_ms
+from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import TrainrelayError
-from trainrelay.export import (
-    compare,
-    compat,
-    disk,
-    divergence,
-    exporters,
-    frozen,
-    metadata,
-    onnx_file,
-)
-from trainrelay.export.exporters import EXPORTERS, FILES, Exporter
-from trainrelay.export.gate import Findings, Gate, MoreAxes, last_line
-from trainrelay.export.runtime import Runner, latency_ms
-from trainrelay.export.served import Inputs, Unservable, Watch, as_array, unwatched
-from trainrelay.export.signature import Axes, Signature
-from trainrelay.export.watching import failing_line
+from trainrelay.export import compat, disk, metadata
+from trainrelay.export.formats import exporters, onnx_file
+from trainrelay.export.formats.exporters import EXPORTERS, FILES, Exporter
+from trainrelay.export.gate import compare, divergence, frozen
+from trainrelay.export.gate.gate import Findings, Gate, MoreAxes, last_line
+from trainrelay.export.gate.watching import failing_line
+from trainrelay.export.signature.served import Inputs, Unservable, Watch, as_array, unwatched
+from trainrelay.export.signature.signature import Axes, Signature
 from trainrelay.process import child
-from trainrelay.scratch import scratch_folder
-from trainrelay.seeding import reseed
+from trainrelay.reproducibility.seeding import reseed
 
 log = logging.getLogger(__name__)
 

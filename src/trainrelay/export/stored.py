@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from trainrelay.checkpoint.deletion import free
-from trainrelay.download import file_sha256
+from trainrelay.checkpoint.protocol.deletion import free
+from trainrelay.disk.download import file_sha256
 from trainrelay.errors import Damaged
 from trainrelay.export import reporting
 from trainrelay.process import child

@@ -20,7 +20,7 @@ _PRELOAD = (
     "torchmetrics",
     "trainrelay.training.stage",
     "torch._dynamo",
-    "trainrelay.store.mlflow",
+    "trainrelay.store.mlflow.runs",
     "mlflow.store.tracking.sqlalchemy_store",
     "mlflow.store.model_registry.sqlalchemy_store",
     "trainrelay.export.job",
@@ -49,7 +49,7 @@ def start(preload: Sequence[str] = _PRELOAD) -> socket.socket:
             telemetry.turn_off()
             ours, theirs = socket.socketpair()
             with theirs:
-                command = ["-Pum", "trainrelay.process.nursery", str(theirs.fileno()), *preload]
+                command = ["-Pum", "trainrelay.process.fork_server", str(theirs.fileno()), *preload]
                 process = subprocess.Popen(
                     [sys.executable, *command],
                     stdin=subprocess.DEVNULL,

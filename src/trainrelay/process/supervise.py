@@ -18,7 +18,7 @@ import psutil
 
 from trainrelay.errors import Hung, Interrupted, Killed
 from trainrelay.process import child, spawn
-from trainrelay.process.nursery import kill_group
+from trainrelay.process.fork_server import kill_group
 
 log = logging.getLogger(__name__)
 output_log = logging.getLogger("trainrelay.output")

@@ -11,7 +11,7 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from trainrelay.errors import RecipeError, suggestion
-from trainrelay.recipe.code_files import locate
+from trainrelay.recipe.code.code_files import locate
 from trainrelay.recipe.environment import expand
 from trainrelay.recipe.merge import extend, merge, override
 from trainrelay.recipe.reader import Document, KeyPath, read_file

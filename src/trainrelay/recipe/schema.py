@@ -12,10 +12,10 @@ from pydantic import (
     model_validator,
 )
 
-from trainrelay.recipe.schedule import Schedule
-from trainrelay.recipe.section import Section
-from trainrelay.recipe.triggers import Trigger
-from trainrelay.recipe.warm_start import WarmStart
+from trainrelay.recipe.sections.base import Section
+from trainrelay.recipe.sections.schedule import Schedule
+from trainrelay.recipe.sections.triggers import Trigger
+from trainrelay.recipe.sections.warm_start import WarmStart
 
 # What `promote.require` may bound besides the objective's metrics.
 FILE_FIGURES = {"latency_ms", "size_mb"}

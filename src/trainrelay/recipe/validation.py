@@ -10,8 +10,8 @@ from trainrelay.errors import RecipeError, suggestion
 from trainrelay.recipe.environment import expand
 from trainrelay.recipe.keys import keys_at
 from trainrelay.recipe.reader import KeyPath, dotted
-from trainrelay.recipe.schedule import validate_with_champion
 from trainrelay.recipe.schema import Recipe
+from trainrelay.recipe.sections.schedule import validate_with_champion
 
 
 def validate(data: dict[str, Any], where: Callable[[KeyPath], str]) -> Recipe:

@@ -11,9 +11,9 @@ from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Literal
 
+from trainrelay.artifact import version_files
 from trainrelay.errors import Damaged, UsageError
-from trainrelay.registry import version_files
-from trainrelay.store.mlflow_model import Model
+from trainrelay.store.mlflow.registered_model import Model
 
 # MLflow cuts a parameter at 6,000 characters, and JSON may spend six on one.
 _REASON_LENGTH = 800

@@ -6,8 +6,8 @@ from typing import Any
 from trainrelay.registry.alias import Alias, now
 from trainrelay.runs.report import PROMOTION_TAG
 from trainrelay.store.find import default_store
-from trainrelay.store.mlflow_approvals import Request, read_requests, write_requests
-from trainrelay.store.mlflow_model import Model
+from trainrelay.store.mlflow.approvals import Request, read_requests, write_requests
+from trainrelay.store.mlflow.registered_model import Model
 
 _WAITS, _CANCELLED = "it waits for approval", "the request for approval was cancelled"
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from trainrelay.store.mlflow_model import Model
+from trainrelay.store.mlflow.registered_model import Model
 
 CANDIDATE = "candidate"
 

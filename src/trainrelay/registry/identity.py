@@ -12,18 +12,18 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from trainrelay.checkpoint.manifest import Checkpoint
+from trainrelay.artifact.version_files import VersionFiles
+from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.errors import Damaged
 from trainrelay.export import stored
 from trainrelay.export.launch import extra_digests, read_report
 from trainrelay.recipe.schema import Export as Settings
 from trainrelay.recipe.schema import Format
-from trainrelay.registry.version_files import VersionFiles
 from trainrelay.runs import code
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import METADATA, Export
 from trainrelay.store.interface import Files, key_of
-from trainrelay.store.mlflow_model import Model
+from trainrelay.store.mlflow.registered_model import Model
 
 # The first two change no file. The others count by what they put in the export.
 _NOT_AS_SETTINGS = {"checkpoints", "output", "formats", "files", "classes", "preprocessing"}

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from trainrelay.checkpoint.manifest import Checkpoint
+from trainrelay.artifact import version_files
+from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.process import child
 from trainrelay.recipe.schema import Promote
-from trainrelay.registry import package, version_files
+from trainrelay.registry import package
 from trainrelay.registry.alias import Alias, Standing, former_holders
 from trainrelay.registry.decision import (
     Approval,
@@ -17,10 +18,10 @@ from trainrelay.registry.decision import (
 )
 from trainrelay.registry.launch import ALIAS_TAG, mlflow_run
 from trainrelay.registry.promotion import settle
-from trainrelay.registry.scoring import Scorer
+from trainrelay.registry.scoring.scorer import Scorer
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import Export
-from trainrelay.store.mlflow_model import Model
+from trainrelay.store.mlflow.registered_model import Model
 
 
 def register(

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from trainrelay import errors
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import Refused, TrainrelayError, UsageError
 from trainrelay.process import supervise
 from trainrelay.recipe.schema import Promote
@@ -22,10 +22,10 @@ from trainrelay.runs.exports import Export
 from trainrelay.runs.report import PROMOTION_TAG
 from trainrelay.store.find import default_store
 from trainrelay.store.interface import key_of
-from trainrelay.store.mlflow import MlflowRun
-from trainrelay.store.mlflow_client import Connection
-from trainrelay.store.mlflow_model import Model
-from trainrelay.store.patience import Patience, impatient
+from trainrelay.store.mlflow.client import Connection
+from trainrelay.store.mlflow.registered_model import Model
+from trainrelay.store.mlflow.runs import MlflowRun
+from trainrelay.store.outage_retry import Patience, impatient
 
 log = logging.getLogger(__name__)
 

@@ -13,13 +13,13 @@ from mlflow.types import Schema, TensorSpec
 from mlflow.utils.environment import _mlflow_conda_env, _PythonEnv
 from ruamel.yaml import YAML
 
-from trainrelay.checkpoint.manifest import Checkpoint
+from trainrelay.artifact.runtime import CPU
+from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.weights import write_weights
-from trainrelay.download import file_sha256
+from trainrelay.disk.download import file_sha256
 from trainrelay.export.disk import working_folder
 from trainrelay.export.launch import read_report
 from trainrelay.export.metadata import digests
-from trainrelay.export.runtime import CPU
 from trainrelay.export.stored import verified_files
 from trainrelay.process import child
 from trainrelay.runs.exports import METADATA, REPORT, WEIGHTS, Export

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from trainrelay.registry.alias import Alias, Move, Standing, now
 from trainrelay.registry.decision import Decision
 from trainrelay.secrets import without_credentials
-from trainrelay.store.patience import Patience
+from trainrelay.store.outage_retry import Patience
 
 Judge = Callable[[Standing], Decision]
 

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from trainrelay.checkpoint.history import read_by_digest
-from trainrelay.checkpoint.manifest import Checkpoint
+from trainrelay.checkpoint.format.manifest import Checkpoint
+from trainrelay.checkpoint.protocol.history import read_by_digest
 from trainrelay.errors import Damaged
-from trainrelay.recipe import importer
-from trainrelay.recipe.code_files import locate, spellings
+from trainrelay.recipe.code import importer
+from trainrelay.recipe.code.code_files import locate, spellings
 from trainrelay.store.interface import Run
 
 if TYPE_CHECKING:

@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from trainrelay.checkpoint import records
-from trainrelay.checkpoint.history import Missing, read_by_digest
+from trainrelay.checkpoint.protocol import records
+from trainrelay.checkpoint.protocol.history import Missing, read_by_digest
 from trainrelay.errors import Damaged, Interrupted, Outage, Superseded, TrainrelayError
 from trainrelay.process import child
-from trainrelay.recipe import importer
+from trainrelay.recipe.code import importer
+from trainrelay.recipe.code.targets import Builder, enter
 from trainrelay.recipe.load import Source, Stage
 from trainrelay.recipe.schema import Recipe
-from trainrelay.recipe.targets import Builder, enter
 from trainrelay.runs import code, hub
 from trainrelay.store.interface import Run
-from trainrelay.store.patience import Patience, impatient, patient
+from trainrelay.store.outage_retry import Patience, impatient, patient
 from trainrelay.store.status import conclude, set_status
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
-from trainrelay.checkpoint.manifest import Checkpoint
+from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.recipe.schema import Export as Settings
 from trainrelay.store.interface import Run, RunInfo
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainrelay import secrets
 from trainrelay.leaks import find_leak
-from trainrelay.recipe.targets import Builder
+from trainrelay.recipe.code.targets import Builder
 from trainrelay.runs.exports import METADATA, REPORT, WEIGHTS
 
 # The files of a registered version lie beside those of its ONNX export.

@@ -3,16 +3,16 @@
 from typing import Any
 
 from trainrelay.errors import suggestion
-from trainrelay.recipe import importer
-from trainrelay.recipe.imports import with_imports
+from trainrelay.recipe.code import importer
+from trainrelay.recipe.code.imports import with_imports
+from trainrelay.recipe.code.targets import Builder, enter
 from trainrelay.recipe.load import Source
 from trainrelay.recipe.reader import KeyPath
 from trainrelay.recipe.schema import FILE_FIGURES
-from trainrelay.recipe.targets import Builder, enter
+from trainrelay.reproducibility.seeding import reseed
 from trainrelay.runs import prepared
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.preflight import check_export
-from trainrelay.seeding import reseed
 
 _OBJECTIVE_METHODS = ("inputs", "loss", "metrics", "score")
 

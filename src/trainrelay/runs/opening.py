@@ -10,7 +10,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from trainrelay.checkpoint import records
+from trainrelay.checkpoint.protocol import records
 from trainrelay.errors import (
     CodeError,
     Damaged,
@@ -31,7 +31,7 @@ from trainrelay.runs.context import PREPARED, SETTINGS, VARIABLES, RunContext
 from trainrelay.runs.preflight import check_output
 from trainrelay.store.find import find_run
 from trainrelay.store.interface import FOLDERS_TAG, ID_TAG, Run, Store, check_label
-from trainrelay.store.patience import Patience
+from trainrelay.store.outage_retry import Patience
 from trainrelay.store.status import read_status
 
 log = logging.getLogger(__name__)

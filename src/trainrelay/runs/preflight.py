@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 
 from trainrelay.errors import RecipeError
+from trainrelay.recipe.code.targets import Builder
 from trainrelay.recipe.load import Source
 from trainrelay.recipe.schema import Export
-from trainrelay.recipe.targets import Builder
 from trainrelay.runs.extra_files import named_files
 
 

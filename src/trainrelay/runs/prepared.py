@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from trainrelay import secrets
+from trainrelay.recipe.code.targets import Builder
 from trainrelay.recipe.reader import KeyPath, dotted
-from trainrelay.recipe.targets import Builder
 
 MAX_DEPTH = 100
 MAX_DIGITS = 1000

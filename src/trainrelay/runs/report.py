@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from trainrelay.checkpoint import records, tags
-from trainrelay.checkpoint.history import read_history
-from trainrelay.checkpoint.manifest import Checkpoint
+from trainrelay.checkpoint.format.manifest import Checkpoint
+from trainrelay.checkpoint.protocol import records, tags
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.runs import exports
 from trainrelay.runs.exports import Export
 from trainrelay.store.interface import ID_TAG, Run, RunInfo

@@ -8,8 +8,8 @@ from trainrelay.store.interface import Run, Store
 
 def default_store() -> Store:
     # Imported here, so that the folder store works where MLflow is not installed.
-    from trainrelay.store.mlflow import MlflowStore
-    from trainrelay.store.mlflow_client import Connection
+    from trainrelay.store.mlflow.client import Connection
+    from trainrelay.store.mlflow.runs import MlflowStore
 
     return MlflowStore(Connection.from_environment())
 

@@ -12,7 +12,7 @@ import psutil
 from trainrelay.errors import Outage, Superseded, TrainrelayError, headline
 from trainrelay.secrets import without_credentials
 from trainrelay.store.interface import Run, RunInfo
-from trainrelay.store.patience import Patience, patient
+from trainrelay.store.outage_retry import Patience, patient
 
 _STATUS, _ERROR, _PROCESS = "trainrelay.status", "trainrelay.error", "trainrelay.process"
 _LAST_WORD_SECONDS = 3

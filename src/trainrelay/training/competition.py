@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trainrelay.checkpoint import policy, records, tags
-from trainrelay.checkpoint.history import History, damage_in, read_history
-from trainrelay.checkpoint.manifest import Checkpoint
+from trainrelay.checkpoint.format.manifest import Checkpoint
+from trainrelay.checkpoint.protocol import policy, records, tags
+from trainrelay.checkpoint.protocol.history import History, damage_in, read_history
 from trainrelay.recipe.load import Stage
 from trainrelay.recipe.schema import Recipe
 from trainrelay.runs.context import RunContext

@@ -2,16 +2,16 @@
 
 import logging
 
-from trainrelay.checkpoint.attempt import Attempt
-from trainrelay.checkpoint.manifest import Standing, finite
+from trainrelay.checkpoint.format.manifest import Standing, finite
+from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.saver import Saver
-from trainrelay.recipe.targets import Builder
+from trainrelay.evaluation.evaluate import evaluate, figures
+from trainrelay.evaluation.memory import within_memory
+from trainrelay.evaluation.monitor import monitored
+from trainrelay.recipe.code.targets import Builder
 from trainrelay.runs.context import RunContext
 from trainrelay.training import parts
-from trainrelay.training.curves import Curves
-from trainrelay.training.evaluation import evaluate, figures
-from trainrelay.training.memory import within_memory
-from trainrelay.training.monitor import monitored
+from trainrelay.training.callbacks.metric_logger import Curves
 from trainrelay.training.start import warm_start
 
 log = logging.getLogger(__name__)

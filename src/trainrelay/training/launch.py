@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from trainrelay.checkpoint import policy, records, tags
-from trainrelay.checkpoint.deletion import free
-from trainrelay.checkpoint.history import read_history
+from trainrelay.checkpoint.protocol import policy, records, tags
+from trainrelay.checkpoint.protocol.deletion import free
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.process import supervise
 from trainrelay.recipe.load import Stage
 from trainrelay.runs import exports

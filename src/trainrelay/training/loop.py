@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from trainrelay import tree
+from trainrelay.data.batches import Place, Step
 from trainrelay.errors import RecipeError
 from trainrelay.process import child
 from trainrelay.recipe.schema import Recipe
-from trainrelay.seeding import reseed
-from trainrelay.training.batches import Place, Step
-from trainrelay.training.generators import HeldGenerators
+from trainrelay.reproducibility.generators import HeldGenerators
+from trainrelay.reproducibility.seeding import reseed
 from trainrelay.training.state import Training
-from trainrelay.training.strategy import Strategy
+from trainrelay.training.strategies.base import Strategy
 from trainrelay.training.transfer import Feed
 from trainrelay.training.weighting import Shares, is_zoos, weight_method, weight_of, weighted
 

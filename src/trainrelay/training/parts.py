@@ -11,19 +11,19 @@ from torch.utils.data import BatchSampler, default_collate
 
 from trainrelay import tree
 from trainrelay.checkpoint import non_persistent
-from trainrelay.checkpoint.rows import is_distributed
-from trainrelay.checkpoint.team import ALONE, Team
+from trainrelay.data.batches import TrainingData
+from trainrelay.data.datasets import build_dataset, rebuilt
+from trainrelay.data.loading import Samples
+from trainrelay.distributed.communicator import ALONE, Team
+from trainrelay.distributed.dtensor import is_distributed
+from trainrelay.distributed.process_group import ONLY, Rank
 from trainrelay.errors import DataError, suggestion
+from trainrelay.evaluation.evaluate import ValidationData
+from trainrelay.evaluation.memory import validation_batch_size
 from trainrelay.process import child
-from trainrelay.recipe.targets import Builder
-from trainrelay.seeding import reseed
-from trainrelay.training.batches import TrainingData
-from trainrelay.training.datasets import build_dataset, rebuilt
-from trainrelay.training.evaluation import ValidationData
-from trainrelay.training.loading import Samples
-from trainrelay.training.memory import validation_batch_size
-from trainrelay.training.parallel.ranks import ONLY, Rank
-from trainrelay.training.threads import one_thread
+from trainrelay.recipe.code.targets import Builder
+from trainrelay.reproducibility.seeding import reseed
+from trainrelay.reproducibility.threads import one_thread
 
 
 def seeded(builder: Builder, *path: Any, **options: Any) -> Any:

@@ -8,30 +8,30 @@ from typing import Any
 
 import torch
 
-from trainrelay.checkpoint import records
-from trainrelay.checkpoint.attempt import Attempt
-from trainrelay.checkpoint.history import read_history
-from trainrelay.checkpoint.manifest import Checkpoint
+from trainrelay.checkpoint.distributed.attempt import SharedAttempt
+from trainrelay.checkpoint.format.manifest import Checkpoint
+from trainrelay.checkpoint.protocol import records
+from trainrelay.checkpoint.protocol.attempt import Attempt
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import load_state, read_state, read_weights
 from trainrelay.checkpoint.saver import Saver
-from trainrelay.checkpoint.shared_attempt import SharedAttempt
-from trainrelay.checkpoint.team import Team
+from trainrelay.distributed.communicator import Team
+from trainrelay.distributed.process_group import ONLY, Rank, Ranks, join, losing_peers
 from trainrelay.errors import Damaged
 from trainrelay.process import child
+from trainrelay.recipe.code.targets import Builder
 from trainrelay.recipe.load import Stage
-from trainrelay.recipe.targets import Builder
 from trainrelay.runs import exports
 from trainrelay.runs.context import RunContext
 from trainrelay.store.interface import Run
-from trainrelay.training.curves import Curves
-from trainrelay.training.function.stage import train_by_function
+from trainrelay.training.callbacks.checkpoint import Saving
+from trainrelay.training.callbacks.metric_logger import Curves
+from trainrelay.training.custom_loop.stage import train_by_function
 from trainrelay.training.imported import save_imported
-from trainrelay.training.parallel.ranks import ONLY, Rank, Ranks, join, losing_peers
 from trainrelay.training.parts import choose_device
 from trainrelay.training.preflight.checks import check_trainer
-from trainrelay.training.saving import Saving
 from trainrelay.training.start import warm_start
-from trainrelay.training.strategy import Strategy
+from trainrelay.training.strategies.base import Strategy
 from trainrelay.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -70,10 +70,10 @@ def _strategy(builder: Builder, rank: Rank) -> Strategy:
     join(rank, device)
     # Imported here, because one process has no use for them.
     if builder.recipe.train.strategy == "fsdp":
-        from trainrelay.training.parallel.fsdp import Sharded
+        from trainrelay.training.strategies.fsdp import Sharded
 
         return Sharded(device, rank)
-    from trainrelay.training.parallel.ddp import Replicated
+    from trainrelay.training.strategies.ddp import Replicated
 
     return Replicated(device, rank)
 

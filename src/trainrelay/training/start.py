@@ -7,13 +7,13 @@ from typing import Any
 import safetensors.torch
 from torch import nn
 
-from trainrelay.checkpoint.history import read_by_digest, read_history
 from trainrelay.checkpoint.non_persistent import as_weights
-from trainrelay.checkpoint.records import dropped_groups
+from trainrelay.checkpoint.protocol.history import read_by_digest, read_history
+from trainrelay.checkpoint.protocol.records import dropped_groups
 from trainrelay.checkpoint.restore import read_state, read_weights
 from trainrelay.checkpoint.weights import non_persistent_in
 from trainrelay.errors import DataError, RecipeError, UsageError
-from trainrelay.recipe.warm_start import WarmStart, version_address
+from trainrelay.recipe.sections.warm_start import WarmStart, version_address
 from trainrelay.runs.context import WARM_START, RunContext
 from trainrelay.runs.exports import REPORT, WEIGHTS
 from trainrelay.store.find import default_store, find_checkpoint_run, find_run
@@ -138,7 +138,7 @@ def _from_version(settings: WarmStart, pinned: dict[str, Any]) -> Weights:
 
 def _model(name: str) -> Any:
     # Imported here, so that training works where MLflow is not installed.
-    from trainrelay.store.mlflow_client import Connection
-    from trainrelay.store.mlflow_model import Model
+    from trainrelay.store.mlflow.client import Connection
+    from trainrelay.store.mlflow.registered_model import Model
 
     return Model(Connection.from_environment(), name)

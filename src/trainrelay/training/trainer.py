@@ -9,27 +9,27 @@ from typing import Any
 
 import torch
 
-from trainrelay.checkpoint.team import Team
+from trainrelay.data.batches import Place
+from trainrelay.distributed.communicator import Team
 from trainrelay.errors import RecipeError
-from trainrelay.recipe.targets import Builder
+from trainrelay.evaluation.evaluate import ValidationData
+from trainrelay.evaluation.evidence import Evidence, Recorder
+from trainrelay.evaluation.monitor import monitored
+from trainrelay.recipe.code.targets import Builder
+from trainrelay.reproducibility.generators import HeldGenerators
+from trainrelay.reproducibility.side_effects import detach_cached
 from trainrelay.training import parts
-from trainrelay.training.batches import Place
-from trainrelay.training.curves import Curves
-from trainrelay.training.ema import MovingAverage
-from trainrelay.training.evaluation import ValidationData
-from trainrelay.training.evidence import Evidence, Recorder
-from trainrelay.training.generators import HeldGenerators
-from trainrelay.training.hooks import Hooks
+from trainrelay.training.callbacks.ema import MovingAverage
+from trainrelay.training.callbacks.hooks import Hooks
+from trainrelay.training.callbacks.loss_logger import Losses
+from trainrelay.training.callbacks.lr_scheduler import Schedule
+from trainrelay.training.callbacks.metric_logger import Curves
+from trainrelay.training.callbacks.schedule_free import EvalPoint, is_schedule_free
+from trainrelay.training.callbacks.validation import Validation
 from trainrelay.training.loop import Action, Loop
-from trainrelay.training.losses import Losses
-from trainrelay.training.monitor import monitored
 from trainrelay.training.preflight.probe import readable
-from trainrelay.training.schedule import Schedule
-from trainrelay.training.schedule_free import EvalPoint, is_schedule_free
-from trainrelay.training.side_effects import detach_cached
 from trainrelay.training.state import Training
-from trainrelay.training.strategy import Strategy
-from trainrelay.training.validation import Validation
+from trainrelay.training.strategies.base import Strategy
 from trainrelay.warm_start.report import Report
 from trainrelay.warm_start.state import take_over
 from trainrelay.warm_start.weights import Weights

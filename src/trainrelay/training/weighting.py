@@ -9,7 +9,7 @@ import torch
 
 from trainrelay import tree
 from trainrelay.errors import RecipeError
-from trainrelay.training.strategy import Strategy
+from trainrelay.training.strategies.base import Strategy
 
 
 class Shares(NamedTuple):

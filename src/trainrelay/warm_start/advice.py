@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainrelay.errors import RecipeError
-from trainrelay.recipe.warm_start import WarmStart
+from trainrelay.recipe.sections.warm_start import WarmStart
 from trainrelay.warm_start import keys
 from trainrelay.warm_start.matching import Match, Pair
 from trainrelay.warm_start.report import Report, Shape, listed

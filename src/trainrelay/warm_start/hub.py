@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from trainrelay.errors import DataError, TrainrelayError
 from trainrelay.extras import require
-from trainrelay.recipe.warm_start import HubAddress
+from trainrelay.recipe.sections.warm_start import HubAddress
 from trainrelay.secrets import without_credentials
 from trainrelay.warm_start import files
 

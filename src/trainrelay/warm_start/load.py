@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainrelay.errors import DataError, RecipeError
-from trainrelay.recipe.warm_start import WarmStart
+from trainrelay.recipe.sections.warm_start import WarmStart
 from trainrelay.warm_start import advice, keys
 from trainrelay.warm_start.layout import convert
 from trainrelay.warm_start.matching import match

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from trainrelay.errors import DataError
-from trainrelay.recipe.warm_start import WarmStart, hub_address
+from trainrelay.recipe.sections.warm_start import WarmStart, hub_address
 from trainrelay.secrets import public_url
 from trainrelay.warm_start import files, hub, urls
 

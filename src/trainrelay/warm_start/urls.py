@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
-from trainrelay import cache, places
-from trainrelay.download import Unavailable, requested
+from trainrelay.disk import cache, places
+from trainrelay.disk.download import Unavailable, requested
+from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import DataError
 from trainrelay.process import child
-from trainrelay.scratch import scratch_folder
 from trainrelay.secrets import public_url
 from trainrelay.store.local_files import write_durably
 from trainrelay.warm_start import files, formats

@@ -11,8 +11,8 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from trainrelay.places import DATABASE
-from trainrelay.scratch import scratch_folder
+from trainrelay.disk.places import DATABASE
+from trainrelay.disk.scratch import scratch_folder
 from trainrelay.store.relocation import mlflow_tables
 from trainrelay.store.relocation.deployments import move_deployments
 from trainrelay.store.relocation.moves import Moves, former_homes, local_path, plan

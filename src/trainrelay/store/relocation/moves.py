@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 
+from trainrelay.disk.places import DATABASE
 from trainrelay.errors import UsageError
-from trainrelay.places import DATABASE
 from trainrelay.secrets import public_url
 from trainrelay.store.interface import key_of
 

@@ -12,10 +12,10 @@ from typing import Any
 from unittest import mock
 
 from trainrelay import __version__, extras
+from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import Interrupted, Killed, Lost, TrainrelayError, UsageError
 from trainrelay.recipe.schema import Train
 from trainrelay.runs.context import RunContext
-from trainrelay.scratch import scratch_folder
 from trainrelay.training.engines.ray_worker import TICK, Mailbox, Order, work
 from trainrelay.training.engines.reports import Reports
 

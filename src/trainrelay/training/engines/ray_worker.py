@@ -12,11 +12,11 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from trainrelay import __version__
+from trainrelay.distributed.process_group import Rank
 from trainrelay.errors import UsageError
 from trainrelay.process import child, spawn, supervise
 from trainrelay.runs.context import SETTINGS
 from trainrelay.training.engines.reports import GONE
-from trainrelay.training.parallel.ranks import Rank
 
 TICK = 0.1
 

@@ -17,13 +17,13 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+from trainrelay.distributed.process_group import Rank
 from trainrelay.errors import Interrupted, Killed, Lost, TrainrelayError
 from trainrelay.process import child
 from trainrelay.process.supervise import death
 from trainrelay.process.tether import HOST, reserve_port
 from trainrelay.runs.context import RunContext
 from trainrelay.training.engines.reports import GONE, Reports
-from trainrelay.training.parallel.ranks import Rank
 
 _TICK = 0.1
 

@@ -5,13 +5,13 @@ import logging
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from trainrelay.checkpoint.attempt import Attempt
+from trainrelay.checkpoint.protocol.attempt import Attempt
+from trainrelay.data.datasets import built_data
 from trainrelay.errors import RecipeError, suggestion
-from trainrelay.recipe.targets import Builder
+from trainrelay.evaluation.memory import micro_batch_size
+from trainrelay.recipe.code.targets import Builder
 from trainrelay.runs.context import RunContext
-from trainrelay.training.datasets import built_data
-from trainrelay.training.hooks import EVENTS, misspelt_events
-from trainrelay.training.memory import micro_batch_size
+from trainrelay.training.callbacks.hooks import EVENTS, misspelt_events
 from trainrelay.training.preflight import same_data
 from trainrelay.training.preflight.cutting import Difference, Finding, try_cutting
 from trainrelay.training.preflight.split import refuse_shared_rows

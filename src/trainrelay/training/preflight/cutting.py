@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from trainrelay.recipe.targets import Builder
-from trainrelay.training.batches import TrainingData
-from trainrelay.training.loading import Samples
+from trainrelay.data.batches import TrainingData
+from trainrelay.data.loading import Samples
+from trainrelay.recipe.code.targets import Builder
+from trainrelay.reproducibility.preserve import preserved_data
 from trainrelay.training.loop import Loop
 from trainrelay.training.preflight import probe
 from trainrelay.training.preflight.trial_loss import TrialLoss, trial_loss
-from trainrelay.training.preserve import preserved_data
 from trainrelay.training.weighting import is_zoos
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ import torch
 import xxhash
 
 from trainrelay import tree
-from trainrelay.object_graph import attributes_of
+from trainrelay.reproducibility.object_graph import attributes_of
 
 _FOLD = 1021
 # Another processor may round a transform's result differently.

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 
-from trainrelay.object_graph import is_users, reachable
+from trainrelay.data.datasets import built_data, rebuilt
+from trainrelay.data.loading import Samples, streamed
 from trainrelay.process import child
-from trainrelay.recipe.targets import Builder
-from trainrelay.training.datasets import built_data, rebuilt
-from trainrelay.training.loading import Samples, streamed
-from trainrelay.training.preserve import preserved_data
+from trainrelay.recipe.code.targets import Builder
+from trainrelay.reproducibility.object_graph import is_users, reachable
+from trainrelay.reproducibility.preserve import preserved_data
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
+from trainrelay.data.loading import Samples
 from trainrelay.errors import RecipeError
-from trainrelay.recipe.targets import Builder
-from trainrelay.seeding import seed_for
-from trainrelay.training.loading import Samples
+from trainrelay.recipe.code.targets import Builder
+from trainrelay.reproducibility.seeding import seed_for
 from trainrelay.training.preflight import probe
 from trainrelay.training.preflight.digests import Sketch, sketch
 from trainrelay.training.weighting import is_zoos

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from trainrelay.object_graph import attributes_of
+from trainrelay.data.datasets import built_data, rebuilt
+from trainrelay.data.loading import Samples, length_of
 from trainrelay.process import child
-from trainrelay.recipe.targets import Builder
-from trainrelay.training.datasets import built_data, rebuilt
-from trainrelay.training.loading import Samples, length_of
+from trainrelay.recipe.code.targets import Builder
+from trainrelay.reproducibility.object_graph import attributes_of
 from trainrelay.training.preflight import probe
 from trainrelay.training.preflight.digests import digest
 

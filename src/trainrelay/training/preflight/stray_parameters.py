@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainrelay.object_graph import reachable
-from trainrelay.recipe.targets import Builder
+from trainrelay.recipe.code.targets import Builder
+from trainrelay.reproducibility.object_graph import reachable
 from trainrelay.training.loop import Loop
 
 

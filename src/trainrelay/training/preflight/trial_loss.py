@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from trainrelay.checkpoint.rows import is_distributed, local
+from trainrelay.distributed.dtensor import is_distributed, local
 from trainrelay.process import child
-from trainrelay.seeding import reseed
-from trainrelay.training.generators import generators_in, reseed_generators
+from trainrelay.reproducibility.generators import generators_in, reseed_generators
+from trainrelay.reproducibility.preserve import SMALL_BYTES, Undo, keep_copy, preserved
+from trainrelay.reproducibility.seeding import reseed
+from trainrelay.reproducibility.side_effects import CopyOnWrite
 from trainrelay.training.loop import Loop, named_losses
-from trainrelay.training.preserve import SMALL_BYTES, Undo, keep_copy, preserved
-from trainrelay.training.side_effects import CopyOnWrite
 from trainrelay.training.weighting import weight_of
 
 _DROPOUTS = {

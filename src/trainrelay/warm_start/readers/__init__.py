@@ -7,7 +7,7 @@ import safetensors.torch
 
 from trainrelay.checkpoint.weights import non_persistent_in
 from trainrelay.errors import DataError, RecipeError
-from trainrelay.recipe.warm_start import WarmStart
+from trainrelay.recipe.sections.warm_start import WarmStart
 from trainrelay.warm_start import files, formats
 from trainrelay.warm_start.readers import caffe2, keras, pickles, tensorflow, wrappers
 from trainrelay.warm_start.weights import Weights

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from trainrelay.errors import DataError, RecipeError, suggestion
-from trainrelay.recipe.warm_start import WarmStart
+from trainrelay.recipe.sections.warm_start import WarmStart
 from trainrelay.warm_start.weights import Weights
 
 _MODEL = ("state_dict", "model", "model_state_dict", "model_state", "module", "blobs")

@@ -1,0 +1,1 @@
+"""A recipe's deployments: their forms, their code, and recovery with nobody watching."""

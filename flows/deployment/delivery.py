@@ -1,0 +1,87 @@
+"""How a recipe and its code reach a worker: as one file in MLflow, which the deployment names."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from trainrelay.checkpoint.protocol.history import read_by_digest
+from trainrelay.disk import places
+from trainrelay.errors import Damaged, UsageError
+from trainrelay.recipe.load import Source, load_stored
+from trainrelay.runs.opening import FIRST_CONTACT_SECONDS
+from trainrelay.secrets import public_url
+from trainrelay.store.interface import Files
+from trainrelay.store.local_files import write_durably
+from trainrelay.store.mlflow.client import Connection
+from trainrelay.store.mlflow.runs import MlflowStore
+from trainrelay.store.outage_retry import Patience
+
+_NAME, _DIGEST = "trainrelay.name", "trainrelay.digest"
+_STORE, _HOME = "trainrelay.store", "trainrelay.home"
+
+
+def send(source: Source) -> dict[str, str]:
+    """Store a recipe that has been checked. Returns the labels by which a worker finds it."""
+    assert source.snapshot is not None
+    # Latin-1 carries any bytes through JSON, whatever encoding a source file declares.
+    parcel = {
+        "recipe": source.yaml().decode(),
+        "label": Path(source.label).name,
+        "folders": list(map(str, source.folders)),
+        "code": {name: content.decode("latin-1") for name, content in source.snapshot.items()},
+    }
+    content = json.dumps(parcel, sort_keys=True).encode()
+    digest = hashlib.sha256(content).hexdigest()
+    _files(source.recipe.name).put(_path(digest), content)
+    connection = Connection.from_environment()
+    where = (
+        {_HOME: str(connection.home)} if connection.home else {_STORE: public_url(connection.uri)}
+    )
+    return {_NAME: source.recipe.name, _DIGEST: digest} | where
+
+
+def use_store(labels: Mapping[str, Any]) -> None:
+    """Use the store that `deploy` used, unless this machine has its own address for it."""
+    if _STORE in labels:
+        os.environ.setdefault("MLFLOW_TRACKING_URI", labels[_STORE])
+    elif _HOME in labels:
+        if not Path(labels[_HOME]).is_dir():
+            raise UsageError(
+                f"this worker cannot see the embedded store in {labels[_HOME]}; "
+                "set MLFLOW_TRACKING_URI to a server, and deploy again"
+            )
+        os.environ.pop("MLFLOW_TRACKING_URI", None)
+        os.environ["TRAINRELAY_HOME"] = labels[_HOME]
+
+
+def receive(labels: Mapping[str, Any], overrides: Sequence[str]) -> Source:
+    if _DIGEST not in labels:
+        raise UsageError("this deployment's runs are for `trainrelay serve` to start")
+    digest = labels[_DIGEST]
+    try:
+        content = Patience(FIRST_CONTACT_SECONDS)(
+            lambda: read_by_digest(_files(labels[_NAME]), _path(digest), digest)
+        )
+    except Damaged as damage:
+        raise Damaged(
+            f"the deployed recipe cannot be read: {damage}. If this worker's MLflow is the one "
+            "that it was deployed to, deploy it again"
+        ) from None
+    parcel, folder = json.loads(content), places.cache() / "deployments" / digest
+    for name, text in parcel["code"].items():
+        write_durably(folder / name, text.encode("latin-1"))
+    # The recipe's folder if this machine has it. For a new run, its files win.
+    first, *others = map(Path, parcel["folders"])
+    folders = [first if first.is_dir() else Path.cwd(), *others, folder]
+    return load_stored(parcel["recipe"].encode(), overrides, folders, parcel["label"])
+
+
+def _files(name: str) -> Files:
+    return MlflowStore(Connection.from_environment()).ledger(name).files
+
+
+def _path(digest: str) -> str:
+    return f"deployments/{digest}.json"

@@ -1,0 +1,152 @@
+"""Makes a recipe's deployments: one to run it, one to export and one to promote."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import DeploymentCreate, DeploymentScheduleCreate
+from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
+from prefect.exceptions import ObjectNotFound
+from pydantic import ValidationError
+
+from trainrelay.errors import RecipeError, UsageError
+from trainrelay.flows import deployed
+from trainrelay.flows.deployment import automations, delivery, forms
+from trainrelay.flows.deployment.deployment_run import RETRIES_LABEL
+from trainrelay.recipe.load import Source
+from trainrelay.recipe.sections.schedule import Schedule
+from trainrelay.registry.candidate import CANDIDATE
+
+_FORMS = {
+    "run": forms.to_run,
+    "export": forms.to_export,
+    "promote": forms.to_promote,
+    "reconcile": forms.empty,
+}
+
+
+@dataclass(frozen=True)
+class Pool:
+    name: str
+    queue: str
+    job_variables: Mapping[str, Any] = field(default_factory=dict)
+    poll: int | None = None
+    """Seconds between looks at the alias `candidate`."""
+
+
+@dataclass(frozen=True)
+class Deployment:
+    id: UUID
+    name: str
+    kind: str
+    source: Source
+
+    @property
+    def takes_candidates(self) -> bool:
+        """Not where the recipe promotes to that very alias, for someone else to pick up."""
+        terms = self.source.recipe.promote
+        return self.kind == "promote" and terms is not None and terms.alias != CANDIDATE
+
+
+def check(sources: Sequence[Source]) -> None:
+    """Refuse, before anything is made, what could not be deployed."""
+    named: dict[str, Source] = {}
+    for source in sources:
+        if (other := named.setdefault(_name(source), source)) is not source:
+            raise UsageError(f"{other} and {source} are both named {_name(source)}; rename one")
+        try:
+            _schedules(source.recipe.schedule)
+        except ValidationError:
+            assert source.recipe.schedule is not None
+            place, cron = source.where(("schedule", "cron")), source.recipe.schedule.cron
+            problem = "should be a minute, an hour, a day, a month and a weekday"
+            raise RecipeError(f"{place}: schedule.cron {problem}, not {cron!r}") from None
+
+
+def create(
+    client: SyncPrefectClient, sources: Sequence[Source], pool: Pool | None = None
+) -> list[Deployment]:
+    """Create or update them all. Without `pool` they are for `serve`."""
+    if pool is None:
+        for source in sources:
+            _refuse_pooled(client, source)
+    automations.install(client, pooled=pool is not None)
+    made = []
+    for source in sources:
+        labels = {
+            RETRIES_LABEL: source.recipe.train.retries,
+            **(delivery.send(source) if pool else {}),
+        }
+        terms = source.recipe.promote
+        kinds = ["run", "export", *(["promote"] if terms else [])]
+        made += [_create(client, source, kind, labels, pool) for kind in kinds]
+        if pool and terms and terms.approval:  # `serve` sees a Cancel by itself
+            made.append(_create(client, source, "reconcile", labels, pool))
+            automations.reconcile_after_cancel(client, _name(source), made[-1].id)
+    return made
+
+
+def _create(
+    client: SyncPrefectClient, source: Source, kind: str, labels: Any, pool: Pool | None
+) -> Deployment:
+    flow = getattr(deployed, kind)
+    schedule = source.recipe.schedule if kind == "run" else None
+    planned = Deployment(UUID(int=0), f"{flow.name}/{_name(source)}", kind, source)
+    if pool and pool.poll and planned.takes_candidates:
+        schedule = Schedule(interval=pool.poll)
+    request = DeploymentCreate(
+        flow_id=client.create_flow_from_name(flow.name),
+        name=_name(source),
+        description=flow.description,
+        entrypoint=f"{deployed.__name__}.{kind}",
+        parameter_openapi_schema=_FORMS[kind](source).schema(),
+        enforce_parameter_schema=True,
+        schedules=_schedules(schedule),
+        tags=[automations.TAG, *([automations.POOL_TAG] if pool else [])],
+        labels=labels,
+        work_pool_name=pool.name if pool else None,
+        work_queue_name=pool.queue if pool else None,
+        job_variables=dict(pool.job_variables) if pool else {},
+    )
+    # The client's own method takes no labels. What is not sent, such as a pause, stays as it is.
+    body = request.model_dump(mode="json", exclude_unset=True)
+    id = UUID(client.request("POST", "/deployments/", json=body).json()["id"])
+    return Deployment(id, planned.name, kind, source)
+
+
+def _schedules(schedule: Schedule | None) -> list[DeploymentScheduleCreate]:
+    if schedule is None:
+        return []
+    timing: CronSchedule | IntervalSchedule
+    if schedule.interval:
+        # Counted from a fixed midnight, or each restart of `serve` would put the next run off.
+        anchor = datetime(2024, 1, 1, tzinfo=ZoneInfo(schedule.timezone)).astimezone(UTC)
+        interval = timedelta(seconds=schedule.interval)
+        timing = IntervalSchedule(interval=interval, anchor_date=anchor, timezone=schedule.timezone)
+    else:
+        timing = CronSchedule(cron=schedule.cron or "", timezone=schedule.timezone)
+    # By its slug, Prefect keeps a schedule switched off that someone has switched off.
+    return [DeploymentScheduleCreate(schedule=timing, slug="recipe")]
+
+
+def _refuse_pooled(client: SyncPrefectClient, source: Source) -> None:
+    name = f"{deployed.run.name}/{_name(source)}"
+    try:
+        pool = client.read_deployment_by_name(name).work_pool_name
+    except ObjectNotFound:
+        return
+    if pool:
+        raise UsageError(
+            f"{name} is deployed to the work pool {pool}; to serve it here instead, "
+            "delete its deployments in Prefect first, or give the recipe another name"
+        )
+
+
+def _name(source: Source) -> str:
+    """Prefect forbids a few characters that a recipe's name may have."""
+    return re.sub(r"[&<>]", "-", source.recipe.name)

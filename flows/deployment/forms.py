@@ -1,0 +1,168 @@
+"""The Run forms of a recipe's deployments, and the overrides that a filled-in form stands for."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+
+from trainrelay.errors import RecipeError, UsageError, suggestion
+from trainrelay.recipe.contradictions import Setting, refuse_ignored
+from trainrelay.recipe.load import Source
+from trainrelay.recipe.schema import Format
+from trainrelay.recipe.sections.triggers import guard
+from trainrelay.secrets import is_secret_name
+
+_OF_A_RUN = ("epochs", "steps", "learning_rate", "seed", "formats", "promote", "overrides")
+FIELDS = (*_OF_A_RUN, "run", "version")
+"""Those of all forms."""
+
+_CREDENTIAL_WORDS = (
+    "passw(or)?d|passphrase|pwd|pw|pass|secret|token|auth|credentials?|sig|signature"
+    "|(api|access|private)_?key"
+)
+
+
+class _Field(NamedTuple):
+    type: Any
+    settings: Any
+    key: str | None = None
+    """The key of the recipe that it sets."""
+    replaces: str | None = None
+    """A key that has no effect beside that one."""
+
+
+class Form:
+    def __init__(self, source: Source, fields: Mapping[str, _Field]) -> None:
+        self.source, self.fields = source, fields
+        definitions: dict[str, Any] = {name: (f.type, f.settings) for name, f in fields.items()}
+        config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+        self.model: type[BaseModel] = create_model("Parameters", __config__=config, **definitions)
+
+    def schema(self) -> dict[str, Any]:
+        schema = self.model.model_json_schema()
+        for position, field in enumerate(schema["properties"].values()):
+            field["position"] = position
+            # An empty field means the recipe's value, so that it follows edits of the recipe.
+            if field.get("default") is None:
+                field.pop("default", None)
+        return schema
+
+    def read(self, parameters: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """The values that were given, and their overrides. The UI's own check can be turned off."""
+        given = {name: value for name, value in parameters.items() if value not in (None, [], "")}
+        try:
+            values = self.model.model_validate(given).model_dump(exclude_unset=True)
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = str(first["loc"][0])
+            if first["type"] == "extra_forbidden":
+                problem = f"the form has no such field{suggestion(name, self.fields)}"
+            else:
+                problem = f"{first['msg'].removeprefix('Input ')}, not {first['input']!r:.80}"
+            raise UsageError(f"{name}: {problem}") from None
+        if "epochs" in values and "steps" in values:
+            raise UsageError("give epochs or steps, not both")
+        listed = [text for text in values.get("overrides", ()) if text.strip()]
+        guard(listed, self.source.recipe.trigger)
+        settings = [
+            Setting(f"the field {name}", f"{field.key}={json.dumps(values[name])}", field.replaces)
+            for name, field in self.fields.items()
+            if field.key and name in values
+        ]
+        settings += [Setting(f"override {text.partition('=')[0].strip()}", text) for text in listed]
+        if values.get("promote") is False:
+            settings.append(Setting("the field promote", "promote=null"))
+        refuse_ignored(self.source, settings)
+        if values.get("promote") and any(each.key == "promote" for each in settings):
+            raise RecipeError("the field promote contradicts override promote; give only one")
+        return values, [each.text for each in settings]
+
+
+def to_run(source: Source) -> Form:
+    recipe = source.recipe
+    fields = _training(source) if recipe.trains and not recipe.train.function else {}
+    seed = _field("Seed", f"Decides all that is random. {_unless_given(recipe.seed)}")
+    fields |= {"seed": _Field(int, seed, "seed"), "formats": _formats(recipe.export.formats)}
+    if recipe.promote:
+        text = f"Register the result, and make it the {recipe.promote.alias} if it is better."
+        fields["promote"] = _Field(bool, Field(True, title="Promote", description=text))
+    return Form(source, fields | {"overrides": _overrides(source, "data.batch_size=128")})
+
+
+def to_export(source: Source) -> Form:
+    text = "An MLflow run id, or an --id. Leave it empty for the newest finished run."
+    fields = {
+        "run": _Field(str, _field("Run", text, max_length=200)),
+        "formats": _formats("that run's formats"),
+        "overrides": _overrides(source, "export.checkpoints=latest"),
+    }
+    return Form(source, fields)
+
+
+def to_promote(source: Source) -> Form:
+    text = "The challenger. Leave it empty for the version that has the alias candidate."
+    return Form(source, {"version": _Field(int, _field("Version", text, ge=1))})
+
+
+def empty(source: Source) -> Form:
+    return Form(source, {})
+
+
+def _training(source: Source) -> dict[str, _Field]:
+    train, last = source.recipe.train, source.stages[-1]
+    staged = "stages" in source.written
+    at = f"stages.{last.index}.train" if staged else "train"
+    of = f" of the last stage, {last.name}" if staged else ""
+    length = f"{train.steps} steps" if train.steps else f"{train.last_epoch} epochs"
+    # A cyclic scheduler sets the rate itself, and ignores the optimizer's.
+    peak = train.scheduler.args.get("max_lr") if train.scheduler else None
+    rate = peak or train.optimizer.args.get("lr")
+    optimizers = f"{at}.optimizer.args.lr"
+    rate_key = f"{at}.scheduler.args.max_lr" if peak else optimizers
+    what = "The scheduler's peak rate" if peak else "The optimizer's rate"
+    shown = rate if isinstance(rate, int | float) else "the recipe's"
+    epochs = _field("Epochs", f"Passes over the data{of}. {_unless_given(length)}", ge=1)
+    steps = _field("Steps", f"Optimizer updates{of}, in place of epochs.", ge=1)
+    learning_rate = _field("Learning rate", f"{what}{of}. {_unless_given(shown)}", gt=0)
+    return {
+        "epochs": _Field(int, epochs, f"{at}.epochs"),
+        "steps": _Field(int, steps, f"{at}.steps"),
+        "learning_rate": _Field(float, learning_rate, rate_key, optimizers if peak else None),
+    }
+
+
+def _formats(usual: Any) -> _Field:
+    shown = usual if isinstance(usual, str) else " and ".join(usual) or "none"
+    text = f"What to export. {_unless_given(shown)}"
+    return _Field(list[Format], _field("Formats", text), "export.formats")
+
+
+def _overrides(source: Source, example: str) -> _Field:
+    allowed = "".join(f", {key}" for key in source.recipe.trigger.allow)
+    text = f"Each is key.path=value, such as {example}. Only numbers and choices may be set"
+    text += f", and these keys: {allowed[2:]}." if allowed else "."
+    override = Annotated[str, Field(json_schema_extra={"not": _credential(source)})]
+    return _Field(list[override], _field("Overrides", text, max_length=100))
+
+
+def _credential(source: Source) -> dict[str, Any]:
+    """Prefect stores a flow run's parameters in the clear, unless its schema refuses them first."""
+    plain = [key for key in source.recipe.trigger.allow if not is_secret_name(key.split(".")[-1])]
+    # JSON Schema's patterns have no flag for ignoring case.
+    words = re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", _CREDENTIAL_WORDS)
+    exempt = "|".join(key.replace(".", r"\.") for key in plain)
+    unless = rf"^(?!\s*(stages\.\d+\.)?({exempt})\s*=[^=]*$)" if plain else "^"
+    return {
+        "description": "a credential, which Prefect would store: use a variable in the recipe",
+        "pattern": rf"{unless}[\s\S]*({words})(_\w{{1,40}})?\s*=\s*[^$\s]|://[^/\s:]*:[^$/\s][^/\s]*@",
+    }
+
+
+def _field(title: str, description: str, **bounds: Any) -> Any:
+    return Field(None, title=title, description=description, **bounds)
+
+
+def _unless_given(value: object) -> str:
+    return f"Leave it empty for {value}."

@@ -1,0 +1,1 @@
+"""`trainrelay serve`, which runs the deployments on this machine."""

@@ -1,0 +1,88 @@
+"""The process in which `serve` executes one flow run. It stops however `serve` ends."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from uuid import UUID
+
+from trainrelay.disk import places
+from trainrelay.process import spawn
+
+GRACE_SECONDS = 300
+"""How long a run may take to save and stop."""
+
+_LAST_WORDS_SECONDS = 10
+# `serve` says once that Prefect is away. These would say it for every event, with a traceback.
+_NOISY = ("FlowRunSuspendingObserver", "events.clients", "_internal")
+
+
+def start(kind: str, recipe: str, flow_run: UUID, turn: int) -> subprocess.Popen[bytes]:
+    """`turn` is a locked descriptor, which the process holds for as long as it lives."""
+    _stop_note().unlink(missing_ok=True)
+    return subprocess.Popen(
+        [sys.executable, "-Pm", __name__, kind, recipe, str(flow_run)],
+        stdin=subprocess.PIPE,
+        stdout=sys.stderr,
+        pass_fds=[turn],
+        start_new_session=True,
+    )
+
+
+def note_stop(flow_run: UUID) -> None:
+    """On disk, because by now the Prefect server may have stopped too."""
+    _stop_note().write_text(str(flow_run))
+
+
+def stopped_with_serve(flow_run: UUID) -> bool:
+    return _stop_note().exists() and _stop_note().read_text() == str(flow_run)
+
+
+def _stop_note() -> Path:
+    return places.home() / "serve.stopped"
+
+
+def _stop_when_orphaned(flow_run: UUID) -> None:
+    os.read(0, 1)
+    with suppress(OSError):
+        note_stop(flow_run)
+    os.kill(os.getpid(), signal.SIGTERM)
+    # Prefect's server may have gone with `serve`, and its client would try for minutes. The next
+    # `serve` waits for this process, and tells Prefect itself.
+    deadline = time.monotonic() + GRACE_SECONDS
+    while spawn.has_children() and time.monotonic() < deadline:
+        time.sleep(0.5)
+    time.sleep(_LAST_WORDS_SECONDS)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _execute(kind: str, recipe: str, id: UUID) -> None:
+    threading.Thread(target=_stop_when_orphaned, args=[id], daemon=True).start()
+    spawn.start()  # torch loads while Prefect does
+    from prefect import get_client
+    from prefect.exceptions import PrefectSignal
+    from prefect.flow_engine import run_flow
+
+    from trainrelay.flows import deployed
+    from trainrelay.flows.deployment import deployment_run
+    from trainrelay.flows.server import hosting
+
+    for name in _NOISY:
+        logging.getLogger(f"prefect.{name}").setLevel(logging.CRITICAL)
+    deployment_run.served_recipe = recipe
+    with get_client(sync_client=True) as client:
+        flow_run = client.read_flow_run(id)
+    with suppress(PrefectSignal):
+        run_flow(getattr(deployed, kind), flow_run, return_type="state")
+    hosting.flush()
+    spawn.stop()
+    os._exit(0)  # the libraries take seconds to tear themselves down, and the next run waits
+
+
+if __name__ == "__main__":
+    _execute(sys.argv[1], sys.argv[2], UUID(sys.argv[3]))

@@ -1,0 +1,49 @@
+"""Where the pages of the embedded stores are, or were when they were last served."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from trainrelay.disk import places
+from trainrelay.process.tether import HOST
+from trainrelay.store.local_files import write_durably
+
+USUAL_PORTS = {"prefect": 4200, "mlflow": 5000}
+
+pageless: set[str] = set()
+"""The API addresses of this process's embedded Prefect servers that serve no pages."""
+
+_FILE = "pages.json"
+
+
+def lock_file() -> Path:
+    """Whoever serves the pages holds it."""
+    return places.make_home() / "pages.lock"
+
+
+def read() -> dict[str, str]:
+    return {name: f"http://{HOST}:{port}" for name, port in USUAL_PORTS.items()} | written()
+
+
+def written() -> dict[str, str]:
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        return dict(json.loads((places.home() / _FILE).read_bytes()))
+    return {}
+
+
+def write(urls: dict[str, str]) -> None:
+    write_durably(places.make_home() / _FILE, json.dumps(urls).encode())
+
+
+def is_served(name: str, url: str) -> bool:
+    """Whether this home's server is at `url` now. Once it has stopped, anyone's may be."""
+    server = url.replace("//localhost:", f"//{HOST}:").rstrip("/").removesuffix("/api")
+    if not url or server != written().get(name):
+        return False
+    try:
+        with FileLock(lock_file(), timeout=0):
+            return False
+    except Timeout:
+        return True

@@ -1,0 +1,46 @@
+"""MLflow's server over the embedded store. `mlflow server` takes no middleware."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from trainrelay.flows.server.login_server import LoginServer, listen
+from trainrelay.process.startup import uncollected
+from trainrelay.process.tether import reserve_port
+from trainrelay.store.mlflow.client import Connection
+
+# `mlflow server` hands its options to its app in these variables.
+_STORE, _ARTIFACTS = "_MLFLOW_SERVER_FILE_STORE", "_MLFLOW_SERVER_ARTIFACT_ROOT"
+
+
+@contextmanager
+def mlflow_server(connection: Connection, port: int, token: str) -> Iterator[LoginServer]:
+    """Starts it on loopback, and returns before it is ready."""
+    assert connection.home is not None
+    environment = os.environ | {
+        _STORE: connection.uri,
+        _ARTIFACTS: (connection.home / "artifacts").as_uri(),
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    }
+    log = connection.home / "mlflow.log"
+    with connection.to("create the store"):
+        pass
+    with reserve_port(port) as reserved:
+        server = LoginServer("MLflow", __name__, environment, reserved, log, token)
+    try:
+        yield server
+    finally:
+        server.stop()
+
+
+def _serve() -> None:
+    with uncollected():
+        from mlflow.server.fastapi_app import app
+        from mlflow.server.handlers import initialize_backend_stores
+
+        initialize_backend_stores(os.environ[_STORE], os.environ[_STORE], os.environ[_ARTIFACTS])
+    listen(app)
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,146 @@
+"""Gives a flow a Prefect server when it has none, and sends trainrelay's log to its page."""
+
+import logging
+import signal
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from pathlib import Path
+from typing import Any, NoReturn, ParamSpec, TypeVar
+
+from prefect import Flow, get_client
+from prefect.context import FlowRunContext
+from prefect.events.worker import EventsWorker
+from prefect.exceptions import Abort, TerminationSignal
+from prefect.logging.handlers import APILogHandler, APILogWorker
+from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
+    PREFECT_API_URL,
+    get_current_settings,
+    temporary_settings,
+)
+from prefect.states import Cancelled
+
+from trainrelay.errors import TrainrelayError
+from trainrelay.flows.server import addresses, embedded_prefect, login
+from trainrelay.process import spawn
+from trainrelay.recipe.load import Source
+from trainrelay.secrets import redacting, without_credentials
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_PREFIX = "trainrelay-"
+# Prefect takes Ctrl-C and SIGTERM for crashes, so a call carries them around the flow's engine.
+_stops: ContextVar[list[BaseException] | None] = ContextVar("stops", default=None)
+
+
+class HostedFlow(Flow[P, T]):
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:  # type: ignore[override]
+        login.log_in_to_served()
+        spawn.start()
+        with ExitStack() as stack:
+            url = get_current_settings().api.url or ""
+            if not url and FlowRunContext.get() is None:
+                server = stack.enter_context(embedded_prefect.prefect_server())
+                server.wait_until_ready()
+                stack.enter_context(using(server.url, server.token))
+            elif addresses.is_served("prefect", url) and FlowRunContext.get() is None:
+                stack.enter_context(using(addresses.read()["prefect"], login.read_token()))
+            stops: list[BaseException] = []
+            stack.callback(_stops.reset, _stops.set(stops))
+            try:
+                return super().__call__(*args, **kwargs)
+            except Abort as ending:  # someone has ended the flow run in Prefect
+                raise TrainrelayError(str(ending)) from None
+            finally:
+                if stops:
+                    _deliver(stops.pop())
+
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        return super().serialize_parameters({k: _public(v) for k, v in parameters.items()})
+
+
+def _deliver(stop: BaseException) -> NoReturn:
+    """As in Prefect, SIGTERM goes on to the caller's own handler, which may end the process."""
+    if isinstance(stop, TerminationSignal):
+        flush()
+        signal.raise_signal(stop.signal)
+    raise stop
+
+
+def _public(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_public(item) for item in value]
+    return without_credentials(str(value)) if isinstance(value, str | Source | Path) else value
+
+
+def flow(function: Callable[P, T]) -> HostedFlow[P, T]:
+    @wraps(function)
+    def redacted(*args: P.args, **kwargs: P.kwargs) -> Any:
+        try:
+            with redacting():
+                return function(*args, **kwargs)
+        except (KeyboardInterrupt, TerminationSignal) as stop:
+            if (stops := _stops.get()) is None:  # a worker started it, and will recover it
+                raise
+            stops.append(stop)
+            return Cancelled(message="It was asked to stop.")
+
+    name = f"{_PREFIX}{function.__name__}"
+    return HostedFlow(redacted, name=name, validate_parameters=False, persist_result=False)
+
+
+@contextmanager
+def using(url: str, token: str) -> Iterator[None]:
+    auth = login.auth_string(token)
+    with temporary_settings({PREFECT_API_URL: f"{url}/api", PREFECT_API_AUTH_STRING: auth}):
+        try:
+            yield
+        finally:
+            flush()
+
+
+def unreachable() -> Exception | None:
+    """What keeps Prefect's server from answering."""
+    with get_client(sync_client=True) as client:
+        return client.api_healthcheck()
+
+
+def flush() -> None:
+    """Send Prefect the task records and log lines that are still queued."""
+    EventsWorker.drain_all(timeout=10)
+    APILogWorker.drain_all(timeout=10)
+
+
+class _ToFlowRun(APILogHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if FlowRunContext.get() is not None:
+            _redact(record)
+            super().emit(record)
+
+
+def _redact(record: logging.LogRecord) -> None:
+    """In place, so that the handlers after this one see no credentials either."""
+    text, error = record.getMessage(), record.exc_info and record.exc_info[1]
+    # One of trainrelay's errors says it all, and its traceback would bury that under Prefect's.
+    if error and not isinstance(error, TrainrelayError):
+        text += "\n" + "".join(traceback.format_exception(error))
+    record.msg, record.args, record.exc_info = without_credentials(text), None, None
+
+
+def _redact_prefects(record: logging.LogRecord) -> bool:
+    if str(getattr(record, "flow_name", "")).startswith(_PREFIX):
+        _redact(record)
+        if record.msg.startswith("Finished in state Cancelled"):  # which is no error
+            record.levelno, record.levelname = logging.INFO, "INFO"
+    return True
+
+
+_logger = logging.getLogger("trainrelay")
+_logger.addHandler(_ToFlowRun(logging.INFO))
+_logger.setLevel(_logger.level or logging.INFO)
+for _name in ("prefect.flow_runs", "prefect.task_runs"):
+    logging.getLogger(_name).addFilter(_redact_prefects)

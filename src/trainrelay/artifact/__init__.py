@@ -1,0 +1,1 @@
+"""An exported model as its consumers see it. Nothing here imports torch."""

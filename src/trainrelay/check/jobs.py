@@ -1,0 +1,160 @@
+"""The real training job, cut short and watched. It runs in a child process."""
+
+import copy
+import itertools
+import signal
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, Subset
+
+from trainrelay import tree
+from trainrelay.check.attributes import attributes, digest
+from trainrelay.check.plan import FUNCTION_SECONDS, HALF, VALIDATION_ROWS, Ending, Part
+from trainrelay.checkpoint.protocol.history import read_history
+from trainrelay.checkpoint.restore import read_state
+from trainrelay.distributed.process_group import ONLY, Rank
+from trainrelay.errors import Interrupted
+from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.load import Stage
+from trainrelay.recipe.reader import dotted
+from trainrelay.recipe.schema import Cadence, Checkpoint, Code, Period
+from trainrelay.runs.context import RunContext
+from trainrelay.training import stage as training_stage
+from trainrelay.training.custom_loop.handle import FOLDER, Run
+from trainrelay.training.custom_loop.saves import MODEL
+from trainrelay.training.state import Training
+
+# An optimizer is compared through its state, and validation data affects no weight.
+_NOT_WATCHED = ("data.val", "data.val_collate", "train.function", "train.optimizer")
+
+
+def train(context: RunContext, index: int, part: Part, rank: Rank = ONLY) -> Ending | None:
+    rehearsed = _Context(context, index, part)
+    try:
+        training_stage.train(rehearsed, index, rank)
+        finished = True
+    except Interrupted:
+        finished = False
+    signal.alarm(0)
+    if rank.number:
+        return None
+    live = [each for each in read_history(context.run).live if each.stage == index]
+    state = read_state(context.run.files, live[-1]) if live else {}
+    has_files = bool(state.pop(FOLDER, None))
+    state.pop(MODEL, None)  # A copy for the export, which another trainer's resume does not read.
+    digests = {"/".join(map(str, path)): digest(leaf) for path, leaf in tree.leaves(state)}
+    step, watched = live[-1].step if live else None, attributes(rehearsed.built | _globals(context))
+    return Ending(finished, step, digests, watched, has_files, not torch.cuda.is_initialized())
+
+
+class Cue:
+    """The hook that ends a stage early, and asks for a stop half-way if it is to."""
+
+    def __init__(self, stop: bool) -> None:
+        self.stop, self.steps = stop, 0
+
+    def after_step(self, training: Training) -> None:
+        self.steps += 1
+        if self.steps == 2 * HALF:
+            training.stop()
+        elif self.stop and (self.steps == HALF or training.step + 1 == training.total_steps):
+            signal.raise_signal(signal.SIGTERM)
+
+    def state_dict(self) -> int:
+        return self.steps
+
+    def load_state_dict(self, steps: int) -> None:
+        self.steps = steps
+
+
+class _Context(RunContext):
+    def __init__(self, context: RunContext, index: int, part: Part) -> None:
+        source = copy.copy(context.source)
+        source.stages = [
+            _short(each, part) if each.index == index else each for each in source.stages
+        ]
+        super().__init__(context.run, source)
+        self.attempt, self.part = context.attempt, part
+        self.built: dict[str, Any] = {}
+
+    def builder(self, stage: Stage | None = None) -> Builder:
+        return _Builder(super().builder(stage), self)
+
+
+class _Builder(Builder):
+    """Remembers what it builds, and cuts the validation data and `train.function` short."""
+
+    def __init__(self, plain: Builder, context: _Context) -> None:
+        super().__init__(plain.source, plain.stage, plain.values["data"])
+        self.context = context
+
+    def build(self, *path: str | int, first: Any = None, defaults: Any = None) -> Any:
+        if path == ("train", "function"):
+            if self.context.part is Part.SKIP:
+                first._restored = None
+                return first.model
+            _cue_function(first, saves=2 if self.context.part is Part.WHOLE else 1)
+        made = super().build(*path, first=first, defaults=defaults)
+        if dotted(path) not in _NOT_WATCHED and not isinstance(made, Cue):
+            self.context.built.setdefault(dotted(path), made)
+        return _head(made) if path == ("data", "val") and made is not None else made
+
+
+def _short(stage: Stage, part: Part) -> Stage:
+    """The length stays as it is, because schedules and `$total_steps` depend on it."""
+    recipe = stage.recipe
+    if not recipe.trains:
+        return stage
+    cue = Code(target=f"{__name__}:Cue", args={"stop": part is Part.FIRST_HALF})
+    changes = {
+        "train": recipe.train.model_copy(update={"hooks": [*recipe.train.hooks, cue]}),
+        # What workers do to a data set cannot be seen from here.
+        "data": recipe.data.model_copy(update={"workers": 0}),
+        # So that what a validation changes is at stake too.
+        "monitor": recipe.monitor.model_copy(update={"every": Period(steps=2), "patience": None}),
+        "checkpoint": Checkpoint(every=Cadence(steps=HALF, epochs=1)),
+    }
+    return replace(stage, recipe=recipe.model_copy(update=changes))
+
+
+def _cue_function(run: Run, saves: int) -> None:
+    counter = itertools.count(1)
+
+    def after_save() -> None:
+        if next(counter) == saves:
+            run._saves.signal = signal.SIGTERM
+
+    run._saves.after_save = after_save
+    signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGTERM))
+    signal.alarm(FUNCTION_SECONDS)
+
+
+class _Stream(IterableDataset[Any]):
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self.dataset, VALIDATION_ROWS)
+
+
+def _head(dataset: Any) -> Any:
+    if isinstance(dataset, IterableDataset):
+        return _Stream(dataset)
+    if hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__"):
+        return Subset(dataset, range(min(len(dataset), VALIDATION_ROWS)))
+    return dataset
+
+
+def _globals(context: RunContext) -> dict[str, Any]:
+    """The variables of the user's own modules."""
+    files = set(map(str, context.source.code.values()))
+    return {
+        name: SimpleNamespace(**{k: v for k, v in vars(module).items() if not k.startswith("__")})
+        for name, module in list(sys.modules.items())
+        if isinstance(module, type(sys)) and vars(module).get("__file__") in files
+    }

@@ -1,0 +1,1 @@
+"""Checkpoints that several ranks save and restore together."""

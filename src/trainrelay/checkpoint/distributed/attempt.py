@@ -1,0 +1,119 @@
+"""An attempt by several ranks. Each stores and reads its part, and the lead does all the rest."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from trainrelay.checkpoint.format.manifest import Checkpoint, Shard, Standing
+from trainrelay.checkpoint.protocol import records
+from trainrelay.checkpoint.protocol.attempt import Attempt, Needed
+from trainrelay.checkpoint.protocol.history import damage_in
+from trainrelay.distributed.communicator import Team
+from trainrelay.errors import Damaged
+from trainrelay.recipe.schema import Keep
+from trainrelay.store.interface import Parts, Run
+
+T = TypeVar("T")
+
+
+class SharedAttempt(Attempt):
+    """`team` is for it alone, because it is used beside the training thread."""
+
+    def __init__(self, run: Run, number: int, keep: Keep, needed: Needed, team: Team) -> None:
+        super().__init__(run, number, keep, needed)
+        self.team = team
+        self._dropped: list[int] = []
+
+    def resume(self, read: Callable[[Checkpoint], T]) -> T | None:
+        restored = None
+
+        def task(checkpoint: Checkpoint) -> None:
+            nonlocal restored
+            restored = None  # what this rank read of one that another found damaged
+            restored = self.team.each(lambda: read(checkpoint))
+
+        def lead() -> list[Checkpoint]:
+            Attempt.resume(self, lambda checkpoint: task(self.team.share(checkpoint)))
+            return self.live
+
+        self._mirror(self._conducted(lead, task), ())
+        return restored
+
+    def commit(
+        self, standing: Standing, shards: Sequence[tuple[str, Parts]], content: dict[str, Any]
+    ) -> Checkpoint:
+        parts = self.team.collect((self.team.each(lambda: self._store(shards)), content))
+
+        def lead() -> tuple[Checkpoint, list[int]]:
+            self._dropped = []
+            return self._seal(standing, *merged(parts)), self._dropped
+
+        checkpoint, dropped = self.team.led(lead)
+        if not self.team.leads:
+            self._commits += 1
+        self._mirror([checkpoint], dropped)
+        return checkpoint
+
+    def finish(self) -> records.StageResult:
+        return self._conducted(super().finish, self._verify)
+
+    def _conducted(self, lead: Callable[[], T], task: Callable[[Checkpoint], Any]) -> T:
+        """The result of `lead`. Meanwhile the others do `task` with each checkpoint it shares."""
+
+        def conduct() -> T:
+            try:
+                return lead()
+            finally:
+                self.team.share(None)
+
+        def follow() -> Any:
+            failures: list[Exception] = []
+            while checkpoint := self.team.share(None):
+                try:
+                    task(checkpoint)
+                except Exception as error:  # the lead has heard of it, and decides what comes next
+                    failures += [] if isinstance(error, Damaged) else [error]
+            if failures:
+                raise failures[0]
+
+        return self.team.share(self.team.each(conduct if self.team.leads else follow))
+
+    def _damage_in(self, checkpoint: Checkpoint) -> str | None:
+        return self._verify(self.team.share(checkpoint))
+
+    def _verify(self, checkpoint: Checkpoint) -> str | None:
+        own = replace(checkpoint, shards=checkpoint.shards[self.team.rank :: self.team.size])
+        damage = self.team.each(lambda: damage_in(self.run.files, own))
+        return next(filter(None, self.team.gather(damage)), None)
+
+    def _drop(self, checkpoint: Checkpoint) -> None:
+        super()._drop(checkpoint)
+        self._dropped.append(checkpoint.step)
+
+    def _mirror(self, added: Sequence[Checkpoint], dropped: Sequence[int]) -> None:
+        """The others must know which files are in use, so that they never write one again."""
+        if self.team.leads:
+            return
+        for each in added:
+            self._add(each)
+        for each in [each for each in self.live if each.step in dropped]:
+            self._drop(each)
+        self.contenders, self._unused, self._dropped = [], set(), []
+
+
+def merged(parts: list[tuple[list[Shard], dict[str, Any]]]) -> tuple[list[Shard], dict[str, Any]]:
+    """The shards and the content of one manifest. docs/checkpoints.md has the format."""
+    (shards, content), *others = parts
+    ranks = {}
+    for rank, (written, theirs) in enumerate(others, 1):
+        own = theirs["own"]
+        for entry in (*theirs["tensors"].values(), *own["tensors"].values()):
+            for piece in entry["pieces"]:
+                piece["shard"] += len(shards)
+        for name, entry in theirs["tensors"].items():
+            known = content["tensors"].setdefault(name, entry | {"pieces": []})
+            known["pieces"] += entry["pieces"]
+        if any(own.values()):
+            ranks[str(rank)] = own
+        shards = shards + written
+    return shards, content | {"processes": len(parts), "ranks": ranks}

@@ -1,0 +1,85 @@
+"""Which rank stores which tensor, so that nothing is stored twice."""
+
+import json
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+import xxhash
+
+from trainrelay.checkpoint.format import shard_file
+from trainrelay.checkpoint.snapshot import Snapshot
+from trainrelay.distributed import dtensor
+from trainrelay.distributed.communicator import Team
+from trainrelay.errors import StateError
+from trainrelay.store.interface import Parts
+
+
+class Dealer:
+    """The objects in `alike` hold the same on every rank, or their rows of it.
+
+    Any other, such as a hook, may differ. A rank stores of it only what the lead does not.
+    """
+
+    def __init__(self, team: Team, alike: Collection[str]) -> None:
+        self.team, self.alike = team, alike
+        self._layout: list[tuple[str, torch.Size]] = []
+        self._personal: list[str] = []
+
+    def deal(self, tensors: Mapping[str, torch.Tensor], groups: Mapping[str, str]) -> list[str]:
+        """The names of those that this rank is to copy. It asks no other rank."""
+        sharded = {
+            name for name, each in tensors.items() if dtensor.placement(each, name) == dtensor.ROWS
+        }
+        with_rows = {groups[name] for name in sharded}
+        loads: dict[str, list[int]] = defaultdict(lambda: [0] * self.team.size)
+        self._layout, self._personal, mine = [], [], []
+        for name, tensor in tensors.items():
+            if name not in sharded and groups[name].removesuffix(":frozen") not in self.alike:
+                self._personal.append(name)
+                continue
+            self._layout.append((name, tensor.shape))
+            load = loads[groups[name]]
+            # Beside sharded tensors these are small, and every rank will have to read them.
+            rank = 0 if groups[name] in with_rows else load.index(min(load))
+            load[rank] += tensor.nbytes
+            if name in sharded or rank == self.team.rank:
+                mine.append(name)
+        return mine + self._personal
+
+    def pack(self, taken: Snapshot, copy: int) -> tuple[list[tuple[str, Parts]], dict[str, Any]]:
+        """As `Snapshot.pack`, for the snapshot that was dealt last. All ranks call it."""
+        layout = _digest([repr(self._layout).encode()])
+        states = {
+            owner: _digest([json.dumps(each).encode()]) for owner, each in taken.state.items()
+        }
+        tensors = {
+            name: _digest(shard_file.encode({name: taken.tensors[name]}, {}))
+            for name in self._personal
+        }
+        its_layout, its_states, its_tensors = self.team.share((layout, states, tensors))
+        if any(self.team.gather(layout != its_layout)):
+            raise StateError(
+                f"the processes hold different tensors in {', '.join(self.alike)}, so they cannot "
+                "be saved as one; a hook must change them in the same way in every process"
+            )
+        if self.team.leads:
+            return taken.pack(copy)
+        same = {name for name, digest in tensors.items() if digest == its_tensors.get(name)}
+        rest = {name: each for name, each in taken.tensors.items() if name not in same}
+        shards, content = replace(taken, tensors=rest).pack(copy)
+        index = content["tensors"]
+        own = {
+            "state": {k: v for k, v in taken.state.items() if states[k] != its_states.get(k)},
+            "tensors": {name: index.pop(name) for name in tensors if name not in same},
+        }
+        return shards, {"tensors": index, "own": own}
+
+
+def _digest(parts: Parts) -> bytes:
+    hasher = xxhash.xxh3_128()
+    for part in parts:
+        hasher.update(part)
+    return hasher.digest()

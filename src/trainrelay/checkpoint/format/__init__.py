@@ -1,0 +1,1 @@
+"""The bytes of a checkpoint: its manifest, its shards and its JSON."""

@@ -1,0 +1,1 @@
+"""How a run's attempts agree on which checkpoints exist, and which are kept."""

@@ -1,0 +1,201 @@
+"""What the store holds of a run: its live checkpoints, read and verified."""
+
+import hashlib
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from trainrelay.checkpoint.format import manifest
+from trainrelay.checkpoint.format.manifest import Checkpoint, Position, Shard
+from trainrelay.checkpoint.io_threads import in_threads, threads_for
+from trainrelay.checkpoint.protocol import policy, records, tags
+from trainrelay.checkpoint.protocol.tags import Rival, Tags
+from trainrelay.errors import Damaged, UsageError
+from trainrelay.process import child
+from trainrelay.store.interface import Files, Run, RunInfo
+
+_READS = 4
+
+
+@dataclass(frozen=True)
+class History:
+    records: records.Records
+    files: list[str]
+    """Every file under checkpoints/, abandoned and stray ones too."""
+    live: list[Checkpoint]
+    """In order of step."""
+    unreadable: dict[Position, str]
+    """Live checkpoints whose manifest is damaged, and how."""
+    tags: Tags
+
+    @property
+    def best(self) -> int | None:
+        """The last stage's best step, unless an earlier stage that it competes with did better."""
+        step = self.stage_best
+        own = next((each for each in self.live if each.step == step), None)
+        if own and (rival := self._rival(own)) and (own.score is None or rival.score > own.score):
+            return rival.step
+        return step
+
+    @property
+    def stage_best(self) -> int | None:
+        """The last stage's best step. With nothing measured, that is its latest."""
+        if not self.live:
+            return None
+        newest = self.live[-1]
+        if result := records.results(self.records).get(newest.stage):
+            return result.best
+        return newest.step if newest.best is None else newest.best
+
+    def best_of(self, checkpoints: Sequence[Checkpoint]) -> Checkpoint:
+        """The best of some of `live`, or else the latest of them."""
+        rival = self._rival(checkpoints[-1])
+        ranked = policy.ranked(checkpoints, rival.first_stage if rival else None)
+        return ranked[0] if ranked else checkpoints[-1]
+
+    def _rival(self, checkpoint: Checkpoint) -> Rival | None:
+        rival = tags.rival(self.tags, checkpoint.stage)
+        return rival if rival and rival.monitor == checkpoint.monitor else None
+
+    def unused(self, kept: Sequence[Checkpoint]) -> list[str]:
+        """The attempts' files that `kept` does not need."""
+        dropped = records.dropped_groups(self.records)
+        needed = {each.position.path for each in kept}
+        needed |= {s.path(c.attempt) for c in kept for s in c.shards if s.group not in dropped}
+        return [path for path in self.files if path not in needed and manifest.attempt_of(path)]
+
+    def choose(self, which: str | int) -> Checkpoint:
+        """The checkpoint that `best`, `latest` or a step means. No other is put in its place."""
+        damaged = {position.step: how for position, how in self.unreadable.items()}
+        known = {each.step: each for each in self.live}
+        if not known and not damaged:
+            self.check_not_lost()
+            raise UsageError("the run has no checkpoint yet")
+        ends = [result.step for result in records.results(self.records).values()]
+        latest = max([*known, *damaged, *ends])
+        step = {"best": latest if self.best is None else self.best, "latest": latest}.get(
+            str(which), which
+        )
+        if step in known:
+            return known[step]
+        steps = ", ".join(map(str, known)) or "none"
+        if step in damaged or isinstance(which, str):
+            how = damaged.get(int(step), "its manifest is missing")
+            raise Damaged(f"the checkpoint at step {step} is damaged: {how}. Others: {steps}")
+        raise UsageError(f"the run has no checkpoint at step {which}; it has: {steps}")
+
+    @property
+    def is_lost(self) -> bool:
+        return not self.live and not self.unreadable and records.has_committed(self.records)
+
+    def check_not_lost(self) -> None:
+        if self.is_lost:
+            raise Damaged(
+                "this run has committed checkpoints, but the store lists none of them; is its "
+                "artifact folder mounted? It is never restarted from step 0 without a new id"
+            )
+
+
+def read_history(run: Run, known: Collection[Checkpoint] = ()) -> History:
+    """Manifests never change, so those in `known` are not read again."""
+    for _ in range(_READS):
+        history, overtaken = _read_history(run, known)
+        if not overtaken:
+            break
+        known = [*known, *history.live]
+    return history
+
+
+def _read_history(run: Run, known: Collection[Checkpoint]) -> tuple[History, bool]:
+    """The history, and whether a run that is still training has pruned it meanwhile."""
+    # Records first: a commit that they note is then sure to be in the listing.
+    info = run.info()
+    files = run.files.list(manifest.ROOT)
+    cached = {each.position: each for each in known}
+    live: list[Checkpoint] = []
+    unreadable, overtaken = {}, False
+    kept, named = tags.kept(info.tags), set()
+    for position in _newest_first(info, files):
+        # A store that refuses deletes, or a late upload, leaves manifests that were pruned.
+        if kept and position.step not in kept and position.step not in named:
+            continue
+        try:
+            checkpoint = cached.get(position) or _read_summary(run.files, position)
+        except Missing:
+            overtaken = True
+        except Damaged as damage:
+            unreadable[position] = str(damage)
+        else:
+            kept = kept or checkpoint.kept
+            named.add(checkpoint.best)
+            live.append(checkpoint)
+    history = History(info.records, files, live[::-1], unreadable, info.tags)
+    head = max(records.chain(info.records), default=0)
+    newer = max(filter(None, map(manifest.attempt_of, files)), default=0) > head
+    return history, overtaken or newer or history.is_lost
+
+
+def _newest_first(info: RunInfo, files: list[str]) -> list[Position]:
+    """The manifests on the chain of resumes. Of a step that was saved again, the last counts."""
+    limits = records.chain(info.records)
+    by_step = {
+        position.step: position
+        for position in sorted(filter(None, map(manifest.position_of, files)))
+        if position.attempt in limits and position <= (limits[position.attempt] or position)
+    }
+    return [by_step[step] for step in sorted(by_step, reverse=True)]
+
+
+def _read_summary(files: Files, position: Position) -> Checkpoint:
+    return manifest.summary(read_manifest(files, position), position.path)
+
+
+class Missing(Damaged):
+    pass
+
+
+def read_manifest(files: Files, position: Position) -> dict[str, Any]:
+    content = read_verified(files, position.path, manifest.is_intact)
+    found = manifest.decode(content, position.path)
+    if (found.get("attempt"), found.get("step"), found.get("revision", 0)) != position:
+        raise Damaged(f"{position.path} holds the manifest of step {found.get('step')}")
+    return found
+
+
+def read_shard(files: Files, attempt: int, shard: Shard) -> bytes:
+    path = shard.path(attempt)
+    if shard.xxh3 is None:
+        return read_by_digest(files, path, shard.sha256)
+    return read_verified(files, path, lambda data: xxhash.xxh3_128_hexdigest(data) == shard.xxh3)
+
+
+def read_by_digest(files: Files, path: str, sha256: str) -> bytes:
+    return read_verified(files, path, lambda data: hashlib.sha256(data).hexdigest() == sha256)
+
+
+def read_verified(files: Files, path: str, is_intact: Callable[[bytes], bool]) -> bytes:
+    """Damaged means absent, or failing its digest twice: once may be a bad transfer."""
+    for _ in range(2):
+        child.beat()
+        content = files.get(path)
+        if content is None:
+            raise Missing(f"{path} is missing")
+        if is_intact(content):
+            return content
+    raise Damaged(f"{path} does not match its digest")
+
+
+def damage_in(files: Files, checkpoint: Checkpoint) -> str | None:
+    """What is wrong with `checkpoint`, if anything. All of it is read."""
+    try:
+        read_manifest(files, checkpoint.position)
+        in_threads(
+            lambda shard: len(read_shard(files, checkpoint.attempt, shard)),
+            checkpoint.shards,
+            threads_for(checkpoint.bytes),
+        )
+    except Damaged as damage:
+        return str(damage)
+    return None

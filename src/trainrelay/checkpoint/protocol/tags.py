@@ -1,0 +1,55 @@
+"""What a run's tags say of its checkpoints. It follows settings that a resume may change."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import NamedTuple
+
+from trainrelay.checkpoint.format import stored_json
+from trainrelay.checkpoint.format.manifest import Kept
+from trainrelay.store.interface import Run
+
+Tags = Mapping[str, str]
+
+_RIVAL, _KEPT = "trainrelay.rival", "trainrelay.kept"
+_DELETES_REFUSED = "trainrelay.deletes_refused"
+_MOST_CHARACTERS = 5000
+
+
+class Rival(NamedTuple):
+    """The best checkpoint of the earlier stages that a stage competes with."""
+
+    first_stage: int
+    step: int
+    score: float
+    monitor: Mapping[str, str] | None
+
+
+def set_rival(run: Run, stage: int, found: Rival | None) -> None:
+    run.set_tags({f"{_RIVAL}.{stage:04d}": json.dumps(found and found._asdict())})
+
+
+def rival(tags: Tags, stage: int) -> Rival | None:
+    key = f"{_RIVAL}.{stage:04d}"
+    found = stored_json.parse(tags.get(key, "null"), f"the run's tag {key}")
+    return Rival(**found) if found else None
+
+
+def set_kept(run: Run, found: Kept) -> None:
+    """For a finished run, whose last manifest may name more than is kept in the end."""
+    # A tag holds no more. Without one, the manifest's longer list stands.
+    if len(text := json.dumps(asdict(found))) <= _MOST_CHARACTERS:
+        run.set_tags({_KEPT: text})
+
+
+def kept(tags: Tags) -> Kept | None:
+    found = stored_json.parse(tags.get(_KEPT, "null"), f"the run's tag {_KEPT}")
+    return Kept(found["since"], found["every"], tuple(found["steps"])) if found else None
+
+
+def set_deletes_refused(run: Run) -> None:
+    run.set_tags({_DELETES_REFUSED: "true"})
+
+
+def deletes_refused(tags: Tags) -> bool:
+    return _DELETES_REFUSED in tags

@@ -1,0 +1,1 @@
+"""Data sets and their batches, in an order that depends only on the seed and the position."""

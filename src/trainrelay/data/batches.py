@@ -1,0 +1,213 @@
+"""Which samples make up each step of a stage."""
+
+import copy
+import itertools
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from trainrelay.data.loading import Samples, dealt, length_of, mapped, streamed
+from trainrelay.distributed.communicator import ALONE, Team
+from trainrelay.errors import DataError
+from trainrelay.process import child
+from trainrelay.recipe.schema import Recipe
+from trainrelay.reproducibility.generators import generators_in, reseed_generators
+from trainrelay.reproducibility.seeding import reseed, seed_for
+from trainrelay.reproducibility.threads import one_thread
+
+log = logging.getLogger(__name__)
+
+# A sampler without a length that passes over the data this often is taken for an endless one.
+_MOST_PASSES = 100
+
+
+class Place(NamedTuple):
+    """Where the next step's samples are. It is all that a resume needs of the data."""
+
+    epoch: int = 0
+    batch: int = 0
+    stream: Any = None
+    """An iterable data set's own state."""
+
+
+class Step(NamedTuple):
+    batches: list[Any]
+    """One for each micro-batch."""
+    sizes: list[int]
+    """0 for one that only keeps this rank in step with the others."""
+    after: Place
+    total: int
+    """The samples of all ranks."""
+
+
+class TrainingData:
+    def __init__(self, samples: Samples, sampler: Any, recipe: Recipe, team: Team = ALONE) -> None:
+        self.samples, self.sampler, self.team = samples, sampler, team
+        self.size, self.drop_last = recipe.data.batch_size, recipe.data.drop_last
+        self.parts, self.workers = recipe.train.accumulate * team.size, recipe.data.workers
+        self._sampler_generators = generators_in(
+            {"sampler": sampler}, enters=lambda value: value is not samples.dataset
+        )
+        if samples.length == 0:
+            raise DataError("data.train has no samples")
+        length = samples.length if sampler is None else length_of(sampler)
+        self.steps_per_epoch = None if length is None else self._steps_in(length)
+
+    def steps(self, start: Place, pin: bool = False) -> Iterator[Step]:
+        """Every step from `start` on, without end."""
+        if not self.samples.is_stream:
+            return iter(mapped(self._load, self._jobs(start), self.workers, pin))
+        if self.workers > 1:
+            log.info("data.train is iterable, so one worker reads it, which keeps its order fixed")
+        if start.batch and start.stream is None:
+            log.info(
+                "data.train is iterable and has saved no state_dict, so it resumes by replay: "
+                "%d batches are read again",
+                start.batch,
+            )
+        steps = iter(streamed(lambda: self._stream(start), self.workers, pin))
+        return filter(None, child.beating(steps))
+
+    def _steps_in(self, samples: int) -> int:
+        steps = samples // self.size if self.drop_last else math.ceil(samples / self.size)
+        if steps == 0:
+            raise DataError(
+                f"{'data.train has' if self.sampler is None else 'data.sampler gave'} "
+                f"{samples} samples"
+                + (f", fewer than a batch of {self.size}, and drop_last is set" if samples else "")
+            )
+        return steps
+
+    def order(self, epoch: int) -> Any:
+        """The indices of an epoch's samples."""
+        seed, purpose = self.samples.seed, f"{self.samples.purpose} order"
+        length = self.samples.length or 0
+        if self.sampler is None:
+            # Unlike a Generator's, RandomState's numbers are the same in every NumPy release.
+            generator = np.random.RandomState(seed_for(seed, purpose, "numpy", epoch))
+            return generator.permutation(length)
+        reseed(seed, purpose, epoch)
+        reseed_generators(self._sampler_generators, seed, purpose, epoch)
+        own_seed = seed_for(seed, purpose, "sampler", epoch)
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
+        if hasattr(self.sampler, "reseed"):
+            self.sampler.reseed(own_seed)
+        if isinstance(getattr(self.sampler, "generator", None), torch.Generator):
+            self.sampler.generator.manual_seed(own_seed)
+        most = None if self.steps_per_epoch else _MOST_PASSES * length
+        with one_thread():
+            order = list(itertools.islice(self.sampler, most))
+        if len(order) == most:
+            raise DataError("data.sampler does not end; it should give the indices of one epoch")
+        return order
+
+    def _jobs(self, start: Place) -> Iterator[tuple[Place, list[Any], Place]]:
+        for epoch in itertools.count(start.epoch):
+            order = self.order(epoch)
+            steps = self._steps_in(len(order))
+            for batch in range(start.batch if epoch == start.epoch else 0, steps):
+                indices = order[batch * self.size : (batch + 1) * self.size]
+                after = Place(epoch, batch + 1) if batch + 1 < steps else Place(epoch + 1)
+                yield (
+                    Place(epoch, batch),
+                    indices if isinstance(indices, list) else indices.tolist(),
+                    after,
+                )
+
+    def _load(self, job: tuple[Place, list[Any], Place]) -> Step:
+        place, indices, after = job
+        parts, sizes = self._own(indices)
+
+        def load(number: int, part: list[Any]) -> Any:
+            self.samples.seek(place.epoch, place.batch, number)
+            return self.samples.collate(self.samples.fetch(part))
+
+        batches = [self.samples.collating(partial(load, *each)) for each in parts]
+        return Step(batches, sizes, after, len(indices))
+
+    def _stream(self, start: Place) -> Iterator[Step | None]:
+        """None for each batch that is replayed, since only the reader can report progress."""
+        if start.stream is not None:
+            self.samples.seek(start.epoch)
+            self.samples.dataset.load_state_dict(start.stream)
+            # State that was taken at the end of a pass may mean "finished", or "start again".
+            resumed = self._stream_epoch(start.epoch, start.batch, replay=0)
+            first = next(resumed, None)
+            if first is None and start.batch:
+                raise DataError("data.train has no samples left after its load_state_dict")
+            yield from itertools.chain([first], resumed)
+            start = Place(start.epoch + (first is not None))
+        for epoch in itertools.count(start.epoch):
+            step = None
+            replay = start.batch if epoch == start.epoch else 0
+            for step in self._stream_epoch(epoch, 0, replay):
+                yield step
+            if step is None:
+                raise DataError(self._why_dry(epoch, replay))
+
+    def _why_dry(self, epoch: int, replay: int) -> str:
+        if replay:
+            return (
+                f"data.train has changed: epoch {epoch + 1} had more than {replay} batches, and "
+                "now ends sooner. Restore the data, or start a new run"
+            )
+        if epoch:
+            return (
+                f"data.train gave no batch in epoch {epoch + 1}; an iterable data set must "
+                "start again each time that it is iterated over"
+            )
+        if self.drop_last:
+            return f"data.train has fewer samples than a batch of {self.size}, and drop_last is set"
+        return "data.train has no samples"
+
+    def _stream_epoch(self, epoch: int, first: int, replay: int) -> Iterator[Step | None]:
+        """Reads one batch ahead, to know which step ends the epoch."""
+        self.samples.seek(epoch)
+        items = iter(self.samples.dataset)
+        waiting: Step | None = None
+        for batch in itertools.count(first):
+            self.samples.seek(epoch, batch)
+            rows = list(itertools.islice(items, self.size))
+            if len(rows) < (self.size if self.drop_last else 1):
+                break
+            if batch < replay:
+                yield None
+                continue
+            parts, sizes = self._own(rows)
+            after = Place(epoch, batch + 1, self._stream_state())
+            # A stream that has just resumed may have drawn more numbers than one that ran on.
+            position = (epoch, batch) if self.team.leads else (epoch, batch, self.team.rank)
+            batches = self.samples.collating(partial(self._collated, parts, position))
+            step = Step(batches, sizes, after, len(rows))
+            if waiting:
+                yield waiting
+            waiting = step
+        if waiting:
+            yield waiting._replace(after=Place(epoch + 1, 0, self._stream_state()))
+
+    def _collated(self, parts: list[tuple[int, list[Any]]], position: Sequence[int]) -> list[Any]:
+        self.samples.seek_collate(*position)
+        return [self.samples.collate(part) for _, part in parts]
+
+    def _stream_state(self) -> Any:
+        dataset = self.samples.dataset
+        return copy.deepcopy(dataset.state_dict()) if hasattr(dataset, "state_dict") else None
+
+    def _own(self, items: Sequence[Any]) -> tuple[list[tuple[int, list[Any]]], list[int]]:
+        """This rank's micro-batches with their numbers in the step, and their sizes."""
+        parts = self.split(items)
+        numbers = list(dealt(range(len(parts)), self.team))
+        own = [(number, parts[number]) for number, _ in numbers]
+        return own, [0 if is_spare else len(parts[number]) for number, is_spare in numbers]
+
+    def split(self, items: Sequence[Any]) -> list[list[Any]]:
+        """Nearly equal micro-batches. A short batch gets fewer: batch norm fails on tiny ones."""
+        parts = min(math.ceil(self.parts * len(items) / self.size), len(items))
+        edges = [len(items) * number // parts for number in range(parts + 1)]
+        return [list(items[start:end]) for start, end in itertools.pairwise(edges)]

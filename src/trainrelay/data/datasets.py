@@ -1,0 +1,96 @@
+"""Builds `data.train` and `data.val`, and notes whether chance went into them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+from trainrelay.process import child
+from trainrelay.recipe.code.targets import Builder
+from trainrelay.reproducibility.generators import GLOBAL, generators_in, position_of, rewinder
+from trainrelay.reproducibility.object_graph import reachable
+from trainrelay.reproducibility.preserve import preserved_data, snapshot_data
+from trainrelay.reproducibility.seeding import reseed
+from trainrelay.reproducibility.threads import one_thread
+
+_CACHED = type(cache(len))
+
+
+class BuiltData(NamedTuple):
+    dataset: Any
+    is_drawn: bool
+    """Whether building it drew from a global generator, or from one of its module."""
+
+
+def built_data(builder: Builder) -> dict[str, BuiltData]:
+    """By their key in `data`."""
+    return builder.values.setdefault("datasets", {})  # type: ignore[no-any-return]
+
+
+def build_dataset(builder: Builder, key: str) -> Any:
+    if getattr(builder.recipe.data, key) is None:
+        return None
+    is_alone = key == "val" and builder.recipe.data.train and "train" not in built_data(builder)
+    built = _val_as_in_training(builder) if is_alone else _build(builder, key)
+    built_data(builder)[key] = built
+    return built.dataset
+
+
+@contextmanager
+def rebuilt(builder: Builder, key: str, seed_of: str | None = None) -> Iterator[Any]:
+    """A second `data.KEY`, under its own seed or another key's. It leaves the first as it was."""
+    target = _imported(builder, "data", key)
+    with preserved_data(built_data(builder)[key].dataset, target):
+        rewind = rewinder(generators_in({"": target}).values())
+        with one_thread():
+            dataset = _build(builder, key, seed_of).dataset
+        rewind()
+        yield dataset
+
+
+def _build(builder: Builder, key: str, seed_of: str | None = None) -> BuiltData:
+    child.beat()
+    reseed(builder.recipe.seed, f"build data {seed_of or key}")
+    generators = [*GLOBAL, *generators_in({"": _imported(builder, "data", key)}).values()]
+    before = [*map(position_of, generators)]
+    dataset = builder.build("data", key)
+    return BuiltData(dataset, [*map(position_of, generators)] != before)
+
+
+def _val_as_in_training(builder: Builder) -> BuiltData:
+    """For the gate and promotion, which have no use for `data.train`.
+
+    A split that is made once, at import or behind a cache, was drawn under the seed of whatever
+    training built first. Under another, it would put training rows into validation.
+    """
+    train, before = ("data", "train"), [("model",), ("objective",)]
+    is_loop = builder.recipe.trains and not builder.recipe.train.function
+    for path in [train, *before] if is_loop else [*before, train]:
+        reseed(builder.recipe.seed, " ".join(("build", *path)))
+        imported = _imported(builder, *path)
+        if path == train:
+            target, rewind = imported, rewinder(GLOBAL)
+    restore = snapshot_data(target)
+    first = _build(builder, "val")
+    if not (first.is_drawn and builder.recipe.trains) or _draws_again(builder):
+        return first
+    restore()
+    for _, value in reachable({"": target}):
+        if type(value) is _CACHED:
+            value.cache_clear()
+    rewind()
+    builder.build(*train)
+    return _build(builder, "val")
+
+
+def _draws_again(builder: Builder) -> bool:
+    with preserved_data(_imported(builder, "data", "val")):
+        return _build(builder, "val").is_drawn
+
+
+def _imported(builder: Builder, *path: str) -> Any:
+    code: Any = builder.recipe
+    for name in path:
+        code = getattr(code, name)
+    kind = "target" if code.target else "ref"
+    return builder.imported(getattr(code, kind), (*path, kind))

@@ -1,0 +1,1 @@
+"""This machine's disk: the home, the cache, downloads and temporary folders."""

@@ -1,0 +1,1 @@
+"""Scoring a model on the validation data, for training, the gate and promotion."""

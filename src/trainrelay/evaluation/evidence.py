@@ -1,0 +1,207 @@
+"""What a model answers on the first validation rows. Each checkpoint records it for its export."""
+
+import base64
+import copy
+import itertools
+import logging
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from trainrelay import tree
+from trainrelay.checkpoint.format.shard_file import is_plain
+from trainrelay.data.loading import streamed
+from trainrelay.evaluation.evaluate import ValidationData
+from trainrelay.evaluation.memory import micro_batch_size
+from trainrelay.recipe.schema import Recipe
+from trainrelay.reproducibility.seeding import reseed
+from trainrelay.reproducibility.side_effects import undone, watching
+from trainrelay.training.strategies.base import Strategy
+
+log = logging.getLogger(__name__)
+
+Evidence = dict[str, Any]
+"""The manifest's `evidence`. docs/checkpoints.md has the format."""
+
+# Training waits for these rows at every save, so a large model gets fewer.
+_ROWS, _ROWS_IF_LARGE, _LARGE_PARAMETERS = 8, 2, 1_000_000
+_MOST_OUTPUTS, _MOST_VALUES, _MOST_NAMES = 16, 256, 8
+_GOLDEN = (5**0.5 - 1) / 2
+# What torch keeps in every module, but for the hooks that can change an answer.
+_TORCHS_OWN = vars(nn.Module()).keys() - {"_forward_hooks", "_forward_pre_hooks"}
+
+
+class Recorder:
+    """It never stops training, nor changes its result: a model that fails here has no evidence."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        data: ValidationData | None,
+        objective: Any,
+        model: nn.Module,
+        strategy: Strategy,
+    ) -> None:
+        self.strategy, self.seed = strategy, recipe.seed
+        size = sum(each.numel() for each in model.parameters() if not nn.parameter.is_lazy(each))
+        rows = _ROWS if size < _LARGE_PARAMETERS else _ROWS_IF_LARGE
+        rows = min(rows, max(_ROWS_IF_LARGE, micro_batch_size(recipe)))
+        self.rows = min(rows, recipe.val_batch_size, recipe.export.batch_size or rows)
+        self._as_built = _plain_state(model)
+        device, workers = strategy.device, recipe.data.workers
+        self.inputs, self._digest = first_inputs(data, self.rows, objective, device, workers)
+        if any(strategy.team.most(self.inputs is None)):  # Ranks must call the model together.
+            self.inputs = None
+
+    def record(self, model: nn.Module) -> Evidence | None:
+        if self.inputs is None:
+            return None
+        found: Evidence = {}
+
+        def work() -> None:
+            try:
+                outputs, rounding = answer(model, self.inputs, self.seed)
+                found.update(outputs=sketch(outputs), rounding=rounding)
+            except Exception as error:
+                log.debug("no evidence is recorded: %r", error)
+
+        self.strategy.using(model, work)
+        if not found.get("outputs"):
+            return None
+        now = _plain_state(model).items()
+        changed = [name for name, value in now if self._as_built.get(name, ...) != value]
+        return {
+            "rows": self.rows,
+            "inputs": self._digest,
+            **found,
+            "changed": changed[:_MOST_NAMES],
+        }
+
+
+def first_inputs(
+    data: ValidationData | None, rows: int, objective: Any, device: torch.device, workers: int = 0
+) -> tuple[Any, str | None]:
+    """The model's arguments for the first rows, and their digest.
+
+    Both are None if the rows cannot be read: it is for validation to report why.
+    """
+    if data is None:
+        return None, None
+    few = copy.copy(data)
+    few.size = rows
+    try:
+        # In a worker if there are any: those forked later would share a file that this opens.
+        [batch] = streamed(lambda: itertools.islice(few.batches(), 1), workers, pin=False)
+        with undone(objective) as writes, watching(writes):
+            reseed(data.samples.seed, "evidence inputs")
+            args, kwargs = objective.inputs(tree.to_device(batch, device))
+            inputs = tree.map_tensors(torch.clone, (tuple(args), dict(kwargs)))
+        return inputs, _digest(inputs)
+    except Exception as error:
+        log.debug("the first rows give no inputs: %r", error)
+        return None, None
+
+
+def answer(model: nn.Module, inputs: Any, seed: int) -> tuple[list[Tensor], float]:
+    """The outputs in eval mode, and the relative size of one rounding on the way to them."""
+    device = device_of(model)
+    args, kwargs = tree.map_tensors(lambda each: each.to(device, copy=True), inputs)
+    with _settled(seed, device), undone(model) as writes, watching(writes):
+        model.eval()
+        outputs = [each.clone() for each in tree.tensors(model(*args, **kwargs))]
+    types = writes.dtypes & {torch.float16, torch.bfloat16} | {torch.float32}
+    if device.type != "cpu":
+        types.add(torch.float16)  # TF32 has as many digits.
+    elif torch.backends.mkldnn.matmul.fp32_precision == "bf16":  # type: ignore[attr-defined]
+        types.add(torch.bfloat16)
+    return outputs, max(torch.finfo(each).eps for each in types)
+
+
+def sketch(outputs: list[Tensor]) -> list[dict[str, Any]]:
+    """Each output's shape and a few of its values, so that a manifest stays small."""
+    return [
+        {"shape": list(each.shape), "values": base64.b64encode(_few(each).tobytes()).decode()}
+        for each in outputs[:_MOST_OUTPUTS]
+    ]
+
+
+def values_of(sketched: dict[str, Any]) -> NDArray[np.float32]:
+    return np.frombuffer(base64.b64decode(sketched["values"]), "<f4")
+
+
+def device_of(model: nn.Module) -> torch.device:
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return next((each.device for each in tensors), torch.device("cpu"))
+
+
+def _digest(inputs: Any) -> str:
+    hasher = xxhash.xxh3_128()
+    for path, leaf in tree.leaves(inputs):
+        if isinstance(leaf, Tensor):
+            hasher.update(f"{path} {leaf.dtype} {list(leaf.shape)}".encode())
+            leaf = leaf.detach().to_dense().cpu().resolve_conj().flatten()
+            hasher.update(
+                leaf.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data
+            )
+        elif isinstance(leaf, np.ndarray):
+            hasher.update(leaf.tobytes())
+        else:
+            hasher.update(f"{path} {leaf!r}".encode())
+    return hasher.hexdigest()
+
+
+def _few(output: Tensor) -> NDArray[np.float32]:
+    flat = (torch.view_as_real(output) if output.is_complex() else output.to_dense()).flatten()
+    if (count := len(flat)) > _MOST_VALUES:
+        # Even steps could land on the same class in every row. The extremes of each stretch show
+        # what lies between the values that are taken.
+        places = (np.arange(_MOST_VALUES // 2) * _GOLDEN % 1 * count).astype(np.int64)
+        parts = _MOST_VALUES // 4
+        extremes = flat[: count - count % parts].view(parts, -1).aminmax(dim=1)
+        flat = torch.cat([flat[torch.from_numpy(places)], *extremes])
+    return flat.float().numpy(force=True).astype("<f4")
+
+
+@contextmanager
+def _settled(seed: int, device: torch.device) -> Iterator[None]:
+    """Seeded, and without the fused attention that zeroes padded positions, as the gate runs it."""
+    states = random.getstate(), np.random.get_state()
+    is_fused = torch.backends.mha.get_fastpath_enabled()
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        try:
+            torch.backends.mha.set_fastpath_enabled(False)
+            reseed(seed, "evidence")
+            yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(is_fused)
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+
+
+def _plain_state(model: nn.Module) -> dict[str, Any]:
+    """A cheap summary of what no checkpoint holds, so that a refusal can name what changed."""
+    found: dict[str, Any] = {}
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            if name in _TORCHS_OWN:
+                continue
+            if type(value) is Tensor and is_plain(value) and value.untyped_storage().nbytes():
+                value = _plain(value.detach().real.float().sum().item())
+            elif isinstance(value, dict | list | tuple):
+                items = value.values() if isinstance(value, dict) else value
+                value = [_plain(each) for each in itertools.islice(items, _MOST_VALUES)]
+            else:
+                value = _plain(value)
+            found[f"{path}.{name}".lstrip(".")] = value
+    return found
+
+
+def _plain(value: Any) -> str:
+    return repr(value) if isinstance(value, int | float | str) else type(value).__name__

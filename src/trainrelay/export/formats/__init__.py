@@ -1,0 +1,1 @@
+"""The export formats, and the exporters that write each."""

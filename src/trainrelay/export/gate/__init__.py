@@ -1,0 +1,1 @@
+"""The comparison with PyTorch that every exported file must pass."""

@@ -1,0 +1,269 @@
+"""The gate: runs a file beside the model, and raises `Unservable` at the first difference."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from trainrelay import tree
+from trainrelay.artifact.runtime import Runner
+from trainrelay.evaluation.evaluate import Scores
+from trainrelay.export.gate import compare, frozen
+from trainrelay.export.gate.verdict import ROUNDING_CAP, Verdict, judge
+from trainrelay.export.gate.watching import Site
+from trainrelay.export.signature.served import Inputs, Unservable, constants, unwatched
+from trainrelay.export.signature.signature import ONLY_ONE, Signature
+from trainrelay.export.signature.stretch import stretched
+from trainrelay.export.signature.survey import Row, Shapes, shapes_of
+
+_SIZES = (1, 2, 3, 7)
+# A batch larger than any that validation uses is tried too, if its inputs stay under this.
+_LARGE_BATCH_BYTES = 8 << 20
+_ROWS_WITHOUT_VALIDATION = 1024
+_ALLOW_FROZEN = "If no real input can be like that, set export.allow_frozen: true"
+
+
+class MoreAxes(Exception):
+    """A later row varies along an axis that the file has fixed, so it must be exported again."""
+
+
+@dataclass
+class Findings:
+    errors: dict[str, float]
+    """The largest of each output."""
+    rows: int = 0
+    capped: bool = False
+    batch_sizes: set[int] = field(default_factory=set)
+    shapes: set[Shapes] = field(default_factory=set)
+    sizes: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The smallest and the largest size at which each dynamic axis was right."""
+    metrics: dict[str, dict[str, float]] = field(default_factory=dict)
+    notes: set[str] = field(default_factory=set)
+    excuses: Counter[str] = field(default_factory=Counter)
+
+
+class Gate:
+    """`runners` are ways to run one file. The first sees every row, and all of them the samples."""
+
+    def __init__(
+        self,
+        signature: Signature,
+        runners: Sequence[Runner],
+        tolerance: float,
+        frozen_sites: Collection[Site] = (),
+    ) -> None:
+        self.signature, self.subject = signature, signature.subject
+        self.runners, self.tolerance, self.frozen_sites = runners, tolerance, frozen_sites
+        self.findings = Findings(dict.fromkeys(signature.served.outputs, 0.0))
+        self._axes, self._example = signature.input_axes(), signature.example()
+        self._reads = frozen.Reads()
+        self._unanswered: dict[int, str] = {}
+
+    def check(self) -> None:
+        sizes = _SIZES if self.signature.batched else (1,)
+        for size in sizes:
+            self._sample(_some(self.signature.rows, size), self.runners)
+        self._pass_over_rows()
+        extremes = self.signature.extremes.rows()
+        for size in sizes:
+            for start in range(0, len(extremes), size):
+                self._sample(_some(extremes[start:] + extremes[:start], size), self.runners)
+        for size in sorted(set(sizes) - self.findings.batch_sizes):
+            problem = f"the PyTorch model fails on a batch of {size}: {self._unanswered[size]}"
+            raise Unservable(problem, ONLY_ONE if size > 1 else "Look for squeeze() with no axis")
+        large = 2 * self.subject.data.size + 1
+        example_bytes = sum(each.nbytes for each in tree.tensors(self._example))
+        if self.signature.batched and large * example_bytes <= 2 * _LARGE_BATCH_BYTES:
+            self._sample(_some(self.signature.rows, large), self.runners)
+        self._check_frozen()
+        self._try_named_axes()
+        self._try_sizes_beyond_the_data()
+
+    def _pass_over_rows(self) -> None:
+        subject, findings = self.subject, self.findings
+        validated = subject.builder.recipe.data.val is not None
+        limit = subject.settings.max_rows or (None if validated else _ROWS_WITHOUT_VALIDATION)
+        scores = [Scores(subject.objective, torch.device("cpu")) for _ in range(2 * validated)]
+        for group in subject.groups(limit and limit + 1):
+            if limit and group[-1].number == limit:
+                findings.capped = bool(group.pop())
+            if not group:
+                break
+            shapes = [shapes_of(tree.tensors(self.signature.see(row))) for row in group]
+            batch = subject.batch(group)
+            inputs = subject.inputs(batch)
+            outputs = self._compare(inputs, self._expected(inputs), group, self.runners[:1])
+            scores = self._scored(scores, outputs, batch)
+            for row, own in zip(group, shapes, strict=True):
+                # A frozen branch may be taken by one row alone, and by no batch that it is in.
+                if len(group) > 1 and (own not in findings.shapes or self.frozen_sites):
+                    self._sample([row], self.runners[:1])
+                findings.shapes.add(own)
+            findings.rows += len(group)
+        if scores:
+            self._compare_metrics(*(each.compute() for each in scores))
+
+    def _scored(self, scores: list[Scores], outputs: tuple[Any, Any], batch: Any) -> list[Scores]:
+        try:
+            for each, output in zip(scores, outputs, strict=False):
+                each.add(output, batch)
+        except Exception as error:
+            if self.subject.settings.prepare is None:
+                raise
+            problem = type(error).__name__
+            self.findings.notes.add(f"the objective cannot score the prepared model ({problem})")
+            return []
+        return scores
+
+    def _compare_metrics(self, expected: dict[str, float], actual: dict[str, float]) -> None:
+        self.findings.metrics = {"pytorch": expected, "export": actual}
+        for name, value in expected.items():
+            if not compare.metrics_agree(value, actual[name], self.tolerance):
+                raise Unservable(
+                    f"its {name} is {actual[name]:.6g}, and PyTorch's is {value:.6g}",
+                    "The outputs agree within the tolerance, so the metric hangs on differences "
+                    "as small as rounding; look for ties or a large offset in the outputs",
+                )
+
+    def _expected(self, inputs: Inputs) -> Any:
+        return self.subject.outputs(inputs, self._reads if self.frozen_sites else unwatched)
+
+    def _sample(self, rows: list[Row], runners: Sequence[Runner]) -> None:
+        try:
+            inputs = self.subject.inputs_of(rows)
+            expected = self._expected(inputs)
+        except Exception as error:  # a row may be too short for the model until it is padded
+            self._unanswered[len(rows)] = last_line(error)
+            return
+        self._compare(inputs, expected, rows, runners)
+
+    def _check_frozen(self) -> None:
+        sites = self.frozen_sites
+        if site := sites and frozen.untested_site(self.subject, self._example, sites, self._reads):
+            self._unless_allowed(
+                Unservable(
+                    f"the trace froze a value that {site} reads from the input, and no validation "
+                    "row shows what another value would do",
+                    "Write that line with tensor operations, such as torch.where or torch.cond",
+                )
+            )
+
+    def _unless_allowed(self, refusal: Unservable) -> None:
+        if not self.subject.settings.allow_frozen:
+            raise Unservable(refusal.problem, f"{refusal.advice}. {_ALLOW_FROZEN}", refusal.inputs)
+        self.findings.notes.add(f"{refusal.problem}; export.allow_frozen lets it through")
+
+    def _try_named_axes(self) -> None:
+        """An axis that the recipe calls dynamic, and the data does not vary, is varied here."""
+        fixed = self.signature.named_only()
+        trials = [[name] for name in fixed] + ([list(fixed)] if len(fixed) > 1 else [])
+        untried = set(fixed)
+        for names in trials:
+            for inputs in self._stretched([pair for name in names for pair in fixed[name]]):
+                if (expected := self._answer(inputs)) is not None:
+                    self._compare(inputs, expected, [], self.runners)
+                    untried -= set(names)
+        if untried:
+            raise Unservable(
+                f"the PyTorch model runs at no other size of {', '.join(sorted(untried))}",
+                "Remove the axis from export.dynamic, or give axes that vary together one name",
+            )
+
+    def _try_sizes_beyond_the_data(self) -> None:
+        """An exporter drops a branch on a size, and the data may stay on one side of it."""
+        for axes in self.signature.varying_together():
+            for inputs in self._stretched(axes):
+                if (expected := self._answer(inputs)) is None:
+                    continue
+                errors = dict(self.findings.errors)
+                try:
+                    self._compare(inputs, expected, [], self.runners[:1])
+                except Unservable as refusal:
+                    refusal.problem += ", a size that the data does not have"
+                    if refusal.inputs:
+                        self._unless_allowed(refusal)
+                    else:  # an error is no wrong answer
+                        self.findings.notes.add(f"the file {refusal.problem}")
+                    self.findings.errors = errors
+
+    def _stretched(self, axes: Sequence[tuple[int, int]]) -> Iterator[Inputs]:
+        return stretched(self.signature.unpadded(), axes, *self.signature.range_in_data(*axes[0]))
+
+    def _answer(self, inputs: Inputs) -> Any:
+        """None where the model has none: not every size suits every model."""
+        try:
+            return self.subject.outputs(inputs)
+        except Exception:
+            return None
+
+    def _compare(
+        self, inputs: Inputs, expected: Any, rows: Sequence[Row], runners: Sequence[Runner]
+    ) -> tuple[Any, Any]:
+        """The model's outputs, and the file's in the same structure."""
+        signature, findings = self.signature, self.findings
+        if rows:
+            signature.see_batch(inputs)
+        if signature.input_axes() != self._axes:
+            raise MoreAxes
+        wanted, given = tree.tensors(expected), tree.tensors(inputs)
+        signature.output_sizes.see(wanted)
+        for number, runner in enumerate(runners):
+            case = "inputs of shape " + ", ".join(str(list(each.shape)) for each in given)
+            case += " without graph optimisation" if number else ""
+            try:
+                actual = runner(given)
+            except Exception as error:
+                advice = "Look for len(), int() or .item() of a size"
+                advice += f". {ONLY_ONE}" if len(rows) > 1 else ""
+                raise Unservable(f"fails on {case}: {last_line(error)}", advice) from error
+            if len(actual) != len(wanted):
+                problem = f"gives {len(actual)} outputs, not {len(wanted)}, on {case}"
+                raise Unservable(problem, "Return the same tensors for every input", inputs)
+            verdict = judge(signature, inputs, expected, actual, self.tolerance)
+            for name, found in zip(signature.served.outputs, verdict.differences, strict=True):
+                findings.errors[name] = max(findings.errors[name], found.error)
+            if verdict.wrong is not None:
+                raise self._refusal(verdict, verdict.wrong, inputs, rows, case)
+            findings.excuses.update([verdict.excuse] if verdict.excuse else [])
+        findings.batch_sizes |= {len(rows)} - {0}
+        for tensor, axes in zip(given, self._axes, strict=True):
+            for axis, name in axes.items():
+                sizes = (tensor.shape[axis], *findings.sizes.get(name, ()))
+                findings.sizes[name] = min(sizes), max(sizes)
+        return verdict.reference, tree.with_tensors(expected, actual)
+
+    def _refusal(
+        self, verdict: Verdict, index: int, inputs: Inputs, rows: Sequence[Row], case: str
+    ) -> Unservable:
+        found, name = verdict.differences[index], self.signature.served.outputs[index]
+        by_row = found.row is not None and self.signature.batch_axis(index) is not None
+        row = rows[(found.row or 0) % len(rows)] if len(rows) == 1 or (rows and by_row) else None
+        size = f", an error of {found.error:.2g} of its scale where {self.tolerance:g} is allowed"
+        advice = "Write the operation where they first diverge in another way"
+        if constants(inputs) != constants(self._example):
+            advice = "An input that is no tensor is fixed in the file, and yours vary; pass tensors"
+        elif found.error < ROUNDING_CAP:
+            advice += ", or raise export.tolerance"
+        return Unservable(
+            f"{name} {found.detail}{size if math.isfinite(found.error) else ''}, "
+            f"{f'in row {row.number} of the data, ' if row else ''}on {case}",
+            advice,
+            inputs,
+        )
+
+
+def last_line(error: BaseException) -> str:
+    """The line that names the cause: TorchScript and the exporters put a traceback before it."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    ends_with_cause = any(line.startswith("Traceback") for line in lines)
+    return f"{type(error).__name__}: {lines[-1 if ends_with_cause else 0] if lines else ''}"[:400]
+
+
+def _some(rows: list[Row], count: int) -> list[Row]:
+    return list(itertools.islice(itertools.cycle(rows), count))

@@ -1,0 +1,139 @@
+"""Whether the model that is rebuilt from a checkpoint is the one that was trained.
+
+The gate compares a file with the rebuilt model, so without this the two could be wrong together.
+"""
+
+import copy
+import logging
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainrelay import tree
+from trainrelay.evaluation import evidence as recorded
+from trainrelay.evaluation.evaluate import evaluate
+from trainrelay.evaluation.evidence import Evidence
+from trainrelay.evaluation.memory import within_memory
+from trainrelay.export.gate import compare
+from trainrelay.export.gate.verdict import ROUNDING_CAP
+from trainrelay.export.reference_model import Subject, nudged_outputs
+from trainrelay.export.signature.served import Unservable
+from trainrelay.reproducibility.preserve import preserved
+
+log = logging.getLogger(__name__)
+
+Sketch = list[dict[str, Any]]
+
+# A difference is put down to rounding if it is less than this many times what a nudge causes.
+_ROUNDING_FACTOR = 10
+
+
+class RebuiltCheck:
+    """Call `before_prepare` and then `after_prepare`."""
+
+    def __init__(self, evidence: Evidence | None) -> None:
+        self.evidence = evidence
+        self.matches = False
+        """Whether the evidence shows that training's metrics hold for the rebuilt model."""
+        self.metrics: dict[str, float] | None = None
+        """The rebuilt model's own, where they are needed and the gate will not measure them."""
+        self._inputs: Any = None
+        self._refusal: Unservable | None = None
+
+    def before_prepare(self, subject: Subject) -> None:
+        model, settings = subject.model, subject.settings
+        built_on = recorded.device_of(model)
+        model.to(subject.device)
+        if self.evidence:
+            rows, cpu = self.evidence["rows"], torch.device("cpu")
+            self._inputs, digest = recorded.first_inputs(subject.data, rows, subject.objective, cpu)
+            if digest == self.evidence["inputs"]:
+                self._compare(subject, self.evidence)
+        is_open = not (self.matches or self._refusal)
+        if is_open and subject.builder.recipe.data.val and (settings.prepare or settings.max_rows):
+            self._score(subject)
+        model.to(built_on)
+
+    def after_prepare(self, subject: Subject) -> None:
+        """`export.prepare` may restore what the checkpoint lacks."""
+        if (refusal := self._refusal) is None:
+            return
+        if subject.settings.prepare and self.evidence:
+            self._compare(subject, self.evidence)
+        if self._refusal:
+            raise refusal
+
+    def _compare(self, subject: Subject, evidence: Evidence) -> None:
+        model, seed = subject.model, subject.builder.recipe.seed
+        try:
+            outputs, rounding = recorded.answer(model, self._inputs, seed)
+        except Exception as error:  # It may run here only once export.prepare has changed it.
+            log.debug("the rebuilt model fails on the evidence's rows: %r", error)
+            return
+        own, rounding = recorded.sketch(outputs), max(rounding, evidence["rounding"])
+        found = _difference(evidence["outputs"], own)
+        is_coarse = rounding > compare.FP32_TOLERANCE
+        if found.error <= (compare.FP16_TOLERANCE if is_coarse else compare.FP32_TOLERANCE):
+            self.matches, self._refusal = not evidence.get("changed_after_validation"), None
+        elif not (is_coarse and found.error <= ROUNDING_CAP):
+            noise = self._noise(model, own, seed, rounding if is_coarse else 100 * rounding)
+            if found.error > _ROUNDING_FACTOR * noise:
+                self._refusal = _refusal(found, evidence)
+
+    def _noise(self, model: nn.Module, own: Sketch, seed: int, share: float) -> float:
+        """How far another seed, or weights that differ by rounding, move the outputs."""
+        others = [recorded.sketch(recorded.answer(model, self._inputs, seed + 1)[0])]
+        with preserved(model):
+            for outputs in nudged_outputs(model, self._inputs, (share / 10, share, share)):
+                others.append(recorded.sketch(tree.tensors(outputs)))
+        return max(_difference(own, each).error for each in others)
+
+    def _score(self, subject: Subject) -> None:
+        model, recipe, data = subject.model, subject.builder.recipe, subject.data
+        objective, device = subject.objective, subject.device
+        if isinstance(objective, nn.Module):
+            objective = copy.deepcopy(objective).to(device)
+        try:
+            with preserved(model):
+                self.metrics = within_memory(
+                    data,
+                    recipe,
+                    lambda: evaluate(model, objective, data.batches(), device, recipe.seed),
+                )
+        except Exception as error:
+            if recipe.export.prepare is None:
+                raise
+            log.debug("the rebuilt model cannot be scored before export.prepare: %r", error)
+
+
+def _difference(expected: Sketch, actual: Sketch) -> compare.Difference:
+    shapes = [[each["shape"] for each in side] for side in (expected, actual)]
+    if shapes[0] != shapes[1]:
+        detail = f"its outputs have the shapes {shapes[1]}, and had {shapes[0]} in training"
+        return compare.Difference(math.inf, None, detail)
+    errors = [
+        compare.difference(recorded.values_of(then), recorded.values_of(now)).error
+        for then, now in zip(expected, actual, strict=True)
+    ]
+    worst = max(errors)
+    size = f"by {worst:.2g} of its scale" if math.isfinite(worst) else "in what is finite"
+    which = f"output {errors.index(worst)}" if errors[1:] else "output"
+    return compare.Difference(worst, None, f"its {which} differs from training's {size}")
+
+
+def _refusal(found: compare.Difference, evidence: Evidence) -> Unservable:
+    names = ", ".join(evidence["changed"])
+    cause = (
+        f"Training changed {names}, which no checkpoint holds"
+        if names
+        else "The model depends on something that no checkpoint holds, such as a plain attribute, "
+        "a global variable, a file or an unseeded generator"
+    )
+    return Unservable(
+        "the model that is rebuilt from the checkpoint is not the one that was trained: on the "
+        f"first {evidence['rows']} rows {found.detail}",
+        f"{cause}. Keep such state in a buffer (register_buffer) or in get_extra_state and train "
+        "again; or set it in the model's code or in export.prepare, and resume",
+    )

@@ -1,0 +1,1 @@
+"""The names, types and shapes that an exported file takes and gives."""

@@ -1,0 +1,46 @@
+"""Which Python files are the user's own, and the names under which a run keeps them."""
+
+import os
+import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+_UP = "_up_"
+"""Stands for `..` in the name of a file outside the recipe's folders."""
+
+_PYTHON, _TRAINRELAY = Path(os.__file__).parent, Path(__file__).parents[2]
+# Hidden folders hold caches and environments. MLflow cannot store a name with #, ? or %.
+_NOT_OWN = re.compile(r"(^|/)(\.|(site|dist)-packages/)|[#?%]")
+
+
+def locate(name: str, folders: Sequence[Path]) -> Path:
+    """Where the file of this name is, or would be if this machine had it."""
+    parts = [".." if part == _UP else part for part in name.split("/")]
+    places = [Path(os.path.normpath(folder.joinpath(*parts))) for folder in folders]
+    present = [place for place in places if place.is_file()]
+    return (present or [place for place in places if place.parent.is_dir()] or places)[0]
+
+
+def name_of(file: Path, folders: Sequence[Path]) -> str | None:
+    """The name that `locate` finds `file` by, or None if it belongs to an installed library."""
+    if file.is_relative_to(_PYTHON) or file.is_relative_to(_TRAINRELAY):
+        return None
+    inside = [file.relative_to(each).as_posix() for each in folders if file.is_relative_to(each)]
+    parts = os.path.relpath(file, folders[0]).split("/")
+    for name in (*inside, "/".join(_UP if part == ".." else part for part in parts)):
+        if not _NOT_OWN.search(name) and locate(name, folders) == file:
+            above = [each for each in file.parents if not folders[0].is_relative_to(each)]
+            return None if any(map(_holds_libraries, above)) else name
+    return None
+
+
+def spellings(module: Sequence[str]) -> tuple[str, str]:
+    """The two names that a module's file may have, in the order in which Python tries them."""
+    return "/".join([*module, "__init__.py"]), "/".join(module) + ".py"
+
+
+@cache
+def _holds_libraries(folder: Path) -> bool:
+    """As one does that `pip install --target` has filled."""
+    return any(folder.glob("*.dist-info"))

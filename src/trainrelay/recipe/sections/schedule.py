@@ -1,0 +1,77 @@
+"""When a served or deployed recipe runs."""
+
+import json
+import zoneinfo
+from collections.abc import Mapping
+from typing import Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, Field, StrictInt, field_validator, model_validator
+
+from trainrelay.errors import suggestion
+from trainrelay.recipe.sections.base import Section
+from trainrelay.recipe.sections.warm_start import version_address
+
+R = TypeVar("R", bound=BaseModel)
+
+_YEAR = 366 * 24 * 3600
+
+
+class Schedule(Section):
+    cron: str | None = Field(default=None, description="Minute, hour, day, month and weekday.")
+    interval: StrictInt | None = Field(default=None, ge=1, le=_YEAR, description="Seconds.")
+    timezone: str = Field(default="UTC", description="An IANA name, such as Europe/Paris.")
+    start: Literal["fresh", "champion"] = Field(
+        default="fresh",
+        description="champion: once there is one, its weights replace warm_start.from.",
+    )
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (self.cron is None) == (self.interval is None):
+            raise ValueError("needs either cron or interval")
+        return self
+
+    @field_validator("cron")
+    @classmethod
+    def _five_fields(cls, cron: str | None) -> str | None:
+        # What the fields may hold is Prefect's to say, which `serve` and `deploy` ask.
+        if cron is not None and len(cron.split()) != 5 and not cron.startswith("@"):
+            raise ValueError('should have five fields, such as "0 2 * * *"')
+        return cron
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, name: str) -> str:
+        if name not in (zones := zoneinfo.available_timezones()):
+            near = suggestion(name, zones).removeprefix("; did you mean ").removesuffix("?")
+            raise ValueError(f"should be a time zone such as {near or 'Europe/Paris'}")
+        return name
+
+
+def validate_with_champion(schema: type[R], data: dict[str, Any]) -> R:
+    """Under `start: champion`, `warm_start` needs no `from`: it then applies to the champion only.
+
+    Its keys are checked all the same, and a run that has no champion has no warm start.
+    """
+    match data:
+        case {"schedule": {"start": "champion"}, "warm_start": dict(keys)} if "from" not in keys:
+            completed = data | {"warm_start": keys | {"from": "models:/champion/1"}}
+            return schema.model_validate(completed).model_copy(update={"warm_start": None})
+    return schema.model_validate(data)
+
+
+def champion_overrides(
+    written: Mapping[str, Any], source: str | None, model: str, version: int
+) -> list[str]:
+    """What makes a recipe start from a version of its model, in place of `source`.
+
+    `written` is its `warm_start` section. `allow_missing` describes the model, and always stays.
+    The keys that describe a file stay only if they were written for this model's versions.
+    """
+    address = version_address(source or "")
+    is_own = source is None or (address is not None and address.model == model)
+    kept = {"allow_missing", *(("entry", "layout", "into", "rename", "modules") if is_own else ())}
+    return [
+        *(f"warm_start.{key}=null" for key in written if key not in kept),
+        f"warm_start.from={json.dumps(f'models:/{model}/{version}')}",
+    ]

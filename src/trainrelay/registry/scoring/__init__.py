@@ -1,0 +1,1 @@
+"""Scores a challenger and the champion on the same rows."""

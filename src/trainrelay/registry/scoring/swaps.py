@@ -1,0 +1,95 @@
+"""The ways to put one of the champion's values in place of the challenger's, as plain data."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from trainrelay.recipe.schema import Code, Objective, Recipe
+from trainrelay.registry.scoring.same_rows import Cause
+
+Values = dict[str, Any]
+"""All that decides the validation tensors, but for code and files, under the user's names."""
+
+PREPARED = "$data"
+
+_DATA_KEYS = ("val", "collate", "val_collate")
+_ABSENT = object()
+# A map in which more values than this have changed is one thing, such as a vocabulary.
+_MOST_SEPARATE = 8
+
+
+class Swap(NamedTuple):
+    path: tuple[str, ...]
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        return ".".join(self.path) or "the recipe's data"
+
+    def into_new(self, values: Values) -> Values:
+        return dict(_with(values, self.path, self.old))
+
+    def into_old(self, values: Values) -> Values:
+        return dict(_with(values, self.path, self.new))
+
+    def is_fitted_for_objective(self, values: Values) -> bool:
+        return _refers_to(values["objective"], self.path)
+
+    def cause(self, rows: int | None) -> Cause:
+        """`rows` is the length of the challenger's validation set."""
+        lists_rows = isinstance(self.new, list) and len(self.new) == rows
+        if len(self.path) <= 1 or lists_rows or isinstance(self.new, str):
+            return "source"
+        return "table" if isinstance(self.new, list | dict) else "setting"
+
+
+def values_of(recipe: Recipe, prepared: Any) -> Values:
+    specs = {f"data.{key}": getattr(recipe.data, key) for key in _DATA_KEYS}
+    specs["objective"] = recipe.objective
+    return {key: spec and spec.model_dump() for key, spec in specs.items()} | {PREPARED: prepared}
+
+
+def with_values(recipe: Recipe, values: Values) -> Recipe:
+    specs = {key: (spec := values[f"data.{key}"]) and Code(**spec) for key in _DATA_KEYS}
+    data = recipe.data.model_copy(update=specs)
+    return recipe.model_copy(update={"data": data, "objective": Objective(**values["objective"])})
+
+
+def swaps(old: Values, new: Values) -> list[Swap]:
+    """Each changed value alone, since the rows may have changed too, and then all together."""
+    specs = [new[key] for key in new if key != PREPARED]
+    found = [
+        swap
+        for swap in _differences(old, new, ())
+        if swap.path[0] != PREPARED or _refers_to(specs, swap.path)
+    ]
+    return [*found, Swap((), old, new)] if len(found) > 1 else found
+
+
+def _refers_to(specs: Any, path: tuple[str, ...]) -> bool:
+    """Whether a placeholder in `specs` stands for the value at `path`, or for a part of it."""
+    names = re.findall(r'"(\$data(?:\.[\w.]+)?)"', json.dumps(specs, default=str))
+    used = [tuple(name.split(".")) for name in names]
+    return bool(path) and any(name[: len(path)] == path[: len(name)] for name in used)
+
+
+def _differences(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[Swap]:
+    if old == new:
+        return
+    if isinstance(old, dict) and isinstance(new, dict):
+        changed = [key for key in old | new if old.get(key, _ABSENT) != new.get(key, _ABSENT)]
+        named = path in ((), (PREPARED,)) or path[-1] == "args"
+        alike = old.keys() == new.keys() and len(changed) <= _MOST_SEPARATE
+        if named or (alike and not {"target", "ref"} & set(changed)):
+            for key in changed:
+                yield from _differences(old.get(key, _ABSENT), new.get(key, _ABSENT), (*path, key))
+            return
+    yield Swap(path, old, new)
+
+
+def _with(values: Any, path: tuple[str, ...], value: Any) -> Any:
+    if not path:
+        return value
+    changed = values | {path[0]: _with(values.get(path[0]), path[1:], value)}
+    return {key: each for key, each in changed.items() if each is not _ABSENT}

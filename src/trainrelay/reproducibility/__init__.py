@@ -1,0 +1,1 @@
+"""What makes a resumed run give the same bits: seeds, generators and threads."""

@@ -1,0 +1,165 @@
+"""The connection to MLflow, and the compare-and-set that everything else stands on."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+from sqlalchemy import URL, make_url
+
+from trainrelay.disk import places
+from trainrelay.errors import Outage, TrainrelayError
+from trainrelay.secrets import without_credentials
+from trainrelay.store.interface import LEDGER_TAG as LEDGER_TAG
+from trainrelay.store.mlflow.causes import root_cause
+from trainrelay.store.relocation import relocate
+from trainrelay.store.relocation.moves import experiment_folder, is_home
+
+
+@dataclass(frozen=True)
+class Connection:
+    uri: str
+    home: Path | None = None
+    """Set for the embedded store."""
+
+    @staticmethod
+    def from_environment() -> "Connection":
+        if not (uri := os.environ.get("MLFLOW_TRACKING_URI")):
+            return Connection(_sqlite_uri(places.home() / places.DATABASE), places.home())
+        if file := Connection(uri).file:
+            # Child processes work in the recipe's folder, where a relative path means another file.
+            file = file.resolve()
+            uri = make_url(uri).set(database=str(file)).render_as_string()
+            # The address that people export for `mlflow` names a home, and it stays one.
+            if file.name == places.DATABASE and (
+                file.parent == places.home() or is_home(file.parent)
+            ):
+                return Connection(uri, file.parent)
+        return Connection(uri)
+
+    @property
+    def file(self) -> Path | None:
+        """The database, if it is SQLite."""
+        name = make_url(self.uri).database if self.uri.startswith("sqlite:///") else None
+        return Path(name) if name else None
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether this is an SQLite store that nothing has made yet."""
+        return self.file is not None and not self.file.exists()
+
+    def location(self, experiment: str) -> str | None:
+        """Without an absolute one, a database's artifacts go under the current directory."""
+        return experiment_folder(self.home, experiment).as_uri() if self.home else None
+
+    @contextmanager
+    def to(self, action: str) -> Iterator[MlflowClient]:
+        """The client. MLflow's errors cannot tell a missing thing from a fault: all are outages."""
+        handled = sys.exception()
+        try:
+            yield _client(self)
+        except TrainrelayError:
+            raise
+        except Exception as error:
+            message = (
+                f"cannot {action} (MLflow at {self.uri}): {root_cause(error, handled, self.file)}"
+            )
+            raise Outage(without_credentials(message)) from error
+
+    def record(self, run_id: str, key: str, value: str) -> str:
+        """Write a parameter unless it has a value, and return the value that stands."""
+        with self.to(f"write {key}") as client:
+            try:
+                client.log_param(run_id, key, value, synchronous=True)
+            except MlflowException:
+                standing = client.get_run(run_id).data.params.get(key)
+                if standing is None:
+                    raise
+                return str(standing)
+            return value
+
+    def ledger(self, experiment_id: str, owner: str) -> str:
+        """The one run that holds `owner`'s write-once entries, however many ask for it at once.
+
+        A tag can be overwritten, so it cannot settle a race. Experiment names are unique: whoever
+        creates the one named for `owner` has chosen, and it is then deleted, out of the UI's way.
+        """
+        name = f"trainrelay ledger of {owner}"
+        with self.to("create a ledger") as client:
+            mine = client.create_run(experiment_id, run_name="trainrelay ledger").info.run_id
+            client.set_terminated(mine)
+            with unless("RESOURCE_ALREADY_EXISTS"):
+                made = client.create_experiment(name, self.location(name), {LEDGER_TAG: mine})
+                client.delete_experiment(made)
+            election = client.get_experiment_by_name(name)
+            assert election is not None
+            chosen: str = election.tags[LEDGER_TAG]
+            if chosen != mine:
+                client.delete_run(mine)
+            return chosen
+
+    def entries(self, ledger: str) -> dict[str, str]:
+        with self.to("read a ledger") as client:
+            run = client.get_run(ledger)
+            if run.info.lifecycle_stage == "deleted":  # tidied away in the UI
+                client.restore_run(ledger)
+            return dict(run.data.params)
+
+
+@contextmanager
+def unless(*codes: str) -> Iterator[None]:
+    """Ignore MLflow's errors with one of these codes."""
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code not in codes:
+            raise
+
+
+@cache
+def _client(connection: Connection) -> MlflowClient:
+    # By default one call blocks for minutes when the server is down. Waiting is trainrelay's job.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    for name in ("mlflow.store", "mlflow.tracking", "alembic"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    # This one prints the traceback of each error that it goes on to raise, such as a full disk.
+    logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
+    if connection.file and connection.is_empty:
+        if connection.home:
+            places.make_home(connection.home)
+        connection.file.parent.mkdir(parents=True, exist_ok=True)
+        # Two processes that initialise one SQLite store at once corrupt it.
+        with FileLock(f"{connection.file}.lock"):
+            if connection.is_empty:
+                _create_database(connection.file)
+    if connection.home:
+        relocate(connection.home)
+    embedded = connection.home and not os.environ.get("MLFLOW_TRACKING_URI")
+    return MlflowClient(connection.uri, registry_uri=connection.uri if embedded else None)
+
+
+def _sqlite_uri(file: Path) -> str:
+    # Whether SQLAlchemy unquotes a path depends on its version, so it does the quoting too.
+    return URL.create("sqlite", database=str(file)).render_as_string()
+
+
+def _create_database(file: Path) -> None:
+    """Build it under another name: a kill in MLflow's migrations leaves one that never opens."""
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    for abandoned in file.parent.glob(".mlflow-*.db*"):
+        abandoned.unlink()
+    partial = file.with_name(f".mlflow-{time.time_ns()}.db")
+    store = SqlAlchemyStore(_sqlite_uri(partial), file.with_name("artifacts").as_uri())
+    store.engine.dispose()
+    partial.replace(file)

@@ -1,0 +1,116 @@
+"""The files at one of MLflow's artifact addresses."""
+
+import posixpath
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.utils.file_utils import local_file_uri_to_path
+
+from trainrelay.disk import cache
+from trainrelay.disk.scratch import scratch_folder
+from trainrelay.errors import Outage, UsageError
+from trainrelay.secrets import without_credentials
+from trainrelay.store.interface import Content, DeleteRefused, Files, key_of
+from trainrelay.store.local_files import LocalFiles
+from trainrelay.store.mlflow.client import Connection
+from trainrelay.store.relocation.moves import in_home
+
+
+def files_at(connection: Connection, uri: str) -> Files:
+    # MLflow's own local repository neither syncs nor notices a missing mount.
+    if urlsplit(uri).scheme in ("", "file"):
+        path = Path(local_file_uri_to_path(uri))
+        return LocalFiles(in_home(path, connection.home) if connection.home else path)
+    return RemoteFiles(connection, uri)
+
+
+@dataclass(frozen=True)
+class RemoteFiles:
+    connection: Connection
+    uri: str
+
+    def put(self, path: str, content: Content) -> None:
+        # MLflow puts the path in a URL as it is, and would store a#b as a.
+        if re.search("[#?%]", path):
+            raise UsageError(f"cannot store {path} in MLflow; rename it without #, ? and %")
+        folder, name = posixpath.split(path)
+        with self.connection.to(f"upload {path}"), scratch_folder("upload") as scratch:
+            file = scratch / name
+            if isinstance(content, Path):
+                file.symlink_to(content.resolve())
+            else:
+                with file.open("wb") as out:
+                    out.writelines(content if isinstance(content, list) else [content])
+            self._repository.log_artifact(str(file), folder or None)
+
+    def get(self, path: str) -> bytes | None:
+        try:
+            with self.connection.to(f"download {path}"), scratch_folder("download") as scratch:
+                return self._download(path, scratch).read_bytes()
+        except Outage:
+            # A 503 and a missing file raise alike, and a folder that is not mounted lists as empty.
+            if self._entries("") and path not in self._entries(posixpath.dirname(path)):
+                return None
+            raise
+
+    def local(self, path: str) -> Path:
+        kind, name = self._cache_entry(path)
+        with self.connection.to(f"download {path} to {cache.folder(kind).parent}"):
+            file = cache.use(kind, name) / path
+            cache.trim()  # first, since the download may need the room
+            with scratch_folder("download", cache.folder(kind).parent) as scratch:
+                downloaded = self._download(path, scratch)
+                file.parent.mkdir(parents=True, exist_ok=True)
+                downloaded.replace(file)
+            cache.trim()
+        return file
+
+    def cached(self, path: str) -> Path | None:
+        kind, name = self._cache_entry(path)
+        with suppress(OSError):  # the cache cannot be used
+            if (file := cache.folder(kind) / name / path).is_file():
+                cache.use(kind, name)
+                return file if file.is_file() else None  # it may have been evicted meanwhile
+        return None
+
+    def address(self, path: str) -> str:
+        return without_credentials(f"{self.uri}/{path}")
+
+    def list(self, folder: str) -> list[str]:
+        entries = self._entries(folder).items()
+        return sorted(
+            path for name, inner in entries for path in (self.list(name) if inner else [name])
+        )
+
+    def delete(self, path: str) -> None:
+        assert path, "MLflow takes an empty path for everything"
+        try:
+            with self.connection.to(f"delete {path}"):
+                self._repository.delete_artifacts(path)
+        except Outage as error:
+            # Each store refuses in its own way, and a server in front of one answers 500.
+            if path in self._entries(posixpath.dirname(path)):
+                raise DeleteRefused(str(error)) from error
+
+    def _cache_entry(self, path: str) -> tuple[cache.Kind, str]:
+        kind: cache.Kind = "exports" if path.startswith("exports/") else "artifacts"
+        return kind, key_of(self.connection.uri + self.uri)
+
+    def _download(self, path: str, folder: Path) -> Path:
+        return Path(self._repository.download_artifacts(path, str(folder)))
+
+    def _entries(self, folder: str) -> dict[str, bool]:
+        """What is directly in `folder`, and whether each is a folder."""
+        with self.connection.to(f"list {folder or 'the artifacts'}"):
+            return {
+                each.path: each.is_dir for each in self._repository.list_artifacts(folder or None)
+            }
+
+    @property
+    def _repository(self) -> ArtifactRepository:
+        return get_artifact_repository(self.uri, tracking_uri=self.connection.uri)

@@ -1,0 +1,165 @@
+"""A registered model in MLflow: its versions, its aliases and its ledger."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trainrelay.errors import UsageError
+from trainrelay.store.interface import Files, key_of
+from trainrelay.store.mlflow.client import LEDGER_TAG, Connection, unless
+from trainrelay.store.mlflow.files import files_at
+
+CHECKPOINT_TAG = "trainrelay.checkpoint"
+VARIANT_TAG = "trainrelay.variant"
+
+_ABSENT = "RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"
+_DEFAULT_EXPERIMENT = "0"
+
+
+@dataclass(frozen=True)
+class Model:
+    connection: Connection
+    name: str
+
+    def version_of(self, run_id: str, checkpoint: str, variant: str | None = None) -> int | None:
+        """The version that a checkpoint became, even if it has been deleted since.
+
+        `variant` tells apart the later ways in which one checkpoint was exported.
+
+        Creating a version can fail after it succeeded, and two may do it at once. The first
+        stands, and the others are removed before anyone is told of them.
+        """
+        if self._find() is None:
+            return None
+        key = f"version.{run_id}.{checkpoint}" + (f".{variant}" if variant else "")
+        entered = self.entries().get(key)
+        with self.connection.to("search the registry") as client:
+            found = sorted(
+                int(each.version)
+                for each in client.search_model_versions(f"run_id = '{run_id}'")
+                if (each.name, each.tags.get(CHECKPOINT_TAG)) == (self.name, checkpoint)
+                and each.tags.get(VARIANT_TAG) == variant
+                and not str(each.source).startswith("models:")  # a copy, which has the same tags
+            )
+        if entered is None and not found:
+            return None
+        first = int(entered or self.record(key, str(found[0]), beside=found[0]))
+        for twin in set(found) - {first}:
+            with self.connection.to("remove a duplicate version") as client, unless(*_ABSENT):
+                client.delete_model_version(self.name, str(twin))
+        return first
+
+    def versions_of(self, run_id: str) -> set[int]:
+        """All that a run has registered, deleted ones too."""
+        entries = self.entries().items()
+        return {int(value) for key, value in entries if key.startswith(f"version.{run_id}.")}
+
+    def add_version(
+        self,
+        run_id: str,
+        checkpoint: str,
+        source: str,
+        tags: Mapping[str, str],
+        variant: str | None = None,
+    ) -> int:
+        if (existing := self.version_of(run_id, checkpoint, variant)) is not None:
+            return existing
+        with self.connection.to("register a version") as client:
+            with unless("RESOURCE_ALREADY_EXISTS"):
+                client.create_registered_model(self.name)
+            tags = {**tags, CHECKPOINT_TAG: checkpoint} | (
+                {VARIANT_TAG: variant} if variant else {}
+            )
+            made = client.create_model_version(self.name, source, run_id, tags)
+        return self.version_of(run_id, checkpoint, variant) or int(made.version)
+
+    def has(self, version: int) -> bool:
+        return self._version(version) is not None
+
+    def run_id(self, version: int) -> str | None:
+        return self._required(version).run_id or None
+
+    def files(self, version: int) -> Files:
+        self._required(version)
+        with self.connection.to("find a version's files") as client:
+            uri = client.get_model_version_download_uri(self.name, str(version))
+        return files_at(self.connection, uri)
+
+    def tags(self, version: int) -> dict[str, str]:
+        return dict(self._required(version).tags)
+
+    def set_tag(self, version: int, key: str, value: str) -> None:
+        with self.connection.to("tag a version") as client:
+            client.set_model_version_tag(self.name, str(version), key, value)
+
+    def aliased(self, alias: str) -> int | None:
+        version = self._registered().aliases.get(alias)
+        return None if version is None else int(version)
+
+    def aliases_and_tags(self) -> tuple[dict[str, int], dict[str, str]]:
+        """Those of the registered model, in one request. Empty, if there is none yet."""
+        if (found := self._find()) is None:
+            return {}, {}
+        return {alias: int(version) for alias, version in found.aliases.items()}, dict(found.tags)
+
+    def set_own_tag(self, key: str, value: str) -> None:
+        with self.connection.to("tag the model") as client:
+            client.set_registered_model_tag(self.name, key, value)
+
+    def set_alias(self, alias: str, version: int) -> None:
+        with self.connection.to("move the alias") as client:
+            client.set_registered_model_alias(self.name, alias, str(version))
+
+    def entries(self) -> dict[str, str]:
+        """What the ledger holds. Nothing, if it was purged along with its experiment."""
+        ledger = self._registered().tags.get(LEDGER_TAG)
+        return self.connection.entries(ledger) if self._run(ledger) else {}
+
+    def record(self, key: str, value: str, beside: int) -> str:
+        """Write an entry unless it has a value, and return the value that stands.
+
+        A ledger that has to be made goes into the experiment of the version `beside`.
+        """
+        registered = self._registered()
+        ledger = registered.tags.get(LEDGER_TAG)
+        if not self._run(ledger):
+            # A model that is made again under its name, or has lost its ledger, elects anew.
+            owner = f"model {key_of(self.name)} {registered.creation_timestamp} {ledger or 'first'}"
+            ledger = self.connection.ledger(self._experiment_of(beside), owner)
+            with self.connection.to("create the model's ledger") as client:
+                client.set_registered_model_tag(self.name, LEDGER_TAG, ledger)
+        return self.connection.record(ledger, key, value)
+
+    def _experiment_of(self, version: int) -> str:
+        found = self._version(version)
+        run = self._run(found and found.run_id)
+        active = run and run.info.lifecycle_stage == "active"
+        return str(run.info.experiment_id) if active else _DEFAULT_EXPERIMENT
+
+    def _run(self, run_id: str | None) -> Any:
+        with self.connection.to("read a run") as client, unless(*_ABSENT):
+            return client.get_run(run_id) if run_id else None
+        return None
+
+    def _find(self) -> Any:
+        if not self.connection.is_empty:
+            with self.connection.to("read the registry") as client, unless(*_ABSENT):
+                return client.get_registered_model(self.name)
+        return None
+
+    def _registered(self) -> Any:
+        if (found := self._find()) is None:
+            raise UsageError(f"there is no registered model {self.name}")
+        return found
+
+    def _version(self, version: int) -> Any:
+        if 0 < version < 2**31:  # a database raises on a number that its column cannot hold
+            with self.connection.to("read the registry") as client, unless(*_ABSENT):
+                return client.get_model_version(self.name, str(version))
+        return None
+
+    def _required(self, version: int) -> Any:
+        self._registered()
+        if (found := self._version(version)) is None:
+            raise UsageError(f"the model {self.name} has no version {version}")
+        return found

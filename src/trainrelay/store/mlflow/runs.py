@@ -1,0 +1,189 @@
+"""Runs in MLflow: records are parameters, and files are artifacts."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from mlflow.entities import Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
+
+from trainrelay.errors import UsageError
+from trainrelay.secrets import without_credentials
+from trainrelay.store.interface import ID_TAG, Files, Point, Run, RunInfo, key_of
+from trainrelay.store.local_files import LocalFiles
+from trainrelay.store.mlflow.client import LEDGER_TAG, Connection, unless
+from trainrelay.store.mlflow.files import files_at
+from trainrelay.store.mlflow.keys import LastSteps, curve_key, new_curve_tags, safe
+
+T = TypeVar("T")
+
+_KEY_TAG = "trainrelay.key"
+_RECORD = "trainrelay."
+_STATUS = {"running": "RUNNING", "finished": "FINISHED", "interrupted": "KILLED"}
+
+
+@dataclass(frozen=True)
+class MlflowRun:
+    connection: Connection
+    run_id: str
+    experiment_id: str
+    name: str
+    artifact_uri: str
+    _keys: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
+    """The key of each curve that has been logged through this object."""
+
+    @property
+    def files(self) -> Files:
+        return files_at(self.connection, self.artifact_uri)
+
+    def info(self) -> RunInfo:
+        with self.connection.to("read the run") as client:
+            return _info(client.get_run(self.run_id), self.name)
+
+    def record(self, key: str, value: str) -> str:
+        return self.connection.record(self.run_id, _RECORD + key, value)
+
+    def set_parameters(self, parameters: Mapping[str, str]) -> None:
+        with self.connection.to("write parameters") as client:
+            present = client.get_run(self.run_id).data.params
+            given = {safe(key): value[:6000] for key, value in parameters.items()}
+            for batch in _batches([Param(k, v) for k, v in given.items() if k not in present], 100):
+                with unless("INVALID_PARAMETER_VALUE"):  # another attempt wrote them meanwhile
+                    client.log_batch(self.run_id, params=batch, synchronous=True)
+
+    def set_tags(self, tags: Mapping[str, str]) -> None:
+        with self.connection.to("write tags") as client:
+            for batch in _batches([RunTag(key, value) for key, value in tags.items()], 100):
+                client.log_batch(self.run_id, tags=batch, synchronous=True)
+
+    def log(self, points: Sequence[Point]) -> None:
+        with self.connection.to("write metrics") as client:
+            if names := {point.name for point in points} - self._keys.keys():
+                tags = client.get_run(self.run_id).data.tags
+                self.set_tags(added := new_curve_tags(names, tags, self._keys.values()))
+                self._keys.update({name: curve_key(name, tags | added) for name in names})
+            keys = self._keys
+            metrics = [Metric(keys[p.name], p.value, int(p.time * 1000), p.step) for p in points]
+            for batch in _batches(metrics, 1000):
+                client.log_batch(self.run_id, metrics=batch, synchronous=True)
+
+    def logged(self) -> Mapping[str, int]:
+        with self.connection.to("read metrics") as client:
+            data = client.get_run(self.run_id).data
+        return LastSteps({metric.key: metric.step for metric in data.to_proto().metrics}, data.tags)
+
+    def set_status(self, status: str) -> None:
+        with self.connection.to("write the status") as client:
+            if status == "running":
+                client.update_run(self.run_id, status="RUNNING")
+            else:
+                client.set_terminated(self.run_id, _STATUS.get(status, "FAILED"))
+
+
+@dataclass(frozen=True)
+class MlflowStore:
+    connection: Connection
+
+    def __str__(self) -> str:
+        return str(self.connection.home or without_credentials(self.connection.uri))
+
+    def open(self, name: str, id: str) -> Run:
+        experiment_id, ledger = self._experiment(name)
+        entry = f"id.{key_of(id)}"
+        run_id = self.connection.entries(ledger).get(entry)
+        with self.connection.to("open the run") as client:
+            if run_id is None:
+                created = client.create_run(experiment_id, run_name=id[:200])
+                if isinstance(files := self._run(created, name).files, LocalFiles):
+                    files.root.mkdir(parents=True, exist_ok=True)
+                run_id = self.connection.record(ledger, entry, created.info.run_id)
+                if run_id != created.info.run_id:
+                    client.delete_run(created.info.run_id)
+            found = None
+            with unless("RESOURCE_DOES_NOT_EXIST"):  # `mlflow gc` has removed it for good
+                found = client.get_run(run_id)
+        if found is None or found.info.lifecycle_stage == "deleted":
+            raise UsageError(f"the run with id {id} was deleted; restore it, or use another id")
+        run = self._run(found, name)
+        if _KEY_TAG not in found.data.tags:
+            run.set_tags({ID_TAG: id, _KEY_TAG: key_of(id)})
+        return run
+
+    def run(self, info: RunInfo) -> Run:
+        with self.connection.to("read the run") as client:
+            return self._run(client.get_run(info.run_id), info.name)
+
+    def ledger(self, name: str) -> Run:
+        """The ledger of the experiment `name`. Its files hold what belongs to no one run."""
+        ledger = self._experiment(name)[1]
+        self.connection.entries(ledger)  # restores it if it was deleted
+        with self.connection.to("read a ledger") as client:
+            run = self._run(client.get_run(ledger), name)
+            if isinstance(files := run.files, LocalFiles):
+                files.root.mkdir(parents=True, exist_ok=True)
+        return run
+
+    def search(self, reference: str | None = None) -> list[RunInfo]:
+        if self.connection.is_empty:
+            return []
+        queries = [f"tags.`{_KEY_TAG}` != ''"]
+        if reference is not None:
+            by_id = f"tags.`{_KEY_TAG}` = '{key_of(reference)}'"
+            by_run_id = f"{queries[0]} AND attributes.run_id = '{reference}'"
+            queries = [by_run_id, by_id] if re.fullmatch("[0-9a-f]{32}", reference) else [by_id]
+        with self.connection.to("search for runs") as client:
+            experiments = _pages(
+                client.search_experiments, filter_string=f"tags.`{LEDGER_TAG}` != ''"
+            )
+            names = {each.experiment_id: each.name for each in experiments}
+            for query in queries if names else ():
+                if runs := _pages(client.search_runs, list(names), query):
+                    return [_info(run, names[run.info.experiment_id]) for run in runs]
+        return []
+
+    def _experiment(self, name: str) -> tuple[str, str]:
+        """The ids of the experiment and of its ledger."""
+        with self.connection.to("open the experiment") as client:
+            if (experiment := client.get_experiment_by_name(name)) is None:
+                with unless("RESOURCE_ALREADY_EXISTS"):
+                    client.create_experiment(name, self.connection.location(name))
+                experiment = client.get_experiment_by_name(name)
+            assert experiment is not None
+            if experiment.lifecycle_stage == "deleted":
+                raise UsageError(f"the experiment {name} was deleted; restore it, or change name")
+            experiment_id = experiment.experiment_id
+            if (ledger := experiment.tags.get(LEDGER_TAG)) is None:
+                owner = f"experiment {experiment_id} {experiment.creation_time}"
+                ledger = self.connection.ledger(experiment_id, owner)
+                try:
+                    client.set_experiment_tag(experiment_id, LEDGER_TAG, ledger)
+                except MlflowException:  # on PostgreSQL, the second of two new tags is refused
+                    if LEDGER_TAG not in client.get_experiment(experiment_id).tags:
+                        raise
+        return experiment_id, ledger
+
+    def _run(self, run: Any, name: str) -> MlflowRun:
+        info = run.info
+        return MlflowRun(self.connection, info.run_id, info.experiment_id, name, info.artifact_uri)
+
+
+def _info(run: Any, name: str) -> RunInfo:
+    records = {
+        key.removeprefix(_RECORD): value
+        for key, value in run.data.params.items()
+        if key.startswith(_RECORD)
+    }
+    return RunInfo(run.info.run_id, name, run.info.start_time / 1000, records, run.data.tags)
+
+
+def _batches(items: list[T], size: int) -> Iterator[list[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def _pages(search: Any, *args: Any, **kwargs: Any) -> list[Any]:
+    found = page = search(*args, **kwargs)
+    while page.token:
+        page = search(*args, **kwargs, page_token=page.token)
+        found = [*found, *page]
+    return list(found)

@@ -1,0 +1,107 @@
+"""Decides after each step whether to save, and stops training when it is asked to."""
+
+import logging
+import signal
+import time
+from types import FrameType
+
+from trainrelay.checkpoint.finite_check import Soundness
+from trainrelay.checkpoint.format.manifest import Standing, finite
+from trainrelay.checkpoint.protocol import policy
+from trainrelay.checkpoint.saver import Saver
+from trainrelay.checkpoint.snapshot import Snapshot
+from trainrelay.errors import Interrupted
+from trainrelay.recipe.load import Stage
+from trainrelay.store.outage_retry import Patience
+from trainrelay.training.callbacks.loss_logger import Losses
+from trainrelay.training.callbacks.validation import Validation
+
+log = logging.getLogger(__name__)
+
+# Prefect and most schedulers follow SIGTERM with SIGKILL after 30 s.
+_OUTAGE_SECONDS_WHEN_STOPPING = 10
+
+
+class Saving:
+    def __init__(
+        self,
+        saver: Saver,
+        stage: Stage,
+        losses: Losses,
+        validation: Validation | None,
+        patience: Patience,
+    ) -> None:
+        self.saver, self.stage, self.losses = saver, stage, losses
+        self.validation, self.patience = validation, patience
+        self.loop, self.training = losses.loop, losses.loop.training
+        self.soundness = Soundness({"model": self.training.model})
+        self.saved_at = time.monotonic()
+        self.signal: int | None = None
+        patience.at_risk = self._at_risk
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._ask_to_stop)
+
+    def after_step(self) -> None:
+        team = self.loop.strategy.team
+        wanted = self.signal or self._is_needed() or (team.leads and self._is_due())
+        stopped_by, wanted = team.most(self.signal or 0, wanted)
+        if stopped_by:
+            self._ask_to_stop(stopped_by)
+        if stopped_by or wanted:
+            self.save()
+        if stopped_by and not self.training.stopping:
+            self.saver.wait()
+            log.info("saved step %d, and stopped", self.training.step)
+            raise Interrupted(stopped_by)
+
+    def save(self) -> None:
+        self.losses.read()
+        step, validation = self.training.step, self.validation
+        standing = Standing(
+            step,
+            self.stage.index,
+            finite(self.training.metrics),
+            validation.monitor if validation else None,
+            validation.ranking.best if validation else None,
+        )
+
+        def before(snapshot: Snapshot) -> None:
+            self.soundness.check(snapshot, step)
+            # Or a kill would leave a gap in the curves, before the step that is resumed.
+            self.patience(self.losses.curves.flush)
+
+        self.saver.save(standing, before)
+        self.saved_at = time.monotonic()
+
+    def _is_needed(self) -> bool:
+        """These saves are never dropped: training waits for them."""
+        recipe, step = self.stage.recipe, self.training.step
+        every = recipe.checkpoint.keep.every
+        return (
+            self.training.stopping
+            or (self.validation is not None and step in self.validation.ranking)
+            or (every is not None and step % every == 0)
+            or step in recipe.export.checkpoints
+        )
+
+    def _is_due(self) -> bool:
+        cadence, busy = self.stage.recipe.checkpoint.every, self.saver.busy()
+        if policy.period_ends(cadence, self.training.step, self.loop.finished_epoch):
+            return self._wait_unless_out()
+        elapsed = time.monotonic() - self.saved_at
+        return not busy and policy.time_is_up(cadence, elapsed, self.saver.cost)
+
+    def _wait_unless_out(self) -> bool:
+        """Wait for the last save, but train on through an outage."""
+        while self.saver.busy() and not self.patience.waiting:
+            self.saver.settle(0.05)
+        return not self.saver.busy()
+
+    def _at_risk(self) -> str:
+        live = self.saver.attempt.live
+        safe = live[-1].step if live else 0
+        return f"; {self.training.step - safe} steps since step {safe} are at risk"
+
+    def _ask_to_stop(self, number: int, _: FrameType | None = None) -> None:
+        self.signal = number
+        self.patience.seconds = min(self.patience.seconds, _OUTAGE_SECONDS_WHEN_STOPPING)

@@ -1,0 +1,88 @@
+"""The user's hooks."""
+
+import difflib
+import inspect
+import sys
+from collections.abc import Iterator, Sequence
+from types import FunctionType
+from typing import Any
+
+from trainrelay.distributed.communicator import Team
+from trainrelay.errors import suggestion
+from trainrelay.recipe.code.targets import Builder
+from trainrelay.reproducibility.object_graph import attributes_of, codes_in, is_users, reachable
+from trainrelay.reproducibility.seeding import reseed
+from trainrelay.training.parts import seeded
+from trainrelay.training.state import Training
+
+EVENTS = ("on_start", "before_step", "after_step", "after_validation", "on_end")
+
+
+class Hooks:
+    def __init__(self, builder: Builder, training: Training, team: Team) -> None:
+        self.training, self.seed, self.team = training, builder.recipe.seed, team
+        count = len(builder.recipe.train.hooks)
+        self.hooks = [seeded(builder, "train", "hooks", index) for index in range(count)]
+        for index, hook in enumerate(self.hooks):
+            if isinstance(hook, type):
+                raise builder.error(("train", "hooks", index), " is a class; use target, not ref")
+            if not any(hasattr(hook, event) for event in (*EVENTS, "state_dict")):
+                hint = suggestion(next(misspelt_events(hook, self.hooks), ""), EVENTS)
+                raise builder.error(("train", "hooks", index), f" has no event{hint}")
+            if hasattr(hook, "state_dict") and not hasattr(hook, "load_state_dict"):
+                problem = " has state_dict but no load_state_dict, so a resume would lose its state"
+                raise builder.error(("train", "hooks", index), problem)
+
+    def call(self, event: str) -> None:
+        for index, hook in enumerate(self.hooks):
+            if method := getattr(hook, event, None):
+                reseed(self.seed, event, self.training.step, index)
+                method(self.training)
+        if self.hooks and event.startswith("after_"):  # a hook may have stopped only its own rank
+            self.training.stopping = any(self.team.most(self.training.stopping))
+
+    def stateful(self) -> dict[str, Any]:
+        return {
+            f"hook.{n}": hook for n, hook in enumerate(self.hooks) if hasattr(hook, "state_dict")
+        }
+
+
+def misspelt_events(hook: Any, hooks: Sequence[Any]) -> Iterator[str]:
+    """Its methods that are named like an event, and that neither the loop nor any hook calls."""
+    kinds = type(hook).__mro__
+    package = kinds[0].__module__.partition(".")[0]
+    own = [each for each in kinds if is_users(each) or each.__module__.partition(".")[0] == package]
+    # A method that overrides a library's belongs to that library's trainer.
+    inherited = {name for each in kinds if each not in own for name in vars(each)}
+    names = {name for each in own for name in vars(each)} | attributes_of(hook).keys()
+    suspects = [name for name in sorted(names - inherited) if _is_like_event(hook, name)]
+    called = _names_in_code(hooks) if suspects else set()
+    return (name for name in suspects if name not in called)
+
+
+def _is_like_event(hook: Any, name: str) -> bool:
+    if name in EVENTS or name.startswith("_"):
+        return False
+    member = inspect.getattr_static(hook, name)
+    if not (callable(member) or isinstance(member, classmethod)) or isinstance(member, type):
+        return False
+    if difflib.get_close_matches(name.lower(), EVENTS, cutoff=0.8):
+        return True
+    if not name.startswith(("on_", "before_", "after_", "pre_", "post_")):
+        return False
+    try:
+        return bool(inspect.signature(getattr(hook, name)).parameters)
+    except (TypeError, ValueError):  # A built-in function, such as torch.sigmoid, has none.
+        return False
+
+
+def _names_in_code(hooks: Sequence[Any]) -> set[Any]:
+    """The attributes and the strings that the code around the hooks mentions."""
+    kinds = {kind for hook in hooks for kind in type(hook).__mro__}
+    around = [*hooks, *(sys.modules.get(kind.__module__) for kind in kinds)]
+    around += [member for kind in kinds for member in vars(kind).values()]
+    found = reachable({str(number): each for number, each in enumerate(around)})
+    codes = [
+        code for _, each in found if type(each) is FunctionType for code in codes_in(each.__code__)
+    ]
+    return {name for code in codes for name in (*code.co_names, *code.co_consts)}

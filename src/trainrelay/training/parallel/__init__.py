@@ -1,1 +1,0 @@
-"""Training by several processes: how they meet, and how they share a model."""

@@ -1,0 +1,1 @@
+"""Where the model lives, and how the gradients of a step come together."""

@@ -1,0 +1,65 @@
+"""Where the model lives and how a step's gradients come together. This is one process's way."""
+
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from trainrelay.distributed.communicator import ALONE
+from trainrelay.recipe.code.targets import Builder
+
+T = TypeVar("T")
+
+
+class Strategy:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.team = device, ALONE
+
+    def in_turn(self, build: Callable[[], T]) -> T:
+        """For what may download or unpack files that the other processes will use too."""
+        return build()
+
+    def place(self, builder: Builder, model: nn.Module) -> None:
+        model.to(self.device)
+        if builder.recipe.train.channels_last:
+            model.to(memory_format=torch.channels_last)
+
+    def twin(self, model: nn.Module) -> nn.Module:
+        """A copy of the model that was placed."""
+        return copy.deepcopy(model)
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """After the hooks, which may have changed what trains."""
+
+    def micro_batch(self, is_last: bool) -> AbstractContextManager[object]:
+        """Around one forward and backward pass."""
+        return nullcontext()
+
+    def loss(self, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        """`compute` calls the model, and gives `loss` and its parts."""
+        return compute()
+
+    def add_up(self, number: float) -> float:
+        """The sum over the processes."""
+        return number
+
+    def sharing_out_of_memory(self) -> AbstractContextManager[object]:
+        """Around work that each process does alone. If memory runs out in one, it does in all."""
+        return nullcontext()
+
+    def before_update(self) -> None:
+        """The gradients are complete."""
+
+    def after_update(self, loss: Tensor, share: float) -> Tensor:
+        """The step's loss, from this process's mean over its `share` of the step."""
+        return loss
+
+    def using(self, model: nn.Module, work: Callable[[], None]) -> None:
+        """Do `work`, which needs the whole weights of the model or its twin and no gradient."""
+        work()
+
+    def release(self, model: nn.Module) -> None:
+        """Drop the whole weights that an error inside `using` may have left gathered."""

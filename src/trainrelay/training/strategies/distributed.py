@@ -1,0 +1,95 @@
+"""What DDP and FSDP have in common."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._C._distributed_c10d import _broadcast_coalesced
+from torch.distributed.distributed_c10d import _get_default_group
+
+from trainrelay.distributed.process_group import Rank, Ranks
+from trainrelay.recipe.code.targets import Builder
+from trainrelay.training.strategies.base import Strategy
+
+T = TypeVar("T")
+
+_BROADCAST_BYTES = 64 << 20
+
+
+class Root(nn.Module):
+    """What torch wraps. The objective gets the plain model, and may call any method of it."""
+
+    def __init__(self, model: nn.Module, others: Iterable[nn.Parameter] = ()) -> None:
+        super().__init__()
+        self.model, self.others = model, nn.ParameterList(others)
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
+
+
+class Together(Strategy):
+    model: nn.Module
+    root: nn.Module
+    team: Ranks
+
+    def __init__(self, device: torch.device, rank: Rank) -> None:
+        super().__init__(device)
+        self.team = Ranks()
+        self._turn = 0 if rank.number == 0 else 1 if rank.local == 0 else 2
+        self._buffers: list[tuple[nn.Module, str]] = []
+
+    def in_turn(self, build: Callable[[], T]) -> T:
+        """The lead, then one process on each other machine, and then the rest."""
+        for _ in range(self._turn):
+            self.team.most(0)
+        built = build()
+        for _ in range(self._turn, 2):
+            self.team.most(0)
+        return built
+
+    def adopt(self, builder: Builder, model: nn.Module) -> None:
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if nn.parameter.is_lazy(tensor):
+                problem = f": {name} is lazy, and several processes need its shape from the start"
+                raise builder.error(("model",), f"{problem}; call the model once as it is built")
+        saved = {id(each) for each in model.state_dict(keep_vars=True).values()}
+        self.model, self.parameters = model, dict.fromkeys(model.parameters())
+        self._buffers = [
+            (module, name)
+            for module in model.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if id(buffer) in saved
+        ]
+
+    def outsiders(self, optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
+        """The optimizer's parameters that are not the model's."""
+        optimized = (each for group in optimizer.param_groups for each in group["params"])
+        return [each for each in optimized if each not in self.parameters]
+
+    def loss(self, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        losses: dict[str, Tensor] = {}
+
+        def work() -> Tensor:
+            losses.update(compute())
+            # Only this, or torch would wait for the gradients of a part that is merely shown.
+            return losses["loss"].clone()
+
+        losses["loss"] = self.root(work)
+        return losses
+
+    def add_up(self, number: float) -> float:
+        return self.team.sum(number)
+
+    def after_update(self, loss: Tensor, share: float) -> Tensor:
+        self.follow_lead()
+        total = loss.float() * share
+        dist.all_reduce(total)
+        return total.to(loss.dtype)
+
+    def follow_lead(self, more: Sequence[Tensor] = ()) -> None:
+        """Batch statistics are the lead's in every process, so that they are saved once."""
+        if tensors := [*(getattr(module, name) for module, name in self._buffers), *more]:
+            detached = [each.detach() for each in tensors]
+            _broadcast_coalesced(_get_default_group(), detached, _BROADCAST_BYTES, 0)

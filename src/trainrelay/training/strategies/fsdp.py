@@ -1,0 +1,145 @@
+"""Each process holds its rows of the weights, the gradients and the optimizer's state."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import _get_default_group
+from torch.distributed.fsdp import FSDPModule, fully_shard
+
+from trainrelay import tree
+from trainrelay.errors import RecipeError
+from trainrelay.evaluation.memory import is_out_of_memory
+from trainrelay.process import child
+from trainrelay.recipe.code.targets import Builder
+from trainrelay.training.strategies.distributed import Root, Together
+
+_LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+class Sharded(Together):
+    def place(self, builder: Builder, model: nn.Module) -> None:
+        """The model goes to the device block by block, so it need not fit there."""
+        self.adopt(builder, model)
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 0:
+                problem = f" is fsdp, which cannot shard {name}, a scalar; give it the shape (1,)"
+                raise builder.error(("train", "strategy"), problem)
+            parameter.data = parameter.data.contiguous()
+        # A sharded module cannot be copied.
+        self._twin = copy.deepcopy(model) if builder.recipe.train.ema else None
+        mesh = DeviceMesh.from_group(_get_default_group(), self.device.type)
+        self._roots = {each: _shard(each, mesh) for each in (model, self._twin) if each is not None}
+        self.root, self.parameters = self._roots[model], dict.fromkeys(model.parameters())
+        self._usage = _Usage(self.root)
+        self.follow_lead()
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.outsiders(optimizer):
+            raise RecipeError(
+                "the optimizer has parameters that are not the model's, which train.strategy: fsdp "
+                "cannot train; move them into the model, or use ddp"
+            )
+
+    def before_update(self) -> None:
+        """FSDP gives zeros to what no rank used, and weight decay would act on those."""
+        used = self.team.most(*(each in self._usage.used for each in self.parameters))
+        for parameter, is_used in zip(self.parameters, used, strict=True):
+            if not is_used:
+                parameter.grad = None
+        self._usage.used.clear()
+
+    @contextmanager
+    def sharing_out_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise RecipeError(
+                "validation's batches do not fit on the device, and train.strategy: fsdp cannot "
+                "halve them as it runs; set a smaller data.val_batch_size"
+            ) from None
+
+    def twin(self, model: nn.Module) -> nn.Module:
+        assert self._twin is not None
+        for own, leads in zip(self._twin.buffers(), model.buffers(), strict=True):
+            own.copy_(leads)
+        return self._twin
+
+    def using(self, model: nn.Module, work: Callable[[], None]) -> None:
+        self._roots[model](work)
+
+    def release(self, model: nn.Module) -> None:
+        for unit in self._roots[model].modules():
+            if isinstance(unit, FSDPModule):
+                unit.reshard()
+
+
+class _Usage:
+    """The sharded parameters whose gathered form has had a gradient on this rank."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.used: set[Tensor] = set()
+        self._watched: set[Tensor] = set()
+        for unit in root.modules():
+            if isinstance(unit, FSDPModule):
+                unit.register_forward_pre_hook(partial(self._watch, list(unit.parameters())))
+
+    def _watch(self, sharded: list[nn.Parameter], unit: nn.Module, _: Any) -> None:
+        for own, whole in zip(sharded, unit.parameters(), strict=True):
+            if whole is not own and whole.requires_grad and whole not in self._watched:
+                self._watched.add(whole)
+                whole.register_post_accumulate_grad_hook(partial(self._note, own))
+
+    def _note(self, parameter: Tensor, _: Tensor) -> None:
+        self.used.add(parameter)
+
+
+def _shard(model: nn.Module, mesh: DeviceMesh) -> Any:
+    uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
+    root: Any = Root(model)
+    for block in child.beating(list(_blocks(model))):
+        own = Counter(each for _, each in block.named_parameters(remove_duplicate=False))
+        # Weights that are tied to others outside it stay with the root, which is always gathered.
+        if own and all(uses[each] == count for each, count in own.items()):
+            block.register_forward_hook(_without_views)
+            fully_shard(block, mesh=mesh)
+    fully_shard(root, mesh=mesh, reshard_after_forward=True)
+    # Or a parameter that only some processes used in a step would garble the sums.
+    if hasattr(root, "set_reduce_scatter_unused_params"):
+        root.set_reduce_scatter_unused_params(True)
+    return root
+
+
+def _blocks(model: nn.Module) -> Iterator[nn.Module]:
+    """The modules that are gathered one at a time."""
+    names = getattr(model, "_no_split_modules", None)
+
+    def walk(module: nn.Module) -> Iterator[nn.Module]:
+        for each in module.children():
+            listed = isinstance(module, _LISTS) and type(each) not in _LISTS
+            is_block = listed if names is None else type(each).__name__ in names
+            if is_block and type(each).forward is not nn.Module.forward:
+                yield each
+            else:
+                yield from walk(each)
+
+    return walk(model)
+
+
+def _without_views(module: nn.Module, args: Any, output: Any) -> Any:
+    """A view that the next layer changes in place loses the hook that gathers for backward."""
+    if not any(map(_is_view, tree.tensors(output))):
+        return None
+    return tree.map_tensors(lambda each: each.clone() if _is_view(each) else each, output)
+
+
+def _is_view(tensor: Tensor) -> bool:
+    return tensor.requires_grad and tensor._base is not None
