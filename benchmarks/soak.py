@@ -74,7 +74,7 @@ def train(recipe, overrides, id):
     try:
         context = opening.open_run(default_store(), load(recipe, overrides), id)
         with context.tracked():
-            for stage in context.source.stages:
+            for stage in context.loaded.stages:
                 retries = launch.retries_for(context, stage)
                 while True:
                     try:

@@ -11,7 +11,7 @@ from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import Interrupted, TrainrelayError
 from trainrelay.process import supervise
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.exports import Export
+from trainrelay.runs.exports import ExportRecord
 from trainrelay.tasks.export import export
 
 log = logging.getLogger(__name__)
@@ -20,10 +20,10 @@ log = logging.getLogger(__name__)
 @contextmanager
 def exporting_alongside(
     context: RunContext, progressed: Callable[[], None]
-) -> Iterator[tuple[Callable[[int], None], list[Export]]]:
+) -> Iterator[tuple[Callable[[int], None], list[ExportRecord]]]:
     """Gives what to call with each saved step, and the list that the exports end up in."""
     settings = context.recipe.export
-    made: list[Export] = []
+    made: list[ExportRecord] = []
     known: list[Checkpoint] = []
     flow_context = contextvars.copy_context()
     # One thread, beside the training task: only a task in the main thread gets signals.

@@ -28,8 +28,8 @@ from trainrelay.registry.launch import awaits_approval
 from trainrelay.runs.opening import FIRST_CONTACT_SECONDS
 from trainrelay.store.mlflow.approvals import Request, all_requests
 from trainrelay.store.mlflow.client import Connection
-from trainrelay.store.mlflow.registered_model import Model
-from trainrelay.store.outage_retry import Patience
+from trainrelay.store.mlflow.registered_model import RegisteredModel
+from trainrelay.store.outage_retry import OutageRetry
 from trainrelay.tasks import page
 from trainrelay.tasks import registry as tasks
 
@@ -40,7 +40,7 @@ Decide = Callable[[Approval | None], dict[str, Any]]
 _POLL_SECONDS = 1
 
 
-class Answer(RunInput):
+class ApprovalInput(RunInput):
     approve: Literal["yes", "no"] = Field(description="Whether this version may take the alias.")
     note: str = Field(default="", max_length=500, description="Stored with the decision.")
 
@@ -51,9 +51,12 @@ def settled(outcome: dict[str, Any], decide: Decide, retries: int) -> dict[str, 
         return outcome
     context: Any = FlowRunContext.get()
     client, flow_run = context.client, context.flow_run
-    model, version = Model(Connection.from_environment(), outcome["model"]), outcome["version"]
+    model, version = (
+        RegisteredModel(Connection.from_environment(), outcome["model"]),
+        outcome["version"],
+    )
     request = Request(outcome["alias"], str(flow_run.id), str(flow_run.flow_id))
-    Patience(FIRST_CONTACT_SECONDS)(open_request, model, version, request)
+    OutageRetry(FIRST_CONTACT_SECONDS)(open_request, model, version, request)
     try:
         while awaits_approval(outcome):
             outcome = tasks.promote(partial(decide, _ask(client, flow_run, outcome)), retries)
@@ -100,9 +103,9 @@ def _ask(client: SyncPrefectClient, flow_run: FlowRun, outcome: dict[str, Any]) 
     if (asked := unspent_question(states, key)) and (
         given := read_flow_run_input(asked["response"])
     ):
-        answer = Answer.model_validate(given)
+        answer = ApprovalInput.model_validate(given)
     else:
-        form = Answer.with_initial_data(description=tasks.comparison(outcome))
+        form = ApprovalInput.with_initial_data(description=tasks.comparison(outcome))
         key += f"-at-{len(states)}"
         # Suspending ends the process and frees the device, but only a deployment starts it again.
         if flow_run.deployment_id and not flow_run.parent_task_run_id:
@@ -112,7 +115,9 @@ def _ask(client: SyncPrefectClient, flow_run: FlowRun, outcome: dict[str, Any]) 
     return Approval(champion, answer.approve == "yes", answer.note)
 
 
-def _wait(client: SyncPrefectClient, flow_run: UUID, form: type[Answer], key: str) -> Answer:
+def _wait(
+    client: SyncPrefectClient, flow_run: UUID, form: type[ApprovalInput], key: str
+) -> ApprovalInput:
     """As `pause_flow_run`, which would go on waiting after a Cancel."""
     state: State[Any] = Paused(pause_key=key)
     keyset: Any = keyset_from_paused_state(state)

@@ -13,9 +13,9 @@ from prefect.client.orchestration import SyncPrefectClient
 from trainrelay.errors import RecipeError, UsageError
 from trainrelay.flows import approval, pipeline
 from trainrelay.flows.deployment import forms
-from trainrelay.flows.deployment.deployment_run import Attendance, attended
-from trainrelay.recipe.load import Source
-from trainrelay.recipe.schema import Promote, Recipe
+from trainrelay.flows.deployment.deployment_run import DeploymentRun, attended
+from trainrelay.recipe.load import LoadedRecipe
+from trainrelay.recipe.schema import PromoteConfig, Recipe
 from trainrelay.recipe.sections.schedule import champion_overrides
 from trainrelay.registry import candidate
 from trainrelay.registry.launch import promote_version
@@ -23,8 +23,8 @@ from trainrelay.runs import opening
 from trainrelay.runs.context import RunContext
 from trainrelay.store.find import default_store
 from trainrelay.store.mlflow.client import Connection
-from trainrelay.store.mlflow.registered_model import Model
-from trainrelay.store.outage_retry import Patience
+from trainrelay.store.mlflow.registered_model import RegisteredModel
+from trainrelay.store.outage_retry import OutageRetry
 from trainrelay.store.status import read_status
 
 log = logging.getLogger(__name__)
@@ -33,17 +33,17 @@ _CHAMPION_LABEL, _CANDIDATE_LABEL = "trainrelay.champion", "trainrelay.candidate
 
 
 @attended
-def run(attendance: Attendance, parameters: dict[str, Any]) -> dict[str, Any]:
+def run(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> dict[str, Any]:
     """Train, export, validate, register and promote."""
-    return pipeline.pipeline(_opened(attendance, parameters), attendance.progressed)
+    return pipeline.pipeline(_opened(deployment_run, parameters), deployment_run.progressed)
 
 
 @attended
-def export(attendance: Attendance, parameters: dict[str, Any]) -> dict[str, Any]:
+def export(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> dict[str, Any]:
     """Export and validate one of the recipe's runs again, with no training."""
-    source = attendance.source()
-    values, overrides = forms.to_export(source).read(parameters)
-    name, reference = source.recipe.name, values.get("run")
+    loaded = deployment_run.loaded()
+    values, overrides = forms.to_export(loaded).read(parameters)
+    name, reference = loaded.recipe.name, values.get("run")
     # Only this recipe's runs: exporting a run runs its code.
     found = [
         info
@@ -56,33 +56,35 @@ def export(attendance: Attendance, parameters: dict[str, Any]) -> dict[str, Any]
 
 
 @attended
-def promote(attendance: Attendance, parameters: dict[str, Any]) -> dict[str, Any] | None:
+def promote(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> dict[str, Any] | None:
     """Score a version against the champion, on the recipe's present terms."""
-    source = attendance.source()
-    version = forms.to_promote(source).read(parameters)[0].get("version")
-    model, terms = model_of(source.recipe), source.recipe.promote
+    loaded = deployment_run.loaded()
+    version = forms.to_promote(loaded).read(parameters)[0].get("version")
+    model, terms = model_of(loaded.recipe), loaded.recipe.promote
     if terms is None:
-        raise RecipeError(f"{source} no longer has a promote section")
-    if attendance.flow_run.auto_scheduled:
-        pass_on_candidate(attendance.client, model, attendance.deployment.id)
+        raise RecipeError(f"{loaded} no longer has a promote section")
+    if deployment_run.flow_run.auto_scheduled:
+        pass_on_candidate(deployment_run.client, model, deployment_run.deployment.id)
         return None
     if version is None:
-        version = attendance.pinned_version(_CANDIDATE_LABEL, partial(_candidate, model))
+        version = deployment_run.pinned_version(_CANDIDATE_LABEL, partial(_candidate, model))
     decide = partial(promote_version, model.name, version, terms.alias, False, terms=terms)
     return pipeline.challenge(decide)
 
 
 @attended
-def reconcile(attendance: Attendance, parameters: dict[str, Any]) -> None:
+def reconcile(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> None:
     """Say on a version that its approval was cancelled. An automation starts this."""
-    _patiently(approval.reconcile, attendance.client)
+    _patiently(approval.reconcile, deployment_run.client)
 
 
-def model_of(recipe: Recipe) -> Model:
-    return Model(Connection.from_environment(), (recipe.promote or Promote()).model or recipe.name)
+def model_of(recipe: Recipe) -> RegisteredModel:
+    return RegisteredModel(
+        Connection.from_environment(), (recipe.promote or PromoteConfig()).model or recipe.name
+    )
 
 
-def pass_on_candidate(client: SyncPrefectClient, model: Model, deployment: UUID) -> None:
+def pass_on_candidate(client: SyncPrefectClient, model: RegisteredModel, deployment: UUID) -> None:
     """Start the promotion's deployment if the alias `candidate` has moved."""
 
     def ask(version: int) -> None:
@@ -94,18 +96,18 @@ def pass_on_candidate(client: SyncPrefectClient, model: Model, deployment: UUID)
     candidate.notice(model, ask)
 
 
-def _opened(attendance: Attendance, parameters: dict[str, Any]) -> RunContext:
-    store, id = default_store(), str(attendance.flow_run.id)
+def _opened(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> RunContext:
+    store, id = default_store(), str(deployment_run.flow_run.id)
     try:
-        plain = attendance.source()
+        plain = deployment_run.loaded()
         overrides = forms.to_run(plain).read(parameters)[1]
-        source = attendance.source([*_from_champion(attendance, plain), *overrides])
-        if not (earlier := _patiently(store.search, id)) or earlier[0].name == source.recipe.name:
-            return opening.open_run(store, source, id)
-        raise RecipeError(f"its name is now {source.recipe.name}")
+        loaded = deployment_run.loaded([*_from_champion(deployment_run, plain), *overrides])
+        if not (earlier := _patiently(store.search, id)) or earlier[0].name == loaded.recipe.name:
+            return opening.open_run(store, loaded, id)
+        raise RecipeError(f"its name is now {loaded.recipe.name}")
     except UsageError as error:
         # An edit of the recipe must not cost the runs that were under way.
-        if not attendance.has_run_before or not _patiently(store.search, id):
+        if not deployment_run.has_run_before or not _patiently(store.search, id):
             raise
         log.warning(
             "going on with the run's stored recipe, since the present one differs: %s", error
@@ -115,26 +117,26 @@ def _opened(attendance: Attendance, parameters: dict[str, Any]) -> RunContext:
     return context
 
 
-def _from_champion(attendance: Attendance, source: Source) -> list[str]:
-    recipe = source.recipe
+def _from_champion(deployment_run: DeploymentRun, loaded: LoadedRecipe) -> list[str]:
+    recipe = loaded.recipe
     if recipe.schedule is None or recipe.schedule.start == "fresh":
         return []
-    model, alias = model_of(recipe), (recipe.promote or Promote()).alias
-    version = attendance.pinned_version(
+    model, alias = model_of(recipe), (recipe.promote or PromoteConfig()).alias
+    version = deployment_run.pinned_version(
         _CHAMPION_LABEL, lambda: _patiently(model.aliases_and_tags)[0].get(alias, 0)
     )
     if not version:
         log.info("there is no %s to start from yet", alias)
         return []
-    written, replaced = source.written.get("warm_start") or {}, recipe.warm_start
+    written, replaced = loaded.written.get("warm_start") or {}, recipe.warm_start
     return champion_overrides(written, replaced.source if replaced else None, model.name, version)
 
 
-def _candidate(model: Model) -> int:
+def _candidate(model: RegisteredModel) -> int:
     if not (version := _patiently(model.aliased, candidate.CANDIDATE)):
         raise UsageError(f"give a version, since none of {model.name} has the alias candidate")
     return int(version)
 
 
 def _patiently(function: Any, *arguments: Any) -> Any:
-    return Patience(opening.FIRST_CONTACT_SECONDS)(function, *arguments)
+    return OutageRetry(opening.FIRST_CONTACT_SECONDS)(function, *arguments)

@@ -21,7 +21,7 @@ from trainrelay.store.interface import ID_TAG
 from trainrelay.store.mlflow import pages
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.runs import MlflowRun
-from trainrelay.store.outage_retry import impatient
+from trainrelay.store.outage_retry import without_retry
 from trainrelay.store.status import read_status, set_status
 from trainrelay.tasks import page
 
@@ -45,7 +45,7 @@ def flow_run_page() -> str:
 @contextmanager
 def shown(context: RunContext) -> Iterator[None]:
     """Within it, the flow run's page shows the run and links to it."""
-    run = impatient(context.run)
+    run = without_retry(context.run)
     assert isinstance(run, MlflowRun)
     uri = run.connection.uri
     server = addresses.read()["mlflow"] if run.connection.home else public_url(uri).rstrip("/")

@@ -12,12 +12,12 @@ from trainrelay.export.preflight import try_settings
 from trainrelay.flows import approval, links
 from trainrelay.flows.alongside import exporting_alongside
 from trainrelay.flows.server.hosting import flow
-from trainrelay.recipe.load import Source, load
-from trainrelay.recipe.schema import Train
+from trainrelay.recipe.load import LoadedRecipe, load
+from trainrelay.recipe.schema import TrainConfig
 from trainrelay.registry import launch as registry
 from trainrelay.runs import opening
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.exports import Export
+from trainrelay.runs.exports import ExportRecord
 from trainrelay.runs.report import describe
 from trainrelay.store.find import default_store
 from trainrelay.tasks import export as export_tasks
@@ -29,12 +29,12 @@ from trainrelay.training.launch import tidy
 
 @flow
 def run(
-    recipe: str | Path | Source, overrides: Sequence[str] = (), id: str | None = None
+    recipe: str | Path | LoadedRecipe, overrides: Sequence[str] = (), id: str | None = None
 ) -> dict[str, Any]:
     """Train, export, validate, register and promote. The same name and `id` continue a run."""
-    source = recipe if isinstance(recipe, Source) else load(recipe, overrides)
+    loaded = recipe if isinstance(recipe, LoadedRecipe) else load(recipe, overrides)
     return pipeline(
-        opening.open_run(default_store(), source, str(flow_run.id) if id is None else id)
+        opening.open_run(default_store(), loaded, str(flow_run.id) if id is None else id)
     )
 
 
@@ -72,7 +72,7 @@ def pipeline(context: RunContext, progressed: Callable[[], None] = lambda: None)
                 training_tasks.prepare(context)
             try_settings(context)
             with exporting_alongside(context, progressed) as (on_save, early_exports):
-                for stage in context.source.stages:
+                for stage in context.loaded.stages:
                     training_tasks.train(context, stage, on_save)
             exports = _export_chosen(context, earlier=early_exports)
             if context.recipe.promote:
@@ -97,15 +97,15 @@ def export_again(run: str, overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def challenge(decide: approval.Decide) -> dict[str, Any]:
-    retries = Train().retries
+    retries = TrainConfig().retries
     with page.showing(None):
         outcome = registry_tasks.promote(partial(decide, None), retries)
         return approval.settled(outcome, decide, retries)
 
 
 def _export_chosen(
-    context: RunContext, again: bool = False, earlier: Sequence[Export] = ()
-) -> list[Export]:
+    context: RunContext, again: bool = False, earlier: Sequence[ExportRecord] = ()
+) -> list[ExportRecord]:
     formats, done = context.recipe.export.formats, {(e.checkpoint, e.format) for e in earlier}
     exports = [*earlier] + [
         export_tasks.export(context, checkpoint, format, again)

@@ -3,7 +3,7 @@
 import os
 import signal
 
-from trainrelay.training.state import Training
+from trainrelay.training.state import TrainState
 
 
 class KillOnce:
@@ -12,6 +12,6 @@ class KillOnce:
     def __init__(self, step: int) -> None:
         self.step = step
 
-    def after_step(self, training: Training) -> None:
+    def after_step(self, training: TrainState) -> None:
         if training.attempt == 1 and training.step == self.step:
             os.kill(os.getpid(), signal.SIGKILL)

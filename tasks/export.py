@@ -3,16 +3,18 @@
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.export import launch, reporting
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.exports import Export
+from trainrelay.runs.exports import ExportRecord
 from trainrelay.runs.retries import Retries
 from trainrelay.tasks import page
 from trainrelay.tasks.options import as_task
 
 
-def export(context: RunContext, checkpoint: Checkpoint, format: str, again: bool = False) -> Export:
+def export(
+    context: RunContext, checkpoint: Checkpoint, format: str, again: bool = False
+) -> ExportRecord:
     name = f"export step {checkpoint.step} as {format}"
 
-    def export() -> Export:
+    def export() -> ExportRecord:
         made, report = launch.export(context, checkpoint, format, again)
         page.report(f"export-{format}", name, reporting.markdown(report))
         return made

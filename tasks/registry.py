@@ -8,13 +8,13 @@ from trainrelay.errors import Outage
 from trainrelay.export.reporting import as_text
 from trainrelay.registry import launch
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.exports import Export
+from trainrelay.runs.exports import ExportRecord
 from trainrelay.runs.retries import Retries
 from trainrelay.tasks import page
 from trainrelay.tasks.options import as_task
 
 
-def register(context: RunContext, exports: Sequence[Export]) -> int:
+def register(context: RunContext, exports: Sequence[ExportRecord]) -> int:
     def register() -> int:
         return launch.register(context, exports)
 

@@ -20,5 +20,5 @@ def train(context: RunContext, stage: Stage, on_save: Callable[[int], None]) -> 
     def train() -> int:
         return launch.train_stage(context, stage, on_save).best
 
-    name = "train" if len(context.source.stages) == 1 else f"train {stage.name}"
+    name = "train" if len(context.loaded.stages) == 1 else f"train {stage.name}"
     return as_task(train, name, launch.retries_for(context, stage))()

@@ -10,7 +10,7 @@ from benchmarks.bench import memory, states
 from benchmarks.bench.results import Result, Target, interleaved, part, timed
 from benchmarks.bench.workloads import Images
 from trainrelay import Checkpointer
-from trainrelay.data.batches import Place, TrainingData
+from trainrelay.data.batches import DataPosition, TrainingData
 from trainrelay.data.loading import Samples
 from trainrelay.recipe.schema import Recipe
 from trainrelay.store.find import default_store
@@ -47,7 +47,7 @@ def last_batch(count):
     settings = {"name": "bench", "model": call, "data": {"train": call}, "train": {"epochs": 1}}
     data = TrainingData(Samples(Images(count), list, 0, "load"), None, Recipe(**settings))
     with memory.watched() as seen:
-        seconds = timed(next, data.steps(Place(0, data.steps_per_epoch - 1)))
+        seconds = timed(next, data.steps(DataPosition(0, data.steps_per_epoch - 1)))
     return {"seconds": seconds, "memory": seen.peak - seen.before}
 
 

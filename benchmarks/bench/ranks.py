@@ -20,7 +20,7 @@ from tests.harness.servers import mlflow_server
 from trainrelay.checkpoint.distributed import attempt
 from trainrelay.checkpoint.format import manifest
 from trainrelay.checkpoint.saver import Saver
-from trainrelay.checkpoint.snapshot import Snapshot, Spread
+from trainrelay.checkpoint.snapshot import ShardPlacement, Snapshot
 from trainrelay.distributed import dtensor
 from trainrelay.errors import Interrupted
 from trainrelay.recipe.load import load
@@ -86,7 +86,7 @@ def measure(scratch, quick):
             context = opening.open_run(default_store(), load(file), uuid.uuid4().hex)
             for _ in range(2):
                 with suppress(Interrupted):
-                    launch.train_stage(context, context.source.stages[0])
+                    launch.train_stage(context, context.loaded.stages[0])
             for path in context.run.files.list(manifest.ROOT):
                 context.run.files.delete(path)
         return {key: size / 1e6 / value for key, value in json.loads(clock.read_text()).items()}
@@ -108,13 +108,15 @@ def _seal(ranks, tensors):
     names = [f"model/model.layers.{number}.self_attn.q_proj.weight" for number in range(tensors)]
     messages = []
     for rank in range(ranks):
-        spread = dict.fromkeys(names, Spread(dtensor.ROWS, torch.Size([64 * ranks, 1]), 64 * rank))
+        spread = dict.fromkeys(
+            names, ShardPlacement(dtensor.ROWS, torch.Size([64 * ranks, 1]), 64 * rank)
+        )
         held = dict.fromkeys(names, torch.zeros(64, 1))
         _, content = Snapshot({}, held, dict.fromkeys(names, "model"), {}, spread).pack(0)
         shards = [manifest.Shard("0" * 64, 1 << 26, "model", "0" * 32)] * 21
         messages.append(pickle.dumps((shards, content | {"own": {"tensors": {}}})))
     started = time.perf_counter()
     shards, content = attempt.merged(list(map(pickle.loads, messages)))
-    text = manifest.encode(manifest.Standing(1, 0, {}, None, None), shards, **content)
+    text = manifest.encode(manifest.CheckpointInfo(1, 0, {}, None, None), shards, **content)
     manifest.decode(text, "")
     return {"seconds": time.perf_counter() - started, "bytes": len(text)}

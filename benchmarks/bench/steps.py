@@ -11,7 +11,7 @@ from benchmarks.bench.results import OURS, Result, Target, part
 from benchmarks.bench.turns import race
 from benchmarks.bench.workloads import Images, bare_loop, cnn_in_turns, recipe, resnet_in_turns
 from trainrelay.recipe.load import load
-from trainrelay.recipe.schema import Checkpoint
+from trainrelay.recipe.schema import CheckpointConfig
 from trainrelay.runs import opening
 from trainrelay.store.find import default_store
 from trainrelay.training import launch
@@ -51,7 +51,7 @@ def train(file, cadence, pipe):
     """What the flow's training task does. Returns the count of its saves."""
     source, saves = load(file, [cadence, f"model.args.pipe={pipe}"]), []
     context = opening.open_run(default_store(), source, uuid.uuid4().hex)
-    launch.train_stage(context, context.source.stages[0], saves.append)
+    launch.train_stage(context, context.loaded.stages[0], saves.append)
     return len(saves)
 
 
@@ -95,7 +95,7 @@ def _races(contestants, turns, rounds):
 
 def _cadence(what, file, turns, rounds):
     # The cadence's clock runs on in the other's turns, so half the share saves at the same steps.
-    halved = f"checkpoint.every={{overhead: {Checkpoint().every.overhead / 2}}}"
+    halved = f"checkpoint.every={{overhead: {CheckpointConfig().every.overhead / 2}}}"
     last, default = "only the last save", "default cadence"
     contestants = {last: partial(train, file, NO_SAVES), default: partial(train, file, halved)}
     samples = _races(contestants, turns, rounds)

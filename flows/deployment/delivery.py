@@ -10,37 +10,37 @@ from typing import Any
 from trainrelay.checkpoint.protocol.history import read_by_digest
 from trainrelay.disk import places
 from trainrelay.errors import Damaged, UsageError
-from trainrelay.recipe.load import Source, load_stored
+from trainrelay.recipe.load import LoadedRecipe, load_stored
 from trainrelay.runs.opening import FIRST_CONTACT_SECONDS
 from trainrelay.secrets import public_url
 from trainrelay.store.interface import Files
 from trainrelay.store.local_files import write_durably
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.runs import MlflowStore
-from trainrelay.store.outage_retry import Patience
+from trainrelay.store.outage_retry import OutageRetry
 
 _NAME, _DIGEST = "trainrelay.name", "trainrelay.digest"
 _STORE, _HOME = "trainrelay.store", "trainrelay.home"
 
 
-def send(source: Source) -> dict[str, str]:
+def send(loaded: LoadedRecipe) -> dict[str, str]:
     """Store a recipe that has been checked. Returns the labels by which a worker finds it."""
-    assert source.snapshot is not None
+    assert loaded.snapshot is not None
     # Latin-1 carries any bytes through JSON, whatever encoding a source file declares.
     parcel = {
-        "recipe": source.yaml().decode(),
-        "label": Path(source.label).name,
-        "folders": list(map(str, source.folders)),
-        "code": {name: content.decode("latin-1") for name, content in source.snapshot.items()},
+        "recipe": loaded.yaml().decode(),
+        "label": Path(loaded.label).name,
+        "folders": list(map(str, loaded.folders)),
+        "code": {name: content.decode("latin-1") for name, content in loaded.snapshot.items()},
     }
     content = json.dumps(parcel, sort_keys=True).encode()
     digest = hashlib.sha256(content).hexdigest()
-    _files(source.recipe.name).put(_path(digest), content)
+    _files(loaded.recipe.name).put(_path(digest), content)
     connection = Connection.from_environment()
     where = (
         {_HOME: str(connection.home)} if connection.home else {_STORE: public_url(connection.uri)}
     )
-    return {_NAME: source.recipe.name, _DIGEST: digest} | where
+    return {_NAME: loaded.recipe.name, _DIGEST: digest} | where
 
 
 def use_store(labels: Mapping[str, Any]) -> None:
@@ -57,12 +57,12 @@ def use_store(labels: Mapping[str, Any]) -> None:
         os.environ["TRAINRELAY_HOME"] = labels[_HOME]
 
 
-def receive(labels: Mapping[str, Any], overrides: Sequence[str]) -> Source:
+def receive(labels: Mapping[str, Any], overrides: Sequence[str]) -> LoadedRecipe:
     if _DIGEST not in labels:
         raise UsageError("this deployment's runs are for `trainrelay serve` to start")
     digest = labels[_DIGEST]
     try:
-        content = Patience(FIRST_CONTACT_SECONDS)(
+        content = OutageRetry(FIRST_CONTACT_SECONDS)(
             lambda: read_by_digest(_files(labels[_NAME]), _path(digest), digest)
         )
     except Damaged as damage:

@@ -26,7 +26,7 @@ from trainrelay.flows.deployment import automations, delivery, forms, pausing, r
 from trainrelay.flows.serve import ticks
 from trainrelay.flows.server import hosting
 from trainrelay.process import spawn
-from trainrelay.recipe.load import Source, load
+from trainrelay.recipe.load import LoadedRecipe, load
 from trainrelay.secrets import without_credentials
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ served_recipe: str | None = None
 """Set in a process that `serve` started. It is no parameter, or a trigger could choose it."""
 
 
-class Attendance:
+class DeploymentRun:
     def __init__(self) -> None:
         context = FlowRunContext.get()
         if context is None or context.flow_run is None or not context.flow_run.deployment_id:
@@ -53,7 +53,7 @@ class Attendance:
         # Not by `run_count`, which Prefect leaves as it is at a Resume.
         self.has_run_before = sum(state.is_running() for state in self._states) > 1
 
-    def source(self, overrides: Sequence[str] = ()) -> Source:
+    def loaded(self, overrides: Sequence[str] = ()) -> LoadedRecipe:
         if served_recipe:
             return load(served_recipe, overrides)
         return delivery.receive(self.labels, overrides)
@@ -119,7 +119,7 @@ def forgiven(flow_run: FlowRun) -> int:
 
 
 def attended(
-    work: Callable[[Attendance, dict[str, Any]], dict[str, Any] | None],
+    work: Callable[[DeploymentRun, dict[str, Any]], dict[str, Any] | None],
 ) -> hosting.HostedFlow[..., Any]:
     """`work` as the flow of a deployment. It is given the flow run's parameters, unchecked."""
 
@@ -130,13 +130,13 @@ def attended(
         paused = threading.Event()
         try:
             with _heartbeats(), ExitStack() as stack:
-                attendance = Attendance()
+                deployment_run = DeploymentRun()
                 # `serve` watches its own runs, and a second signal would stop them unsaved.
                 if not served_recipe:
-                    client, id = attendance.client, attendance.flow_run.id
+                    client, id = deployment_run.client, deployment_run.flow_run.id
                     stack.enter_context(pausing.stopping_when_paused(client, id, paused))
-                attendance.begin()
-                return work(attendance, parameters)
+                deployment_run.begin()
+                return work(deployment_run, parameters)
         except Superseded as error:
             # Both attempts are one flow run, and its state is the later attempt's to write.
             log.warning("%s", error)

@@ -18,8 +18,8 @@ from trainrelay.errors import RecipeError, UsageError
 from trainrelay.flows import deployed
 from trainrelay.flows.deployment import automations, delivery, forms
 from trainrelay.flows.deployment.deployment_run import RETRIES_LABEL
-from trainrelay.recipe.load import Source
-from trainrelay.recipe.sections.schedule import Schedule
+from trainrelay.recipe.load import LoadedRecipe
+from trainrelay.recipe.sections.schedule import ScheduleConfig
 from trainrelay.registry.candidate import CANDIDATE
 
 _FORMS = {
@@ -44,67 +44,67 @@ class Deployment:
     id: UUID
     name: str
     kind: str
-    source: Source
+    loaded: LoadedRecipe
 
     @property
     def takes_candidates(self) -> bool:
         """Not where the recipe promotes to that very alias, for someone else to pick up."""
-        terms = self.source.recipe.promote
+        terms = self.loaded.recipe.promote
         return self.kind == "promote" and terms is not None and terms.alias != CANDIDATE
 
 
-def check(sources: Sequence[Source]) -> None:
+def check(sources: Sequence[LoadedRecipe]) -> None:
     """Refuse, before anything is made, what could not be deployed."""
-    named: dict[str, Source] = {}
-    for source in sources:
-        if (other := named.setdefault(_name(source), source)) is not source:
-            raise UsageError(f"{other} and {source} are both named {_name(source)}; rename one")
+    named: dict[str, LoadedRecipe] = {}
+    for loaded in sources:
+        if (other := named.setdefault(_name(loaded), loaded)) is not loaded:
+            raise UsageError(f"{other} and {loaded} are both named {_name(loaded)}; rename one")
         try:
-            _schedules(source.recipe.schedule)
+            _schedules(loaded.recipe.schedule)
         except ValidationError:
-            assert source.recipe.schedule is not None
-            place, cron = source.where(("schedule", "cron")), source.recipe.schedule.cron
+            assert loaded.recipe.schedule is not None
+            place, cron = loaded.where(("schedule", "cron")), loaded.recipe.schedule.cron
             problem = "should be a minute, an hour, a day, a month and a weekday"
             raise RecipeError(f"{place}: schedule.cron {problem}, not {cron!r}") from None
 
 
 def create(
-    client: SyncPrefectClient, sources: Sequence[Source], pool: Pool | None = None
+    client: SyncPrefectClient, sources: Sequence[LoadedRecipe], pool: Pool | None = None
 ) -> list[Deployment]:
     """Create or update them all. Without `pool` they are for `serve`."""
     if pool is None:
-        for source in sources:
-            _refuse_pooled(client, source)
+        for loaded in sources:
+            _refuse_pooled(client, loaded)
     automations.install(client, pooled=pool is not None)
     made = []
-    for source in sources:
+    for loaded in sources:
         labels = {
-            RETRIES_LABEL: source.recipe.train.retries,
-            **(delivery.send(source) if pool else {}),
+            RETRIES_LABEL: loaded.recipe.train.retries,
+            **(delivery.send(loaded) if pool else {}),
         }
-        terms = source.recipe.promote
+        terms = loaded.recipe.promote
         kinds = ["run", "export", *(["promote"] if terms else [])]
-        made += [_create(client, source, kind, labels, pool) for kind in kinds]
+        made += [_create(client, loaded, kind, labels, pool) for kind in kinds]
         if pool and terms and terms.approval:  # `serve` sees a Cancel by itself
-            made.append(_create(client, source, "reconcile", labels, pool))
-            automations.reconcile_after_cancel(client, _name(source), made[-1].id)
+            made.append(_create(client, loaded, "reconcile", labels, pool))
+            automations.reconcile_after_cancel(client, _name(loaded), made[-1].id)
     return made
 
 
 def _create(
-    client: SyncPrefectClient, source: Source, kind: str, labels: Any, pool: Pool | None
+    client: SyncPrefectClient, loaded: LoadedRecipe, kind: str, labels: Any, pool: Pool | None
 ) -> Deployment:
     flow = getattr(deployed, kind)
-    schedule = source.recipe.schedule if kind == "run" else None
-    planned = Deployment(UUID(int=0), f"{flow.name}/{_name(source)}", kind, source)
+    schedule = loaded.recipe.schedule if kind == "run" else None
+    planned = Deployment(UUID(int=0), f"{flow.name}/{_name(loaded)}", kind, loaded)
     if pool and pool.poll and planned.takes_candidates:
-        schedule = Schedule(interval=pool.poll)
+        schedule = ScheduleConfig(interval=pool.poll)
     request = DeploymentCreate(
         flow_id=client.create_flow_from_name(flow.name),
-        name=_name(source),
+        name=_name(loaded),
         description=flow.description,
         entrypoint=f"{deployed.__name__}.{kind}",
-        parameter_openapi_schema=_FORMS[kind](source).schema(),
+        parameter_openapi_schema=_FORMS[kind](loaded).schema(),
         enforce_parameter_schema=True,
         schedules=_schedules(schedule),
         tags=[automations.TAG, *([automations.POOL_TAG] if pool else [])],
@@ -116,10 +116,10 @@ def _create(
     # The client's own method takes no labels. What is not sent, such as a pause, stays as it is.
     body = request.model_dump(mode="json", exclude_unset=True)
     id = UUID(client.request("POST", "/deployments/", json=body).json()["id"])
-    return Deployment(id, planned.name, kind, source)
+    return Deployment(id, planned.name, kind, loaded)
 
 
-def _schedules(schedule: Schedule | None) -> list[DeploymentScheduleCreate]:
+def _schedules(schedule: ScheduleConfig | None) -> list[DeploymentScheduleCreate]:
     if schedule is None:
         return []
     timing: CronSchedule | IntervalSchedule
@@ -134,8 +134,8 @@ def _schedules(schedule: Schedule | None) -> list[DeploymentScheduleCreate]:
     return [DeploymentScheduleCreate(schedule=timing, slug="recipe")]
 
 
-def _refuse_pooled(client: SyncPrefectClient, source: Source) -> None:
-    name = f"{deployed.run.name}/{_name(source)}"
+def _refuse_pooled(client: SyncPrefectClient, loaded: LoadedRecipe) -> None:
+    name = f"{deployed.run.name}/{_name(loaded)}"
     try:
         pool = client.read_deployment_by_name(name).work_pool_name
     except ObjectNotFound:
@@ -147,6 +147,6 @@ def _refuse_pooled(client: SyncPrefectClient, source: Source) -> None:
         )
 
 
-def _name(source: Source) -> str:
+def _name(loaded: LoadedRecipe) -> str:
     """Prefect forbids a few characters that a recipe's name may have."""
-    return re.sub(r"[&<>]", "-", source.recipe.name)
+    return re.sub(r"[&<>]", "-", loaded.recipe.name)

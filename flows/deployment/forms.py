@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from trainrelay.errors import RecipeError, UsageError, suggestion
 from trainrelay.recipe.contradictions import Setting, refuse_ignored
-from trainrelay.recipe.load import Source
+from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.schema import Format
 from trainrelay.recipe.sections.triggers import guard
 from trainrelay.secrets import is_secret_name
@@ -34,8 +34,8 @@ class _Field(NamedTuple):
 
 
 class Form:
-    def __init__(self, source: Source, fields: Mapping[str, _Field]) -> None:
-        self.source, self.fields = source, fields
+    def __init__(self, loaded: LoadedRecipe, fields: Mapping[str, _Field]) -> None:
+        self.loaded, self.fields = loaded, fields
         definitions: dict[str, Any] = {name: (f.type, f.settings) for name, f in fields.items()}
         config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
         self.model: type[BaseModel] = create_model("Parameters", __config__=config, **definitions)
@@ -65,7 +65,7 @@ class Form:
         if "epochs" in values and "steps" in values:
             raise UsageError("give epochs or steps, not both")
         listed = [text for text in values.get("overrides", ()) if text.strip()]
-        guard(listed, self.source.recipe.trigger)
+        guard(listed, self.loaded.recipe.trigger)
         settings = [
             Setting(f"the field {name}", f"{field.key}={json.dumps(values[name])}", field.replaces)
             for name, field in self.fields.items()
@@ -74,45 +74,45 @@ class Form:
         settings += [Setting(f"override {text.partition('=')[0].strip()}", text) for text in listed]
         if values.get("promote") is False:
             settings.append(Setting("the field promote", "promote=null"))
-        refuse_ignored(self.source, settings)
+        refuse_ignored(self.loaded, settings)
         if values.get("promote") and any(each.key == "promote" for each in settings):
             raise RecipeError("the field promote contradicts override promote; give only one")
         return values, [each.text for each in settings]
 
 
-def to_run(source: Source) -> Form:
-    recipe = source.recipe
-    fields = _training(source) if recipe.trains and not recipe.train.function else {}
+def to_run(loaded: LoadedRecipe) -> Form:
+    recipe = loaded.recipe
+    fields = _training(loaded) if recipe.trains and not recipe.train.function else {}
     seed = _field("Seed", f"Decides all that is random. {_unless_given(recipe.seed)}")
     fields |= {"seed": _Field(int, seed, "seed"), "formats": _formats(recipe.export.formats)}
     if recipe.promote:
         text = f"Register the result, and make it the {recipe.promote.alias} if it is better."
         fields["promote"] = _Field(bool, Field(True, title="Promote", description=text))
-    return Form(source, fields | {"overrides": _overrides(source, "data.batch_size=128")})
+    return Form(loaded, fields | {"overrides": _overrides(loaded, "data.batch_size=128")})
 
 
-def to_export(source: Source) -> Form:
+def to_export(loaded: LoadedRecipe) -> Form:
     text = "An MLflow run id, or an --id. Leave it empty for the newest finished run."
     fields = {
         "run": _Field(str, _field("Run", text, max_length=200)),
         "formats": _formats("that run's formats"),
-        "overrides": _overrides(source, "export.checkpoints=latest"),
+        "overrides": _overrides(loaded, "export.checkpoints=latest"),
     }
-    return Form(source, fields)
+    return Form(loaded, fields)
 
 
-def to_promote(source: Source) -> Form:
+def to_promote(loaded: LoadedRecipe) -> Form:
     text = "The challenger. Leave it empty for the version that has the alias candidate."
-    return Form(source, {"version": _Field(int, _field("Version", text, ge=1))})
+    return Form(loaded, {"version": _Field(int, _field("Version", text, ge=1))})
 
 
-def empty(source: Source) -> Form:
-    return Form(source, {})
+def empty(loaded: LoadedRecipe) -> Form:
+    return Form(loaded, {})
 
 
-def _training(source: Source) -> dict[str, _Field]:
-    train, last = source.recipe.train, source.stages[-1]
-    staged = "stages" in source.written
+def _training(loaded: LoadedRecipe) -> dict[str, _Field]:
+    train, last = loaded.recipe.train, loaded.stages[-1]
+    staged = "stages" in loaded.written
     at = f"stages.{last.index}.train" if staged else "train"
     of = f" of the last stage, {last.name}" if staged else ""
     length = f"{train.steps} steps" if train.steps else f"{train.last_epoch} epochs"
@@ -139,17 +139,17 @@ def _formats(usual: Any) -> _Field:
     return _Field(list[Format], _field("Formats", text), "export.formats")
 
 
-def _overrides(source: Source, example: str) -> _Field:
-    allowed = "".join(f", {key}" for key in source.recipe.trigger.allow)
+def _overrides(loaded: LoadedRecipe, example: str) -> _Field:
+    allowed = "".join(f", {key}" for key in loaded.recipe.trigger.allow)
     text = f"Each is key.path=value, such as {example}. Only numbers and choices may be set"
     text += f", and these keys: {allowed[2:]}." if allowed else "."
-    override = Annotated[str, Field(json_schema_extra={"not": _credential(source)})]
+    override = Annotated[str, Field(json_schema_extra={"not": _credential(loaded)})]
     return _Field(list[override], _field("Overrides", text, max_length=100))
 
 
-def _credential(source: Source) -> dict[str, Any]:
+def _credential(loaded: LoadedRecipe) -> dict[str, Any]:
     """Prefect stores a flow run's parameters in the clear, unless its schema refuses them first."""
-    plain = [key for key in source.recipe.trigger.allow if not is_secret_name(key.split(".")[-1])]
+    plain = [key for key in loaded.recipe.trigger.allow if not is_secret_name(key.split(".")[-1])]
     # JSON Schema's patterns have no flag for ignoring case.
     words = re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", _CREDENTIAL_WORDS)
     exempt = "|".join(key.replace(".", r"\.") for key in plain)

@@ -27,7 +27,7 @@ from trainrelay.flows.deployment.automations import UNRESPONSIVE
 from trainrelay.flows.deployment.deployment_run import end_dead_tasks, forgiven
 from trainrelay.flows.deployment.deployments import Deployment
 from trainrelay.flows.serve import flow_process, ticks
-from trainrelay.recipe.load import Source
+from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.store.local_files import write_durably
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class Dispatcher:
         self,
         client: SyncPrefectClient,
         deployments: Sequence[Deployment],
-        recipes: Mapping[Source, str],
+        recipes: Mapping[LoadedRecipe, str],
     ) -> None:
         """`recipes` has the path or name that each was loaded by. Every run reads it anew."""
         self.client, self.recipes = client, recipes
@@ -152,7 +152,7 @@ class Dispatcher:
                 self._set(run, state := true)
             if state.is_crashed():
                 states = self.client.read_flow_run_states(run.id)
-                retries = self._deployment_of(run).source.recipe.train.retries
+                retries = self._deployment_of(run).loaded.recipe.train.retries
                 self._set(run, recovery.after_crash(states, forgiven(run), retries))
 
     def _start_next(self) -> None:
@@ -163,7 +163,7 @@ class Dispatcher:
             if self.client.set_flow_run_state(run.id, Pending()).status == SetStateStatus.ACCEPT:
                 self.client.update_flow_run(run.id, infrastructure_pid=self._me)
                 deployment = self._deployment_of(run)
-                recipe, turn = self.recipes[deployment.source], self._turn.fileno()
+                recipe, turn = self.recipes[deployment.loaded], self._turn.fileno()
                 self.running = _Running(
                     run.id, flow_process.start(deployment.kind, recipe, run.id, turn)
                 )

@@ -16,7 +16,7 @@ from trainrelay.errors import Interrupted, TrainrelayError
 from trainrelay.flows import approval, deployed, links
 from trainrelay.flows.deployment.deployments import Deployment
 from trainrelay.flows.serve.dispatch import Dispatcher
-from trainrelay.recipe.load import Source
+from trainrelay.recipe.load import LoadedRecipe
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,9 @@ class _Trouble:
 
 
 def until_stopped(
-    deployments: Sequence[Deployment], recipes: Mapping[Source, str], each_round: Callable[[], None]
+    deployments: Sequence[Deployment],
+    recipes: Mapping[LoadedRecipe, str],
+    each_round: Callable[[], None],
 ) -> None:
     """Raises `Interrupted` once a signal has come, and the run under way has saved and stopped."""
     signals: list[tuple[int, float]] = []
@@ -83,7 +85,7 @@ def until_stopped(
 def _watch_mlflow(deployments: Sequence[Deployment]) -> None:
     """In a thread of its own, so that a slow MLflow never delays a Cancel."""
     watched = {
-        deployed.model_of(each.source.recipe): each.id
+        deployed.model_of(each.loaded.recipe): each.id
         for each in reversed(deployments)
         if each.takes_candidates
     }

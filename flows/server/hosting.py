@@ -26,7 +26,7 @@ from prefect.states import Cancelled
 from trainrelay.errors import TrainrelayError
 from trainrelay.flows.server import addresses, embedded_prefect, login
 from trainrelay.process import spawn
-from trainrelay.recipe.load import Source
+from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.secrets import redacting, without_credentials
 
 P = ParamSpec("P")
@@ -74,7 +74,9 @@ def _deliver(stop: BaseException) -> NoReturn:
 def _public(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_public(item) for item in value]
-    return without_credentials(str(value)) if isinstance(value, str | Source | Path) else value
+    return (
+        without_credentials(str(value)) if isinstance(value, str | LoadedRecipe | Path) else value
+    )
 
 
 def flow(function: Callable[P, T]) -> HostedFlow[P, T]:

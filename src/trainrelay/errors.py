@@ -86,7 +86,7 @@ class Hung(Killed):
     kind = "hung"
 
 
-class Lost(Killed):
+class RankLost(Killed):
     """Another rank has gone. Its own ending, if it is known, is the cause to report."""
 
 

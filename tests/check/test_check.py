@@ -1,7 +1,7 @@
 import pytest
 
 from trainrelay.check.launch import rehearse
-from trainrelay.check.plan import Ending, judge
+from trainrelay.check.plan import StageEndState, judge
 from trainrelay.recipe.load import load
 
 CODE = """
@@ -143,6 +143,6 @@ def test_it_exports_and_leaves_nothing(check, project):
 
 
 def test_runs_that_need_not_agree_are_no_failure():
-    runs = [Ending(True, 6, {"model/w": digest}, {}) for digest in "abc"]
+    runs = [StageEndState(True, 6, {"model/w": digest}, {}) for digest in "abc"]
     assert judge(*runs, repeatable=False).exact is None
     assert judge(*runs, repeatable=True).exact is False

@@ -3,13 +3,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from trainrelay.checkpoint.format.manifest import Standing
+from trainrelay.checkpoint.format.manifest import CheckpointInfo
 from trainrelay.checkpoint.protocol import policy, records
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_state
 from trainrelay.checkpoint.saver import Saver
-from trainrelay.recipe.schema import Keep
+from trainrelay.recipe.schema import KeepConfig
 from trainrelay.store.folder import FolderStore
 
 
@@ -29,14 +29,14 @@ class Training:
 
     def __init__(self, run, needed=lambda _: (), **keep):
         self.run = run
-        self.attempt = Attempt(run, records.claim(run), Keep(**keep), needed)
+        self.attempt = Attempt(run, records.claim(run), KeepConfig(**keep), needed)
         self.restored = self.attempt.resume(lambda each: read_state(run.files, each))
 
     def save(self, step, score=None, stage=0, **objects):
         objects = objects or {"model": {"step": torch.tensor([step, self.attempt.number])}}
         objects = {k: v if hasattr(v, "state_dict") else Holder(v) for k, v in objects.items()}
         metrics = {} if score is None else {"score": score}
-        standing = Standing(step, stage, metrics, {"metric": "score", "mode": "max"}, None)
+        standing = CheckpointInfo(step, stage, metrics, {"metric": "score", "mode": "max"}, None)
         best = policy.ranked([*self.attempt.live, standing])
         saver = Saver(self.attempt, objects, "model")
         saver.save(replace(standing, best=best[0].step if best else None), lambda _: None)

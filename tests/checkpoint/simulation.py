@@ -12,13 +12,13 @@ from contextlib import suppress
 from greenlet import getcurrent, greenlet
 
 from tests.checkpoint.oracle import Oracle
-from trainrelay.checkpoint.format.manifest import Standing
+from trainrelay.checkpoint.format.manifest import CheckpointInfo
 from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.protocol.history import read_history, read_manifest, read_shard
 from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.errors import Damaged, Outage, Superseded, TrainrelayError
-from trainrelay.recipe.schema import Keep
+from trainrelay.recipe.schema import KeepConfig
 from trainrelay.store.interface import RunInfo
 from trainrelay.store.status import conclude
 
@@ -172,7 +172,7 @@ class Process:
             held = {p for each in lineage if self.oracle.is_readable(each) for p in each.shards}
             self.sent = []
             attempt.commit(
-                Standing(step, 0, metrics, MONITOR, top and top[1]), shards, {"top": top}
+                CheckpointInfo(step, 0, metrics, MONITOR, top and top[1]), shards, {"top": top}
             )
             assert not held & set(self.sent), "sent a shard that a kept manifest names"
             self.oracle.commits[self.number, step].noted = True
@@ -212,7 +212,10 @@ class World:
         self.files, self.records, self.numbers, self.seen = {}, {}, set(), Counter()
         self.steps = dice.randint(3, 14)
         last, best, every = dice.randint(1, 3), dice.randint(0, 2), dice.choice([None, None, 4])
-        self.keep, self.needed = Keep(last=last, best=best, every=every), {dice.randint(1, 20)}
+        self.keep, self.needed = (
+            KeepConfig(last=last, best=best, every=every),
+            {dice.randint(1, 20)},
+        )
         self.oracle = Oracle(self.files, self.keep, self.needed)
         self.running = {}
 

@@ -8,7 +8,7 @@ from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.checkpoint.restore import read_state
 from trainrelay.checkpoint.weights import write_weights
 from trainrelay.errors import Damaged, StateError, Superseded, TrainrelayError, UsageError
-from trainrelay.recipe.schema import Keep
+from trainrelay.recipe.schema import KeepConfig
 from trainrelay.store.local_files import LocalFiles
 
 DAMAGE = [("shard", how) for how in ("flip", "cut", "empty", "remove")]
@@ -157,7 +157,7 @@ def test_no_other_checkpoint_stands_in_for_the_one_that_was_asked_for(start, run
 
 def test_what_a_later_attempt_pruned_is_no_damage(start, run, caplog):
     start().save_all([None] * 2)
-    slow = Attempt(run, records.claim(run), Keep())
+    slow = Attempt(run, records.claim(run), KeepConfig())
 
     def read(checkpoint):
         start().save_all([None] * 2, first=3)

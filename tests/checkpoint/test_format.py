@@ -16,7 +16,7 @@ from trainrelay.checkpoint.format import manifest, tagged_json
 from trainrelay.checkpoint.protocol.history import read_history, read_manifest
 from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.checkpoint.restore import load_state, read_state, read_weights
-from trainrelay.checkpoint.staging import Buffers
+from trainrelay.checkpoint.staging import StagingBuffers
 from trainrelay.checkpoint.weights import write_weights
 from trainrelay.errors import NewerFormat, StateError
 
@@ -253,7 +253,7 @@ def test_frozen_weights_are_sent_twice_and_then_never_again(start, run):
 
 def test_a_snapshot_is_a_copy_in_the_buffers_of_the_last(holder):
     objects = {"model": holder({"same": torch.zeros(3), "grows": torch.zeros(1)})}
-    buffers = Buffers()
+    buffers = StagingBuffers()
     first = snapshot.take(objects, buffers)
     objects["model"].state["same"] += 1
     assert not first.tensors["model/same"].any()

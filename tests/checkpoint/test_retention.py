@@ -1,12 +1,12 @@
 import pytest
 
-from trainrelay.checkpoint.format.manifest import Standing
+from trainrelay.checkpoint.format.manifest import CheckpointInfo
 from trainrelay.checkpoint.protocol import policy, records
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.checkpoint.restore import read_weights
 from trainrelay.errors import Superseded
-from trainrelay.recipe.schema import Cadence, Keep, Period
+from trainrelay.recipe.schema import CadenceConfig, KeepConfig, PeriodConfig
 from trainrelay.store.local_files import LocalFiles
 from trainrelay.training import launch
 
@@ -52,21 +52,23 @@ def test_retention_goes_on_across_attempts(start, run):
 def test_only_the_last_stage_and_the_last_monitor_are_ranked():
     low, high = {"metric": "m", "mode": "min"}, {"metric": "m", "mode": "max"}
     rows = [(0, low, 0), (1, high, 9), (1, low, 3), (1, low, None), (1, low, 2), (1, low, 2)]
-    standings = [Standing(n, stage, {"m": v}, how, None) for n, (stage, how, v) in enumerate(rows)]
+    standings = [
+        CheckpointInfo(n, stage, {"m": v}, how, None) for n, (stage, how, v) in enumerate(rows)
+    ]
 
     assert [each.step for each in policy.ranked(standings)] == [4, 5, 2]
-    assert [each.step for each in policy.kept(standings, Keep(last=1))] == [4, 5]
+    assert [each.step for each in policy.kept(standings, KeepConfig(last=1))] == [4, 5]
 
 
 def test_a_period_ends_by_steps_or_by_epochs():
-    period = Period(steps=10, epochs=2)
+    period = PeriodConfig(steps=10, epochs=2)
     moments = [(10, None), (7, 1), (14, 2), (15, None)]
 
     assert [policy.period_ends(period, *each) for each in moments] == [True, False, True, False]
 
 
 def test_time_is_up_by_seconds_or_once_a_save_is_cheap_enough():
-    cadence = Cadence(seconds=60, overhead=0.02)
+    cadence = CadenceConfig(seconds=60, overhead=0.02)
     moments = [(49, 1), (50, 1), (59, 9), (60, 9)]
 
     assert [policy.time_is_up(cadence, *each) for each in moments] == [False, True, False, True]

@@ -19,7 +19,7 @@ from trainrelay.checkpoint.format import shard_file
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import load_state, read_state
 from trainrelay.checkpoint.saver import Saver
-from trainrelay.checkpoint.staging import Buffers
+from trainrelay.checkpoint.staging import StagingBuffers
 from trainrelay.errors import Damaged, Outage
 from trainrelay.store.local_files import LocalFiles
 
@@ -174,7 +174,7 @@ def test_views_that_begin_at_one_address_are_tied_only_if_they_are_alike():
     whole = torch.arange(4.0).view(2, 2)
     views = {"whole": whole, "turned": whole.T, "row": whole[0], "bits": whole.view(torch.int32)}
     state = views | {f"{name} again": view.detach() for name, view in views.items()}
-    taken = snapshot.take({"views": SimpleNamespace(state_dict=lambda: state)}, Buffers())
+    taken = snapshot.take({"views": SimpleNamespace(state_dict=lambda: state)}, StagingBuffers())
     assert len(taken.tensors) == len(views)
     for name, view in state.items():
         assert raw(taken.tensors[taken.state["views"][name]["$tensor"]]) == raw(view)

@@ -120,8 +120,8 @@ def ship(tmp_path, monkeypatch):
         if objective:
             recipe["objective"] = code(DATA, objective)
         (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
-        source = load(tmp_path / "recipe.yaml", overrides)
-        builder = Builder(source, source.stages[0])
+        loaded = load(tmp_path / "recipe.yaml", overrides)
+        builder = Builder(loaded, loaded.stages[0])
         torch.manual_seed(7)
         trained = builder.build("model").eval()
         (folder := tmp_path / f"export-{next(numbers)}").mkdir()

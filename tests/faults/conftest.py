@@ -34,7 +34,7 @@ def uninterrupted(tmp_path_factory):
     @cache
     def run(*overrides):
         context = Project(tmp_path_factory.mktemp("uninterrupted"), None).train(*overrides)
-        assert context.attempt == len(context.source.stages)
+        assert context.attempt == len(context.loaded.stages)
         return context.run
 
     return run

@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 from tests.harness.project import train_to_the_end
-from trainrelay.cli.ending import Answer, run_to_the_end
+from trainrelay.cli.ending import CommandResult, run_to_the_end
 from trainrelay.process import spawn
 from trainrelay.recipe.load import load
 from trainrelay.runs import opening
@@ -27,12 +27,12 @@ def main():
     os.environ["FLOW_PID"] = str(os.getpid())
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     store = default_store() if where == "mlflow" else FolderStore(Path(where))
-    source = opening.check(load(recipe, overrides))
+    loaded = opening.check(load(recipe, overrides))
     if os.environ.get("WAIT_FOR_START"):
         print("ready to start", file=sys.stderr, flush=True)
         sys.stdin.read()
-    context = train_to_the_end(opening.open_run(store, source, id))
-    return Answer({"run_id": context.run.run_id})
+    context = train_to_the_end(opening.open_run(store, loaded, id))
+    return CommandResult({"run_id": context.run.run_id})
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ def train_to_the_end(context):
     with context.tracked():
         if context.recipe.data.prepare:
             opening.prepare_data(context)
-        for stage in context.source.stages:
+        for stage in context.loaded.stages:
             retries = launch.retries_for(context, stage)
             while True:
                 try:

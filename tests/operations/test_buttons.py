@@ -20,7 +20,7 @@ from trainrelay.runs.report import describe
 from trainrelay.runs.retries import Retries
 from trainrelay.store.mlflow.approvals import Request, read_requests, write_requests
 from trainrelay.store.mlflow.client import Connection
-from trainrelay.store.mlflow.registered_model import Model
+from trainrelay.store.mlflow.registered_model import RegisteredModel
 from trainrelay.tasks.options import as_task
 
 START = [states.Scheduled(), states.Pending(), states.Running()]
@@ -120,7 +120,7 @@ def test_plain_run_stops_waiting_when_it_is_cancelled_and_a_resume_asks_again(pr
     def approve(client, id):
         client.resume_flow_run(id, {"approve": "yes"})
 
-    resume, model = project.flows.resume, Model(Connection.from_environment(), "tiny")
+    resume, model = project.flows.resume, RegisteredModel(Connection.from_environment(), "tiny")
     with ThreadPoolExecutor(1) as person, get_client(sync_client=True) as client:
         cancelled = person.submit(copy_context().run, when_asked, cancel)
         with pytest.raises(TrainrelayError, match="cancelled in Prefect"):

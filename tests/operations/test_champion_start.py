@@ -14,8 +14,8 @@ NIGHTLY = "extends: recipe.yaml\nschedule: {interval: 60, start: champion}\n"
 
 def from_champion(project, text):
     recipe = project.write("nightly.yaml", NIGHTLY + text)
-    source = load(recipe)
-    written, replaced = source.written.get("warm_start", {}), source.recipe.warm_start
+    loaded = load(recipe)
+    written, replaced = loaded.written.get("warm_start", {}), loaded.recipe.warm_start
     overrides = champion_overrides(written, replaced and replaced.source, "tiny", 4)
     return load(recipe, overrides).recipe.warm_start
 

@@ -56,8 +56,8 @@ def test_learning_rate_is_the_peak_where_the_scheduler_ignores_the_optimizers():
 
 
 def test_length_reaches_the_last_stage_whose_own_would_hide_it(project):
-    source = submit(project.recipe, STAGES, steps=7, overrides=["stages.0.train.epochs=5"])
-    lengths = [(s.recipe.train.epochs, s.recipe.train.steps) for s in source.stages]
+    loaded = submit(project.recipe, STAGES, steps=7, overrides=["stages.0.train.epochs=5"])
+    lengths = [(s.recipe.train.epochs, s.recipe.train.steps) for s in loaded.stages]
     assert lengths == [(5, None), (None, 7)]
 
 
@@ -107,8 +107,8 @@ def test_field_and_override_that_agree_or_reach_different_stages_are_taken(proje
     recipe = submit(project.recipe, epochs=3, formats=["pt2"], overrides=agreeing).recipe
     assert (recipe.train.epochs, recipe.export.formats) == (3, ["pt2"])
     apart = ["train.epochs=5", "stages.0.seed=2"]
-    source = submit(project.recipe, "stages=[{}, {}]", epochs=3, seed=1, overrides=apart)
-    assert [(s.recipe.train.epochs, s.recipe.seed) for s in source.stages] == [(5, 2), (3, 1)]
+    loaded = submit(project.recipe, "stages=[{}, {}]", epochs=3, seed=1, overrides=apart)
+    assert [(s.recipe.train.epochs, s.recipe.seed) for s in loaded.stages] == [(5, 2), (3, 1)]
 
 
 @pytest.mark.parametrize(
@@ -185,26 +185,26 @@ def test_no_open_key_takes_a_files_name(project):
 
 def test_recipe_allows_a_key_by_its_whole_name(project):
     allow = "trigger.allow=[model.args.trust_remote_code, data.train.args]"
-    source = submit(project.recipe, allow, overrides=["model.args.trust_remote_code=true"])
-    assert source.recipe.model.args == {"trust_remote_code": True}
-    assert "model.args.trust_remote_code" in json.dumps(forms.to_run(source).schema())
+    loaded = submit(project.recipe, allow, overrides=["model.args.trust_remote_code=true"])
+    assert loaded.recipe.model.args == {"trust_remote_code": True}
+    assert "model.args.trust_remote_code" in json.dumps(forms.to_run(loaded).schema())
     with pytest.raises(RecipeError, match="may not change"):
         submit(project.recipe, allow, overrides=["data.train.args.root=elsewhere"])
 
 
 def test_export_and_promote_forms_are_guarded_too(project):
-    source = load(project.recipe)
+    loaded = load(project.recipe)
     given = {"run": "one", "formats": ["pt2"], "overrides": ["export.opset=17"]}
-    assert forms.to_export(source).read(given)[1] == ['export.formats=["pt2"]', "export.opset=17"]
+    assert forms.to_export(loaded).read(given)[1] == ['export.formats=["pt2"]', "export.opset=17"]
     with pytest.raises(RecipeError, match="may not change"):
-        forms.to_export(source).read({"overrides": ["export.output=elsewhere"]})
+        forms.to_export(loaded).read({"overrides": ["export.output=elsewhere"]})
     with pytest.raises(UsageError, match="force: the form has no such field"):
-        forms.to_promote(source).read({"version": 1, "force": True})
+        forms.to_promote(loaded).read({"version": 1, "force": True})
 
 
 def test_the_deployed_flows_take_every_field():
-    source = load("digits")
-    made = forms.to_run(source), forms.to_export(source), forms.to_promote(source)
+    loaded = load("digits")
+    made = forms.to_run(loaded), forms.to_export(loaded), forms.to_promote(loaded)
     assert {name for form in made for name in form.fields} == set(forms.FIELDS)
 
 

@@ -121,7 +121,7 @@ def test_stages_hand_their_weights_on_and_count_their_steps_on(train):
 
 def test_a_function_that_has_returned_is_not_called_again(train, project):
     run = train("""
-        from trainrelay.checkpoint.attempt import Attempt
+        from trainrelay.checkpoint.protocol.attempt import Attempt
         assert run.attempt == 1
         Attempt.finish = lambda _: os.kill(os.getpid(), signal.SIGKILL)
         return run.model

@@ -24,9 +24,9 @@ def builder(project, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
     def builder(*overrides, data=None):
-        source = load(project.recipe, overrides)
-        enter(source.folders)
-        made = Builder(source, source.stages[0], data)
+        loaded = load(project.recipe, overrides)
+        enter(loaded.folders)
+        made = Builder(loaded, loaded.stages[0], data)
         made.check()
         return made
 

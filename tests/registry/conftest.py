@@ -15,7 +15,7 @@ from trainrelay.export import launch as exporting
 from trainrelay.registry import launch
 from trainrelay.registry.alias import Alias
 from trainrelay.store.mlflow.client import Connection
-from trainrelay.store.mlflow.registered_model import Model
+from trainrelay.store.mlflow.registered_model import RegisteredModel
 
 RECIPE = """\
 name: points
@@ -51,7 +51,7 @@ class Registry:
     def __init__(self, project, exports):
         self.project, self.exports = project, exports
         self.name = f"it's model {next(_numbers)} é"
-        self.model = Model(Connection.from_environment(), self.name)
+        self.model = RegisteredModel(Connection.from_environment(), self.name)
         self.client = MlflowClient(self.model.connection.uri)
         self.weight_of = weight_of
 

@@ -10,7 +10,7 @@ from trainrelay.errors import Outage, UsageError
 from trainrelay.registry import launch
 from trainrelay.registry.alias import Alias, Move
 from trainrelay.store.mlflow.client import LEDGER_TAG
-from trainrelay.store.mlflow.registered_model import Model
+from trainrelay.store.mlflow.registered_model import RegisteredModel
 
 
 @pytest.fixture
@@ -104,13 +104,13 @@ def test_move_loses_to_a_move_by_hand_since_the_decision(registry, alias):
 
 
 def test_only_one_of_two_entries_with_a_number_moves_the_alias(registry, alias, monkeypatch):
-    once_before(monkeypatch, Model, "record", lambda: promote(alias, 2))
+    once_before(monkeypatch, RegisteredModel, "record", lambda: promote(alias, 2))
     assert not alias.move(alias.standing(), Move("promote", None, 1, "better"))
     assert (registry.champion(), [move.to for move in registry.moves()]) == (2, [2])
 
 
 def test_slow_mover_puts_a_later_move_right(registry, alias, monkeypatch):
-    once_before(monkeypatch, Model, "set_alias", lambda: promote(alias, 2))
+    once_before(monkeypatch, RegisteredModel, "set_alias", lambda: promote(alias, 2))
     promote(alias, 1)
     assert (registry.champion(), [move.to for move in registry.moves()]) == (2, [1, 2])
 
@@ -143,7 +143,7 @@ def test_rollback_that_was_cut_short_and_repeated_goes_back_once(registry, alias
 
 def test_rollback_that_loses_a_race_changes_nothing(registry, alias, monkeypatch):
     promote(alias, 1, 2)
-    once_before(monkeypatch, Model, "record", lambda: promote(alias, 3))
+    once_before(monkeypatch, RegisteredModel, "record", lambda: promote(alias, 3))
     with pytest.raises(UsageError, match="to version 3 just now"):
         alias.roll_back()
     assert registry.champion() == 3

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainrelay.recipe.schema import Promote
-from trainrelay.registry.decision import Contender, changes, decide
+from trainrelay.recipe.schema import PromoteConfig
+from trainrelay.registry.decision import ScoredVersion, changes, decide
 
 
 def contract(inputs=("batch", 6), outputs=("batch", 3), name="x", dtype="float32", **rest):
@@ -20,11 +20,11 @@ def contract(inputs=("batch", 6), outputs=("batch", 3), name="x", dtype="float32
 
 def contender(version, score, metadata=None, **figures):
     figures = {"score": score, "latency_ms": 2.0, "size_mb": 10.0, **figures}
-    return Contender(version, metadata or contract(), figures)
+    return ScoredVersion(version, metadata or contract(), figures)
 
 
 def decided(challenger, champion, mode="max", **promote):
-    return decide(challenger, champion, {"metric": "score", "mode": mode}, Promote(**promote))
+    return decide(challenger, champion, {"metric": "score", "mode": mode}, PromoteConfig(**promote))
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_wider_input_is_compatible_and_a_narrower_one_is_not(narrow, wide):
 
 def test_grounds_stay_small_and_keep_the_deciding_figures():
     many = {f"class_{number}": 0.5 for number in range(1000)}
-    challenger = Contender(2, contract(), many | {"score": 0.9, "size_mb": 1.0})
+    challenger = ScoredVersion(2, contract(), many | {"score": 0.9, "size_mb": 1.0})
     grounds = decided(challenger, contender(1, 0.5), require={"class_500": {"min": 0}}).grounds
     assert {"score", "size_mb", "class_500"} <= grounds["figures"].keys()
     assert len(json.dumps(grounds)) < 2000

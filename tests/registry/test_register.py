@@ -12,7 +12,7 @@ from trainrelay.errors import Damaged, Killed, Refused
 from trainrelay.export.launch import verify_exports
 from trainrelay.registry import launch
 from trainrelay.store.mlflow.registered_model import CHECKPOINT_TAG
-from trainrelay.store.outage_retry import Patience
+from trainrelay.store.outage_retry import OutageRetry
 
 
 def test_version_holds_the_validated_bytes_and_the_weights(registry):
@@ -63,7 +63,7 @@ def test_create_that_raises_after_it_succeeded_leaves_one_version(registry, monk
         raise TimeoutError
 
     monkeypatch.setattr(MlflowClient, "create_model_version", unanswered)
-    assert Patience(60)(registry.model.add_version, run_id, "ab12", "/files", {}) == 1
+    assert OutageRetry(60)(registry.model.add_version, run_id, "ab12", "/files", {}) == 1
     assert registry.versions() == [1]
 
 

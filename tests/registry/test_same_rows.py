@@ -45,10 +45,10 @@ def night(labels, seed=0):
 @pytest.fixture
 def changed(tmp_path):
     (tmp_path / "recipe.yaml").write_text(RECIPE)
-    source = load(tmp_path / "recipe.yaml")
+    loaded = load(tmp_path / "recipe.yaml")
 
     def changed(old, new, cause, **options):
-        pair = [sketch(Builder(source, source.stages[0], {"pair": each})) for each in (old, new)]
+        pair = [sketch(Builder(loaded, loaded.stages[0], {"pair": each})) for each in (old, new)]
         if cause == "time":
             pair[0] = replace(pair[0], cells=None)
         return changed_tensors(*pair, cause, **options)

@@ -74,8 +74,8 @@ def test_password_in_an_address_is_neither_stored_nor_shown(project, monkeypatch
 def as_json(project, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "tok-93kd82-hunter2")
     monkeypatch.setenv("DB_PW", "postgres")
-    source = load(project.recipe, ["data.prepare.target=a:b"])
-    return lambda result: prepared.as_json(Builder(source, source.stages[0]), result)
+    loaded = load(project.recipe, ["data.prepare.target=a:b"])
+    return lambda result: prepared.as_json(Builder(loaded, loaded.stages[0]), result)
 
 
 @pytest.mark.parametrize(

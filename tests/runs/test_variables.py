@@ -89,7 +89,7 @@ def test_resume_without_the_variable_is_refused_until_it_is_back(project, monkey
     project.write("mine.py", MINE)
     monkeypatch.setenv("ACT", "Softsign")
     context = project.open(MODEL)
-    assert identity(context.source)["model.args.act"] == "${ACT:-ReLU}"
+    assert identity(context.loaded)["model.args.act"] == "${ACT:-ReLU}"
     stored = [file.read_bytes() for file in project.store.root.rglob("*") if file.is_file()]
     assert not any(b"Softsign" in content for content in stored)
     monkeypatch.delenv("ACT")

@@ -19,10 +19,10 @@ from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_state
 from trainrelay.errors import Damaged, Outage
-from trainrelay.recipe.schema import Keep
+from trainrelay.recipe.schema import KeepConfig
 from trainrelay.store.find import default_store
 from trainrelay.store.local_files import LocalFiles
-from trainrelay.store.outage_retry import Patience, impatient, patient
+from trainrelay.store.outage_retry import OutageRetry, with_retry, without_retry
 
 # A listing has the file's name in its query, and a transfer at the end of its path.
 SHARD, MANIFEST, LISTING = r"^[^?]*\.safetensors$", r"^[^?]*\.json$", r"\?(path|list-type)="
@@ -47,7 +47,7 @@ def trained(store, name, steps=(1, 2)):
 
 
 def resume(run):
-    attempt = Attempt(run, records.claim(run), Keep())
+    attempt = Attempt(run, records.claim(run), KeepConfig())
     attempt.resume(lambda checkpoint: read_state(run.files, checkpoint))
     return attempt.live[-1].step
 
@@ -84,7 +84,7 @@ def test_one_garbled_download_is_read_again(remote, name, caplog):
     run, _ = trained(remote.store, name)
     faults = [remote.files.fail("flip", "GET", each, times=1) for each in (SHARD, MANIFEST)]
 
-    assert resume(patient(run, Patience(60))) == 2
+    assert resume(with_retry(run, OutageRetry(60))) == 2
     assert [fault.hits for fault in faults] == [1, 1]
     assert "damaged" not in caplog.text
 
@@ -110,10 +110,10 @@ def test_a_save_rides_out_failed_calls_and_lost_answers(remote, name, caplog):
 
 def test_a_claim_or_an_open_whose_answer_was_lost_happens_once(remote, name):
     remote.store.open(name, "another")
-    patience = Patience(60)
+    outage_retry = OutageRetry(60)
     remote.front.fail(503, "POST", "runs/create", times=1, after=True)
     remote.front.fail("drop", "POST", "log-parameter", times=1, after=True)
-    run = patient(patience(remote.store.open, name, name), patience)
+    run = with_retry(outage_retry(remote.store.open, name, name), outage_retry)
     remote.front.fail("drop", "POST", "log-parameter", times=1, after=True)
     remote.front.fail(503, "POST", "log-parameter", times=1)
 
@@ -235,34 +235,34 @@ def test_a_local_store_syncs_a_checkpoint_before_it_deletes_another(use, monkeyp
 
 
 def test_patience_is_waiting_until_its_last_thread_has_an_answer():
-    patience, failed, answered = Patience(600), threading.Event(), threading.Event()
-    patience.on_wait = failed.set
+    outage_retry, failed, answered = OutageRetry(600), threading.Event(), threading.Event()
+    outage_retry.on_wait = failed.set
 
     def slow():
         if not answered.is_set():
             raise Outage("no answer")
 
     def quick():
-        patience(failed.wait)
-        waiting = patience.waiting
+        outage_retry(failed.wait)
+        waiting = outage_retry.waiting
         answered.set()
         return waiting
 
-    assert in_threads(lambda call: call(), [quick, lambda: patience(slow)], 2) == [True, None]
-    assert not patience.waiting
+    assert in_threads(lambda call: call(), [quick, lambda: outage_retry(slow)], 2) == [True, None]
+    assert not outage_retry.waiting
 
 
 def test_patience_says_what_is_at_risk_and_when_the_store_is_back(caplog):
     caplog.set_level(logging.INFO, "trainrelay")
-    patience, answers = Patience(600), [Outage("no answer"), Outage("no answer"), None]
-    patience.at_risk = lambda: "; 7 steps are at risk"
+    outage_retry, answers = OutageRetry(600), [Outage("no answer"), Outage("no answer"), None]
+    outage_retry.at_risk = lambda: "; 7 steps are at risk"
 
     def call():
         if error := answers.pop(0):
             raise error
-        return patience.waiting
+        return outage_retry.waiting
 
-    assert (patience(call), patience.waiting) == (True, False)
+    assert (outage_retry(call), outage_retry.waiting) == (True, False)
     assert re.fullmatch(
         r"no answer. Trying again for up to \d+ s; 7 steps are at risk\|the store answers again",
         "|".join(caplog.messages),
@@ -270,8 +270,8 @@ def test_patience_says_what_is_at_risk_and_when_the_store_is_back(caplog):
 
 
 def test_patience_ends_and_is_only_for_outages(use):
-    run = patient(use("folder").open("name", "id"), Patience(0.2))
-    shutil.rmtree(impatient(run).root)
+    run = with_retry(use("folder").open("name", "id"), OutageRetry(0.2))
+    shutil.rmtree(without_retry(run).root)
     with pytest.raises(Outage, match="is it mounted"):
         run.files.list("checkpoints")
 
@@ -281,7 +281,7 @@ def test_patience_ends_and_is_only_for_outages(use):
         raise errors.pop(0)
 
     with pytest.raises(Damaged):
-        Patience(600)(call)
+        OutageRetry(600)(call)
 
 
 def test_a_file_that_is_deleted_as_soon_as_it_is_written_is_no_outage(tmp_path, monkeypatch):

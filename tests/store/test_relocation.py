@@ -20,7 +20,7 @@ from trainrelay.errors import Killed, Outage, UsageError
 from trainrelay.runs import opening
 from trainrelay.store.find import default_store, find_run
 from trainrelay.store.interface import FOLDERS_TAG
-from trainrelay.store.mlflow.registered_model import Model
+from trainrelay.store.mlflow.registered_model import RegisteredModel
 from trainrelay.store.relocation import relocate
 from trainrelay.store.relocation.moves import Moves
 
@@ -55,7 +55,7 @@ def home(tmp_path, empty_database, store_in, monkeypatch):
     run = store.open("name", "id")
     run.files.put("versions/one/file", b"champion")
     run.set_tags({FOLDERS_TAG: json.dumps([str(made.parent)])})
-    model = Model(store.connection, "name")
+    model = RegisteredModel(store.connection, "name")
     with store.connection.to("register") as client:
         client.create_registered_model("name")
         client.create_model_version("name", f"{run.artifact_uri}/versions/one", run.run_id)
@@ -70,7 +70,7 @@ def assert_works_in(store, home):
     for run in runs:
         assert run.files.root.is_relative_to(home)
         assert client.get_run(run.run_id).info.artifact_uri == run.files.root.as_uri()
-    champion = Model(store.connection, "name").files(1)
+    champion = RegisteredModel(store.connection, "name").files(1)
     assert champion.root.is_relative_to(home) and champion.get("file") == b"champion"
     version = client.get_model_version_by_alias("name", "champion")
     assert version.source == champion.root.as_uri()
@@ -95,7 +95,7 @@ def test_resume_in_a_copied_project_uses_its_code_and_leaves_the_original(projec
     resumed = train_to_the_end(context).run
 
     assert contents(project.folder) == before
-    assert context.source.folders[0] == twin and resumed_from(resumed) == [None, 10]
+    assert context.loaded.folders[0] == twin and resumed_from(resumed) == [None, 10]
     original = train_to_the_end(opening.reopen(store_in(project.home), "one", [])).run
     assert resumed_from(original) == [None, 10]
     assert_same_state(resumed, original)

@@ -11,7 +11,7 @@ from torch.utils.data import ChainDataset, Subset, default_collate
 from tests.harness.tiny import Points
 from tests.training import user_code
 from trainrelay import tree
-from trainrelay.data.batches import Place, TrainingData
+from trainrelay.data.batches import DataPosition, TrainingData
 from trainrelay.data.loading import Samples
 from trainrelay.errors import DataError
 from trainrelay.evaluation.evaluate import ValidationData
@@ -30,7 +30,7 @@ def data_of(dataset, sampler=None, collate=default_collate, accumulate=1, **sett
 
 
 def take(data, count, start=None):
-    return list(itertools.islice(data.steps(start or Place()), count))
+    return list(itertools.islice(data.steps(start or DataPosition()), count))
 
 
 def content(steps):
@@ -132,7 +132,7 @@ def test_data_that_gives_no_batch_says_why(make, message):
 
 def test_a_replay_that_runs_out_says_that_the_data_changed():
     with pytest.raises(DataError, match="has changed: epoch 1 had more than 4 batches"):
-        take(data_of(user_code.Stream(20)), 1, Place(0, 4))
+        take(data_of(user_code.Stream(20)), 1, DataPosition(0, 4))
 
 
 @pytest.mark.parametrize("make", [user_code.OwnGenerator, user_code.Stream, user_code.Rewinding])

@@ -8,7 +8,7 @@ from tests.training.support import key, own, saved_steps
 from trainrelay.checkpoint.protocol import policy
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.evaluation.monitor import Ranking
-from trainrelay.recipe.schema import Cadence
+from trainrelay.recipe.schema import CadenceConfig
 
 KEEP_ALL = "checkpoint.keep.last=100"
 
@@ -38,14 +38,14 @@ def due(cadence):
     ],
 )
 def test_each_rule_saves_when_it_says(every, saves):
-    assert due(Cadence(**every)) == saves
+    assert due(CadenceConfig(**every)) == saves
 
 
 def test_every_combination_keeps_each_of_its_rules():
     rules = {"steps": 12, "epochs": 2, "seconds": 4, "overhead": 0.1}
     for count in range(1, 5):
         for names in itertools.combinations(rules, count):
-            saves = due(Cadence(**{name: rules[name] for name in names}))
+            saves = due(CadenceConfig(**{name: rules[name] for name in names}))
             longest = max(b - a for a, b in itertools.pairwise([0, *saves]))
             assert "steps" not in names or {12, 24} <= set(saves)
             assert "epochs" not in names or {14, 28} <= set(saves)

@@ -104,5 +104,5 @@ def test_an_earlier_stage_must_be_better_by_the_same_metric(project, scores, sta
     ],
 )
 def test_which_stages_compete(project, first, second, expected):
-    source = load(project.recipe, [f"stages={json.dumps([first, second])}"])
-    assert competes(*source.stages) is expected
+    loaded = load(project.recipe, [f"stages={json.dumps([first, second])}"])
+    assert competes(*loaded.stages) is expected

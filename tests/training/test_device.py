@@ -9,7 +9,7 @@ import torch
 from tests.training.support import assert_exact, curves, key, own, steps
 from trainrelay import Checkpointer
 from trainrelay.errors import CodeError
-from trainrelay.training.transfer import Feed, Readback
+from trainrelay.training.transfer import DevicePrefetcher, Readback
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -57,7 +57,7 @@ def test_a_resume_is_exact_with_overlap(project, device):
 
 
 def test_batches_arrive_whole_while_the_host_runs_ahead(device):
-    feed, sums = Feed(device), []
+    feed, sums = DevicePrefetcher(device), []
     for number in range(8):
         batch = feed({"x": torch.tensor(number).expand(1 << 18), "name": "text"})
         keep_busy(device)

@@ -17,7 +17,7 @@ from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_evidence, read_weights
 from trainrelay.checkpoint.weights import write_weights
 from trainrelay.evaluation.evaluate import evaluate
-from trainrelay.recipe.schema import Ema
+from trainrelay.recipe.schema import EmaConfig
 from trainrelay.reproducibility.side_effects import detach_cached
 from trainrelay.training.callbacks.ema import MovingAverage
 from trainrelay.training.strategies.base import Strategy
@@ -33,7 +33,7 @@ def shipped(run, which="latest"):
 def averaging(model, decay):
     detach_cached(model)
     twin = Strategy(torch.device("cpu")).twin(model)
-    return MovingAverage(model, twin, Ema(decay=decay, warmup=False))
+    return MovingAverage(model, twin, EmaConfig(decay=decay, warmup=False))
 
 
 @pytest.mark.parametrize("kept", ["buffer", "replaced", "lazy"])

@@ -18,7 +18,7 @@ from torch.utils.data import IterableDataset, WeightedRandomSampler
 from trainrelay.errors import DataError
 from trainrelay.model_zoo.objectives import Classification
 from trainrelay.training.callbacks import loss_logger
-from trainrelay.training.callbacks.loss_logger import Losses
+from trainrelay.training.callbacks.loss_logger import LossLogger
 
 
 class Kill(logging.Handler):
@@ -386,9 +386,9 @@ class FlushAndKill:
 
     def after_step(self, training):
         if (training.attempt, training.step) == (1, self.step):
-            [loss_logger] = [each for each in gc.get_objects() if type(each) is Losses]
-            loss_logger.read()
-            loss_logger.curves.flush()
+            [losses] = [each for each in gc.get_objects() if type(each) is LossLogger]
+            losses.read()
+            losses.curves.flush()
             os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from trainrelay.recipe.sections.warm_start import WarmStart
+from trainrelay.recipe.sections.warm_start import WarmStartConfig
 from trainrelay.warm_start.load import load_into
 from trainrelay.warm_start.readers import read
 from trainrelay.warm_start.sources import fetch, pin
@@ -27,7 +27,7 @@ def value(section, pinned=None):
 
 
 def settings(source="unused", **keys):
-    return WarmStart.model_validate({"from": str(source), **keys})
+    return WarmStartConfig.model_validate({"from": str(source), **keys})
 
 
 def start(model, source, **keys):

@@ -6,13 +6,13 @@ from pydantic import ValidationError
 
 from tests.warm_start.steps import INDEX, NEW, OLD, settings, sha256, value
 from trainrelay.errors import DataError, RecipeError
-from trainrelay.recipe.sections.warm_start import WarmStart
+from trainrelay.recipe.sections.warm_start import WarmStartConfig
 from trainrelay.warm_start.sources import fetch, pin
 
 
 def test_section_survives_a_dump():
     section = settings("hf://a/b@v1/c/d.bin", modules={"a": ["b", "c"]})
-    assert WarmStart.model_validate(section.model_dump()) == section
+    assert WarmStartConfig.model_validate(section.model_dump()) == section
 
 
 @pytest.mark.parametrize(

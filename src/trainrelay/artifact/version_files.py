@@ -9,13 +9,13 @@ from trainrelay.disk.download import file_sha256
 from trainrelay.errors import Damaged, NewerFormat, UsageError
 from trainrelay.runs.exports import METADATA, REPORT
 from trainrelay.store.local_files import LocalFiles
-from trainrelay.store.mlflow.registered_model import CHECKPOINT_TAG, Model
+from trainrelay.store.mlflow.registered_model import CHECKPOINT_TAG, RegisteredModel
 
 
 class VersionFiles:
     """The messages of its errors follow the version's name, as in "its report.json is missing"."""
 
-    def __init__(self, model: Model, version: int) -> None:
+    def __init__(self, model: RegisteredModel, version: int) -> None:
         # Asked first: another tool's files may lie where this machine cannot reach.
         if not is_ours(model, version):
             raise UsageError("it was not registered by trainrelay")
@@ -57,11 +57,11 @@ class VersionFiles:
         return [self.verified(each) for each in (name, *data)]
 
 
-def is_ours(model: Model, version: int) -> bool:
+def is_ours(model: RegisteredModel, version: int) -> bool:
     return CHECKPOINT_TAG in model.tags(version)
 
 
-def damage(model: Model, version: int) -> str | None:
+def damage(model: RegisteredModel, version: int) -> str | None:
     """What is wrong with a version's files. Another tool's version has no digests to fail."""
     try:
         if is_ours(model, version):

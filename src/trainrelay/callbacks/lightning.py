@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import Strategy
 from trainrelay.checkpoint.metric_names import is_validation
 from trainrelay.errors import StateError
 from trainrelay.process import child
-from trainrelay.training.custom_loop.handle import Run
+from trainrelay.training.custom_loop.handle import RunHandle
 
 __all__ = ["Commit"]
 
@@ -24,7 +24,7 @@ class Commit(Checkpoint):
     Pass `checkpoint` to `Trainer.fit` as `ckpt_path`.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunHandle) -> None:
         self._run, self._file = run, run.folder / "last.ckpt"
         self._step = run.step
         self._validated: dict[int, dict[str, Any]] = {}

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from trainrelay.process import child
-from trainrelay.training.custom_loop.handle import Run
+from trainrelay.training.custom_loop.handle import RunHandle
 
 __all__ = ["Commit"]
 
@@ -20,7 +20,7 @@ class Commit(TrainerCallback):  # type: ignore[misc]
     Set `output_dir` to the run's folder, and pass `checkpoint` as `resume_from_checkpoint`.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunHandle) -> None:
         self._run = run
         self._evaluated: dict[int, dict[str, float]] = {}
         """The metrics of the last evaluation, under its step."""

@@ -14,26 +14,28 @@ from torch.utils.data import IterableDataset, Subset
 
 from trainrelay import tree
 from trainrelay.check.attributes import attributes, digest
-from trainrelay.check.plan import FUNCTION_SECONDS, HALF, VALIDATION_ROWS, Ending, Part
+from trainrelay.check.plan import FUNCTION_SECONDS, HALF, VALIDATION_ROWS, Part, StageEndState
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_state
-from trainrelay.distributed.process_group import ONLY, Rank
+from trainrelay.distributed.process_group import ONLY_RANK, RankInfo
 from trainrelay.errors import Interrupted
 from trainrelay.recipe.code.targets import Builder
 from trainrelay.recipe.load import Stage
 from trainrelay.recipe.reader import dotted
-from trainrelay.recipe.schema import Cadence, Checkpoint, Code, Period
+from trainrelay.recipe.schema import CadenceConfig, CheckpointConfig, CodeConfig, PeriodConfig
 from trainrelay.runs.context import RunContext
 from trainrelay.training import stage as training_stage
-from trainrelay.training.custom_loop.handle import FOLDER, Run
+from trainrelay.training.custom_loop.handle import FOLDER, RunHandle
 from trainrelay.training.custom_loop.saves import MODEL
-from trainrelay.training.state import Training
+from trainrelay.training.state import TrainState
 
 # An optimizer is compared through its state, and validation data affects no weight.
 _NOT_WATCHED = ("data.val", "data.val_collate", "train.function", "train.optimizer")
 
 
-def train(context: RunContext, index: int, part: Part, rank: Rank = ONLY) -> Ending | None:
+def train(
+    context: RunContext, index: int, part: Part, rank: RankInfo = ONLY_RANK
+) -> StageEndState | None:
     rehearsed = _Context(context, index, part)
     try:
         training_stage.train(rehearsed, index, rank)
@@ -41,7 +43,7 @@ def train(context: RunContext, index: int, part: Part, rank: Rank = ONLY) -> End
     except Interrupted:
         finished = False
     signal.alarm(0)
-    if rank.number:
+    if rank.global_rank:
         return None
     live = [each for each in read_history(context.run).live if each.stage == index]
     state = read_state(context.run.files, live[-1]) if live else {}
@@ -49,16 +51,18 @@ def train(context: RunContext, index: int, part: Part, rank: Rank = ONLY) -> End
     state.pop(MODEL, None)  # A copy for the export, which another trainer's resume does not read.
     digests = {"/".join(map(str, path)): digest(leaf) for path, leaf in tree.leaves(state)}
     step, watched = live[-1].step if live else None, attributes(rehearsed.built | _globals(context))
-    return Ending(finished, step, digests, watched, has_files, not torch.cuda.is_initialized())
+    return StageEndState(
+        finished, step, digests, watched, has_files, not torch.cuda.is_initialized()
+    )
 
 
-class Cue:
+class StopHook:
     """The hook that ends a stage early, and asks for a stop half-way if it is to."""
 
     def __init__(self, stop: bool) -> None:
         self.stop, self.steps = stop, 0
 
-    def after_step(self, training: Training) -> None:
+    def after_step(self, training: TrainState) -> None:
         self.steps += 1
         if self.steps == 2 * HALF:
             training.stop()
@@ -74,7 +78,7 @@ class Cue:
 
 class _Context(RunContext):
     def __init__(self, context: RunContext, index: int, part: Part) -> None:
-        source = copy.copy(context.source)
+        source = copy.copy(context.loaded)
         source.stages = [
             _short(each, part) if each.index == index else each for each in source.stages
         ]
@@ -90,7 +94,7 @@ class _Builder(Builder):
     """Remembers what it builds, and cuts the validation data and `train.function` short."""
 
     def __init__(self, plain: Builder, context: _Context) -> None:
-        super().__init__(plain.source, plain.stage, plain.values["data"])
+        super().__init__(plain.loaded, plain.stage, plain.values["data"])
         self.context = context
 
     def build(self, *path: str | int, first: Any = None, defaults: Any = None) -> Any:
@@ -100,7 +104,7 @@ class _Builder(Builder):
                 return first.model
             _cue_function(first, saves=2 if self.context.part is Part.WHOLE else 1)
         made = super().build(*path, first=first, defaults=defaults)
-        if dotted(path) not in _NOT_WATCHED and not isinstance(made, Cue):
+        if dotted(path) not in _NOT_WATCHED and not isinstance(made, StopHook):
             self.context.built.setdefault(dotted(path), made)
         return _head(made) if path == ("data", "val") and made is not None else made
 
@@ -110,19 +114,21 @@ def _short(stage: Stage, part: Part) -> Stage:
     recipe = stage.recipe
     if not recipe.trains:
         return stage
-    cue = Code(target=f"{__name__}:Cue", args={"stop": part is Part.FIRST_HALF})
+    cue = CodeConfig(target=f"{__name__}:StopHook", args={"stop": part is Part.FIRST_HALF})
     changes = {
         "train": recipe.train.model_copy(update={"hooks": [*recipe.train.hooks, cue]}),
         # What workers do to a data set cannot be seen from here.
         "data": recipe.data.model_copy(update={"workers": 0}),
         # So that what a validation changes is at stake too.
-        "monitor": recipe.monitor.model_copy(update={"every": Period(steps=2), "patience": None}),
-        "checkpoint": Checkpoint(every=Cadence(steps=HALF, epochs=1)),
+        "monitor": recipe.monitor.model_copy(
+            update={"every": PeriodConfig(steps=2), "patience": None}
+        ),
+        "checkpoint": CheckpointConfig(every=CadenceConfig(steps=HALF, epochs=1)),
     }
     return replace(stage, recipe=recipe.model_copy(update=changes))
 
 
-def _cue_function(run: Run, saves: int) -> None:
+def _cue_function(run: RunHandle, saves: int) -> None:
     counter = itertools.count(1)
 
     def after_save() -> None:
@@ -152,7 +158,7 @@ def _head(dataset: Any) -> Any:
 
 def _globals(context: RunContext) -> dict[str, Any]:
     """The variables of the user's own modules."""
-    files = set(map(str, context.source.code.values()))
+    files = set(map(str, context.loaded.code.values()))
     return {
         name: SimpleNamespace(**{k: v for k, v in vars(module).items() if not k.startswith("__")})
         for name, module in list(sys.modules.items())

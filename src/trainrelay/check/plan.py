@@ -23,7 +23,7 @@ class Part(Enum):
 
 
 @dataclass(frozen=True)
-class Ending:
+class StageEndState:
     finished: bool
     step: int | None
     """Of the stage's newest checkpoint."""
@@ -36,19 +36,21 @@ class Ending:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ResumeVerdict:
     exact: bool | None
     """None where that cannot be told."""
     text: str
     lost: tuple[str, ...] = ()
 
 
-def differ(one: Ending, other: Ending) -> bool:
+def differ(one: StageEndState, other: StageEndState) -> bool:
     shared = one.attributes.keys() & other.attributes.keys()
     return one.state != other.state or any(one.attributes[k] != other.attributes[k] for k in shared)
 
 
-def judge(whole: Ending, resumed: Ending, control: Ending, repeatable: bool = True) -> Verdict:
+def judge(
+    whole: StageEndState, resumed: StageEndState, control: StageEndState, repeatable: bool = True
+) -> ResumeVerdict:
     """`control` is a second uninterrupted run. What differs there too, such as a timer, is noise.
 
     `repeatable` is false where two runs need not agree: on CUDA without `deterministic`.
@@ -65,11 +67,15 @@ def judge(whole: Ending, resumed: Ending, control: Ending, repeatable: bool = Tr
     by_chance = whole.state != control.state
     if by_chance and not repeatable and not lost:
         text = "it resumes, but on CUDA even two whole runs differ; set train.deterministic: true"
-        return Verdict(None, text)
+        return ResumeVerdict(None, text)
     if not changed and not lost:
         if whole.has_files and not whole.state:
-            return Verdict(None, "it resumes from its folder, as exactly as its own trainer does")
-        return Verdict(True, f"stopped and resumed, it reaches the same state at step {whole.step}")
+            return ResumeVerdict(
+                None, "it resumes from its folder, as exactly as its own trainer does"
+            )
+        return ResumeVerdict(
+            True, f"stopped and resumed, it reaches the same state at step {whole.step}"
+        )
     if by_chance:
         lines = ["two uninterrupted runs differ, so something random is not seeded"]
     elif changed:
@@ -81,4 +87,4 @@ def judge(whole: Ending, resumed: Ending, control: Ending, repeatable: bool = Tr
         "Keep state in a buffer or a state_dict. Draw from the global generators of torch, NumPy "
         "or random. A value that does not matter is ignored if its name has `cache` in it."
     )
-    return Verdict(False, "\n".join(lines), tuple(lost))
+    return ResumeVerdict(False, "\n".join(lines), tuple(lost))

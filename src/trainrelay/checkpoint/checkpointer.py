@@ -14,8 +14,8 @@ import torch
 
 from trainrelay import telemetry
 from trainrelay.checkpoint import manual
-from trainrelay.checkpoint.finite_check import Soundness
-from trainrelay.checkpoint.format.manifest import Standing, finite
+from trainrelay.checkpoint.finite_check import FiniteCheck
+from trainrelay.checkpoint.format.manifest import CheckpointInfo, finite
 from trainrelay.checkpoint.metric_names import is_loss, misspelling
 from trainrelay.checkpoint.protocol import policy, records
 from trainrelay.checkpoint.protocol.attempt import Attempt
@@ -24,13 +24,13 @@ from trainrelay.checkpoint.restore import load_state, read_state
 from trainrelay.checkpoint.saver import Saver
 from trainrelay.checkpoint.snapshot import Snapshot, Stateful
 from trainrelay.errors import UsageError, suggestion
-from trainrelay.recipe.schema import Checkpoint, Keep
+from trainrelay.recipe.schema import CheckpointConfig, KeepConfig
 from trainrelay.reproducibility import seeding
 from trainrelay.reproducibility.mkl import warm_up_mkl
 from trainrelay.store.find import default_store
 from trainrelay.store.folder import FolderStore
 from trainrelay.store.interface import Point, Run, check_label
-from trainrelay.store.outage_retry import Patience, patient
+from trainrelay.store.outage_retry import OutageRetry, with_retry
 from trainrelay.store.status import conclude, set_status
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ class Checkpointer:
         self._saver: Saver | None = None
         telemetry.turn_off()
         store = FolderStore(Path(folder).expanduser().resolve()) if folder else default_store()
-        self._run: Run = patient(store.open(name, id), Patience(Checkpoint().outage))
+        self._run: Run = with_retry(store.open(name, id), OutageRetry(CheckpointConfig().outage))
 
     @property
     def run_id(self) -> str:
@@ -99,7 +99,7 @@ class Checkpointer:
             load_state(objects, state, step)
         modules = [key for key, each in self._objects.items() if isinstance(each, torch.nn.Module)]
         weights = next((key for key in ("ema", "model", *modules) if key in modules), None)
-        self._soundness = Soundness({key: self._objects[key] for key in modules})
+        self._soundness = FiniteCheck({key: self._objects[key] for key in modules})
         stored: Any = self._run.logged()
         self._logged: ChainMap[str, int] = ChainMap({}, stored)
         set_status(self._run, "running")
@@ -137,7 +137,7 @@ class Checkpointer:
         newest = attempt.live[-1].step if attempt.live else -1
         if step < newest:
             raise UsageError(f"cannot save step {step} after step {newest}: steps must rise")
-        standing = Standing(step, 0, finite(values), self._monitor, None)
+        standing = CheckpointInfo(step, 0, finite(values), self._monitor, None)
         new = [name for name in values if step > self._logged.get(name, -1)]
         points = [Point(name, values[name], step, time.time()) for name in new]
 
@@ -184,7 +184,7 @@ class Checkpointer:
         finally:
             conclude(self._run, error, lambda run: records.check_newest(run, attempt.number))
 
-    def _misspelt(self, names: Collection[str], earlier: Sequence[Standing]) -> str | None:
+    def _misspelt(self, names: Collection[str], earlier: Sequence[CheckpointInfo]) -> str | None:
         """A loop may measure the monitored metric only now and then, so only a near miss counts."""
         if self._monitor is None or (metric := self._monitor["metric"]) in names:
             return None
@@ -192,12 +192,12 @@ class Checkpointer:
         name = misspelling(metric, set(names) - beside)
         return name and f"monitor is {metric}, but save() was given {name}; spell them alike"
 
-    def _unmeasured(self, checkpoints: Sequence[Standing]) -> list[str]:
+    def _unmeasured(self, checkpoints: Sequence[CheckpointInfo]) -> list[str]:
         """The metrics that `checkpoints` have, if the monitored one is not among them."""
         names = sorted({name for each in checkpoints for name in each.metrics})
         return names if self._monitor and self._monitor["metric"] not in names else []
 
-    def _unranked_best(self, checkpoints: Sequence[Standing]) -> set[int]:
+    def _unranked_best(self, checkpoints: Sequence[CheckpointInfo]) -> set[int]:
         """Until the monitored metric has been seen, any other may be the one that was meant."""
         steps: set[int] = set()
         for name in self._unmeasured(checkpoints):
@@ -206,7 +206,7 @@ class Checkpointer:
             steps.update(each.step for each in ranked[:1])
         return steps
 
-    def _check_measured(self, checkpoints: Sequence[Standing]) -> None:
+    def _check_measured(self, checkpoints: Sequence[CheckpointInfo]) -> None:
         if self._monitor and (names := self._unmeasured(checkpoints)):
             metric = self._monitor["metric"]
             raise UsageError(
@@ -237,9 +237,9 @@ def _monitored(metric: str | None, mode: str | None) -> dict[str, str] | None:
     return {"metric": metric, "mode": mode or "min"}
 
 
-def _retention(keep: Mapping[str, int]) -> Keep:
+def _retention(keep: Mapping[str, int]) -> KeepConfig:
     try:
-        return Keep.model_validate(keep)
+        return KeepConfig.model_validate(keep)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, ("keep", *problem["loc"])))

@@ -14,7 +14,7 @@ from trainrelay.errors import Diverged
 _CHUNK = 1 << 20
 
 
-class Soundness:
+class FiniteCheck:
     def __init__(self, modules: Mapping[str, Any]) -> None:
         self.names = set(modules)
         # A tensor may start out infinite for good reason, as an attention mask does.

@@ -43,12 +43,12 @@ def in_threads(work: Callable[[T], R], items: Sequence[T], threads: int) -> list
                 errors[number] = error
         spent.append(processor_seconds())
 
-    team = [threading.Thread(target=drain, name="trainrelay-shard") for _ in items[:threads]]
+    comm = [threading.Thread(target=drain, name="trainrelay-shard") for _ in items[:threads]]
     try:
-        for thread in team:
+        for thread in comm:
             thread.daemon = True
             thread.start()
-        for thread in team:
+        for thread in comm:
             thread.join()
     except BaseException as interruption:
         errors[-1] = interruption

@@ -10,7 +10,7 @@ import xxhash
 
 from trainrelay.checkpoint import non_persistent
 from trainrelay.checkpoint.format import tagged_json
-from trainrelay.checkpoint.format.manifest import Checkpoint, Standing
+from trainrelay.checkpoint.format.manifest import Checkpoint, CheckpointInfo
 from trainrelay.checkpoint.protocol import policy
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.restore import read_state
@@ -40,7 +40,9 @@ def numbers(metrics: Mapping[str, SupportsFloat] | None) -> dict[str, float]:
     return values
 
 
-def ranked(attempt: Attempt, objects: Mapping[str, Stateful], new: Standing) -> Standing | None:
+def ranked(
+    attempt: Attempt, objects: Mapping[str, Stateful], new: CheckpointInfo
+) -> CheckpointInfo | None:
     """`new`, with the best that it is to name, or None if that very checkpoint is stored.
 
     No save may be under way.
@@ -55,8 +57,8 @@ def ranked(attempt: Attempt, objects: Mapping[str, Stateful], new: Standing) -> 
 
 
 def _in_place_of(
-    old: Checkpoint, new: Standing, attempt: Attempt, objects: Mapping[str, Stateful]
-) -> Standing | None:
+    old: Checkpoint, new: CheckpointInfo, attempt: Attempt, objects: Mapping[str, Stateful]
+) -> CheckpointInfo | None:
     try:
         stored = read_state(attempt.run.files, old, objects)
     except Damaged:

@@ -16,7 +16,7 @@ from trainrelay.checkpoint.io_threads import in_threads, threads_for
 from trainrelay.checkpoint.protocol.history import read_manifest, read_shard
 from trainrelay.checkpoint.snapshot import OptionalState, Stateful, unwrapped
 from trainrelay.distributed import dtensor
-from trainrelay.distributed.communicator import ALONE, Team
+from trainrelay.distributed.communicator import SINGLE_PROCESS, Communicator
 from trainrelay.errors import StateError, TrainrelayError
 from trainrelay.store.interface import Files
 
@@ -26,7 +26,7 @@ def read_state(
     checkpoint: Checkpoint,
     only: Collection[str] | None = None,
     into: Mapping[str, Stateful] | None = None,
-    team: Team = ALONE,
+    comm: Communicator = SINGLE_PROCESS,
 ) -> dict[str, Any]:
     """Each object's state, on the CPU: a GPU that held the training may not hold this as well.
 
@@ -35,8 +35,8 @@ def read_state(
     are read, and onto its device.
     """
     manifest = read_manifest(files, checkpoint.position)
-    if manifest.get("processes") == team.size:
-        for key, own in manifest["ranks"].get(str(team.rank), {}).items():
+    if manifest.get("processes") == comm.world_size:
+        for key, own in manifest["ranks"].get(str(comm.rank), {}).items():
             manifest[key] |= own
     for name, placement in placements(into or {}, manifest).items():
         manifest["tensors"][name]["placement"] = placement

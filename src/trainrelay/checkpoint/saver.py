@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from trainrelay.checkpoint import non_persistent, snapshot
-from trainrelay.checkpoint.distributed.planner import Dealer
-from trainrelay.checkpoint.format.manifest import Standing
+from trainrelay.checkpoint.distributed.planner import SavePlanner
+from trainrelay.checkpoint.format.manifest import CheckpointInfo
 from trainrelay.checkpoint.format.shard_file import is_plain
 from trainrelay.checkpoint.io_threads import processor_seconds
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.snapshot import Snapshot, Stateful
-from trainrelay.checkpoint.staging import Buffers
+from trainrelay.checkpoint.staging import StagingBuffers
 
 log = logging.getLogger(__name__)
 
@@ -43,14 +43,14 @@ class Saver:
         for each in objects.values():
             if isinstance(each, torch.nn.Module):
                 non_persistent.remember(each)
-        self.cost = _first_cost(objects, attempt.team.size)
+        self.cost = _first_cost(objects, attempt.comm.world_size)
         """Seconds that the last save took from training, by blocking it or by running beside it."""
         self._thread = ThreadPoolExecutor(1, "trainrelay-save")
         self._pending: Future[None] | None = None
-        self._buffers = Buffers(overlap)
-        self._dealer = Dealer(attempt.team, alike) if attempt.team.size > 1 else None
+        self._buffers = StagingBuffers(overlap)
+        self._dealer = SavePlanner(attempt.comm, alike) if attempt.comm.world_size > 1 else None
 
-    def save(self, standing: Standing, before: Callable[[Snapshot], None]) -> None:
+    def save(self, standing: CheckpointInfo, before: Callable[[Snapshot], None]) -> None:
         """Copy the state and return. `before` runs in the background, and may veto by raising."""
         self.wait()
         started, dealer = time.perf_counter(), self._dealer
@@ -79,7 +79,7 @@ class Saver:
 
     def _commit(
         self,
-        standing: Standing,
+        standing: CheckpointInfo,
         taken: Snapshot,
         facts: dict[str, Any],
         before: Callable[[Snapshot], None],
@@ -87,7 +87,7 @@ class Saver:
     ) -> None:
         started = processor_seconds()
         self._buffers.arrive()
-        self.attempt.team.each(lambda: before(taken))
+        self.attempt.comm.on_each_rank(lambda: before(taken))
         pack = self._dealer.pack if self._dealer else Snapshot.pack
         shards, content = pack(taken, self.attempt.copy)
         self.attempt.commit(standing, shards, facts | content)

@@ -11,7 +11,7 @@ import torch
 from trainrelay.checkpoint import non_persistent
 from trainrelay.checkpoint.format import shard_file, tagged_json
 from trainrelay.checkpoint.format.shard_file import is_plain
-from trainrelay.checkpoint.staging import Buffers
+from trainrelay.checkpoint.staging import StagingBuffers
 from trainrelay.distributed import dtensor
 from trainrelay.errors import StateError
 from trainrelay.store.interface import Parts
@@ -47,7 +47,7 @@ class Piece(NamedTuple):
         )
 
 
-class Spread(NamedTuple):
+class ShardPlacement(NamedTuple):
     placement: str
     shape: torch.Size
     first_row: int
@@ -61,7 +61,7 @@ class Snapshot:
     groups: dict[str, str]
     orders: dict[str, list[int]]
     """For a tensor that was not contiguous, its dimensions from the outermost in memory."""
-    spread: dict[str, Spread]
+    spread: dict[str, ShardPlacement]
     """For a distributed tensor. `tensors` has only this rank's rows of it."""
     non_persistent: Collection[str] = ()
     """The tensors that are non-persistent buffers."""
@@ -110,7 +110,9 @@ class Snapshot:
         return shards
 
 
-def take(objects: Mapping[str, Stateful], buffers: Buffers, deal: Deal | None = None) -> Snapshot:
+def take(
+    objects: Mapping[str, Stateful], buffers: StagingBuffers, deal: Deal | None = None
+) -> Snapshot:
     """Copy the state of `objects` into `buffers`, which the last snapshot thereby loses.
 
     `deal` gets all tensors and their groups, and names the ones that this rank is to copy.
@@ -137,7 +139,7 @@ def take(objects: Mapping[str, Stateful], buffers: Buffers, deal: Deal | None = 
         names[key], sources[name] = name, tensor
         groups[name] = f"{owner}:frozen" if frozen and _memory(tensor) in frozen else owner
         if placement:
-            spread[name] = Spread(placement, tensor.shape, dtensor.first_row(tensor))
+            spread[name] = ShardPlacement(placement, tensor.shape, dtensor.first_row(tensor))
         elif not tensor.is_contiguous():
             orders[name] = sorted(range(tensor.ndim), key=lambda i: -tensor.stride()[i])
         return name

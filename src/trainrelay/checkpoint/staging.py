@@ -9,7 +9,7 @@ from torch import Tensor
 Tensors = Mapping[str, Tensor]
 
 
-class Buffers:
+class StagingBuffers:
     """With `overlap`, a GPU's tensors are copied on the GPU, and from there on a side stream.
 
     A side stream that read the tensors themselves would race with whatever the next step writes:

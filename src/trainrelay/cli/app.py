@@ -9,7 +9,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 import trainrelay
 from trainrelay.cli import ending, operating
-from trainrelay.cli.ending import Answer
+from trainrelay.cli.ending import CommandResult
 from trainrelay.cli.options import Json, ModelName, Overrides, RecipeName, RunName
 from trainrelay.disk.scratch import clear_abandoned
 from trainrelay.errors import UsageError
@@ -31,7 +31,7 @@ def run(
     *overrides: Overrides,
     id: Annotated[str | None, Parameter(help="The same name and id continue one run.")] = None,
     json: Json = False,
-) -> Answer:
+) -> CommandResult:
     """Train, export, validate, register and promote."""
     from trainrelay.cli import running
 
@@ -47,7 +47,7 @@ def resume(
         bool, Parameter(help="Use your Python files as they are now, not the run's stored copy.")
     ] = False,
     json: Json = False,
-) -> Answer:
+) -> CommandResult:
     """Continue a run with its stored recipe."""
     from trainrelay.cli import running
 
@@ -57,7 +57,7 @@ def resume(
 
 
 @app.command(sort_key=2)
-def show(run: RunName | None = None, /, *, json: Json = False) -> Answer:
+def show(run: RunName | None = None, /, *, json: Json = False) -> CommandResult:
     """Describe one run, or list them all."""
     from trainrelay.cli import inspecting
 
@@ -71,7 +71,7 @@ def weights(
     *,
     output: Annotated[Path, Parameter(alias="-o", help="The file to write.")],
     json: Json = False,
-) -> Answer:
+) -> CommandResult:
     """Write a checkpoint's weights as plain safetensors; by default the best one's."""
     from trainrelay.cli import inspecting
 
@@ -79,7 +79,7 @@ def weights(
 
 
 @app.command(sort_key=4)
-def verify(run: RunName, /, *, json: Json = False) -> Answer:
+def verify(run: RunName, /, *, json: Json = False) -> CommandResult:
     """Check every stored byte of a run against its digest."""
     from trainrelay.cli import inspecting
 
@@ -87,7 +87,7 @@ def verify(run: RunName, /, *, json: Json = False) -> Answer:
 
 
 @app.command(sort_key=5)
-def export(run: RunName, /, *overrides: Overrides, json: Json = False) -> Answer:
+def export(run: RunName, /, *overrides: Overrides, json: Json = False) -> CommandResult:
     """Export and validate again, with no training."""
     from trainrelay.cli import running
 
@@ -103,7 +103,7 @@ def promote(
     alias: Annotated[str | None, Parameter(help="By default the recipe's.")] = None,
     force: Annotated[bool, Parameter(help="Promote it whatever the figures say.")] = False,
     json: Json = False,
-) -> Answer:
+) -> CommandResult:
     """Score a version against the champion, and move the alias if it is better."""
     from trainrelay.cli import running
 
@@ -117,13 +117,13 @@ def rollback(
     *,
     alias: Annotated[str, Parameter(help="By default champion.")] = "champion",
     json: Json = False,
-) -> Answer:
+) -> CommandResult:
     """Move the alias back to the version that had it before."""
     from trainrelay.registry.launch import roll_back
 
     done = roll_back(name, alias)
     text = f"{name}@{alias} is version {done['version']} again, in place of {done['previous']}"
-    return Answer(done, text)
+    return CommandResult(done, text)
 
 
 for _command in operating.COMMANDS:
@@ -136,7 +136,7 @@ def ui(
     prefect_port: Annotated[int, Parameter(help="By default 4200, or a free one.")] = 4200,
     mlflow_port: Annotated[int, Parameter(help="By default 5000, or a free one.")] = 5000,
     json: Json = False,
-) -> Answer:
+) -> CommandResult:
     """Serve the Prefect and MLflow pages of the embedded stores, until Ctrl-C."""
     from trainrelay.cli import pages
 
@@ -150,7 +150,7 @@ def init(
     *,
     schema: Annotated[bool, Parameter(help="Write only the JSON Schema.")] = False,
     json: Json = False,
-) -> Answer:
+) -> CommandResult:
     """Write a starter recipe, its Python file, and a JSON Schema for editors."""
     from trainrelay.cli import starting
 
@@ -158,7 +158,7 @@ def init(
 
 
 @app.command(sort_key=11)
-def check(recipe: RecipeName, /, *overrides: Overrides, json: Json = False) -> Answer:
+def check(recipe: RecipeName, /, *overrides: Overrides, json: Json = False) -> CommandResult:
     """Rehearse a few steps, a resume and the exports, and store nothing."""
     from trainrelay.cli import starting
 
@@ -166,7 +166,7 @@ def check(recipe: RecipeName, /, *overrides: Overrides, json: Json = False) -> A
 
 
 @app.command(sort_key=12)
-def doctor(*, json: Json = False) -> Answer:
+def doctor(*, json: Json = False) -> CommandResult:
     """Try the devices, ONNX Runtime, the installed packages and both stores."""
     from trainrelay.cli import starting
 
@@ -177,7 +177,7 @@ def main() -> None:
     ending.run_to_the_end(_dispatch, as_json="--json" in sys.argv[1:])
 
 
-def _dispatch() -> Answer | None:
+def _dispatch() -> CommandResult | None:
     arguments = sys.argv[1:]
     if arguments[:1] == ["--json"]:
         arguments = [*arguments[1:], "--json"]
@@ -187,4 +187,4 @@ def _dispatch() -> Answer | None:
     except CycloptsError as error:
         command = " ".join(["trainrelay", *(error.command_chain or ())])
         raise UsageError(f"{error}\nSee `{command} --help`.") from None
-    return answer if isinstance(answer, Answer) else None
+    return answer if isinstance(answer, CommandResult) else None

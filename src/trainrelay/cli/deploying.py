@@ -9,12 +9,12 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from trainrelay.cli.console import Display, displayed, silence_libraries
-from trainrelay.cli.ending import Answer
+from trainrelay.cli.ending import CommandResult
 from trainrelay.cli.pages import Pages
 from trainrelay.errors import Outage, UsageError
 from trainrelay.flows.server import embedded_prefect
 from trainrelay.process import spawn
-from trainrelay.recipe.load import Source, load
+from trainrelay.recipe.load import LoadedRecipe, load
 from trainrelay.runs import opening
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def serve(recipes: Sequence[str], prefect_port: int, mlflow_port: int) -> Answer:
+def serve(recipes: Sequence[str], prefect_port: int, mlflow_port: int) -> CommandResult:
     with ExitStack() as stack:
         display = stack.enter_context(displayed())
         sources = [load(recipe) for recipe in recipes]
@@ -49,12 +49,12 @@ def serve(recipes: Sequence[str], prefect_port: int, mlflow_port: int) -> Answer
             loop.until_stopped(made, dict(zip(sources, recipes, strict=True)), pages.keep_up)
 
     text = f"{pages.text()}\n\n{_listed(made)}\n\nCtrl-C stops it. A run under way resumes later."
-    return Answer(pages.described() | _described(made), text, then=keep_serving)
+    return CommandResult(pages.described() | _described(made), text, then=keep_serving)
 
 
 def deploy(
     recipes: Sequence[str], name: str, queue: str, job: Sequence[str], poll: int | None
-) -> Answer:
+) -> CommandResult:
     if poll is not None and not 10 <= poll <= 86400:
         raise UsageError("--poll takes 10 to 86400 seconds")
     if not re.fullmatch(r"\w[\w .-]*", queue):
@@ -81,10 +81,10 @@ def deploy(
     if not poll and any(each.takes_candidates for each in made):
         lines.append("The alias candidate is not watched. To watch it, add --poll SECONDS.")
     lines.append(f"Start a worker with: prefect worker start --pool {shlex.quote(name)}")
-    return Answer({"pool": name, "queue": queue} | _described(made), "\n".join(lines))
+    return CommandResult({"pool": name, "queue": queue} | _described(made), "\n".join(lines))
 
 
-def _check(sources: Sequence[Source], display: Display) -> None:
+def _check(sources: Sequence[LoadedRecipe], display: Display) -> None:
     """Now, and not at two in the morning."""
     from trainrelay.flows.deployment import deployments
 
@@ -135,7 +135,7 @@ def _listed(made: Sequence["Deployment"]) -> str:
 
 
 def _when(deployment: "Deployment") -> str:
-    schedule = deployment.source.recipe.schedule
+    schedule = deployment.loaded.recipe.schedule
     if deployment.kind == "reconcile":
         return "when an approval is cancelled"
     if deployment.kind != "run" or schedule is None:

@@ -17,7 +17,7 @@ from trainrelay.secrets import without_credentials
 
 
 @dataclass
-class Answer:
+class CommandResult:
     data: dict[str, Any]
     text: str = ""
     error: TrainrelayError | None = None
@@ -42,7 +42,7 @@ def explained(error: BaseException) -> TrainrelayError:
     return TrainrelayError(f"{headline(error)}\n{trace}")
 
 
-def run_to_the_end(command: Callable[[], Answer | None], as_json: bool) -> NoReturn:
+def run_to_the_end(command: Callable[[], CommandResult | None], as_json: bool) -> NoReturn:
     telemetry.turn_off()
     signal.signal(signal.SIGTERM, _terminate)
     # A shell starts a background job with SIGINT ignored.
@@ -53,21 +53,21 @@ def run_to_the_end(command: Callable[[], Answer | None], as_json: bool) -> NoRet
     try:
         login.log_in_to_served()
         with redirect_stdout(sys.stderr if as_json else out):
-            answer = command() or Answer({})
+            answer = command() or CommandResult({})
     except BaseException as error:
-        answer = Answer({}, error=explained(error))
+        answer = CommandResult({}, error=explained(error))
     _print(answer, as_json, out)
     if answer.then:
         try:
             answer.then()
         except BaseException as error:
-            answer = Answer({}, error=explained(error))
+            answer = CommandResult({}, error=explained(error))
             _print(answer, False, out)
     # Everything is stored by now, and the libraries take seconds to tear themselves down.
     os._exit(answer.error.exit_code if answer.error else 0)
 
 
-def _print(answer: Answer, as_json: bool, out: TextIO) -> None:
+def _print(answer: CommandResult, as_json: bool, out: TextIO) -> None:
     data = {"error": None} | answer.data
     if error := answer.error:
         message = without_credentials(str(error))

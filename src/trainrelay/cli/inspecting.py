@@ -5,7 +5,7 @@ from pathlib import Path
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.cli import summary
-from trainrelay.cli.ending import Answer
+from trainrelay.cli.ending import CommandResult
 from trainrelay.errors import Damaged, UsageError
 from trainrelay.export.launch import verify_exports
 from trainrelay.runs import report
@@ -13,18 +13,18 @@ from trainrelay.runs.context import verify_stored
 from trainrelay.store.find import default_store, find_checkpoint_run, find_run
 
 
-def show(reference: str) -> Answer:
+def show(reference: str) -> CommandResult:
     data = report.describe(find_run(default_store(), reference), download=False)
-    return Answer(data, summary.of_run(data, in_full=True))
+    return CommandResult(data, summary.of_run(data, in_full=True))
 
 
-def show_all() -> Answer:
+def show_all() -> CommandResult:
     store = default_store()
     runs = [report.headline(info) for info in store.search()]
-    return Answer({"runs": runs}, summary.of_runs(runs) or f"There are no runs in {store}.")
+    return CommandResult({"runs": runs}, summary.of_runs(runs) or f"There are no runs in {store}.")
 
 
-def weights(reference: str, output: Path) -> Answer:
+def weights(reference: str, output: Path) -> CommandResult:
     run, which = find_checkpoint_run(default_store(), reference)
     checkpoint = read_history(run).choose(which)
     from trainrelay.checkpoint.weights import write_weights
@@ -35,10 +35,10 @@ def weights(reference: str, output: Path) -> Answer:
     except OSError as error:
         raise UsageError(f"cannot write {output}: {error.strerror}") from None
     data = {"run_id": run.run_id, "step": checkpoint.step, "path": str(output.resolve())}
-    return Answer(data, f"Wrote the {count} tensors of step {checkpoint.step} to {output}")
+    return CommandResult(data, f"Wrote the {count} tensors of step {checkpoint.step} to {output}")
 
 
-def verify(reference: str) -> Answer:
+def verify(reference: str) -> CommandResult:
     run = find_run(default_store(), reference)
     checkpoints = verify_checkpoints(run)
     damage = [f"step {each['step']}: {how}" for each in checkpoints for how in each["damage"]]
@@ -52,5 +52,5 @@ def verify(reference: str) -> Answer:
     intact = ", ".join(str(each["step"]) for each in checkpoints if not each["damage"]) or "none"
     if damage:
         error = Damaged("\n  ".join([f"run {run.run_id} is damaged:", *damage]))
-        return Answer(data, f"Intact checkpoints: {intact}", error)
-    return Answer(data, f"Everything matches its digest. Checkpoints: {intact}")
+        return CommandResult(data, f"Intact checkpoints: {intact}", error)
+    return CommandResult(data, f"Everything matches its digest. Checkpoints: {intact}")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from trainrelay.cli.ending import Answer
+from trainrelay.cli.ending import CommandResult
 from trainrelay.cli.options import Json, RecipeName
 
 MoreRecipes = Annotated[str, Parameter(help="More recipes.")]
@@ -18,7 +18,7 @@ def serve(
     prefect_port: Annotated[int, Parameter(help="By default 4200, or a free one.")] = 4200,
     mlflow_port: Annotated[int, Parameter(help="By default 5000, or a free one.")] = 5000,
     json: Json = False,
-) -> Answer:
+) -> CommandResult:
     """Run recipes on their schedules and from Prefect's UI, on this machine, until Ctrl-C."""
     from trainrelay.cli import deploying
 
@@ -42,11 +42,11 @@ def deploy(
         Parameter(help="Look for a version with the alias candidate every POLL seconds."),
     ] = None,
     json: Json = False,
-) -> Answer:
+) -> CommandResult:
     """Hand recipes and their code to a Prefect work pool, with their schedules."""
     from trainrelay.cli import deploying
 
     return deploying.deploy([recipe, *recipes], pool, queue, job or [], poll)
 
 
-COMMANDS: list[Callable[..., Answer]] = [serve, deploy]
+COMMANDS: list[Callable[..., CommandResult]] = [serve, deploy]

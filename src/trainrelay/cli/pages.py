@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from trainrelay.cli.console import displayed
-from trainrelay.cli.ending import Answer
+from trainrelay.cli.ending import CommandResult
 from trainrelay.disk import places
 from trainrelay.errors import TrainrelayError, UsageError
 from trainrelay.flows.server import addresses, login
@@ -22,7 +22,7 @@ from trainrelay.store.mlflow.client import Connection
 log = logging.getLogger(__name__)
 
 
-class Taken(UsageError):
+class PortInUse(UsageError):
     pass
 
 
@@ -51,7 +51,7 @@ class Pages(ExitStack):
             # Another command may hold it for an instant, to see whether anything is served.
             self.enter_context(FileLock(addresses.lock_file(), timeout=1))
         except Timeout:
-            raise Taken(
+            raise PortInUse(
                 f"another `trainrelay serve` or `trainrelay ui` is using {places.home()}; "
                 "stop it, and name all recipes in one command"
             ) from None
@@ -96,17 +96,17 @@ class Pages(ExitStack):
         self.ports[name], self.urls[name] = server.port, server.url
 
 
-def serve(prefect_port: int, mlflow_port: int) -> Answer:
+def serve(prefect_port: int, mlflow_port: int) -> CommandResult:
     with ExitStack() as stack:
         pages = stack.enter_context(Pages(prefect_port, mlflow_port))
         try:
             pages.start()
-        except Taken:
+        except PortInUse:
             pages.urls = {name: url or addresses.read()[name] for name, url in pages.urls.items()}
             text = f"{pages.text()}\nAnother command is serving them already."
-            return Answer(pages.described(), text)
+            return CommandResult(pages.described(), text)
         if not pages.servers:
-            return Answer(pages.described(), pages.text())
+            return CommandResult(pages.described(), pages.text())
         pages.wait_until_ready()
         running = stack.pop_all()
 
@@ -116,4 +116,6 @@ def serve(prefect_port: int, mlflow_port: int) -> Answer:
                 time.sleep(0.5)
                 pages.keep_up()
 
-    return Answer(pages.described(), f"{pages.text()}\nCtrl-C stops them.", then=keep_serving)
+    return CommandResult(
+        pages.described(), f"{pages.text()}\nCtrl-C stops them.", then=keep_serving
+    )

@@ -10,7 +10,7 @@ from typing import Any
 from trainrelay import flows
 from trainrelay.cli import summary
 from trainrelay.cli.console import Display, displayed, silence_libraries
-from trainrelay.cli.ending import Answer, explained
+from trainrelay.cli.ending import CommandResult, explained
 from trainrelay.errors import Outage, Refused, Superseded, TrainrelayError, UsageError
 from trainrelay.flows.server import embedded_prefect
 from trainrelay.process import spawn
@@ -18,24 +18,24 @@ from trainrelay.process.startup import uncollected
 from trainrelay.recipe.load import load
 from trainrelay.runs import opening, report
 from trainrelay.store.find import default_store, find_run
-from trainrelay.store.outage_retry import impatient
+from trainrelay.store.outage_retry import without_retry
 from trainrelay.store.status import read_status
 
 log = logging.getLogger(__name__)
 
 
-def run(recipe: str, overrides: Sequence[str], id: str | None) -> Answer:
+def run(recipe: str, overrides: Sequence[str], id: str | None) -> CommandResult:
     def work(display: Display) -> dict[str, Any]:
-        source = load(recipe, overrides)
+        loaded = load(recipe, overrides)
         with _prefect(
-            display, first=lambda: opening.check_unless_stored(default_store(), source, id)
+            display, first=lambda: opening.check_unless_stored(default_store(), loaded, id)
         ):
-            return flows.run(source, list(overrides), id)
+            return flows.run(loaded, list(overrides), id)
 
     return _reported(work)
 
 
-def resume(run: str | None, overrides: Sequence[str], new_code: bool) -> Answer:
+def resume(run: str | None, overrides: Sequence[str], new_code: bool) -> CommandResult:
     def work(display: Display) -> dict[str, Any]:
         run_id = opening.run_to_resume(default_store(), run).run_id
         with _prefect(display):
@@ -44,7 +44,7 @@ def resume(run: str | None, overrides: Sequence[str], new_code: bool) -> Answer:
     return _reported(work)
 
 
-def export(run: str, overrides: Sequence[str]) -> Answer:
+def export(run: str, overrides: Sequence[str]) -> CommandResult:
     def work(display: Display) -> dict[str, Any]:
         run_id = find_run(default_store(), run).run_id
         with _prefect(display):
@@ -59,34 +59,34 @@ def export(run: str, overrides: Sequence[str]) -> Answer:
     return answer
 
 
-def promote(name: str, version: int, alias: str | None, force: bool) -> Answer:
+def promote(name: str, version: int, alias: str | None, force: bool) -> CommandResult:
     with displayed() as display, _prefect(display):
         outcome = flows.promote(name, version, alias, force)
-    return Answer(outcome, summary.promotion(outcome))
+    return CommandResult(outcome, summary.promotion(outcome))
 
 
-def _reported(work: Callable[[Display], dict[str, Any]]) -> Answer:
+def _reported(work: Callable[[Display], dict[str, Any]]) -> CommandResult:
     with displayed() as display:
         try:
             data = work(display)
         except BaseException as failure:
             return _failed(explained(failure), display)
-    return Answer(data, summary.of_run(data))
+    return CommandResult(data, summary.of_run(data))
 
 
-def _failed(error: TrainrelayError, display: Display) -> Answer:
+def _failed(error: TrainrelayError, display: Display) -> CommandResult:
     data = report.blank()
     if display.run is None:
-        return Answer(data, error=error)
+        return CommandResult(data, error=error)
     data["run_id"] = display.run.run_id
     with suppress(TrainrelayError):
-        data = report.describe(impatient(display.run), getattr(error, "exports", None))
+        data = report.describe(without_retry(display.run), getattr(error, "exports", None))
     command = f"trainrelay resume {data['run_id']}"
     if isinstance(error, Refused):
         advice = f"The training is kept. To go on once that is mended: {command} [export.KEY=VALUE]"
     else:
         advice = "" if isinstance(error, Superseded | UsageError) else f"To continue: {command}"
-    return Answer(data, error=error, advice=advice)
+    return CommandResult(data, error=error, advice=advice)
 
 
 @contextmanager

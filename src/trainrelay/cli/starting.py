@@ -9,7 +9,7 @@ from importlib import resources
 from pathlib import Path
 
 from trainrelay.cli.console import displayed, silence_libraries
-from trainrelay.cli.ending import Answer
+from trainrelay.cli.ending import CommandResult
 from trainrelay.errors import Inexact, Refused, TrainrelayError, UsageError
 from trainrelay.process import spawn
 from trainrelay.recipe.json_schema import json_schema
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _SCHEMA = "recipe.schema.json"
 
 
-def init(folder: Path, only_schema: bool) -> Answer:
+def init(folder: Path, only_schema: bool) -> CommandResult:
     starter = resources.files("trainrelay") / "starter"
     names = () if only_schema else ("recipe.yaml", "my_code.py")
     files = {folder / name: (starter / name).read_bytes() for name in names}
@@ -42,23 +42,23 @@ def init(folder: Path, only_schema: bool) -> Answer:
         recipe = shlex.quote(str(folder / "recipe.yaml"))
         text += f"\n\nRehearse it, then run it:\n  trainrelay check {recipe}"
         text += f"\n  trainrelay run {recipe}"
-    return Answer({"files": [str(path.resolve()) for path in files]}, text)
+    return CommandResult({"files": [str(path.resolve()) for path in files]}, text)
 
 
-def check(recipe: str, overrides: Sequence[str]) -> Answer:
+def check(recipe: str, overrides: Sequence[str]) -> CommandResult:
     from trainrelay.check.launch import rehearse
     from trainrelay.export.reporting import summary
 
-    source = load(recipe, overrides)
+    loaded = load(recipe, overrides)
     with displayed() as display:
         # What the trainer says of six steps, three times over, would bury the findings.
         display.addFilter(lambda r: display.verbose or r.levelno > logging.INFO or _is_own(r))
         log.info("starting")
         try:
-            found = rehearse(source)
+            found = rehearse(loaded)
         finally:
             spawn.stop()
-    several = len(source.stages) > 1
+    several = len(loaded.stages) > 1
     rows = [
         (verdict.exact, f"resume of {name}" if several else "resume", verdict.text)
         for name, verdict in found.resumes.items()
@@ -79,10 +79,10 @@ def check(recipe: str, overrides: Sequence[str]) -> Answer:
         error = Inexact("a resume would change the result of this recipe")
     elif not all(report["passed"] for report in found.exports):
         error = Refused("an export of this recipe would be refused")
-    return Answer(data, _table(rows), error)
+    return CommandResult(data, _table(rows), error)
 
 
-def doctor() -> Answer:
+def doctor() -> CommandResult:
     from trainrelay.doctor.launch import examine
 
     with displayed() as display:
@@ -99,7 +99,7 @@ def doctor() -> Answer:
     ]
     wrong = dict.fromkeys(each.topic for each in findings if each.remedy)
     error = TrainrelayError(f"something is wrong with: {', '.join(wrong)}") if wrong else None
-    return Answer({"findings": data}, _table(rows), error)
+    return CommandResult({"findings": data}, _table(rows), error)
 
 
 def _is_own(record: logging.LogRecord) -> bool:

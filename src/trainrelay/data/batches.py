@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from trainrelay.data.loading import Samples, dealt, length_of, mapped, streamed
-from trainrelay.distributed.communicator import ALONE, Team
+from trainrelay.distributed.communicator import SINGLE_PROCESS, Communicator
 from trainrelay.errors import DataError
 from trainrelay.process import child
 from trainrelay.recipe.schema import Recipe
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _MOST_PASSES = 100
 
 
-class Place(NamedTuple):
+class DataPosition(NamedTuple):
     """Where the next step's samples are. It is all that a resume needs of the data."""
 
     epoch: int = 0
@@ -40,16 +40,18 @@ class Step(NamedTuple):
     """One for each micro-batch."""
     sizes: list[int]
     """0 for one that only keeps this rank in step with the others."""
-    after: Place
+    after: DataPosition
     total: int
     """The samples of all ranks."""
 
 
 class TrainingData:
-    def __init__(self, samples: Samples, sampler: Any, recipe: Recipe, team: Team = ALONE) -> None:
-        self.samples, self.sampler, self.team = samples, sampler, team
+    def __init__(
+        self, samples: Samples, sampler: Any, recipe: Recipe, comm: Communicator = SINGLE_PROCESS
+    ) -> None:
+        self.samples, self.sampler, self.comm = samples, sampler, comm
         self.size, self.drop_last = recipe.data.batch_size, recipe.data.drop_last
-        self.parts, self.workers = recipe.train.accumulate * team.size, recipe.data.workers
+        self.parts, self.workers = recipe.train.accumulate * comm.world_size, recipe.data.workers
         self._sampler_generators = generators_in(
             {"sampler": sampler}, enters=lambda value: value is not samples.dataset
         )
@@ -58,7 +60,7 @@ class TrainingData:
         length = samples.length if sampler is None else length_of(sampler)
         self.steps_per_epoch = None if length is None else self._steps_in(length)
 
-    def steps(self, start: Place, pin: bool = False) -> Iterator[Step]:
+    def steps(self, start: DataPosition, pin: bool = False) -> Iterator[Step]:
         """Every step from `start` on, without end."""
         if not self.samples.is_stream:
             return iter(mapped(self._load, self._jobs(start), self.workers, pin))
@@ -107,20 +109,22 @@ class TrainingData:
             raise DataError("data.sampler does not end; it should give the indices of one epoch")
         return order
 
-    def _jobs(self, start: Place) -> Iterator[tuple[Place, list[Any], Place]]:
+    def _jobs(self, start: DataPosition) -> Iterator[tuple[DataPosition, list[Any], DataPosition]]:
         for epoch in itertools.count(start.epoch):
             order = self.order(epoch)
             steps = self._steps_in(len(order))
             for batch in range(start.batch if epoch == start.epoch else 0, steps):
                 indices = order[batch * self.size : (batch + 1) * self.size]
-                after = Place(epoch, batch + 1) if batch + 1 < steps else Place(epoch + 1)
+                after = (
+                    DataPosition(epoch, batch + 1) if batch + 1 < steps else DataPosition(epoch + 1)
+                )
                 yield (
-                    Place(epoch, batch),
+                    DataPosition(epoch, batch),
                     indices if isinstance(indices, list) else indices.tolist(),
                     after,
                 )
 
-    def _load(self, job: tuple[Place, list[Any], Place]) -> Step:
+    def _load(self, job: tuple[DataPosition, list[Any], DataPosition]) -> Step:
         place, indices, after = job
         parts, sizes = self._own(indices)
 
@@ -131,7 +135,7 @@ class TrainingData:
         batches = [self.samples.collating(partial(load, *each)) for each in parts]
         return Step(batches, sizes, after, len(indices))
 
-    def _stream(self, start: Place) -> Iterator[Step | None]:
+    def _stream(self, start: DataPosition) -> Iterator[Step | None]:
         """None for each batch that is replayed, since only the reader can report progress."""
         if start.stream is not None:
             self.samples.seek(start.epoch)
@@ -142,7 +146,7 @@ class TrainingData:
             if first is None and start.batch:
                 raise DataError("data.train has no samples left after its load_state_dict")
             yield from itertools.chain([first], resumed)
-            start = Place(start.epoch + (first is not None))
+            start = DataPosition(start.epoch + (first is not None))
         for epoch in itertools.count(start.epoch):
             step = None
             replay = start.batch if epoch == start.epoch else 0
@@ -180,16 +184,16 @@ class TrainingData:
                 yield None
                 continue
             parts, sizes = self._own(rows)
-            after = Place(epoch, batch + 1, self._stream_state())
+            after = DataPosition(epoch, batch + 1, self._stream_state())
             # A stream that has just resumed may have drawn more numbers than one that ran on.
-            position = (epoch, batch) if self.team.leads else (epoch, batch, self.team.rank)
+            position = (epoch, batch) if self.comm.is_rank_zero else (epoch, batch, self.comm.rank)
             batches = self.samples.collating(partial(self._collated, parts, position))
             step = Step(batches, sizes, after, len(rows))
             if waiting:
                 yield waiting
             waiting = step
         if waiting:
-            yield waiting._replace(after=Place(epoch + 1, 0, self._stream_state()))
+            yield waiting._replace(after=DataPosition(epoch + 1, 0, self._stream_state()))
 
     def _collated(self, parts: list[tuple[int, list[Any]]], position: Sequence[int]) -> list[Any]:
         self.samples.seek_collate(*position)
@@ -202,7 +206,7 @@ class TrainingData:
     def _own(self, items: Sequence[Any]) -> tuple[list[tuple[int, list[Any]]], list[int]]:
         """This rank's micro-batches with their numbers in the step, and their sizes."""
         parts = self.split(items)
-        numbers = list(dealt(range(len(parts)), self.team))
+        numbers = list(dealt(range(len(parts)), self.comm))
         own = [(number, parts[number]) for number, _ in numbers]
         return own, [0 if is_spare else len(parts[number]) for number, is_spare in numbers]
 

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, IterableDataset, Subset
 
 from trainrelay.data.generators import DataGenerators, Rebuilt, ReplayedGenerators, SavedGenerators
-from trainrelay.distributed.communicator import Team
+from trainrelay.distributed.communicator import Communicator
 from trainrelay.errors import TrainrelayError
 from trainrelay.reproducibility.seeding import reseed, seed_for
 from trainrelay.reproducibility.threads import one_thread
@@ -113,7 +113,7 @@ class Samples:
                 layer.reseed(seed_for(self.seed, purpose, "data", number, *position))
 
 
-def dealt(items: Iterable[T], team: Team) -> Iterator[tuple[T, bool]]:
+def dealt(items: Iterable[T], comm: Communicator) -> Iterator[tuple[T, bool]]:
     """This rank's items, each with whether it is a spare.
 
     Ranks must call the model equally often. One that comes up short repeats the first item.
@@ -122,9 +122,9 @@ def dealt(items: Iterable[T], team: Team) -> Iterator[tuple[T, bool]]:
     count = 0
     for count, item in enumerate(items, 1):
         first = first or [item]
-        if (count - 1) % team.size == team.rank:
+        if (count - 1) % comm.world_size == comm.rank:
             yield item, False
-    if 0 < count % team.size <= team.rank:
+    if 0 < count % comm.world_size <= comm.rank:
         yield first[0], True
 
 

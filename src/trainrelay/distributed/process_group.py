@@ -1,4 +1,4 @@
-"""A team over torch.distributed."""
+"""A communicator over torch.distributed."""
 
 import os
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
-from trainrelay.distributed.communicator import Team
-from trainrelay.errors import Lost
+from trainrelay.distributed.communicator import Communicator
+from trainrelay.errors import RankLost
 
 T = TypeVar("T")
 
@@ -19,14 +19,14 @@ T = TypeVar("T")
 _FOREVER = timedelta(days=20)
 
 
-class Rank(NamedTuple):
+class RankInfo(NamedTuple):
     """A process's place among the others. It is never taken from the user's environment."""
 
-    number: int = 0
-    size: int = 1
-    local: int = 0
+    global_rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
     """Its number on its machine."""
-    neighbours: int = 1
+    local_world_size: int = 1
     """The ranks on its machine, with itself."""
     gpu: int = 0
     host: str = ""
@@ -34,24 +34,24 @@ class Rank(NamedTuple):
     """Where the engine's store listens."""
 
     @staticmethod
-    def from_engine(gpu: int | None = None) -> "Rank":
+    def from_engine(gpu: int | None = None) -> "RankInfo":
         names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT"
         number, size, local, neighbours, port = (int(os.environ[name]) for name in names)
         gpu = local if gpu is None else gpu
-        return Rank(number, size, local, neighbours, gpu, os.environ["MASTER_ADDR"], port)
+        return RankInfo(number, size, local, neighbours, gpu, os.environ["MASTER_ADDR"], port)
 
 
-ONLY = Rank()
+ONLY_RANK = RankInfo()
 
 
-def join(rank: Rank, device: torch.device) -> None:
+def init_process_group(rank: RankInfo, device: torch.device) -> None:
     """Make the default process group, which carries the model's tensors."""
     store = TCPStore(rank.host, rank.port, timeout=_FOREVER)
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
         store=PrefixStore("trainrelay", store),
-        rank=rank.number,
-        world_size=rank.size,
+        rank=rank.global_rank,
+        world_size=rank.world_size,
         timeout=_FOREVER,
     )
 
@@ -63,7 +63,9 @@ def losing_peers() -> Iterator[None]:
         yield
     except RuntimeError as error:
         if dist.is_initialized() and _is_transport(error):
-            raise Lost(f"a training process lost the others: {error}".partition("\n")[0]) from None
+            raise RankLost(
+                f"a training process lost the others: {error}".partition("\n")[0]
+            ) from None
         raise
 
 
@@ -72,34 +74,34 @@ def _is_transport(error: RuntimeError) -> bool:
     return isinstance(error, dist.DistError) or "gloo/transport" in str(error)
 
 
-class Ranks(Team):
+class GlooCommunicator(Communicator):
     """It has a process group of its own, for one thread at a time. It never waits for a GPU."""
 
     def __init__(self) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self._group: Any = dist.new_group(backend="gloo", timeout=_FOREVER)
 
-    def gather(self, value: T) -> list[T]:
-        values: list[Any] = [None] * self.size
+    def all_gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.world_size
         dist.all_gather_object(values, value, self._group)
         return values
 
-    def collect(self, value: T) -> list[T]:
-        values: list[Any] | None = [None] * self.size if self.leads else None
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] | None = [None] * self.world_size if self.is_rank_zero else None
         dist.gather_object(value, values, 0, self._group)
         return values or []
 
-    def share(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         box = [value]
         dist.broadcast_object_list(box, 0, self._group)
         return box[0]
 
-    def sum(self, number: float) -> float:
+    def all_reduce_sum(self, number: float) -> float:
         tensor = torch.tensor(number, dtype=torch.float64, device="cpu")
         dist.all_reduce(tensor, dist.ReduceOp.SUM, self._group)
         return tensor.item()
 
-    def most(self, *numbers: int) -> list[int]:
+    def all_reduce_max(self, *numbers: int) -> list[int]:
         tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
         return tensor.tolist()

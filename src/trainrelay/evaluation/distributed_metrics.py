@@ -11,7 +11,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
 from trainrelay import tree
-from trainrelay.distributed.communicator import Team
+from trainrelay.distributed.communicator import Communicator
 from trainrelay.errors import RecipeError
 
 
@@ -31,10 +31,10 @@ def keep_local(metrics: Mapping[str, Any]) -> list[Metric]:
     return found
 
 
-def merge(metrics: list[Any], has_scored: bool, team: Team, device: torch.device) -> None:
+def merge(metrics: list[Any], has_scored: bool, comm: Communicator, device: torch.device) -> None:
     own = [{name: getattr(each, name) for name in each._reductions} for each in metrics]
     own = tree.to_device(own, torch.device("cpu"))
-    ranks = [tree.to_device(each, device) for each in team.collect(has_scored and own) if each]
+    ranks = [tree.to_device(each, device) for each in comm.gather(has_scored and own) if each]
     for metric, states in zip(metrics, zip(*ranks, strict=True), strict=False):
         for name, reduce in metric._reductions.items():
             values = [state[name] for state in states]

@@ -10,7 +10,7 @@ import torch
 
 from trainrelay import tree
 from trainrelay.data.loading import Samples, dealt, mapped, streamed
-from trainrelay.distributed.communicator import ALONE, Team
+from trainrelay.distributed.communicator import SINGLE_PROCESS, Communicator
 from trainrelay.errors import DataError, RecipeError
 from trainrelay.evaluation import distributed_metrics as parallel_metrics
 from trainrelay.process import child
@@ -38,7 +38,9 @@ class ValidationData:
         """The samples of each batch, not yet collated."""
         return streamed(self._groups, workers=0, pin=False)
 
-    def batches(self, workers: int = 0, pin: bool = False, team: Team = ALONE) -> Iterable[Any]:
+    def batches(
+        self, workers: int = 0, pin: bool = False, comm: Communicator = SINGLE_PROCESS
+    ) -> Iterable[Any]:
         """This rank's, which is every batch for one process."""
 
         def collated(group: list[Any], is_spare: bool) -> Any:
@@ -47,8 +49,8 @@ class ValidationData:
 
         if self.samples.is_stream:
             # Not in a worker: it would read ahead, and the next pass could start from there.
-            return streamed(lambda: starmap(collated, dealt(self._groups(), team)), 0, pin=False)
-        jobs = list(dealt(self._starts(), team))
+            return streamed(lambda: starmap(collated, dealt(self._groups(), comm)), 0, pin=False)
+        jobs = list(dealt(self._starts(), comm))
 
         def load(job: tuple[int, bool]) -> Any:
             return self.samples.collating(lambda: collated(self._group(job[0]), job[1]))
@@ -121,8 +123,8 @@ def evaluate(
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     strategy, scores = strategy or Strategy(device), Scores(objective, device)
-    team = strategy.team
-    shared = parallel_metrics.keep_local(scores.metrics) if team.size > 1 else []
+    comm = strategy.comm
+    shared = parallel_metrics.keep_local(scores.metrics) if comm.world_size > 1 else []
 
     def score(loaded: Any) -> None:
         is_spare = isinstance(loaded, _Spare)
@@ -139,15 +141,15 @@ def evaluate(
     try:
         with strategy.sharing_out_of_memory():
             for number, loaded in enumerate(child.beating(batches)):
-                reseed(seed, "validate", number * team.size + team.rank)
+                reseed(seed, "validate", number * comm.world_size + comm.rank)
                 strategy.using(model, partial(score, loaded))
     finally:
         for module, mode in modes:
             if module.training != mode:
                 module.train(mode)
     if shared:
-        parallel_metrics.merge(shared, scores.batches > 0, team, device)
-    return team.led(scores.compute)
+        parallel_metrics.merge(shared, scores.batches > 0, comm, device)
+    return comm.on_rank_zero(scores.compute)
 
 
 def _unshared(output: torch.Tensor) -> torch.Tensor:

@@ -57,7 +57,9 @@ class Recorder:
         self._as_built = _plain_state(model)
         device, workers = strategy.device, recipe.data.workers
         self.inputs, self._digest = first_inputs(data, self.rows, objective, device, workers)
-        if any(strategy.team.most(self.inputs is None)):  # Ranks must call the model together.
+        if any(
+            strategy.comm.all_reduce_max(self.inputs is None)
+        ):  # Ranks must call the model together.
             self.inputs = None
 
     def record(self, model: nn.Module) -> Evidence | None:

@@ -11,7 +11,7 @@ from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import RecipeError, headline
 from trainrelay.export import metadata
 from trainrelay.export.produce import onnx_provider
-from trainrelay.export.reference_model import Subject
+from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.export.signature.served import Unservable
 from trainrelay.export.signature.signature import Signature
 from trainrelay.process import child
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def dry_run(context: RunContext) -> None:
-    context.patience.on_wait = child.beat
+    context.outage_retry.on_wait = child.beat
     builder = context.builder()
     settings = builder.recipe.export
     for path, value in leaves(builder.stage.written.get("export"), ("export",)):
@@ -38,9 +38,9 @@ def dry_run(context: RunContext) -> None:
             _try_step(builder, max(steps))
     if settings.input_names or settings.output_names or settings.dynamic:
         with _only_recipe_errors():
-            subject = Subject(builder, None, 0)
-            subject.data.size = min(subject.data.size, 2)
-            Signature(subject)
+            reference = ReferenceModel(builder, None, 0)
+            reference.data.size = min(reference.data.size, 2)
+            Signature(reference)
     _try_files(builder)
 
 
@@ -58,8 +58,8 @@ def _try_provider(builder: Builder) -> None:
 
 def _try_step(builder: Builder, step: int) -> None:
     last = 0
-    for stage in builder.source.stages:
-        train, each = stage.recipe.train, Builder(builder.source, stage, builder.values["data"])
+    for stage in builder.loaded.stages:
+        train, each = stage.recipe.train, Builder(builder.loaded, stage, builder.values["data"])
         # A hook or a sampler may change the length of an epoch.
         if train.function or (not train.steps and (train.hooks or stage.recipe.data.sampler)):
             return
@@ -71,7 +71,7 @@ def _try_step(builder: Builder, step: int) -> None:
 
 
 def _try_files(builder: Builder) -> None:
-    stages = builder.source.stages
+    stages = builder.loaded.stages
     has_hooks = any(stage.recipe.train.hooks for stage in stages)
     has_function = any(stage.recipe.train.function for stage in stages)
     try:
@@ -86,7 +86,7 @@ def _try_files(builder: Builder) -> None:
         # Or one that is written when a part is built, such as a vocabulary.
         for stage in stages:
             with _only_recipe_errors():
-                each = Builder(builder.source, stage, builder.values["data"])
+                each = Builder(builder.loaded, stage, builder.values["data"])
                 parts.training_data(each)
                 parts.build_model(each)
                 parts.validation_data(each, "val" if stage.recipe.data.val else "train")

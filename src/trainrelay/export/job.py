@@ -10,16 +10,16 @@ from trainrelay.export.produce import Origin, produce
 from trainrelay.process import child
 from trainrelay.runs import code
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.exports import Export
+from trainrelay.runs.exports import ExportRecord
 
 
 def export(
     context: RunContext, checkpoint: Checkpoint, format: str, target: str
-) -> tuple[Export, dict[str, Any]]:
+) -> tuple[ExportRecord, dict[str, Any]]:
     """Stores the export under `target` if it passes. Returns it, with the gate's report."""
-    context.patience.on_wait = child.beat
+    context.outage_retry.on_wait = child.beat
     files = context.run.files
-    builder = context.builder(context.source.stages[checkpoint.stage])
+    builder = context.builder(context.loaded.stages[checkpoint.stage])
     origin = Origin(context.run.run_id, checkpoint.step, checkpoint.sha256, checkpoint.metrics)
     # Mended code may well answer otherwise than the code that trained.
     evidence = None if code.changed_since(context, checkpoint) else read_evidence(files, checkpoint)

@@ -14,7 +14,7 @@ from trainrelay.export.output import copy_out
 from trainrelay.process import supervise
 from trainrelay.runs import code, exports, extra_files
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.exports import METADATA, REPORT, Export
+from trainrelay.runs.exports import METADATA, REPORT, ExportRecord
 from trainrelay.store.interface import Files, Run, key_of
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _NOT_IN_KEY = {"checkpoints", "formats", "output"}
 
 
 class ExportRefused(Refused):
-    exports: Sequence[Export] = ()
+    exports: Sequence[ExportRecord] = ()
     """Those of this command. The run's own list may show earlier ones that passed."""
 
 
@@ -42,7 +42,7 @@ def chosen(context: RunContext) -> list[Checkpoint]:
 
 def export(
     context: RunContext, checkpoint: Checkpoint, format: str, again: bool = False
-) -> tuple[Export, dict[str, Any]]:
+) -> tuple[ExportRecord, dict[str, Any]]:
     """Export and validate, unless that has been done. Returns the export and the gate's report."""
     folder = _folder(context, checkpoint, format)
     context.check_newest()
@@ -67,7 +67,7 @@ def export(
     return made, report
 
 
-def require_passed(context: RunContext, made: Sequence[Export]) -> None:
+def require_passed(context: RunContext, made: Sequence[ExportRecord]) -> None:
     refused = [reporting.summary(read_report(context.run.files, e)) for e in made if not e.passed]
     if refused:
         error = ExportRefused("\n".join(refused))
@@ -75,7 +75,7 @@ def require_passed(context: RunContext, made: Sequence[Export]) -> None:
         raise error
 
 
-def read_report(files: Files, export: Export) -> dict[str, Any]:
+def read_report(files: Files, export: ExportRecord) -> dict[str, Any]:
     if not (report := stored.read(files, export.folder)):
         raise Damaged(f"{export.folder}/{REPORT} is missing, or cannot be read")
     return report
@@ -144,7 +144,7 @@ def _has_present_files(context: RunContext, digests: Mapping[str, str]) -> bool:
 
 
 def _copy_out(
-    context: RunContext, checkpoint: Checkpoint, made: Export, digests: dict[str, str]
+    context: RunContext, checkpoint: Checkpoint, made: ExportRecord, digests: dict[str, str]
 ) -> None:
     if (output := context.recipe.export.output) is None:
         return
@@ -163,4 +163,4 @@ def _copy_out(
 
 
 def _resolved(context: RunContext, path: str) -> Path:
-    return context.source.folders[0] / Path(path).expanduser()
+    return context.loaded.folders[0] / Path(path).expanduser()

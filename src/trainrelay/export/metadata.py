@@ -13,7 +13,7 @@ from trainrelay import secrets
 from trainrelay.disk.download import file_sha256
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.export.paths import without_own_paths, without_paths
-from trainrelay.export.reference_model import Subject
+from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.export.signature.served import Unservable
 from trainrelay.leaks import find_leak
 from trainrelay.recipe.code.targets import Builder
@@ -25,21 +25,21 @@ from trainrelay.runs.exports import METADATA
 _DESCRIPTIONS = ("classes", "preprocessing")
 
 
-def describe_data(subject: Subject) -> dict[str, Any]:
+def describe_data(reference: ReferenceModel) -> dict[str, Any]:
     """The classes and the preprocessing, as they were given, and the recipe."""
-    source = subject.builder.source
-    described = {name: as_json(subject.described(name)) for name in _DESCRIPTIONS}
-    described["preprocessing"] = without_own_paths(described["preprocessing"], source.folders)
-    known = _known_secrets(subject.builder)
+    loaded = reference.builder.loaded
+    described = {name: as_json(reference.described(name)) for name in _DESCRIPTIONS}
+    described["preprocessing"] = without_own_paths(described["preprocessing"], loaded.folders)
+    known = _known_secrets(reference.builder)
     for name, value in described.items():
         if credential := _credential_in(value, known):
             raise Unservable(
                 f"{name} holds {credential}",
                 f"Take it out of export.{name}, or of the validation set's attribute {name}",
             )
-    recipe = without_paths(masked(source.written), elsewhere_too=True)
-    for name in source.written.get("export", {}).keys() & _DESCRIPTIONS:
-        recipe["export"][name] = without_own_paths(source.written["export"][name], source.folders)
+    recipe = without_paths(masked(loaded.written), elsewhere_too=True)
+    for name in loaded.written.get("export", {}).keys() & _DESCRIPTIONS:
+        recipe["export"][name] = without_own_paths(loaded.written["export"][name], loaded.folders)
     return described | {"recipe": recipe}
 
 
@@ -58,23 +58,23 @@ def refuse_leak(builder: Builder, folder: Path) -> None:
         raise Unservable(leak, "Use it while the model is built, and do not keep it in the model")
 
 
-def add_files(subject: Subject, folder: Path) -> list[str]:
+def add_files(reference: ReferenceModel, folder: Path) -> list[str]:
     """Fill `folder` with what `export.files` names. Returns notes for the report.
 
     This comes before the export, so that a fault here does not cost one, and so that nothing can
     touch the file that has passed the gate.
     """
-    builder = subject.builder
+    builder = reference.builder
     files, left_out = extra_files.named_files(builder)
     _copy(files, folder)
-    for index, entry in enumerate(subject.settings.files):
+    for index, entry in enumerate(reference.settings.files):
         if isinstance(entry, str):
             continue
         writer = copy.copy(builder)
-        writer.values = builder.values | {"collate": subject.data.samples.collate}
+        writer.values = builder.values | {"collate": reference.data.samples.collate}
         if "$model" in str(entry.args):
             # What the target does to its model must not reach the one that is exported.
-            writer.values["model"] = copy.deepcopy(subject.model)
+            writer.values["model"] = copy.deepcopy(reference.model)
         with scratch_folder("files") as scratch:
             written, hidden = written_by_target(writer, index, scratch, files)
             _copy(written, folder)

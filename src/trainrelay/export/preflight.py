@@ -5,7 +5,7 @@ import logging
 from trainrelay.checkpoint.protocol import records
 from trainrelay.errors import TrainrelayError
 from trainrelay.process import supervise
-from trainrelay.recipe.schema import Export
+from trainrelay.recipe.schema import ExportConfig
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.retries import Retries
 
@@ -33,7 +33,7 @@ def try_settings(context: RunContext) -> None:
                 raise
 
 
-def _has_something_to_try(settings: Export) -> bool:
+def _has_something_to_try(settings: ExportConfig) -> bool:
     return bool(settings.formats) and any(
         (
             settings.fp16 or settings.provider == "cuda",

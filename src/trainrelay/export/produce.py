@@ -19,8 +19,8 @@ from trainrelay.export.gate import compare
 from trainrelay.export.gate.gate import Findings
 from trainrelay.export.gate.rebuilt import RebuiltCheck
 from trainrelay.export.paths import without_paths
-from trainrelay.export.reference_model import Subject
-from trainrelay.export.search import Search, Trial
+from trainrelay.export.reference_model import ReferenceModel
+from trainrelay.export.search import ExporterResult, Search
 from trainrelay.export.signature.served import Unservable
 from trainrelay.export.signature.signature import Signature
 from trainrelay.recipe.code.targets import Builder
@@ -74,20 +74,23 @@ def _produce(
             report["provider"] = onnx_provider(settings.provider, half)
         on_gpu = report["provider"] == runtime.CUDA and torch.cuda.is_available()
         device = torch.device("cuda" if on_gpu else "cpu")
-        subject = Subject(builder, weights, origin.step, device, rebuilt.before_prepare)
-        rebuilt.after_prepare(subject)
-        _fit_in_memory(subject)
-        described, left_out = metadata.describe_data(subject), metadata.add_files(subject, extra)
-        signature = Signature(subject)
+        reference = ReferenceModel(builder, weights, origin.step, device, rebuilt.before_prepare)
+        rebuilt.after_prepare(reference)
+        _fit_in_memory(reference)
+        described, left_out = (
+            metadata.describe_data(reference),
+            metadata.add_files(reference, extra),
+        )
+        signature = Signature(reference)
         trials = Search(signature, format, report["provider"], tolerance).run(folder)
     except Unservable as refusal:
-        trials = [Trial(None, refusal.problem, refusal.advice)]
+        trials = [ExporterResult(None, refusal.problem, refusal.advice)]
     for trial in trials:
         if half and trial.findings and trial.problem:
             trial.advice = f"Try without export.fp16, which stops at 65504. {trial.advice}"
     report |= _verdict(trials) | {"matches_training": rebuilt.matches, "rebuilt_metrics": None}
     if report["passed"]:
-        report["rebuilt_metrics"] = _own_metrics(subject, rebuilt, origin, report)
+        report["rebuilt_metrics"] = _own_metrics(reference, rebuilt, origin, report)
         report["notes"] += [*left_out, *_remarks(signature, origin, report)]
         if report["rebuilt_metrics"] is not None:
             origin = origin._replace(metrics=report["rebuilt_metrics"])
@@ -109,23 +112,25 @@ def onnx_provider(setting: str, half: bool) -> str:
     return provider
 
 
-def _fit_in_memory(subject: Subject) -> None:
+def _fit_in_memory(reference: ReferenceModel) -> None:
     """Validation's batches are larger than training's micro-batches only if they fit."""
-    recipe = subject.builder.recipe
-    if recipe.data.val_batch_size is None and subject.data.size > micro_batch_size(recipe):
+    recipe = reference.builder.recipe
+    if recipe.data.val_batch_size is None and reference.data.size > micro_batch_size(recipe):
         within_memory(
-            subject.data, recipe, lambda: subject.outputs(subject.inputs_of(next(subject.groups())))
+            reference.data,
+            recipe,
+            lambda: reference.outputs(reference.inputs_of(next(reference.groups()))),
         )
 
 
 def _own_metrics(
-    subject: Subject, rebuilt: RebuiltCheck, origin: Origin, report: dict[str, Any]
+    reference: ReferenceModel, rebuilt: RebuiltCheck, origin: Origin, report: dict[str, Any]
 ) -> Mapping[str, float | None] | None:
     """The rebuilt model's, unless those of training are known to hold for it."""
     measured = {} if report["capped"] else report["metrics"].get("pytorch", {})
-    if rebuilt.matches and (subject.settings.prepare or not _drifted(origin.metrics, measured)):
+    if rebuilt.matches and (reference.settings.prepare or not _drifted(origin.metrics, measured)):
         return None
-    if subject.builder.recipe.data.val is None:
+    if reference.builder.recipe.data.val is None:
         return None
     return measured if rebuilt.metrics is None else finite(rebuilt.metrics)
 
@@ -139,7 +144,7 @@ def _drifted(then: Mapping[str, float | None], now: Mapping[str, float | None]) 
     ]
 
 
-def _verdict(trials: list[Trial]) -> dict[str, Any]:
+def _verdict(trials: list[ExporterResult]) -> dict[str, Any]:
     passed = trials[-1].problem is None
     telling = trials[-1] if passed else next((t for t in trials if t.findings), trials[-1])
     found = telling.findings or Findings({})
@@ -171,7 +176,7 @@ def _verdict(trials: list[Trial]) -> dict[str, Any]:
 
 def _remarks(signature: Signature, origin: Origin, report: dict[str, Any]) -> Iterator[str]:
     """What a file that matches the model may still be wrongly taken to promise."""
-    settings, onnx = signature.subject.settings, report["format"] == "onnx"
+    settings, onnx = signature.reference.settings, report["format"] == "onnx"
     if onnx and settings.fp16 and report["provider"] == runtime.CPU:
         yield "checked on the CPU, which says nothing of fp16 on a GPU"
     if not onnx and settings.provider == "cuda":
@@ -194,7 +199,7 @@ def _number(value: float | None) -> float:
 
 
 def _facts(signature: Signature, origin: Origin, report: dict[str, Any]) -> dict[str, Any]:
-    builder, onnx = signature.subject.builder, report["format"] == "onnx"
+    builder, onnx = signature.reference.builder, report["format"] == "onnx"
     settings = builder.recipe.export
     return {
         "name": builder.recipe.name,

@@ -23,14 +23,14 @@ from trainrelay.training import parts
 _CPU = torch.device("cpu")
 
 
-class Subject:
+class ReferenceModel:
     def __init__(
         self,
         builder: Builder,
         weights: Any,
         step: int,
         device: torch.device = _CPU,
-        before_prepare: Callable[["Subject"], None] = lambda _: None,
+        before_prepare: Callable[["ReferenceModel"], None] = lambda _: None,
     ) -> None:
         self.builder, self.settings, self.device = builder, builder.recipe.export, device
         recipe = builder.recipe

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Trial:
+class ExporterResult:
     exporter: str | None
     """None where no exporter was tried, because none could be right."""
     problem: str | None = None
@@ -39,11 +39,11 @@ class Trial:
 
 class Search:
     def __init__(self, signature: Signature, format: str, provider: str, tolerance: float) -> None:
-        self.signature, self.subject = signature, signature.subject
+        self.signature, self.reference = signature, signature.reference
         self.format, self.provider, self.tolerance = format, provider, tolerance
-        self._mismatches: list[tuple[Trial, Exporter, Inputs]] = []
+        self._mismatches: list[tuple[ExporterResult, Exporter, Inputs]] = []
 
-    def run(self, folder: Path) -> list[Trial]:
+    def run(self, folder: Path) -> list[ExporterResult]:
         """If the last trial has no problem, its file is in `folder`."""
         if random := self._randomness():
             return [random]
@@ -57,8 +57,8 @@ class Search:
             self._locate()
         return trials
 
-    def _try(self, exporter: Exporter, folder: Path) -> Trial:
-        trial, path = Trial(exporter.name), folder / FILES[self.format]
+    def _try(self, exporter: Exporter, folder: Path) -> ExporterResult:
+        trial, path = ExporterResult(exporter.name), folder / FILES[self.format]
         while True:
             shutil.rmtree(folder)
             folder.mkdir()
@@ -68,7 +68,7 @@ class Search:
                 runners = self._write(
                     exporter, example, path, traced if exporter.traces else unwatched
                 )
-                sites = frozen.frozen_sites(self.subject, example, traced)
+                sites = frozen.frozen_sites(self.reference, example, traced)
                 gate = Gate(self.signature, runners, self.tolerance, sites)
                 trial.findings = gate.findings
                 gate.check()
@@ -92,14 +92,14 @@ class Search:
         varied = signature.output_sizes.varying()
         if signature.output_axes() != exported_with and varied - stated_open:
             raise MoreAxes
-        if frozen.selects_by_value(self.subject, signature.example()):
+        if frozen.selects_by_value(self.reference, signature.example()):
             signature.open_outputs = stated_open
 
     def _latencies(self, runner: Runner) -> dict[str, float]:
         inputs = self.signature.one_row()
         return {
             "export": latency_ms(lambda: runner(tree.tensors(inputs))),
-            "pytorch": latency_ms(lambda: self.subject.outputs(inputs)),
+            "pytorch": latency_ms(lambda: self.reference.outputs(inputs)),
         }
 
     def _write(
@@ -108,7 +108,7 @@ class Search:
         example: Inputs,
         path: Path,
         watch: Watch,
-        taps: divergence.Taps | None = None,
+        taps: divergence.OutputRecorder | None = None,
     ) -> list[Runner]:
         served = self.signature.served
         returns = "tuple" if self.format == "onnx" or taps else served.returns
@@ -122,7 +122,7 @@ class Search:
                 module = served.flat(example, returns, watch, model, extra)
                 exporter.write(module, tensors, self.signature, path)
             child.beat()
-            metadata.refuse_leak(self.subject.builder, path.parent)
+            metadata.refuse_leak(self.reference.builder, path.parent)
             return exporters.load(self.format, path, self.signature, self.provider)
         except (Unservable, TrainrelayError):
             raise
@@ -132,22 +132,22 @@ class Search:
             place = f" {line}" if (line := failing_line(error)) else ""
             raise Unservable(f"cannot export{place}: {last_line(error)}") from error
 
-    def _randomness(self) -> Trial | None:
-        inputs = self.subject.inputs_of(self.signature.rows[: self.subject.data.size])
+    def _randomness(self) -> ExporterResult | None:
+        inputs = self.reference.inputs_of(self.signature.rows[: self.reference.data.size])
         passes = []
         for number in range(2):
             reseed(0, "gate", number)
-            passes.append([as_array(each) for each in tree.tensors(self.subject.outputs(inputs))])
+            passes.append([as_array(each) for each in tree.tensors(self.reference.outputs(inputs))])
         for name, first, second in zip(self.signature.served.outputs, *passes, strict=False):
             if (found := compare.difference(first, second)).error > self.tolerance:
-                return Trial(
+                return ExporterResult(
                     None,
                     f"the PyTorch model gives two answers for the same inputs in eval mode: {name} "
                     f"differs by {found.error:.2g} of its scale, so no file can match it",
                     "Look for F.dropout without training=self.training, noise, or state that "
                     "forward changes",
                     divergence.first_random(
-                        lambda taps: self.subject.outputs(inputs, taps), self.tolerance
+                        lambda taps: self.reference.outputs(inputs, taps), self.tolerance
                     ),
                 )
         return None
@@ -155,8 +155,8 @@ class Search:
     def _locate(self) -> None:
         """Export once more with every intermediate result as an output, and compare those."""
         for trial, exporter, inputs in self._mismatches:
-            self.subject.outputs(inputs, expected := divergence.Taps())
-            taps = divergence.Taps(expected)
+            self.reference.outputs(inputs, expected := divergence.OutputRecorder())
+            taps = divergence.OutputRecorder(expected)
             try:
                 with scratch_folder("divergence") as scratch:
                     path = scratch / FILES[self.format]

@@ -10,7 +10,7 @@ from trainrelay.errors import Damaged
 from trainrelay.export import reporting
 from trainrelay.process import child
 from trainrelay.runs import exports
-from trainrelay.runs.exports import REPORT, Export
+from trainrelay.runs.exports import REPORT, ExportRecord
 from trainrelay.store.interface import Files, Run
 
 _MARKDOWN = "report.md"
@@ -18,10 +18,12 @@ _MARKDOWN = "report.md"
 _REFUSED, _SPARE = "-refused", "-new"
 
 
-def store(run: Run, checkpoint: str, report: dict[str, Any], source: Path, folder: str) -> Export:
+def store(
+    run: Run, checkpoint: str, report: dict[str, Any], source: Path, folder: str
+) -> ExportRecord:
     """Store the report, with the files in `source` if they passed, and put it on the run's list."""
 
-    def write(target: str) -> Export:
+    def write(target: str) -> ExportRecord:
         _write(run, report, source, target)
         exports.note(run, made := described(report, checkpoint, target))
         return made
@@ -47,9 +49,9 @@ def read(files: Files, folder: str) -> dict[str, Any]:
         return {}
 
 
-def described(report: dict[str, Any], checkpoint: str, folder: str) -> Export:
+def described(report: dict[str, Any], checkpoint: str, folder: str) -> ExportRecord:
     facts = {key: report[key] for key in ("format", "step", "passed", "provider", "file")}
-    return Export(
+    return ExportRecord(
         checkpoint=checkpoint, folder=folder, metrics=report.get("rebuilt_metrics"), **facts
     )
 

@@ -6,7 +6,7 @@ from functools import reduce
 from typing import Any
 
 from trainrelay.errors import RecipeError
-from trainrelay.recipe.load import Source
+from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.merge import merge, override
 from trainrelay.recipe.reader import Document, KeyPath, read_value
 
@@ -32,20 +32,20 @@ class Setting:
         return read_value(self.text.partition("=")[2], self.path, self.label).data
 
 
-def refuse_ignored(source: Source, settings: Sequence[Setting]) -> None:
+def refuse_ignored(loaded: LoadedRecipe, settings: Sequence[Setting]) -> None:
     """Each of `settings`, applied in order, must hold in at least one stage."""
-    stages = _stages(source, settings)
+    stages = _stages(loaded, settings)
     for setting in settings:
         others = [each for each in settings if each is not setting]
         rivals = [e for e in others if e.replaces == setting.key and e.value != setting.value]
         if not _holds(setting, stages):
-            if not _holds(setting, _stages(source, [setting])):
-                last = f"stages.{len(source.stages) - 1}.{setting.key}"
+            if not _holds(setting, _stages(loaded, [setting])):
+                last = f"stages.{len(loaded.stages) - 1}.{setting.key}"
                 raise RecipeError(
                     f"{setting.label}: every stage has its own; set one, such as {last}"
                 )
             rivals = [
-                other for other in others if not _holds(setting, _stages(source, [setting, other]))
+                other for other in others if not _holds(setting, _stages(loaded, [setting, other]))
             ] or others
         if rivals:
             raise RecipeError(
@@ -53,10 +53,10 @@ def refuse_ignored(source: Source, settings: Sequence[Setting]) -> None:
             )
 
 
-def _stages(source: Source, settings: Sequence[Setting]) -> list[dict[str, Any]]:
+def _stages(loaded: LoadedRecipe, settings: Sequence[Setting]) -> list[dict[str, Any]]:
     """The recipe as each stage would see it. Each keeps the list `stages` too."""
     texts = [each.text for each in settings]
-    data = reduce(override, texts, Document(source.written, {})).data
+    data = reduce(override, texts, Document(loaded.written, {})).data
     return [merge(data, stage) for stage in data.get("stages") or [{}]]
 
 

@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from trainrelay.recipe.credentials import masked
-from trainrelay.recipe.load import Source
+from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.reader import KeyPath, dotted
-from trainrelay.recipe.schema import Ema, Recipe
+from trainrelay.recipe.schema import EmaConfig, Recipe
 
 _MAY_CHANGE = {
     "data.workers",
@@ -33,14 +33,14 @@ _MAY_CHANGE = {
 }
 
 
-def identity(source: Source) -> dict[str, str]:
+def identity(loaded: LoadedRecipe) -> dict[str, str]:
     """Each such setting that is not at its default, as text. What variables hold stays out."""
-    return _of_stages(source, as_written=True)
+    return _of_stages(loaded, as_written=True)
 
 
-def expanded(source: Source) -> dict[str, str]:
+def expanded(loaded: LoadedRecipe) -> dict[str, str]:
     """As `identity`, but with what variables hold. It must be neither stored nor shown."""
-    return _of_stages(source, as_written=False)
+    return _of_stages(loaded, as_written=False)
 
 
 def differences(before: dict[str, str], now: dict[str, str]) -> list[str]:
@@ -66,11 +66,11 @@ def value_digest(value: str | float | None, salt: str) -> str:
     return hashlib.scrypt(repr(value).encode(), salt=salt.encode(), n=2**12, r=8, p=1).hex()[:8]
 
 
-def _of_stages(source: Source, as_written: bool) -> dict[str, str]:
-    several = len(source.stages) > 1
+def _of_stages(loaded: LoadedRecipe, as_written: bool) -> dict[str, str]:
+    several = len(loaded.stages) > 1
     return {
         dotted(("stages", stage.index, *path) if several else path): text
-        for stage in source.stages
+        for stage in loaded.stages
         for path, text in _settings(stage.recipe, stage.written if as_written else None, ())
     }
 
@@ -92,7 +92,7 @@ def _settings(value: Any, written: Any, path: KeyPath) -> Iterator[tuple[KeyPath
         for name, field in type(value).model_fields.items():
             if isinstance(setting := getattr(value, name), BaseModel) or setting != field.default:
                 children[field.alias or name] = setting
-        if isinstance(value, Ema) or (isinstance(value, Recipe) and not value.trains):
+        if isinstance(value, EmaConfig) or (isinstance(value, Recipe) and not value.trains):
             yield (*path, "on" if path else "export_only"), "true"
     elif isinstance(value, dict | list) and value:
         children = dict(enumerate(value)) if isinstance(value, list) else value

@@ -42,7 +42,7 @@ class Stage:
     """The stage's whole recipe, with variables not expanded."""
 
 
-class Source:
+class LoadedRecipe:
     """A valid recipe as it was written, where it came from, and its stages."""
 
     def __init__(self, document: Document, folders: Sequence[Path], label: str) -> None:
@@ -114,7 +114,7 @@ class Source:
         return str(change.get("name") or f"stage {index + 1}")
 
 
-def load(recipe: str | Path, overrides: Sequence[str] = ()) -> Source:
+def load(recipe: str | Path, overrides: Sequence[str] = ()) -> LoadedRecipe:
     """Read `recipe`, which is a path or the name of a ready one."""
     path, label = _find(str(recipe), Path())
     document, files = _with_bases(path, label, ())
@@ -126,18 +126,18 @@ def load(recipe: str | Path, overrides: Sequence[str] = ()) -> Source:
 
 def load_stored(
     text: bytes, overrides: Sequence[str], folders: Sequence[Path], label: str
-) -> Source:
-    """Read what `Source.yaml` wrote."""
+) -> LoadedRecipe:
+    """Read what `LoadedRecipe.yaml` wrote."""
     document = Document(YAML(typ="safe", pure=True).load(text), {})
     return _overridden(document, overrides, folders, label)
 
 
 def _overridden(
     document: Document, overrides: Sequence[str], folders: Sequence[Path], label: str
-) -> Source:
+) -> LoadedRecipe:
     for text in overrides:
         document = override(document, text)
-    return Source(document, folders, label)
+    return LoadedRecipe(document, folders, label)
 
 
 def _configs() -> Path:

@@ -13,9 +13,9 @@ from pydantic import (
 )
 
 from trainrelay.recipe.sections.base import Section
-from trainrelay.recipe.sections.schedule import Schedule
-from trainrelay.recipe.sections.triggers import Trigger
-from trainrelay.recipe.sections.warm_start import WarmStart
+from trainrelay.recipe.sections.schedule import ScheduleConfig
+from trainrelay.recipe.sections.triggers import TriggerConfig
+from trainrelay.recipe.sections.warm_start import WarmStartConfig
 
 # What `promote.require` may bound besides the objective's metrics.
 FILE_FIGURES = {"latency_ms", "size_mb"}
@@ -69,7 +69,7 @@ Alias = Annotated[
 Format = Literal["onnx", "torchscript", "pt2"]
 
 
-class Code(Section):
+class CodeConfig(Section):
     """`{target, args}`, which is called, or `{ref}`, which is only imported."""
 
     target: ImportPath | None = None
@@ -85,50 +85,52 @@ class Code(Section):
         return self
 
 
-class Target(Section):
+class TargetConfig(Section):
     target: ImportPath
     args: dict[str, Any] = Field(default={}, description="Keyword arguments of the target.")
 
 
-class Objective(Target):
+class ObjectiveConfig(TargetConfig):
     target: ImportPath = "trainrelay.model_zoo.objectives:Classification"
 
 
-class Optimizer(Target):
+class OptimizerConfig(TargetConfig):
     target: ImportPath = "torch.optim:AdamW"
 
 
-class Scheduler(Target):
+class SchedulerConfig(TargetConfig):
     interval: Literal["step", "epoch"] = "step"
     metric: str | None = Field(default=None, description="What a plateau scheduler watches.")
 
 
-class Data(Section):
-    train: Code | None = None
-    val: Code | None = None
-    prepare: Target | None = Field(default=None, description="Runs once; its result is $data.KEY.")
+class DataConfig(Section):
+    train: CodeConfig | None = None
+    val: CodeConfig | None = None
+    prepare: TargetConfig | None = Field(
+        default=None, description="Runs once; its result is $data.KEY."
+    )
     batch_size: Positive = Field(default=32, description="Samples per optimizer step.")
     val_batch_size: Positive | None = None
     workers: Count = Field(default=0, description="Loader processes.")
-    collate: Code | None = None
-    val_collate: Code | None = None
-    sampler: Code | None = None
+    collate: CodeConfig | None = None
+    val_collate: CodeConfig | None = None
+    sampler: CodeConfig | None = None
     drop_last: bool = False
 
 
-class Ema(Section):
+class EmaConfig(Section):
     decay: Share = 0.999
     warmup: bool = Field(
         default=True, description="Start with a small decay that grows towards `decay`."
     )
 
 
-class Train(Section):
-    function: Target | None = Field(default=None, description="Replaces the built-in loop.")
+class TrainConfig(Section):
+    function: TargetConfig | None = Field(default=None, description="Replaces the built-in loop.")
     epochs: Positive | None = Field(default=None, description="10, unless steps is given.")
     steps: Positive | None = None
-    optimizer: Optimizer = Optimizer()
-    scheduler: Scheduler | None = None
+    optimizer: OptimizerConfig = OptimizerConfig()
+    scheduler: SchedulerConfig | None = None
     device: Annotated[str, _matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")] = "auto"
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     accumulate: Positive = Field(default=1, description="Micro-batches per step.")
@@ -136,14 +138,14 @@ class Train(Section):
         default=False, description="Accept a loss that changes when the batch is cut."
     )
     clip_norm: Amount | None = None
-    ema: Ema | None = None
+    ema: EmaConfig | None = None
     freeze: Annotated[list[Annotated[str, _Text]], _Listed] = []
     compile: bool | dict[str, Any] = Field(
         default=False, description="Or torch.compile's arguments."
     )
     channels_last: bool = False
     deterministic: bool = False
-    hooks: Annotated[list[Code], _Listed] = []
+    hooks: Annotated[list[CodeConfig], _Listed] = []
     processes: Positive = Field(default=1, description="One for each GPU.")
     strategy: Literal["ddp", "fsdp"] = Field(
         default="ddp", description="fsdp shards the model and the optimizer over the processes."
@@ -174,26 +176,26 @@ class Train(Section):
         return {"decay": value} if isinstance(value, int | float) else value
 
 
-class Period(Section):
+class PeriodConfig(Section):
     steps: Positive | None = None
     epochs: Positive | None = None
 
 
-class Monitor(Section):
+class MonitorConfig(Section):
     metric: str | None = None
     mode: Literal["min", "max"] | None = None
     patience: Positive | None = Field(default=None, description="Validations without a new best.")
-    every: Period = Period(epochs=1)
+    every: PeriodConfig = PeriodConfig(epochs=1)
 
 
-class Cadence(Period):
+class CadenceConfig(PeriodConfig):
     seconds: Amount | None = None
     overhead: Share | None = Field(
         default=None, description="The share of time that saving may take."
     )
 
 
-class Keep(Section):
+class KeepConfig(Section):
     last: Positive = 2
     best: Count = 1
     every: Positive | None = Field(
@@ -201,9 +203,9 @@ class Keep(Section):
     )
 
 
-class Checkpoint(Section):
-    every: Cadence = Cadence(overhead=0.02)
-    keep: Keep = Keep()
+class CheckpointConfig(Section):
+    every: CadenceConfig = CadenceConfig(overhead=0.02)
+    keep: KeepConfig = KeepConfig()
     drop_optimizer: bool = Field(default=False, description="Once the run has finished.")
     overlap: bool = Field(
         default=False, description="Spend GPU memory so that a save overlaps the next steps."
@@ -216,7 +218,7 @@ class Checkpoint(Section):
     )
 
 
-class Output(Section):
+class OutputConfig(Section):
     folder: str
     name: str = "{name}-step{step}-{run}"
 
@@ -230,18 +232,18 @@ class Output(Section):
         return template
 
 
-def _file_or_target(value: Any) -> str | Target:
-    return value if isinstance(value, str) else Target.model_validate(value)
+def _file_or_target(value: Any) -> str | TargetConfig:
+    return value if isinstance(value, str) else TargetConfig.model_validate(value)
 
 
-class Export(Section):
+class ExportConfig(Section):
     checkpoints: Annotated[
         list[Annotated[str | int, PlainValidator(_choice_of_checkpoint, str | int)]], _Listed
     ] = Field(default=["best"], min_length=1)
     formats: Annotated[list[Format], _Listed] = Field(
         default=["onnx"], description="Empty: no export."
     )
-    prepare: Target | None = Field(
+    prepare: TargetConfig | None = Field(
         default=None, description="Gets the model, and returns what to export."
     )
     opset: Annotated[int, _Number, Field(ge=11)] = 18
@@ -262,8 +264,10 @@ class Export(Section):
     allow_frozen: bool = Field(default=False, description="Ship a trace with an untested branch.")
     classes: list[Any] | None = None
     preprocessing: Any = None
-    files: Annotated[list[Annotated[str | Target, BeforeValidator(_file_or_target)]], _Listed] = []
-    output: Output | None = None
+    files: Annotated[
+        list[Annotated[str | TargetConfig, BeforeValidator(_file_or_target)]], _Listed
+    ] = []
+    output: OutputConfig | None = None
 
     @field_validator("output", mode="before")
     @classmethod
@@ -276,15 +280,17 @@ class Export(Section):
         return list(dict.fromkeys(values))
 
 
-class Bounds(Section):
+class BoundsConfig(Section):
     min: Annotated[float, _Number] | None = None
     max: Annotated[float, _Number] | None = None
 
 
-class Promote(Section):
+class PromoteConfig(Section):
     model: Name | None = Field(default=None, description="The registered model; by default `name`.")
     alias: Alias = "champion"
-    require: dict[str, Bounds] = Field(default={}, description="Metrics, latency_ms and size_mb.")
+    require: dict[str, BoundsConfig] = Field(
+        default={}, description="Metrics, latency_ms and size_mb."
+    )
     min_gain: Annotated[float, _Number, Field(ge=0)] = 0
     approval: bool = Field(default=False, description="Wait for a yes in Prefect's UI.")
 
@@ -294,20 +300,20 @@ class Recipe(Section):
 
     name: Name
     seed: Annotated[int, _Number] = 0
-    model: Code
-    data: Data
-    objective: Objective = Objective()
-    train: Train = Train()
-    warm_start: WarmStart | None = None
-    monitor: Monitor = Monitor()
-    checkpoint: Checkpoint = Checkpoint()
+    model: CodeConfig
+    data: DataConfig
+    objective: ObjectiveConfig = ObjectiveConfig()
+    train: TrainConfig = TrainConfig()
+    warm_start: WarmStartConfig | None = None
+    monitor: MonitorConfig = MonitorConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
     compete: bool = Field(
         default=True, description="False: this stage replaces the one before, even if it is worse."
     )
-    export: Export = Export()
-    promote: Promote | None = None
-    schedule: Schedule | None = None
-    trigger: Trigger = Trigger()
+    export: ExportConfig = ExportConfig()
+    promote: PromoteConfig | None = None
+    schedule: ScheduleConfig | None = None
+    trigger: TriggerConfig = TriggerConfig()
 
     @property
     def trains(self) -> bool:

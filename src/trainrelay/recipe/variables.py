@@ -13,7 +13,7 @@ from typing import Any, Literal, TypedDict
 from trainrelay import secrets
 from trainrelay.recipe.environment import expand, variables_in
 from trainrelay.recipe.identity import is_data_argument, may_change, value_digest
-from trainrelay.recipe.load import Source
+from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.reader import KeyPath, dotted
 
 _PORT = re.compile(r"(?i)(.*[\W_])?port")
@@ -25,13 +25,13 @@ class Pin(TypedDict):
     digest: str
 
 
-def pins(source: Source) -> dict[str, Pin]:
+def pins(loaded: LoadedRecipe) -> dict[str, Pin]:
     """By the setting and the variable, as in `model.args.act: ${ACT}`."""
     found = {}
-    for stage in source.stages:
-        prefix = ("stages", stage.index) if len(source.stages) > 1 else ()
+    for stage in loaded.stages:
+        prefix = ("stages", stage.index) if len(loaded.stages) > 1 else ()
         for path, written in _texts(stage.written, ()):
-            whole = expand(written, source.where, path)
+            whole = expand(written, loaded.where, path)
             if not isinstance(whole, str) and not is_data_argument(path):
                 continue
             for name, text in variables_in(written).items():
@@ -39,7 +39,7 @@ def pins(source: Source) -> dict[str, Pin]:
                     continue  # it says where the data is, and not what it is
                 value = text if isinstance(whole, str) else whole
                 key = f"{dotted((*prefix, *path))}: ${{{name}}}"
-                found[key] = _pin(name, value, str(path[-1]), str(whole), source.folders[0])
+                found[key] = _pin(name, value, str(path[-1]), str(whole), loaded.folders[0])
     return found
 
 

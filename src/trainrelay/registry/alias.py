@@ -13,7 +13,7 @@ from typing import Literal
 
 from trainrelay.artifact import version_files
 from trainrelay.errors import Damaged, UsageError
-from trainrelay.store.mlflow.registered_model import Model
+from trainrelay.store.mlflow.registered_model import RegisteredModel
 
 # MLflow cuts a parameter at 6,000 characters, and JSON may spend six on one.
 _REASON_LENGTH = 800
@@ -52,7 +52,7 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Standing:
+class AliasState:
     holder: int | None
     moves: list[Move]
 
@@ -87,10 +87,10 @@ def rolled_back(moves: Sequence[Move], versions: Collection[int]) -> int | None:
 
 
 class Alias:
-    def __init__(self, model: Model, name: str) -> None:
+    def __init__(self, model: RegisteredModel, name: str) -> None:
         self.model, self.name = model, name
 
-    def standing(self) -> Standing:
+    def standing(self) -> AliasState:
         """Who holds the alias. A move that was entered but cut short is completed first."""
         while True:
             moves, done = self._read()
@@ -98,13 +98,13 @@ class Alias:
             if self._read() != (moves, done):
                 continue
             if done:
-                return Standing(holder, moves)
+                return AliasState(holder, moves)
             if holder in (None, moves[-1].before, moves[-1].to):
                 self._apply(len(moves), moves[-1])
             else:  # it has been moved by hand since, which is the later wish
                 self._finish(len(moves), moves[-1])
 
-    def move(self, seen: Standing, move: Move) -> bool:
+    def move(self, seen: AliasState, move: Move) -> bool:
         """False if the alias has moved since it was `seen`, and the decision must be made again."""
         if (present := self.standing()) != seen:
             return any(each.token == move.token for each in present.moves)

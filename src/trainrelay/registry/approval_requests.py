@@ -7,17 +7,17 @@ from trainrelay.registry.alias import Alias, now
 from trainrelay.runs.report import PROMOTION_TAG
 from trainrelay.store.find import default_store
 from trainrelay.store.mlflow.approvals import Request, read_requests, write_requests
-from trainrelay.store.mlflow.registered_model import Model
+from trainrelay.store.mlflow.registered_model import RegisteredModel
 
 _WAITS, _CANCELLED = "it waits for approval", "the request for approval was cancelled"
 
 
-def open_request(model: Model, version: int, request: Request) -> None:
+def open_request(model: RegisteredModel, version: int, request: Request) -> None:
     if request not in (requests := read_requests(model, version)):
         write_requests(model, version, [*requests, request])
 
 
-def close_request(model: Model, version: int, request: Request) -> None:
+def close_request(model: RegisteredModel, version: int, request: Request) -> None:
     """If nobody answered it and no other is open, the version and its run say so."""
     if request not in (requests := read_requests(model, version)):
         return
@@ -33,7 +33,7 @@ def as_cancelled(text: str) -> str:
     return text.replace(_WAITS, _CANCELLED)
 
 
-def _cancel_on_version(model: Model, version: int, alias: str) -> None:
+def _cancel_on_version(model: RegisteredModel, version: int, alias: str) -> None:
     tag = f"trainrelay.decision.{alias}"
     decision: dict[str, Any] = json.loads(model.tags(version).get(tag, "{}"))
     if decision.get("approval") == "awaited" and not decision["promoted"]:
@@ -46,7 +46,7 @@ def _cancel_on_version(model: Model, version: int, alias: str) -> None:
         model.set_tag(version, tag, json.dumps(decision | change, ensure_ascii=False))
 
 
-def _cancel_on_run(model: Model, version: int, alias: str) -> None:
+def _cancel_on_run(model: RegisteredModel, version: int, alias: str) -> None:
     """The promotion stays undecided, so a resume asks again."""
     store, run_id = default_store(), model.run_id(version)
     for info in store.search(run_id) if run_id else ():

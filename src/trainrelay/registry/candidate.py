@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from trainrelay.store.mlflow.registered_model import Model
+from trainrelay.store.mlflow.registered_model import RegisteredModel
 
 CANDIDATE = "candidate"
 
 _SEEN_TAG = "trainrelay.candidate"
 
 
-def notice(model: Model, ask: Callable[[int], object]) -> None:
+def notice(model: RegisteredModel, ask: Callable[[int], object]) -> None:
     """Call `ask` with the candidate, once for each time that the alias is seen to have moved."""
     aliases, tags = model.aliases_and_tags()
     version = aliases.get(CANDIDATE)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trainrelay.recipe.schema import FILE_FIGURES, Promote
+from trainrelay.recipe.schema import FILE_FIGURES, PromoteConfig
 
 # 0.98 - 0.97 is a hair under 0.01, and metrics often arrive as float32.
 _ROUNDING = 1.2e-7
@@ -13,7 +13,7 @@ _OTHER_FIGURES = 40
 
 
 @dataclass(frozen=True)
-class Contender:
+class ScoredVersion:
     version: int
     metadata: Mapping[str, Any] = field(default_factory=dict)
     figures: Mapping[str, float | None] = field(default_factory=dict)
@@ -68,14 +68,14 @@ def against_former(decision: Decision, alias: str, former: int | None) -> Decisi
 
 
 def decide(
-    challenger: Contender,
-    champion: Contender | None,
+    challenger: ScoredVersion,
+    champion: ScoredVersion | None,
     monitor: Mapping[str, str] | None,
-    settings: Promote,
+    settings: PromoteConfig,
 ) -> Decision:
     needed = [monitor["metric"], *settings.require, *sorted(FILE_FIGURES)] if monitor else []
 
-    def figures(contender: Contender) -> dict[str, float | None]:
+    def figures(contender: ScoredVersion) -> dict[str, float | None]:
         # A tag is small, and an objective may have a metric for each of a thousand classes.
         names = [*needed, *list(contender.figures)[:_OTHER_FIGURES]]
         return {name: contender.figures[name] for name in names if name in contender.figures}
@@ -95,10 +95,10 @@ def decide(
 
 
 def _verdict(
-    challenger: Contender,
-    champion: Contender | None,
+    challenger: ScoredVersion,
+    champion: ScoredVersion | None,
     monitor: Mapping[str, str] | None,
-    settings: Promote,
+    settings: PromoteConfig,
 ) -> Decision:
     if monitor is None:
         return Decision(False, "there is no data.val to score it on")
@@ -166,7 +166,7 @@ def _difference(where: str, new: Any, old: Any) -> str:
     return f"{where} changed from {_cut(old)} to {_cut(new)}"
 
 
-def _unmet(figures: Mapping[str, float | None], settings: Promote) -> Iterator[str]:
+def _unmet(figures: Mapping[str, float | None], settings: PromoteConfig) -> Iterator[str]:
     for name, bounds in settings.require.items():
         if (value := figures.get(name)) is None:
             yield f"{name} is required, but has no finite value"

@@ -17,13 +17,13 @@ from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.errors import Damaged
 from trainrelay.export import stored
 from trainrelay.export.launch import extra_digests, read_report
-from trainrelay.recipe.schema import Export as Settings
+from trainrelay.recipe.schema import ExportConfig as Settings
 from trainrelay.recipe.schema import Format
 from trainrelay.runs import code
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.exports import METADATA, Export
+from trainrelay.runs.exports import METADATA, ExportRecord
 from trainrelay.store.interface import Files, key_of
-from trainrelay.store.mlflow.registered_model import Model
+from trainrelay.store.mlflow.registered_model import RegisteredModel
 
 # The first two change no file. The others count by what they put in the export.
 _NOT_AS_SETTINGS = {"checkpoints", "output", "formats", "files", "classes", "preprocessing"}
@@ -31,7 +31,10 @@ _RESOLVED_IN_METADATA = ("opset", "fp16")
 
 
 def variant_of(
-    context: RunContext, model: Model, checkpoint: Checkpoint, exports: Sequence[Export]
+    context: RunContext,
+    model: RegisteredModel,
+    checkpoint: Checkpoint,
+    exports: Sequence[ExportRecord],
 ) -> str | None:
     """None where `exports` ship as the checkpoint's first version does, or there is none yet."""
     run, onnx = context.run, next(each for each in exports if each.format == "onnx")
@@ -44,7 +47,7 @@ def variant_of(
     identity = _digest([_content(metadata, formats), settings])
 
     def version_of(variant: str | None) -> int | None:
-        return context.patience(model.version_of, run.run_id, checkpoint.sha256, variant)
+        return context.outage_retry(model.version_of, run.run_id, checkpoint.sha256, variant)
 
     record = f"ships.{checkpoint.sha256}"
     # A version from before identities were recorded stands for the settings in its files.
@@ -56,7 +59,7 @@ def variant_of(
     variant = None if is_first else identity
     # Code that was mended since the training may make another model of the same checkpoint.
     version = version_of(variant) if code.changed_since(context, checkpoint) else None
-    shipped = version and context.patience(_graph_of, model, version)
+    shipped = version and context.outage_retry(_graph_of, model, version)
     return (
         _digest([identity, _graph(digests)]) if shipped and shipped != _graph(digests) else variant
     )
@@ -105,7 +108,7 @@ def _graph(digests: Mapping[str, str]) -> list[str | None]:
     return [digests.get(name) for name in ("model.onnx", "model.onnx.data")]
 
 
-def _graph_of(model: Model, version: int) -> list[str | None] | None:
+def _graph_of(model: RegisteredModel, version: int) -> list[str | None] | None:
     with suppress(Damaged):
         return _graph(VersionFiles(model, version).digests) if model.has(version) else None
     return None

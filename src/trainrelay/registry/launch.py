@@ -11,28 +11,28 @@ from trainrelay import errors
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import Refused, TrainrelayError, UsageError
 from trainrelay.process import supervise
-from trainrelay.recipe.schema import Promote
+from trainrelay.recipe.schema import PromoteConfig
 from trainrelay.registry.alias import Alias, rolled_back
 from trainrelay.registry.decision import Approval, Decision
 from trainrelay.registry.identity import variant_of
 from trainrelay.registry.promotion import settle
 from trainrelay.runs import opening
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.exports import Export
+from trainrelay.runs.exports import ExportRecord
 from trainrelay.runs.report import PROMOTION_TAG
 from trainrelay.store.find import default_store
 from trainrelay.store.interface import key_of
 from trainrelay.store.mlflow.client import Connection
-from trainrelay.store.mlflow.registered_model import Model
+from trainrelay.store.mlflow.registered_model import RegisteredModel
 from trainrelay.store.mlflow.runs import MlflowRun
-from trainrelay.store.outage_retry import Patience, impatient
+from trainrelay.store.outage_retry import OutageRetry, without_retry
 
 log = logging.getLogger(__name__)
 
 ALIAS_TAG = "trainrelay.alias"
 
 
-def register(context: RunContext, exports: Sequence[Export]) -> int:
+def register(context: RunContext, exports: Sequence[ExportRecord]) -> int:
     """The version of the best checkpoint as it was exported, created if there never was one."""
     model, passed = _model_of(context), [each for each in exports if each.passed]
     digests = {each.checkpoint for each in passed if each.format == "onnx"}
@@ -43,7 +43,7 @@ def register(context: RunContext, exports: Sequence[Export]) -> int:
     best = history.best_of(exported)
     own = [each for each in passed if each.checkpoint == best.sha256]
     variant = variant_of(context, model, best, own)
-    version = context.patience(model.version_of, context.run.run_id, best.sha256, variant)
+    version = context.outage_retry(model.version_of, context.run.run_id, best.sha256, variant)
     if version is None:
         # A model that was deleted and made again gives its numbers out anew.
         _note(context, {})
@@ -58,11 +58,11 @@ def promote_once(
     context: RunContext, version: int, answer: Approval | None = None
 ) -> dict[str, Any]:
     """A run's own promotion. It is decided once, so that a resume cannot undo a rollback."""
-    settings, model = context.recipe.promote or Promote(), _model_of(context)
+    settings, model = context.recipe.promote or PromoteConfig(), _model_of(context)
     noted = _noted(context, model, version)
     if noted.pop("settings", None) == _key(settings):
         return noted
-    decision = context.patience(
+    decision = context.outage_retry(
         _foregone, Alias(model, settings.alias), context.run.run_id, version
     )
     decision = decision or _in_child("promote", context, model, version, settings, False, answer)
@@ -77,20 +77,20 @@ def promote_version(
     alias: str | None,
     force: bool,
     answer: Approval | None = None,
-    terms: Promote | None = None,
+    terms: PromoteConfig | None = None,
 ) -> dict[str, Any]:
     """Score a version by the recipe of its run. With `force`, not even that run is needed.
 
     `terms` take the place of that recipe's `promote` section.
     """
-    model = Model(Connection.from_environment(), name)
-    patience = Patience(opening.FIRST_CONTACT_SECONDS)
-    tags = patience(model.tags, version)
-    target = _checked(tags.get(ALIAS_TAG, Promote().alias) if alias is None else alias)
+    model = RegisteredModel(Connection.from_environment(), name)
+    outage_retry = OutageRetry(opening.FIRST_CONTACT_SECONDS)
+    tags = outage_retry(model.tags, version)
+    target = _checked(tags.get(ALIAS_TAG, PromoteConfig().alias) if alias is None else alias)
     context = None
     try:
         context = _context_of(model, version)
-        settings = terms or context.recipe.promote or Promote()
+        settings = terms or context.recipe.promote or PromoteConfig()
         settings = settings.model_copy(update={"alias": target})
         decision = _in_child("promote", context, model, version, settings, force, answer)
     except (errors.Outage, errors.Interrupted):
@@ -102,7 +102,7 @@ def promote_version(
         lines = str(error).splitlines() or [error.kind]
         cause = lines[-1] if isinstance(error, errors.CodeError) else lines[0]
         unscored = Decision(False, f"it cannot be scored: {cause}")
-        decision = settle(Alias(model, target), version, lambda _: unscored, force, patience)
+        decision = settle(Alias(model, target), version, lambda _: unscored, force, outage_retry)
     outcome = _outcome(model, version, target, decision)
     # The run reports on its own version and alias, and keeps the reason why it was promoted.
     if context and (own := context.recipe.promote) and own.alias == target:
@@ -118,18 +118,18 @@ def awaits_approval(outcome: dict[str, Any]) -> bool:
 
 def grounds(outcome: dict[str, Any]) -> dict[str, Any]:
     """The record of the last decision on an outcome's version, with its figures."""
-    model = Model(Connection.from_environment(), outcome["model"])
+    model = RegisteredModel(Connection.from_environment(), outcome["model"])
     tags = model.tags(outcome["version"]) if model.has(outcome["version"]) else {}
     return dict(json.loads(tags.get(f"trainrelay.decision.{outcome['alias']}", "{}")))
 
 
 def roll_back(name: str, alias: str) -> dict[str, Any]:
-    move = Alias(Model(Connection.from_environment(), name), _checked(alias)).roll_back()
+    move = Alias(RegisteredModel(Connection.from_environment(), name), _checked(alias)).roll_back()
     return {"model": name, "alias": alias, "version": move.to, "previous": move.before}
 
 
 def mlflow_run(context: RunContext) -> MlflowRun:
-    if not isinstance(run := impatient(context.run), MlflowRun):
+    if not isinstance(run := without_retry(context.run), MlflowRun):
         raise UsageError("promote needs MLflow: a plain folder has no registry")
     return run
 
@@ -150,12 +150,12 @@ def _foregone(alias: Alias, run_id: str, version: int) -> Decision | None:
     return None if alias.model.has(version) else Decision(False, "it has been deleted")
 
 
-def _model_of(context: RunContext) -> Model:
-    name = (context.recipe.promote or Promote()).model or context.recipe.name
-    return Model(mlflow_run(context).connection, name)
+def _model_of(context: RunContext) -> RegisteredModel:
+    name = (context.recipe.promote or PromoteConfig()).model or context.recipe.name
+    return RegisteredModel(mlflow_run(context).connection, name)
 
 
-def _context_of(model: Model, version: int) -> RunContext:
+def _context_of(model: RegisteredModel, version: int) -> RunContext:
     store, run_id = default_store(), model.run_id(version)
     if run_id is None or not store.search(run_id):
         raise UsageError(
@@ -167,7 +167,7 @@ def _context_of(model: Model, version: int) -> RunContext:
 
 def _checked(alias: str) -> str:
     try:
-        return Promote(alias=alias).alias
+        return PromoteConfig(alias=alias).alias
     except ValidationError as error:
         problem = error.errors()[0]["msg"].removeprefix("Value error, ")
         raise UsageError(f"the alias {alias!r} {problem}") from None
@@ -184,7 +184,9 @@ def _in_child(job: str, context: RunContext, *arguments: Any) -> Any:
     )
 
 
-def _outcome(model: Model, version: int, alias: str, decision: Decision) -> dict[str, Any]:
+def _outcome(
+    model: RegisteredModel, version: int, alias: str, decision: Decision
+) -> dict[str, Any]:
     verdict = f"was promoted to {alias}" if decision.promoted else "is not promoted"
     log.info("version %d %s: %s", version, verdict, decision.reason)
     facts: dict[str, Any] = {"model": model.name, "version": version, "alias": alias}
@@ -193,16 +195,16 @@ def _outcome(model: Model, version: int, alias: str, decision: Decision) -> dict
     return facts | {"promoted": decision.promoted, "reason": decision.reason}
 
 
-def _key(settings: Promote) -> str:
+def _key(settings: PromoteConfig) -> str:
     return key_of(json.dumps(settings.model_dump(exclude_defaults=True), sort_keys=True))
 
 
-def _noted(context: RunContext, model: Model, version: int) -> dict[str, Any]:
+def _noted(context: RunContext, model: RegisteredModel, version: int) -> dict[str, Any]:
     noted: dict[str, Any] = json.loads(context.run.info().tags.get(PROMOTION_TAG, "{}"))
     return noted if (noted.get("model"), noted.get("version")) == (model.name, version) else {}
 
 
-def _note_outcome(context: RunContext, outcome: dict[str, Any], settings: Promote) -> None:
+def _note_outcome(context: RunContext, outcome: dict[str, Any], settings: PromoteConfig) -> None:
     """The key of the settings marks it as decided, which a wait for approval is not."""
     decided = {} if awaits_approval(outcome) else {"settings": _key(settings)}
     _note(context, outcome | decided)

@@ -22,12 +22,12 @@ from trainrelay.export.launch import read_report
 from trainrelay.export.metadata import digests
 from trainrelay.export.stored import verified_files
 from trainrelay.process import child
-from trainrelay.runs.exports import METADATA, REPORT, WEIGHTS, Export
+from trainrelay.runs.exports import METADATA, REPORT, WEIGHTS, ExportRecord
 from trainrelay.store.interface import Files
 
 
 def store(
-    files: Files, checkpoint: Checkpoint, exports: Sequence[Export], variant: str | None
+    files: Files, checkpoint: Checkpoint, exports: Sequence[ExportRecord], variant: str | None
 ) -> str:
     """Put a version's files among the run's, and return their folder.
 
@@ -44,7 +44,7 @@ def store(
 
 
 def _assemble(
-    files: Files, checkpoint: Checkpoint, exports: Sequence[Export], folder: Path
+    files: Files, checkpoint: Checkpoint, exports: Sequence[ExportRecord], folder: Path
 ) -> list[str]:
     """`mlflow.onnx.save_model` would write the graph anew. These are the bytes that passed."""
     for export in sorted(exports, key=lambda each: each.format == "onnx"):

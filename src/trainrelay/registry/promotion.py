@@ -3,19 +3,21 @@
 import json
 from collections.abc import Callable
 
-from trainrelay.registry.alias import Alias, Move, Standing, now
+from trainrelay.registry.alias import Alias, AliasState, Move, now
 from trainrelay.registry.decision import Decision
 from trainrelay.secrets import without_credentials
-from trainrelay.store.outage_retry import Patience
+from trainrelay.store.outage_retry import OutageRetry
 
-Judge = Callable[[Standing], Decision]
+Judge = Callable[[AliasState], Decision]
 
 _REASON_LENGTH = 2000
 
 
-def settle(alias: Alias, version: int, judge: Judge, force: bool, patience: Patience) -> Decision:
+def settle(
+    alias: Alias, version: int, judge: Judge, force: bool, outage_retry: OutageRetry
+) -> Decision:
     """Judge `version`, again whenever the alias has moved in the meantime."""
-    while (seen := patience(alias.standing)).holder != version:
+    while (seen := outage_retry(alias.standing)).holder != version:
         decision = judge(seen)
         forced = force and not decision.promoted
         reason = f"forced, although {decision.reason}" if forced else decision.reason
@@ -33,14 +35,14 @@ def settle(alias: Alias, version: int, judge: Judge, force: bool, patience: Pati
         }
         # Before the move, so that a champion never lacks its figures. A lost race rewrites them.
         text = json.dumps(record, ensure_ascii=False)
-        patience(alias.model.set_tag, version, f"trainrelay.decision.{alias.name}", text)
+        outage_retry(alias.model.set_tag, version, f"trainrelay.decision.{alias.name}", text)
         if not decision.promoted:
-            if patience(alias.standing) != seen:
+            if outage_retry(alias.standing) != seen:
                 continue
             outcome = "awaiting_approval" if decision.awaits_approval else "declined"
-            patience(alias.mark, version, outcome)
+            outage_retry(alias.mark, version, outcome)
             return decision
         move = Move("force" if forced else "promote", seen.holder, version, decision.reason)
-        if patience(alias.move, seen, move):
+        if outage_retry(alias.move, seen, move):
             return decision
     return Decision(True, f"it is the {alias.name} already")

@@ -79,7 +79,7 @@ class StoredCode:
 def digest(context: "RunContext") -> str:
     """The SHA-256 that stands for the code in use."""
     copy = context.code_copy
-    return copy.digest if copy else _sha256(_manifest(context.source.snapshot or {}))
+    return copy.digest if copy else _sha256(_manifest(context.loaded.snapshot or {}))
 
 
 def note_attempt(context: "RunContext") -> None:
@@ -124,7 +124,7 @@ def store(run: Run, snapshot: Mapping[str, bytes], copy: Copy | None = None) -> 
 
 def import_from(context: "RunContext") -> None:
     """In a child process: from now on, the user's files are imported as the run has them."""
-    run, copy, source = context.run, context.code_copy, context.source
+    run, copy, source = context.run, context.code_copy, context.loaded
     snapshot = source.snapshot or {}
     if copy is None:
         importer.install(dict(snapshot), source.folders)

@@ -13,11 +13,11 @@ from trainrelay.errors import Damaged, Interrupted, Outage, Superseded, Trainrel
 from trainrelay.process import child
 from trainrelay.recipe.code import importer
 from trainrelay.recipe.code.targets import Builder, enter
-from trainrelay.recipe.load import Source, Stage
+from trainrelay.recipe.load import LoadedRecipe, Stage
 from trainrelay.recipe.schema import Recipe
 from trainrelay.runs import code, hub
 from trainrelay.store.interface import Run
-from trainrelay.store.outage_retry import Patience, impatient, patient
+from trainrelay.store.outage_retry import OutageRetry, with_retry, without_retry
 from trainrelay.store.status import conclude, set_status
 
 log = logging.getLogger(__name__)
@@ -32,17 +32,17 @@ _OWN_CAUSE = (Interrupted, Outage, Superseded)
 class RunContext:
     """A run in its store, its recipe, and the attempt that this process has claimed, if any."""
 
-    def __init__(self, run: Run, source: Source) -> None:
-        self.patience = Patience(source.recipe.checkpoint.outage)
-        self.run = patient(run, self.patience)
-        self.source = source
+    def __init__(self, run: Run, loaded: LoadedRecipe) -> None:
+        self.outage_retry = OutageRetry(loaded.recipe.checkpoint.outage)
+        self.run = with_retry(run, self.outage_retry)
+        self.loaded = loaded
         self.attempt: int | None = None
         self.code_copy: code.Copy | None = None
         """Where the run keeps the code in use, once it does."""
 
     @property
     def recipe(self) -> Recipe:
-        return self.source.recipe
+        return self.loaded.recipe
 
     def claim(self) -> None:
         self.attempt = records.claim(self.run, self.attempt)
@@ -68,7 +68,7 @@ class RunContext:
             if isinstance(error, TrainrelayError) and not isinstance(error, _OWN_CAUSE):
                 # What a later attempt has pruned looks like damage from here.
                 with suppress(Outage):
-                    self.check_newest(impatient(self.run))
+                    self.check_newest(without_retry(self.run))
             conclude(self.run, error, self.check_newest)
             raise
         conclude(self.run, None, self.check_newest)
@@ -93,7 +93,7 @@ class RunContext:
 
     def enter(self) -> None:
         """In a child process: move to the recipe's folder, and use what the run has pinned."""
-        enter(self.source.folders)
+        enter(self.loaded.folders)
         # What is installed here stays for good, so it is only for a process that ends with its job.
         if child.is_supervised() and not importer.is_installed():
             code.import_from(self)
@@ -103,7 +103,7 @@ class RunContext:
         """In a child process: `enter`, ready to build the recipe's parts."""
         self.enter()
         data = self.stored(PREPARED) if self.recipe.data.prepare else None
-        return Builder(self.source, stage or self.source.stages[-1], data)
+        return Builder(self.loaded, stage or self.loaded.stages[-1], data)
 
 
 def verify_stored(run: Run) -> Iterator[str]:

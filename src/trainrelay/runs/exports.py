@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from trainrelay.checkpoint.format.manifest import Checkpoint
-from trainrelay.recipe.schema import Export as Settings
+from trainrelay.recipe.schema import ExportConfig as Settings
 from trainrelay.store.interface import Run, RunInfo
 
 METADATA, REPORT, WEIGHTS = "metadata.json", "report.json", "weights.safetensors"
@@ -14,7 +14,7 @@ _TAG = "trainrelay.export."
 
 
 @dataclass(frozen=True)
-class Export:
+class ExportRecord:
     format: str
     step: int
     checkpoint: str
@@ -28,7 +28,7 @@ class Export:
     """The exported model's own, where those of training are not known to hold for it."""
 
 
-def note(run: Run, export: Export) -> None:
+def note(run: Run, export: ExportRecord) -> None:
     """A refusal does not take the place of a file of the same checkpoint that has passed."""
     good = [] if export.passed else [each for each in noted(run.info()) if each.passed]
     if (export.checkpoint, export.format) in [(each.checkpoint, each.format) for each in good]:
@@ -36,9 +36,11 @@ def note(run: Run, export: Export) -> None:
     run.set_tags({f"{_TAG}{export.step:08d}.{export.format}": json.dumps(asdict(export))})
 
 
-def noted(info: RunInfo) -> list[Export]:
+def noted(info: RunInfo) -> list[ExportRecord]:
     return [
-        Export(**json.loads(info.tags[key])) for key in sorted(info.tags) if key.startswith(_TAG)
+        ExportRecord(**json.loads(info.tags[key]))
+        for key in sorted(info.tags)
+        if key.startswith(_TAG)
     ]
 
 

@@ -6,7 +6,7 @@ from trainrelay.errors import suggestion
 from trainrelay.recipe.code import importer
 from trainrelay.recipe.code.imports import with_imports
 from trainrelay.recipe.code.targets import Builder, enter
-from trainrelay.recipe.load import Source
+from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.reader import KeyPath
 from trainrelay.recipe.schema import FILE_FIGURES
 from trainrelay.reproducibility.seeding import reseed
@@ -17,24 +17,24 @@ from trainrelay.runs.preflight import check_export
 _OBJECTIVE_METHODS = ("inputs", "loss", "metrics", "score")
 
 
-def check(source: Source, snapshot: dict[str, bytes]) -> dict[str, bytes]:
+def check(loaded: LoadedRecipe, snapshot: dict[str, bytes]) -> dict[str, bytes]:
     """Imports from `snapshot`, or else from disk. Returns all the files that the recipe needs."""
-    enter(source.folders)
-    importer.install(snapshot, source.folders)
-    for stage in source.stages:
-        builder = Builder(source, stage)
+    enter(loaded.folders)
+    importer.install(snapshot, loaded.folders)
+    for stage in loaded.stages:
+        builder = Builder(loaded, stage)
         builder.check()
         _check_objective(builder)
         _check_metric_names(builder)
     check_export(builder)
-    return with_imports(snapshot, source.folders)
+    return with_imports(snapshot, loaded.folders)
 
 
 def prepare(context: RunContext) -> tuple[Any, dict[str, bytes]]:
     """Its result, and those of the run's Python files that it has generated anew."""
     context.enter()
     generated = importer.follow_writes()
-    builder = Builder(context.source, context.source.stages[0])
+    builder = Builder(context.loaded, context.loaded.stages[0])
     reseed(builder.recipe.seed, "prepare")
     return prepared.as_json(builder, builder.build("data", "prepare")), generated()
 
@@ -50,7 +50,7 @@ def _check_objective(builder: Builder) -> None:
 def _check_metric_names(builder: Builder) -> None:
     """So that a misspelt requirement is not found after a day of training."""
     recipe = builder.recipe
-    promote = recipe.promote if builder.stage is builder.source.stages[-1] else None
+    promote = recipe.promote if builder.stage is builder.loaded.stages[-1] else None
     required = promote.require.keys() - FILE_FIGURES if promote else ()
     wanted: dict[KeyPath, str] = {("promote", "require", name): name for name in required}
     if recipe.monitor.metric:

@@ -25,13 +25,13 @@ from trainrelay.errors import (
 from trainrelay.process import supervise
 from trainrelay.recipe import variables
 from trainrelay.recipe.identity import differences, expanded, identity
-from trainrelay.recipe.load import Source, load_stored
+from trainrelay.recipe.load import LoadedRecipe, load_stored
 from trainrelay.runs import code, provenance
 from trainrelay.runs.context import PREPARED, SETTINGS, VARIABLES, RunContext
 from trainrelay.runs.preflight import check_output
 from trainrelay.store.find import find_run
 from trainrelay.store.interface import FOLDERS_TAG, ID_TAG, Run, Store, check_label
-from trainrelay.store.outage_retry import Patience
+from trainrelay.store.outage_retry import OutageRetry
 from trainrelay.store.status import read_status
 
 log = logging.getLogger(__name__)
@@ -47,39 +47,39 @@ _CODE_MAY_MEND = {
 _RECIPE = "recipe.yaml"
 
 
-def check(source: Source) -> Source:
+def check(loaded: LoadedRecipe) -> LoadedRecipe:
     """Refuse a recipe whose code does not import. The code runs in a child process."""
-    if source.snapshot is None:
-        _check_with(source, {})
-    return source
+    if loaded.snapshot is None:
+        _check_with(loaded, {})
+    return loaded
 
 
-def check_unless_stored(store: Store, source: Source, id: str | None) -> None:
+def check_unless_stored(store: Store, loaded: LoadedRecipe, id: str | None) -> None:
     """As `check`, but a run that exists may go on with its stored code, whatever is on disk."""
     try:
-        check(source)
+        check(loaded)
     except (RecipeError, CodeError):
         with suppress(Outage):
             found = [(info.name, info.tags.get(ID_TAG)) for info in store.search(id)] if id else []
-            if (source.recipe.name, id) in found:
+            if (loaded.recipe.name, id) in found:
                 return
         raise
 
 
-def open_run(store: Store, source: Source, id: str) -> RunContext:
+def open_run(store: Store, loaded: LoadedRecipe, id: str) -> RunContext:
     check_label("an id", id)
-    check_output(source)
-    check_unless_stored(store, source, id)
-    patience = Patience(min(source.recipe.checkpoint.outage, FIRST_CONTACT_SECONDS))
-    context = RunContext(patience(store.open, source.recipe.name, id), source)
+    check_output(loaded)
+    check_unless_stored(store, loaded, id)
+    outage_retry = OutageRetry(min(loaded.recipe.checkpoint.outage, FIRST_CONTACT_SECONDS))
+    context = RunContext(outage_retry(store.open, loaded.recipe.name, id), loaded)
     _refuse_changes(context)
     _choose_code(context, new_code=False)
     adopt(context)
     if FOLDERS_TAG not in context.run.info().tags:
-        context.run.set_parameters(provenance.parameters(source))
-        context.run.set_tags(provenance.tags(source.folders[0]))
+        context.run.set_parameters(provenance.parameters(loaded))
+        context.run.set_tags(provenance.tags(loaded.folders[0]))
     # Last, because it marks the run as one that can be resumed. Each time, because folders move.
-    context.run.set_tags({FOLDERS_TAG: json.dumps(list(map(str, source.folders)))})
+    context.run.set_tags({FOLDERS_TAG: json.dumps(list(map(str, loaded.folders)))})
     return context
 
 
@@ -91,7 +91,7 @@ def reopen(
     With `new_code`, this machine's Python files are used, however the run last ended.
     """
     context = _with_stored_recipe(run_to_resume(store, reference), overrides)
-    check_output(context.source)
+    check_output(context.loaded)
     _refuse_changes(context)
     _choose_code(context, new_code)
     return context
@@ -103,22 +103,22 @@ def reopen_as_stored(store: Store, reference: str) -> RunContext:
     Its variables may have changed, since a model is scored as a file and on today's rows.
     """
     context = _with_stored_recipe(find_run(store, reference), [])
-    run, source = context.run, context.source
+    run, loaded = context.run, context.loaded
     context.code_copy = copy = code.current(run) or code.list_first_copy(run)
-    source.snapshot = code.StoredCode(run, copy, source.folders).as_stored()
+    loaded.snapshot = code.StoredCode(run, copy, loaded.folders).as_stored()
     return context
 
 
 def adopt(context: RunContext) -> None:
     """Make the recipe and the code of an opened run its own, for later attempts too."""
     _pin_variables(context)
-    context.run.files.put(_RECIPE, context.source.yaml())
+    context.run.files.put(_RECIPE, context.loaded.yaml())
     code.make_current(context.run, store_code(context))
 
 
 def store_code(context: RunContext) -> code.Copy:
     """New code goes beside the earlier copies. The run goes on with it only once it is adopted."""
-    context.code_copy = code.store(context.run, context.source.snapshot or {}, context.code_copy)
+    context.code_copy = code.store(context.run, context.loaded.snapshot or {}, context.code_copy)
     return context.code_copy
 
 
@@ -127,7 +127,7 @@ def prepare_data(context: RunContext) -> None:
         job = "trainrelay.runs.jobs:prepare"
         result, generated = supervise.call(job, context, what="data.prepare")
         if generated:
-            context.source.snapshot = (context.source.snapshot or {}) | generated
+            context.loaded.snapshot = (context.loaded.snapshot or {}) | generated
             context.code_copy = None
             code.make_current(context.run, store_code(context))
         return result
@@ -148,25 +148,25 @@ def _with_stored_recipe(run: Run, overrides: Sequence[str]) -> RunContext:
     folders = [first if first.is_dir() else Path.cwd(), *others]
     if not _is_a_map(text):
         raise Damaged(f"{label} is damaged; run the command that started it again")
-    source = load_stored(text, overrides, folders, label)
-    context = RunContext(run, source)
-    if source.recipe.name != info.name:
-        raise RecipeError(f"a run keeps its name: was {info.name}, is now {source.recipe.name}")
+    loaded = load_stored(text, overrides, folders, label)
+    context = RunContext(run, loaded)
+    if loaded.recipe.name != info.name:
+        raise RecipeError(f"a run keeps its name: was {info.name}, is now {loaded.recipe.name}")
     return context
 
 
 def _choose_code(context: RunContext, new_code: bool) -> None:
     """The run's stored code, or this machine's if that was asked for or may mend the run."""
-    run, source, info = context.run, context.source, context.run.info()
+    run, loaded, info = context.run, context.loaded, context.run.info()
     copy = code.current(run) or (code.list_first_copy(run) if FOLDERS_TAG in info.tags else None)
     if copy is None:
-        check(source)
+        check(loaded)
         return
-    stored, error = code.StoredCode(run, copy, source.folders), read_status(info)[1]
+    stored, error = code.StoredCode(run, copy, loaded.folders), read_status(info)[1]
     may_be_mended = new_code or (error and error["kind"] in _CODE_MAY_MEND)
     if not (stored.edited and may_be_mended):
         try:
-            _check_with(source, stored.as_stored())
+            _check_with(loaded, stored.as_stored())
         except (RecipeError, CodeError) as failure:
             if not stored.edited:
                 raise
@@ -181,18 +181,18 @@ def _choose_code(context: RunContext, new_code: bool) -> None:
                     run.run_id,
                 )
             return
-    _check_with(source, stored.with_edits())
+    _check_with(loaded, stored.with_edits())
     for file in stored.edited.values():
         log.warning("%s has changed since the run last used it; it goes on with this one", file)
 
 
-def _check_with(source: Source, snapshot: dict[str, bytes]) -> None:
+def _check_with(loaded: LoadedRecipe, snapshot: dict[str, bytes]) -> None:
     """Check the recipe with these files in the place of those on disk, and give them to it."""
-    checked = source.snapshot
+    checked = loaded.snapshot
     if checked is None or not checked.items() <= snapshot.items():
         job, what = "trainrelay.runs.jobs:check", "importing the recipe's code"
-        snapshot = supervise.call(job, source, snapshot, what=what, output_level=logging.DEBUG)
-    source.snapshot = snapshot
+        snapshot = supervise.call(job, loaded, snapshot, what=what, output_level=logging.DEBUG)
+    loaded.snapshot = snapshot
 
 
 def _is_a_map(text: bytes) -> bool:
@@ -203,10 +203,10 @@ def _is_a_map(text: bytes) -> bool:
 
 
 def _refuse_changes(context: RunContext) -> None:
-    now = identity(context.source)
+    now = identity(context.loaded)
     before = context.once(SETTINGS, lambda: now)
     # A value that was written out may move into a variable, as a password has to.
-    now |= {key: text for key, text in expanded(context.source).items() if before.get(key) == text}
+    now |= {key: text for key, text in expanded(context.loaded).items() if before.get(key) == text}
     if changed := differences(before, now) or _changed_variables(context):
         trained = records.has_committed(context.run.info().records)
         raise RecipeError(
@@ -222,12 +222,12 @@ def _changed_variables(context: RunContext) -> list[str]:
     if not (names := _variable_records(context)):
         return []
     is_unused = PREPARED not in stored and not records.has_committed(stored)
-    return variables.changes(context.stored(names[-1]), variables.pins(context.source), is_unused)
+    return variables.changes(context.stored(names[-1]), variables.pins(context.loaded), is_unused)
 
 
 def _pin_variables(context: RunContext) -> None:
     """At the first opening, and again if a path has been mended before anything used it."""
-    names, now = _variable_records(context), variables.pins(context.source)
+    names, now = _variable_records(context), variables.pins(context.loaded)
     if now and (not names or variables.changes(context.stored(names[-1]), now)):
         context.once(f"{VARIABLES}{len(names) + 1:04d}", lambda: now)
         _refuse_changes(context)  # another process may have been the first to store its own

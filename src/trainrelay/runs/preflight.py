@@ -5,8 +5,8 @@ from pathlib import Path
 
 from trainrelay.errors import RecipeError
 from trainrelay.recipe.code.targets import Builder
-from trainrelay.recipe.load import Source
-from trainrelay.recipe.schema import Export
+from trainrelay.recipe.load import LoadedRecipe
+from trainrelay.recipe.schema import ExportConfig
 from trainrelay.runs.extra_files import named_files
 
 
@@ -16,7 +16,7 @@ def check_export(builder: Builder) -> None:
     if not settings.formats:
         return
     named_files(builder)
-    if "onnx" in settings.formats and settings.opset > Export().opset:
+    if "onnx" in settings.formats and settings.opset > ExportConfig().opset:
         _check_opset(builder, settings.opset)
     for key in ("input_names", "output_names"):
         names = getattr(settings, key) or []
@@ -24,15 +24,15 @@ def check_export(builder: Builder) -> None:
             raise builder.error(("export", key), f" has {twice[0]} twice")
 
 
-def check_output(source: Source) -> None:
+def check_output(loaded: LoadedRecipe) -> None:
     """Apart from the rest, since `deploy` may run on a machine that cannot write there."""
-    settings, key = source.recipe.export, ("export", "output")
+    settings, key = loaded.recipe.export, ("export", "output")
     if settings.formats and settings.output:
-        folder = source.folders[0] / Path(settings.output.folder).expanduser()
+        folder = loaded.folders[0] / Path(settings.output.folder).expanduser()
         nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             problem = f"export.output: {nearest} is no folder to write to"
-            raise RecipeError(f"{source.where(key)}: {problem}")
+            raise RecipeError(f"{loaded.where(key)}: {problem}")
 
 
 def _check_opset(builder: Builder, opset: int) -> None:

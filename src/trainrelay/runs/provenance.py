@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from trainrelay.recipe.load import Source
+from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.secrets import without_credentials
 
 _LIBRARIES = (
@@ -43,9 +43,9 @@ def tags(folder: Path) -> dict[str, str]:
     return found
 
 
-def parameters(source: Source) -> dict[str, str]:
+def parameters(loaded: LoadedRecipe) -> dict[str, str]:
     """The recipe as written, over the defaults that people compare runs by."""
-    first = source.stages[0].recipe
+    first = loaded.stages[0].recipe
     defaults = {
         "seed": first.seed,
         "data.batch_size": first.data.batch_size,
@@ -53,7 +53,7 @@ def parameters(source: Source) -> dict[str, str]:
         "train.optimizer.target": first.train.optimizer.target,
         "train.precision": first.train.precision,
     }
-    flat = defaults | dict(_flat(source.written, ""))
+    flat = defaults | dict(_flat(loaded.written, ""))
     return {key: without_credentials(str(value)) for key, value in flat.items()}
 
 

@@ -9,7 +9,7 @@ from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.protocol import records, tags
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.runs import exports
-from trainrelay.runs.exports import Export
+from trainrelay.runs.exports import ExportRecord
 from trainrelay.store.interface import ID_TAG, Run, RunInfo
 from trainrelay.store.status import read_status
 
@@ -40,7 +40,7 @@ def headline(info: RunInfo) -> dict[str, Any]:
 
 
 def describe(
-    run: Run, only: Sequence[Export] | None = None, *, download: bool = True
+    run: Run, only: Sequence[ExportRecord] | None = None, *, download: bool = True
 ) -> dict[str, Any]:
     """Without `download`, an export in a remote store has a path only if it is cached."""
     info, history = run.info(), read_history(run)
@@ -81,13 +81,13 @@ def describe(
     }
 
 
-def _metrics(best: Checkpoint, made: Sequence[Export]) -> dict[str, float | None]:
+def _metrics(best: Checkpoint, made: Sequence[ExportRecord]) -> dict[str, float | None]:
     """Those of the file that ships, if it is not known to be the model that training scored."""
     shipped = next((each for each in made if each.passed and each.checkpoint == best.sha256), None)
     return dict(best.metrics if shipped is None or shipped.metrics is None else shipped.metrics)
 
 
-def _export(run: Run, export: Export, download: bool) -> dict[str, Any]:
+def _export(run: Run, export: ExportRecord, download: bool) -> dict[str, Any]:
     path = uri = None
     if export.file:
         file = f"{export.folder}/{export.file}"

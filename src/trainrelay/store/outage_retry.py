@@ -19,7 +19,7 @@ T = TypeVar("T")
 _REMIND_SECONDS = 30
 
 
-class Patience:
+class OutageRetry:
     """Repeats a call while the store is out, for up to `seconds`, and says that it does."""
 
     def __init__(self, seconds: float) -> None:
@@ -63,29 +63,31 @@ class Patience:
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Patience, (self.seconds,)
+        return OutageRetry, (self.seconds,)
 
 
-class _Patient:
-    def __init__(self, inner: Any, patience: Patience) -> None:
-        self.inner, self.patience = inner, patience
+class _RetryingProxy:
+    def __init__(self, inner: Any, outage_retry: OutageRetry) -> None:
+        self.inner, self.outage_retry = inner, outage_retry
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.inner, name)
         if name == "files":
-            return _Patient(found, self.patience)
+            return _RetryingProxy(found, self.outage_retry)
         if callable(found):
-            return lambda *args, **kwargs: self.patience(found, *args, **kwargs)
+            return lambda *args, **kwargs: self.outage_retry(found, *args, **kwargs)
         return found
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Patient, (self.inner, self.patience)
+        return _RetryingProxy, (self.inner, self.outage_retry)
 
 
-def patient(run: Run, patience: Patience) -> Run:
-    """`run`, with every call to it and to its files made through `patience`."""
-    return cast(Run, _Patient(run.inner if isinstance(run, _Patient) else run, patience))
+def with_retry(run: Run, outage_retry: OutageRetry) -> Run:
+    """`run`, with every call to it and to its files made through `outage_retry`."""
+    return cast(
+        Run, _RetryingProxy(run.inner if isinstance(run, _RetryingProxy) else run, outage_retry)
+    )
 
 
-def impatient(run: Run) -> Run:
-    return run.inner if isinstance(run, _Patient) else run
+def without_retry(run: Run) -> Run:
+    return run.inner if isinstance(run, _RetryingProxy) else run

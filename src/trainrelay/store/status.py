@@ -12,7 +12,7 @@ import psutil
 from trainrelay.errors import Outage, Superseded, TrainrelayError, headline
 from trainrelay.secrets import without_credentials
 from trainrelay.store.interface import Run, RunInfo
-from trainrelay.store.outage_retry import Patience, patient
+from trainrelay.store.outage_retry import OutageRetry, with_retry
 
 _STATUS, _ERROR, _PROCESS = "trainrelay.status", "trainrelay.error", "trainrelay.process"
 _LAST_WORD_SECONDS = 3
@@ -39,7 +39,7 @@ def set_status(run: Run, status: str, error: dict[str, str] | None = None) -> No
 def conclude(run: Run, error: BaseException | None, check_newest: Callable[[Run], None]) -> None:
     """Write how the run ended, unless a later attempt has it. After a failure, try only briefly."""
     if error is not None:
-        run = patient(run, Patience(0 if isinstance(error, Outage) else _LAST_WORD_SECONDS))
+        run = with_retry(run, OutageRetry(0 if isinstance(error, Outage) else _LAST_WORD_SECONDS))
     with suppress(*((Outage, Superseded) if error is not None else ())):
         check_newest(run)
         set_status(run, *outcome(error))

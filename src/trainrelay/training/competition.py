@@ -31,7 +31,7 @@ def enter(context: RunContext, stage: Stage, damaged: Collection[int] = ()) -> N
         return
     history = read_history(context.run)
     history.check_not_lost()
-    rivals = _rivals(history, context.source.stages, stage)
+    rivals = _rivals(history, context.loaded.stages, stage)
     rival = None
     for best in policy.ranked([each for each in rivals if each.step not in damaged], 0)[:1]:
         assert best.score is not None
@@ -42,7 +42,7 @@ def enter(context: RunContext, stage: Stage, damaged: Collection[int] = ()) -> N
 
 def settle(context: RunContext) -> None:
     """After the last stage, which has verified only its own: verify an earlier stage's winner."""
-    stages, damaged = context.source.stages, set()
+    stages, damaged = context.loaded.stages, set()
     while stages[1:] and (history := read_history(context.run)).best != history.stage_best:
         best, dropped = history.choose("best"), records.dropped_groups(history.records)
         stored = tuple(shard for shard in best.shards if shard.group not in dropped)

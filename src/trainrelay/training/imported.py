@@ -2,7 +2,7 @@
 
 import logging
 
-from trainrelay.checkpoint.format.manifest import Standing, finite
+from trainrelay.checkpoint.format.manifest import CheckpointInfo, finite
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.saver import Saver
 from trainrelay.evaluation.evaluate import evaluate, figures
@@ -11,7 +11,7 @@ from trainrelay.evaluation.monitor import monitored
 from trainrelay.recipe.code.targets import Builder
 from trainrelay.runs.context import RunContext
 from trainrelay.training import parts
-from trainrelay.training.callbacks.metric_logger import Curves
+from trainrelay.training.callbacks.metric_logger import MetricLogger
 from trainrelay.training.start import warm_start
 
 log = logging.getLogger(__name__)
@@ -36,9 +36,9 @@ def save_imported(context: RunContext, builder: Builder, attempt: Attempt) -> No
             lambda: evaluate(model, objective, data.batches(workers), device, recipe.seed),
         )
         log.info("validation %s", figures(metrics))
-        curves = Curves(context.run)
+        curves = MetricLogger(context.run)
         curves.add(0, {f"val/{name}": value for name, value in metrics.items()})
-        context.patience(curves.flush)
+        context.outage_retry(curves.flush)
     saver = Saver(attempt, {"model": model}, "model")
-    saver.save(Standing(0, 0, finite(metrics), monitor, None), lambda _: None)
+    saver.save(CheckpointInfo(0, 0, finite(metrics), monitor, None), lambda _: None)
     saver.wait()

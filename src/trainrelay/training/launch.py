@@ -31,7 +31,7 @@ def train_stage(
     competition.enter(context, stage)
     result = records.results(context.run.info().records).get(stage.index)
     result = result or _attempt(context, stage, on_save)
-    if stage.index == len(context.source.stages) - 1:
+    if stage.index == len(context.loaded.stages) - 1:
         competition.settle(context)
     return result
 
@@ -53,7 +53,7 @@ def _attempt(
 
 def call_ranks(job: str, context: RunContext, index: int, *more: Any, **options: Any) -> Any:
     """Call `job` in each process of the stage. To the supervisor, a launcher stands for them."""
-    settings = context.source.stages[index].recipe.train
+    settings = context.loaded.stages[index].recipe.train
     launcher = []
     if settings.engine == "ray" or settings.processes > 1:
         launcher = [_LAUNCHERS[settings.engine]]

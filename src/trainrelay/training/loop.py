@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from trainrelay import tree
-from trainrelay.data.batches import Place, Step
+from trainrelay.data.batches import DataPosition, Step
 from trainrelay.errors import RecipeError
 from trainrelay.process import child
 from trainrelay.recipe.schema import Recipe
 from trainrelay.reproducibility.generators import HeldGenerators
 from trainrelay.reproducibility.seeding import reseed
-from trainrelay.training.state import Training
+from trainrelay.training.state import TrainState
 from trainrelay.training.strategies.base import Strategy
-from trainrelay.training.transfer import Feed
+from trainrelay.training.transfer import DevicePrefetcher
 from trainrelay.training.weighting import Shares, is_zoos, weight_method, weight_of, weighted
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -27,7 +27,7 @@ Action = Callable[[], None]
 
 class Loop:
     def __init__(
-        self, training: Training, objective: Any, recipe: Recipe, strategy: Strategy
+        self, training: TrainState, objective: Any, recipe: Recipe, strategy: Strategy
     ) -> None:
         self.training, self.objective, self.strategy = training, objective, strategy
         self.seed, self.settings, self.batch_size = (
@@ -41,10 +41,10 @@ class Loop:
         )
         self.weight = weight_method(objective)
         """None counts samples."""
-        self.is_cut = recipe.train.accumulate * strategy.team.size > 1
-        self._feed = Feed(training.device)
+        self.is_cut = recipe.train.accumulate * strategy.comm.world_size > 1
+        self._feed = DevicePrefetcher(training.device)
         self.first_step = training.step
-        self.place = Place()
+        self.place = DataPosition()
         self.generators = HeldGenerators({})
         self.losses: dict[str, Tensor] = {}
 
@@ -176,7 +176,7 @@ class Loop:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         training = self.training
-        self.place = Place(**state["place"])
+        self.place = DataPosition(**state["place"])
         training.step, training.epoch = state["step"], self.place.epoch
         training.stopping, training.metrics = state["finished"], state["metrics"]
         loss, dtype = state["loss"]

@@ -14,9 +14,9 @@ from trainrelay.checkpoint import non_persistent
 from trainrelay.data.batches import TrainingData
 from trainrelay.data.datasets import build_dataset, rebuilt
 from trainrelay.data.loading import Samples
-from trainrelay.distributed.communicator import ALONE, Team
+from trainrelay.distributed.communicator import SINGLE_PROCESS, Communicator
 from trainrelay.distributed.dtensor import is_distributed
-from trainrelay.distributed.process_group import ONLY, Rank
+from trainrelay.distributed.process_group import ONLY_RANK, RankInfo
 from trainrelay.errors import DataError, suggestion
 from trainrelay.evaluation.evaluate import ValidationData
 from trainrelay.evaluation.memory import validation_batch_size
@@ -34,7 +34,7 @@ def seeded(builder: Builder, *path: Any, **options: Any) -> Any:
     return builder.build(*path, **options)
 
 
-def choose_device(builder: Builder, rank: Rank = ONLY) -> torch.device:
+def choose_device(builder: Builder, rank: RankInfo = ONLY_RANK) -> torch.device:
     train = builder.recipe.train
     if train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -43,7 +43,7 @@ def choose_device(builder: Builder, rank: Rank = ONLY) -> torch.device:
     if train.device == "cpu" or (train.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index, count = int(train.device.partition(":")[2] or rank.gpu), torch.cuda.device_count()
-    if 0 < count < rank.neighbours:
+    if 0 < count < rank.local_world_size:
         problem = f" is {train.processes}, but torch sees {count} GPUs here, and each needs its own"
         raise builder.error(("train", "processes"), f"{problem}; or set train.device to cpu")
     if index >= count:
@@ -54,7 +54,7 @@ def choose_device(builder: Builder, rank: Rank = ONLY) -> torch.device:
     return torch.device("cuda", index)
 
 
-def training_data(builder: Builder, team: Team = ALONE) -> TrainingData:
+def training_data(builder: Builder, comm: Communicator = SINGLE_PROCESS) -> TrainingData:
     """Also makes the stage's length known to the placeholders."""
     samples = _samples(builder, "train", "collate", f"load stage {builder.stage.index}")
     builder.values["dataset"] = samples.dataset
@@ -64,7 +64,7 @@ def training_data(builder: Builder, team: Team = ALONE) -> TrainingData:
     if isinstance(sampler, BatchSampler | GeneratorType):
         problem = " should give single indices, anew each epoch, as a torch Sampler does"
         raise builder.error(("data", "sampler"), f"{problem}; it is a {type(sampler).__name__}")
-    data = TrainingData(samples, sampler, builder.recipe, team)
+    data = TrainingData(samples, sampler, builder.recipe, comm)
     train = builder.recipe.train
     if data.steps_per_epoch:
         builder.values["steps_per_epoch"] = data.steps_per_epoch

@@ -8,15 +8,21 @@ from typing import Any
 
 import torch
 
-from trainrelay.checkpoint.distributed.attempt import SharedAttempt
+from trainrelay.checkpoint.distributed.attempt import DistributedAttempt
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import load_state, read_state, read_weights
 from trainrelay.checkpoint.saver import Saver
-from trainrelay.distributed.communicator import Team
-from trainrelay.distributed.process_group import ONLY, Rank, Ranks, join, losing_peers
+from trainrelay.distributed.communicator import Communicator
+from trainrelay.distributed.process_group import (
+    ONLY_RANK,
+    GlooCommunicator,
+    RankInfo,
+    init_process_group,
+    losing_peers,
+)
 from trainrelay.errors import Damaged
 from trainrelay.process import child
 from trainrelay.recipe.code.targets import Builder
@@ -24,8 +30,8 @@ from trainrelay.recipe.load import Stage
 from trainrelay.runs import exports
 from trainrelay.runs.context import RunContext
 from trainrelay.store.interface import Run
-from trainrelay.training.callbacks.checkpoint import Saving
-from trainrelay.training.callbacks.metric_logger import Curves
+from trainrelay.training.callbacks.checkpoint import CheckpointCallback
+from trainrelay.training.callbacks.metric_logger import MetricLogger
 from trainrelay.training.custom_loop.stage import train_by_function
 from trainrelay.training.imported import save_imported
 from trainrelay.training.parts import choose_device
@@ -38,20 +44,22 @@ log = logging.getLogger(__name__)
 
 
 @losing_peers()
-def train(context: RunContext, index: int, rank: Rank = ONLY) -> records.StageResult:
+def train(context: RunContext, index: int, rank: RankInfo = ONLY_RANK) -> records.StageResult:
     assert context.attempt is not None
-    run, stage = context.run, context.source.stages[index]
+    run, stage = context.run, context.loaded.stages[index]
     recipe = stage.recipe
-    context.patience.on_wait = child.beat
-    strategy = _strategy(Builder(context.source, stage), rank)
-    _use_first_threads(run, rank, strategy.team)
+    context.outage_retry.on_wait = child.beat
+    strategy = _strategy(Builder(context.loaded, stage), rank)
+    _use_first_threads(run, rank, strategy.comm)
     terms = (
         run,
         context.attempt,
         recipe.checkpoint.keep,
         partial(exports.awaited, run, recipe.export),
     )
-    attempt = SharedAttempt(*terms, Ranks()) if rank.size > 1 else Attempt(*terms)
+    attempt = (
+        DistributedAttempt(*terms, GlooCommunicator()) if rank.world_size > 1 else Attempt(*terms)
+    )
     if recipe.train.function:
         return records.record_result(run, index, train_by_function(context, stage, attempt))
     if recipe.trains:
@@ -60,40 +68,40 @@ def train(context: RunContext, index: int, rank: Rank = ONLY) -> records.StageRe
         save_imported(context, context.builder(stage), attempt)
     child.step = None
     result = attempt.finish()
-    return strategy.team.led(lambda: records.record_result(run, index, result))
+    return strategy.comm.on_rank_zero(lambda: records.record_result(run, index, result))
 
 
-def _strategy(builder: Builder, rank: Rank) -> Strategy:
+def _strategy(builder: Builder, rank: RankInfo) -> Strategy:
     device = choose_device(builder, rank)
-    if rank.size == 1:
+    if rank.world_size == 1:
         return Strategy(device)
-    join(rank, device)
+    init_process_group(rank, device)
     # Imported here, because one process has no use for them.
     if builder.recipe.train.strategy == "fsdp":
-        from trainrelay.training.strategies.fsdp import Sharded
+        from trainrelay.training.strategies.fsdp import FSDPStrategy
 
-        return Sharded(device, rank)
-    from trainrelay.training.strategies.ddp import Replicated
+        return FSDPStrategy(device, rank)
+    from trainrelay.training.strategies.ddp import DDPStrategy
 
-    return Replicated(device, rank)
+    return DDPStrategy(device, rank)
 
 
-def _use_first_threads(run: Run, rank: Rank, team: Team) -> None:
+def _use_first_threads(run: Run, rank: RankInfo, comm: Communicator) -> None:
     """Rounding depends on the number of threads, so every attempt uses the first one's."""
-    here = max(1, torch.get_num_threads() // rank.neighbours)
-    key = "threads" if rank.size == 1 else f"threads.{rank.size}"
-    if (first := int(team.led(lambda: run.record(key, str(here))))) != here:
+    here = max(1, torch.get_num_threads() // rank.local_world_size)
+    key = "threads" if rank.world_size == 1 else f"threads.{rank.world_size}"
+    if (first := int(comm.on_rank_zero(lambda: run.record(key, str(here))))) != here:
         log.info("using %d threads, not %d: the run began with that many", first, here)
     torch.set_num_threads(first)
 
 
 def _train(context: RunContext, stage: Stage, attempt: Attempt, strategy: Strategy) -> None:
     trainer, resumed = _restored(context, stage, attempt, strategy)
-    settings, ranks = stage.recipe.train, strategy.team.size
-    pids = ", ".join(map(str, strategy.team.gather(os.getpid())))
+    settings, ranks = stage.recipe.train, strategy.comm.world_size
+    pids = ", ".join(map(str, strategy.comm.all_gather(os.getpid())))
     log.info(
         "%sattempt %d %s step %d on %s, in %s",
-        f"stage {stage.name}: " if len(context.source.stages) > 1 else "",
+        f"stage {stage.name}: " if len(context.loaded.stages) > 1 else "",
         attempt.number,
         "resumes from" if resumed else "starts at",
         trainer.training.step,
@@ -103,7 +111,9 @@ def _train(context: RunContext, stage: Stage, attempt: Attempt, strategy: Strate
     overlap = stage.recipe.checkpoint.overlap
     saver = Saver(attempt, trainer.objects, trainer.weights, overlap, trainer.ALIKE)
     saver.evidence = trainer.evidence
-    saving = Saving(saver, stage, trainer.losses, trainer.validation, context.patience)
+    saving = CheckpointCallback(
+        saver, stage, trainer.losses, trainer.validation, context.outage_retry
+    )
     try:
         trainer.run(saving.after_step)
     finally:
@@ -117,11 +127,11 @@ def _restored(
     """From this stage's newest checkpoint, or the last stage's best, or else `warm_start`."""
     run, settings = context.run, stage.recipe.warm_start
     previous = records.results(run.info().records).get(stage.index - 1)
-    team, first_step = strategy.team, previous.step if previous else 0
+    comm, first_step = strategy.comm, previous.step if previous else 0
     blank: Trainer | None = None
 
     def build(initialise: Callable[[torch.nn.Module], None]) -> Trainer:
-        builder, curves = context.builder(stage), Curves(run, silent=not team.leads)
+        builder, curves = context.builder(stage), MetricLogger(run, silent=not comm.is_rank_zero)
         return Trainer(builder, strategy, curves, attempt.number, first_step, initialise)
 
     def read(checkpoint: Checkpoint) -> dict[str, Any] | None:
@@ -130,7 +140,7 @@ def _restored(
             return None
         # Built before a checkpoint is read, so that the weights are read straight into the model.
         blank = blank or build(lambda _: None)
-        return read_state(run.files, checkpoint, into=blank.objects, team=team)
+        return read_state(run.files, checkpoint, into=blank.objects, comm=comm)
 
     if (state := attempt.resume(read)) and blank:
         check_trainer(context, attempt, blank)
@@ -143,7 +153,7 @@ def _restored(
             load_state({"model": model}, {"model": _best_weights(run, previous)}, previous.best)
         elif settings:
             started.append(
-                strategy.in_turn(lambda: warm_start(context, settings, model, team.leads))
+                strategy.in_turn(lambda: warm_start(context, settings, model, comm.is_rank_zero))
             )
 
     trainer = build(initialise)

@@ -13,7 +13,7 @@ from trainrelay.checkpoint.protocol.records import dropped_groups
 from trainrelay.checkpoint.restore import read_state, read_weights
 from trainrelay.checkpoint.weights import non_persistent_in
 from trainrelay.errors import DataError, RecipeError, UsageError
-from trainrelay.recipe.sections.warm_start import WarmStart, version_address
+from trainrelay.recipe.sections.warm_start import WarmStartConfig, version_address
 from trainrelay.runs.context import WARM_START, RunContext
 from trainrelay.runs.exports import REPORT, WEIGHTS
 from trainrelay.store.find import default_store, find_checkpoint_run, find_run
@@ -30,7 +30,7 @@ _RUN, _REGISTRY = "run:", "models:/"
 
 
 def warm_start(
-    context: RunContext, settings: WarmStart, model: nn.Module, leads: bool = True
+    context: RunContext, settings: WarmStartConfig, model: nn.Module, leads: bool = True
 ) -> tuple[Weights, Report]:
     """Fills `model`. An optional source that does not exist leaves it as it is."""
     if settings.source.startswith(_RUN):
@@ -39,7 +39,7 @@ def warm_start(
         pin, fetch = _pin_version, _from_version
     else:
         pin, fetch = sources.pin, _from_file
-    pinned = context.once(WARM_START, lambda: context.patience(pin, settings))
+    pinned = context.once(WARM_START, lambda: context.outage_retry(pin, settings))
     if not pinned:
         log.warning(
             "%s named no version when this run began, so it starts from the model's initial values",
@@ -50,7 +50,7 @@ def warm_start(
         raise DataError(f"warm_start.from has sha256 {pinned['sha256']}, not {settings.sha256}")
     if leads:
         context.run.set_tags({f"warm_start.{key}": str(value) for key, value in pinned.items()})
-    weights = context.patience(fetch, settings, pinned)
+    weights = context.outage_retry(fetch, settings, pinned)
     report = load_into(model, weights, settings)
     shown = load_buffers(model, weights, report)
     log.info("%s", shown)
@@ -59,11 +59,11 @@ def warm_start(
     return weights, report
 
 
-def _from_file(settings: WarmStart, pinned: dict[str, Any]) -> Weights:
+def _from_file(settings: WarmStartConfig, pinned: dict[str, Any]) -> Weights:
     return read(sources.fetch(settings, pinned), settings)
 
 
-def _pin_run(settings: WarmStart) -> dict[str, Any]:
+def _pin_run(settings: WarmStartConfig) -> dict[str, Any]:
     try:
         run, which = find_checkpoint_run(default_store(), settings.source.removeprefix(_RUN))
         checkpoint = read_history(run).choose(which)
@@ -72,7 +72,7 @@ def _pin_run(settings: WarmStart) -> dict[str, Any]:
     return {"run_id": run.run_id, "step": checkpoint.step, "sha256": checkpoint.sha256}
 
 
-def _from_run(settings: WarmStart, pinned: dict[str, Any]) -> Weights:
+def _from_run(settings: WarmStartConfig, pinned: dict[str, Any]) -> Weights:
     run = find_run(default_store(), pinned["run_id"])
     history = read_history(run)
     checkpoint = next((each for each in history.live if each.sha256 == pinned["sha256"]), None)
@@ -108,7 +108,7 @@ def _from_run(settings: WarmStart, pinned: dict[str, Any]) -> Weights:
     )
 
 
-def _pin_version(settings: WarmStart) -> dict[str, Any]:
+def _pin_version(settings: WarmStartConfig) -> dict[str, Any]:
     """Nothing, if the source is optional and there is no such version."""
     address = version_address(settings.source)
     assert address is not None
@@ -129,7 +129,7 @@ def _pin_version(settings: WarmStart) -> dict[str, Any]:
     return {"model": name, "version": version, "sha256": digests[WEIGHTS]}
 
 
-def _from_version(settings: WarmStart, pinned: dict[str, Any]) -> Weights:
+def _from_version(settings: WarmStartConfig, pinned: dict[str, Any]) -> Weights:
     files = _model(pinned["model"]).files(pinned["version"])
     content = read_by_digest(files, WEIGHTS, pinned["sha256"])
     tensors = safetensors.torch.load(content)
@@ -139,6 +139,6 @@ def _from_version(settings: WarmStart, pinned: dict[str, Any]) -> Weights:
 def _model(name: str) -> Any:
     # Imported here, so that training works where MLflow is not installed.
     from trainrelay.store.mlflow.client import Connection
-    from trainrelay.store.mlflow.registered_model import Model
+    from trainrelay.store.mlflow.registered_model import RegisteredModel
 
-    return Model(Connection.from_environment(), name)
+    return RegisteredModel(Connection.from_environment(), name)

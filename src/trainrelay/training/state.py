@@ -9,7 +9,7 @@ from torch import nn
 
 
 @dataclass
-class Training:
+class TrainState:
     """The argument of every hook. docs/training.md says what may be relied on."""
 
     model: nn.Module

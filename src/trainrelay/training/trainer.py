@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from trainrelay.data.batches import Place
-from trainrelay.distributed.communicator import Team
+from trainrelay.data.batches import DataPosition
+from trainrelay.distributed.communicator import Communicator
 from trainrelay.errors import RecipeError
 from trainrelay.evaluation.evaluate import ValidationData
 from trainrelay.evaluation.evidence import Evidence, Recorder
@@ -21,14 +21,14 @@ from trainrelay.reproducibility.side_effects import detach_cached
 from trainrelay.training import parts
 from trainrelay.training.callbacks.ema import MovingAverage
 from trainrelay.training.callbacks.hooks import Hooks
-from trainrelay.training.callbacks.loss_logger import Losses
-from trainrelay.training.callbacks.lr_scheduler import Schedule
-from trainrelay.training.callbacks.metric_logger import Curves
+from trainrelay.training.callbacks.loss_logger import LossLogger
+from trainrelay.training.callbacks.lr_scheduler import SchedulerCallback
+from trainrelay.training.callbacks.metric_logger import MetricLogger
 from trainrelay.training.callbacks.schedule_free import EvalPoint, is_schedule_free
-from trainrelay.training.callbacks.validation import Validation
+from trainrelay.training.callbacks.validation import ValidationCallback
 from trainrelay.training.loop import Action, Loop
 from trainrelay.training.preflight.probe import readable
-from trainrelay.training.state import Training
+from trainrelay.training.state import TrainState
 from trainrelay.training.strategies.base import Strategy
 from trainrelay.warm_start.report import Report
 from trainrelay.warm_start.state import take_over
@@ -47,14 +47,14 @@ class Trainer:
         self,
         builder: Builder,
         strategy: Strategy,
-        curves: Curves,
+        curves: MetricLogger,
         attempt: int,
         first_step: int,
         initialise: Callable[[torch.nn.Module], None],
     ) -> None:
         self.builder = builder
-        recipe, device, team = builder.recipe, strategy.device, strategy.team
-        self.data = strategy.in_turn(lambda: parts.training_data(builder, team))
+        recipe, device, comm = builder.recipe, strategy.device, strategy.comm
+        self.data = strategy.in_turn(lambda: parts.training_data(builder, comm))
         model = parts.build_model(builder).train()
         initialise(model)
         parts.freeze(builder, model)
@@ -64,13 +64,13 @@ class Trainer:
         objective = parts.build_objective(builder, device)
         steps = builder.values.get("total_steps")
         optimizer = parts.build_optimizer(builder, model)
-        training = Training(
+        training = TrainState(
             model, optimizer, device, attempt, first_step, steps and first_step + steps
         )
-        training.rank, training.processes = team.rank, team.size
+        training.rank, training.processes = comm.rank, comm.world_size
         training._log = lambda values: curves.add(training.step, values)
         self.training, self.loop = training, Loop(training, objective, recipe, strategy)
-        self.losses = Losses(self.loop, curves, builder.stage.name)
+        self.losses = LossLogger(self.loop, curves, builder.stage.name)
         self.objects: dict[str, Any] = {"model": model, "optimizer": optimizer, "loop": self.loop}
         """Everything that affects the future."""
         self.objects["losses"] = self.losses
@@ -85,20 +85,22 @@ class Trainer:
         loop, training, recipe = self.loop, self.training, builder.recipe
         monitor = monitored(builder)
         self.validation = (
-            Validation(builder, self.losses, monitor, self._shipped) if monitor else None
+            ValidationCallback(builder, self.losses, monitor, self._shipped) if monitor else None
         )
         listeners = self.validation.listeners if self.validation else []
         self._attach_shipped(builder)
         if self.validation:
             self.validation.batches()
-        self.schedule = schedule = Schedule(builder, monitor) if recipe.train.scheduler else None
+        self.schedule = schedule = (
+            SchedulerCallback(builder, monitor) if recipe.train.scheduler else None
+        )
         if schedule:
             training.scheduler = self.objects["scheduler"] = schedule.scheduler
             self.after_step.append(
                 lambda: schedule.after_step(loop.stage_step, loop.finished_epoch)
             )
             listeners.append(schedule.after_validation)
-        self.hooks = hooks = Hooks(builder, training, loop.strategy.team)
+        self.hooks = hooks = Hooks(builder, training, loop.strategy.comm)
         self.objects |= hooks.stateful()
         self.after_step.append(partial(hooks.call, "after_step"))
         self._validated: tuple[int, Evidence | None] = (-1, None)
@@ -112,7 +114,7 @@ class Trainer:
         fingerprints = {"data.train": self.data.samples.fingerprint()}
         if self.validation:
             fingerprints["data.val"] = self.validation.fingerprint
-        self.objects["data"] = _SameData(fingerprints, loop.strategy.team)
+        self.objects["data"] = _SameData(fingerprints, loop.strategy.comm)
         # Before any state is restored, so that whatever it changes is changed only once.
         hooks.call("on_start")
         loop.generators = HeldGenerators(
@@ -204,7 +206,11 @@ class Trainer:
         )
         if self._eval_point and weights.optimizer:
             self._eval_point.take_over(weights.optimizer)
-        place = Place(*divmod(step, per_epoch)) if per_epoch else Place(weights.epoch or 0)
+        place = (
+            DataPosition(*divmod(step, per_epoch))
+            if per_epoch
+            else DataPosition(weights.epoch or 0)
+        )
         training.step, training.epoch, self.loop.place = step, place.epoch, place
         if self.loop.is_at_end():
             raise RecipeError(
@@ -231,13 +237,13 @@ class Trainer:
 
 
 class _SameData:
-    def __init__(self, fingerprints: dict[str, str], team: Team) -> None:
+    def __init__(self, fingerprints: dict[str, str], comm: Communicator) -> None:
         self.fingerprints = fingerprints
-        for key, leads in team.share(fingerprints).items():
+        for key, leads in comm.broadcast(fingerprints).items():
             if fingerprints[key] != leads:
                 raise RecipeError(
                     f"{key} differs between the processes: rank 0 has {leads}, and rank "
-                    f"{team.rank} has {fingerprints[key]}. Each must see the same, whole data set"
+                    f"{comm.rank} has {fingerprints[key]}. Each must see the same, whole data set"
                 )
 
     def state_dict(self) -> dict[str, str]:

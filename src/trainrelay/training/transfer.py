@@ -10,7 +10,7 @@ from trainrelay import tree
 T = TypeVar("T")
 
 
-class Feed:
+class DevicePrefetcher:
     """Moves batches to the device.
 
     The host runs ahead of a GPU, so a copy on a side stream overlaps the step before it.

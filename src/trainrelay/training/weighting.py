@@ -65,7 +65,7 @@ def weighted(
     if not (total := strategy.add_up(sum(weights))):
         return None
     usable = {number: batch for number, batch in enumerate(batches) if counts[number]}
-    if strategy.team.size == 1:
+    if strategy.comm.world_size == 1:
         return Shares(usable, [weights[number] for number in usable], total)
     spare = _spare(list(usable.values()), strategy)
     return Shares({n: usable.get(n, spare) for n in range(len(batches))}, weights, total)
@@ -73,9 +73,9 @@ def weighted(
 
 def _spare(usable: list[Any], strategy: Strategy) -> Any:
     """Ranks must call the model equally often. One that has no usable batch borrows one."""
-    team = strategy.team
-    is_needed, lender = team.most(not usable, team.rank if usable else -1)
+    comm = strategy.comm
+    is_needed, lender = comm.all_reduce_max(not usable, comm.rank if usable else -1)
     if is_needed:
-        lent = tree.to_device(usable[0], torch.device("cpu")) if team.rank == lender else None
-        borrowed = team.gather(lent)[lender]
+        lent = tree.to_device(usable[0], torch.device("cpu")) if comm.rank == lender else None
+        borrowed = comm.all_gather(lent)[lender]
     return usable[0] if usable else tree.to_device(borrowed, strategy.device)

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainrelay.errors import RecipeError
-from trainrelay.recipe.sections.warm_start import WarmStart
+from trainrelay.recipe.sections.warm_start import WarmStartConfig
 from trainrelay.warm_start import keys
 from trainrelay.warm_start.matching import Match, Pair
 from trainrelay.warm_start.report import Report, Shape, listed
 
 
-def ambiguous(found: Match, settings: WarmStart) -> RecipeError:
+def ambiguous(found: Match, settings: WarmStartConfig) -> RecipeError:
     def modules_of(source: str, key: str) -> Pair:
         return keys.differing_prefixes(found.renamed[source], keys.without_wrappers(key))
 
@@ -40,7 +40,7 @@ def unloaded(
     found: Match,
     file: Mapping[str, Shape | None],
     model: Mapping[str, Shape | None],
-    settings: WarmStart,
+    settings: WarmStartConfig,
 ) -> RecipeError:
     problem = (
         f"{len(refused)} of the model's tensors would stay unloaded"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainrelay.errors import DataError, RecipeError
-from trainrelay.recipe.sections.warm_start import WarmStart
+from trainrelay.recipe.sections.warm_start import WarmStartConfig
 from trainrelay.warm_start import advice, keys
 from trainrelay.warm_start.layout import convert
 from trainrelay.warm_start.matching import match
@@ -16,7 +16,7 @@ from trainrelay.warm_start.report import Mismatch, Report, Shape
 from trainrelay.warm_start.weights import Weights
 
 
-def load_into(model: nn.Module, weights: Weights, settings: WarmStart) -> Report:
+def load_into(model: nn.Module, weights: Weights, settings: WarmStartConfig) -> Report:
     own = model.state_dict(keep_vars=True)
     identity = {key: id(value) if isinstance(value, Tensor) else key for key, value in own.items()}
     found = match(weights.tensors, identity, settings)
@@ -94,6 +94,6 @@ def _check_values(source: str, value: Any, target: Any) -> None:
         )
 
 
-def _allowed(key: str, settings: WarmStart) -> bool:
+def _allowed(key: str, settings: WarmStartConfig) -> bool:
     names = (*keys.prefixes(key), *keys.prefixes(keys.without_wrappers(key)))
     return any(fnmatchcase(name, pattern) for name in names for pattern in settings.allow_missing)

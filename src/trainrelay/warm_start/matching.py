@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 from trainrelay.errors import RecipeError, suggestion
-from trainrelay.recipe.sections.warm_start import WarmStart
+from trainrelay.recipe.sections.warm_start import WarmStartConfig
 from trainrelay.warm_start import keys
 from trainrelay.warm_start.keys import join, relative, within
 
@@ -26,7 +26,7 @@ class Match:
     idle_rules: list[str]
 
 
-def match(file: Iterable[str], model: Mapping[str, Hashable], settings: WarmStart) -> Match:
+def match(file: Iterable[str], model: Mapping[str, Hashable], settings: WarmStartConfig) -> Match:
     """`model` gives each key an identity, which tied keys share."""
     model_keys = keys.unwrapped(model)
     into = _module(settings.into, model_keys, "into", "the model")
@@ -72,7 +72,7 @@ def _module(module: str, names: Collection[str], setting: str, owner: str) -> st
 
 
 def _modules(
-    settings: WarmStart, file: Collection[str], model: Collection[str]
+    settings: WarmStartConfig, file: Collection[str], model: Collection[str]
 ) -> dict[str, list[str]]:
     owner = f"the model's {settings.into}" if settings.into else "the model"
     return {

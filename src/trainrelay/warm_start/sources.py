@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from trainrelay.errors import DataError
-from trainrelay.recipe.sections.warm_start import WarmStart, hub_address
+from trainrelay.recipe.sections.warm_start import WarmStartConfig, hub_address
 from trainrelay.secrets import public_url
 from trainrelay.warm_start import files, hub, urls
 
 
-def pin(settings: WarmStart) -> dict[str, str]:
+def pin(settings: WarmStartConfig) -> dict[str, str]:
     """What the source is now: its content's digest, and the commit and file that were chosen."""
     expected = settings.sha256 and settings.sha256.lower()
     _, found = _locate(settings.source, {"sha256": expected} if expected else {})
@@ -21,7 +21,7 @@ def pin(settings: WarmStart) -> dict[str, str]:
     return found
 
 
-def fetch(settings: WarmStart, pinned: Mapping[str, str]) -> Path:
+def fetch(settings: WarmStartConfig, pinned: Mapping[str, str]) -> Path:
     """The file that `pin` saw."""
     path, found = _locate(settings.source, pinned)
     if found["sha256"] != pinned["sha256"]:

@@ -4,24 +4,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from trainrelay.checkpoint.format.manifest import Checkpoint, Shard, Standing
+from trainrelay.checkpoint.format.manifest import Checkpoint, CheckpointInfo, Shard
 from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.attempt import Attempt, Needed
 from trainrelay.checkpoint.protocol.history import damage_in
-from trainrelay.distributed.communicator import Team
+from trainrelay.distributed.communicator import Communicator
 from trainrelay.errors import Damaged
-from trainrelay.recipe.schema import Keep
+from trainrelay.recipe.schema import KeepConfig
 from trainrelay.store.interface import Parts, Run
 
 T = TypeVar("T")
 
 
-class SharedAttempt(Attempt):
-    """`team` is for it alone, because it is used beside the training thread."""
+class DistributedAttempt(Attempt):
+    """`comm` is for it alone, because it is used beside the training thread."""
 
-    def __init__(self, run: Run, number: int, keep: Keep, needed: Needed, team: Team) -> None:
+    def __init__(
+        self, run: Run, number: int, keep: KeepConfig, needed: Needed, comm: Communicator
+    ) -> None:
         super().__init__(run, number, keep, needed)
-        self.team = team
+        self.comm = comm
         self._dropped: list[int] = []
 
     def resume(self, read: Callable[[Checkpoint], T]) -> T | None:
@@ -30,26 +32,26 @@ class SharedAttempt(Attempt):
         def task(checkpoint: Checkpoint) -> None:
             nonlocal restored
             restored = None  # what this rank read of one that another found damaged
-            restored = self.team.each(lambda: read(checkpoint))
+            restored = self.comm.on_each_rank(lambda: read(checkpoint))
 
         def lead() -> list[Checkpoint]:
-            Attempt.resume(self, lambda checkpoint: task(self.team.share(checkpoint)))
+            Attempt.resume(self, lambda checkpoint: task(self.comm.broadcast(checkpoint)))
             return self.live
 
         self._mirror(self._conducted(lead, task), ())
         return restored
 
     def commit(
-        self, standing: Standing, shards: Sequence[tuple[str, Parts]], content: dict[str, Any]
+        self, standing: CheckpointInfo, shards: Sequence[tuple[str, Parts]], content: dict[str, Any]
     ) -> Checkpoint:
-        parts = self.team.collect((self.team.each(lambda: self._store(shards)), content))
+        parts = self.comm.gather((self.comm.on_each_rank(lambda: self._store(shards)), content))
 
         def lead() -> tuple[Checkpoint, list[int]]:
             self._dropped = []
             return self._seal(standing, *merged(parts)), self._dropped
 
-        checkpoint, dropped = self.team.led(lead)
-        if not self.team.leads:
+        checkpoint, dropped = self.comm.on_rank_zero(lead)
+        if not self.comm.is_rank_zero:
             self._commits += 1
         self._mirror([checkpoint], dropped)
         return checkpoint
@@ -64,11 +66,11 @@ class SharedAttempt(Attempt):
             try:
                 return lead()
             finally:
-                self.team.share(None)
+                self.comm.broadcast(None)
 
         def follow() -> Any:
             failures: list[Exception] = []
-            while checkpoint := self.team.share(None):
+            while checkpoint := self.comm.broadcast(None):
                 try:
                     task(checkpoint)
                 except Exception as error:  # the lead has heard of it, and decides what comes next
@@ -76,15 +78,17 @@ class SharedAttempt(Attempt):
             if failures:
                 raise failures[0]
 
-        return self.team.share(self.team.each(conduct if self.team.leads else follow))
+        return self.comm.broadcast(
+            self.comm.on_each_rank(conduct if self.comm.is_rank_zero else follow)
+        )
 
     def _damage_in(self, checkpoint: Checkpoint) -> str | None:
-        return self._verify(self.team.share(checkpoint))
+        return self._verify(self.comm.broadcast(checkpoint))
 
     def _verify(self, checkpoint: Checkpoint) -> str | None:
-        own = replace(checkpoint, shards=checkpoint.shards[self.team.rank :: self.team.size])
-        damage = self.team.each(lambda: damage_in(self.run.files, own))
-        return next(filter(None, self.team.gather(damage)), None)
+        own = replace(checkpoint, shards=checkpoint.shards[self.comm.rank :: self.comm.world_size])
+        damage = self.comm.on_each_rank(lambda: damage_in(self.run.files, own))
+        return next(filter(None, self.comm.all_gather(damage)), None)
 
     def _drop(self, checkpoint: Checkpoint) -> None:
         super()._drop(checkpoint)
@@ -92,7 +96,7 @@ class SharedAttempt(Attempt):
 
     def _mirror(self, added: Sequence[Checkpoint], dropped: Sequence[int]) -> None:
         """The others must know which files are in use, so that they never write one again."""
-        if self.team.leads:
+        if self.comm.is_rank_zero:
             return
         for each in added:
             self._add(each)

@@ -12,19 +12,19 @@ import xxhash
 from trainrelay.checkpoint.format import shard_file
 from trainrelay.checkpoint.snapshot import Snapshot
 from trainrelay.distributed import dtensor
-from trainrelay.distributed.communicator import Team
+from trainrelay.distributed.communicator import Communicator
 from trainrelay.errors import StateError
 from trainrelay.store.interface import Parts
 
 
-class Dealer:
+class SavePlanner:
     """The objects in `alike` hold the same on every rank, or their rows of it.
 
     Any other, such as a hook, may differ. A rank stores of it only what the lead does not.
     """
 
-    def __init__(self, team: Team, alike: Collection[str]) -> None:
-        self.team, self.alike = team, alike
+    def __init__(self, comm: Communicator, alike: Collection[str]) -> None:
+        self.comm, self.alike = comm, alike
         self._layout: list[tuple[str, torch.Size]] = []
         self._personal: list[str] = []
 
@@ -34,7 +34,7 @@ class Dealer:
             name for name, each in tensors.items() if dtensor.placement(each, name) == dtensor.ROWS
         }
         with_rows = {groups[name] for name in sharded}
-        loads: dict[str, list[int]] = defaultdict(lambda: [0] * self.team.size)
+        loads: dict[str, list[int]] = defaultdict(lambda: [0] * self.comm.world_size)
         self._layout, self._personal, mine = [], [], []
         for name, tensor in tensors.items():
             if name not in sharded and groups[name].removesuffix(":frozen") not in self.alike:
@@ -45,7 +45,7 @@ class Dealer:
             # Beside sharded tensors these are small, and every rank will have to read them.
             rank = 0 if groups[name] in with_rows else load.index(min(load))
             load[rank] += tensor.nbytes
-            if name in sharded or rank == self.team.rank:
+            if name in sharded or rank == self.comm.rank:
                 mine.append(name)
         return mine + self._personal
 
@@ -59,13 +59,13 @@ class Dealer:
             name: _digest(shard_file.encode({name: taken.tensors[name]}, {}))
             for name in self._personal
         }
-        its_layout, its_states, its_tensors = self.team.share((layout, states, tensors))
-        if any(self.team.gather(layout != its_layout)):
+        its_layout, its_states, its_tensors = self.comm.broadcast((layout, states, tensors))
+        if any(self.comm.all_gather(layout != its_layout)):
             raise StateError(
                 f"the processes hold different tensors in {', '.join(self.alike)}, so they cannot "
                 "be saved as one; a hook must change them in the same way in every process"
             )
-        if self.team.leads:
+        if self.comm.is_rank_zero:
             return taken.pack(copy)
         same = {name for name, digest in tensors.items() if digest == its_tensors.get(name)}
         rest = {name: each for name, each in taken.tensors.items() if name not in same}

@@ -50,7 +50,7 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Standing:
+class CheckpointInfo:
     """Where a checkpoint stands in its run."""
 
     step: int
@@ -85,7 +85,7 @@ class Kept:
 
 
 @dataclass(frozen=True)
-class Checkpoint(Standing):
+class Checkpoint(CheckpointInfo):
     """A manifest without its tensors and state, small enough to hold thousands."""
 
     attempt: int
@@ -134,7 +134,7 @@ def finite(metrics: Mapping[str, float]) -> dict[str, float | None]:
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
-def encode(standing: Standing, shards: list[Shard], **fields: Any) -> bytes:
+def encode(standing: CheckpointInfo, shards: list[Shard], **fields: Any) -> bytes:
     """The digest opens the file, and covers all of it with zeros in its own place."""
     manifest = {"sha256": "0" * 64, "format": FORMAT, **asdict(standing)}
     manifest |= {"shards": [asdict(shard) for shard in shards], **fields}

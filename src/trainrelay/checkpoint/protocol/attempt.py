@@ -10,15 +10,15 @@ from typing import Any, TypeVar
 import xxhash
 
 from trainrelay.checkpoint.format import manifest
-from trainrelay.checkpoint.format.manifest import Checkpoint, Position, Shard, Standing
+from trainrelay.checkpoint.format.manifest import Checkpoint, CheckpointInfo, Position, Shard
 from trainrelay.checkpoint.io_threads import in_threads, threads_for
 from trainrelay.checkpoint.protocol import policy, records
 from trainrelay.checkpoint.protocol.deletion import Deleter, free
 from trainrelay.checkpoint.protocol.history import damage_in, read_history
-from trainrelay.distributed.communicator import ALONE
+from trainrelay.distributed.communicator import SINGLE_PROCESS
 from trainrelay.errors import Damaged, TrainrelayError
 from trainrelay.process import child
-from trainrelay.recipe.schema import Keep
+from trainrelay.recipe.schema import KeepConfig
 from trainrelay.store.interface import Content, Parts, Run
 
 log = logging.getLogger(__name__)
@@ -30,9 +30,11 @@ Needed = Callable[[Sequence[Checkpoint]], Collection[int]]
 class Attempt:
     """Call `resume` once, `commit` any number of times, one at a time, and then `finish`."""
 
-    def __init__(self, run: Run, number: int, keep: Keep, needed: Needed = lambda _: ()) -> None:
+    def __init__(
+        self, run: Run, number: int, keep: KeepConfig, needed: Needed = lambda _: ()
+    ) -> None:
         self.run, self.number, self.keep = run, number, keep
-        self.team = ALONE
+        self.comm = SINGLE_PROCESS
         self.needed = needed
         """Gives the steps to keep beyond the policy."""
         self.live: list[Checkpoint] = []
@@ -102,7 +104,7 @@ class Attempt:
         return self._commits % 2
 
     def commit(
-        self, standing: Standing, shards: Sequence[tuple[str, Parts]], content: dict[str, Any]
+        self, standing: CheckpointInfo, shards: Sequence[tuple[str, Parts]], content: dict[str, Any]
     ) -> Checkpoint:
         """Store `shards`, each a group and its bytes, then the manifest, and then prune.
 
@@ -111,7 +113,7 @@ class Attempt:
         return self._seal(standing, self._store(shards), content)
 
     def _seal(
-        self, standing: Standing, written: list[Shard], content: dict[str, Any]
+        self, standing: CheckpointInfo, written: list[Shard], content: dict[str, Any]
     ) -> Checkpoint:
         uploaded = sum(each.bytes for each in written if each.path(self.number) not in self._uses)
         replaced = [each for each in self.live[-1:] if each.step == standing.step]

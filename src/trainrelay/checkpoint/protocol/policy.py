@@ -3,20 +3,20 @@
 from collections.abc import Collection, Sequence
 from typing import TypeVar
 
-from trainrelay.checkpoint.format.manifest import Kept, Standing
-from trainrelay.recipe.schema import Cadence, Keep, Period
+from trainrelay.checkpoint.format.manifest import CheckpointInfo, Kept
+from trainrelay.recipe.schema import CadenceConfig, KeepConfig, PeriodConfig
 
-S = TypeVar("S", bound=Standing)
+S = TypeVar("S", bound=CheckpointInfo)
 
 
-def period_ends(period: Period, step: int, finished_epoch: int | None) -> bool:
+def period_ends(period: PeriodConfig, step: int, finished_epoch: int | None) -> bool:
     """`finished_epoch` is the count of epochs, if `step` was the last of one."""
     by_steps = period.steps and step % period.steps == 0
     by_epochs = period.epochs and finished_epoch and finished_epoch % period.epochs == 0
     return bool(by_steps or by_epochs)
 
 
-def time_is_up(cadence: Cadence, seconds_since_save: float, cost_of_save: float) -> bool:
+def time_is_up(cadence: CadenceConfig, seconds_since_save: float, cost_of_save: float) -> bool:
     by_seconds = cadence.seconds and seconds_since_save >= cadence.seconds
     by_overhead = cadence.overhead and seconds_since_save * cadence.overhead >= cost_of_save
     return bool(by_seconds or by_overhead)
@@ -37,7 +37,7 @@ def ranked(checkpoints: Sequence[S], first_stage: int | None = None) -> list[S]:
     return [each for *_, each in sorted(scored, key=lambda entry: entry[:3])]
 
 
-def kept(checkpoints: Sequence[S], keep: Keep, needed: Collection[int] = ()) -> list[S]:
+def kept(checkpoints: Sequence[S], keep: KeepConfig, needed: Collection[int] = ()) -> list[S]:
     """Those to keep of `checkpoints`, which are in order of step."""
     steps = {each.step for each in [*checkpoints[-keep.last :], *ranked(checkpoints)[: keep.best]]}
     steps |= for_good(checkpoints, keep) | set(needed)
@@ -46,20 +46,20 @@ def kept(checkpoints: Sequence[S], keep: Keep, needed: Collection[int] = ()) -> 
     return [each for each in checkpoints if each.step in steps]
 
 
-def listed(checkpoints: Sequence[Standing], keep: Keep) -> Kept:
+def listed(checkpoints: Sequence[CheckpointInfo], keep: KeepConfig) -> Kept:
     """The steps of `checkpoints`, which `kept` gave, in a form that does not grow with the run."""
     by_rule = Kept(checkpoints[-keep.last :][0].step, keep.every, ())
     others = tuple(each.step for each in checkpoints if each.step not in by_rule)
     return Kept(by_rule.since, by_rule.every, others)
 
 
-def for_good(checkpoints: Sequence[Standing], keep: Keep) -> set[int]:
+def for_good(checkpoints: Sequence[CheckpointInfo], keep: KeepConfig) -> set[int]:
     """The steps that `keep.every` keeps, and the best that each of them names."""
     multiples = [each for each in checkpoints if keep.every and each.step % keep.every == 0]
     return {step for each in multiples for step in (each.step, each.best) if step is not None}
 
 
-def contending(checkpoints: Sequence[S], keep: Keep, settled: Collection[int]) -> list[S]:
+def contending(checkpoints: Sequence[S], keep: KeepConfig, settled: Collection[int]) -> list[S]:
     """`checkpoints` without those that are kept for good, and have no say in what else is kept."""
     leading = {each.step for each in kept(checkpoints, keep.model_copy(update={"every": None}))}
     return [

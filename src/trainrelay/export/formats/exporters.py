@@ -82,7 +82,7 @@ def _onnx_options(signature: Signature) -> dict[str, Any]:
     return {
         "input_names": signature.served.inputs,
         "output_names": signature.served.outputs,
-        "opset_version": signature.subject.settings.opset,
+        "opset_version": signature.reference.settings.opset,
         "verbose": False,
     }
 

@@ -20,7 +20,7 @@ ONE_FILE_BYTES = 2_000_000_000
 @contextmanager
 def finished(path: Path, example: Sequence[Tensor], signature: Signature) -> Iterator[Path]:
     """Gives the exporter a place for its draft, and then writes `path` from it."""
-    settings = signature.subject.settings
+    settings = signature.reference.settings
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         yield (draft := Path(scratch, path.name))
         model = onnx.load(draft)

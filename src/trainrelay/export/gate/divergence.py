@@ -7,23 +7,23 @@ import torch
 from torch import Tensor
 
 from trainrelay.export.gate import compare
-from trainrelay.export.gate.watching import Site, Watcher
+from trainrelay.export.gate.watching import CallSite, Watcher
 from trainrelay.export.signature.served import as_array
 
 _MAX_TAPS, _MAX_BYTES = 1000, 1 << 30
 
 
-class Taps(Watcher):
+class OutputRecorder(Watcher):
     """Keeps a copy of what each operation gives: of all, or in a trace of those at `only`."""
 
-    def __init__(self, only: "Taps | None" = None) -> None:
+    def __init__(self, only: "OutputRecorder | None" = None) -> None:
         self.only = only
-        self.values: dict[Site, Tensor] = {}
+        self.values: dict[CallSite, Tensor] = {}
 
     def begin(self, inputs: Sequence[Tensor]) -> None:
         self.values, self._bytes = {}, 0
 
-    def observe(self, site: Site, arguments: Any, result: Any) -> Any:
+    def observe(self, site: CallSite, arguments: Any, result: Any) -> Any:
         if not isinstance(result, Tensor) or not result.is_floating_point():
             return result
         if self.only is None:
@@ -37,7 +37,9 @@ class Taps(Watcher):
         return result
 
 
-def first_difference(expected: Taps, actual: dict[Site, Tensor], tolerance: float) -> str | None:
+def first_difference(
+    expected: OutputRecorder, actual: dict[CallSite, Tensor], tolerance: float
+) -> str | None:
     skipped = None
     for site, value in expected.values.items():
         if site not in actual:
@@ -50,9 +52,9 @@ def first_difference(expected: Taps, actual: dict[Site, Tensor], tolerance: floa
     return skipped
 
 
-def first_random(run: Callable[[Taps], object], tolerance: float) -> str | None:
+def first_random(run: Callable[[OutputRecorder], object], tolerance: float) -> str | None:
     """Where two passes over the same inputs part."""
-    passes = Taps(), Taps()
+    passes = OutputRecorder(), OutputRecorder()
     for seed, taps in enumerate(passes):
         torch.manual_seed(seed)
         run(taps)

@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainrelay import tree
-from trainrelay.export.gate.watching import Site, Watcher
-from trainrelay.export.reference_model import Subject
+from trainrelay.export.gate.watching import CallSite, Watcher
+from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.export.signature.served import Inputs
 
 # Every way out of a tensor and into Python.
@@ -29,18 +29,18 @@ _READS = {
 class Reads(Watcher):
     """Notes the values that are read from the inputs, and changes the one at `force`."""
 
-    def __init__(self, force: Site | None = None) -> None:
+    def __init__(self, force: CallSite | None = None) -> None:
         self.force = force
-        self.values: dict[Site, set[int]] = defaultdict(set)
-        self.operations: list[Site] = []
-        self.first_number: Site | None = None
+        self.values: dict[CallSite, set[int]] = defaultdict(set)
+        self.operations: list[CallSite] = []
+        self.first_number: CallSite | None = None
         """Where a size or a value first became a Python number."""
 
     def begin(self, inputs: Sequence[Tensor]) -> None:
         self._from_input = WeakIdKeyDictionary(dict.fromkeys(inputs))
         self.operations = []
 
-    def observe(self, site: Site, arguments: Any, result: Any) -> Any:
+    def observe(self, site: CallSite, arguments: Any, result: Any) -> Any:
         sources, operation = tree.tensors(arguments), site.operation
         if operation.startswith("new_") or operation.endswith("_like"):
             sources = sources[1:]
@@ -63,24 +63,24 @@ class Reads(Watcher):
         return _other(result) if site == self.force else result
 
 
-def frozen_sites(subject: Subject, example: Inputs, traced: Reads) -> set[Site]:
+def frozen_sites(reference: ReferenceModel, example: Inputs, traced: Reads) -> set[CallSite]:
     """Sizes are tensors in a trace, so only what an ordinary pass reads too is a value."""
     if not traced.values:
         return set()
-    subject.outputs(example, ordinary := Reads())
+    reference.outputs(example, ordinary := Reads())
     return traced.values.keys() & ordinary.values.keys()
 
 
 def untested_site(
-    subject: Subject, example: Inputs, sites: Collection[Site], seen: Reads
-) -> Site | None:
+    reference: ReferenceModel, example: Inputs, sites: Collection[CallSite], seen: Reads
+) -> CallSite | None:
     """The first of `sites` that had one value in all the data, and where another would matter."""
-    expected = tree.tensors(subject.outputs(example, usual := Reads()))
+    expected = tree.tensors(reference.outputs(example, usual := Reads()))
     for site in usual.values:
         if site not in sites or len(seen.values[site]) > 1:
             continue
         try:
-            outputs = tree.tensors(subject.outputs(example, forced := Reads(site)))
+            outputs = tree.tensors(reference.outputs(example, forced := Reads(site)))
         except Exception:  # an assertion: there is no other branch, only a check of the input
             continue
         same = len(outputs) == len(expected) and all(map(_same, outputs, expected))
@@ -89,10 +89,10 @@ def untested_site(
     return None
 
 
-def selects_by_value(subject: Subject, example: Inputs) -> bool:
+def selects_by_value(reference: ReferenceModel, example: Inputs) -> bool:
     """Whether the size of any result depends on values, as after a threshold."""
     with _Tags() as seen:
-        subject.outputs(example)
+        reference.outputs(example)
     return torch.Tag.dynamic_output_shape in seen.tags
 
 

@@ -13,8 +13,8 @@ from trainrelay import tree
 from trainrelay.artifact.runtime import Runner
 from trainrelay.evaluation.evaluate import Scores
 from trainrelay.export.gate import compare, frozen
-from trainrelay.export.gate.verdict import ROUNDING_CAP, Verdict, judge
-from trainrelay.export.gate.watching import Site
+from trainrelay.export.gate.verdict import ROUNDING_CAP, BatchVerdict, judge
+from trainrelay.export.gate.watching import CallSite
 from trainrelay.export.signature.served import Inputs, Unservable, constants, unwatched
 from trainrelay.export.signature.signature import ONLY_ONE, Signature
 from trainrelay.export.signature.stretch import stretched
@@ -54,9 +54,9 @@ class Gate:
         signature: Signature,
         runners: Sequence[Runner],
         tolerance: float,
-        frozen_sites: Collection[Site] = (),
+        frozen_sites: Collection[CallSite] = (),
     ) -> None:
-        self.signature, self.subject = signature, signature.subject
+        self.signature, self.reference = signature, signature.reference
         self.runners, self.tolerance, self.frozen_sites = runners, tolerance, frozen_sites
         self.findings = Findings(dict.fromkeys(signature.served.outputs, 0.0))
         self._axes, self._example = signature.input_axes(), signature.example()
@@ -75,7 +75,7 @@ class Gate:
         for size in sorted(set(sizes) - self.findings.batch_sizes):
             problem = f"the PyTorch model fails on a batch of {size}: {self._unanswered[size]}"
             raise Unservable(problem, ONLY_ONE if size > 1 else "Look for squeeze() with no axis")
-        large = 2 * self.subject.data.size + 1
+        large = 2 * self.reference.data.size + 1
         example_bytes = sum(each.nbytes for each in tree.tensors(self._example))
         if self.signature.batched and large * example_bytes <= 2 * _LARGE_BATCH_BYTES:
             self._sample(_some(self.signature.rows, large), self.runners)
@@ -84,18 +84,18 @@ class Gate:
         self._try_sizes_beyond_the_data()
 
     def _pass_over_rows(self) -> None:
-        subject, findings = self.subject, self.findings
-        validated = subject.builder.recipe.data.val is not None
-        limit = subject.settings.max_rows or (None if validated else _ROWS_WITHOUT_VALIDATION)
-        scores = [Scores(subject.objective, torch.device("cpu")) for _ in range(2 * validated)]
-        for group in subject.groups(limit and limit + 1):
+        reference, findings = self.reference, self.findings
+        validated = reference.builder.recipe.data.val is not None
+        limit = reference.settings.max_rows or (None if validated else _ROWS_WITHOUT_VALIDATION)
+        scores = [Scores(reference.objective, torch.device("cpu")) for _ in range(2 * validated)]
+        for group in reference.groups(limit and limit + 1):
             if limit and group[-1].number == limit:
                 findings.capped = bool(group.pop())
             if not group:
                 break
             shapes = [shapes_of(tree.tensors(self.signature.see(row))) for row in group]
-            batch = subject.batch(group)
-            inputs = subject.inputs(batch)
+            batch = reference.batch(group)
+            inputs = reference.inputs(batch)
             outputs = self._compare(inputs, self._expected(inputs), group, self.runners[:1])
             scores = self._scored(scores, outputs, batch)
             for row, own in zip(group, shapes, strict=True):
@@ -112,7 +112,7 @@ class Gate:
             for each, output in zip(scores, outputs, strict=False):
                 each.add(output, batch)
         except Exception as error:
-            if self.subject.settings.prepare is None:
+            if self.reference.settings.prepare is None:
                 raise
             problem = type(error).__name__
             self.findings.notes.add(f"the objective cannot score the prepared model ({problem})")
@@ -130,11 +130,11 @@ class Gate:
                 )
 
     def _expected(self, inputs: Inputs) -> Any:
-        return self.subject.outputs(inputs, self._reads if self.frozen_sites else unwatched)
+        return self.reference.outputs(inputs, self._reads if self.frozen_sites else unwatched)
 
     def _sample(self, rows: list[Row], runners: Sequence[Runner]) -> None:
         try:
-            inputs = self.subject.inputs_of(rows)
+            inputs = self.reference.inputs_of(rows)
             expected = self._expected(inputs)
         except Exception as error:  # a row may be too short for the model until it is padded
             self._unanswered[len(rows)] = last_line(error)
@@ -143,7 +143,9 @@ class Gate:
 
     def _check_frozen(self) -> None:
         sites = self.frozen_sites
-        if site := sites and frozen.untested_site(self.subject, self._example, sites, self._reads):
+        if site := sites and frozen.untested_site(
+            self.reference, self._example, sites, self._reads
+        ):
             self._unless_allowed(
                 Unservable(
                     f"the trace froze a value that {site} reads from the input, and no validation "
@@ -153,7 +155,7 @@ class Gate:
             )
 
     def _unless_allowed(self, refusal: Unservable) -> None:
-        if not self.subject.settings.allow_frozen:
+        if not self.reference.settings.allow_frozen:
             raise Unservable(refusal.problem, f"{refusal.advice}. {_ALLOW_FROZEN}", refusal.inputs)
         self.findings.notes.add(f"{refusal.problem}; export.allow_frozen lets it through")
 
@@ -196,7 +198,7 @@ class Gate:
     def _answer(self, inputs: Inputs) -> Any:
         """None where the model has none: not every size suits every model."""
         try:
-            return self.subject.outputs(inputs)
+            return self.reference.outputs(inputs)
         except Exception:
             return None
 
@@ -237,7 +239,7 @@ class Gate:
         return verdict.reference, tree.with_tensors(expected, actual)
 
     def _refusal(
-        self, verdict: Verdict, index: int, inputs: Inputs, rows: Sequence[Row], case: str
+        self, verdict: BatchVerdict, index: int, inputs: Inputs, rows: Sequence[Row], case: str
     ) -> Unservable:
         found, name = verdict.differences[index], self.signature.served.outputs[index]
         by_row = found.row is not None and self.signature.batch_axis(index) is not None

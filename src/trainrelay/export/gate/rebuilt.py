@@ -18,7 +18,7 @@ from trainrelay.evaluation.evidence import Evidence
 from trainrelay.evaluation.memory import within_memory
 from trainrelay.export.gate import compare
 from trainrelay.export.gate.verdict import ROUNDING_CAP
-from trainrelay.export.reference_model import Subject, nudged_outputs
+from trainrelay.export.reference_model import ReferenceModel, nudged_outputs
 from trainrelay.export.signature.served import Unservable
 from trainrelay.reproducibility.preserve import preserved
 
@@ -42,31 +42,37 @@ class RebuiltCheck:
         self._inputs: Any = None
         self._refusal: Unservable | None = None
 
-    def before_prepare(self, subject: Subject) -> None:
-        model, settings = subject.model, subject.settings
+    def before_prepare(self, reference: ReferenceModel) -> None:
+        model, settings = reference.model, reference.settings
         built_on = recorded.device_of(model)
-        model.to(subject.device)
+        model.to(reference.device)
         if self.evidence:
             rows, cpu = self.evidence["rows"], torch.device("cpu")
-            self._inputs, digest = recorded.first_inputs(subject.data, rows, subject.objective, cpu)
+            self._inputs, digest = recorded.first_inputs(
+                reference.data, rows, reference.objective, cpu
+            )
             if digest == self.evidence["inputs"]:
-                self._compare(subject, self.evidence)
+                self._compare(reference, self.evidence)
         is_open = not (self.matches or self._refusal)
-        if is_open and subject.builder.recipe.data.val and (settings.prepare or settings.max_rows):
-            self._score(subject)
+        if (
+            is_open
+            and reference.builder.recipe.data.val
+            and (settings.prepare or settings.max_rows)
+        ):
+            self._score(reference)
         model.to(built_on)
 
-    def after_prepare(self, subject: Subject) -> None:
+    def after_prepare(self, reference: ReferenceModel) -> None:
         """`export.prepare` may restore what the checkpoint lacks."""
         if (refusal := self._refusal) is None:
             return
-        if subject.settings.prepare and self.evidence:
-            self._compare(subject, self.evidence)
+        if reference.settings.prepare and self.evidence:
+            self._compare(reference, self.evidence)
         if self._refusal:
             raise refusal
 
-    def _compare(self, subject: Subject, evidence: Evidence) -> None:
-        model, seed = subject.model, subject.builder.recipe.seed
+    def _compare(self, reference: ReferenceModel, evidence: Evidence) -> None:
+        model, seed = reference.model, reference.builder.recipe.seed
         try:
             outputs, rounding = recorded.answer(model, self._inputs, seed)
         except Exception as error:  # It may run here only once export.prepare has changed it.
@@ -90,9 +96,9 @@ class RebuiltCheck:
                 others.append(recorded.sketch(tree.tensors(outputs)))
         return max(_difference(own, each).error for each in others)
 
-    def _score(self, subject: Subject) -> None:
-        model, recipe, data = subject.model, subject.builder.recipe, subject.data
-        objective, device = subject.objective, subject.device
+    def _score(self, reference: ReferenceModel) -> None:
+        model, recipe, data = reference.model, reference.builder.recipe, reference.data
+        objective, device = reference.objective, reference.device
         if isinstance(objective, nn.Module):
             objective = copy.deepcopy(objective).to(device)
         try:

@@ -20,7 +20,7 @@ _ROUNDING_FACTOR = 10
 _NUDGES = (0.003, 0.01, 0.01, 0.03, 0.03, 0.03, 0.1, 0.1)
 
 
-class Verdict(NamedTuple):
+class BatchVerdict(NamedTuple):
     differences: list[Difference]
     """One for each output."""
     wrong: int | None
@@ -32,7 +32,7 @@ class Verdict(NamedTuple):
 
 def judge(
     signature: Signature, inputs: Inputs, expected: Any, actual: Sequence[Tensor], tolerance: float
-) -> Verdict:
+) -> BatchVerdict:
     def against(reference: Any, outputs: Sequence[Tensor]) -> list[Difference]:
         pairs = enumerate(zip(tree.tensors(reference), outputs, strict=True))
         return [
@@ -47,14 +47,16 @@ def judge(
 
     found = against(expected, actual)
     if not (wrong := beyond(found)):
-        return Verdict(found, None, expected)
-    subject, wanted = signature.subject, tree.tensors(expected)
+        return BatchVerdict(found, None, expected)
+    model, wanted = signature.reference, tree.tensors(expected)
 
     small = all(found[i].error <= ROUNDING_CAP and wanted[i].is_floating_point() for i in wrong)
-    if small and (exact := subject.exact_outputs(inputs)) and len(exact) == len(wanted):
+    if small and (exact := model.exact_outputs(inputs)) and len(exact) == len(wanted):
         own = against(expected, [e.to(w.dtype) for e, w in zip(exact, wanted, strict=True)])
         if all(found[i].error <= _ROUNDING_FACTOR * own[i].error < _ROUNDING_FACTOR for i in wrong):
-            return Verdict(found, None, expected, "differ as much as PyTorch's own rounding does")
+            return BatchVerdict(
+                found, None, expected, "differ as much as PyTorch's own rounding does"
+            )
 
     def matched(reference: Any) -> list[Difference] | None:
         arrays = [[as_array(each) for each in tree.tensors(side)] for side in (reference, actual)]
@@ -67,11 +69,13 @@ def judge(
         return None if beyond(differences) else differences
 
     if differences := matched(expected):
-        return Verdict(differences, None, expected, "list items of equal score in another order")
+        return BatchVerdict(
+            differences, None, expected, "list items of equal score in another order"
+        )
     # A threshold or an argmax turns rounding into a large difference. The answer is still right
     # if PyTorch gives it with weights that differ by no more than rounding. The inputs stay as
     # they are, or a frozen test for one exact value would be excused too.
-    for nudged in subject.nudged_outputs(inputs, [tolerance * share for share in _NUDGES]):
+    for nudged in model.nudged_outputs(inputs, [tolerance * share for share in _NUDGES]):
         if differences := matched(nudged):
-            return Verdict(differences, None, nudged, "lie on a tie, where rounding decides")
-    return Verdict(found, wrong[0], expected)
+            return BatchVerdict(differences, None, nudged, "lie on a tie, where rounding decides")
+    return BatchVerdict(found, wrong[0], expected)

@@ -15,7 +15,7 @@ _TORCH = str(Path(torch.__file__).parent)
 _OURS = str(Path(__file__).parents[1])
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     """One call in a forward pass. It is the same in a trace as in an ordinary pass."""
 
     file: str
@@ -38,7 +38,7 @@ class Watcher(TorchFunctionMode):
     def begin(self, inputs: Sequence[Tensor]) -> None:
         raise NotImplementedError
 
-    def observe(self, site: Site, arguments: Any, result: Any) -> Any:
+    def observe(self, site: CallSite, arguments: Any, result: Any) -> Any:
         """Returns what the model is to get in place of `result`."""
         raise NotImplementedError
 
@@ -48,7 +48,7 @@ class Watcher(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         place = (*_caller(), getattr(func, "__name__", str(func)))
         self._repeats[place] += 1
-        return self.observe(Site(*place, self._repeats[place]), (args, kwargs), result)
+        return self.observe(CallSite(*place, self._repeats[place]), (args, kwargs), result)
 
 
 def failing_line(error: BaseException) -> str | None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from trainrelay import tree
 from trainrelay.errors import RecipeError
 from trainrelay.export.gate.compare import Array
-from trainrelay.recipe.schema import Export
+from trainrelay.recipe.schema import ExportConfig
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 Returns = Literal["tensor", "tuple", "dict"]
@@ -53,7 +53,9 @@ def constants(nested: Any) -> dict[tree.KeyPath, str]:
 
 
 class Served:
-    def __init__(self, model: nn.Module, inputs: Inputs, outputs: Any, settings: Export) -> None:
+    def __init__(
+        self, model: nn.Module, inputs: Inputs, outputs: Any, settings: ExportConfig
+    ) -> None:
         self.model = model
         parameters = inspect.signature(model.forward).parameters.values()
         positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]

@@ -8,7 +8,7 @@ from torch import Tensor
 from trainrelay import tree
 from trainrelay.errors import suggestion
 from trainrelay.export.gate import compare
-from trainrelay.export.reference_model import Subject
+from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.export.signature.served import Inputs, Served, Unservable, as_array
 from trainrelay.export.signature.survey import Extremes, Row, Sizes
 
@@ -24,11 +24,11 @@ _FIRST_ROWS = 64
 class Signature:
     """Starts from the first rows. The gate shows it the rest, which may add dynamic axes."""
 
-    def __init__(self, subject: Subject) -> None:
-        self.subject, self.batched = subject, subject.settings.batch_size is None
-        limit = min(_FIRST_ROWS, subject.settings.max_rows or _FIRST_ROWS)
-        self.rows = [row for group in subject.groups(limit) for row in group]
-        first = subject.inputs_of(self.rows[:1])
+    def __init__(self, reference: ReferenceModel) -> None:
+        self.reference, self.batched = reference, reference.settings.batch_size is None
+        limit = min(_FIRST_ROWS, reference.settings.max_rows or _FIRST_ROWS)
+        self.rows = [row for group in reference.groups(limit) for row in group]
+        first = reference.inputs_of(self.rows[:1])
         self._single = Sizes(tree.tensors(first))
         self.extremes = Extremes()
         for row in self.rows:
@@ -41,15 +41,15 @@ class Signature:
         if self.batched:
             self._find_batch_axes()
         example = self.example()
-        outputs = subject.outputs(example)
-        self.served = Served(subject.model, example, outputs, subject.settings)
+        outputs = reference.outputs(example)
+        self.served = Served(reference.model, example, outputs, reference.settings)
         self.output_sizes = Sizes(tree.tensors(outputs))
         self.named = self._named_axes()
         self.typical = self._typical_scales()
 
     def see(self, row: Row) -> Inputs:
         """Take note of a row, and return its inputs as a batch of one."""
-        inputs = self.subject.inputs_of([row])
+        inputs = self.reference.inputs_of([row])
         tensors = self._checked(inputs, f"row {row.number}", "Every row needs the same inputs")
         self._single.see(tensors)
         self.extremes.see(row, tensors)
@@ -65,18 +65,18 @@ class Signature:
 
     def example(self) -> Inputs:
         """What to trace with: padded if the data ever is, and with each dynamic axis above 1."""
-        return self.subject.inputs_of(self.extremes.longest_and_shortest()[: 1 + self.batched])
+        return self.reference.inputs_of(self.extremes.longest_and_shortest()[: 1 + self.batched])
 
     def unpadded(self) -> Inputs:
         """The longest row, which leaves no mask empty when it is cut short."""
-        return self.subject.inputs_of(self._longest() * (1 + self.batched))
+        return self.reference.inputs_of(self._longest() * (1 + self.batched))
 
     def one_row(self) -> Inputs:
         """What latency is measured on: the first row, unless the model cannot take it alone."""
         try:
-            self.subject.outputs(inputs := self.subject.inputs_of(self.rows[:1]))
+            self.reference.outputs(inputs := self.reference.inputs_of(self.rows[:1]))
         except Exception:
-            return self.subject.inputs_of(self._longest())
+            return self.reference.inputs_of(self._longest())
         return inputs
 
     def input_axes(self) -> Axes:
@@ -129,10 +129,10 @@ class Signature:
     def _find_batch_axes(self) -> None:
         """Wherever they are: those whose size follows the number of copies of one row."""
         try:
-            inputs = [self.subject.inputs_of(self._longest() * count) for count in (2, 3)]
+            inputs = [self.reference.inputs_of(self._longest() * count) for count in (2, 3)]
             for each in inputs:
                 self.see_batch(each)
-            outputs = [self.subject.outputs(each) for each in inputs]
+            outputs = [self.reference.outputs(each) for each in inputs]
         except Unservable:
             raise
         except Exception as error:
@@ -145,9 +145,9 @@ class Signature:
         self._batch_inputs, self._batch_outputs = _two_then_three(inputs), _two_then_three(outputs)
 
     def _named_axes(self) -> Axes:
-        names, builder = self.served.inputs, self.subject.builder
+        names, builder = self.served.inputs, self.reference.builder
         named: Axes = [{} for _ in names]
-        for name, axes in self.subject.settings.dynamic.items():
+        for name, axes in self.reference.settings.dynamic.items():
             if name not in names:
                 problem = f": the model has no input {name}{suggestion(name, names)}"
                 raise builder.error(("export", "dynamic", name), problem)
@@ -164,9 +164,9 @@ class Signature:
         return named
 
     def _typical_scales(self) -> list[float]:
-        size = self.subject.data.size
+        size = self.reference.data.size
         groups = [self.rows[start : start + size] for start in range(0, len(self.rows), size)][:8]
-        passes = [tree.tensors(self.subject.outputs(self.subject.inputs_of(g))) for g in groups]
+        passes = [tree.tensors(self.reference.outputs(self.reference.inputs_of(g))) for g in groups]
         return [
             compare.typical_scale(
                 [as_array(each[index]) for each in passes if index < len(each)],

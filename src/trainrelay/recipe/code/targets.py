@@ -14,9 +14,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from trainrelay.errors import RecipeError, TrainrelayError, suggestion
-from trainrelay.recipe.load import Source, Stage
+from trainrelay.recipe.load import LoadedRecipe, Stage
 from trainrelay.recipe.reader import KeyPath, dotted
-from trainrelay.recipe.schema import Code, Target
+from trainrelay.recipe.schema import CodeConfig, TargetConfig
 
 _PLACEHOLDER = re.compile(r"(\$+)([A-Za-z_][\w.]*)")
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -58,8 +58,8 @@ def enter(folders: Sequence[Path]) -> None:
 class Builder:
     """Builds the parts of one stage's recipe. `values` holds what placeholders stand for."""
 
-    def __init__(self, source: Source, stage: Stage, data: Any = None) -> None:
-        self.source, self.stage, self.recipe = source, stage, stage.recipe
+    def __init__(self, loaded: LoadedRecipe, stage: Stage, data: Any = None) -> None:
+        self.loaded, self.stage, self.recipe = loaded, stage, stage.recipe
         self.values: dict[str, Any] = {"data": data}
 
     def build(self, *path: str | int, first: Any = None, defaults: Any = None) -> Any:
@@ -79,7 +79,7 @@ class Builder:
             self._check(spec, path)
 
     def error(self, path: KeyPath, problem: str) -> RecipeError:
-        return RecipeError(f"{self.source.where(path, self.stage.index)}: {dotted(path)}{problem}")
+        return RecipeError(f"{self.loaded.where(path, self.stage.index)}: {dotted(path)}{problem}")
 
     def imported(self, name: str, path: KeyPath) -> Any:
         module, _, attributes = name.partition(":")
@@ -93,7 +93,7 @@ class Builder:
         file = getattr(found, "__file__", None)
         for attribute in attributes.split("."):
             if not hasattr(found, attribute):
-                own = self.source.folders[0] / f"{module}.py"
+                own = self.loaded.folders[0] / f"{module}.py"
                 hint = suggestion(attribute, [key for key in dir(found) if key[0] != "_"])
                 if own.exists() and str(own) != file:
                     hint = f"; a library's module of that name hides {own.name}, so rename the file"
@@ -196,7 +196,7 @@ class Builder:
 
     def _why_not(self, module: str, error: BaseException) -> str:
         if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
-            folder = self.source.folders[0]
+            folder = self.loaded.folders[0]
             hint = suggestion(module, [file.stem for file in folder.glob("*.py")])
             return f"there is no such module, beside the recipe or installed{hint}"
         if isinstance(error, SyntaxError):
@@ -206,15 +206,15 @@ class Builder:
         return f"{place}{type(error).__name__}: {error}"
 
 
-def _plain(spec: Code | Target) -> dict[str, Any]:
-    if isinstance(spec, Code) and spec.ref:
+def _plain(spec: CodeConfig | TargetConfig) -> dict[str, Any]:
+    if isinstance(spec, CodeConfig) and spec.ref:
         return {"ref": spec.ref}
     return {"target": spec.target, "args": spec.args}
 
 
 def _parts(section: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """Every target and ref of a recipe that is not inside another's args."""
-    if isinstance(section, Code | Target):
+    if isinstance(section, CodeConfig | TargetConfig):
         yield path, _plain(section)
     elif isinstance(section, BaseModel | list):
         for key, value in enumerate(section) if isinstance(section, list) else section:

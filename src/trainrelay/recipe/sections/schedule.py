@@ -16,7 +16,7 @@ R = TypeVar("R", bound=BaseModel)
 _YEAR = 366 * 24 * 3600
 
 
-class Schedule(Section):
+class ScheduleConfig(Section):
     cron: str | None = Field(default=None, description="Minute, hour, day, month and weekday.")
     interval: StrictInt | None = Field(default=None, ge=1, le=_YEAR, description="Seconds.")
     timezone: str = Field(default="UTC", description="An IANA name, such as Europe/Paris.")

@@ -49,7 +49,7 @@ OPEN_KEYS = (
 )
 
 
-class Trigger(Section):
+class TriggerConfig(Section):
     allow: list[str] = Field(
         default=[], description="More keys that a trigger may set, such as model.args.width."
     )
@@ -62,7 +62,7 @@ class Trigger(Section):
         return keys
 
 
-def guard(overrides: Sequence[str], trigger: Trigger) -> None:
+def guard(overrides: Sequence[str], trigger: TriggerConfig) -> None:
     """Refuse any override that a trigger may not make. The schema then checks the types."""
     for text in overrides:
         written, equals, value = text.partition("=")

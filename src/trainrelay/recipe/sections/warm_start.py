@@ -35,7 +35,7 @@ def hub_address(source: str) -> HubAddress | None:
     return HubAddress(found[1], found[2] and unquote(found[2]), found[3])
 
 
-class WarmStart(Section):
+class WarmStartConfig(Section):
     # `from` is a keyword, so the field has another name; a dumped recipe must still load.
     model_config = ConfigDict(serialize_by_alias=True)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import Damaged, Interrupted, Killed, Outage
-from trainrelay.export.reference_model import Subject
+from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.process import supervise
 from trainrelay.recipe.code.targets import Builder
 from trainrelay.recipe.load import Stage
@@ -47,26 +47,30 @@ def keep_sketch(context: RunContext, present: Sketch) -> None:
 
 def stage_of(context: RunContext, checkpoint: str | None) -> Stage:
     """The stage that trained the checkpoint with this digest, or else the last."""
-    stages = context.source.stages
+    stages = context.loaded.stages
     live = read_history(context.run).live if len(stages) > 1 else []
     return next((stages[each.stage] for each in live if each.sha256 == checkpoint), stages[-1])
 
 
 class ChampionData:
-    def __init__(self, context: RunContext, subject: Subject, metadata: Mapping[str, Any]) -> None:
-        """`context` and `subject` are the challenger's, and `metadata` is the champion's."""
+    def __init__(
+        self, context: RunContext, reference: ReferenceModel, metadata: Mapping[str, Any]
+    ) -> None:
+        """`context` and `reference` are the challenger's, and `metadata` is the champion's."""
         run_id = metadata["run_id"]
-        self.context, self.subject = context, subject
+        self.context, self.reference = context, reference
         store, self.reopened = default_store(), None
         # A run that was deleted cannot be reopened, but its files stay until they are purged.
-        run = context.patience(store.run, replace(context.run.info(), run_id=run_id))
-        self.champion = RunContext(run, context.source)
-        if reopened := unless_it_fails(context.patience, opening.reopen_as_stored, store, run_id):
+        run = context.outage_retry(store.run, replace(context.run.info(), run_id=run_id))
+        self.champion = RunContext(run, context.loaded)
+        if reopened := unless_it_fails(
+            context.outage_retry, opening.reopen_as_stored, store, run_id
+        ):
             self.champion = self.reopened = reopened
-        self.new = swaps.values_of(subject.builder.recipe, subject.builder.values["data"])
+        self.new = swaps.values_of(reference.builder.recipe, reference.builder.values["data"])
         stage = reopened and stage_of(reopened, metadata["checkpoint_sha256"])
         self.old = swaps.values_of(
-            (stage or subject.builder.stage).recipe, self.champion.stored(PREPARED)
+            (stage or reference.builder.stage).recipe, self.champion.stored(PREPARED)
         )
 
     def other_tensors(self, present: Sketch, sizes_may_differ: bool) -> str | None:
@@ -86,18 +90,18 @@ class ChampionData:
                 return f"the objective now reads the outputs otherwise, since {swap} has changed"
         return None
 
-    def subjects(self) -> Iterator[Subject]:
+    def subjects(self) -> Iterator[ReferenceModel]:
         """The challenger's, each with data that is built from some of the champion's values."""
         for swap in self._swaps:
-            builder = _with_values(self.subject.builder, swap.into_new(self.new))
+            builder = _with_values(self.reference.builder, swap.into_new(self.new))
             if data := unless_it_fails(parts.validation_data, builder):
-                subject = copy.copy(self.subject)
-                subject.data = data
-                yield subject
+                reference = copy.copy(self.reference)
+                reference.data = data
+                yield reference
 
     @cached_property
     def _sketched_again(self) -> Sketch:
-        return sketch(self.subject.builder)
+        return sketch(self.reference.builder)
 
     @cached_property
     def _swaps(self) -> list[swaps.Swap]:
@@ -106,7 +110,7 @@ class ChampionData:
     def _pairs(self, present: Sketch) -> Iterator[tuple[str, Sketch, Sketch, Cause]]:
         """Sketches of what may be the same rows, as the champion and the challenger have them."""
         for swap in self._swaps:
-            why, cause = f"{swap} has changed", swap.cause(self.subject.data.samples.length)
+            why, cause = f"{swap} has changed", swap.cause(self.reference.data.samples.length)
             if old := self._sketch(swap.into_new(self.new)):
                 yield why, old, present, cause
             # The champion's value may not suit new rows, as a vocabulary that lacks their words.
@@ -122,24 +126,24 @@ class ChampionData:
 
     def _rescales(self, swap: swaps.Swap) -> bool:
         """Whether the metrics get other values, as when the objective scales the targets."""
-        subject = self.subject
-        batch = subject.batch(next(subject.groups()))
-        outputs = subject.outputs(subject.inputs(batch))
+        reference = self.reference
+        batch = reference.batch(next(reference.groups()))
+        outputs = reference.outputs(reference.inputs(batch))
         old, new = (
-            given_to_metrics(_with_values(subject.builder, values), outputs, batch)
+            given_to_metrics(_with_values(reference.builder, values), outputs, batch)
             for values in (swap.into_new(self.new), self.new)
         )
         return not np.allclose(old, new, atol=1e-4)
 
     def _sketch(self, values: Values) -> Sketch | None:
-        return unless_it_fails(lambda: sketch(_with_values(self.subject.builder, values)))
+        return unless_it_fails(lambda: sketch(_with_values(self.reference.builder, values)))
 
 
 def sketch_with_own_code(context: RunContext, choices: Sequence[Values]) -> Sketch | None:
     """The job of a process that has the champion's code. It takes the first values that work."""
     builder = context.builder()
     if re.search(r"\$(?!data)", str(builder.recipe.objective.args)):
-        Subject(builder, None, 0)
+        ReferenceModel(builder, None, 0)
     sketches = (unless_it_fails(sketch, _with_values(builder, values)) for values in choices)
     return next(filter(None, sketches), None)
 
@@ -157,7 +161,7 @@ def _in_own_process(context: RunContext, choices: Sequence[Values]) -> Any:
 
 def _with_values(builder: Builder, values: Values) -> Builder:
     stage = replace(builder.stage, recipe=swaps.with_values(builder.recipe, values))
-    other = Builder(builder.source, stage)
+    other = Builder(builder.loaded, stage)
     other.values = builder.values | {"data": values[swaps.PREPARED]}
     return other
 

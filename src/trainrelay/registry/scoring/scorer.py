@@ -18,11 +18,11 @@ from trainrelay.errors import Outage, TrainrelayError, UsageError
 from trainrelay.evaluation.evaluate import Scores
 from trainrelay.evaluation.monitor import monitored
 from trainrelay.export.gate.gate import last_line
-from trainrelay.export.reference_model import Subject
+from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.export.signature.served import Unservable
 from trainrelay.export.signature.signature import BATCH
 from trainrelay.export.signature.survey import Row
-from trainrelay.registry.decision import Contender, changes
+from trainrelay.registry.decision import ScoredVersion, changes
 from trainrelay.registry.scoring.champion_data import (
     ChampionData,
     keep_sketch,
@@ -34,24 +34,24 @@ from trainrelay.registry.scoring.sketching import sketch
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import WEIGHTS
-from trainrelay.store.mlflow.registered_model import CHECKPOINT_TAG, Model
+from trainrelay.store.mlflow.registered_model import CHECKPOINT_TAG, RegisteredModel
 
 
 class Scorer:
-    def __init__(self, context: RunContext, model: Model, version: int) -> None:
+    def __init__(self, context: RunContext, model: RegisteredModel, version: int) -> None:
         """`version` is the challenger, and `context` is its run's."""
         self.context, self.model, self.version = context, model, version
 
     @cached_property
-    def subject(self) -> Subject:
+    def reference(self) -> ReferenceModel:
         """Its model has no weights. It only shows what structure the objective expects."""
-        checkpoint = self.context.patience(self.model.tags, self.version).get(CHECKPOINT_TAG)
-        return Subject(self.context.builder(stage_of(self.context, checkpoint)), None, 0)
+        checkpoint = self.context.outage_retry(self.model.tags, self.version).get(CHECKPOINT_TAG)
+        return ReferenceModel(self.context.builder(stage_of(self.context, checkpoint)), None, 0)
 
     def monitor(self) -> dict[str, str] | None:
-        return monitored(self.subject.builder) if self.context.recipe.data.val else None
+        return monitored(self.reference.builder) if self.context.recipe.data.val else None
 
-    def score(self, rival: int | None) -> tuple[Contender, Contender | None]:
+    def score(self, rival: int | None) -> tuple[ScoredVersion, ScoredVersion | None]:
         """A fault of a version's own leaves it unscored. A fault of the data is raised."""
         challenger = self._fetched(self.version, challenges=True)
         if challenger.unscored:
@@ -64,68 +64,70 @@ class Scorer:
             and not changes(challenger.metadata, champion.metadata)
         ):
             return self._compare(challenger, champion)
-        self._measure([challenger], self.subject)
+        self._measure([challenger], self.reference)
         return challenger.contender(), champion.contender() if champion else None
 
     @cached_property
     def _sketch(self) -> Sketch:
-        return sketch(self.subject.builder)
+        return sketch(self.reference.builder)
 
     def _fetched(self, version: int, challenges: bool) -> "_Entrant":
         entrant = _Entrant(version)
         with entrant.at_fault():
-            fetched = self.context.patience(_fetch, self.model, version, challenges)
+            fetched = self.context.outage_retry(_fetch, self.model, version, challenges)
             entrant.metadata, entrant.files = fetched
         return entrant
 
-    def _compare(self, challenger: "_Entrant", champion: "_Entrant") -> tuple[Contender, Contender]:
+    def _compare(
+        self, challenger: "_Entrant", champion: "_Entrant"
+    ) -> tuple[ScoredVersion, ScoredVersion]:
         wider = challenger.open_axes() > champion.open_axes()
         other_tensors = None
         with champion.at_fault():
-            data = ChampionData(self.context, self.subject, champion.metadata)
+            data = ChampionData(self.context, self.reference, champion.metadata)
         if not champion.unscored:
             other_tensors = data.other_tensors(self._sketch, sizes_may_differ=wider)
         if champion.unscored or other_tensors:
-            self._measure([challenger], self.subject)
+            self._measure([challenger], self.reference)
             return challenger.contender(), replace(
                 champion.contender(), other_tensors=other_tensors
             )
-        self._measure([challenger, champion], self.subject)
+        self._measure([challenger, champion], self.reference)
         whole = challenger.contender()
         if challenger.unscored or not (wider and champion.met_other_shape):
             return whole, champion.contender()
         # The champion's callers send only what it takes, so that is what both are compared on.
-        subject = max([self.subject, *data.subjects()], key=champion.rows_taken)
-        if not champion.rows_taken(subject):
+        reference = max([self.reference, *data.subjects()], key=champion.rows_taken)
+        if not champion.rows_taken(reference):
             champion.unscored = "no row of data.val has the shape that it takes"
             return whole, champion.contender()
         champion.unscored = None
-        self._measure([challenger, champion], subject, champion.taken)
+        self._measure([challenger, champion], reference, champion.taken)
         shared = {} if challenger.unscored else challenger.figures
         return whole, replace(champion.contender(), challenger_figures=shared)
 
     def _measure(
         self,
         entrants: Sequence["_Entrant"],
-        subject: Subject,
-        groups: Callable[[Subject], Iterator[list[Row]]] = Subject.groups,
+        reference: ReferenceModel,
+        groups: Callable[[ReferenceModel], Iterator[list[Row]]] = ReferenceModel.groups,
     ) -> None:
-        recipe = subject.builder.recipe
+        recipe = reference.builder.recipe
         try:
-            provider = runtime.choose_provider(subject.settings.provider)
+            provider = runtime.choose_provider(reference.settings.provider)
         except Unservable as refusal:
             raise UsageError(f"{refusal.problem}. {refusal.advice}") from None
         batched = all(any(BATCH in shape for shape in each.shapes()) for each in entrants)
-        subject.data.size = recipe.val_batch_size if batched else 1
+        reference.data.size = recipe.val_batch_size if batched else 1
         for entrant in entrants:
-            entrant.start(subject.objective, provider)
-        for number, rows in enumerate(groups(subject)):
+            entrant.start(reference.objective, provider)
+        for number, rows in enumerate(groups(reference)):
             # Collated once, because collating may be random.
-            batch = subject.batch(rows)
+            batch = reference.batch(rows)
             reseed(recipe.seed, "validate", number)
-            inputs = subject.inputs(batch)
+            inputs = reference.inputs(batch)
             if number == 0:
-                structure, one = subject.outputs(inputs), subject.inputs_of(rows[:1])
+                structure, one = reference.outputs(inputs), reference.inputs_of(rows[:1])
             for entrant in entrants:
                 reseed(recipe.seed, "score", number)
                 entrant.add(tree.tensors(inputs), structure, tree.map_tensors(torch.clone, batch))
@@ -144,8 +146,8 @@ class _Entrant:
         self.unscored: str | None = None
         self.met_other_shape = False
 
-    def contender(self) -> Contender:
-        return Contender(self.version, self.metadata, self.figures, self.unscored)
+    def contender(self) -> ScoredVersion:
+        return ScoredVersion(self.version, self.metadata, self.figures, self.unscored)
 
     def shapes(self) -> list[list[int | str]]:
         return [spec["shape"] for spec in self.metadata["signature"]["inputs"]]
@@ -162,14 +164,14 @@ class _Entrant:
             for size, given in zip(shape, tensor.shape, strict=False)
         )
 
-    def taken(self, subject: Subject) -> Iterator[list[Row]]:
-        """As `Subject.groups`, with only the rows that fit its signature."""
-        for rows in subject.groups():
-            if own := [row for row in rows if self.takes(tree.tensors(subject.inputs_of([row])))]:
+    def taken(self, reference: ReferenceModel) -> Iterator[list[Row]]:
+        """As `ReferenceModel.groups`, with only the rows that fit its signature."""
+        for rows in reference.groups():
+            if own := [row for row in rows if self.takes(tree.tensors(reference.inputs_of([row])))]:
                 yield own
 
-    def rows_taken(self, subject: Subject) -> int:
-        return unless_it_fails(lambda: sum(map(len, self.taken(subject)))) or 0
+    def rows_taken(self, reference: ReferenceModel) -> int:
+        return unless_it_fails(lambda: sum(map(len, self.taken(reference)))) or 0
 
     @contextmanager
     def at_fault(self) -> Iterator[None]:
@@ -205,7 +207,9 @@ class _Entrant:
                 self.figures = finite(metrics | own)
 
 
-def _fetch(model: Model, version: int, challenges: bool) -> tuple[dict[str, Any], list[Path]]:
+def _fetch(
+    model: RegisteredModel, version: int, challenges: bool
+) -> tuple[dict[str, Any], list[Path]]:
     """A version's metadata, and its ONNX file followed by any external data, all verified."""
     files = VersionFiles(model, version)
     fetched = files.metadata(), files.graph()

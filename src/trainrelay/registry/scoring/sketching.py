@@ -27,7 +27,7 @@ def sketch(builder: Builder) -> Sketch:
     """`builder` has built the model, if its objective needs one."""
     # One seed for every run, or a random transform would give each night other tensors.
     stage = replace(builder.stage, recipe=builder.recipe.model_copy(update={"seed": 0}))
-    own = Builder(builder.source, stage)
+    own = Builder(builder.loaded, stage)
     own.values = dict(builder.values)
     data, objective = parts.validation_data(own), parts.build_objective(own, torch.device("cpu"))
     data.size = 1

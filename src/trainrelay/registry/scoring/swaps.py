@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from trainrelay.recipe.schema import Code, Objective, Recipe
+from trainrelay.recipe.schema import CodeConfig, ObjectiveConfig, Recipe
 from trainrelay.registry.scoring.same_rows import Cause
 
 Values = dict[str, Any]
@@ -51,9 +51,11 @@ def values_of(recipe: Recipe, prepared: Any) -> Values:
 
 
 def with_values(recipe: Recipe, values: Values) -> Recipe:
-    specs = {key: (spec := values[f"data.{key}"]) and Code(**spec) for key in _DATA_KEYS}
+    specs = {key: (spec := values[f"data.{key}"]) and CodeConfig(**spec) for key in _DATA_KEYS}
     data = recipe.data.model_copy(update=specs)
-    return recipe.model_copy(update={"data": data, "objective": Objective(**values["objective"])})
+    return recipe.model_copy(
+        update={"data": data, "objective": ObjectiveConfig(**values["objective"])}
+    )
 
 
 def swaps(old: Values, new: Values) -> list[Swap]:

@@ -4,7 +4,7 @@ import json
 from typing import NamedTuple
 
 from trainrelay.store.mlflow.client import Connection
-from trainrelay.store.mlflow.registered_model import Model
+from trainrelay.store.mlflow.registered_model import RegisteredModel
 
 _TAG = "trainrelay.approval_requests"
 
@@ -16,11 +16,11 @@ class Request(NamedTuple):
     """Its flow's id, which tells a deleted flow run from one on another Prefect server."""
 
 
-def read_requests(model: Model, version: int) -> list[Request]:
+def read_requests(model: RegisteredModel, version: int) -> list[Request]:
     return _requests(model.tags(version) if model.has(version) else {})
 
 
-def write_requests(model: Model, version: int, requests: list[Request]) -> None:
+def write_requests(model: RegisteredModel, version: int, requests: list[Request]) -> None:
     if requests:
         model.set_tag(version, _TAG, json.dumps([each._asdict() for each in requests]))
     else:
@@ -28,13 +28,13 @@ def write_requests(model: Model, version: int, requests: list[Request]) -> None:
             client.delete_model_version_tag(model.name, str(version), _TAG)
 
 
-def all_requests(connection: Connection) -> list[tuple[Model, int, Request]]:
+def all_requests(connection: Connection) -> list[tuple[RegisteredModel, int, Request]]:
     if connection.is_empty:
         return []
     with connection.to("search for versions that wait for approval") as client:
         found = client.search_model_versions(f"tags.`{_TAG}` != ''")
     return [
-        (Model(connection, each.name), int(each.version), request)
+        (RegisteredModel(connection, each.name), int(each.version), request)
         for each in found
         for request in _requests(each.tags)
     ]

@@ -17,7 +17,7 @@ _DEFAULT_EXPERIMENT = "0"
 
 
 @dataclass(frozen=True)
-class Model:
+class RegisteredModel:
     connection: Connection
     name: str
 

@@ -5,16 +5,16 @@ import signal
 import time
 from types import FrameType
 
-from trainrelay.checkpoint.finite_check import Soundness
-from trainrelay.checkpoint.format.manifest import Standing, finite
+from trainrelay.checkpoint.finite_check import FiniteCheck
+from trainrelay.checkpoint.format.manifest import CheckpointInfo, finite
 from trainrelay.checkpoint.protocol import policy
 from trainrelay.checkpoint.saver import Saver
 from trainrelay.checkpoint.snapshot import Snapshot
 from trainrelay.errors import Interrupted
 from trainrelay.recipe.load import Stage
-from trainrelay.store.outage_retry import Patience
-from trainrelay.training.callbacks.loss_logger import Losses
-from trainrelay.training.callbacks.validation import Validation
+from trainrelay.store.outage_retry import OutageRetry
+from trainrelay.training.callbacks.loss_logger import LossLogger
+from trainrelay.training.callbacks.validation import ValidationCallback
 
 log = logging.getLogger(__name__)
 
@@ -22,29 +22,29 @@ log = logging.getLogger(__name__)
 _OUTAGE_SECONDS_WHEN_STOPPING = 10
 
 
-class Saving:
+class CheckpointCallback:
     def __init__(
         self,
         saver: Saver,
         stage: Stage,
-        losses: Losses,
-        validation: Validation | None,
-        patience: Patience,
+        losses: LossLogger,
+        validation: ValidationCallback | None,
+        outage_retry: OutageRetry,
     ) -> None:
         self.saver, self.stage, self.losses = saver, stage, losses
-        self.validation, self.patience = validation, patience
+        self.validation, self.outage_retry = validation, outage_retry
         self.loop, self.training = losses.loop, losses.loop.training
-        self.soundness = Soundness({"model": self.training.model})
+        self.soundness = FiniteCheck({"model": self.training.model})
         self.saved_at = time.monotonic()
         self.signal: int | None = None
-        patience.at_risk = self._at_risk
+        outage_retry.at_risk = self._at_risk
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._ask_to_stop)
 
     def after_step(self) -> None:
-        team = self.loop.strategy.team
-        wanted = self.signal or self._is_needed() or (team.leads and self._is_due())
-        stopped_by, wanted = team.most(self.signal or 0, wanted)
+        comm = self.loop.strategy.comm
+        wanted = self.signal or self._is_needed() or (comm.is_rank_zero and self._is_due())
+        stopped_by, wanted = comm.all_reduce_max(self.signal or 0, wanted)
         if stopped_by:
             self._ask_to_stop(stopped_by)
         if stopped_by or wanted:
@@ -57,7 +57,7 @@ class Saving:
     def save(self) -> None:
         self.losses.read()
         step, validation = self.training.step, self.validation
-        standing = Standing(
+        standing = CheckpointInfo(
             step,
             self.stage.index,
             finite(self.training.metrics),
@@ -68,7 +68,7 @@ class Saving:
         def before(snapshot: Snapshot) -> None:
             self.soundness.check(snapshot, step)
             # Or a kill would leave a gap in the curves, before the step that is resumed.
-            self.patience(self.losses.curves.flush)
+            self.outage_retry(self.losses.curves.flush)
 
         self.saver.save(standing, before)
         self.saved_at = time.monotonic()
@@ -93,7 +93,7 @@ class Saving:
 
     def _wait_unless_out(self) -> bool:
         """Wait for the last save, but train on through an outage."""
-        while self.saver.busy() and not self.patience.waiting:
+        while self.saver.busy() and not self.outage_retry.waiting:
             self.saver.settle(0.05)
         return not self.saver.busy()
 
@@ -104,4 +104,4 @@ class Saving:
 
     def _ask_to_stop(self, number: int, _: FrameType | None = None) -> None:
         self.signal = number
-        self.patience.seconds = min(self.patience.seconds, _OUTAGE_SECONDS_WHEN_STOPPING)
+        self.outage_retry.seconds = min(self.outage_retry.seconds, _OUTAGE_SECONDS_WHEN_STOPPING)

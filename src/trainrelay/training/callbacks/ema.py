@@ -15,7 +15,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from trainrelay.checkpoint import non_persistent
 from trainrelay.checkpoint.snapshot import OptionalState
 from trainrelay.distributed.dtensor import is_distributed, placed_like
-from trainrelay.recipe.schema import Ema
+from trainrelay.recipe.schema import EmaConfig
 
 _HALF = (torch.bfloat16, torch.float16)
 _POWER_ITERATIONS = 3
@@ -23,7 +23,7 @@ _LARGEST_EXACT = 2048
 
 
 class MovingAverage:
-    def __init__(self, model: nn.Module, twin: nn.Module, settings: Ema) -> None:
+    def __init__(self, model: nn.Module, twin: nn.Module, settings: EmaConfig) -> None:
         self.model, self.settings = model, settings
         self.average = twin.eval()
         non_persistent.remember_copy(twin, model)

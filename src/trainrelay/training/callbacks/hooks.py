@@ -7,20 +7,20 @@ from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
-from trainrelay.distributed.communicator import Team
+from trainrelay.distributed.communicator import Communicator
 from trainrelay.errors import suggestion
 from trainrelay.recipe.code.targets import Builder
 from trainrelay.reproducibility.object_graph import attributes_of, codes_in, is_users, reachable
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.training.parts import seeded
-from trainrelay.training.state import Training
+from trainrelay.training.state import TrainState
 
 EVENTS = ("on_start", "before_step", "after_step", "after_validation", "on_end")
 
 
 class Hooks:
-    def __init__(self, builder: Builder, training: Training, team: Team) -> None:
-        self.training, self.seed, self.team = training, builder.recipe.seed, team
+    def __init__(self, builder: Builder, training: TrainState, comm: Communicator) -> None:
+        self.training, self.seed, self.comm = training, builder.recipe.seed, comm
         count = len(builder.recipe.train.hooks)
         self.hooks = [seeded(builder, "train", "hooks", index) for index in range(count)]
         for index, hook in enumerate(self.hooks):
@@ -39,7 +39,7 @@ class Hooks:
                 reseed(self.seed, event, self.training.step, index)
                 method(self.training)
         if self.hooks and event.startswith("after_"):  # a hook may have stopped only its own rank
-            self.training.stopping = any(self.team.most(self.training.stopping))
+            self.training.stopping = any(self.comm.all_reduce_max(self.training.stopping))
 
     def stateful(self) -> dict[str, Any]:
         return {

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from trainrelay.errors import Diverged
-from trainrelay.training.callbacks.metric_logger import Curves
+from trainrelay.training.callbacks.metric_logger import MetricLogger
 from trainrelay.training.loop import Loop
 from trainrelay.training.transfer import Readback
 
@@ -25,8 +25,8 @@ _Step = tuple[int, dict[str, torch.Tensor], float | torch.Tensor]
 """Its number, losses and learning rate."""
 
 
-class Losses:
-    def __init__(self, loop: Loop, curves: Curves, label: str) -> None:
+class LossLogger:
+    def __init__(self, loop: Loop, curves: MetricLogger, label: str) -> None:
         self.loop, self.curves, self.label = loop, curves, label
         planned = (loop.training.total_steps or math.inf) - loop.first_step
         self.window = int(min(50, max(1, planned / 200)))

@@ -8,7 +8,7 @@ from trainrelay.recipe.code.targets import Builder
 from trainrelay.training.parts import seeded
 
 
-class Schedule:
+class SchedulerCallback:
     def __init__(self, builder: Builder, monitor: dict[str, str] | None) -> None:
         settings = builder.recipe.train.scheduler
         assert settings is not None

@@ -7,15 +7,15 @@ from contextlib import suppress
 
 from trainrelay.errors import Outage
 from trainrelay.store.interface import Point, Run
-from trainrelay.store.outage_retry import impatient
+from trainrelay.store.outage_retry import without_retry
 
 _FLUSH_SECONDS = 5
 
 
-class Curves:
+class MetricLogger:
     def __init__(self, run: Run, silent: bool = False) -> None:
         """All ranks but the lead are `silent`."""
-        self._run, self._silent = impatient(run), silent
+        self._run, self._silent = without_retry(run), silent
         # A resume repeats steps, and MLflow would show both points.
         self._logged = {} if silent else run.logged()
         self._points: list[Point] = []

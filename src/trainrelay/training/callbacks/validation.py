@@ -12,17 +12,17 @@ from trainrelay.evaluation.evaluate import evaluate, figures
 from trainrelay.evaluation.memory import within_memory
 from trainrelay.evaluation.monitor import Ranking, measured
 from trainrelay.recipe.code.targets import Builder
-from trainrelay.training.callbacks.loss_logger import Losses
+from trainrelay.training.callbacks.loss_logger import LossLogger
 from trainrelay.training.parts import validation_data
 
 log = logging.getLogger(__name__)
 
 
-class Validation:
+class ValidationCallback:
     def __init__(
         self,
         builder: Builder,
-        losses: Losses,
+        losses: LossLogger,
         monitor: dict[str, str],
         shipped: Callable[[], AbstractContextManager[nn.Module]],
     ) -> None:
@@ -41,7 +41,7 @@ class Validation:
         strategy, size, workers = self.loop.strategy, self.data.size, self.recipe.data.workers
         if size not in self._loader:
             pin = strategy.device.type == "cuda"
-            self._loader = {size: self.data.batches(workers, pin, strategy.team)}
+            self._loader = {size: self.data.batches(workers, pin, strategy.comm)}
             if workers:
                 iter(self._loader[size])
         return self._loader[size]

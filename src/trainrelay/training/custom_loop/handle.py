@@ -29,7 +29,7 @@ FOLDER, RETURNED = "folder", "returned"
 _PROGRESS_SECONDS = 0.2
 
 
-class Run:
+class RunHandle:
     """`restored` is the newest checkpoint's state without its folder, if there is a checkpoint."""
 
     def __init__(
@@ -124,7 +124,7 @@ class Run:
 class BoundCheckpointer:
     """The methods of `trainrelay.Checkpointer`, on the attempt that the flow has claimed."""
 
-    def __init__(self, run: Run, objects: dict[str, Stateful]) -> None:
+    def __init__(self, run: RunHandle, objects: dict[str, Stateful]) -> None:
         self._run, self._saves, self._objects = run, run._saves, objects
         self.run_id = self._saves.attempt.run.run_id
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from trainrelay.checkpoint.format.manifest import Checkpoint, Standing, finite
+from trainrelay.checkpoint.format.manifest import Checkpoint, CheckpointInfo, finite
 from trainrelay.checkpoint.protocol import policy
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.protocol.history import read_manifest
@@ -30,7 +30,7 @@ class Saved(NamedTuple):
 
 def better_saved(
     attempt: Attempt,
-    returned: Standing,
+    returned: CheckpointInfo,
     model: nn.Module,
     validate: Callable[[nn.Module], dict[str, float]],
     returned_own: bool,
@@ -49,7 +49,9 @@ def better_saved(
             except StateError:
                 continue
             metrics = validate(model)
-            found = Standing(checkpoint.step, returned.stage, finite(metrics), leader.monitor, None)
+            found = CheckpointInfo(
+                checkpoint.step, returned.stage, finite(metrics), leader.monitor, None
+            )
             if found.score is None or (leader.score is not None and found.score <= leader.score):
                 continue
             # Another module that fits may be a teacher, unless it scores what was reported.

@@ -9,8 +9,8 @@ from types import FrameType
 from torch import Tensor, nn
 
 from trainrelay.checkpoint import manual
-from trainrelay.checkpoint.finite_check import Soundness
-from trainrelay.checkpoint.format.manifest import Standing, finite
+from trainrelay.checkpoint.finite_check import FiniteCheck
+from trainrelay.checkpoint.format.manifest import CheckpointInfo, finite
 from trainrelay.checkpoint.format.shard_file import is_plain
 from trainrelay.checkpoint.metric_names import reported
 from trainrelay.checkpoint.protocol import policy
@@ -20,8 +20,8 @@ from trainrelay.checkpoint.snapshot import Snapshot, Stateful
 from trainrelay.errors import Interrupted, UsageError
 from trainrelay.process import child
 from trainrelay.recipe.load import Stage
-from trainrelay.store.outage_retry import Patience
-from trainrelay.training.callbacks.metric_logger import Curves
+from trainrelay.store.outage_retry import OutageRetry
+from trainrelay.training.callbacks.metric_logger import MetricLogger
 
 log = logging.getLogger(__name__)
 
@@ -32,18 +32,23 @@ class Saves:
     """Steps here are the function's own: they count from `first_step`, where its stage began."""
 
     def __init__(
-        self, attempt: Attempt, stage: Stage, first_step: int, curves: Curves, patience: Patience
+        self,
+        attempt: Attempt,
+        stage: Stage,
+        first_step: int,
+        curves: MetricLogger,
+        outage_retry: OutageRetry,
     ) -> None:
         self.attempt, self.stage, self.first_step = attempt, stage, first_step
-        self.curves, self.patience = curves, patience
+        self.curves, self.outage_retry = curves, outage_retry
         self.monitor: dict[str, str] | None = None
         self.after_save: Callable[[], None] = lambda: None
         self.model = nn.Module()
         self.signal: int | None = None
         self.saver = Saver(attempt, {}, None)
-        self._soundness = Soundness({})
+        self._soundness = FiniteCheck({})
         self._objects: Mapping[str, Stateful] = {}
-        saved: list[Standing] = [each for each in attempt.live if each.stage == stage.index]
+        saved: list[CheckpointInfo] = [each for each in attempt.live if each.stage == stage.index]
         self.step = saved[-1].step - first_step if saved else 0
         """Of the newest checkpoint, or 0."""
         self._best = policy.ranked(saved)[:1]
@@ -61,7 +66,7 @@ class Saves:
         self.saver.wait()
         self.saver = Saver(self.attempt, objects, weights, self.stage.recipe.checkpoint.overlap)
         modules = {name: each for name, each in objects.items() if isinstance(each, nn.Module)}
-        self._objects, self._soundness = objects, Soundness(modules)
+        self._objects, self._soundness = objects, FiniteCheck(modules)
 
     def is_due(self, step: int, epoch: int | None, metrics: Mapping[str, float]) -> bool:
         child.beat()
@@ -75,7 +80,7 @@ class Saves:
         if self.signal or (kept and stored % kept == 0):
             return True
         if policy.period_ends(settings.every, stored, epoch):
-            return not (busy and self.patience.waiting)
+            return not (busy and self.outage_retry.waiting)
         elapsed = time.monotonic() - self._saved_at
         return not busy and policy.time_is_up(settings.every, elapsed, self.saver.cost)
 
@@ -102,21 +107,21 @@ class Saves:
     def out_of_order(self, step: int) -> UsageError:
         return UsageError(f"cannot save step {step}: steps must rise, from {self.step + 1} on")
 
-    def _standing(self, step: int, metrics: Mapping[str, float]) -> Standing:
+    def _standing(self, step: int, metrics: Mapping[str, float]) -> CheckpointInfo:
         if self.monitor and (name := reported(self.monitor["metric"], metrics)):
             metrics = {**metrics, self.monitor["metric"]: metrics[name]}
         stored = self.first_step + step
-        return Standing(stored, self.stage.index, finite(metrics), self.monitor, None)
+        return CheckpointInfo(stored, self.stage.index, finite(metrics), self.monitor, None)
 
-    def _is_best(self, standing: Standing) -> bool:
+    def _is_best(self, standing: CheckpointInfo) -> bool:
         return any(best is standing for best in policy.ranked([*self._best, standing])[:1])
 
-    def _save(self, standing: Standing) -> None:
+    def _save(self, standing: CheckpointInfo) -> None:
         is_repeated = standing.step == self.first_step + self.step
 
         def before(snapshot: Snapshot) -> None:
             self._soundness.check(snapshot, standing.step)
-            self.patience(self.curves.flush)
+            self.outage_retry(self.curves.flush)
             if is_repeated:
                 self.attempt.repeat_copy()
 

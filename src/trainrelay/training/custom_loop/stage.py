@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from trainrelay.checkpoint import non_persistent
-from trainrelay.checkpoint.format.manifest import Checkpoint, Standing, finite
+from trainrelay.checkpoint.format.manifest import Checkpoint, CheckpointInfo, finite
 from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.protocol.history import read_history
@@ -22,9 +22,9 @@ from trainrelay.recipe.code.targets import Builder
 from trainrelay.recipe.load import Stage
 from trainrelay.runs.context import RunContext
 from trainrelay.training import parts
-from trainrelay.training.callbacks.metric_logger import Curves
+from trainrelay.training.callbacks.metric_logger import MetricLogger
 from trainrelay.training.custom_loop.folder import empty_folder
-from trainrelay.training.custom_loop.handle import FOLDER, RETURNED, Run
+from trainrelay.training.custom_loop.handle import FOLDER, RETURNED, RunHandle
 from trainrelay.training.custom_loop.saved_best import better_saved
 from trainrelay.training.custom_loop.saves import MODEL, Saves
 from trainrelay.training.custom_loop.trained import evidence_of, trained_module
@@ -49,16 +49,16 @@ def train_by_function(context: RunContext, stage: Stage, attempt: Attempt) -> re
 
 
 def _train(context: RunContext, stage: Stage, attempt: Attempt, state: dict[str, Any]) -> None:
-    builder, curves = context.builder(stage), Curves(context.run)
+    builder, curves = context.builder(stage), MetricLogger(context.run)
     previous = records.results(context.run.info().records).get(stage.index - 1)
-    saves = Saves(attempt, stage, previous.step if previous else 0, curves, context.patience)
+    saves = Saves(attempt, stage, previous.step if previous else 0, curves, context.outage_retry)
     device = parts.choose_device(builder)
     model = _starting_model(context, builder, previous).to(device)
     parts.build_objective(builder, device)
     saves.monitor = monitored(builder)
     log.info(
         "%sattempt %d %s step %d on %s, in process %d",
-        f"stage {stage.name}: " if len(context.source.stages) > 1 else "",
+        f"stage {stage.name}: " if len(context.loaded.stages) > 1 else "",
         attempt.number,
         "resumes from" if state else "starts at",
         saves.first_step + saves.step,
@@ -70,7 +70,7 @@ def _train(context: RunContext, stage: Stage, attempt: Attempt, state: dict[str,
         resumed = bool(state)
         folder.load_state_dict(state.pop(FOLDER, {}))
         state.pop(MODEL, None)
-        run = Run(builder, model, device, folder, saves, dict(state) if resumed else None)
+        run = RunHandle(builder, model, device, folder, saves, dict(state) if resumed else None)
         check_data(context, attempt, builder)
         state.clear()  # so that its memory is free once the function has restored it
         try:
@@ -112,7 +112,9 @@ def _load_returned(builder: Builder, model: nn.Module, returned: Any) -> None:
         raise builder.error(path, problem) from None
 
 
-def _commit(builder: Builder, model: nn.Module, run: Run, saves: Saves, returned: Any) -> None:
+def _commit(
+    builder: Builder, model: nn.Module, run: RunHandle, saves: Saves, returned: Any
+) -> None:
     """Store the returned weights, which `model` holds, or saved ones that validate better."""
     recipe, step = builder.recipe, max(run._logged_step, saves.step + 1)
     metrics: dict[str, float] = {}
@@ -133,7 +135,9 @@ def _commit(builder: Builder, model: nn.Module, run: Run, saves: Saves, returned
         measured(builder, metrics, saves.monitor["metric"], ("monitor", "metric"))
         log.info("the returned weights: validation %s", figures(metrics))
         if _must_compete(builder, saves):
-            standing = Standing(step, builder.stage.index, finite(metrics), saves.monitor, None)
+            standing = CheckpointInfo(
+                step, builder.stage.index, finite(metrics), saves.monitor, None
+            )
             spare, is_own = (
                 parts.build_model(builder).to(run.device),
                 unwrapped(returned) is run.model,
@@ -152,6 +156,6 @@ def _commit(builder: Builder, model: nn.Module, run: Run, saves: Saves, returned
 
 
 def _must_compete(builder: Builder, saves: Saves) -> bool:
-    recipe, is_last = builder.recipe, builder.stage.index == len(builder.source.stages) - 1
+    recipe, is_last = builder.recipe, builder.stage.index == len(builder.loaded.stages) - 1
     wants_latest = is_last and "best" not in recipe.export.checkpoints
     return recipe.compete and saves.has_best and not wants_latest

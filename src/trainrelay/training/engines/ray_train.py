@@ -13,8 +13,8 @@ from unittest import mock
 
 from trainrelay import __version__, extras
 from trainrelay.disk.scratch import scratch_folder
-from trainrelay.errors import Interrupted, Killed, Lost, TrainrelayError, UsageError
-from trainrelay.recipe.schema import Train
+from trainrelay.errors import Interrupted, Killed, RankLost, TrainrelayError, UsageError
+from trainrelay.recipe.schema import TrainConfig
 from trainrelay.runs.context import RunContext
 from trainrelay.training.engines.ray_worker import TICK, Mailbox, Order, work
 from trainrelay.training.engines.reports import Reports
@@ -27,7 +27,7 @@ def launch(job: str, context: RunContext, index: int, *more: Any) -> Any:
 
     The workers belong to this process's job, so Ray ends them when it ends.
     """
-    settings = context.source.stages[index].recipe.train
+    settings = context.loaded.stages[index].recipe.train
     with ExitStack() as stack:
         ray = _connect(settings, stack)
         node = ray.get_runtime_context().get_node_id()
@@ -61,7 +61,7 @@ def without_dashboard() -> Any:
     return mock.patch("ray._private.node.Node.start_api_server")
 
 
-def _connect(settings: Train, stack: ExitStack) -> Any:
+def _connect(settings: TrainConfig, stack: ExitStack) -> Any:
     address = os.environ.get("RAY_ADDRESS") or "local"
     if "://" in address:
         raise UsageError(
@@ -91,13 +91,13 @@ def _connect(settings: Train, stack: ExitStack) -> Any:
     return ray
 
 
-def _uses_gpus(ray: Any, settings: Train) -> bool:
+def _uses_gpus(ray: Any, settings: TrainConfig) -> bool:
     if settings.device == "auto":
         return bool(ray.cluster_resources().get("GPU"))
     return settings.device != "cpu"
 
 
-def _trainer(ray: Any, settings: Train, function: Any, stack: ExitStack) -> Any:
+def _trainer(ray: Any, settings: TrainConfig, function: Any, stack: ExitStack) -> Any:
     use_gpu = _uses_gpus(ray, settings)
     kind = "GPU" if use_gpu else "CPU"
     free = ray.available_resources().get(kind, 0)
@@ -121,7 +121,7 @@ class _Fit(threading.Thread):
     def __init__(self, trainer: Any) -> None:
         super().__init__(name="trainrelay-ray", daemon=True)
         self.trainer = trainer
-        self.failure: TrainrelayError = Lost("a Ray worker ended without a word")
+        self.failure: TrainrelayError = RankLost("a Ray worker ended without a word")
 
     def run(self) -> None:
         try:

@@ -12,7 +12,7 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from trainrelay import __version__
-from trainrelay.distributed.process_group import Rank
+from trainrelay.distributed.process_group import RankInfo
 from trainrelay.errors import UsageError
 from trainrelay.process import child, spawn, supervise
 from trainrelay.runs.context import SETTINGS
@@ -54,8 +54,8 @@ class Mailbox:
 def work(order: Order, mailbox: Any) -> None:
     import ray.train.torch
 
-    rank = Rank.from_engine(gpu=ray.train.torch.get_device().index or 0)
-    post = _Post(rank.number, lambda messages: ray.get(mailbox.put.remote(messages)))
+    rank = RankInfo.from_engine(gpu=ray.train.torch.get_device().index or 0)
+    post = _Post(rank.global_rank, lambda messages: ray.get(mailbox.put.remote(messages)))
     child.connect(post)
     post.start()
     child.beat()
@@ -65,29 +65,29 @@ def work(order: Order, mailbox: Any) -> None:
     post.close()
 
 
-def _supervise(order: Order, rank: Rank, is_away: bool, stop: threading.Event) -> Any:
+def _supervise(order: Order, rank: RankInfo, is_away: bool, stop: threading.Event) -> Any:
     if order.version != __version__:
         raise UsageError(
-            f"the Ray node of rank {rank.number} has trainrelay {__version__}, and the run was "
-            f"started with {order.version}; install the same release on every node"
+            f"the Ray node of rank {rank.global_rank} has trainrelay {__version__}, and the run "
+            f"was started with {order.version}; install the same release on every node"
         )
     if is_away and order.environment.get("MLFLOW_TRACKING_URI", "sqlite").startswith("sqlite"):
         raise UsageError(
-            f"rank {rank.number} is on another Ray node, which cannot use a store that is a file "
-            "on this one; set MLFLOW_TRACKING_URI to a server that every node can reach"
+            f"rank {rank.global_rank} is on another Ray node, which cannot use a store that is "
+            "a file on this one; set MLFLOW_TRACKING_URI to a server that every node can reach"
         )
     os.environ.update(order.environment)
     spawn.start(preload=())
     try:
-        what = f"the training process of rank {rank.number}"
+        what = f"the training process of rank {rank.global_rank}"
         return supervise.call(f"{__name__}:be_rank", order, rank, what=what, stop=stop)
     finally:
         spawn.stop()
 
 
-def be_rank(order: Order, rank: Rank) -> Any:
+def be_rank(order: Order, rank: RankInfo) -> Any:
     context, *arguments = pickle.loads(order.arguments)
-    context.patience.on_wait = child.beat
+    context.outage_retry.on_wait = child.beat
     context.stored(SETTINGS)  # which fails if the artifacts lie in a folder that this node lacks
     return pkgutil.resolve_name(order.job)(context, *arguments, rank)
 

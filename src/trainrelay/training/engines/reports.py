@@ -4,7 +4,7 @@ import logging
 import time
 from typing import Any
 
-from trainrelay.errors import Interrupted, Lost, TrainrelayError
+from trainrelay.errors import Interrupted, RankLost, TrainrelayError
 from trainrelay.process import child
 
 GONE = "gone"
@@ -52,7 +52,7 @@ class Reports:
         # An engine stops the survivors with SIGTERM, which they take for a request to stop.
         raise min(
             [*errors, otherwise] if len(errors) < self.count else errors,
-            key=lambda error: isinstance(error, Lost) * 2 + isinstance(error, Interrupted),
+            key=lambda error: isinstance(error, RankLost) * 2 + isinstance(error, Interrupted),
         )
 
     def _log(self, rank: int, fields: dict[str, Any]) -> None:

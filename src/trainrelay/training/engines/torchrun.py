@@ -17,8 +17,8 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from trainrelay.distributed.process_group import Rank
-from trainrelay.errors import Interrupted, Killed, Lost, TrainrelayError
+from trainrelay.distributed.process_group import RankInfo
+from trainrelay.errors import Interrupted, Killed, RankLost, TrainrelayError
 from trainrelay.process import child
 from trainrelay.process.supervise import death
 from trainrelay.process.tether import HOST, reserve_port
@@ -29,11 +29,11 @@ _TICK = 0.1
 
 
 def launch(job: str, context: RunContext, index: int, *more: Any) -> Any:
-    """Each rank calls `job` with these arguments and its `Rank`. Gives the lead's result.
+    """Each rank calls `job` with these arguments and its `RankInfo`. Gives the lead's result.
 
     The ranks are forks of this process and stay in its process group, so they end when it does.
     """
-    count = context.source.stages[index].recipe.train.processes
+    count = context.loaded.stages[index].recipe.train.processes
     pkgutil.resolve_name(job)  # imported once, for all
     pipes = [multiprocessing.Pipe(duplex=False) for _ in range(count)]
     agent = _Agent(count, job, pickle.dumps((context, index, *more)), [end for _, end in pipes])
@@ -63,7 +63,7 @@ class _Agent(threading.Thread):
     def __init__(self, count: int, *arguments: Any) -> None:
         super().__init__(name="trainrelay-torchrun", daemon=True)
         self.count, self.arguments = count, arguments
-        self.failure: TrainrelayError = Lost("a training process ended without a word")
+        self.failure: TrainrelayError = RankLost("a training process ended without a word")
 
     def run(self) -> None:
         logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
@@ -110,8 +110,8 @@ class _Agent(threading.Thread):
 def _be_rank(job: str, arguments: bytes, channels: list[Connection]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
-    rank = Rank.from_engine()
-    child.connect(channels[rank.number])
+    rank = RankInfo.from_engine()
+    child.connect(channels[rank.global_rank])
     child.perform(lambda: pkgutil.resolve_name(job)(*pickle.loads(arguments), rank))
     with suppress(Exception):
         child.tidy()

@@ -35,10 +35,10 @@ class _Record:
 def check_trainer(context: RunContext, attempt: Attempt, trainer: Trainer) -> None:
     """Call it before a checkpoint is restored, because hooks may then change the data set."""
     builder, loop = trainer.builder, trainer.loop
-    team = loop.strategy.team
-    record = team.led(lambda: _check_data(context, attempt, builder))
+    comm = loop.strategy.comm
+    record = comm.on_rank_zero(lambda: _check_data(context, attempt, builder))
     _check_events(builder, trainer.hooks.hooks, record.refuses)
-    cut = [loop.settings.accumulate, team.size, int(loop.settings.local_loss)]
+    cut = [loop.settings.accumulate, comm.world_size, int(loop.settings.local_loss)]
     if loop.is_cut and record.cut != cut:
         record.cut, record.weighted = cut, _check_cut(trainer, record.refuses)
     if not record.weighted:
@@ -51,7 +51,7 @@ def check_trainer(context: RunContext, attempt: Attempt, trainer: Trainer) -> No
             builder.recipe
         )
         validation.batches()
-    team.led(lambda: _store(context, attempt, record))
+    comm.on_rank_zero(lambda: _store(context, attempt, record))
 
 
 def check_data(context: RunContext, attempt: Attempt, builder: Builder) -> None:

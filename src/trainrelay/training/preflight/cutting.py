@@ -53,13 +53,13 @@ def try_cutting(
     builder: Builder, data: TrainingData, loop: Loop, weight: Any
 ) -> Finding | Difference:
     """Two micro-batches are compared with their union, since a whole batch may not fit."""
-    team = loop.strategy.team
+    comm = loop.strategy.comm
     with (
         probe.readable(builder, "train", data.samples.collate) as samples,
         preserved_data(data.sampler),
         trial_loss(loop) as loss,
     ):
-        if any(team.most(samples is None)) or samples is None or loss is None:
+        if any(comm.all_reduce_max(samples is None)) or samples is None or loss is None:
             return Finding.UNKNOWN
         return _Trial(builder, data, samples, loss, weight).run()
 
@@ -69,7 +69,7 @@ class _Trial:
         self, builder: Builder, data: TrainingData, samples: Samples, loss: TrialLoss, weight: Any
     ) -> None:
         self.builder, self.data, self.samples = builder, data, samples
-        self.loss, self.weight, self.team = loss, weight, loss.loop.strategy.team
+        self.loss, self.weight, self.comm = loss, weight, loss.loop.strategy.comm
         self.micro = math.ceil(data.size / data.parts)
         self.pairs = cache(self._read_pairs)
 
@@ -80,8 +80,8 @@ class _Trial:
             if number == 0 and not self.loss.settle(cut.batches[1]):
                 return Finding.UNKNOWN
             # Such a loss gathers the other ranks' samples itself.
-            if self.data.parts == self.team.size and any(
-                self.team.most(self.loss.observer.communicates)
+            if self.data.parts == self.comm.world_size and any(
+                self.comm.all_reduce_max(self.loss.observer.communicates)
             ):
                 return Finding.UNKNOWN
             if self._is_detector():
@@ -98,7 +98,7 @@ class _Trial:
     def _is_detector(self) -> bool:
         """It averages over boxes that it picks itself, so no `weight` could count them."""
         picks = self.loss.observer.shuffles or is_zoos(self.loss.objective.loss)
-        return self.loss.conditions.training and any(self.team.most(picks))
+        return self.loss.conditions.training and any(self.comm.all_reduce_max(picks))
 
     def _with_copies(self) -> Finding | Difference:
         """Blending, padding and counting do nothing to copies of a sample. Negatives do."""
@@ -140,7 +140,7 @@ class _Trial:
             return True
         # A GPU's convolutions round to 10 bits, even in fp32.
         rounding = 3e-3 if self.loss.loop.training.device.type == "cuda" else 1e-4
-        if any(self.team.most(self.loss.observer.is_half)):
+        if any(self.comm.all_reduce_max(self.loss.observer.is_half)):
             rounding = 3e-2
         gap = max(min(wholes) - max(cuts), min(cuts) - max(wholes))
         noise = np.ptp(wholes) + np.ptp(cuts)
@@ -149,7 +149,7 @@ class _Trial:
     def _loaded(self, cuts: Callable[[], Iterator[_Cut]]) -> Iterator[_Cut]:
         """As far as every process can load them."""
         loaded = probe.aside(cuts, self.builder)
-        while not any(self.team.most((cut := next(loaded, None)) is None)) and cut:
+        while not any(self.comm.all_reduce_max((cut := next(loaded, None)) is None)) and cut:
             yield cut
 
     def _cut(self, pair: _Pair, draw: int) -> _Cut:

@@ -112,7 +112,7 @@ class TrialLoss:
         with torch.set_grad_enabled(self.conditions.gradients):
             loop.strategy.using(self.model, compute)
         self.restore()
-        answers = loop.strategy.team.gather(found)
+        answers = loop.strategy.comm.all_gather(found)
         return answers[0][0] if all(answers) else None
 
     def _loss(self, batch: Any) -> float:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from trainrelay.distributed.communicator import ALONE
+from trainrelay.distributed.communicator import SINGLE_PROCESS
 from trainrelay.recipe.code.targets import Builder
 
 T = TypeVar("T")
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 class Strategy:
     def __init__(self, device: torch.device) -> None:
-        self.device, self.team = device, ALONE
+        self.device, self.comm = device, SINGLE_PROCESS
 
     def in_turn(self, build: Callable[[], T]) -> T:
         """For what may download or unpack files that the other processes will use too."""

@@ -9,10 +9,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainrelay.evaluation.memory import is_out_of_memory
 from trainrelay.recipe.code.targets import Builder
-from trainrelay.training.strategies.distributed import Root, Together
+from trainrelay.training.strategies.distributed import DistributedStrategy, Root
 
 
-class Replicated(Together):
+class DDPStrategy(DistributedStrategy):
     root: DistributedDataParallel
 
     def place(self, builder: Builder, model: nn.Module) -> None:
@@ -48,7 +48,7 @@ class Replicated(Together):
             yield
         except Exception as error:
             if is_out_of_memory(error):
-                self.team.most(True)
+                self.comm.all_reduce_max(True)
             raise
-        if any(self.team.most(False)):
+        if any(self.comm.all_reduce_max(False)):
             raise torch.OutOfMemoryError("another training process is out of memory")

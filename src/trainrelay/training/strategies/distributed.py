@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch._C._distributed_c10d import _broadcast_coalesced
 from torch.distributed.distributed_c10d import _get_default_group
 
-from trainrelay.distributed.process_group import Rank, Ranks
+from trainrelay.distributed.process_group import GlooCommunicator, RankInfo
 from trainrelay.recipe.code.targets import Builder
 from trainrelay.training.strategies.base import Strategy
 
@@ -29,24 +29,24 @@ class Root(nn.Module):
         return work()
 
 
-class Together(Strategy):
+class DistributedStrategy(Strategy):
     model: nn.Module
     root: nn.Module
-    team: Ranks
+    comm: GlooCommunicator
 
-    def __init__(self, device: torch.device, rank: Rank) -> None:
+    def __init__(self, device: torch.device, rank: RankInfo) -> None:
         super().__init__(device)
-        self.team = Ranks()
-        self._turn = 0 if rank.number == 0 else 1 if rank.local == 0 else 2
+        self.comm = GlooCommunicator()
+        self._turn = 0 if rank.global_rank == 0 else 1 if rank.local_rank == 0 else 2
         self._buffers: list[tuple[nn.Module, str]] = []
 
     def in_turn(self, build: Callable[[], T]) -> T:
         """The lead, then one process on each other machine, and then the rest."""
         for _ in range(self._turn):
-            self.team.most(0)
+            self.comm.all_reduce_max(0)
         built = build()
         for _ in range(self._turn, 2):
-            self.team.most(0)
+            self.comm.all_reduce_max(0)
         return built
 
     def adopt(self, builder: Builder, model: nn.Module) -> None:
@@ -80,7 +80,7 @@ class Together(Strategy):
         return losses
 
     def add_up(self, number: float) -> float:
-        return self.team.sum(number)
+        return self.comm.all_reduce_sum(number)
 
     def after_update(self, loss: Tensor, share: float) -> Tensor:
         self.follow_lead()

@@ -18,12 +18,12 @@ from trainrelay.errors import RecipeError
 from trainrelay.evaluation.memory import is_out_of_memory
 from trainrelay.process import child
 from trainrelay.recipe.code.targets import Builder
-from trainrelay.training.strategies.distributed import Root, Together
+from trainrelay.training.strategies.distributed import DistributedStrategy, Root
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
-class Sharded(Together):
+class FSDPStrategy(DistributedStrategy):
     def place(self, builder: Builder, model: nn.Module) -> None:
         """The model goes to the device block by block, so it need not fit there."""
         self.adopt(builder, model)
@@ -49,7 +49,7 @@ class Sharded(Together):
 
     def before_update(self) -> None:
         """FSDP gives zeros to what no rank used, and weight decay would act on those."""
-        used = self.team.most(*(each in self._usage.used for each in self.parameters))
+        used = self.comm.all_reduce_max(*(each in self._usage.used for each in self.parameters))
         for parameter, is_used in zip(self.parameters, used, strict=True):
             if not is_used:
                 parameter.grad = None

@@ -7,13 +7,13 @@ import safetensors.torch
 
 from trainrelay.checkpoint.weights import non_persistent_in
 from trainrelay.errors import DataError, RecipeError
-from trainrelay.recipe.sections.warm_start import WarmStart
+from trainrelay.recipe.sections.warm_start import WarmStartConfig
 from trainrelay.warm_start import files, formats
 from trainrelay.warm_start.readers import caffe2, keras, pickles, tensorflow, wrappers
 from trainrelay.warm_start.weights import Weights
 
 
-def read(path: Path, settings: WarmStart) -> Weights:
+def read(path: Path, settings: WarmStartConfig) -> Weights:
     """The weights in `path`, and with `settings.state` the trainer's state too."""
     with formats.damage_named(path):
         weights = _read(path, settings)
@@ -22,7 +22,7 @@ def read(path: Path, settings: WarmStart) -> Weights:
     return weights
 
 
-def _read(path: Path, settings: WarmStart) -> Weights:
+def _read(path: Path, settings: WarmStartConfig) -> Weights:
     match formats.identify(path):
         case "torch":
             return wrappers.unwrap(pickles.load_torch(path), path, settings)
@@ -49,7 +49,7 @@ def _read(path: Path, settings: WarmStart) -> Weights:
     return weights
 
 
-def _read_shards(index: Path, settings: WarmStart) -> Weights:
+def _read_shards(index: Path, settings: WarmStartConfig) -> Weights:
     shards = {shard.name: read(shard, settings).tensors for shard in files.shard_paths(index)}
     tensors = {}
     for key, name in files.shard_of_key(index).items():

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from trainrelay.errors import DataError, RecipeError, suggestion
-from trainrelay.recipe.sections.warm_start import WarmStart
+from trainrelay.recipe.sections.warm_start import WarmStartConfig
 from trainrelay.warm_start.weights import Weights
 
 _MODEL = ("state_dict", "model", "model_state_dict", "model_state", "module", "blobs")
@@ -24,7 +24,7 @@ _BEST = (
 )
 
 
-def unwrap(saved: Any, path: Path, settings: WarmStart) -> Weights:
+def unwrap(saved: Any, path: Path, settings: WarmStartConfig) -> Weights:
     if not isinstance(saved, dict):
         raise DataError(f"{path} holds a {type(saved).__name__}, not tensors by name")
     entry = _entry(saved, path, settings.entry)
