@@ -10,7 +10,7 @@ from trainrelay.disk.scratch import clear_abandoned, scratch_folder
 
 HOLDER = """
 import pathlib, sys
-from trainrelay.scratch import scratch_folder
+from trainrelay.disk.scratch import scratch_folder
 
 with scratch_folder("export", pathlib.Path(sys.argv[1])) as folder:
     (folder / "model.onnx").touch()
