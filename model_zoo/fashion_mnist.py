@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from trainrelay.disk import places
+from trainrelay.disk import dirs
 from trainrelay.disk.download import download
 from trainrelay.errors import DataError, RecipeError, suggestion
 from trainrelay.model_zoo._files import as_path
@@ -43,7 +43,7 @@ class FashionMNIST(Dataset[tuple[Tensor, int]]):
             raise RecipeError(
                 f"Fashion-MNIST has no split {split!r}{suggestion(split, _FILE_PREFIX)}"
             )
-        folder = as_path(folder) if folder else places.cache() / "fashion-mnist"
+        folder = as_path(folder) if folder else dirs.cache() / "fashion-mnist"
         image_file = _obtain(folder / f"{_FILE_PREFIX[split]}-images-idx3-ubyte", url)
         label_file = _obtain(folder / f"{_FILE_PREFIX[split]}-labels-idx1-ubyte", url)
         images, labels = _read_idx(image_file), _read_idx(label_file)

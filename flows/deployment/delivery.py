@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainrelay.checkpoint.protocol.history import read_by_digest
-from trainrelay.disk import places
+from trainrelay.disk import dirs
 from trainrelay.errors import Damaged, UsageError
 from trainrelay.recipe.load import LoadedRecipe, load_stored
 from trainrelay.runs.opening import FIRST_CONTACT_SECONDS
@@ -70,7 +70,7 @@ def receive(labels: Mapping[str, Any], overrides: Sequence[str]) -> LoadedRecipe
             f"the deployed recipe cannot be read: {damage}. If this worker's MLflow is the one "
             "that it was deployed to, deploy it again"
         ) from None
-    parcel, folder = json.loads(content), places.cache() / "deployments" / digest
+    parcel, folder = json.loads(content), dirs.cache() / "deployments" / digest
     for name, text in parcel["code"].items():
         write_durably(folder / name, text.encode("latin-1"))
     # The recipe's folder if this machine has it. For a new run, its files win.

@@ -21,7 +21,7 @@ from prefect.client.schemas.responses import SetStateStatus
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Crashed, Pending, Scheduled
 
-from trainrelay.disk import places
+from trainrelay.disk import dirs
 from trainrelay.flows.deployment import pausing, recovery
 from trainrelay.flows.deployment.automations import UNRESPONSIVE
 from trainrelay.flows.deployment.deployment_run import end_dead_tasks, forgiven
@@ -83,9 +83,9 @@ class Dispatcher:
         self._exit_codes: dict[UUID, int] = {}
         self._seen_at = -float("inf")
         # Not the host's name, which a container changes at each start.
-        write_durably(places.make_home() / "serve.id", uuid.uuid4().hex.encode(), replace=False)
-        self._me = f"trainrelay-serve:{(places.home() / 'serve.id').read_text()}"
-        self._turn = (places.home() / "serve.turn").open("a")
+        write_durably(dirs.make_home() / "serve.id", uuid.uuid4().hex.encode(), replace=False)
+        self._me = f"trainrelay-serve:{(dirs.home() / 'serve.id').read_text()}"
+        self._turn = (dirs.home() / "serve.turn").open("a")
 
     def round(self) -> None:
         if self._has_turn():

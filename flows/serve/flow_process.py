@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from uuid import UUID
 
-from trainrelay.disk import places
+from trainrelay.disk import dirs
 from trainrelay.process import spawn
 
 GRACE_SECONDS = 300
@@ -44,7 +44,7 @@ def stopped_with_serve(flow_run: UUID) -> bool:
 
 
 def _stop_note() -> Path:
-    return places.home() / "serve.stopped"
+    return dirs.home() / "serve.stopped"
 
 
 def _stop_when_orphaned(flow_run: UUID) -> None:

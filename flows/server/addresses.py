@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from trainrelay.disk import places
+from trainrelay.disk import dirs
 from trainrelay.process.tether import HOST
 from trainrelay.store.local_files import write_durably
 
@@ -20,7 +20,7 @@ _FILE = "pages.json"
 
 def lock_file() -> Path:
     """Whoever serves the pages holds it."""
-    return places.make_home() / "pages.lock"
+    return dirs.make_home() / "pages.lock"
 
 
 def read() -> dict[str, str]:
@@ -29,12 +29,12 @@ def read() -> dict[str, str]:
 
 def written() -> dict[str, str]:
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-        return dict(json.loads((places.home() / _FILE).read_bytes()))
+        return dict(json.loads((dirs.home() / _FILE).read_bytes()))
     return {}
 
 
 def write(urls: dict[str, str]) -> None:
-    write_durably(places.make_home() / _FILE, json.dumps(urls).encode())
+    write_durably(dirs.make_home() / _FILE, json.dumps(urls).encode())
 
 
 def is_served(name: str, url: str) -> bool:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from trainrelay.disk import places
+from trainrelay.disk import dirs
 from trainrelay.errors import Outage
 from trainrelay.flows.server import addresses, login
 from trainrelay.flows.server.login_server import LoginServer, listen
@@ -25,7 +25,7 @@ _UI = "PREFECT_SERVER_UI_ENABLED"
 
 
 def prefect_home() -> Path:
-    folder = places.make_home() / "prefect"
+    folder = dirs.make_home() / "prefect"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -38,7 +38,7 @@ def prefect_server(ui: bool = False, port: int = 0, token: str = "") -> Iterator
     """Starts it on loopback, and returns before it is ready. `token` is by default the home's."""
     home, token = prefect_home(), token or login.read_token()
     environment = {key: value for key, value in os.environ.items() if "PREFECT_" not in key}
-    with places.full_disk_named(home), reserve_port(port) as reserved:
+    with dirs.full_disk_named(home), reserve_port(port) as reserved:
         environment |= {
             "PREFECT_HOME": str(home),
             "PREFECT_API_URL": f"http://{HOST}:{reserved.getsockname()[1]}/api",
@@ -59,7 +59,7 @@ def prefect_server(ui: bool = False, port: int = 0, token: str = "") -> Iterator
     if not ui:
         addresses.pageless.add(f"{server.url}/api")
     try:
-        with places.full_disk_named(home):
+        with dirs.full_disk_named(home):
             yield server
     finally:
         addresses.pageless.discard(f"{server.url}/api")

@@ -6,7 +6,7 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
-from trainrelay.disk import places
+from trainrelay.disk import dirs
 from trainrelay.errors import Outage
 from trainrelay.flows.server import addresses
 
@@ -16,12 +16,12 @@ USER = "trainrelay"
 
 
 def token_file() -> Path:
-    return places.home() / TOKEN_FILE
+    return dirs.home() / TOKEN_FILE
 
 
 def read_token() -> str:
     """The home's secret, which is made on first use."""
-    file = places.make_home() / TOKEN_FILE
+    file = dirs.make_home() / TOKEN_FILE
     try:
         with os.fdopen(os.open(file, os.O_RDWR | os.O_CREAT, 0o600), "r+") as stream:
             fcntl.flock(stream, fcntl.LOCK_EX)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from trainrelay.disk import places
+from trainrelay.disk import dirs
 from trainrelay.errors import DataError, RecipeError
 from trainrelay.model_zoo.fashion_mnist import FashionMNIST, conv_net
 
@@ -51,7 +51,7 @@ def test_validation_is_cut_from_the_training_file(folder, url):
 
 
 def test_missing_files_are_downloaded_to_the_cache_once(folder, url, tmp_path, monkeypatch):
-    monkeypatch.setattr(places, "cache", lambda: tmp_path / "cache")
+    monkeypatch.setattr(dirs, "cache", lambda: tmp_path / "cache")
     first = FashionMNIST("test", "", url)
     assert (tmp_path / "cache/fashion-mnist/t10k-images-idx3-ubyte.gz").exists()
     assert rows(FashionMNIST("test", "", f"{url}/gone")) == rows(first)

@@ -6,7 +6,7 @@ import torch
 from tests.harness.project import state_of
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.protocol.verify import verify_checkpoints
-from trainrelay.disk import places
+from trainrelay.disk import dirs
 from trainrelay.errors import Hung, Interrupted, RecipeError, StateError, UsageError
 from trainrelay.training.custom_loop.folder import Folder, empty_folder
 
@@ -63,7 +63,7 @@ def test_a_retry_finds_the_folder_as_it_was_committed(train):
         return run.model
     """)
     assert steps(run) == [7, 8]
-    assert not (places.cache() / "work" / run.run_id).exists()
+    assert not (dirs.cache() / "work" / run.run_id).exists()
 
 
 def test_folders_are_pruned_verified_and_fallen_back_from(train, project, caplog):

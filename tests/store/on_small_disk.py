@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from trainrelay.disk import places
+from trainrelay.disk import dirs
 from trainrelay.errors import Outage
 from trainrelay.store.find import default_store, find_run
 from trainrelay.store.interface import Point
@@ -31,7 +31,7 @@ def opened(home):
 
 
 def ask_server(home):
-    with places.full_disk_named(home):
+    with dirs.full_disk_named(home):
         raise RuntimeError("500 Internal Server Error")
 
 

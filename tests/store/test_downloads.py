@@ -7,7 +7,7 @@ import mlflow
 import pytest
 
 from trainrelay.cli import inspecting
-from trainrelay.disk import places
+from trainrelay.disk import dirs
 
 pytestmark = pytest.mark.xdist_group("servers")
 
@@ -21,12 +21,12 @@ def test_show_downloads_no_export_and_says_where_each_is(project, use, cluster, 
     (requests := cluster.fronts["proxied"].requests).clear()
 
     assert inspecting.show(made["run_id"]).data["exports"] == [export]
-    shutil.rmtree(places.cache())
+    shutil.rmtree(dirs.cache())
     elsewhere = inspecting.show(made["run_id"])
 
     assert requests and not [path for _, path in requests if "model.onnx" in path]
     assert elsewhere.data["exports"] == [export | {"path": None}]
-    assert "mlflow artifacts download" in elsewhere.text and not places.cache().exists()
+    assert "mlflow artifacts download" in elsewhere.text and not dirs.cache().exists()
     uri = project.store.connection.uri
     fetched = mlflow.artifacts.download_artifacts(export["uri"], dst_path="got", tracking_uri=uri)
     assert Path(fetched).read_bytes() == content
@@ -41,5 +41,5 @@ def test_cache_stops_growing(remote, name, tmp_path, monkeypatch):
             files.put(path, bytes(1000))
             assert files.cached(path) is None
             assert files.local(path) == files.cached(path)
-        sizes.append(sum(file.stat().st_size for file in places.cache().rglob("*.onnx")))
+        sizes.append(sum(file.stat().st_size for file in dirs.cache().rglob("*.onnx")))
     assert sizes[3:] == [sizes[3]] * 4

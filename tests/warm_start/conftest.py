@@ -8,7 +8,7 @@ import torch
 
 @pytest.fixture(autouse=True)
 def _own_cache_and_seed(tmp_path, monkeypatch):
-    monkeypatch.setattr("trainrelay.disk.places.cache", lambda: tmp_path / "cache")
+    monkeypatch.setattr("trainrelay.disk.dirs.cache", lambda: tmp_path / "cache")
     torch.manual_seed(0)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
-from trainrelay.disk.download import file_sha256
+from trainrelay.disk.checksum import file_sha256
 from trainrelay.errors import Damaged, NewerFormat, UsageError
 from trainrelay.runs.exports import METADATA, REPORT
 from trainrelay.store.local_files import LocalFiles

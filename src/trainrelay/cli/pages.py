@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from trainrelay.cli.console import displayed
 from trainrelay.cli.ending import CommandResult
-from trainrelay.disk import places
+from trainrelay.disk import dirs
 from trainrelay.errors import TrainrelayError, UsageError
 from trainrelay.flows.server import addresses, login
 from trainrelay.flows.server.embedded_mlflow import mlflow_server
@@ -52,7 +52,7 @@ class Pages(ExitStack):
             self.enter_context(FileLock(addresses.lock_file(), timeout=1))
         except Timeout:
             raise PortInUse(
-                f"another `trainrelay serve` or `trainrelay ui` is using {places.home()}; "
+                f"another `trainrelay serve` or `trainrelay ui` is using {dirs.home()}; "
                 "stop it, and name all recipes in one command"
             ) from None
         for name in [name for name, url in self.urls.items() if not url]:

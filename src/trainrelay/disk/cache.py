@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
-from trainrelay.disk import places
-from trainrelay.disk.held_folders import LOCK, hold, remove_unless_held
+from trainrelay.disk import dirs
+from trainrelay.disk.folder_locks import LOCK, hold, remove_unless_held
 from trainrelay.errors import UsageError
 
 Kind = Literal["weights", "exports", "artifacts"]
@@ -49,7 +49,7 @@ _holds = _Holds()
 
 
 def folder(kind: Kind) -> Path:
-    return places.cache() / kind
+    return dirs.cache() / kind
 
 
 def use(kind: Kind, name: str) -> Path:

@@ -1,6 +1,5 @@
 """Files fetched from a URL."""
 
-import hashlib
 import logging
 import ssl
 from collections.abc import Iterator
@@ -25,11 +24,6 @@ _HEADERS = {"Accept-Encoding": "identity", "Cache-Control": "no-cache"}
 
 class Unavailable(DataError):
     """The server did not deliver the file."""
-
-
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from trainrelay.disk.held_folders import hold, remove_unless_held
+from trainrelay.disk.folder_locks import hold, remove_unless_held
 
 _PREFIX = "trainrelay-scratch-"
 

@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 
-from trainrelay.disk import places
+from trainrelay.disk import dirs
 from trainrelay.doctor.finding import Finding
 from trainrelay.errors import TrainrelayError, UsageError
 from trainrelay.flows.server import embedded_prefect
@@ -16,7 +16,7 @@ _LOW_BYTES = 1 << 30
 def home() -> list[Finding]:
     if os.environ.get("MLFLOW_TRACKING_URI") and os.environ.get("PREFECT_API_URL"):
         return []
-    folder, remedy = places.home(), "set TRAINRELAY_HOME to a writable folder with room"
+    folder, remedy = dirs.home(), "set TRAINRELAY_HOME to a writable folder with room"
     existing = next(each for each in (folder, *folder.parents) if each.exists())
     try:
         tempfile.TemporaryFile(dir=existing).close()
@@ -52,13 +52,13 @@ def mlflow() -> list[Finding]:
 def prefect() -> list[Finding]:
     if url := os.environ.get("PREFECT_API_URL"):
         return [_prefect_server(public_url(url))]
-    if not (places.home() / "prefect").exists():
+    if not (dirs.home() / "prefect").exists():
         return [Finding("prefect", "embedded; the first run creates it")]
     try:
         with embedded_prefect.prefect_server() as server:
             server.wait_until_ready()
     except TrainrelayError as error:
-        remedy = f"remove {places.home() / 'prefect'}; runs and versions are kept in MLflow"
+        remedy = f"remove {dirs.home() / 'prefect'}; runs and versions are kept in MLflow"
         return [Finding("prefect", str(error), remedy)]
     return [Finding("prefect", "the embedded server starts and answers")]
 

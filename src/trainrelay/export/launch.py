@@ -7,7 +7,7 @@ from typing import Any
 
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.disk.download import file_sha256
+from trainrelay.disk.checksum import file_sha256
 from trainrelay.errors import Damaged, Refused
 from trainrelay.export import reporting, stored
 from trainrelay.export.output import copy_out

@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from trainrelay import secrets
-from trainrelay.disk.download import file_sha256
+from trainrelay.disk.checksum import file_sha256
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.export.paths import without_own_paths, without_paths
 from trainrelay.export.reference_model import ReferenceModel

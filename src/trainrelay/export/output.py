@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from trainrelay.disk.download import file_sha256
+from trainrelay.disk.checksum import file_sha256
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import UsageError
 from trainrelay.runs.exports import METADATA

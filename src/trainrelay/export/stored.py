@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainrelay.checkpoint.protocol.deletion import free
-from trainrelay.disk.download import file_sha256
+from trainrelay.disk.checksum import file_sha256
 from trainrelay.errors import Damaged
 from trainrelay.export import reporting
 from trainrelay.process import child

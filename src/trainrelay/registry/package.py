@@ -16,7 +16,7 @@ from ruamel.yaml import YAML
 from trainrelay.artifact.runtime import CPU
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.weights import write_weights
-from trainrelay.disk.download import file_sha256
+from trainrelay.disk.checksum import file_sha256
 from trainrelay.export.disk import working_folder
 from trainrelay.export.launch import read_report
 from trainrelay.export.metadata import digests

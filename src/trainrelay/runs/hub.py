@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trainrelay.disk.download import file_sha256
+from trainrelay.disk.checksum import file_sha256
 from trainrelay.errors import DataError
 from trainrelay.store.interface import Files, key_of
 

@@ -12,7 +12,7 @@ from trainrelay.recipe.code.targets import Builder
 from trainrelay.runs.context import RunContext
 from trainrelay.training import parts
 from trainrelay.training.callbacks.metric_logger import MetricLogger
-from trainrelay.training.start import warm_start
+from trainrelay.warm_start.initialize import warm_start
 
 log = logging.getLogger(__name__)
 

@@ -36,9 +36,9 @@ from trainrelay.training.custom_loop.stage import train_by_function
 from trainrelay.training.imported import save_imported
 from trainrelay.training.parts import choose_device
 from trainrelay.training.preflight.checks import check_trainer
-from trainrelay.training.start import warm_start
 from trainrelay.training.strategies.base import Strategy
 from trainrelay.training.trainer import Trainer
+from trainrelay.warm_start.initialize import warm_start
 
 log = logging.getLogger(__name__)
 

@@ -30,8 +30,8 @@ from trainrelay.training.loop import Action, Loop
 from trainrelay.training.preflight.probe import readable
 from trainrelay.training.state import TrainState
 from trainrelay.training.strategies.base import Strategy
-from trainrelay.warm_start.report import Report
-from trainrelay.warm_start.state import take_over
+from trainrelay.warm_start.report import LoadReport
+from trainrelay.warm_start.trainer_state import take_over
 from trainrelay.warm_start.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -198,7 +198,7 @@ class Trainer:
         """The object that is validated and exported."""
         return next(name for name in ("ema", "eval_point", "model") if name in self.objects)
 
-    def take_over(self, weights: Weights, report: Report) -> None:
+    def take_over(self, weights: Weights, report: LoadReport) -> None:
         """Go on from another job's optimizer, EMA, step and best value."""
         training, per_epoch = self.training, self.data.steps_per_epoch
         step, best = take_over(

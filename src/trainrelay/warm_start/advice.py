@@ -9,7 +9,7 @@ from trainrelay.errors import RecipeError
 from trainrelay.recipe.sections.warm_start import WarmStartConfig
 from trainrelay.warm_start import keys
 from trainrelay.warm_start.matching import Match, Pair
-from trainrelay.warm_start.report import Report, Shape, listed
+from trainrelay.warm_start.report import LoadReport, Shape, listed
 
 
 def ambiguous(found: Match, settings: WarmStartConfig) -> RecipeError:
@@ -36,7 +36,7 @@ def ambiguous(found: Match, settings: WarmStartConfig) -> RecipeError:
 
 def unloaded(
     refused: list[str],
-    report: Report,
+    report: LoadReport,
     found: Match,
     file: Mapping[str, Shape | None],
     model: Mapping[str, Shape | None],
@@ -72,7 +72,7 @@ def unloaded(
     return RecipeError("\n".join(parts))
 
 
-def _likely_layout(report: Report) -> str | None:
+def _likely_layout(report: LoadReport) -> str | None:
     for mismatch in report.other_shape.values():
         found, wanted = mismatch.in_file, mismatch.in_model
         if len(wanted) > 2 and found == (wanted[0], *wanted[2:], wanted[1]):

@@ -6,11 +6,11 @@ from dataclasses import replace
 from torch import nn
 
 from trainrelay.checkpoint import non_persistent
-from trainrelay.warm_start.report import Report
+from trainrelay.warm_start.report import LoadReport
 from trainrelay.warm_start.weights import Weights
 
 
-def load_buffers(model: nn.Module, weights: Weights, report: Report) -> Report:
+def load_buffers(model: nn.Module, weights: Weights, report: LoadReport) -> LoadReport:
     """Call it after `load_into`. Returns its report, with these buffers added."""
     others = weights.tensors.keys() - weights.buffers.keys()
     sources = {key: name for name in weights.buffers if (key := _key_for(name, others, report))}
@@ -20,7 +20,7 @@ def load_buffers(model: nn.Module, weights: Weights, report: Report) -> Report:
     return replace(report, loaded=report.loaded | loaded, unused=unused)
 
 
-def _key_for(name: str, others: Collection[str], report: Report) -> str | None:
+def _key_for(name: str, others: Collection[str], report: LoadReport) -> str | None:
     """A buffer goes where the nearest weights around it went, and is left out if they were."""
     parts = name.split(".")
     prefixes = ("".join(f"{part}." for part in parts[:end]) for end in reversed(range(len(parts))))

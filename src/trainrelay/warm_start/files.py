@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from trainrelay.disk.download import file_sha256
+from trainrelay.disk.checksum import file_sha256
 from trainrelay.errors import DataError, RecipeError
 from trainrelay.warm_start import formats, limits
 

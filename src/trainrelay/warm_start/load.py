@@ -12,11 +12,11 @@ from trainrelay.recipe.sections.warm_start import WarmStartConfig
 from trainrelay.warm_start import advice, keys
 from trainrelay.warm_start.layout import convert
 from trainrelay.warm_start.matching import match
-from trainrelay.warm_start.report import Mismatch, Report, Shape
+from trainrelay.warm_start.report import LoadReport, Shape, ShapeMismatch
 from trainrelay.warm_start.weights import Weights
 
 
-def load_into(model: nn.Module, weights: Weights, settings: WarmStartConfig) -> Report:
+def load_into(model: nn.Module, weights: Weights, settings: WarmStartConfig) -> LoadReport:
     own = model.state_dict(keep_vars=True)
     identity = {key: id(value) if isinstance(value, Tensor) else key for key, value in own.items()}
     found = match(weights.tensors, identity, settings)
@@ -32,7 +32,7 @@ def load_into(model: nn.Module, weights: Weights, settings: WarmStartConfig) -> 
         if has == (1,) and needs == ():  # as PyTorch wrote scalars before 0.4
             has = needs
         if has is not None and needs is not None and has != needs:
-            other_shape[key] = Mismatch(source, has, needs)
+            other_shape[key] = ShapeMismatch(source, has, needs)
             continue
         _check_values(source, value, own[key])
         first, earlier = values.setdefault(identity[key], (source, value))
@@ -47,7 +47,7 @@ def load_into(model: nn.Module, weights: Weights, settings: WarmStartConfig) -> 
     # Other frameworks have no such counter, and it matters only where momentum is None.
     empty = [key for key in own if key not in filled and not key.endswith("num_batches_tracked")]
     wanted, used = set(found.wanted), set(found.sources.values())
-    report = Report(
+    report = LoadReport(
         loaded={key: found.sources.get(key, source) for key, (source, _) in filled.items()},
         other_shape=other_shape,
         missing=[key for key in empty if key in wanted and key not in other_shape],

@@ -12,17 +12,17 @@ Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Mismatch:
+class ShapeMismatch:
     source: str
     in_file: Shape
     in_model: Shape
 
 
 @dataclass(frozen=True)
-class Report:
+class LoadReport:
     loaded: dict[str, str]
     """For each key of the model that was filled, the file's key."""
-    other_shape: dict[str, Mismatch]
+    other_shape: dict[str, ShapeMismatch]
     missing: list[str]
     """Keys of the model that the file lacks."""
     outside: list[str]

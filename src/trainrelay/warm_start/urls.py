@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
-from trainrelay.disk import cache, places
+from trainrelay.disk import cache, dirs
 from trainrelay.disk.download import Unavailable, requested
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import DataError
@@ -56,7 +56,7 @@ def locate(url: str, expected: str | None) -> tuple[Path, str]:
                 f"from that copy, name it in the recipe:\nwarm_start:\n  sha256: {seen.sha256}"
             ) from None
     except OSError as error:
-        problem = f"cannot download {public_url(url)} to {places.cache()}: {error.strerror}"
+        problem = f"cannot download {public_url(url)} to {dirs.cache()}: {error.strerror}"
         raise DataError(f"{problem}; make room there, or set XDG_CACHE_HOME") from None
 
 
@@ -82,7 +82,7 @@ def _last_seen(url: str) -> _Seen | None:
 
 def _download(url: str, expected: str | None, seen: _Seen | None) -> tuple[Path, str]:
     parts, name = urlsplit(url), _name(url)
-    with scratch_folder("download", places.cache()) as folder:
+    with scratch_folder("download", dirs.cache()) as folder:
         validators = {name: _receive(url, folder / name, seen)}
         for shard in files.shards(folder / name):
             beside = posixpath.join(posixpath.dirname(parts.path), quote(shard))
@@ -110,7 +110,7 @@ def _receive(url: str, path: Path, seen: _Seen | None) -> Validator | None:
             formats.by_head(public_url(url), path.name, head, size)
             if size > (free := shutil.disk_usage(path.parent).free):
                 raise DataError(
-                    f"{public_url(url)} has {size / 1e9:.3g} GB, and {places.cache()} has room "
+                    f"{public_url(url)} has {size / 1e9:.3g} GB, and {dirs.cache()} has room "
                     f"for {free / 1e9:.3g} GB; make room there, or set XDG_CACHE_HOME"
                 )
             log.info("downloading %s", public_url(url))

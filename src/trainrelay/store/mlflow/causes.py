@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainrelay.disk import places
+from trainrelay.disk import dirs
 
 # How SQLAlchemy quotes the database's own error, which is all that a server passes on.
 _FROM_DATABASE = re.compile(r"\((?:sqlite3|psycopg2?|pymysql|MySQLdb|pyodbc)\.[\w.]+\) (.+)")
@@ -26,7 +26,7 @@ def root_cause(error: BaseException, earlier: BaseException | None, database: Pa
             return each.strerror + (" (on this machine)" if own_disk else "")
         if status := _STATUS.search(str(each)):
             return f"it answered with status {status[1]}"
-    full = "No space left on device: " if database and places.is_full(database.parent) else ""
+    full = "No space left on device: " if database and dirs.is_full(database.parent) else ""
     for each in reversed(chain):
         if quoted := _FROM_DATABASE.search(str(each)) or _FROM_SYSTEM.search(str(each)):
             return full + quoted[1].strip()[:400]

@@ -15,7 +15,7 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 from sqlalchemy import URL, make_url
 
-from trainrelay.disk import places
+from trainrelay.disk import dirs
 from trainrelay.errors import Outage, TrainrelayError
 from trainrelay.secrets import without_credentials
 from trainrelay.store.interface import LEDGER_TAG as LEDGER_TAG
@@ -33,15 +33,13 @@ class Connection:
     @staticmethod
     def from_environment() -> "Connection":
         if not (uri := os.environ.get("MLFLOW_TRACKING_URI")):
-            return Connection(_sqlite_uri(places.home() / places.DATABASE), places.home())
+            return Connection(_sqlite_uri(dirs.home() / dirs.DATABASE), dirs.home())
         if file := Connection(uri).file:
             # Child processes work in the recipe's folder, where a relative path means another file.
             file = file.resolve()
             uri = make_url(uri).set(database=str(file)).render_as_string()
             # The address that people export for `mlflow` names a home, and it stays one.
-            if file.name == places.DATABASE and (
-                file.parent == places.home() or is_home(file.parent)
-            ):
+            if file.name == dirs.DATABASE and (file.parent == dirs.home() or is_home(file.parent)):
                 return Connection(uri, file.parent)
         return Connection(uri)
 
@@ -136,7 +134,7 @@ def _client(connection: Connection) -> MlflowClient:
     logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
     if connection.file and connection.is_empty:
         if connection.home:
-            places.make_home(connection.home)
+            dirs.make_home(connection.home)
         connection.file.parent.mkdir(parents=True, exist_ok=True)
         # Two processes that initialise one SQLite store at once corrupt it.
         with FileLock(f"{connection.file}.lock"):

@@ -11,7 +11,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from trainrelay.disk.places import DATABASE
+from trainrelay.disk.dirs import DATABASE
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.store.relocation import mlflow_tables
 from trainrelay.store.relocation.deployments import move_deployments

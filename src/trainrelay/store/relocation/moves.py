@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 
-from trainrelay.disk.places import DATABASE
+from trainrelay.disk.dirs import DATABASE
 from trainrelay.errors import UsageError
 from trainrelay.secrets import public_url
 from trainrelay.store.interface import key_of

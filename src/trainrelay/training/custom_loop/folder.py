@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
-from trainrelay.disk import places
+from trainrelay.disk import dirs
 from trainrelay.errors import StateError, TrainrelayError
 
 
@@ -36,7 +36,7 @@ class Folder:
 @contextmanager
 def empty_folder(run_id: str, attempt: int) -> Iterator[Folder]:
     """At the same path in every attempt, because trainers write that path into their files."""
-    root = places.cache().resolve() / "work"
+    root = dirs.cache().resolve() / "work"
     path = root / run_id
     with ExitStack() as stack:
         try:

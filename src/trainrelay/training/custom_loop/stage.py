@@ -29,7 +29,7 @@ from trainrelay.training.custom_loop.saved_best import better_saved
 from trainrelay.training.custom_loop.saves import MODEL, Saves
 from trainrelay.training.custom_loop.trained import evidence_of, trained_module
 from trainrelay.training.preflight.checks import check_data
-from trainrelay.training.start import warm_start
+from trainrelay.warm_start.initialize import warm_start
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from trainrelay.errors import UsageError
 
 HOLDER = """
 import sys
-from trainrelay import cache
+from trainrelay.disk import cache
 
 (cache.use("weights", "live") / "file").write_bytes(bytes(1000))
 print(flush=True)

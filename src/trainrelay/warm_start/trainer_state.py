@@ -9,14 +9,14 @@ from trainrelay.errors import DataError, RecipeError
 from trainrelay.warm_start import keys
 from trainrelay.warm_start.layout import convert
 from trainrelay.warm_start.load import assign
-from trainrelay.warm_start.optimizer import WEIGHTS_ONLY, adapted_state
-from trainrelay.warm_start.report import Report
+from trainrelay.warm_start.optimizer_state import WEIGHTS_ONLY, adapted_state
+from trainrelay.warm_start.report import LoadReport
 from trainrelay.warm_start.weights import Weights
 
 
 def take_over(
     weights: Weights,
-    report: Report,
+    report: LoadReport,
     model: nn.Module,
     optimizer: Optimizer,
     ema: nn.Module | None,
@@ -59,7 +59,7 @@ def _step(weights: Weights, steps_per_epoch: int | None) -> int:
 
 
 def _load_ema(
-    weights: Weights, report: Report, model: nn.Module, ema: nn.Module, step: int
+    weights: Weights, report: LoadReport, model: nn.Module, ema: nn.Module, step: int
 ) -> None:
     # What the source did not average (buffers, frozen weights, a new head) starts as the model's.
     values = model.state_dict()

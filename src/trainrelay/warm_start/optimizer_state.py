@@ -11,14 +11,14 @@ from torch.optim import Optimizer, SparseAdam
 from trainrelay.errors import RecipeError
 from trainrelay.warm_start import keys
 from trainrelay.warm_start.layout import convert
-from trainrelay.warm_start.report import Report
+from trainrelay.warm_start.report import LoadReport
 from trainrelay.warm_start.weights import Weights
 
 WEIGHTS_ONLY = "remove warm_start.state to take only the weights"
 
 
 def adapted_state(
-    weights: Weights, report: Report, model: nn.Module, optimizer: Optimizer
+    weights: Weights, report: LoadReport, model: nn.Module, optimizer: Optimizer
 ) -> dict[str, Any]:
     """A state dict with the source's state of each parameter, and the recipe's settings."""
     assert weights.optimizer is not None
@@ -62,7 +62,7 @@ def adapted_state(
     return {"state": state, "param_groups": own["param_groups"]}
 
 
-def _by_name(weights: Weights, report: Report, model: nn.Module) -> dict[Any, list[str]]:
+def _by_name(weights: Weights, report: LoadReport, model: nn.Module) -> dict[Any, list[str]]:
     """The model's keys for each parameter of the source, if its optimizer kept their names."""
     names = {}
     for group in (weights.optimizer or {})["param_groups"]:
@@ -82,7 +82,7 @@ def _by_name(weights: Weights, report: Report, model: nn.Module) -> dict[Any, li
 
 
 def _by_position(
-    weights: Weights, report: Report, model: nn.Module, groups: list[list[str]]
+    weights: Weights, report: LoadReport, model: nn.Module, groups: list[list[str]]
 ) -> dict[Any, list[str]]:
     """The model's key for each parameter of the source, whose optimizer only numbered them."""
     saved = [group["params"] for group in (weights.optimizer or {})["param_groups"]]

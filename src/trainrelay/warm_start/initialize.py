@@ -21,7 +21,7 @@ from trainrelay.warm_start import sources
 from trainrelay.warm_start.buffers import load_buffers
 from trainrelay.warm_start.load import load_into
 from trainrelay.warm_start.readers import read
-from trainrelay.warm_start.report import Report
+from trainrelay.warm_start.report import LoadReport
 from trainrelay.warm_start.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ _RUN, _REGISTRY = "run:", "models:/"
 
 def warm_start(
     context: RunContext, settings: WarmStartConfig, model: nn.Module, leads: bool = True
-) -> tuple[Weights, Report]:
+) -> tuple[Weights, LoadReport]:
     """Fills `model`. An optional source that does not exist leaves it as it is."""
     if settings.source.startswith(_RUN):
         pin, fetch = _pin_run, _from_run
@@ -45,7 +45,7 @@ def warm_start(
             "%s named no version when this run began, so it starts from the model's initial values",
             settings.source,
         )
-        return Weights({}), Report({}, {}, list(model.state_dict()), [], [], [], None)
+        return Weights({}), LoadReport({}, {}, list(model.state_dict()), [], [], [], None)
     if settings.sha256 and settings.sha256.lower() != pinned["sha256"]:
         raise DataError(f"warm_start.from has sha256 {pinned['sha256']}, not {settings.sha256}")
     if leads:

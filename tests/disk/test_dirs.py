@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from trainrelay.disk import places
+from trainrelay.disk import dirs
 from trainrelay.errors import Outage
 from trainrelay.flows.server import addresses, embedded_prefect, login
 from trainrelay.store.find import default_store
@@ -56,11 +56,11 @@ def test_home_that_the_store_makes_is_private(home, monkeypatch, empty_database,
 def test_folder_that_holds_something_keeps_its_mode_and_is_not_hidden_from_git(home):
     home.mkdir(0o775)
     (home / "notes").touch()
-    places.make_home()
+    dirs.make_home()
     assert mode(home) == 0o775 and untracked() == "?? .trainrelay/notes\n"
 
 
 def test_home_that_cannot_be_made_is_named(home):
     home.touch()
     with pytest.raises(Outage, match=r"\.trainrelay: File exists; set TRAINRELAY_HOME"):
-        places.make_home()
+        dirs.make_home()

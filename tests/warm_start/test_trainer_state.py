@@ -10,7 +10,7 @@ from torch.optim.swa_utils import AveragedModel
 from tests.warm_start.models import Net, tree
 from tests.warm_start.steps import FIXTURES, assert_same, expected, start
 from trainrelay.errors import DataError, RecipeError
-from trainrelay.warm_start.state import take_over
+from trainrelay.warm_start.trainer_state import take_over
 
 IMAGES = torch.randn(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 Momentum = partial(SGD, lr=0.1, momentum=0.9)
