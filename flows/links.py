@@ -15,14 +15,14 @@ from prefect.states import Crashed
 from trainrelay.export.reporting import as_text
 from trainrelay.flows.server import addresses
 from trainrelay.runs.context import RunContext
-from trainrelay.secrets import public_url, without_credentials
+from trainrelay.secrets import public_url
 from trainrelay.store.find import default_store
 from trainrelay.store.interface import ID_TAG
 from trainrelay.store.mlflow import pages
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.runs import MlflowRun
 from trainrelay.store.outage_retry import without_retry
-from trainrelay.store.status import read_status, set_status
+from trainrelay.store.status import RunOutcome, read_status, record_outcome
 from trainrelay.tasks import page
 
 FLOW_RUN_TAG = "trainrelay.flow_run"
@@ -79,17 +79,17 @@ def reconcile(client: SyncPrefectClient, stopped: UUID | None = None) -> None:
             owner = client.read_flow_run(UUID(info.tags[FLOW_RUN_TAG]))
         except (ObjectNotFound, ValueError):  # it is another Prefect server's
             continue
-        state, (status, error) = owner.state, read_status(info)
+        state, outcome = owner.state, read_status(info)
         if state and (state.type in _IDLE or owner.id == stopped):
             status = "failed" if state.is_failed() else "interrupted"
             message = f"its flow run is {state.name}. {state.message or ''}".strip()
-            error = {"kind": "killed", "message": without_credentials(message)}
-        elif status != "interrupted" or owner.deployment_id:
+            outcome = RunOutcome.because(status, "killed", message)
+        elif outcome.status != "interrupted" or owner.deployment_id:
             continue
         # A new attempt writes its link and then its status, and may be between the two.
         time.sleep(_HANDOVER_SECONDS)
         run = default_store().run(info)
         if run.info().tags == info.tags:
-            set_status(run, status, error)
-            if not owner.deployment_id:  # nothing else tells Prefect of a killed `trainrelay run`
-                client.set_flow_run_state(owner.id, Crashed(message=error["message"]))
+            record_outcome(run, outcome)
+            if outcome.error and not owner.deployment_id:
+                client.set_flow_run_state(owner.id, Crashed(message=outcome.error["message"]))

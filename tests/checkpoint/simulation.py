@@ -20,7 +20,7 @@ from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.errors import Damaged, Outage, Superseded, TrainrelayError
 from trainrelay.recipe.schema import KeepConfig
 from trainrelay.store.interface import RunInfo
-from trainrelay.store.status import conclude
+from trainrelay.store.status import record_own_outcome
 
 MONITOR = {"metric": "score", "mode": "max"}
 
@@ -133,7 +133,7 @@ class Process:
         if self.number:
             self.patient, late = True, self.oracle.newest > self.number
             with suppress(Superseded):
-                conclude(self, error, lambda run: records.check_newest(run, self.number))
+                record_own_outcome(self, error, lambda run: records.check_newest(run, self.number))
             assert not (late and self.wrote_status), "wrote a status after a later claim"
         return result, error
 

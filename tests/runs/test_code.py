@@ -10,7 +10,7 @@ from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.process import supervise
 from trainrelay.runs import code, opening
 from trainrelay.runs.context import verify_stored
-from trainrelay.store.status import outcome, set_status
+from trainrelay.store.status import RunOutcome, record_outcome
 
 PREPARE = "data.prepare.target=pack.main:answer"
 MAIN = "def answer():\n    from .late import TEXT\n    return TEXT"
@@ -130,7 +130,7 @@ def test_machine_that_lacks_the_code_runs_the_stored_copy(project, run):
     ids=lambda each: each if isinstance(each, str) else type(each).__name__,
 )
 def test_resume_takes_new_code_only_if_that_may_mend_the_run(project, run, caplog, error, text):
-    set_status(run, *outcome(error))
+    record_outcome(run, RunOutcome.of(error))
     project.write("pack/late.py", "TEXT = 'edited'")
     assert answer(project.open(PREPARE)) == text
     assert ("--new-code" in caplog.text) == (text == "stored")
@@ -179,7 +179,7 @@ def test_override_may_name_a_new_file_or_a_new_function(project, run):
 
 
 def test_scoring_uses_the_stored_code_however_the_run_ended(project, run):
-    set_status(run, *outcome(errors.Refused()))
+    record_outcome(run, RunOutcome.of(errors.Refused()))
     project.write("pack/late.py", "TEXT = 'edited'")
     assert answer(opening.reopen_as_stored(project.store, "one")) == "stored"
 

@@ -6,7 +6,7 @@ from trainrelay.errors import Damaged, RecipeError, UsageError
 from trainrelay.recipe.load import load
 from trainrelay.runs import opening, provenance
 from trainrelay.runs.context import verify_stored
-from trainrelay.store.status import set_status
+from trainrelay.store.status import RunOutcome, record_outcome
 
 
 def test_run_is_identified_by_its_name_and_id(project):
@@ -80,10 +80,10 @@ def test_variables_are_stored_unexpanded(project, monkeypatch):
 def test_resume_takes_the_newest_unfinished_run_that_has_a_recipe(project):
     old, new, done = (project.open(id=id).run for id in ("old", "new", "done"))
     project.store.open("tiny", "a hand-written loop")
-    set_status(done, "finished")
+    record_outcome(done, RunOutcome("finished"))
     for run in (new, old):
         assert opening.run_to_resume(project.store, None).run_id == run.run_id
-        set_status(run, "finished")
+        record_outcome(run, RunOutcome("finished"))
     with pytest.raises(UsageError, match="no unfinished run"):
         opening.run_to_resume(project.store, None)
     with pytest.raises(UsageError, match="has no stored recipe"):

@@ -12,7 +12,7 @@ from mlflow.exceptions import RestException
 from trainrelay.errors import Outage
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.runs import MlflowStore
-from trainrelay.store.status import outcome
+from trainrelay.store.status import RunOutcome
 
 
 @pytest.fixture(scope="module")
@@ -67,4 +67,4 @@ def test_error_that_was_being_handled_is_not_taken_for_the_cause(connection):
 def test_status_gives_the_cause_of_an_exception_that_has_no_words():
     error = ValueError()
     error.__cause__ = KeyError("label")
-    assert outcome(error)[1]["message"] == "ValueError: KeyError: 'label'"
+    assert RunOutcome.of(error).error["message"] == "ValueError: KeyError: 'label'"

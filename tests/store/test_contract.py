@@ -15,7 +15,7 @@ from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.errors import Superseded, UsageError
 from trainrelay.store.find import find_checkpoint_run, find_run
 from trainrelay.store.interface import ID_TAG, Point
-from trainrelay.store.status import read_status, set_status
+from trainrelay.store.status import RunOutcome, mark_running, read_status, record_outcome
 
 
 def at_once(job, count=4):
@@ -150,11 +150,13 @@ def test_the_last_step_of_a_curve_is_found_under_its_own_name(run):
 
 
 def test_a_long_error_fits_the_status_and_a_later_status_clears_it(run):
-    set_status(run, "failed", {"kind": "exception", "message": f"start{'é' * 9000}end"})
+    record_outcome(
+        run, RunOutcome("failed", {"kind": "exception", "message": f"start{'é' * 9000}end"})
+    )
     status, error = read_status(run.info())
     assert (status, error["message"][:5], error["message"][-3:]) == ("failed", "start", "end")
 
-    set_status(run, "running")
+    mark_running(run)
     assert read_status(run.info()) == ("running", None)
 
 

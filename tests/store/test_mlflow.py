@@ -11,7 +11,7 @@ from mlflow import MlflowClient
 from trainrelay.errors import Outage, UsageError
 from trainrelay.store.find import default_store
 from trainrelay.store.mlflow.client import LEDGER_TAG
-from trainrelay.store.status import set_status
+from trainrelay.store.status import RunOutcome, record_outcome
 
 # One process is killed in the middle of MLflow's migrations, and then four start at once.
 RACE = """
@@ -139,7 +139,7 @@ def test_mlflows_pages_show_the_status_and_the_settings(mlflow_store, client, na
     run.set_parameters({"train.lr": "2", "new": json.dumps([3])})
     shown = {}
     for status in ("finished", "running", "interrupted", "refused", "failed"):
-        set_status(run, status)
+        record_outcome(run, RunOutcome(status))
         shown[status] = client.get_run(run.run_id).info.status
 
     assert list(shown.values()) == ["FINISHED", "RUNNING", "KILLED", "FAILED", "FAILED"]

@@ -31,7 +31,7 @@ from trainrelay.store.find import default_store
 from trainrelay.store.folder import FolderStore
 from trainrelay.store.interface import Point, Run, check_label
 from trainrelay.store.outage_retry import OutageRetry, with_retry
-from trainrelay.store.status import conclude, set_status
+from trainrelay.store.status import mark_running, record_own_outcome
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ class Checkpointer:
         self._soundness = FiniteCheck({key: self._objects[key] for key in modules})
         stored: Any = self._run.logged()
         self._logged: ChainMap[str, int] = ChainMap({}, stored)
-        set_status(self._run, "running")
+        mark_running(self._run)
         self._saver = Saver(attempt, self._objects, weights, self._overlap)
         return step
 
@@ -182,7 +182,9 @@ class Checkpointer:
             error = failure
             raise
         finally:
-            conclude(self._run, error, lambda run: records.check_newest(run, attempt.number))
+            record_own_outcome(
+                self._run, error, lambda run: records.check_newest(run, attempt.number)
+            )
 
     def _misspelt(self, names: Collection[str], earlier: Sequence[CheckpointInfo]) -> str | None:
         """A loop may measure the monitored metric only now and then, so only a near miss counts."""

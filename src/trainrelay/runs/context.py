@@ -18,7 +18,7 @@ from trainrelay.recipe.schema import Recipe
 from trainrelay.runs import code, hub
 from trainrelay.store.interface import Run
 from trainrelay.store.outage_retry import OutageRetry, with_retry, without_retry
-from trainrelay.store.status import conclude, set_status
+from trainrelay.store.status import mark_running, record_own_outcome
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class RunContext:
         self.attempt = records.claim(self.run, self.attempt)
         code.note_attempt(self)
         # The status names a process, and one that lost the race may have written it last.
-        set_status(self.run, "running")
+        mark_running(self.run)
 
     def check_newest(self, run: Run | None = None) -> None:
         if self.attempt:
@@ -62,16 +62,16 @@ class RunContext:
         """Keep the run's status true, however the block ends."""
         self.announce()
         try:
-            set_status(self.run, "running")
+            mark_running(self.run)
             yield
         except BaseException as error:
             if isinstance(error, TrainrelayError) and not isinstance(error, _OWN_CAUSE):
                 # What a later attempt has pruned looks like damage from here.
                 with suppress(Outage):
                     self.check_newest(without_retry(self.run))
-            conclude(self.run, error, self.check_newest)
+            record_own_outcome(self.run, error, self.check_newest)
             raise
-        conclude(self.run, None, self.check_newest)
+        record_own_outcome(self.run, None, self.check_newest)
 
     def once(self, name: str, make: Callable[[], Any]) -> Any:
         """The JSON value that the run has under `name`. The first to be stored stands for good."""
