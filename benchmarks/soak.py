@@ -24,7 +24,7 @@ from trainrelay.errors import Killed
 from trainrelay.process import spawn, supervise
 from trainrelay.recipe.load import load
 from trainrelay.runs import opening
-from trainrelay.store.find import default_store
+from trainrelay.store.lookup import default_store
 from trainrelay.training import launch
 
 BASE = """\

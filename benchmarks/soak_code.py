@@ -12,7 +12,7 @@ from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.checkpoint.restore import read_state
 from trainrelay.runs.report import describe
-from trainrelay.store.find import default_store, find_run
+from trainrelay.store.lookup import default_store, find_run
 
 
 class Images(torch.utils.data.Dataset):

@@ -26,7 +26,7 @@ from trainrelay.registry.approval_requests import as_cancelled, close_request, o
 from trainrelay.registry.decision import Approval
 from trainrelay.registry.launch import awaits_approval
 from trainrelay.runs.opening import FIRST_CONTACT_SECONDS
-from trainrelay.store.mlflow.approvals import Request, all_requests
+from trainrelay.store.mlflow.approvals import ApprovalRequest, all_requests
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 from trainrelay.store.outage_retry import OutageRetry
@@ -55,7 +55,7 @@ def settled(outcome: dict[str, Any], decide: Decide, retries: int) -> dict[str, 
         RegisteredModel(Connection.from_environment(), outcome["model"]),
         outcome["version"],
     )
-    request = Request(outcome["alias"], str(flow_run.id), str(flow_run.flow_id))
+    request = ApprovalRequest(outcome["alias"], str(flow_run.id), str(flow_run.flow_id))
     OutageRetry(FIRST_CONTACT_SECONDS)(open_request, model, version, request)
     try:
         while awaits_approval(outcome):
@@ -143,7 +143,7 @@ def _paused(client: SyncPrefectClient, ids: list[str]) -> set[str]:
     return {str(each.id) for each in client.read_flow_runs(flow_run_filter=query)} if ids else set()
 
 
-def _has_ended(client: SyncPrefectClient, request: Request) -> bool:
+def _has_ended(client: SyncPrefectClient, request: ApprovalRequest) -> bool:
     try:
         flow_run = client.read_flow_run(UUID(request.flow_run))
     except ObjectNotFound:
@@ -154,7 +154,7 @@ def _has_ended(client: SyncPrefectClient, request: Request) -> bool:
     return bool(state and state.is_final() and not recovers)
 
 
-def _correct_page(client: SyncPrefectClient, request: Request) -> None:
+def _correct_page(client: SyncPrefectClient, request: ApprovalRequest) -> None:
     wanted = {"flow_run_id": {"any_": [request.flow_run]}, "key": {"any_": ["promotion"]}}
     for found in client.read_artifacts(artifact_filter=ArtifactFilter.model_validate(wanted)):
         client.update_artifact(found.id, ArtifactUpdate(data=_as_cancelled(str(found.data))))

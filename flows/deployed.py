@@ -21,7 +21,7 @@ from trainrelay.registry import candidate
 from trainrelay.registry.launch import promote_version
 from trainrelay.runs import opening
 from trainrelay.runs.context import RunContext
-from trainrelay.store.find import default_store
+from trainrelay.store.lookup import default_store
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 from trainrelay.store.outage_retry import OutageRetry

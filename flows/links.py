@@ -16,9 +16,9 @@ from trainrelay.export.reporting import as_text
 from trainrelay.flows.server import addresses
 from trainrelay.runs.context import RunContext
 from trainrelay.secrets import public_url
-from trainrelay.store.find import default_store
-from trainrelay.store.interface import ID_TAG
-from trainrelay.store.mlflow import pages
+from trainrelay.store.base import ID_TAG
+from trainrelay.store.lookup import default_store
+from trainrelay.store.mlflow import queries
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.runs import MlflowRun
 from trainrelay.store.outage_retry import without_retry
@@ -51,7 +51,7 @@ def shown(context: RunContext) -> Iterator[None]:
     server = addresses.read()["mlflow"] if run.connection.home else public_url(uri).rstrip("/")
     text = f"Run {run.run_id} of {as_text(context.recipe.name)}"
     if server.startswith(("http://", "https://")):
-        text = f"[{text} in MLflow]({pages.page_of(run, server)})"
+        text = f"[{text} in MLflow]({queries.page_of(run, server)})"
     with page.showing(run):
         page.report("mlflow-run", "MLflow run", text)
         yield
@@ -74,7 +74,7 @@ def reconcile(client: SyncPrefectClient, stopped: UUID | None = None) -> None:
 
     `stopped` is a flow run whose process is known to be gone, whatever its state says.
     """
-    for info in pages.shown_as_running(Connection.from_environment(), FLOW_RUN_TAG):
+    for info in queries.shown_as_running(Connection.from_environment(), FLOW_RUN_TAG):
         try:
             owner = client.read_flow_run(UUID(info.tags[FLOW_RUN_TAG]))
         except (ObjectNotFound, ValueError):  # it is another Prefect server's

@@ -19,7 +19,7 @@ from trainrelay.runs import opening
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
 from trainrelay.runs.report import describe
-from trainrelay.store.find import default_store
+from trainrelay.store.lookup import default_store
 from trainrelay.tasks import export as export_tasks
 from trainrelay.tasks import page
 from trainrelay.tasks import registry as registry_tasks

@@ -17,7 +17,7 @@ from prefect.exceptions import PrefectException
 
 from trainrelay.errors import Outage
 from trainrelay.secrets import without_credentials
-from trainrelay.store.mlflow import pages
+from trainrelay.store.mlflow import queries
 from trainrelay.store.mlflow.runs import MlflowRun
 from trainrelay.tasks import chart
 
@@ -87,7 +87,7 @@ class Page:
 
     def _draw(self) -> None:
         started, self._stale = time.monotonic(), False
-        curves = pages.curves(self.run, _MOST_CURVES) if self.run else {}
+        curves = queries.curves(self.run, _MOST_CURVES) if self.run else {}
         if curves := {name: points for name, points in curves.items() if points}:
             self.put(_Slot("curves"), "image", chart.picture(curves), "Loss and metrics by step")
         # Reading the curves of a long run takes a while, and must stay a small share of the time.

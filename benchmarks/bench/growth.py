@@ -13,7 +13,7 @@ from trainrelay import Checkpointer
 from trainrelay.data.batches import DataPosition, TrainingData
 from trainrelay.data.loading import Samples
 from trainrelay.recipe.schema import Recipe
-from trainrelay.store.find import default_store
+from trainrelay.store.lookup import default_store
 
 # Ten times the work, and no growth at all, each with room for the machine's noise.
 LINEAR, FLAT = 11, 1.1

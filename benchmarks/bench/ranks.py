@@ -25,7 +25,7 @@ from trainrelay.distributed import dtensor
 from trainrelay.errors import Interrupted
 from trainrelay.recipe.load import load
 from trainrelay.runs import opening
-from trainrelay.store.find import default_store
+from trainrelay.store.lookup import default_store
 from trainrelay.training import launch, stage
 
 RANKS = 2

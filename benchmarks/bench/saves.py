@@ -9,7 +9,7 @@ from benchmarks.bench import savers
 from benchmarks.bench.results import OURS, Result, Target, interleaved, part, timed
 from benchmarks.bench.states import resnet, size_of, with_adamw
 from trainrelay import Checkpointer
-from trainrelay.store.find import default_store
+from trainrelay.store.lookup import default_store
 
 TORCH_SAVE, TORCH_LOAD = "torch.save, log_artifact", "download, torch.load"
 

@@ -6,7 +6,7 @@ from benchmarks.bench.states import resnet, with_adamw
 from trainrelay.checkpoint.io_threads import THREADS
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.snapshot import SHARD_BYTES
-from trainrelay.store.find import default_store
+from trainrelay.store.lookup import default_store
 
 
 def measure(_, quick):

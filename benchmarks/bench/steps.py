@@ -13,7 +13,7 @@ from benchmarks.bench.workloads import Images, bare_loop, cnn_in_turns, recipe, 
 from trainrelay.recipe.load import load
 from trainrelay.recipe.schema import CheckpointConfig
 from trainrelay.runs import opening
-from trainrelay.store.find import default_store
+from trainrelay.store.lookup import default_store
 from trainrelay.training import launch
 
 NO_SAVES = "checkpoint.every={steps: 1000000000}"

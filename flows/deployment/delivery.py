@@ -13,7 +13,7 @@ from trainrelay.errors import Damaged, UsageError
 from trainrelay.recipe.load import LoadedRecipe, load_stored
 from trainrelay.runs.opening import FIRST_CONTACT_SECONDS
 from trainrelay.secrets import public_url
-from trainrelay.store.interface import Files
+from trainrelay.store.base import Files
 from trainrelay.store.local_files import write_durably
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.runs import MlflowStore

@@ -19,7 +19,7 @@ from trainrelay.checkpoint.protocol.history import read_history, read_manifest, 
 from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.errors import Damaged, Outage, Superseded, TrainrelayError
 from trainrelay.recipe.schema import KeepConfig
-from trainrelay.store.interface import RunInfo
+from trainrelay.store.base import RunInfo
 from trainrelay.store.status import record_own_outcome
 
 MONITOR = {"metric": "score", "mode": "max"}

@@ -9,7 +9,7 @@ import pytest
 from trainrelay.disk import dirs
 from trainrelay.errors import Outage
 from trainrelay.flows.server import addresses, embedded_prefect, login
-from trainrelay.store.find import default_store
+from trainrelay.store.lookup import default_store
 from trainrelay.store.mlflow import client
 
 

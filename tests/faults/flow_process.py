@@ -16,8 +16,8 @@ from trainrelay.cli.ending import CommandResult, run_to_the_end
 from trainrelay.process import spawn
 from trainrelay.recipe.load import load
 from trainrelay.runs import opening
-from trainrelay.store.find import default_store
 from trainrelay.store.folder import FolderStore
+from trainrelay.store.lookup import default_store
 
 
 def main():

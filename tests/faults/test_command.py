@@ -11,7 +11,7 @@ from prefect import get_client
 
 from tests.faults import scene
 from tests.faults.scene import at, hooks, resumed_from
-from trainrelay.store.find import default_store, find_run
+from trainrelay.store.lookup import default_store, find_run
 
 NO_EXPORT = "export.formats=[]"
 

@@ -9,7 +9,7 @@ from tests.faults import scene
 from tests.faults.scene import EVERY_FIFTH, at, hooks, resumed_from
 from tests.harness.servers import FaultyProxy, mlflow_server
 from trainrelay.errors import Killed, Outage, UsageError
-from trainrelay.store.find import default_store
+from trainrelay.store.lookup import default_store
 
 pytestmark = pytest.mark.xdist_group("outages")
 

@@ -20,8 +20,8 @@ from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import TrainrelayError
 from trainrelay.recipe.load import load
 from trainrelay.runs import opening
-from trainrelay.store.find import default_store, find_run
 from trainrelay.store.folder import FolderStore
+from trainrelay.store.lookup import default_store, find_run
 from trainrelay.training import launch
 
 # 7 steps an epoch, the last of them short, and 21 in all.

@@ -18,8 +18,8 @@ from tests.harness import tiny
 from tests.harness.project import train_to_the_end
 from trainrelay.recipe.load import load
 from trainrelay.runs import opening
-from trainrelay.store.find import find_run
 from trainrelay.store.folder import FolderStore
+from trainrelay.store.lookup import find_run
 from trainrelay.store.mlflow.runs import MlflowStore
 
 # 7 steps an epoch and 280 in all. A held run lasts minutes, and has a checkpoint at step 50.

@@ -18,7 +18,7 @@ from trainrelay.flows.deployment.pausing import notice_pause, was_paused
 from trainrelay.flows.server import hosting
 from trainrelay.runs.report import describe
 from trainrelay.runs.retries import Retries
-from trainrelay.store.mlflow.approvals import Request, read_requests, write_requests
+from trainrelay.store.mlflow.approvals import ApprovalRequest, read_requests, write_requests
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 from trainrelay.tasks.options import as_task
@@ -134,9 +134,9 @@ def test_plain_run_stops_waiting_when_it_is_cancelled_and_a_resume_asks_again(pr
     assert read_requests(model, 1) == []
 
     # A deleted flow run has ended too, but one that another Prefect server runs may still wait.
-    elsewhere = Request("champion", str(uuid4()), str(uuid4()))
+    elsewhere = ApprovalRequest("champion", str(uuid4()), str(uuid4()))
     with get_client(sync_client=True) as client:
         own_flow = str(client.read_flow_run(cancelled.result()).flow_id)
-        write_requests(model, 1, [Request("champion", str(uuid4()), own_flow), elsewhere])
+        write_requests(model, 1, [ApprovalRequest("champion", str(uuid4()), own_flow), elsewhere])
         reconcile(client)
     assert read_requests(model, 1) == [elsewhere]

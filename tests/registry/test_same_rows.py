@@ -7,9 +7,9 @@ import torch
 
 from trainrelay.recipe.code.targets import Builder
 from trainrelay.recipe.load import load
-from trainrelay.registry.scoring import swaps
+from trainrelay.registry.scoring import substitutions
+from trainrelay.registry.scoring.fingerprint import sketch
 from trainrelay.registry.scoring.same_rows import changed_tensors
-from trainrelay.registry.scoring.sketching import sketch
 
 ROWS = 60
 RECIPE = """\
@@ -147,7 +147,7 @@ def test_each_changed_value_that_validation_uses_is_swapped_alone():
     old = values({"train": [1], "val": [2], "stats": {"mean": 0, "std": 1}, "words": {"a": 0}})
     new = {"train": [3], "val": [4], "stats": {"mean": 1, "std": 1}, "words": {"b": 0}}
     new = values(new, scale=2)
-    found = {str(swap): swap for swap in swaps.swaps(old, new)}
+    found = {str(swap): swap for swap in substitutions.swaps(old, new)}
     assert {name: swap.cause(rows=1) for name, swap in found.items()} == {
         "data.val.args.scale": "setting",
         "$data.val": "source",

@@ -13,7 +13,7 @@ from tests.harness.project import assert_same_state
 from tests.harness.servers import FaultyProxy, mlflow_server
 from tests.scaling.support import only, ranked
 from trainrelay.errors import UsageError
-from trainrelay.store.find import default_store
+from trainrelay.store.lookup import default_store
 
 RAY = "train.engine=ray", "train.processes=2"
 

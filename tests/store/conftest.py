@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.harness import servers
-from trainrelay.store.find import default_store
 from trainrelay.store.folder import FolderStore
+from trainrelay.store.lookup import default_store
 
 ON_SERVERS = [
     pytest.param(k, marks=pytest.mark.xdist_group("servers")) for k in ("direct", "proxied")

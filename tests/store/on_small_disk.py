@@ -10,8 +10,8 @@ from pathlib import Path
 
 from trainrelay.disk import dirs
 from trainrelay.errors import Outage
-from trainrelay.store.find import default_store, find_run
-from trainrelay.store.interface import Point
+from trainrelay.store.base import Point
+from trainrelay.store.lookup import default_store, find_run
 
 WRITES = {
     "tags": lambda store, run: run.set_tags({"note": "text"}),

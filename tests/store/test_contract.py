@@ -13,8 +13,8 @@ from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.errors import Superseded, UsageError
-from trainrelay.store.find import find_checkpoint_run, find_run
-from trainrelay.store.interface import ID_TAG, Point
+from trainrelay.store.base import ID_TAG, Point
+from trainrelay.store.lookup import find_checkpoint_run, find_run
 from trainrelay.store.status import RunOutcome, mark_running, read_status, record_outcome
 
 

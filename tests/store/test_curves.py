@@ -1,6 +1,6 @@
 import pytest
 
-from trainrelay.store.interface import Point
+from trainrelay.store.base import Point
 
 
 @pytest.mark.parametrize("together", [True, False])

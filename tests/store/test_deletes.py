@@ -7,7 +7,7 @@ from mlflow.store.artifact.s3_artifact_repo import S3ArtifactRepository
 from tests.store.test_outages import resume, trained
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import Outage
-from trainrelay.store.interface import DeleteRefused
+from trainrelay.store.base import DeleteRefused
 
 
 @pytest.mark.parametrize("status", [403, 200], ids=["denied", "reported as done"])

@@ -9,7 +9,7 @@ import pytest
 from mlflow import MlflowClient
 
 from trainrelay.errors import Outage, UsageError
-from trainrelay.store.find import default_store
+from trainrelay.store.lookup import default_store
 from trainrelay.store.mlflow.client import LEDGER_TAG
 from trainrelay.store.status import RunOutcome, record_outcome
 
@@ -19,7 +19,7 @@ import multiprocessing, os, signal
 
 import mlflow.store.tracking.sqlalchemy_store, sqlalchemy
 
-from trainrelay.store.find import default_store
+from trainrelay.store.lookup import default_store
 
 def killed():
     @sqlalchemy.event.listens_for(sqlalchemy.Engine, "after_cursor_execute")

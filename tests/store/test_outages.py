@@ -20,8 +20,8 @@ from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_state
 from trainrelay.errors import Damaged, Outage
 from trainrelay.recipe.schema import KeepConfig
-from trainrelay.store.find import default_store
 from trainrelay.store.local_files import LocalFiles
+from trainrelay.store.lookup import default_store
 from trainrelay.store.outage_retry import OutageRetry, with_retry, without_retry
 
 # A listing has the file's name in its query, and a transfer at the end of its path.

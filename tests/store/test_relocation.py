@@ -18,11 +18,11 @@ from tests.harness.project import assert_same_state, train_to_the_end
 from tests.released.homes import dump
 from trainrelay.errors import Killed, Outage, UsageError
 from trainrelay.runs import opening
-from trainrelay.store.find import default_store, find_run
-from trainrelay.store.interface import FOLDERS_TAG
+from trainrelay.store.base import FOLDERS_TAG
+from trainrelay.store.lookup import default_store, find_run
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 from trainrelay.store.relocation import relocate
-from trainrelay.store.relocation.moves import Moves
+from trainrelay.store.relocation.path_map import PathMap
 
 
 def copy(old, new, options="-a"):
@@ -160,7 +160,7 @@ def test_rewrite_that_fails_midway_changes_nothing(home, store_in, tmp_path, mon
     new = copy(home, tmp_path / "new")
     before = dump(new)
     with monkeypatch.context() as patch, pytest.raises(Outage):
-        patch.setattr(Moves, "recipe_folder", None)  # the last statement calls it
+        patch.setattr(PathMap, "recipe_folder", None)  # the last statement calls it
         store_in(new).search()
     assert dump(new) == before
     assert_works_in(store_in(new), new)

@@ -27,9 +27,9 @@ from trainrelay.errors import UsageError, suggestion
 from trainrelay.recipe.schema import CheckpointConfig, KeepConfig
 from trainrelay.reproducibility import seeding
 from trainrelay.reproducibility.mkl import warm_up_mkl
-from trainrelay.store.find import default_store
+from trainrelay.store.base import Point, Run, check_label
 from trainrelay.store.folder import FolderStore
-from trainrelay.store.interface import Point, Run, check_label
+from trainrelay.store.lookup import default_store
 from trainrelay.store.outage_retry import OutageRetry, with_retry
 from trainrelay.store.status import mark_running, record_own_outcome
 

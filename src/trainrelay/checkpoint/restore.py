@@ -18,7 +18,7 @@ from trainrelay.checkpoint.snapshot import OptionalState, Stateful, unwrapped
 from trainrelay.distributed import dtensor
 from trainrelay.distributed.communicator import SINGLE_PROCESS, Communicator
 from trainrelay.errors import StateError, TrainrelayError
-from trainrelay.store.interface import Files
+from trainrelay.store.base import Files
 
 
 def read_state(

@@ -14,7 +14,7 @@ from trainrelay.checkpoint.format.shard_file import is_plain
 from trainrelay.checkpoint.staging import StagingBuffers
 from trainrelay.distributed import dtensor
 from trainrelay.errors import StateError
-from trainrelay.store.interface import Parts
+from trainrelay.store.base import Parts
 
 SHARD_BYTES = 64 << 20
 

@@ -11,7 +11,7 @@ from trainrelay.checkpoint import non_persistent
 from trainrelay.checkpoint.format import shard_file
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.restore import read_weights
-from trainrelay.store.interface import Files
+from trainrelay.store.base import Files
 
 
 def write_weights(files: Files, checkpoint: Checkpoint, path: Path, name: str | None = None) -> int:

@@ -15,7 +15,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.text import Text
 
 from trainrelay.secrets import without_credentials
-from trainrelay.store.interface import Run
+from trainrelay.store.base import Run
 
 _LINE_SECONDS = 30
 

@@ -10,7 +10,7 @@ from trainrelay.errors import Damaged, UsageError
 from trainrelay.export.launch import verify_exports
 from trainrelay.runs import report
 from trainrelay.runs.context import verify_stored
-from trainrelay.store.find import default_store, find_checkpoint_run, find_run
+from trainrelay.store.lookup import default_store, find_checkpoint_run, find_run
 
 
 def show(reference: str) -> CommandResult:

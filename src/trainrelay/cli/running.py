@@ -17,7 +17,7 @@ from trainrelay.process import spawn
 from trainrelay.process.startup import uncollected
 from trainrelay.recipe.load import load
 from trainrelay.runs import opening, report
-from trainrelay.store.find import default_store, find_run
+from trainrelay.store.lookup import default_store, find_run
 from trainrelay.store.outage_retry import without_retry
 from trainrelay.store.status import read_status
 

@@ -15,7 +15,7 @@ from trainrelay.process import supervise
 from trainrelay.runs import code, exports, extra_files
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import METADATA, REPORT, ExportRecord
-from trainrelay.store.interface import Files, Run, key_of
+from trainrelay.store.base import Files, Run, key_of
 
 log = logging.getLogger(__name__)
 

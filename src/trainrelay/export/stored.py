@@ -11,7 +11,7 @@ from trainrelay.export import reporting
 from trainrelay.process import child
 from trainrelay.runs import exports
 from trainrelay.runs.exports import REPORT, ExportRecord
-from trainrelay.store.interface import Files, Run
+from trainrelay.store.base import Files, Run
 
 _MARKDOWN = "report.md"
 # Beside an export's own folder: the last refusal, and a copy that stands in while it is replaced.

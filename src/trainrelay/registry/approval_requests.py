@@ -5,19 +5,19 @@ from typing import Any
 
 from trainrelay.registry.alias import Alias, now
 from trainrelay.runs.report import PROMOTION_TAG
-from trainrelay.store.find import default_store
-from trainrelay.store.mlflow.approvals import Request, read_requests, write_requests
+from trainrelay.store.lookup import default_store
+from trainrelay.store.mlflow.approvals import ApprovalRequest, read_requests, write_requests
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 
 _WAITS, _CANCELLED = "it waits for approval", "the request for approval was cancelled"
 
 
-def open_request(model: RegisteredModel, version: int, request: Request) -> None:
+def open_request(model: RegisteredModel, version: int, request: ApprovalRequest) -> None:
     if request not in (requests := read_requests(model, version)):
         write_requests(model, version, [*requests, request])
 
 
-def close_request(model: RegisteredModel, version: int, request: Request) -> None:
+def close_request(model: RegisteredModel, version: int, request: ApprovalRequest) -> None:
     """If nobody answered it and no other is open, the version and its run say so."""
     if request not in (requests := read_requests(model, version)):
         return

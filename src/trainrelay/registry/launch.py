@@ -14,14 +14,14 @@ from trainrelay.process import supervise
 from trainrelay.recipe.schema import PromoteConfig
 from trainrelay.registry.alias import Alias, rolled_back
 from trainrelay.registry.decision import Approval, Decision
-from trainrelay.registry.identity import variant_of
 from trainrelay.registry.promotion import settle
+from trainrelay.registry.variants import variant_of
 from trainrelay.runs import opening
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
 from trainrelay.runs.report import PROMOTION_TAG
-from trainrelay.store.find import default_store
-from trainrelay.store.interface import key_of
+from trainrelay.store.base import key_of
+from trainrelay.store.lookup import default_store
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 from trainrelay.store.mlflow.runs import MlflowRun

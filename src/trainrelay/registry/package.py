@@ -23,7 +23,7 @@ from trainrelay.export.metadata import digests
 from trainrelay.export.stored import verified_files
 from trainrelay.process import child
 from trainrelay.runs.exports import METADATA, REPORT, WEIGHTS, ExportRecord
-from trainrelay.store.interface import Files
+from trainrelay.store.base import Files
 
 
 def store(

@@ -16,7 +16,7 @@ from trainrelay.checkpoint.protocol.history import read_by_digest
 from trainrelay.errors import Damaged
 from trainrelay.recipe.code import importer
 from trainrelay.recipe.code.code_files import locate, spellings
-from trainrelay.store.interface import Run
+from trainrelay.store.base import Run
 
 if TYPE_CHECKING:
     from trainrelay.runs.context import RunContext

@@ -16,7 +16,7 @@ from trainrelay.recipe.code.targets import Builder, enter
 from trainrelay.recipe.load import LoadedRecipe, Stage
 from trainrelay.recipe.schema import Recipe
 from trainrelay.runs import code, hub
-from trainrelay.store.interface import Run
+from trainrelay.store.base import Run
 from trainrelay.store.outage_retry import OutageRetry, with_retry, without_retry
 from trainrelay.store.status import mark_running, record_own_outcome
 

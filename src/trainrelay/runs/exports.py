@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.recipe.schema import ExportConfig as Settings
-from trainrelay.store.interface import Run, RunInfo
+from trainrelay.store.base import Run, RunInfo
 
 METADATA, REPORT, WEIGHTS = "metadata.json", "report.json", "weights.safetensors"
 

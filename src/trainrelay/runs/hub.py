@@ -16,7 +16,7 @@ from typing import Any
 
 from trainrelay.disk.checksum import file_sha256
 from trainrelay.errors import DataError
-from trainrelay.store.interface import Files, key_of
+from trainrelay.store.base import Files, key_of
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SNAPSHOT = re.compile(r"/snapshots/([0-9a-f]{40})(/|$)")

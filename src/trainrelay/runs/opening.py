@@ -29,8 +29,8 @@ from trainrelay.recipe.load import LoadedRecipe, load_stored
 from trainrelay.runs import code, provenance
 from trainrelay.runs.context import PREPARED, SETTINGS, VARIABLES, RunContext
 from trainrelay.runs.preflight import check_output
-from trainrelay.store.find import find_run
-from trainrelay.store.interface import FOLDERS_TAG, ID_TAG, Run, Store, check_label
+from trainrelay.store.base import FOLDERS_TAG, ID_TAG, Run, Store, check_label
+from trainrelay.store.lookup import find_run
 from trainrelay.store.outage_retry import OutageRetry
 from trainrelay.store.status import read_status
 

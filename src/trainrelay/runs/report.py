@@ -10,7 +10,7 @@ from trainrelay.checkpoint.protocol import records, tags
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.runs import exports
 from trainrelay.runs.exports import ExportRecord
-from trainrelay.store.interface import ID_TAG, Run, RunInfo
+from trainrelay.store.base import ID_TAG, Run, RunInfo
 from trainrelay.store.status import read_status
 
 PROMOTION_TAG = "trainrelay.promotion"

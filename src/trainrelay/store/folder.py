@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from trainrelay.errors import Outage
-from trainrelay.store.interface import ID_TAG, Point, Run, RunInfo, key_of
+from trainrelay.store.base import ID_TAG, Point, Run, RunInfo, key_of
 from trainrelay.store.local_files import LocalFiles, check_mounted, write_durably
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainrelay.errors import Outage
-from trainrelay.store.interface import Content, DeleteRefused
+from trainrelay.store.base import Content, DeleteRefused
 
 
 @dataclass(frozen=True)

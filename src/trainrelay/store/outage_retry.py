@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 import tenacity
 
 from trainrelay.errors import Outage
-from trainrelay.store.interface import Run
+from trainrelay.store.base import Run
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import psutil
 
 from trainrelay.errors import Outage, Superseded, TrainrelayError, headline
 from trainrelay.secrets import without_credentials
-from trainrelay.store.interface import Run, RunInfo
+from trainrelay.store.base import Run, RunInfo
 from trainrelay.store.outage_retry import OutageRetry, with_retry
 
 _STATUS, _ERROR, _PROCESS = "trainrelay.status", "trainrelay.error", "trainrelay.process"

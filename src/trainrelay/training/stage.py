@@ -29,7 +29,7 @@ from trainrelay.recipe.code.targets import Builder
 from trainrelay.recipe.load import Stage
 from trainrelay.runs import exports
 from trainrelay.runs.context import RunContext
-from trainrelay.store.interface import Run
+from trainrelay.store.base import Run
 from trainrelay.training.callbacks.checkpoint import CheckpointCallback
 from trainrelay.training.callbacks.metric_logger import MetricLogger
 from trainrelay.training.custom_loop.stage import train_by_function

@@ -16,7 +16,7 @@ from trainrelay.errors import DataError, RecipeError, UsageError
 from trainrelay.recipe.sections.warm_start import WarmStartConfig, version_address
 from trainrelay.runs.context import WARM_START, RunContext
 from trainrelay.runs.exports import REPORT, WEIGHTS
-from trainrelay.store.find import default_store, find_checkpoint_run, find_run
+from trainrelay.store.lookup import default_store, find_checkpoint_run, find_run
 from trainrelay.warm_start import sources
 from trainrelay.warm_start.buffers import load_buffers
 from trainrelay.warm_start.load import load_into

@@ -11,7 +11,7 @@ from trainrelay.checkpoint.protocol.history import damage_in
 from trainrelay.distributed.communicator import Communicator
 from trainrelay.errors import Damaged
 from trainrelay.recipe.schema import KeepConfig
-from trainrelay.store.interface import Parts, Run
+from trainrelay.store.base import Parts, Run
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from trainrelay.checkpoint.snapshot import Snapshot
 from trainrelay.distributed import dtensor
 from trainrelay.distributed.communicator import Communicator
 from trainrelay.errors import StateError
-from trainrelay.store.interface import Parts
+from trainrelay.store.base import Parts
 
 
 class SavePlanner:

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 from trainrelay.checkpoint.format import stored_json
-from trainrelay.store.interface import Parts
+from trainrelay.store.base import Parts
 
 
 def encode(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> Parts:

@@ -19,7 +19,7 @@ from trainrelay.distributed.communicator import SINGLE_PROCESS
 from trainrelay.errors import Damaged, TrainrelayError
 from trainrelay.process import child
 from trainrelay.recipe.schema import KeepConfig
-from trainrelay.store.interface import Content, Parts, Run
+from trainrelay.store.base import Content, Parts, Run
 
 log = logging.getLogger(__name__)
 

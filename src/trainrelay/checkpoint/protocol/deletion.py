@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from trainrelay.checkpoint.format import manifest
 from trainrelay.checkpoint.io_threads import THREADS, in_threads
 from trainrelay.checkpoint.protocol import tags
-from trainrelay.store.interface import DeleteRefused, Files, Run
+from trainrelay.store.base import DeleteRefused, Files, Run
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from trainrelay.checkpoint.protocol import policy, records, tags
 from trainrelay.checkpoint.protocol.tags import Rival, Tags
 from trainrelay.errors import Damaged, UsageError
 from trainrelay.process import child
-from trainrelay.store.interface import Files, Run, RunInfo
+from trainrelay.store.base import Files, Run, RunInfo
 
 _READS = 4
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from trainrelay.checkpoint.format import stored_json
 from trainrelay.checkpoint.format.manifest import Position
 from trainrelay.errors import Superseded
-from trainrelay.store.interface import Run
+from trainrelay.store.base import Run
 
 Records = Mapping[str, str]
 

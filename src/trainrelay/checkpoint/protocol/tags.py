@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trainrelay.checkpoint.format import stored_json
 from trainrelay.checkpoint.format.manifest import Kept
-from trainrelay.store.interface import Run
+from trainrelay.store.base import Run
 
 Tags = Mapping[str, str]
 

@@ -6,7 +6,7 @@ from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.history import History, Missing, read_by_digest, read_history
 from trainrelay.errors import Damaged
-from trainrelay.store.interface import Run
+from trainrelay.store.base import Run
 
 
 def verify_checkpoints(run: Run) -> list[dict[str, Any]]:

@@ -17,13 +17,13 @@ from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.process import supervise
 from trainrelay.recipe.code.targets import Builder
 from trainrelay.recipe.load import Stage
-from trainrelay.registry.scoring import swaps
-from trainrelay.registry.scoring.same_rows import Cause, Sketch, changed_tensors
-from trainrelay.registry.scoring.sketching import given_to_metrics, sketch
-from trainrelay.registry.scoring.swaps import Values
+from trainrelay.registry.scoring import substitutions
+from trainrelay.registry.scoring.fingerprint import given_to_metrics, sketch
+from trainrelay.registry.scoring.same_rows import Cause, Fingerprint, changed_tensors
+from trainrelay.registry.scoring.substitutions import Values
 from trainrelay.runs import code, opening
 from trainrelay.runs.context import PREPARED, RunContext
-from trainrelay.store.find import default_store
+from trainrelay.store.lookup import default_store
 from trainrelay.training import parts
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ _SKETCH = "val_sketch"
 _STORED_ROWS = 256
 
 
-def keep_sketch(context: RunContext, present: Sketch) -> None:
+def keep_sketch(context: RunContext, present: Fingerprint) -> None:
     """Among the run's files, for the night on which its version is the champion."""
     stored = {
         "summaries": present.summaries[:_STORED_ROWS],
@@ -67,13 +67,15 @@ class ChampionData:
             context.outage_retry, opening.reopen_as_stored, store, run_id
         ):
             self.champion = self.reopened = reopened
-        self.new = swaps.values_of(reference.builder.recipe, reference.builder.values["data"])
+        self.new = substitutions.values_of(
+            reference.builder.recipe, reference.builder.values["data"]
+        )
         stage = reopened and stage_of(reopened, metadata["checkpoint_sha256"])
-        self.old = swaps.values_of(
+        self.old = substitutions.values_of(
             (stage or reference.builder.stage).recipe, self.champion.stored(PREPARED)
         )
 
-    def other_tensors(self, present: Sketch, sizes_may_differ: bool) -> str | None:
+    def other_tensors(self, present: Fingerprint, sizes_may_differ: bool) -> str | None:
         """How the same rows now give other tensors than they gave the champion, if they do."""
         changed = partial(changed_tensors, sizes_may_differ=sizes_may_differ)
         for why, old, new, cause in self._pairs(present):
@@ -100,14 +102,14 @@ class ChampionData:
                 yield reference
 
     @cached_property
-    def _sketched_again(self) -> Sketch:
+    def _sketched_again(self) -> Fingerprint:
         return sketch(self.reference.builder)
 
     @cached_property
-    def _swaps(self) -> list[swaps.Swap]:
-        return swaps.swaps(self.old, self.new)
+    def _swaps(self) -> list[substitutions.Swap]:
+        return substitutions.swaps(self.old, self.new)
 
-    def _pairs(self, present: Sketch) -> Iterator[tuple[str, Sketch, Sketch, Cause]]:
+    def _pairs(self, present: Fingerprint) -> Iterator[tuple[str, Fingerprint, Fingerprint, Cause]]:
         """Sketches of what may be the same rows, as the champion and the challenger have them."""
         for swap in self._swaps:
             why, cause = f"{swap} has changed", swap.cause(self.reference.data.samples.length)
@@ -117,14 +119,18 @@ class ChampionData:
             elif (old := self._sketch(self.old)) and (new := self._sketch(swap.into_old(self.old))):
                 yield why, old, new, cause
         if self.reopened and code.digest(self.reopened) != code.digest(self.context):
-            choices = [self.new, self.old | {swaps.PREPARED: self.new[swaps.PREPARED]}, self.old]
+            choices = [
+                self.new,
+                self.old | {substitutions.PREPARED: self.new[substitutions.PREPARED]},
+                self.old,
+            ]
             if old := unless_it_fails(_in_own_process, self.reopened, choices):
                 yield "the code that loads them has changed", old, present, "setting"
         if then := _stored_sketch(self.champion):
             for new in filter(None, (present, _stored_sketch(self.context))):
                 yield "something that the data set reads or fits has changed", then, new, "time"
 
-    def _rescales(self, swap: swaps.Swap) -> bool:
+    def _rescales(self, swap: substitutions.Swap) -> bool:
         """Whether the metrics get other values, as when the objective scales the targets."""
         reference = self.reference
         batch = reference.batch(next(reference.groups()))
@@ -135,11 +141,11 @@ class ChampionData:
         )
         return not np.allclose(old, new, atol=1e-4)
 
-    def _sketch(self, values: Values) -> Sketch | None:
+    def _sketch(self, values: Values) -> Fingerprint | None:
         return unless_it_fails(lambda: sketch(_with_values(self.reference.builder, values)))
 
 
-def sketch_with_own_code(context: RunContext, choices: Sequence[Values]) -> Sketch | None:
+def sketch_with_own_code(context: RunContext, choices: Sequence[Values]) -> Fingerprint | None:
     """The job of a process that has the champion's code. It takes the first values that work."""
     builder = context.builder()
     if re.search(r"\$(?!data)", str(builder.recipe.objective.args)):
@@ -160,15 +166,15 @@ def _in_own_process(context: RunContext, choices: Sequence[Values]) -> Any:
 
 
 def _with_values(builder: Builder, values: Values) -> Builder:
-    stage = replace(builder.stage, recipe=swaps.with_values(builder.recipe, values))
+    stage = replace(builder.stage, recipe=substitutions.with_values(builder.recipe, values))
     other = Builder(builder.loaded, stage)
-    other.values = builder.values | {"data": values[swaps.PREPARED]}
+    other.values = builder.values | {"data": values[substitutions.PREPARED]}
     return other
 
 
-def _stored_sketch(context: RunContext) -> Sketch | None:
+def _stored_sketch(context: RunContext) -> Fingerprint | None:
     with suppress(Damaged):
-        return Sketch(**stored) if (stored := context.stored(_SKETCH)) else None
+        return Fingerprint(**stored) if (stored := context.stored(_SKETCH)) else None
     return None
 
 

@@ -32,7 +32,7 @@ _TOO_FEW_TO_CORRELATE = 8
 
 
 @dataclass(frozen=True)
-class Sketch:
+class Fingerprint:
     """Each list has one entry for each of the first rows."""
 
     summaries: list[list[float]]
@@ -46,7 +46,11 @@ class Sketch:
 
 
 def changed_tensors(
-    old: Sketch, new: Sketch, cause: Cause, sizes_may_differ: bool = False, is_random: bool = False
+    old: Fingerprint,
+    new: Fingerprint,
+    cause: Cause,
+    sizes_may_differ: bool = False,
+    is_random: bool = False,
 ) -> Literal["inputs", "targets"] | None:
     """What the same rows give otherwise. None if nothing does, or if they are other rows.
 

@@ -29,8 +29,8 @@ from trainrelay.registry.scoring.champion_data import (
     stage_of,
     unless_it_fails,
 )
-from trainrelay.registry.scoring.same_rows import Sketch
-from trainrelay.registry.scoring.sketching import sketch
+from trainrelay.registry.scoring.fingerprint import sketch
+from trainrelay.registry.scoring.same_rows import Fingerprint
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import WEIGHTS
@@ -68,7 +68,7 @@ class Scorer:
         return challenger.contender(), champion.contender() if champion else None
 
     @cached_property
-    def _sketch(self) -> Sketch:
+    def _sketch(self) -> Fingerprint:
         return sketch(self.reference.builder)
 
     def _fetched(self, version: int, challenges: bool) -> "_Entrant":

@@ -9,18 +9,18 @@ from trainrelay.store.mlflow.registered_model import RegisteredModel
 _TAG = "trainrelay.approval_requests"
 
 
-class Request(NamedTuple):
+class ApprovalRequest(NamedTuple):
     alias: str
     flow_run: str
     flow: str
     """Its flow's id, which tells a deleted flow run from one on another Prefect server."""
 
 
-def read_requests(model: RegisteredModel, version: int) -> list[Request]:
+def read_requests(model: RegisteredModel, version: int) -> list[ApprovalRequest]:
     return _requests(model.tags(version) if model.has(version) else {})
 
 
-def write_requests(model: RegisteredModel, version: int, requests: list[Request]) -> None:
+def write_requests(model: RegisteredModel, version: int, requests: list[ApprovalRequest]) -> None:
     if requests:
         model.set_tag(version, _TAG, json.dumps([each._asdict() for each in requests]))
     else:
@@ -28,7 +28,7 @@ def write_requests(model: RegisteredModel, version: int, requests: list[Request]
             client.delete_model_version_tag(model.name, str(version), _TAG)
 
 
-def all_requests(connection: Connection) -> list[tuple[RegisteredModel, int, Request]]:
+def all_requests(connection: Connection) -> list[tuple[RegisteredModel, int, ApprovalRequest]]:
     if connection.is_empty:
         return []
     with connection.to("search for versions that wait for approval") as client:
@@ -40,5 +40,5 @@ def all_requests(connection: Connection) -> list[tuple[RegisteredModel, int, Req
     ]
 
 
-def _requests(tags: dict[str, str]) -> list[Request]:
-    return [Request(**each) for each in json.loads(tags.get(_TAG, "[]"))]
+def _requests(tags: dict[str, str]) -> list[ApprovalRequest]:
+    return [ApprovalRequest(**each) for each in json.loads(tags.get(_TAG, "[]"))]

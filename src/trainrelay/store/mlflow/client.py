@@ -18,10 +18,10 @@ from sqlalchemy import URL, make_url
 from trainrelay.disk import dirs
 from trainrelay.errors import Outage, TrainrelayError
 from trainrelay.secrets import without_credentials
-from trainrelay.store.interface import LEDGER_TAG as LEDGER_TAG
-from trainrelay.store.mlflow.causes import root_cause
+from trainrelay.store.base import LEDGER_TAG
+from trainrelay.store.mlflow.root_cause import root_cause
 from trainrelay.store.relocation import relocate
-from trainrelay.store.relocation.moves import experiment_folder, is_home
+from trainrelay.store.relocation.path_map import experiment_folder, is_home
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Connection:
         with self.to("create a ledger") as client:
             mine = client.create_run(experiment_id, run_name="trainrelay ledger").info.run_id
             client.set_terminated(mine)
-            with unless("RESOURCE_ALREADY_EXISTS"):
+            with ignore_codes("RESOURCE_ALREADY_EXISTS"):
                 made = client.create_experiment(name, self.location(name), {LEDGER_TAG: mine})
                 client.delete_experiment(made)
             election = client.get_experiment_by_name(name)
@@ -113,7 +113,7 @@ class Connection:
 
 
 @contextmanager
-def unless(*codes: str) -> Iterator[None]:
+def ignore_codes(*codes: str) -> Iterator[None]:
     """Ignore MLflow's errors with one of these codes."""
     try:
         yield

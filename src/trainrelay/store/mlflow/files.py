@@ -15,10 +15,10 @@ from trainrelay.disk import cache
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import Outage, UsageError
 from trainrelay.secrets import without_credentials
-from trainrelay.store.interface import Content, DeleteRefused, Files, key_of
+from trainrelay.store.base import Content, DeleteRefused, Files, key_of
 from trainrelay.store.local_files import LocalFiles
 from trainrelay.store.mlflow.client import Connection
-from trainrelay.store.relocation.moves import in_home
+from trainrelay.store.relocation.path_map import in_home
 
 
 def files_at(connection: Connection, uri: str) -> Files:

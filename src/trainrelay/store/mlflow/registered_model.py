@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainrelay.errors import UsageError
-from trainrelay.store.interface import Files, key_of
-from trainrelay.store.mlflow.client import LEDGER_TAG, Connection, unless
+from trainrelay.store.base import Files, key_of
+from trainrelay.store.mlflow.client import LEDGER_TAG, Connection, ignore_codes
 from trainrelay.store.mlflow.files import files_at
 
 CHECKPOINT_TAG = "trainrelay.checkpoint"
@@ -45,7 +45,7 @@ class RegisteredModel:
             return None
         first = int(entered or self.record(key, str(found[0]), beside=found[0]))
         for twin in set(found) - {first}:
-            with self.connection.to("remove a duplicate version") as client, unless(*_ABSENT):
+            with self.connection.to("remove a duplicate version") as client, ignore_codes(*_ABSENT):
                 client.delete_model_version(self.name, str(twin))
         return first
 
@@ -65,7 +65,7 @@ class RegisteredModel:
         if (existing := self.version_of(run_id, checkpoint, variant)) is not None:
             return existing
         with self.connection.to("register a version") as client:
-            with unless("RESOURCE_ALREADY_EXISTS"):
+            with ignore_codes("RESOURCE_ALREADY_EXISTS"):
                 client.create_registered_model(self.name)
             tags = {**tags, CHECKPOINT_TAG: checkpoint} | (
                 {VARIANT_TAG: variant} if variant else {}
@@ -137,13 +137,13 @@ class RegisteredModel:
         return str(run.info.experiment_id) if active else _DEFAULT_EXPERIMENT
 
     def _run(self, run_id: str | None) -> Any:
-        with self.connection.to("read a run") as client, unless(*_ABSENT):
+        with self.connection.to("read a run") as client, ignore_codes(*_ABSENT):
             return client.get_run(run_id) if run_id else None
         return None
 
     def _find(self) -> Any:
         if not self.connection.is_empty:
-            with self.connection.to("read the registry") as client, unless(*_ABSENT):
+            with self.connection.to("read the registry") as client, ignore_codes(*_ABSENT):
                 return client.get_registered_model(self.name)
         return None
 
@@ -154,7 +154,7 @@ class RegisteredModel:
 
     def _version(self, version: int) -> Any:
         if 0 < version < 2**31:  # a database raises on a number that its column cannot hold
-            with self.connection.to("read the registry") as client, unless(*_ABSENT):
+            with self.connection.to("read the registry") as client, ignore_codes(*_ABSENT):
                 return client.get_model_version(self.name, str(version))
         return None
 

@@ -10,11 +10,11 @@ from mlflow.exceptions import MlflowException
 
 from trainrelay.errors import UsageError
 from trainrelay.secrets import without_credentials
-from trainrelay.store.interface import ID_TAG, Files, Point, Run, RunInfo, key_of
+from trainrelay.store.base import ID_TAG, Files, Point, Run, RunInfo, key_of
 from trainrelay.store.local_files import LocalFiles
-from trainrelay.store.mlflow.client import LEDGER_TAG, Connection, unless
+from trainrelay.store.mlflow.client import LEDGER_TAG, Connection, ignore_codes
 from trainrelay.store.mlflow.files import files_at
-from trainrelay.store.mlflow.keys import LastSteps, curve_key, new_curve_tags, safe
+from trainrelay.store.mlflow.metric_keys import LastSteps, curve_key, new_curve_tags, safe
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class MlflowRun:
             present = client.get_run(self.run_id).data.params
             given = {safe(key): value[:6000] for key, value in parameters.items()}
             for batch in _batches([Param(k, v) for k, v in given.items() if k not in present], 100):
-                with unless("INVALID_PARAMETER_VALUE"):  # another attempt wrote them meanwhile
+                with ignore_codes("INVALID_PARAMETER_VALUE"):  # another attempt has written them
                     client.log_batch(self.run_id, params=batch, synchronous=True)
 
     def set_tags(self, tags: Mapping[str, str]) -> None:
@@ -101,7 +101,7 @@ class MlflowStore:
                 if run_id != created.info.run_id:
                     client.delete_run(created.info.run_id)
             found = None
-            with unless("RESOURCE_DOES_NOT_EXIST"):  # `mlflow gc` has removed it for good
+            with ignore_codes("RESOURCE_DOES_NOT_EXIST"):  # `mlflow gc` has removed it for good
                 found = client.get_run(run_id)
         if found is None or found.info.lifecycle_stage == "deleted":
             raise UsageError(f"the run with id {id} was deleted; restore it, or use another id")
@@ -146,7 +146,7 @@ class MlflowStore:
         """The ids of the experiment and of its ledger."""
         with self.connection.to("open the experiment") as client:
             if (experiment := client.get_experiment_by_name(name)) is None:
-                with unless("RESOURCE_ALREADY_EXISTS"):
+                with ignore_codes("RESOURCE_ALREADY_EXISTS"):
                     client.create_experiment(name, self.connection.location(name))
                 experiment = client.get_experiment_by_name(name)
             assert experiment is not None

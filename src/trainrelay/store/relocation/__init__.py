@@ -15,7 +15,7 @@ from trainrelay.disk.dirs import DATABASE
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.store.relocation import mlflow_tables
 from trainrelay.store.relocation.deployments import move_deployments
-from trainrelay.store.relocation.moves import Moves, former_homes, local_path, plan
+from trainrelay.store.relocation.path_map import PathMap, former_homes, local_path, plan
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def relocate(home: Path) -> None:
         log.info("the home %s was at %s; its paths are now up to date", home, moves.formers[0])
 
 
-def _copy_if_left_behind(address: str, moves: Moves) -> None:
+def _copy_if_left_behind(address: str, moves: PathMap) -> None:
     """Release 0.1.0 went on writing to the original from a copy, and some runs lie outside both."""
     old, new = local_path(address), local_path(moves.address(address))
     if old and new and os.access(old, os.R_OK) and old.is_dir() and not new.exists():

@@ -13,13 +13,13 @@ from typing import Any
 from sqlalchemy import make_url
 
 from trainrelay.store.local_files import write_durably
-from trainrelay.store.relocation.moves import Moves
+from trainrelay.store.relocation.path_map import PathMap
 
 _HOME, _STORE, _DIGEST = "trainrelay.home", "trainrelay.store", "trainrelay.digest"
 _LOCK_SECONDS = 60
 
 
-def move_deployments(moves: Moves) -> None:
+def move_deployments(moves: PathMap) -> None:
     """The server reads its database at each request, so it may be running."""
     folder = moves.home / "prefect"
     # Until it is marked as migrated, the database may lack its tables, and has no deployment.
@@ -45,7 +45,7 @@ def _home_of(labels: dict[str, Any]) -> Path:
     return Path(labels.get(_HOME, ""))
 
 
-def _move_recipe(digest: str, moves: Moves) -> str:
+def _move_recipe(digest: str, moves: PathMap) -> str:
     """Returns the new digest. The worker reports a file that is missing or damaged."""
     for file in moves.home.glob("artifacts/*/*/artifacts/deployments/*.json"):
         if file.stem == digest == hashlib.sha256(content := file.read_bytes()).hexdigest():

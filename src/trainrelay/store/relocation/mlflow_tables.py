@@ -3,8 +3,8 @@
 import json
 from sqlite3 import Connection
 
-from trainrelay.store.interface import FOLDERS_TAG, LEDGER_TAG
-from trainrelay.store.relocation.moves import Experiment, Moves
+from trainrelay.store.base import FOLDERS_TAG, LEDGER_TAG
+from trainrelay.store.relocation.path_map import Experiment, PathMap
 
 _ADDRESS_COLUMNS = {
     *("artifact_location", "artifact_uri", "source", "storage_location"),
@@ -29,7 +29,7 @@ def artifact_folders(database: Connection) -> list[str]:
     return [address for query in queries for (address,) in database.execute(query) if address]
 
 
-def rewrite(database: Connection, moves: Moves) -> None:
+def rewrite(database: Connection, moves: PathMap) -> None:
     def folders(listed: str) -> str:
         return json.dumps([moves.recipe_folder(folder) for folder in json.loads(listed)])
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from trainrelay.errors import Outage
-from trainrelay.store.interface import Point, Run
+from trainrelay.store.base import Point, Run
 from trainrelay.store.outage_retry import without_retry
 
 _FLUSH_SECONDS = 5

@@ -13,7 +13,7 @@ from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.protocol.history import read_manifest
 from trainrelay.checkpoint.restore import load_state, read_weights
 from trainrelay.errors import Damaged, StateError
-from trainrelay.store.interface import Files
+from trainrelay.store.base import Files
 from trainrelay.training.custom_loop.saves import MODEL
 
 log = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 import math
 
-from trainrelay.store.interface import RunInfo
+from trainrelay.store.base import RunInfo
 from trainrelay.store.mlflow.client import LEDGER_TAG, Connection
 from trainrelay.store.mlflow.runs import MlflowRun
 

@@ -11,9 +11,9 @@ import torch
 from trainrelay import tree
 from trainrelay.process import child
 from trainrelay.recipe.code.targets import Builder
-from trainrelay.registry.scoring.same_rows import Label, Sketch, Table
+from trainrelay.registry.scoring.same_rows import Fingerprint, Label, Table
 from trainrelay.reproducibility.seeding import reseed
-from trainrelay.store.interface import key_of
+from trainrelay.store.base import key_of
 from trainrelay.training import parts
 
 # Rows are read until they hold this many values, which is about a hundred photos.
@@ -23,7 +23,7 @@ _CELLS = 32
 _MOST_LABELS = 8
 
 
-def sketch(builder: Builder) -> Sketch:
+def sketch(builder: Builder) -> Fingerprint:
     """`builder` has built the model, if its objective needs one."""
     # One seed for every run, or a random transform would give each night other tensors.
     stage = replace(builder.stage, recipe=builder.recipe.model_copy(update={"seed": 0}))
@@ -51,7 +51,7 @@ def sketch(builder: Builder) -> Sketch:
             break
     places = [place for place in labels[0] if all(place in row for row in labels)][:_MOST_LABELS]
     columns = {place: [row[place] for row in labels] for place in places}
-    return Sketch(summaries, columns, data.samples.length, cells)
+    return Fingerprint(summaries, columns, data.samples.length, cells)
 
 
 def given_to_metrics(builder: Builder, outputs: Any, batch: Any) -> list[float]:

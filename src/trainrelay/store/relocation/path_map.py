@@ -12,7 +12,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 from trainrelay.disk.dirs import DATABASE
 from trainrelay.errors import UsageError
 from trainrelay.secrets import public_url
-from trainrelay.store.interface import key_of
+from trainrelay.store.base import key_of
 
 _EXPERIMENT_FOLDER = "[0-9a-f]" * 8
 _RUN_FILES = re.compile(rf".*/(artifacts/{_EXPERIMENT_FOLDER}/[0-9a-f]{{32}}/artifacts(/.*)?)")
@@ -26,7 +26,7 @@ class Experiment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Moves:
+class PathMap:
     formers: Sequence[Path]
     home: Path
     taken_in: Mapping[Path, Path] = field(default_factory=dict)
@@ -110,9 +110,9 @@ def former_homes(experiments: Sequence[Experiment], home: Path) -> list[Path]:
     )
 
 
-def plan(experiments: Sequence[Experiment], home: Path) -> Moves:
+def plan(experiments: Sequence[Experiment], home: Path) -> PathMap:
     """Refuses a copy that cannot be parted from its original."""
-    moves = Moves(former_homes(experiments, home), home)
+    moves = PathMap(former_homes(experiments, home), home)
     originals = [
         each for each in moves.formers if _exists(each / DATABASE) and not _same(each, home)
     ]

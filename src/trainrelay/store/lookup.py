@@ -3,7 +3,7 @@
 import re
 
 from trainrelay.errors import UsageError
-from trainrelay.store.interface import Run, Store
+from trainrelay.store.base import Run, Store
 
 
 def default_store() -> Store:

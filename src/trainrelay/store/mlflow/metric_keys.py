@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 
-from trainrelay.store.interface import key_of
+from trainrelay.store.base import key_of
 
 _CURVE_TAG = "trainrelay.curve."
 _WORDS = {">": "gt", "<": "lt", "=": "eq", "@": "at", "+": "plus", "%": "percent"}

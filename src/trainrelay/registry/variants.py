@@ -22,7 +22,7 @@ from trainrelay.recipe.schema import Format
 from trainrelay.runs import code
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import METADATA, ExportRecord
-from trainrelay.store.interface import Files, key_of
+from trainrelay.store.base import Files, key_of
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 
 # The first two change no file. The others count by what they put in the export.
