@@ -124,7 +124,7 @@ def _wait(
     state.state_details.run_input_keyset = keyset
     client.set_flow_run_state(flow_run, state)
     form.save(keyset)
-    hint = "; `trainrelay ui` serves that page" if links.is_pageless() else ""
+    hint = "; `trainrelay ui` serves that page" if links.server_has_no_ui() else ""
     log.info("to answer, press Resume at %s%s", links.flow_run_page(), hint)
     while state.is_paused():
         time.sleep(_POLL_SECONDS)

@@ -13,7 +13,7 @@ from prefect.client.orchestration import SyncPrefectClient
 from trainrelay.errors import RecipeError, UsageError
 from trainrelay.flows import approval, pipeline
 from trainrelay.flows.deployment import forms
-from trainrelay.flows.deployment.deployment_run import DeploymentRun, attended
+from trainrelay.flows.deployment.deployment_run import DeploymentRun, deployment_flow
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.schema import PromoteConfig, Recipe
 from trainrelay.recipe.sections.schedule import champion_overrides
@@ -32,17 +32,17 @@ log = logging.getLogger(__name__)
 _CHAMPION_LABEL, _CANDIDATE_LABEL = "trainrelay.champion", "trainrelay.candidate"
 
 
-@attended
+@deployment_flow
 def run(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> dict[str, Any]:
     """Train, export, validate, register and promote."""
     return pipeline.pipeline(_opened(deployment_run, parameters), deployment_run.progressed)
 
 
-@attended
+@deployment_flow
 def export(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> dict[str, Any]:
     """Export and validate one of the recipe's runs again, with no training."""
     loaded = deployment_run.loaded()
-    values, overrides = forms.to_export(loaded).read(parameters)
+    values, overrides = forms.export_form(loaded).read(parameters)
     name, reference = loaded.recipe.name, values.get("run")
     # Only this recipe's runs: exporting a run runs its code.
     found = [
@@ -55,11 +55,11 @@ def export(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> dict[st
     return pipeline.export_again(found[0].run_id, overrides)
 
 
-@attended
+@deployment_flow
 def promote(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> dict[str, Any] | None:
     """Score a version against the champion, on the recipe's present terms."""
     loaded = deployment_run.loaded()
-    version = forms.to_promote(loaded).read(parameters)[0].get("version")
+    version = forms.promote_form(loaded).read(parameters)[0].get("version")
     model, terms = model_of(loaded.recipe), loaded.recipe.promote
     if terms is None:
         raise RecipeError(f"{loaded} no longer has a promote section")
@@ -72,7 +72,7 @@ def promote(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> dict[s
     return pipeline.challenge(decide)
 
 
-@attended
+@deployment_flow
 def reconcile(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> None:
     """Say on a version that its approval was cancelled. An automation starts this."""
     _patiently(approval.reconcile, deployment_run.client)
@@ -100,7 +100,7 @@ def _opened(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> RunCon
     store, id = default_store(), str(deployment_run.flow_run.id)
     try:
         plain = deployment_run.loaded()
-        overrides = forms.to_run(plain).read(parameters)[1]
+        overrides = forms.run_form(plain).read(parameters)[1]
         loaded = deployment_run.loaded([*_from_champion(deployment_run, plain), *overrides])
         if not (earlier := _patiently(store.search, id)) or earlier[0].name == loaded.recipe.name:
             return opening.open_run(store, loaded, id)

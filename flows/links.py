@@ -33,17 +33,17 @@ _DESCRIPTION_TAG = "mlflow.note.content"
 _LINK_TEXT = "[Open the flow run in Prefect]"
 
 
-def is_pageless() -> bool:
-    return get_current_settings().api.url in addresses.pageless
+def server_has_no_ui() -> bool:
+    return get_current_settings().api.url in addresses.apis_without_ui
 
 
 def flow_run_page() -> str:
-    server = addresses.read()["prefect"] if is_pageless() else get_current_settings().ui_url
+    server = addresses.read()["prefect"] if server_has_no_ui() else get_current_settings().ui_url
     return f"{public_url(server or '').rstrip('/')}/runs/flow-run/{flow_run.id}"
 
 
 @contextmanager
-def shown(context: RunContext) -> Iterator[None]:
+def showing_run(context: RunContext) -> Iterator[None]:
     """Within it, the flow run's page shows the run and links to it."""
     run = without_retry(context.run)
     assert isinstance(run, MlflowRun)
@@ -57,7 +57,7 @@ def shown(context: RunContext) -> Iterator[None]:
         yield
 
 
-def link_back(context: RunContext) -> None:
+def link_run_to_flow_run(context: RunContext) -> None:
     """Make this flow run the one that the run's page in MLflow leads to."""
     present = context.run.info().tags
     tags = {FLOW_RUN_TAG: str(flow_run.id), f"{FLOW_RUN_TAG}_url": flow_run_page()}

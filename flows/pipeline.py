@@ -11,7 +11,7 @@ from trainrelay.export.launch import chosen, require_passed
 from trainrelay.export.preflight import try_settings
 from trainrelay.flows import approval, links
 from trainrelay.flows.alongside import exporting_alongside
-from trainrelay.flows.server.hosting import flow
+from trainrelay.flows.server.hosted_flow import flow
 from trainrelay.recipe.load import LoadedRecipe, load
 from trainrelay.recipe.schema import TrainConfig
 from trainrelay.registry import launch as registry
@@ -65,8 +65,8 @@ def promote(
 def pipeline(context: RunContext, progressed: Callable[[], None] = lambda: None) -> dict[str, Any]:
     """`progressed` is called whenever a checkpoint has been saved."""
     retries = context.recipe.train.retries
-    links.link_back(context)
-    with links.shown(context):
+    links.link_run_to_flow_run(context)
+    with links.showing_run(context):
         with context.tracked():
             if context.recipe.data.prepare:
                 training_tasks.prepare(context)
@@ -91,7 +91,7 @@ def export_again(run: str, overrides: Sequence[str]) -> dict[str, Any]:
     context = opening.reopen(default_store(), run, ["promote=null", *overrides], new_code=True)
     opening.store_code(context)
     context.announce()
-    with links.shown(context):
+    with links.showing_run(context):
         exports = _export_chosen(context, again=True)
     return describe(context.run, exports) | {"status": "finished", "error": None}
 

@@ -41,7 +41,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def prefect_url():
     """One real Prefect server for all tests. Commands find its login in the environment."""
-    from trainrelay.flows.server import embedded_prefect, hosting, login
+    from trainrelay.flows.server import embedded_prefect, hosted_flow, login
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRAINRELAY_HOME", f"{SCRATCH}/server")
@@ -49,7 +49,7 @@ def prefect_url():
             patch.undo()
             server.wait_until_ready()
             patch.setenv("PREFECT_API_AUTH_STRING", login.auth_string(server.token))
-            with hosting.using(server.url, server.token):
+            with hosted_flow.connected_to(server.url, server.token):
                 yield f"{server.url}/api"
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from trainrelay.cli.ending import explained
+from trainrelay.cli.result import as_trainrelay_error
 from trainrelay.errors import headline
 
 
@@ -64,4 +64,4 @@ def test_a_long_cause_is_cut():
 
 
 def test_a_bug_in_the_command_begins_with_its_cause():
-    assert str(explained(ValueError("no rows"))).splitlines()[0] == "ValueError: no rows"
+    assert str(as_trainrelay_error(ValueError("no rows"))).splitlines()[0] == "ValueError: no rows"

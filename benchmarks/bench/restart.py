@@ -13,7 +13,7 @@ from benchmarks.bench.results import OURS, Result, Target, interleaved
 from benchmarks.bench.states import state_of
 from benchmarks.bench.workloads import Images, KillOnce, bare_loop, recipe
 from trainrelay import flows
-from trainrelay.flows.server import embedded_prefect, hosting
+from trainrelay.flows.server import embedded_prefect, hosted_flow
 from trainrelay.model_zoo.digits import SmallCnn
 
 BARE = """
@@ -65,7 +65,7 @@ def measure(scratch, quick):
     with embedded_prefect.prefect_server() as server:
         server.wait_until_ready()
         logging.disable()
-        with hosting.using(server.url, server.token):
+        with hosted_flow.connected_to(server.url, server.token):
             samples = interleaved(contestants, 1 if quick else 5, warm_up=not quick)
         logging.disable(logging.NOTSET)
     targets = [Target("bare process", 0.5, name) for name in (early, late)]

@@ -22,9 +22,15 @@ from prefect.states import Cancelled, Crashed
 
 from trainrelay.errors import Interrupted, Outage, Superseded, UsageError
 from trainrelay.flows import approval, links
-from trainrelay.flows.deployment import automations, delivery, forms, pausing, recovery
-from trainrelay.flows.serve import ticks
-from trainrelay.flows.server import hosting
+from trainrelay.flows.deployment import (
+    automations,
+    forms,
+    pause_button,
+    recipe_bundle,
+    recovery,
+    scheduled_runs,
+)
+from trainrelay.flows.server import hosted_flow
 from trainrelay.process import spawn
 from trainrelay.recipe.load import LoadedRecipe, load
 from trainrelay.secrets import without_credentials
@@ -56,11 +62,11 @@ class DeploymentRun:
     def loaded(self, overrides: Sequence[str] = ()) -> LoadedRecipe:
         if served_recipe:
             return load(served_recipe, overrides)
-        return delivery.receive(self.labels, overrides)
+        return recipe_bundle.download(self.labels, overrides)
 
     def begin(self) -> None:
         if not served_recipe:
-            delivery.use_store(self.labels)
+            recipe_bundle.use_deployed_store(self.labels)
             with suppress(Outage):
                 approval.reconcile(self.client)
             with suppress(HTTPError):  # a worker may be upgraded without a new `deploy`
@@ -68,8 +74,8 @@ class DeploymentRun:
         if self.has_run_before:
             end_dead_tasks(self.client, self.flow_run)
         elif self.flow_run.auto_scheduled:
-            ticks.release_events(self.client, self.flow_run.id, self._states[0])
-            if count := ticks.absorb(self.client, self.flow_run):
+            scheduled_runs.release_events(self.client, self.flow_run.id, self._states[0])
+            if count := scheduled_runs.absorb(self.client, self.flow_run):
                 log.info("this run stands in for %d more that the schedule had made due", count)
         # On a pool every crash is rescheduled, because an automation cannot tell progress.
         retries = int(self.labels[RETRIES_LABEL])
@@ -118,9 +124,9 @@ def forgiven(flow_run: FlowRun) -> int:
     return count if isinstance(count, int) else 0
 
 
-def attended(
+def deployment_flow(
     work: Callable[[DeploymentRun, dict[str, Any]], dict[str, Any] | None],
-) -> hosting.HostedFlow[..., Any]:
+) -> hosted_flow.HostedFlow[..., Any]:
     """`work` as the flow of a deployment. It is given the flow run's parameters, unchecked."""
 
     @wraps(work, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
@@ -134,7 +140,7 @@ def attended(
                 # `serve` watches its own runs, and a second signal would stop them unsaved.
                 if not served_recipe:
                     client, id = deployment_run.client, deployment_run.flow_run.id
-                    stack.enter_context(pausing.stopping_when_paused(client, id, paused))
+                    stack.enter_context(pause_button.stopping_when_paused(client, id, paused))
                 deployment_run.begin()
                 return work(deployment_run, parameters)
         except Superseded as error:
@@ -158,7 +164,7 @@ def attended(
     fields = [Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in forms.FIELDS]
     body.__signature__ = Signature(fields)  # type: ignore[attr-defined]
     del body.__wrapped__
-    made = hosting.flow(body)
+    made = hosted_flow.flow(body)
     made.on_crashed(_write_status)
     made.on_cancellation(_write_status)
     return made
@@ -173,7 +179,7 @@ def _was_asked_to_stop() -> bool:
         temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0} if served_recipe else {}),
         get_client(sync_client=True) as client,
     ):
-        paused = pausing.notice_pause(client, context.flow_run.id)
+        paused = pause_button.notice_pause(client, context.flow_run.id)
         if not (states := client.read_flow_run_states(context.flow_run.id)):
             return False
         # The engine's last line in the log names this state.
@@ -187,7 +193,9 @@ def _write_status(flow: Any, flow_run: FlowRun, state: Any) -> None:
     assert flow_run.deployment_id is not None
     with get_client(sync_client=True) as client, suppress(Outage):
         if not served_recipe:
-            delivery.use_store(client.read_deployment(flow_run.deployment_id).labels or {})
+            recipe_bundle.use_deployed_store(
+                client.read_deployment(flow_run.deployment_id).labels or {}
+            )
         links.reconcile(client, stopped=flow_run.id if state.is_cancelling() else None)
 
 

@@ -16,17 +16,17 @@ from pydantic import ValidationError
 
 from trainrelay.errors import RecipeError, UsageError
 from trainrelay.flows import deployed
-from trainrelay.flows.deployment import automations, delivery, forms
+from trainrelay.flows.deployment import automations, forms, recipe_bundle
 from trainrelay.flows.deployment.deployment_run import RETRIES_LABEL
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.sections.schedule import ScheduleConfig
 from trainrelay.registry.candidate import CANDIDATE
 
 _FORMS = {
-    "run": forms.to_run,
-    "export": forms.to_export,
-    "promote": forms.to_promote,
-    "reconcile": forms.empty,
+    "run": forms.run_form,
+    "export": forms.export_form,
+    "promote": forms.promote_form,
+    "reconcile": forms.empty_form,
 }
 
 
@@ -80,7 +80,7 @@ def create(
     for loaded in sources:
         labels = {
             RETRIES_LABEL: loaded.recipe.train.retries,
-            **(delivery.send(loaded) if pool else {}),
+            **(recipe_bundle.upload(loaded) if pool else {}),
         }
         terms = loaded.recipe.promote
         kinds = ["run", "export", *(["promote"] if terms else [])]

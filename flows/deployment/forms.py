@@ -80,7 +80,7 @@ class Form:
         return values, [each.text for each in settings]
 
 
-def to_run(loaded: LoadedRecipe) -> Form:
+def run_form(loaded: LoadedRecipe) -> Form:
     recipe = loaded.recipe
     fields = _training(loaded) if recipe.trains and not recipe.train.function else {}
     seed = _field("Seed", f"Decides all that is random. {_unless_given(recipe.seed)}")
@@ -91,7 +91,7 @@ def to_run(loaded: LoadedRecipe) -> Form:
     return Form(loaded, fields | {"overrides": _overrides(loaded, "data.batch_size=128")})
 
 
-def to_export(loaded: LoadedRecipe) -> Form:
+def export_form(loaded: LoadedRecipe) -> Form:
     text = "An MLflow run id, or an --id. Leave it empty for the newest finished run."
     fields = {
         "run": _Field(str, _field("Run", text, max_length=200)),
@@ -101,12 +101,12 @@ def to_export(loaded: LoadedRecipe) -> Form:
     return Form(loaded, fields)
 
 
-def to_promote(loaded: LoadedRecipe) -> Form:
+def promote_form(loaded: LoadedRecipe) -> Form:
     text = "The challenger. Leave it empty for the version that has the alias candidate."
     return Form(loaded, {"version": _Field(int, _field("Version", text, ge=1))})
 
 
-def empty(loaded: LoadedRecipe) -> Form:
+def empty_form(loaded: LoadedRecipe) -> Form:
     return Form(loaded, {})
 
 

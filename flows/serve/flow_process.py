@@ -70,7 +70,7 @@ def _execute(kind: str, recipe: str, id: UUID) -> None:
 
     from trainrelay.flows import deployed
     from trainrelay.flows.deployment import deployment_run
-    from trainrelay.flows.server import hosting
+    from trainrelay.flows.server import hosted_flow
 
     for name in _NOISY:
         logging.getLogger(f"prefect.{name}").setLevel(logging.CRITICAL)
@@ -79,7 +79,7 @@ def _execute(kind: str, recipe: str, id: UUID) -> None:
         flow_run = client.read_flow_run(id)
     with suppress(PrefectSignal):
         run_flow(getattr(deployed, kind), flow_run, return_type="state")
-    hosting.flush()
+    hosted_flow.flush()
     spawn.stop()
     os._exit(0)  # the libraries take seconds to tear themselves down, and the next run waits
 

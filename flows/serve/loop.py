@@ -15,7 +15,7 @@ from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 from trainrelay.errors import Interrupted, TrainrelayError
 from trainrelay.flows import approval, deployed, links
 from trainrelay.flows.deployment.deployments import Deployment
-from trainrelay.flows.serve.dispatch import Dispatcher
+from trainrelay.flows.serve.dispatcher import Dispatcher
 from trainrelay.recipe.load import LoadedRecipe
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from trainrelay.store.local_files import write_durably
 
 USUAL_PORTS = {"prefect": 4200, "mlflow": 5000}
 
-pageless: set[str] = set()
+apis_without_ui: set[str] = set()
 """The API addresses of this process's embedded Prefect servers that serve no pages."""
 
 _FILE = "pages.json"

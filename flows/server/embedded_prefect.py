@@ -57,12 +57,12 @@ def prefect_server(ui: bool = False, port: int = 0, token: str = "") -> Iterator
         }
         server = LoginServer("Prefect", __name__, environment, reserved, home / "server.log", token)
     if not ui:
-        addresses.pageless.add(f"{server.url}/api")
+        addresses.apis_without_ui.add(f"{server.url}/api")
     try:
         with dirs.full_disk_named(home):
             yield server
     finally:
-        addresses.pageless.discard(f"{server.url}/api")
+        addresses.apis_without_ui.discard(f"{server.url}/api")
         server.stop()
 
 

@@ -92,7 +92,7 @@ def test_a_finished_run_lists_what_was_not_freed_until_it_is(project, refusals, 
 
     report = describe(context.run)
     assert (report["status"], set(report["unfreed"])) == ("finished", optimizer)
-    assert f"not freed    {len(optimizer)} unused files" in summary.of_run(report)
+    assert f"not freed    {len(optimizer)} unused files" in summary.format_run(report)
     monkeypatch.undo()
     launch.tidy(context)
     assert describe(context.run)["unfreed"] == []

@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 from tests.harness.project import train_to_the_end
-from trainrelay.cli.ending import CommandResult, run_to_the_end
+from trainrelay.cli.result import CommandResult, run_and_exit
 from trainrelay.process import spawn
 from trainrelay.recipe.load import load
 from trainrelay.runs import opening
@@ -36,4 +36,4 @@ def main():
 
 
 if __name__ == "__main__":
-    run_to_the_end(main, as_json=True)
+    run_and_exit(main, as_json=True)

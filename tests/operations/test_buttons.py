@@ -14,8 +14,8 @@ from trainrelay import flows
 from trainrelay.errors import TrainrelayError
 from trainrelay.flows.approval import reconcile, unspent_question
 from trainrelay.flows.deployment.automations import UNRESPONSIVE
-from trainrelay.flows.deployment.pausing import notice_pause, was_paused
-from trainrelay.flows.server import hosting
+from trainrelay.flows.deployment.pause_button import notice_pause, was_paused
+from trainrelay.flows.server import hosted_flow
 from trainrelay.runs.report import describe
 from trainrelay.runs.retries import Retries
 from trainrelay.store.mlflow.approvals import ApprovalRequest, read_requests, write_requests
@@ -91,7 +91,7 @@ def test_signal_ends_a_task_without_a_crash_and_still_ends_its_flow(prefect_url,
             stop()
         raise ValueError
 
-    @hosting.flow
+    @hosted_flow.flow
     def stopped():
         with pytest.raises(TerminationSignal):
             as_task(work, "work", Retries(3, restored=stop))()

@@ -16,12 +16,12 @@ PROMOTING = ["promote={}", "trigger.allow=[promote, promote.min_gain]"]
 
 def submit(recipe, /, *own, **parameters):
     """The recipe as a run with this form would have it. `own` are the recipe's own changes."""
-    overrides = forms.to_run(load(recipe, own)).read(parameters)[1]
+    overrides = forms.run_form(load(recipe, own)).read(parameters)[1]
     return load(recipe, [*own, *overrides])
 
 
 def test_every_field_is_typed_and_described():
-    schema = forms.to_run(load("digits")).schema()
+    schema = forms.run_form(load("digits")).schema()
     assert {name: field["type"] for name, field in schema["properties"].items()} == {
         "epochs": "integer",
         "steps": "integer",
@@ -187,7 +187,7 @@ def test_recipe_allows_a_key_by_its_whole_name(project):
     allow = "trigger.allow=[model.args.trust_remote_code, data.train.args]"
     loaded = submit(project.recipe, allow, overrides=["model.args.trust_remote_code=true"])
     assert loaded.recipe.model.args == {"trust_remote_code": True}
-    assert "model.args.trust_remote_code" in json.dumps(forms.to_run(loaded).schema())
+    assert "model.args.trust_remote_code" in json.dumps(forms.run_form(loaded).schema())
     with pytest.raises(RecipeError, match="may not change"):
         submit(project.recipe, allow, overrides=["data.train.args.root=elsewhere"])
 
@@ -195,16 +195,16 @@ def test_recipe_allows_a_key_by_its_whole_name(project):
 def test_export_and_promote_forms_are_guarded_too(project):
     loaded = load(project.recipe)
     given = {"run": "one", "formats": ["pt2"], "overrides": ["export.opset=17"]}
-    assert forms.to_export(loaded).read(given)[1] == ['export.formats=["pt2"]', "export.opset=17"]
+    assert forms.export_form(loaded).read(given)[1] == ['export.formats=["pt2"]', "export.opset=17"]
     with pytest.raises(RecipeError, match="may not change"):
-        forms.to_export(loaded).read({"overrides": ["export.output=elsewhere"]})
+        forms.export_form(loaded).read({"overrides": ["export.output=elsewhere"]})
     with pytest.raises(UsageError, match="force: the form has no such field"):
-        forms.to_promote(loaded).read({"version": 1, "force": True})
+        forms.promote_form(loaded).read({"version": 1, "force": True})
 
 
 def test_the_deployed_flows_take_every_field():
     loaded = load("digits")
-    made = forms.to_run(loaded), forms.to_export(loaded), forms.to_promote(loaded)
+    made = forms.run_form(loaded), forms.export_form(loaded), forms.promote_form(loaded)
     assert {name for form in made for name in form.fields} == set(forms.FIELDS)
 
 
@@ -226,5 +226,5 @@ def test_the_deployed_flows_take_every_field():
 )
 def test_schema_keeps_prefect_from_storing_a_credential(project, override, stored):
     allow = "trigger.allow=[data.train.args.url, model.args.pad_token, model.args.apiKey]"
-    schema = forms.to_run(load(project.recipe, [allow])).schema()
+    schema = forms.run_form(load(project.recipe, [allow])).schema()
     assert jsonschema.Draft202012Validator(schema).is_valid({"overrides": [override]}) == stored

@@ -12,8 +12,7 @@ from prefect.client.orchestration import SyncPrefectClient
 from tests.harness.project import assert_same_state
 from tests.harness.servers import mlflow_server, prefect_server
 from tests.operations.installation import flow_of, kill_tree
-from trainrelay.flows.deployment import automations
-from trainrelay.flows.serve import ticks
+from trainrelay.flows.deployment import automations, scheduled_runs
 from trainrelay.runs.report import describe
 from trainrelay.store.mlflow.client import Connection
 
@@ -187,7 +186,7 @@ def test_only_a_run_that_is_running_is_crashed_for_its_silence(site):
         move(id, "PENDING", "RUNNING")
         beat(id)
     with SyncPrefectClient(f"{site.prefect}/api") as client:
-        ticks.release_events(client, lost_tick, client.read_flow_run_states(lost_tick)[0])
+        scheduled_runs.release_events(client, lost_tick, client.read_flow_run_states(lost_tick)[0])
     time.sleep(3)  # the gap between the last heartbeat and the suspension
     for id in (tick, prompt, late):
         move(id, "PAUSED")

@@ -5,7 +5,7 @@ from prefect import states
 
 from trainrelay.flows.deployment.automations import UNRESPONSIVE
 from trainrelay.flows.deployment.recovery import RECOVERING, after_crash
-from trainrelay.flows.serve.dispatch import without_process
+from trainrelay.flows.serve.dispatcher import without_process
 
 START = [states.Scheduled(), states.Pending(), states.Running()]
 CRASH = [states.Crashed(message="out of memory")]

@@ -253,12 +253,12 @@ def test_database_of_someones_own_server_is_left_as_it_is(tmp_path, empty_databa
 def test_deployment_to_a_pool_leads_to_the_copy(project, store_in, monkeypatch, by_uri):
     from prefect import get_client
 
-    from trainrelay.flows.deployment import delivery
+    from trainrelay.flows.deployment import recipe_bundle
     from trainrelay.recipe.load import load
 
     project.use_mlflow()
     project.fixture("prefect_url")
-    labels = delivery.send(opening.check(load(project.recipe)))
+    labels = recipe_bundle.upload(opening.check(load(project.recipe)))
     if by_uri:
         labels["trainrelay.store"] = f"sqlite:///{labels.pop('trainrelay.home')}/mlflow.db"
     with get_client(sync_client=True) as client:
@@ -273,7 +273,7 @@ def test_deployment_to_a_pool_leads_to_the_copy(project, store_in, monkeypatch, 
         client.delete_deployment(id)
 
     monkeypatch.delenv("TRAINRELAY_HOME")
-    delivery.use_store(labels)
+    recipe_bundle.use_deployed_store(labels)
 
     assert default_store().connection.home == new / "home"
-    assert new / "project" in delivery.receive(labels, []).folders
+    assert new / "project" in recipe_bundle.download(labels, []).folders

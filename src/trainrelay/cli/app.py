@@ -8,9 +8,9 @@ from typing import Annotated
 from cyclopts import App, CycloptsError, Parameter
 
 import trainrelay
-from trainrelay.cli import ending, operating
-from trainrelay.cli.ending import CommandResult
+from trainrelay.cli import operating, result
 from trainrelay.cli.options import Json, ModelName, Overrides, RecipeName, RunName
+from trainrelay.cli.result import CommandResult
 from trainrelay.disk.scratch import clear_abandoned
 from trainrelay.errors import UsageError
 
@@ -174,7 +174,7 @@ def doctor(*, json: Json = False) -> CommandResult:
 
 
 def main() -> None:
-    ending.run_to_the_end(_dispatch, as_json="--json" in sys.argv[1:])
+    result.run_and_exit(_dispatch, as_json="--json" in sys.argv[1:])
 
 
 def _dispatch() -> CommandResult | None:

@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from trainrelay.cli.console import Display, displayed, silence_libraries
-from trainrelay.cli.ending import CommandResult
 from trainrelay.cli.pages import Pages
+from trainrelay.cli.result import CommandResult
 from trainrelay.errors import Outage, UsageError
 from trainrelay.flows.server import embedded_prefect
 from trainrelay.process import spawn

@@ -5,7 +5,7 @@ from pathlib import Path
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.cli import summary
-from trainrelay.cli.ending import CommandResult
+from trainrelay.cli.result import CommandResult
 from trainrelay.errors import Damaged, UsageError
 from trainrelay.export.launch import verify_exports
 from trainrelay.runs import report
@@ -15,13 +15,15 @@ from trainrelay.store.lookup import default_store, find_checkpoint_run, find_run
 
 def show(reference: str) -> CommandResult:
     data = report.describe(find_run(default_store(), reference), download=False)
-    return CommandResult(data, summary.of_run(data, in_full=True))
+    return CommandResult(data, summary.format_run(data, in_full=True))
 
 
 def show_all() -> CommandResult:
     store = default_store()
     runs = [report.headline(info) for info in store.search()]
-    return CommandResult({"runs": runs}, summary.of_runs(runs) or f"There are no runs in {store}.")
+    return CommandResult(
+        {"runs": runs}, summary.format_runs(runs) or f"There are no runs in {store}."
+    )
 
 
 def weights(reference: str, output: Path) -> CommandResult:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from trainrelay.cli.ending import CommandResult
 from trainrelay.cli.options import Json, RecipeName
+from trainrelay.cli.result import CommandResult
 
 MoreRecipes = Annotated[str, Parameter(help="More recipes.")]
 

@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from trainrelay.cli.console import displayed
-from trainrelay.cli.ending import CommandResult
+from trainrelay.cli.result import CommandResult
 from trainrelay.disk import dirs
 from trainrelay.errors import TrainrelayError, UsageError
 from trainrelay.flows.server import addresses, login

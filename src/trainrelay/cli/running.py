@@ -10,7 +10,7 @@ from typing import Any
 from trainrelay import flows
 from trainrelay.cli import summary
 from trainrelay.cli.console import Display, displayed, silence_libraries
-from trainrelay.cli.ending import CommandResult, explained
+from trainrelay.cli.result import CommandResult, as_trainrelay_error
 from trainrelay.errors import Outage, Refused, Superseded, TrainrelayError, UsageError
 from trainrelay.flows.server import embedded_prefect
 from trainrelay.process import spawn
@@ -70,8 +70,8 @@ def _reported(work: Callable[[Display], dict[str, Any]]) -> CommandResult:
         try:
             data = work(display)
         except BaseException as failure:
-            return _failed(explained(failure), display)
-    return CommandResult(data, summary.of_run(data))
+            return _failed(as_trainrelay_error(failure), display)
+    return CommandResult(data, summary.format_run(data))
 
 
 def _failed(error: TrainrelayError, display: Display) -> CommandResult:
@@ -101,13 +101,13 @@ def _prefect(display: Display, first: Callable[[], object] = lambda: None) -> It
             server = stack.enter_context(embedded_prefect.prefect_server())
             embedded_prefect.point_at(server)
         with uncollected():
-            from trainrelay.flows.server import hosting
+            from trainrelay.flows.server import hosted_flow
 
         silence_libraries(display)
         first()
         if server:
             server.wait_until_ready()
-        elif problem := hosting.unreachable():
+        elif problem := hosted_flow.connection_error():
             raise Outage(f"cannot reach Prefect at {os.environ['PREFECT_API_URL']}: {problem}")
-        stack.callback(hosting.flush)
+        stack.callback(hosted_flow.flush)
         yield

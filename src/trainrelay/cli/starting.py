@@ -9,7 +9,7 @@ from importlib import resources
 from pathlib import Path
 
 from trainrelay.cli.console import displayed, silence_libraries
-from trainrelay.cli.ending import CommandResult
+from trainrelay.cli.result import CommandResult
 from trainrelay.errors import Inexact, Refused, TrainrelayError, UsageError
 from trainrelay.process import spawn
 from trainrelay.recipe.json_schema import json_schema

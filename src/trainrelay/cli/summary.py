@@ -17,7 +17,7 @@ _LOADERS = {
 }
 
 
-def of_run(run: dict[str, Any], in_full: bool = False) -> str:
+def format_run(run: dict[str, Any], in_full: bool = False) -> str:
     best = next((each["step"] for each in run["checkpoints"] if each["best"]), None)
     figures = ", ".join(f"{name} {_number(value)}" for name, value in run["metrics"].items())
     rows = [("run", f"{run['run_id']} (id {run['id']})")]
@@ -46,7 +46,7 @@ def of_run(run: dict[str, Any], in_full: bool = False) -> str:
     return "\n".join(lines + _how_to_load(run, best))
 
 
-def of_runs(runs: Sequence[dict[str, Any]]) -> str:
+def format_runs(runs: Sequence[dict[str, Any]]) -> str:
     def started(run: dict[str, Any]) -> str:
         return f"{datetime.fromisoformat(run['started']).astimezone():%Y-%m-%d %H:%M}"
 

@@ -23,7 +23,7 @@ _NAME, _DIGEST = "trainrelay.name", "trainrelay.digest"
 _STORE, _HOME = "trainrelay.store", "trainrelay.home"
 
 
-def send(loaded: LoadedRecipe) -> dict[str, str]:
+def upload(loaded: LoadedRecipe) -> dict[str, str]:
     """Store a recipe that has been checked. Returns the labels by which a worker finds it."""
     assert loaded.snapshot is not None
     # Latin-1 carries any bytes through JSON, whatever encoding a source file declares.
@@ -43,7 +43,7 @@ def send(loaded: LoadedRecipe) -> dict[str, str]:
     return {_NAME: loaded.recipe.name, _DIGEST: digest} | where
 
 
-def use_store(labels: Mapping[str, Any]) -> None:
+def use_deployed_store(labels: Mapping[str, Any]) -> None:
     """Use the store that `deploy` used, unless this machine has its own address for it."""
     if _STORE in labels:
         os.environ.setdefault("MLFLOW_TRACKING_URI", labels[_STORE])
@@ -57,7 +57,7 @@ def use_store(labels: Mapping[str, Any]) -> None:
         os.environ["TRAINRELAY_HOME"] = labels[_HOME]
 
 
-def receive(labels: Mapping[str, Any], overrides: Sequence[str]) -> LoadedRecipe:
+def download(labels: Mapping[str, Any], overrides: Sequence[str]) -> LoadedRecipe:
     if _DIGEST not in labels:
         raise UsageError("this deployment's runs are for `trainrelay serve` to start")
     digest = labels[_DIGEST]

@@ -22,11 +22,11 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Crashed, Pending, Scheduled
 
 from trainrelay.disk import dirs
-from trainrelay.flows.deployment import pausing, recovery
+from trainrelay.flows.deployment import pause_button, recovery, scheduled_runs
 from trainrelay.flows.deployment.automations import UNRESPONSIVE
 from trainrelay.flows.deployment.deployment_run import end_dead_tasks, forgiven
 from trainrelay.flows.deployment.deployments import Deployment
-from trainrelay.flows.serve import flow_process, ticks
+from trainrelay.flows.serve import flow_process
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.store.local_files import write_durably
 
@@ -136,7 +136,7 @@ class Dispatcher:
             return True
         if state is None or state.is_cancelling() or state.is_cancelled() or state.is_crashed():
             return True
-        return not state.is_running() and pausing.notice_pause(self.client, id)
+        return not state.is_running() and pause_button.notice_pause(self.client, id)
 
     def _settle(self) -> None:
         for run in self.client.read_flow_runs(
@@ -156,7 +156,7 @@ class Dispatcher:
                 self._set(run, recovery.after_crash(states, forgiven(run), retries))
 
     def _start_next(self) -> None:
-        for run in ticks.due(self.client, self._ids):
+        for run in scheduled_runs.due(self.client, self._ids):
             if run.work_queue_id:  # it has been deployed to a pool since
                 continue
             # Another `serve` may have been faster, or a concurrency limit may be full.

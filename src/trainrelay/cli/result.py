@@ -30,7 +30,7 @@ class Terminated(BaseException):
     """SIGTERM, as KeyboardInterrupt is SIGINT."""
 
 
-def explained(error: BaseException) -> TrainrelayError:
+def as_trainrelay_error(error: BaseException) -> TrainrelayError:
     """Any ending as one of trainrelay's errors. Only a bug gets a traceback."""
     if isinstance(error, TrainrelayError):
         return error
@@ -42,7 +42,7 @@ def explained(error: BaseException) -> TrainrelayError:
     return TrainrelayError(f"{headline(error)}\n{trace}")
 
 
-def run_to_the_end(command: Callable[[], CommandResult | None], as_json: bool) -> NoReturn:
+def run_and_exit(command: Callable[[], CommandResult | None], as_json: bool) -> NoReturn:
     telemetry.turn_off()
     signal.signal(signal.SIGTERM, _terminate)
     # A shell starts a background job with SIGINT ignored.
@@ -55,13 +55,13 @@ def run_to_the_end(command: Callable[[], CommandResult | None], as_json: bool) -
         with redirect_stdout(sys.stderr if as_json else out):
             answer = command() or CommandResult({})
     except BaseException as error:
-        answer = CommandResult({}, error=explained(error))
+        answer = CommandResult({}, error=as_trainrelay_error(error))
     _print(answer, as_json, out)
     if answer.then:
         try:
             answer.then()
         except BaseException as error:
-            answer = CommandResult({}, error=explained(error))
+            answer = CommandResult({}, error=as_trainrelay_error(error))
             _print(answer, False, out)
     # Everything is stored by now, and the libraries take seconds to tear themselves down.
     os._exit(answer.error.exit_code if answer.error else 0)

@@ -46,9 +46,9 @@ class HostedFlow(Flow[P, T]):
             if not url and FlowRunContext.get() is None:
                 server = stack.enter_context(embedded_prefect.prefect_server())
                 server.wait_until_ready()
-                stack.enter_context(using(server.url, server.token))
+                stack.enter_context(connected_to(server.url, server.token))
             elif addresses.is_served("prefect", url) and FlowRunContext.get() is None:
-                stack.enter_context(using(addresses.read()["prefect"], login.read_token()))
+                stack.enter_context(connected_to(addresses.read()["prefect"], login.read_token()))
             stops: list[BaseException] = []
             stack.callback(_stops.reset, _stops.set(stops))
             try:
@@ -96,7 +96,7 @@ def flow(function: Callable[P, T]) -> HostedFlow[P, T]:
 
 
 @contextmanager
-def using(url: str, token: str) -> Iterator[None]:
+def connected_to(url: str, token: str) -> Iterator[None]:
     auth = login.auth_string(token)
     with temporary_settings({PREFECT_API_URL: f"{url}/api", PREFECT_API_AUTH_STRING: auth}):
         try:
@@ -105,7 +105,7 @@ def using(url: str, token: str) -> Iterator[None]:
             flush()
 
 
-def unreachable() -> Exception | None:
+def connection_error() -> Exception | None:
     """What keeps Prefect's server from answering."""
     with get_client(sync_client=True) as client:
         return client.api_healthcheck()
