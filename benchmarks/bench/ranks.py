@@ -19,8 +19,8 @@ from benchmarks.bench.workloads import Images, recipe
 from tests.harness.servers import mlflow_server
 from trainrelay.checkpoint.distributed import attempt
 from trainrelay.checkpoint.format import manifest
-from trainrelay.checkpoint.saver import Saver
-from trainrelay.checkpoint.snapshot import ShardPlacement, Snapshot
+from trainrelay.checkpoint.save.saver import BackgroundSaver
+from trainrelay.checkpoint.save.snapshot import ShardPlacement, Snapshot
 from trainrelay.distributed import dtensor
 from trainrelay.errors import Interrupted
 from trainrelay.recipe.load import load
@@ -47,7 +47,7 @@ class Stopwatch:
         self.file = Path(file)
 
     def on_start(self, training):
-        save, read_state = Saver.save, stage.read_state
+        save, read_state = BackgroundSaver.save, stage.read_state
 
         def timed_save(saver, *arguments):
             blocked = timed(save, saver, *arguments)
@@ -61,7 +61,7 @@ class Stopwatch:
             self.note(training, read=time.perf_counter() - started)
             return state
 
-        Saver.save, stage.read_state = timed_save, timed_read
+        BackgroundSaver.save, stage.read_state = timed_save, timed_read
 
     def after_step(self, training):
         if training.step == 2:

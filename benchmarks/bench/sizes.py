@@ -5,7 +5,7 @@ from benchmarks.bench.results import OURS, Result, Target
 from benchmarks.bench.states import resnet, with_adamw
 from trainrelay.checkpoint.io_threads import THREADS
 from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.checkpoint.snapshot import SHARD_BYTES
+from trainrelay.checkpoint.save.snapshot import SHARD_BYTES
 from trainrelay.store.lookup import default_store
 
 

@@ -8,7 +8,7 @@ from trainrelay.checkpoint.protocol import policy, records
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_state
-from trainrelay.checkpoint.saver import Saver
+from trainrelay.checkpoint.save.saver import BackgroundSaver
 from trainrelay.recipe.schema import KeepConfig
 from trainrelay.store.folder import FolderStore
 
@@ -38,7 +38,7 @@ class Training:
         metrics = {} if score is None else {"score": score}
         standing = CheckpointInfo(step, stage, metrics, {"metric": "score", "mode": "max"}, None)
         best = policy.ranked([*self.attempt.live, standing])
-        saver = Saver(self.attempt, objects, "model")
+        saver = BackgroundSaver(self.attempt, objects, "model")
         saver.save(replace(standing, best=best[0].step if best else None), lambda _: None)
         saver.wait()
         return self.attempt.live[-1]

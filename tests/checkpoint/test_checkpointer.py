@@ -11,7 +11,7 @@ from torch import nn
 from tests.harness import pages
 from tests.harness.project import assert_same_state, state_of
 from trainrelay import Checkpointer
-from trainrelay.checkpoint import snapshot
+from trainrelay.checkpoint.save import snapshot
 from trainrelay.errors import Diverged, StateError, Superseded, UsageError
 from trainrelay.runs.report import describe
 from trainrelay.store.folder import FolderStore

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from trainrelay.checkpoint import snapshot
 from trainrelay.checkpoint.format import manifest, tagged_json
 from trainrelay.checkpoint.protocol.history import read_history, read_manifest
 from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.checkpoint.restore import load_state, read_state, read_weights
-from trainrelay.checkpoint.staging import StagingBuffers
+from trainrelay.checkpoint.save import snapshot
+from trainrelay.checkpoint.save.staging import StagingBuffers
 from trainrelay.checkpoint.weights import write_weights
 from trainrelay.errors import NewerFormat, StateError
 

@@ -14,12 +14,13 @@ import xxhash
 from torch import nn
 
 from trainrelay import Checkpointer
-from trainrelay.checkpoint import io_threads, snapshot
+from trainrelay.checkpoint import io_threads
 from trainrelay.checkpoint.format import shard_file
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import load_state, read_state
-from trainrelay.checkpoint.saver import Saver
-from trainrelay.checkpoint.staging import StagingBuffers
+from trainrelay.checkpoint.save import snapshot
+from trainrelay.checkpoint.save.saver import BackgroundSaver
+from trainrelay.checkpoint.save.staging import StagingBuffers
 from trainrelay.errors import Damaged, Outage
 from trainrelay.store.local_files import LocalFiles
 
@@ -165,8 +166,10 @@ def test_a_fall_back_overwrites_what_was_read_of_the_damaged_one(start, run, har
 
 def test_a_large_state_is_expected_to_cost_more_before_its_first_save(start):
     attempt, large = start().attempt, nn.Linear(4096, 4096)
-    costs = [Saver(attempt, {"model": model}, None).cost for model in (nn.LazyLinear(1), large)]
-    frozen = Saver(attempt, {"model": large.requires_grad_(False)}, None).cost
+    costs = [
+        BackgroundSaver(attempt, {"model": model}, None).cost for model in (nn.LazyLinear(1), large)
+    ]
+    frozen = BackgroundSaver(attempt, {"model": large.requires_grad_(False)}, None).cost
     assert costs[0] < frozen < costs[1]
 
 

@@ -15,7 +15,7 @@ import trouble
 import user_code
 from torch import nn
 
-from trainrelay.checkpoint import snapshot
+from trainrelay.checkpoint.save import snapshot
 from trainrelay.model_zoo.objectives import Classification
 from trainrelay.store.local_files import LocalFiles
 

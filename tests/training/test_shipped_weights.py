@@ -48,8 +48,8 @@ def test_a_cache_is_restored_with_its_length_and_need_not_be_finite(project):
 
 
 def test_a_state_of_the_last_release_leaves_non_persistent_buffers_alone():
-    non_persistent.remember(model := shipping_code.Scaled())
-    unchanged = non_persistent.state_of(model)
+    non_persistent.record_initial(model := shipping_code.Scaled())
+    unchanged = non_persistent.state_dict_of(model)
     model.scale.fill_(3)
     non_persistent.load(model, model.state_dict())
     assert model.scale == 3

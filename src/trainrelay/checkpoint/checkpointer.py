@@ -14,15 +14,16 @@ import torch
 
 from trainrelay import telemetry
 from trainrelay.checkpoint import manual
-from trainrelay.checkpoint.finite_check import FiniteCheck
 from trainrelay.checkpoint.format.manifest import CheckpointInfo, finite
 from trainrelay.checkpoint.metric_names import is_loss, misspelling
 from trainrelay.checkpoint.protocol import policy, records
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import load_state, read_state
-from trainrelay.checkpoint.saver import Saver
-from trainrelay.checkpoint.snapshot import Snapshot, Stateful
+from trainrelay.checkpoint.save.finite_check import FiniteCheck
+from trainrelay.checkpoint.save.saver import BackgroundSaver
+from trainrelay.checkpoint.save.snapshot import Snapshot
+from trainrelay.checkpoint.stateful import Stateful
 from trainrelay.errors import UsageError, suggestion
 from trainrelay.recipe.schema import CheckpointConfig, KeepConfig
 from trainrelay.reproducibility import seeding
@@ -72,7 +73,7 @@ class Checkpointer:
         self._objects, self._seed, self._overlap = dict(objects), seed, overlap
         self._monitor = _monitored(monitor, mode)
         self._keep = _retention(keep or {})
-        self._saver: Saver | None = None
+        self._saver: BackgroundSaver | None = None
         telemetry.turn_off()
         store = FolderStore(Path(folder).expanduser().resolve()) if folder else default_store()
         self._run: Run = with_retry(store.open(name, id), OutageRetry(CheckpointConfig().outage))
@@ -103,7 +104,7 @@ class Checkpointer:
         stored: Any = self._run.logged()
         self._logged: ChainMap[str, int] = ChainMap({}, stored)
         mark_running(self._run)
-        self._saver = Saver(attempt, self._objects, weights, self._overlap)
+        self._saver = BackgroundSaver(attempt, self._objects, weights, self._overlap)
         return step
 
     def load(self, which: str | int = "best", only: Collection[str] | None = None) -> int:

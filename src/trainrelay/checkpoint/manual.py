@@ -14,7 +14,7 @@ from trainrelay.checkpoint.format.manifest import Checkpoint, CheckpointInfo
 from trainrelay.checkpoint.protocol import policy
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.restore import read_state
-from trainrelay.checkpoint.snapshot import Stateful, unwrapped
+from trainrelay.checkpoint.stateful import Stateful, unwrapped
 from trainrelay.distributed import dtensor
 from trainrelay.errors import Damaged, UsageError
 
@@ -63,7 +63,7 @@ def _in_place_of(
         stored = read_state(attempt.run.files, old, objects)
     except Damaged:
         return new
-    now = {name: non_persistent.state_of(unwrapped(each)) for name, each in objects.items()}
+    now = {name: non_persistent.state_dict_of(unwrapped(each)) for name, each in objects.items()}
     changed = {name for name in now if _differ(now[name], stored.get(name))}
     modules = {name for name, each in objects.items() if isinstance(each, torch.nn.Module)}
     if not (modules or objects.keys()) & changed:

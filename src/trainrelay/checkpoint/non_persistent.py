@@ -43,7 +43,7 @@ class _Built:
 _BUILT = WeakIdKeyDictionary()
 
 
-def remember(model: nn.Module) -> None:
+def record_initial(model: nn.Module) -> None:
     """Take the present values for the constructor's, unless that has been done."""
     for module in model.modules():
         if module not in _BUILT:
@@ -52,16 +52,16 @@ def remember(model: nn.Module) -> None:
             _BUILT[module] = _Built(buffers, values, _attributes(module))
 
 
-def remember_copy(copy: nn.Module, model: nn.Module) -> None:
+def share_initial(copy: nn.Module, model: nn.Module) -> None:
     """What has changed in `model` counts as changed in its copy too."""
-    remember(model)
+    record_initial(model)
     modules = dict(model.named_modules())
     for name, own in copy.named_modules():
         if name in modules:
             _BUILT[own] = _BUILT[modules[name]]
 
 
-def state_of(stateful: Any) -> Any:
+def state_dict_of(stateful: Any) -> Any:
     """Its `state_dict`, which for a module holds the buffers that have changed, too."""
     state = stateful.state_dict()
     if isinstance(stateful, nn.Module) and isinstance(state, dict) and _owners(stateful):
@@ -91,7 +91,7 @@ def as_weights(state: Any) -> dict[str, Tensor]:
 @torch.no_grad()
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> list[str]:
     """Fill each such buffer for which `weights` has a tensor that fits. Returns their keys."""
-    remember(model)
+    record_initial(model)
     filled = []
     for path, module in _owners(model).items():
         for name, buffer in _buffers(module).items():
@@ -104,7 +104,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> list[str]:
 
 def load(model: nn.Module, state: Any) -> None:
     """`load_state_dict`, and with it the buffers as they were when `state` was taken."""
-    remember(model)
+    record_initial(model)
     changed = changes_in(state)
     if weights := as_weights(state):  # The code may have made one of them persistent since.
         state = _with_changes(state, changed)
@@ -115,7 +115,7 @@ def load(model: nn.Module, state: Any) -> None:
         _apply(model, changed)
 
 
-def follow(copy: nn.Module, model: nn.Module) -> None:
+def copy_buffers(copy: nn.Module, model: nn.Module) -> None:
     """Give a copy of the model the buffers that the model has now."""
     _apply(copy, _all(model))
 

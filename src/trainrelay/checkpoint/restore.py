@@ -14,7 +14,7 @@ from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.format.shard_file import is_plain
 from trainrelay.checkpoint.io_threads import in_threads, threads_for
 from trainrelay.checkpoint.protocol.history import read_manifest, read_shard
-from trainrelay.checkpoint.snapshot import OptionalState, Stateful, unwrapped
+from trainrelay.checkpoint.stateful import OptionalState, Stateful, unwrapped
 from trainrelay.distributed import dtensor
 from trainrelay.distributed.communicator import SINGLE_PROCESS, Communicator
 from trainrelay.errors import StateError, TrainrelayError

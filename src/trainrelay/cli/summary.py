@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from trainrelay.checkpoint.protocol.deletion import counted
+from trainrelay.checkpoint.protocol.deletion import describe_unused
 from trainrelay.secrets import without_credentials
 
 _LOADERS = {
@@ -33,7 +33,9 @@ def format_run(run: dict[str, Any], in_full: bool = False) -> str:
         ]
         rows.append(("checkpoints", ", ".join(kept) or "none"))
     if run["unfreed"]:
-        rows.append(("not freed", f"{counted(run['unfreed'])}, which the store did not delete"))
+        rows.append(
+            ("not freed", f"{describe_unused(run['unfreed'])}, which the store did not delete")
+        )
     for export in run["exports"]:
         verdict = f"validated on {export['provider']}" if export["passed"] else "refused"
         rows.append((export["format"], f"step {export['step']}, {verdict}"))

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from trainrelay.checkpoint.protocol.deletion import free
+from trainrelay.checkpoint.protocol.deletion import delete_unused
 from trainrelay.disk.checksum import file_sha256
 from trainrelay.errors import Damaged
 from trainrelay.export import reporting
@@ -37,7 +37,7 @@ def store(
     for obsolete in (folder + _SPARE, folder + _REFUSED):
         if paths := run.files.list(obsolete):
             _withdraw(run.files, obsolete)
-            free(run, paths)
+            delete_unused(run, paths)
     return made
 
 
@@ -76,7 +76,7 @@ def _write(run: Run, report: dict[str, Any], source: Path, target: str) -> None:
     # The report goes last, since it says that the export is whole.
     run.files.put(f"{target}/{REPORT}", json.dumps(report, indent=2).encode())
     own = {f"{target}/{name}" for name in (*report["files"], REPORT, _MARKDOWN)}
-    free(run, [path for path in run.files.list(target) if path not in own])
+    delete_unused(run, [path for path in run.files.list(target) if path not in own])
 
 
 def _withdraw(files: Files, folder: str) -> None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from trainrelay.checkpoint.protocol import records
-from trainrelay.checkpoint.protocol.history import Missing, read_by_digest
+from trainrelay.checkpoint.protocol.history import MissingFile, read_by_digest
 from trainrelay.errors import Damaged, Interrupted, Outage, Superseded, TrainrelayError
 from trainrelay.process import child
 from trainrelay.recipe.code import importer
@@ -88,7 +88,7 @@ class RunContext:
             return digest and json.loads(
                 read_by_digest(self.run.files, _path(name, digest), digest)
             )
-        except Missing as missing:
+        except MissingFile as missing:
             raise Damaged(f"{missing}; is the run's artifact folder mounted?") from None
 
     def enter(self) -> None:

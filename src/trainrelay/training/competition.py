@@ -7,7 +7,7 @@ from typing import Any
 
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.protocol import policy, records, tags
-from trainrelay.checkpoint.protocol.history import History, damage_in, read_history
+from trainrelay.checkpoint.protocol.history import History, find_damage, read_history
 from trainrelay.recipe.load import Stage
 from trainrelay.recipe.schema import Recipe
 from trainrelay.runs.context import RunContext
@@ -25,7 +25,7 @@ def competes(earlier: Stage, later: Stage) -> bool:
     return _terms(before) == _terms(after)
 
 
-def enter(context: RunContext, stage: Stage, damaged: Collection[int] = ()) -> None:
+def record_earlier_best(context: RunContext, stage: Stage, damaged: Collection[int] = ()) -> None:
     """Note the checkpoint that `stage` must match, for all who read the run without its recipe."""
     if not stage.index:
         return
@@ -35,18 +35,18 @@ def enter(context: RunContext, stage: Stage, damaged: Collection[int] = ()) -> N
     rival = None
     for best in policy.ranked([each for each in rivals if each.step not in damaged], 0)[:1]:
         assert best.score is not None
-        rival = tags.Rival(rivals[-1].stage, best.step, best.score, best.monitor)
-    if rival != tags.rival(history.tags, stage.index):
-        tags.set_rival(context.run, stage.index, rival)
+        rival = tags.EarlierBest(rivals[-1].stage, best.step, best.score, best.monitor)
+    if rival != tags.earlier_best(history.tags, stage.index):
+        tags.set_earlier_best(context.run, stage.index, rival)
 
 
-def settle(context: RunContext) -> None:
+def verify_winner(context: RunContext) -> None:
     """After the last stage, which has verified only its own: verify an earlier stage's winner."""
     stages, damaged = context.loaded.stages, set()
     while stages[1:] and (history := read_history(context.run)).best != history.stage_best:
         best, dropped = history.choose("best"), records.dropped_groups(history.records)
         stored = tuple(shard for shard in best.shards if shard.group not in dropped)
-        if not (damage := damage_in(context.run.files, replace(best, shards=stored))):
+        if not (damage := find_damage(context.run.files, replace(best, shards=stored))):
             log.info(
                 "stage %s did better than stage %s, so its step %d is the run's best. To ship the "
                 "later stage all the same, give it compete: false",
@@ -55,7 +55,7 @@ def settle(context: RunContext) -> None:
             return
         log.warning("step %d was the best, but is damaged: %s", best.step, damage)
         damaged.add(best.step)
-        enter(context, stages[-1], damaged)
+        record_earlier_best(context, stages[-1], damaged)
 
 
 def _rivals(history: History, stages: Sequence[Stage], stage: Stage) -> list[Checkpoint]:

@@ -4,7 +4,7 @@ import logging
 
 from trainrelay.checkpoint.format.manifest import CheckpointInfo, finite
 from trainrelay.checkpoint.protocol.attempt import Attempt
-from trainrelay.checkpoint.saver import Saver
+from trainrelay.checkpoint.save.saver import BackgroundSaver
 from trainrelay.evaluation.evaluate import evaluate, figures
 from trainrelay.evaluation.memory import within_memory
 from trainrelay.evaluation.monitor import monitored
@@ -39,6 +39,6 @@ def save_imported(context: RunContext, builder: Builder, attempt: Attempt) -> No
         curves = MetricLogger(context.run)
         curves.add(0, {f"val/{name}": value for name, value in metrics.items()})
         context.outage_retry(curves.flush)
-    saver = Saver(attempt, {"model": model}, "model")
+    saver = BackgroundSaver(attempt, {"model": model}, "model")
     saver.save(CheckpointInfo(0, 0, finite(metrics), monitor, None), lambda _: None)
     saver.wait()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainrelay.checkpoint.protocol import policy, records, tags
-from trainrelay.checkpoint.protocol.deletion import free
+from trainrelay.checkpoint.protocol.deletion import delete_unused
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.process import supervise
 from trainrelay.recipe.load import Stage
@@ -28,11 +28,11 @@ def train_stage(
     context: RunContext, stage: Stage, on_save: Callable[[int], None] = lambda _: None
 ) -> records.StageResult:
     """One attempt at `stage`, in a child process, unless the stage has finished."""
-    competition.enter(context, stage)
+    competition.record_earlier_best(context, stage)
     result = records.results(context.run.info().records).get(stage.index)
     result = result or _attempt(context, stage, on_save)
     if stage.index == len(context.loaded.stages) - 1:
-        competition.settle(context)
+        competition.verify_winner(context)
     return result
 
 
@@ -87,5 +87,5 @@ def tidy(context: RunContext) -> None:
     kept = policy.kept(history.live, recipe.checkpoint.keep, needed)
     records.check_newest(run, context.attempt or records.newest_claim(history.records))
     if len(kept) < len(history.live):
-        tags.set_kept(run, policy.listed(kept, recipe.checkpoint.keep))
-    free(run, history.unused(kept))
+        tags.set_kept(run, policy.as_kept_steps(kept, recipe.checkpoint.keep))
+    delete_unused(run, history.unused(kept))

@@ -91,7 +91,7 @@ def build_model(builder: Builder) -> nn.Module:
         raise builder.error(
             ("model",), f" should give a torch.nn.Module, not {type(model).__name__}"
         )
-    non_persistent.remember(model)
+    non_persistent.record_initial(model)
     builder.values["model"] = model
     return model
 

@@ -14,7 +14,7 @@ from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import load_state, read_state, read_weights
-from trainrelay.checkpoint.saver import Saver
+from trainrelay.checkpoint.save.saver import BackgroundSaver
 from trainrelay.distributed.communicator import Communicator
 from trainrelay.distributed.process_group import (
     ONLY_RANK,
@@ -109,7 +109,7 @@ def _train(context: RunContext, stage: Stage, attempt: Attempt, strategy: Strate
         f"processes {pids} ({settings.strategy})" if ranks > 1 else f"process {pids}",
     )
     overlap = stage.recipe.checkpoint.overlap
-    saver = Saver(attempt, trainer.objects, trainer.weights, overlap, trainer.ALIKE)
+    saver = BackgroundSaver(attempt, trainer.objects, trainer.weights, overlap, trainer.ALIKE)
     saver.evidence = trainer.evidence
     saving = CheckpointCallback(
         saver, stage, trainer.losses, trainer.validation, context.outage_retry

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from trainrelay.checkpoint.format.manifest import Checkpoint, CheckpointInfo, Shard
 from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.attempt import Attempt, Needed
-from trainrelay.checkpoint.protocol.history import damage_in
+from trainrelay.checkpoint.protocol.history import find_damage
 from trainrelay.distributed.communicator import Communicator
 from trainrelay.errors import Damaged
 from trainrelay.recipe.schema import KeepConfig
@@ -87,7 +87,7 @@ class DistributedAttempt(Attempt):
 
     def _verify(self, checkpoint: Checkpoint) -> str | None:
         own = replace(checkpoint, shards=checkpoint.shards[self.comm.rank :: self.comm.world_size])
-        damage = self.comm.on_each_rank(lambda: damage_in(self.run.files, own))
+        damage = self.comm.on_each_rank(lambda: find_damage(self.run.files, own))
         return next(filter(None, self.comm.all_gather(damage)), None)
 
     def _drop(self, checkpoint: Checkpoint) -> None:

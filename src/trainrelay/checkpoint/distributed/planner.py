@@ -10,7 +10,7 @@ import torch
 import xxhash
 
 from trainrelay.checkpoint.format import shard_file
-from trainrelay.checkpoint.snapshot import Snapshot
+from trainrelay.checkpoint.save.snapshot import Snapshot
 from trainrelay.distributed import dtensor
 from trainrelay.distributed.communicator import Communicator
 from trainrelay.errors import StateError

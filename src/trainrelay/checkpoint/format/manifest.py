@@ -71,7 +71,7 @@ class CheckpointInfo:
 
 
 @dataclass(frozen=True)
-class Kept:
+class KeptSteps:
     """The steps that retention keeps. A manifest of any other is left over, and not live."""
 
     since: int
@@ -93,7 +93,7 @@ class Checkpoint(CheckpointInfo):
     uploaded_bytes: int
     sha256: str
     revision: int = 0
-    kept: Kept | None = None
+    kept: KeptSteps | None = None
     """What retention kept when this was committed, if the manifest says."""
 
     @property

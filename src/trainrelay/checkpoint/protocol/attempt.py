@@ -13,8 +13,8 @@ from trainrelay.checkpoint.format import manifest
 from trainrelay.checkpoint.format.manifest import Checkpoint, CheckpointInfo, Position, Shard
 from trainrelay.checkpoint.io_threads import in_threads, threads_for
 from trainrelay.checkpoint.protocol import policy, records
-from trainrelay.checkpoint.protocol.deletion import Deleter, free
-from trainrelay.checkpoint.protocol.history import damage_in, read_history
+from trainrelay.checkpoint.protocol.deletion import Deleter, delete_unused
+from trainrelay.checkpoint.protocol.history import find_damage, read_history
 from trainrelay.distributed.communicator import SINGLE_PROCESS
 from trainrelay.errors import Damaged, TrainrelayError
 from trainrelay.process import child
@@ -127,7 +127,7 @@ class Attempt:
             written,
             **fields,
             chain=[point.as_json() for point in self._chain],
-            kept=asdict(policy.listed(kept, self.keep)),
+            kept=asdict(policy.as_kept_steps(kept, self.keep)),
             **content,
         )
         path = draft.position.path
@@ -153,7 +153,7 @@ class Attempt:
         self._results[final.stage] = result
         self._unused |= set(self.run.files.list(manifest.ROOT)) - self._uses.keys()
         self._prune(self._kept(self.contenders))
-        free(self.run, self._doomed())
+        delete_unused(self.run, self._doomed())
         return result
 
     def _best_intact(self, final: Checkpoint) -> Checkpoint:
@@ -168,7 +168,7 @@ class Attempt:
         return best
 
     def _damage_in(self, checkpoint: Checkpoint) -> str | None:
-        return damage_in(self.run.files, checkpoint)
+        return find_damage(self.run.files, checkpoint)
 
     def _store(self, shards: Sequence[tuple[str, Parts]]) -> list[Shard]:
         # What has not changed, such as a frozen backbone, is spared the slow digest.
@@ -212,12 +212,12 @@ class Attempt:
         return policy.kept(contenders, self.keep, needed)
 
     def _prune(self, kept: Sequence[Checkpoint]) -> None:
-        self._for_good |= policy.for_good(kept, self.keep)
+        self._for_good |= policy.permanent_steps(kept, self.keep)
         positions = {each.position for each in kept}
         for each in self.contenders:
             if each.position not in positions:
                 self._drop(each)
-        self.contenders = policy.contending(kept, self.keep, self._for_good)
+        self.contenders = policy.retention_candidates(kept, self.keep, self._for_good)
 
     def _doomed(self) -> list[str]:
         """What to delete. A file outside the attempts' folders is not ours."""

@@ -63,18 +63,18 @@ class Deleter:
         raise DeleteRefused(f"cannot delete {path}: the store took the request and kept the file")
 
 
-def free(run: Run, paths: Collection[str]) -> None:
+def delete_unused(run: Run, paths: Collection[str]) -> None:
     """Delete `paths`, and say which of them are still there."""
     (deleter := Deleter(run.files, warns=False)).delete(paths)
     left = [p for folder, own in _by_folder(paths) for p in {*own} & {*run.files.list(folder)}]
     if left:
         tags.set_deletes_refused(run)
         log.warning(
-            "could not free %s: %s", counted(left), deleter.refusal or "the store kept them"
+            "could not free %s: %s", describe_unused(left), deleter.refusal or "the store kept them"
         )
 
 
-def counted(paths: Collection[str]) -> str:
+def describe_unused(paths: Collection[str]) -> str:
     folders = ", ".join(folder for folder, _ in _by_folder(paths))
     return f"{len(paths)} unused {'file' if len(paths) == 1 else 'files'} in {folders}"
 

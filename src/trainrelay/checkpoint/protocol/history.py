@@ -11,7 +11,7 @@ from trainrelay.checkpoint.format import manifest
 from trainrelay.checkpoint.format.manifest import Checkpoint, Position, Shard
 from trainrelay.checkpoint.io_threads import in_threads, threads_for
 from trainrelay.checkpoint.protocol import policy, records, tags
-from trainrelay.checkpoint.protocol.tags import Rival, Tags
+from trainrelay.checkpoint.protocol.tags import EarlierBest, Tags
 from trainrelay.errors import Damaged, UsageError
 from trainrelay.process import child
 from trainrelay.store.base import Files, Run, RunInfo
@@ -55,8 +55,8 @@ class History:
         ranked = policy.ranked(checkpoints, rival.first_stage if rival else None)
         return ranked[0] if ranked else checkpoints[-1]
 
-    def _rival(self, checkpoint: Checkpoint) -> Rival | None:
-        rival = tags.rival(self.tags, checkpoint.stage)
+    def _rival(self, checkpoint: Checkpoint) -> EarlierBest | None:
+        rival = tags.earlier_best(self.tags, checkpoint.stage)
         return rival if rival and rival.monitor == checkpoint.monitor else None
 
     def unused(self, kept: Sequence[Checkpoint]) -> list[str]:
@@ -123,7 +123,7 @@ def _read_history(run: Run, known: Collection[Checkpoint]) -> tuple[History, boo
             continue
         try:
             checkpoint = cached.get(position) or _read_summary(run.files, position)
-        except Missing:
+        except MissingFile:
             overtaken = True
         except Damaged as damage:
             unreadable[position] = str(damage)
@@ -152,7 +152,7 @@ def _read_summary(files: Files, position: Position) -> Checkpoint:
     return manifest.summary(read_manifest(files, position), position.path)
 
 
-class Missing(Damaged):
+class MissingFile(Damaged):
     pass
 
 
@@ -181,13 +181,13 @@ def read_verified(files: Files, path: str, is_intact: Callable[[bytes], bool]) -
         child.beat()
         content = files.get(path)
         if content is None:
-            raise Missing(f"{path} is missing")
+            raise MissingFile(f"{path} is missing")
         if is_intact(content):
             return content
     raise Damaged(f"{path} does not match its digest")
 
 
-def damage_in(files: Files, checkpoint: Checkpoint) -> str | None:
+def find_damage(files: Files, checkpoint: Checkpoint) -> str | None:
     """What is wrong with `checkpoint`, if anything. All of it is read."""
     try:
         read_manifest(files, checkpoint.position)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import TypeVar
 
-from trainrelay.checkpoint.format.manifest import CheckpointInfo, Kept
+from trainrelay.checkpoint.format.manifest import CheckpointInfo, KeptSteps
 from trainrelay.recipe.schema import CadenceConfig, KeepConfig, PeriodConfig
 
 S = TypeVar("S", bound=CheckpointInfo)
@@ -40,26 +40,28 @@ def ranked(checkpoints: Sequence[S], first_stage: int | None = None) -> list[S]:
 def kept(checkpoints: Sequence[S], keep: KeepConfig, needed: Collection[int] = ()) -> list[S]:
     """Those to keep of `checkpoints`, which are in order of step."""
     steps = {each.step for each in [*checkpoints[-keep.last :], *ranked(checkpoints)[: keep.best]]}
-    steps |= for_good(checkpoints, keep) | set(needed)
+    steps |= permanent_steps(checkpoints, keep) | set(needed)
     # A fall-back to any of them must still find the best that it remembers.
     steps |= {each.best for each in checkpoints if each.step in steps and each.best is not None}
     return [each for each in checkpoints if each.step in steps]
 
 
-def listed(checkpoints: Sequence[CheckpointInfo], keep: KeepConfig) -> Kept:
+def as_kept_steps(checkpoints: Sequence[CheckpointInfo], keep: KeepConfig) -> KeptSteps:
     """The steps of `checkpoints`, which `kept` gave, in a form that does not grow with the run."""
-    by_rule = Kept(checkpoints[-keep.last :][0].step, keep.every, ())
+    by_rule = KeptSteps(checkpoints[-keep.last :][0].step, keep.every, ())
     others = tuple(each.step for each in checkpoints if each.step not in by_rule)
-    return Kept(by_rule.since, by_rule.every, others)
+    return KeptSteps(by_rule.since, by_rule.every, others)
 
 
-def for_good(checkpoints: Sequence[CheckpointInfo], keep: KeepConfig) -> set[int]:
+def permanent_steps(checkpoints: Sequence[CheckpointInfo], keep: KeepConfig) -> set[int]:
     """The steps that `keep.every` keeps, and the best that each of them names."""
     multiples = [each for each in checkpoints if keep.every and each.step % keep.every == 0]
     return {step for each in multiples for step in (each.step, each.best) if step is not None}
 
 
-def contending(checkpoints: Sequence[S], keep: KeepConfig, settled: Collection[int]) -> list[S]:
+def retention_candidates(
+    checkpoints: Sequence[S], keep: KeepConfig, settled: Collection[int]
+) -> list[S]:
     """`checkpoints` without those that are kept for good, and have no say in what else is kept."""
     leading = {each.step for each in kept(checkpoints, keep.model_copy(update={"every": None}))}
     return [

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 from trainrelay.checkpoint.format import stored_json
-from trainrelay.checkpoint.format.manifest import Kept
+from trainrelay.checkpoint.format.manifest import KeptSteps
 from trainrelay.store.base import Run
 
 Tags = Mapping[str, str]
@@ -16,7 +16,7 @@ _DELETES_REFUSED = "trainrelay.deletes_refused"
 _MOST_CHARACTERS = 5000
 
 
-class Rival(NamedTuple):
+class EarlierBest(NamedTuple):
     """The best checkpoint of the earlier stages that a stage competes with."""
 
     first_stage: int
@@ -25,26 +25,26 @@ class Rival(NamedTuple):
     monitor: Mapping[str, str] | None
 
 
-def set_rival(run: Run, stage: int, found: Rival | None) -> None:
+def set_earlier_best(run: Run, stage: int, found: EarlierBest | None) -> None:
     run.set_tags({f"{_RIVAL}.{stage:04d}": json.dumps(found and found._asdict())})
 
 
-def rival(tags: Tags, stage: int) -> Rival | None:
+def earlier_best(tags: Tags, stage: int) -> EarlierBest | None:
     key = f"{_RIVAL}.{stage:04d}"
     found = stored_json.parse(tags.get(key, "null"), f"the run's tag {key}")
-    return Rival(**found) if found else None
+    return EarlierBest(**found) if found else None
 
 
-def set_kept(run: Run, found: Kept) -> None:
+def set_kept(run: Run, found: KeptSteps) -> None:
     """For a finished run, whose last manifest may name more than is kept in the end."""
     # A tag holds no more. Without one, the manifest's longer list stands.
     if len(text := json.dumps(asdict(found))) <= _MOST_CHARACTERS:
         run.set_tags({_KEPT: text})
 
 
-def kept(tags: Tags) -> Kept | None:
+def kept(tags: Tags) -> KeptSteps | None:
     found = stored_json.parse(tags.get(_KEPT, "null"), f"the run's tag {_KEPT}")
-    return Kept(found["since"], found["every"], tuple(found["steps"])) if found else None
+    return KeptSteps(found["since"], found["every"], tuple(found["steps"])) if found else None
 
 
 def set_deletes_refused(run: Run) -> None:

@@ -4,7 +4,12 @@ from typing import Any
 
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.protocol import records
-from trainrelay.checkpoint.protocol.history import History, Missing, read_by_digest, read_history
+from trainrelay.checkpoint.protocol.history import (
+    History,
+    MissingFile,
+    read_by_digest,
+    read_history,
+)
 from trainrelay.errors import Damaged
 from trainrelay.store.base import Run
 
@@ -24,7 +29,7 @@ def verify_checkpoints(run: Run) -> list[dict[str, Any]]:
                 read_by_digest(run.files, path, shard.sha256)
                 verdicts[path] = None
             except Damaged as damage:
-                if isinstance(damage, Missing) and _was_pruned(run, checkpoint):
+                if isinstance(damage, MissingFile) and _was_pruned(run, checkpoint):
                     break
                 verdicts[path] = str(damage)
         else:

@@ -5,11 +5,11 @@ import signal
 import time
 from types import FrameType
 
-from trainrelay.checkpoint.finite_check import FiniteCheck
 from trainrelay.checkpoint.format.manifest import CheckpointInfo, finite
 from trainrelay.checkpoint.protocol import policy
-from trainrelay.checkpoint.saver import Saver
-from trainrelay.checkpoint.snapshot import Snapshot
+from trainrelay.checkpoint.save.finite_check import FiniteCheck
+from trainrelay.checkpoint.save.saver import BackgroundSaver
+from trainrelay.checkpoint.save.snapshot import Snapshot
 from trainrelay.errors import Interrupted
 from trainrelay.recipe.load import Stage
 from trainrelay.store.outage_retry import OutageRetry
@@ -25,7 +25,7 @@ _OUTAGE_SECONDS_WHEN_STOPPING = 10
 class CheckpointCallback:
     def __init__(
         self,
-        saver: Saver,
+        saver: BackgroundSaver,
         stage: Stage,
         losses: LossLogger,
         validation: ValidationCallback | None,

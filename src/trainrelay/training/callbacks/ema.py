@@ -13,7 +13,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 from trainrelay.checkpoint import non_persistent
-from trainrelay.checkpoint.snapshot import OptionalState
+from trainrelay.checkpoint.stateful import OptionalState
 from trainrelay.distributed.dtensor import is_distributed, placed_like
 from trainrelay.recipe.schema import EmaConfig
 
@@ -26,7 +26,7 @@ class MovingAverage:
     def __init__(self, model: nn.Module, twin: nn.Module, settings: EmaConfig) -> None:
         self.model, self.settings = model, settings
         self.average = twin.eval()
-        non_persistent.remember_copy(twin, model)
+        non_persistent.share_initial(twin, model)
         self.residuals = Residuals(twin)
         pairs = list(zip(twin.modules(), model.modules(), strict=True))
         self._normalised = [pair for pair in pairs if any(map(_is_spectral, _parts(pair[0])))]
@@ -79,7 +79,7 @@ class MovingAverage:
 
     def copy_unaveraged(self) -> None:
         """Non-persistent buffers, which may be caches, and extra state are taken as they are."""
-        non_persistent.follow(self.average, self.model)
+        non_persistent.copy_buffers(self.average, self.model)
         for own, its in self._with_extra_state:
             state = its.get_extra_state()
             if not (isinstance(state, Tensor) and own.get_extra_state() is own.get_extra_state()):

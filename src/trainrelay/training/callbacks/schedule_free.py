@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainrelay.checkpoint import non_persistent
-from trainrelay.checkpoint.snapshot import OptionalState
+from trainrelay.checkpoint.stateful import OptionalState
 from trainrelay.reproducibility.side_effects import undone, watching
 
 # Where the schedulefree library keeps its mode, and how far its average has come.
@@ -57,7 +57,7 @@ class EvalPoint(OptionalState):
         unmoved = set(map(id, self.model.parameters())) - set(map(id, self._optimized()))
         copies: dict[int, Tensor] = {}  # Tied weights stay tied.
         with self.applied():
-            state = non_persistent.state_of(self.model)
+            state = non_persistent.state_dict_of(self.model)
             for key, value in state.items():
                 if isinstance(value, Tensor) and (name := id(variables[key])) not in unmoved:
                     state[key] = copies[name] = copies[name] if name in copies else value.clone()

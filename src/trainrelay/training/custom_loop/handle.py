@@ -13,7 +13,7 @@ from trainrelay.checkpoint.manual import numbers
 from trainrelay.checkpoint.metric_names import is_validation
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import load_state, read_state
-from trainrelay.checkpoint.snapshot import Stateful, unwrapped
+from trainrelay.checkpoint.stateful import Stateful, unwrapped
 from trainrelay.errors import StateError, UsageError, suggestion
 from trainrelay.process import child
 from trainrelay.recipe.code.targets import Builder

@@ -9,14 +9,15 @@ from types import FrameType
 from torch import Tensor, nn
 
 from trainrelay.checkpoint import manual
-from trainrelay.checkpoint.finite_check import FiniteCheck
 from trainrelay.checkpoint.format.manifest import CheckpointInfo, finite
 from trainrelay.checkpoint.format.shard_file import is_plain
 from trainrelay.checkpoint.metric_names import reported
 from trainrelay.checkpoint.protocol import policy
 from trainrelay.checkpoint.protocol.attempt import Attempt
-from trainrelay.checkpoint.saver import Saver
-from trainrelay.checkpoint.snapshot import Snapshot, Stateful
+from trainrelay.checkpoint.save.finite_check import FiniteCheck
+from trainrelay.checkpoint.save.saver import BackgroundSaver
+from trainrelay.checkpoint.save.snapshot import Snapshot
+from trainrelay.checkpoint.stateful import Stateful
 from trainrelay.errors import Interrupted, UsageError
 from trainrelay.process import child
 from trainrelay.recipe.load import Stage
@@ -45,7 +46,7 @@ class Saves:
         self.after_save: Callable[[], None] = lambda: None
         self.model = nn.Module()
         self.signal: int | None = None
-        self.saver = Saver(attempt, {}, None)
+        self.saver = BackgroundSaver(attempt, {}, None)
         self._soundness = FiniteCheck({})
         self._objects: Mapping[str, Stateful] = {}
         saved: list[CheckpointInfo] = [each for each in attempt.live if each.stage == stage.index]
@@ -64,7 +65,9 @@ class Saves:
     def hold(self, objects: Mapping[str, Stateful], weights: str | None) -> None:
         """From now on checkpoints hold `objects`."""
         self.saver.wait()
-        self.saver = Saver(self.attempt, objects, weights, self.stage.recipe.checkpoint.overlap)
+        self.saver = BackgroundSaver(
+            self.attempt, objects, weights, self.stage.recipe.checkpoint.overlap
+        )
         modules = {name: each for name, each in objects.items() if isinstance(each, nn.Module)}
         self._objects, self._soundness = objects, FiniteCheck(modules)
 

@@ -13,7 +13,7 @@ from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import load_state, read_state, read_weights
-from trainrelay.checkpoint.snapshot import unwrapped
+from trainrelay.checkpoint.stateful import unwrapped
 from trainrelay.evaluation.evaluate import evaluate, figures
 from trainrelay.evaluation.memory import within_memory
 from trainrelay.evaluation.monitor import measured, monitored
@@ -119,7 +119,7 @@ def _commit(
     recipe, step = builder.recipe, max(run._logged_step, saves.step + 1)
     metrics: dict[str, float] = {}
     if (trained := trained_module(model, run.model, returned)) is not model:
-        non_persistent.follow(model, trained)
+        non_persistent.copy_buffers(model, trained)
     data = parts.validation_data(builder) if saves.monitor else None
     if data and saves.monitor:
         objective = builder.values["objective"]

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from trainrelay.checkpoint import non_persistent
-from trainrelay.checkpoint.snapshot import unwrapped
+from trainrelay.checkpoint.stateful import unwrapped
 from trainrelay.evaluation.evaluate import ValidationData
 from trainrelay.evaluation.evidence import Evidence, Recorder, device_of
 from trainrelay.recipe.code.targets import Builder
@@ -19,7 +19,7 @@ def trained_module(model: nn.Module, given: nn.Module, returned: Any) -> nn.Modu
     module = unwrapped(returned) if isinstance(returned, nn.Module) else given
     if type(module) is not type(model) or _shapes(module) != _shapes(model):
         return model
-    non_persistent.remember_copy(module, model)
+    non_persistent.share_initial(module, model)
     return module
 
 
@@ -28,7 +28,7 @@ def evidence_of(
 ) -> Evidence | None:
     """What `trained` answers once it has the weights that `model` is stored with."""
     if trained is not model:
-        non_persistent.load(trained, non_persistent.state_of(model))
+        non_persistent.load(trained, non_persistent.state_dict_of(model))
     if data is None and builder.recipe.export.formats:
         with suppress(Exception):  # A function need not use the recipe's data.
             data = parts.validation_data(builder, "train")

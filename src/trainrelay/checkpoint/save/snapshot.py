@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
 from trainrelay.checkpoint import non_persistent
 from trainrelay.checkpoint.format import shard_file, tagged_json
 from trainrelay.checkpoint.format.shard_file import is_plain
-from trainrelay.checkpoint.staging import StagingBuffers
+from trainrelay.checkpoint.save.staging import StagingBuffers
+from trainrelay.checkpoint.stateful import OptionalState, Stateful, unwrapped
 from trainrelay.distributed import dtensor
 from trainrelay.errors import StateError
 from trainrelay.store.base import Parts
@@ -21,21 +22,7 @@ SHARD_BYTES = 64 << 20
 Deal = Callable[[Mapping[str, torch.Tensor], Mapping[str, str]], Iterable[str]]
 
 
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: Any, /) -> Any: ...
-
-
-class OptionalState:
-    """An object that stays as it is if a checkpoint lacks it, as those of an earlier release do."""
-
-    def parameters(self) -> Iterable[torch.Tensor]:
-        """A model's parameters that are in its state, so that frozen ones are stored only once."""
-        return ()
-
-
-class Piece(NamedTuple):
+class TensorPiece(NamedTuple):
     tensor: str
     offset: tuple[int, ...]
     data: torch.Tensor
@@ -89,9 +76,9 @@ class Snapshot:
         ]
         return made, {"tensors": index, "state": self.state}
 
-    def _plan(self) -> list[tuple[str, list[Piece]]]:
-        shards: list[tuple[str, list[Piece]]] = []
-        filling: dict[tuple[str, bool], list[Piece]] = {}
+    def _plan(self) -> list[tuple[str, list[TensorPiece]]]:
+        shards: list[tuple[str, list[TensorPiece]]] = []
+        filling: dict[tuple[str, bool], list[TensorPiece]] = {}
         room: dict[tuple[str, bool], int] = {}
         for name, tensor in self.tensors.items():
             spread, offset = self.spread.get(name), (0,) * tensor.ndim
@@ -101,7 +88,7 @@ class Snapshot:
                 if not len(tensor):
                     continue
                 offset = (spread.first_row, *offset[1:])
-            for piece in _split(Piece(name, offset, tensor)):
+            for piece in _split(TensorPiece(name, offset, tensor)):
                 if piece.data.nbytes > room.get(kind, -1):
                     filling[kind], room[kind] = [], SHARD_BYTES
                     shards.append((kind[0], filling[kind]))
@@ -149,7 +136,7 @@ def take(
         is_model = isinstance(stateful, torch.nn.Module | OptionalState)
         parameters = stateful.parameters() if is_model else ()  # type: ignore[attr-defined]
         frozen = {_memory(p) for p in parameters if not p.requires_grad and is_plain(p)}
-        own = non_persistent.state_of(unwrapped(stateful))
+        own = non_persistent.state_dict_of(unwrapped(stateful))
         state[owner] = tagged_json.encode(own, owner, partial(keep, owner, frozen, {}))
         if changed := set(map(id, non_persistent.tensors_in(own))):
             extra |= {name for name, each in sources.items() if id(each) in changed}
@@ -161,17 +148,6 @@ def take(
     return Snapshot(state, buffers.host, groups, orders, spread, extra)
 
 
-def unwrapped(stateful: Any) -> Any:
-    """The model inside torch.compile and DDP, whose keys are the ones that a user knows."""
-    while True:
-        if isinstance(stateful, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
-            stateful = stateful.module
-        elif isinstance(stateful, torch.nn.Module) and "_orig_mod" in stateful._modules:
-            stateful = stateful._orig_mod
-        else:
-            return stateful
-
-
 def _memory(tensor: torch.Tensor) -> tuple[Any, ...]:
     if dtensor.is_distributed(tensor):  # a rank may hold no row of it, and so have no address
         own = dtensor.local(tensor)
@@ -180,7 +156,7 @@ def _memory(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.device, tensor.data_ptr(), *view
 
 
-def _split(piece: Piece, axis: int = 0) -> Iterator[Piece]:
+def _split(piece: TensorPiece, axis: int = 0) -> Iterator[TensorPiece]:
     """`piece` in contiguous blocks that each fit in a shard."""
     data = piece.data
     if data.nbytes <= SHARD_BYTES:
@@ -190,4 +166,4 @@ def _split(piece: Piece, axis: int = 0) -> Iterator[Piece]:
     for start in range(0, data.shape[axis], most):
         offset = (*piece.offset[:axis], piece.offset[axis] + start, *piece.offset[axis + 1 :])
         block = data.narrow(axis, start, min(most, data.shape[axis] - start))
-        yield from _split(Piece(piece.tensor, offset, block), axis + 1)
+        yield from _split(TensorPiece(piece.tensor, offset, block), axis + 1)

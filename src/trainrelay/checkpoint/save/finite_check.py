@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from trainrelay.checkpoint.format.shard_file import is_plain
-from trainrelay.checkpoint.snapshot import Snapshot, unwrapped
+from trainrelay.checkpoint.save.snapshot import Snapshot
+from trainrelay.checkpoint.stateful import unwrapped
 from trainrelay.distributed.dtensor import local
 from trainrelay.errors import Diverged
 

@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 
-from trainrelay.checkpoint import non_persistent, snapshot
+from trainrelay.checkpoint import non_persistent
 from trainrelay.checkpoint.distributed.planner import SavePlanner
 from trainrelay.checkpoint.format.manifest import CheckpointInfo
 from trainrelay.checkpoint.format.shard_file import is_plain
 from trainrelay.checkpoint.io_threads import processor_seconds
 from trainrelay.checkpoint.protocol.attempt import Attempt
-from trainrelay.checkpoint.snapshot import Snapshot, Stateful
-from trainrelay.checkpoint.staging import StagingBuffers
+from trainrelay.checkpoint.save import snapshot
+from trainrelay.checkpoint.save.snapshot import Snapshot
+from trainrelay.checkpoint.save.staging import StagingBuffers
+from trainrelay.checkpoint.stateful import Stateful
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +27,7 @@ _BYTES_A_SECOND = 200e6
 _BACKGROUND_WEIGHT = 2
 
 
-class Saver:
+class BackgroundSaver:
     def __init__(
         self,
         attempt: Attempt,
@@ -42,7 +44,7 @@ class Saver:
         """Is called before each snapshot. It gives the manifest's `evidence`, if there is any."""
         for each in objects.values():
             if isinstance(each, torch.nn.Module):
-                non_persistent.remember(each)
+                non_persistent.record_initial(each)
         self.cost = _first_cost(objects, attempt.comm.world_size)
         """Seconds that the last save took from training, by blocking it or by running beside it."""
         self._thread = ThreadPoolExecutor(1, "trainrelay-save")

@@ -1,0 +1,31 @@
+"""The objects whose state a checkpoint holds."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import torch
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class OptionalState:
+    """An object that stays as it is if a checkpoint lacks it, as those of an earlier release do."""
+
+    def parameters(self) -> Iterable[torch.Tensor]:
+        """A model's parameters that are in its state, so that frozen ones are stored only once."""
+        return ()
+
+
+def unwrapped(stateful: Any) -> Any:
+    """The model inside torch.compile and DDP, whose keys are the ones that a user knows."""
+    while True:
+        if isinstance(stateful, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+            stateful = stateful.module
+        elif isinstance(stateful, torch.nn.Module) and "_orig_mod" in stateful._modules:
+            stateful = stateful._orig_mod
+        else:
+            return stateful
