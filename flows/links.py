@@ -12,7 +12,7 @@ from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
 from prefect.states import Crashed
 
-from trainrelay.export.reporting import as_text
+from trainrelay.export.report_text import escape_markdown
 from trainrelay.flows.server import addresses
 from trainrelay.runs.context import RunContext
 from trainrelay.secrets import public_url
@@ -49,7 +49,7 @@ def showing_run(context: RunContext) -> Iterator[None]:
     assert isinstance(run, MlflowRun)
     uri = run.connection.uri
     server = addresses.read()["mlflow"] if run.connection.home else public_url(uri).rstrip("/")
-    text = f"Run {run.run_id} of {as_text(context.recipe.name)}"
+    text = f"Run {run.run_id} of {escape_markdown(context.recipe.name)}"
     if server.startswith(("http://", "https://")):
         text = f"[{text} in MLflow]({queries.page_of(run, server)})"
     with page.showing(run):

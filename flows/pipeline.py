@@ -7,8 +7,7 @@ from typing import Any
 
 from prefect.runtime import flow_run
 
-from trainrelay.export.launch import chosen, require_passed
-from trainrelay.export.preflight import try_settings
+from trainrelay.export.launch import chosen_checkpoints, require_passed, try_export_settings
 from trainrelay.flows import approval, links
 from trainrelay.flows.alongside import exporting_alongside
 from trainrelay.flows.server.hosted_flow import flow
@@ -70,7 +69,7 @@ def pipeline(context: RunContext, progressed: Callable[[], None] = lambda: None)
         with context.tracked():
             if context.recipe.data.prepare:
                 training_tasks.prepare(context)
-            try_settings(context)
+            try_export_settings(context)
             with exporting_alongside(context, progressed) as (on_save, early_exports):
                 for stage in context.loaded.stages:
                     training_tasks.train(context, stage, on_save)
@@ -109,7 +108,7 @@ def _export_chosen(
     formats, done = context.recipe.export.formats, {(e.checkpoint, e.format) for e in earlier}
     exports = [*earlier] + [
         export_tasks.export(context, checkpoint, format, again)
-        for checkpoint in (chosen(context) if formats else ())
+        for checkpoint in (chosen_checkpoints(context) if formats else ())
         for format in formats
         if (checkpoint.sha256, format) not in done
     ]

@@ -1,7 +1,7 @@
 """The task that exports and validates."""
 
 from trainrelay.checkpoint.format.manifest import Checkpoint
-from trainrelay.export import launch, reporting
+from trainrelay.export import launch, report_text
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
 from trainrelay.runs.retries import Retries
@@ -16,7 +16,7 @@ def export(
 
     def export() -> ExportRecord:
         made, report = launch.export(context, checkpoint, format, again)
-        page.report(f"export-{format}", name, reporting.markdown(report))
+        page.report(f"export-{format}", name, report_text.markdown(report))
         return made
 
     return as_task(export, name, Retries(context.recipe.train.retries))()

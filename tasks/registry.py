@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from trainrelay.errors import Outage
-from trainrelay.export.reporting import as_text
+from trainrelay.export.report_text import escape_markdown
 from trainrelay.registry import launch
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
@@ -35,8 +35,8 @@ def comparison(outcome: dict[str, Any]) -> str:
     verdict = f"is the {outcome['alias']}" if outcome["promoted"] else "is not promoted"
     if launch.awaits_approval(outcome):
         verdict = f"may become the {outcome['alias']}"
-    title = as_text(f"{outcome['model']} version {outcome['version']} {verdict}")
-    lines = [f"# {title}", "", as_text(outcome["reason"]), ""]
+    title = escape_markdown(f"{outcome['model']} version {outcome['version']} {verdict}")
+    lines = [f"# {title}", "", escape_markdown(outcome["reason"]), ""]
     grounds: dict[str, Any] = {}
     with suppress(Outage):  # the decision is made and stored; this is only its picture
         grounds = launch.grounds(outcome)
@@ -47,7 +47,7 @@ def comparison(outcome: dict[str, Any]) -> str:
     if scored := {head: figures for head, figures in columns.items() if figures}:
         rows = [["figure", *scored], ["---"] * (len(scored) + 1)]
         rows += [
-            [as_text(name), *(_number(figures.get(name)) for figures in scored.values())]
+            [escape_markdown(name), *(_number(figures.get(name)) for figures in scored.values())]
             for name in grounds["figures"]
         ]
         lines += [f"| {' | '.join(row)} |" for row in rows]

@@ -10,9 +10,9 @@ from torch.utils.data import default_collate
 
 from trainrelay import tree
 from trainrelay.evaluation.evidence import Recorder
-from trainrelay.export import compat, reporting
+from trainrelay.export import compat, report_text
+from trainrelay.export.export_model import SourceCheckpoint, export_model
 from trainrelay.export.formats import exporters
-from trainrelay.export.produce import Origin, produce
 from trainrelay.recipe.code.targets import Builder
 from trainrelay.recipe.load import load
 from trainrelay.training import parts
@@ -24,7 +24,7 @@ MODELS, DATA = "tests.export.models", "tests.export.data"
 class Shipped:
     def __init__(self, builder, model, report, folder):
         self.builder, self.model, self.report, self.folder = builder, model, report, folder
-        self.passed, self.text = report["passed"], reporting.summary(report)
+        self.passed, self.text = report["passed"], report_text.summary(report)
         assert self.passed == bool(report["files"]) == bool(report["file"])
 
     @property
@@ -126,12 +126,12 @@ def ship(tmp_path, monkeypatch):
         trained = builder.build("model").eval()
         (folder := tmp_path / f"export-{next(numbers)}").mkdir()
         recorded = evidence(recorder_for(builder, trained), trained)
-        origin = Origin("a-run", 5, "f" * 64, metrics or {})
+        origin = SourceCheckpoint("a-run", 5, "f" * 64, metrics or {})
         with monkeypatch.context() as patch:
             if only:
                 kept = [each for each in exporters.EXPORTERS[format] if each.name in only.split()]
                 patch.setitem(exporters.EXPORTERS, format, kept)
-            report = produce(builder, trained.state_dict(), origin, format, folder, recorded)
+            report = export_model(builder, trained.state_dict(), origin, format, folder, recorded)
         torch.backends.mha.set_fastpath_enabled(True)
         return Shipped(builder, trained, json.loads(json.dumps(report, allow_nan=False)), folder)
 

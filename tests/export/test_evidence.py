@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 from tests.harness.tiny import Points
 from tests.training.support import install_user_code, key, shipping
 from trainrelay.evaluation.evidence import answer, sketch
-from trainrelay.export import compat, launch, reporting
+from trainrelay.export import compat, launch, report_text
 from trainrelay.runs import opening
 from trainrelay.runs.report import describe
 
@@ -23,9 +23,9 @@ def project(project):
 
 class Exported:
     def __init__(self, context):
-        [self.checkpoint] = launch.chosen(context)
+        [self.checkpoint] = launch.chosen_checkpoints(context)
         made, self.report = launch.export(context, self.checkpoint, "torchscript")
-        self.passed, self.text = made.passed, reporting.summary(self.report)
+        self.passed, self.text = made.passed, report_text.summary(self.report)
         self.shown = describe(context.run)["metrics"]
         if made.passed:
             file, val = context.run.files.local(f"{made.folder}/{made.file}"), Points(30, 1)

@@ -12,7 +12,7 @@ from tests.harness.tiny import Net
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_weights
 from trainrelay.errors import Outage, Refused, TrainrelayError, UsageError
-from trainrelay.export import compat, launch, stored
+from trainrelay.export import compat, launch, storage
 from trainrelay.export.metadata import digests
 from trainrelay.runs import exports, opening
 from trainrelay.store.local_files import LocalFiles
@@ -42,7 +42,7 @@ def cramped(model):
 def export_chosen(context, again=False):
     return [
         launch.export(context, checkpoint, format, again)[0]
-        for checkpoint in launch.chosen(context)
+        for checkpoint in launch.chosen_checkpoints(context)
         for format in context.recipe.export.formats
     ]
 
@@ -57,7 +57,10 @@ def test_checkpoints_are_chosen_by_name_or_step_and_a_missing_one_is_an_error(pr
 
     def steps(choices):
         return [
-            each.step for each in launch.chosen(reopened(project, f"export.checkpoints={choices}"))
+            each.step
+            for each in launch.chosen_checkpoints(
+                reopened(project, f"export.checkpoints={choices}")
+            )
         ]
 
     assert steps("best") == [7]
@@ -69,13 +72,15 @@ def test_checkpoints_are_chosen_by_name_or_step_and_a_missing_one_is_an_error(pr
 
 def test_a_run_without_checkpoints_has_nothing_to_export(project):
     with pytest.raises(UsageError, match="no checkpoint yet"):
-        launch.chosen(project.open("export.checkpoints=every"))
+        launch.chosen_checkpoints(project.open("export.checkpoints=every"))
 
 
 def test_the_stored_file_computes_with_the_checkpoints_weights(project):
     context = project.train(QUICK, "export.checkpoints=[3, latest]", "train.ema=0.5")
 
-    for checkpoint, made in zip(launch.chosen(context), export_chosen(context), strict=True):
+    for checkpoint, made in zip(
+        launch.chosen_checkpoints(context), export_chosen(context), strict=True
+    ):
         model, x = Net().eval(), torch.randn(7, 6)
         model.load_state_dict(read_weights(context.run.files, checkpoint))
         file = context.run.files.local(f"{made.folder}/{made.file}")
@@ -195,7 +200,7 @@ def test_a_store_that_fails_at_any_write_still_has_a_whole_export(project, tmp_p
 
         monkeypatch.setattr(LocalFiles, "put", failing)
         with suppress(Outage):
-            assert stored.store(run, made.checkpoint, report, source, made.folder) == made
+            assert storage.store(run, made.checkpoint, report, source, made.folder) == made
             break
         [listed] = exports.noted(run.info())
         assert launch.read_report(run.files, listed)["passed"]

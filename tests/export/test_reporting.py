@@ -1,11 +1,11 @@
 import re
 
-from trainrelay.export import reporting
+from trainrelay.export import report_text
 
 
 def test_the_page_of_a_file_that_passed_has_every_figure(ship):
     report = ship("Pooled", ("Rows", {"shape": [1, 4, 4]}), only="trace", max_rows=10).report
-    page = reporting.markdown(report)
+    page = report_text.markdown(report)
     number = r"[\d.e+-]+"
     for line in (
         "# onnx export of step 5: passed",
@@ -21,7 +21,9 @@ def test_the_page_of_a_file_that_passed_has_every_figure(ship):
 
 
 def test_the_page_of_a_refusal_says_where_and_what_to_try(ship):
-    page = reporting.markdown(ship("SumPool", ("Rows", {"shape": [1, 4, 4]}), only="trace").report)
+    page = report_text.markdown(
+        ship("SumPool", ("Rows", {"shape": [1, 4, 4]}), only="trace").report
+    )
     assert page.startswith("# onnx export of step 5: refused")
     assert re.search(r"first diverges at models.py:\d+, in the result of avg_pool2d", page)
     assert "Write the operation where they first diverge in another way." in page
@@ -40,5 +42,7 @@ def test_users_text_stays_text_on_the_page(ship):
     report["metrics"] = {side: {hostile: 1.0} for side in ("pytorch", "export")}
     report["notes"] = [hostile]
     report["refusals"] = [dict.fromkeys(["exporter", "problem", "diverges_at", "advice"], hostile)]
-    outside_code = [x for x in reporting.markdown(report).splitlines() if not x.startswith("    ")]
+    outside_code = [
+        x for x in report_text.markdown(report).splitlines() if not x.startswith("    ")
+    ]
     assert not re.search(r"a\|b|<img|\[c\]|\*e", "\n".join(outside_code))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from trainrelay.artifact import runtime
-from trainrelay.export.signature.served import Unservable
+from trainrelay.export.errors import CannotShip
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs CUDA not to work")
 NAMES_THE_CAUSE = r"fell back to the CPU: .*(cannot open shared object|CUDA failure|no CUDA build)"
@@ -19,7 +19,7 @@ def test_auto_is_the_cpu_where_torch_sees_no_gpu(ship):
 @pytest.mark.parametrize("setting", ["auto", "cuda"])
 def test_falling_back_to_the_cpu_is_a_failure_that_names_the_cause(monkeypatch, setting):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: setting == "auto")
-    with pytest.raises(Unservable, match=NAMES_THE_CAUSE):
+    with pytest.raises(CannotShip, match=NAMES_THE_CAUSE):
         runtime.choose_provider(setting)
     assert runtime.choose_provider("cpu") == runtime.CPU
 
@@ -37,7 +37,7 @@ def test_a_cuda_session_with_every_operation_on_the_cpu_is_a_failure(monkeypatch
 
     providers = [runtime.CUDA, runtime.CPU]
     monkeypatch.setattr(onnxruntime.InferenceSession, "get_providers", lambda _: providers)
-    with pytest.raises(Unservable, match="every operation on the CPU"):
+    with pytest.raises(CannotShip, match="every operation on the CPU"):
         runtime.choose_provider("cuda")
 
 

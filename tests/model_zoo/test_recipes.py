@@ -18,7 +18,7 @@ from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_weights
 from trainrelay.errors import DataError, Killed, RecipeError
 from trainrelay.export import launch
-from trainrelay.export.stored import verified_files
+from trainrelay.export.storage import verified_files
 from trainrelay.process import spawn
 from trainrelay.runs import opening
 from trainrelay.runs.context import PREPARED
@@ -128,7 +128,7 @@ def killed_and_exported(project, recipe):
     assert first["resumed_from"] is None
     assert second["resumed_from"] in (2, 3, 4)
     assert_same_state(calm.run, killed.run)
-    (best,) = launch.chosen(killed)
+    (best,) = launch.chosen_checkpoints(killed)
     export, report = launch.export(killed, best, "onnx")
     assert export.passed, report["refusals"]
     assert report["metrics"]["export"] == pytest.approx(best.metrics, abs=1e-3)

@@ -63,7 +63,7 @@ class Registry:
         if run in self.exports:
             return self.project.open(*own, id=run)
         context = self.project.train(*own, id=run)
-        [checkpoint] = exporting.chosen(context)
+        [checkpoint] = exporting.chosen_checkpoints(context)
         formats = context.recipe.export.formats
         self.exports[run] = [exporting.export(context, checkpoint, each)[0] for each in formats]
         return context
@@ -81,7 +81,7 @@ class Registry:
         safetensors.torch.save_file({"weight": weight_of(weights)}, file)
         own = f"warm_start.from={file.name}", f"promote.model={json.dumps(self.name)}"
         context = self.project.train(*own, *overrides, id=f"{self.name} {id}")
-        [checkpoint] = exporting.chosen(context)
+        [checkpoint] = exporting.chosen_checkpoints(context)
         formats = context.recipe.export.formats
         exports = [exporting.export(context, checkpoint, each)[0] for each in formats]
         return launch.promote_once(context, launch.register(context, exports))

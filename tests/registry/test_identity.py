@@ -50,7 +50,7 @@ def test_released_version_stands_for_its_recorded_settings(project, empty_databa
 
     def version(*overrides):
         context = opening.reopen(project.store, "second", overrides)
-        [checkpoint] = exporting.chosen(context)
+        [checkpoint] = exporting.chosen_checkpoints(context)
         return launch.register(context, [exporting.export(context, checkpoint, "onnx")[0]])
 
     assert [version(*first), version(), version(*first)] == ([3, 2, 3] if first else [2, 2, 2])

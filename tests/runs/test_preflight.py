@@ -4,7 +4,7 @@ import pytest
 
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import CodeError, RecipeError
-from trainrelay.export.preflight import try_settings
+from trainrelay.export.launch import try_export_settings
 from trainrelay.recipe.load import load
 from trainrelay.runs import opening
 
@@ -63,7 +63,7 @@ def tried(project, monkeypatch):
     def tried(*overrides):
         context = project.open("data.prepare.target=mine:labels", "train.retries=0", *overrides)
         opening.prepare_data(context)
-        try_settings(context)
+        try_export_settings(context)
         return context
 
     return tried

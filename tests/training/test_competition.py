@@ -5,7 +5,7 @@ import pytest
 from tests.training.support import key, own, saved_steps
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.protocol.verify import verify_checkpoints
-from trainrelay.export.launch import chosen
+from trainrelay.export.launch import chosen_checkpoints
 from trainrelay.recipe.load import load
 from trainrelay.runs.report import describe
 from trainrelay.training import launch
@@ -59,7 +59,7 @@ def test_the_best_of_all_stages_is_shown_and_exported_and_each_stages_best_is_ke
     report, history = describe(context.run), read_history(context.run)
     assert report["metrics"]["score"] == pytest.approx(0.99)
     assert [each["step"] for each in report["checkpoints"] if each["best"]] == [2]
-    assert [each.step for each in chosen(context)] == [2]
+    assert [each.step for each in chosen_checkpoints(context)] == [2]
     assert saved_steps(context.run) == [1, 2, 3, 4]
     assert history.best_of([history.live[0], *history.live[2:]]).step == 3
     assert not any(each["damage"] for each in verify_checkpoints(context.run))

@@ -15,7 +15,7 @@ import onnx
 import torch
 from torch import Tensor
 
-from trainrelay.export.signature.served import Unservable
+from trainrelay.export.errors import CannotShip
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -73,14 +73,14 @@ def _session(model: str | bytes, provider: str, optimise: bool) -> Any:
         session = onnxruntime.InferenceSession(model, options, [(CUDA, {"use_tf32": 0}), CPU])
     if CUDA not in session.get_providers():
         built = CUDA in onnxruntime.get_available_providers()
-        raise Unservable(
+        raise CannotShip(
             "CUDA was asked for, but ONNX Runtime fell back to the CPU: "
             + (_cause(complaints[0]) if built else "the installed onnxruntime has no CUDA build"),
             'Check the NVIDIA driver, and that "onnxruntime-gpu[cuda,cudnn]" is installed and '
             "onnxruntime is not. To validate on the CPU, set export.provider: cpu",
         )
     if CUDA not in {each.ep_name for each in session.get_provider_graph_assignment_info()}:
-        raise Unservable(
+        raise CannotShip(
             "CUDA was asked for, but ONNX Runtime has put every operation on the CPU",
             "Its CUDA kernels lag behind new opsets, so try a lower export.opset. To validate on "
             "the CPU, set export.provider: cpu",

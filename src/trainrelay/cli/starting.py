@@ -47,7 +47,7 @@ def init(folder: Path, only_schema: bool) -> CommandResult:
 
 def check(recipe: str, overrides: Sequence[str]) -> CommandResult:
     from trainrelay.check.launch import rehearse
-    from trainrelay.export.reporting import summary
+    from trainrelay.export.report_text import summary
 
     loaded = load(recipe, overrides)
     with displayed() as display:

@@ -8,13 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from trainrelay.checkpoint.protocol.deletion import describe_unused
+from trainrelay.recipe.export_formats import FORMATS
 from trainrelay.secrets import without_credentials
-
-_LOADERS = {
-    "onnx": "onnxruntime.InferenceSession({!r})",
-    "torchscript": "torch.jit.load({!r})",
-    "pt2": "torch.export.load({!r}).module()",
-}
 
 
 def format_run(run: dict[str, Any], in_full: bool = False) -> str:
@@ -90,7 +85,7 @@ def _how_to_load(run: dict[str, Any], best: int | None) -> list[str]:
     for export in {each["format"]: each for each in shown}.values():
         path = Path(export["path"])
         short = os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
-        lines.append(_LOADERS[export["format"]].format(short))
+        lines.append(FORMATS[export["format"]].load_example.format(short))
     text = ["", "Load it in Python:", *(f"  {line}" for line in lines)] if lines else []
     remote = [each for each in run["exports"] if each["uri"] and not each["path"]]
     for export in [each for each in remote if each["step"] == best] or remote[-1:]:

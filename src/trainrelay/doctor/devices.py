@@ -7,7 +7,7 @@ import torch
 
 from trainrelay.artifact import runtime
 from trainrelay.doctor.finding import Finding
-from trainrelay.export.signature.served import Unservable
+from trainrelay.export.errors import CannotShip
 
 
 def devices() -> list[Finding]:
@@ -37,7 +37,7 @@ def providers() -> list[Finding]:
     found = Finding("onnxruntime", f"{onnxruntime.__version__} loads {runtime.CPU}")
     try:
         runtime.choose_provider("cuda")
-    except Unservable as refusal:
+    except CannotShip as refusal:
         problem = Finding("onnxruntime", refusal.problem, refusal.advice)
         return [found, problem] if torch.cuda.is_available() else [found]
     return [found._replace(text=f"{found.text} and {runtime.CUDA}")]

@@ -4,9 +4,9 @@ from typing import Any
 
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.restore import read_evidence, read_weights
-from trainrelay.export import stored
-from trainrelay.export.disk import working_folder
-from trainrelay.export.produce import Origin, produce
+from trainrelay.export import storage
+from trainrelay.export.export_model import SourceCheckpoint, export_model
+from trainrelay.export.full_disk import working_folder
 from trainrelay.process import child
 from trainrelay.runs import code
 from trainrelay.runs.context import RunContext
@@ -20,11 +20,13 @@ def export(
     context.outage_retry.on_wait = child.beat
     files = context.run.files
     builder = context.builder(context.loaded.stages[checkpoint.stage])
-    origin = Origin(context.run.run_id, checkpoint.step, checkpoint.sha256, checkpoint.metrics)
+    origin = SourceCheckpoint(
+        context.run.run_id, checkpoint.step, checkpoint.sha256, checkpoint.metrics
+    )
     # Mended code may well answer otherwise than the code that trained.
     evidence = None if code.changed_since(context, checkpoint) else read_evidence(files, checkpoint)
     with working_folder("export") as scratch:
         weights = read_weights(files, checkpoint)
-        report = produce(builder, weights, origin, format, scratch, evidence)
+        report = export_model(builder, weights, origin, format, scratch, evidence)
         context.check_newest()
-        return stored.store(context.run, checkpoint.sha256, report, scratch, target), report
+        return storage.store(context.run, checkpoint.sha256, report, scratch, target), report

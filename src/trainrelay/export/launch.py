@@ -6,15 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from trainrelay.checkpoint.format.manifest import Checkpoint
+from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.disk.checksum import file_sha256
-from trainrelay.errors import Damaged, Refused
-from trainrelay.export import reporting, stored
-from trainrelay.export.output import copy_out
+from trainrelay.errors import Damaged, Refused, TrainrelayError
+from trainrelay.export import report_text, storage
+from trainrelay.export.output_folder import copy_out
 from trainrelay.process import supervise
+from trainrelay.recipe.schema import ExportConfig
 from trainrelay.runs import code, exports, extra_files
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import METADATA, REPORT, ExportRecord
+from trainrelay.runs.retries import Retries
 from trainrelay.store.base import Files, Run, key_of
 
 log = logging.getLogger(__name__)
@@ -28,7 +31,42 @@ class ExportRefused(Refused):
     """Those of this command. The run's own list may show earlier ones that passed."""
 
 
-def chosen(context: RunContext) -> list[Checkpoint]:
+def try_export_settings(context: RunContext) -> None:
+    """Only on the machine that will export, since `deploy` may run on one without a GPU."""
+    recipe = context.recipe
+    if not (recipe.trains and _has_something_to_try(recipe.export)):
+        return
+    if records.has_committed(context.run.info().records):
+        return  # a run that is under way must be able to finish its training
+    retries = Retries(recipe.train.retries)
+    while True:
+        try:
+            supervise.call(
+                "trainrelay.export.settings_trial:dry_run",
+                context,
+                what="the trial of the export's settings",
+                hang_timeout=max(recipe.train.hang_timeout, 1800),
+                output_level=logging.DEBUG,
+            )
+            return
+        except TrainrelayError as error:
+            if not retries.again(error):
+                raise
+
+
+def _has_something_to_try(settings: ExportConfig) -> bool:
+    return bool(settings.formats) and any(
+        (
+            settings.fp16 or settings.provider == "cuda",
+            settings.input_names or settings.output_names or settings.dynamic,
+            any(isinstance(choice, int) for choice in settings.checkpoints),
+            any(not isinstance(entry, str) for entry in settings.files),
+            "$data." in str(settings),
+        )
+    )
+
+
+def chosen_checkpoints(context: RunContext) -> list[Checkpoint]:
     """The checkpoints that `export.checkpoints` means."""
     history, choices = read_history(context.run), context.recipe.export.checkpoints
     if "every" in choices:
@@ -47,7 +85,7 @@ def export(
     folder = _folder(context, checkpoint, format)
     context.check_newest()
     if not again and (report := _passed_before(context, folder)):
-        exports.note(context.run, made := stored.described(report, checkpoint.sha256, folder))
+        exports.note(context.run, made := storage.described(report, checkpoint.sha256, folder))
     else:
         log.info("exporting step %d as %s", checkpoint.step, format)
         made, report = supervise.call(
@@ -62,13 +100,13 @@ def export(
         )
         context.check_newest()
     if made.passed:
-        log.info("%s", reporting.summary(report))
+        log.info("%s", report_text.summary(report))
         _copy_out(context, checkpoint, made, report["files"])
     return made, report
 
 
 def require_passed(context: RunContext, made: Sequence[ExportRecord]) -> None:
-    refused = [reporting.summary(read_report(context.run.files, e)) for e in made if not e.passed]
+    refused = [report_text.summary(read_report(context.run.files, e)) for e in made if not e.passed]
     if refused:
         error = ExportRefused("\n".join(refused))
         error.exports = made
@@ -76,7 +114,7 @@ def require_passed(context: RunContext, made: Sequence[ExportRecord]) -> None:
 
 
 def read_report(files: Files, export: ExportRecord) -> dict[str, Any]:
-    if not (report := stored.read(files, export.folder)):
+    if not (report := storage.read(files, export.folder)):
         raise Damaged(f"{export.folder}/{REPORT} is missing, or cannot be read")
     return report
 
@@ -88,7 +126,7 @@ def verify_exports(run: Run) -> Iterator[str]:
         folder, _, name = path.rpartition("/")
         if folder.count("/") == 1 and name == REPORT:
             try:
-                stored.verified_files(run.files, folder, stored.read(run.files, folder)["files"])
+                storage.verified_files(run.files, folder, storage.read(run.files, folder)["files"])
             except Damaged as damage:
                 yield str(damage)
             except KeyError:
@@ -113,11 +151,11 @@ def _folder(context: RunContext, checkpoint: Checkpoint, format: str) -> str:
 
 
 def _passed_before(context: RunContext, folder: str) -> dict[str, Any] | None:
-    report = stored.read(context.run.files, folder)
+    report = storage.read(context.run.files, folder)
     if not report.get("passed") or not _has_present_files(context, report["files"]):
         return None
     try:
-        stored.verified_files(context.run.files, folder, report["files"])
+        storage.verified_files(context.run.files, folder, report["files"])
     except Damaged as damage:
         log.warning("an earlier export is damaged, and is made again: %s", damage)
         return None
@@ -151,13 +189,13 @@ def _copy_out(
     run = context.run
 
     def is_current(format: str, metadata: str) -> bool:
-        files = stored.read(run.files, _folder(context, checkpoint, format)).get("files", {})
+        files = storage.read(run.files, _folder(context, checkpoint, format)).get("files", {})
         return files.get(METADATA) == metadata and _has_present_files(context, files)
 
     name = output.name.format(
         name=context.recipe.name, run=run.run_id, step=made.step, format=made.format
     )
-    files = stored.verified_files(run.files, made.folder, digests)
+    files = storage.verified_files(run.files, made.folder, digests)
     root = _resolved(context, output.folder)
     log.info("copied it to %s", copy_out(files, made.format, run.run_id, root, name, is_current))
 

@@ -12,9 +12,9 @@ from typing import Any
 from trainrelay import secrets
 from trainrelay.disk.checksum import file_sha256
 from trainrelay.disk.scratch import scratch_folder
-from trainrelay.export.paths import without_own_paths, without_paths
+from trainrelay.export.errors import CannotShip
+from trainrelay.export.local_paths import without_own_paths, without_paths
 from trainrelay.export.reference_model import ReferenceModel
-from trainrelay.export.signature.served import Unservable
 from trainrelay.leaks import find_leak
 from trainrelay.recipe.code.targets import Builder
 from trainrelay.recipe.credentials import masked
@@ -33,7 +33,7 @@ def describe_data(reference: ReferenceModel) -> dict[str, Any]:
     known = _known_secrets(reference.builder)
     for name, value in described.items():
         if credential := _credential_in(value, known):
-            raise Unservable(
+            raise CannotShip(
                 f"{name} holds {credential}",
                 f"Take it out of export.{name}, or of the validation set's attribute {name}",
             )
@@ -55,7 +55,7 @@ def _credential_in(value: Any, known: Mapping[str, str]) -> str | None:
 def refuse_leak(builder: Builder, folder: Path) -> None:
     """`folder` has the files that an exporter has just written."""
     if leak := find_leak(extra_files.in_folder(folder)[0], _known_secrets(builder)):
-        raise Unservable(leak, "Use it while the model is built, and do not keep it in the model")
+        raise CannotShip(leak, "Use it while the model is built, and do not keep it in the model")
 
 
 def add_files(reference: ReferenceModel, folder: Path) -> list[str]:

@@ -4,7 +4,7 @@ import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,14 +13,18 @@ from trainrelay import tree
 from trainrelay.checkpoint.restore import load_state
 from trainrelay.errors import DataError
 from trainrelay.evaluation.evidence import device_of
-from trainrelay.export.signature.served import Inputs, Watch, call, unwatched
-from trainrelay.export.signature.survey import Row
+from trainrelay.export.signature.interface import Inputs, Watch, call, unwatched
 from trainrelay.process import child
 from trainrelay.recipe.code.targets import Builder
 from trainrelay.reproducibility.side_effects import detach_cached
 from trainrelay.training import parts
 
 _CPU = torch.device("cpu")
+
+
+class Row(NamedTuple):
+    number: int
+    sample: Any
 
 
 class ReferenceModel:

@@ -1,7 +1,7 @@
 """Every key of a recipe, with its type and default."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from trainrelay.recipe.export_formats import FORMATS, ONNX
 from trainrelay.recipe.sections.base import Section
 from trainrelay.recipe.sections.schedule import ScheduleConfig
 from trainrelay.recipe.sections.triggers import TriggerConfig
@@ -66,7 +67,10 @@ Alias = Annotated[
         "letters, digits, - and _, and neither latest nor v and a number",
     ),
 ]
-Format = Literal["onnx", "torchscript", "pt2"]
+if TYPE_CHECKING:
+    Format = str
+else:
+    Format = Literal[tuple(FORMATS)]
 
 
 class CodeConfig(Section):
@@ -241,7 +245,7 @@ class ExportConfig(Section):
         list[Annotated[str | int, PlainValidator(_choice_of_checkpoint, str | int)]], _Listed
     ] = Field(default=["best"], min_length=1)
     formats: Annotated[list[Format], _Listed] = Field(
-        default=["onnx"], description="Empty: no export."
+        default=[ONNX.name], description="Empty: no export."
     )
     prepare: TargetConfig | None = Field(
         default=None, description="Gets the model, and returns what to export."

@@ -8,6 +8,7 @@ from pydantic_core import ErrorDetails
 
 from trainrelay.errors import RecipeError, suggestion
 from trainrelay.recipe.environment import expand
+from trainrelay.recipe.export_formats import ONNX
 from trainrelay.recipe.keys import keys_at
 from trainrelay.recipe.reader import KeyPath, dotted
 from trainrelay.recipe.schema import Recipe
@@ -71,9 +72,9 @@ def _conflicts(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
         yield ("train", "accumulate"), f"is more than the {data.batch_size} samples of a step"
     if data.val is None and recipe.monitor.model_fields_set:
         yield ("monitor",), "needs data.val"
-    if recipe.promote and "onnx" not in export.formats:
+    if recipe.promote and ONNX.name not in export.formats:
         yield ("promote",), "needs onnx among export.formats; add it, or set promote to null"
-    if export.fp16 and "onnx" not in export.formats:
+    if export.fp16 and ONNX.name not in export.formats:
         yield ("export", "fp16"), "applies to onnx, which is not among export.formats"
     several = len(export.checkpoints) > 1 or "every" in export.checkpoints
     if export.output and several and "{step" not in export.output.name:

@@ -17,10 +17,10 @@ from trainrelay.artifact.runtime import CPU
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.weights import write_weights
 from trainrelay.disk.checksum import file_sha256
-from trainrelay.export.disk import working_folder
+from trainrelay.export.full_disk import working_folder
 from trainrelay.export.launch import read_report
 from trainrelay.export.metadata import digests
-from trainrelay.export.stored import verified_files
+from trainrelay.export.storage import verified_files
 from trainrelay.process import child
 from trainrelay.runs.exports import METADATA, REPORT, WEIGHTS, ExportRecord
 from trainrelay.store.base import Files

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from trainrelay.artifact.version_files import VersionFiles
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.errors import Damaged
-from trainrelay.export import stored
+from trainrelay.export import storage
 from trainrelay.export.launch import extra_digests, read_report
 from trainrelay.recipe.schema import ExportConfig as Settings
 from trainrelay.recipe.schema import Format
@@ -92,7 +92,7 @@ def _recorded_in_versions(files: Files, checkpoint: Checkpoint) -> list[Any]:
         folder = path.removesuffix(f"/{METADATA}")
         if re.fullmatch(rf"versions/step-{checkpoint.step:08d}-[0-9a-f]+", folder):
             with suppress(Damaged, KeyError):
-                digests = stored.read(files, folder)["files"]
+                digests = storage.read(files, folder)["files"]
                 metadata = _metadata(files, folder, digests)
                 others = [each for each in get_args(Format) if f"metadata.{each}.json" in digests]
                 found.append(_recorded(metadata, ["onnx", *others]))
@@ -100,7 +100,7 @@ def _recorded_in_versions(files: Files, checkpoint: Checkpoint) -> list[Any]:
 
 
 def _metadata(files: Files, folder: str, digests: Mapping[str, str]) -> dict[str, Any]:
-    file = stored.verified_files(files, folder, {METADATA: digests[METADATA]})[METADATA]
+    file = storage.verified_files(files, folder, {METADATA: digests[METADATA]})[METADATA]
     return dict(json.loads(file.read_bytes()))
 
 

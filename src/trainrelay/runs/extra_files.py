@@ -6,12 +6,13 @@ from pathlib import Path
 from trainrelay import secrets
 from trainrelay.leaks import find_leak
 from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.export_formats import FORMATS
 from trainrelay.runs.exports import METADATA, REPORT, WEIGHTS
 
 # The files of a registered version lie beside those of its ONNX export.
 RESERVED = {
-    *("model.onnx", "model.onnx.data", "model.pt", "model.pt2", WEIGHTS, REPORT, "report.md"),
-    *(METADATA, "metadata.onnx.json", "metadata.torchscript.json", "metadata.pt2.json"),
+    *(name for spec in FORMATS.values() for name in (*spec.files, spec.metadata_file)),
+    *(METADATA, WEIGHTS, REPORT, "report.md"),
     *("MLmodel", "requirements.txt", "conda.yaml", "python_env.yaml"),
 }
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from trainrelay.errors import RecipeError
 from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.export_formats import ONNX
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.schema import ExportConfig
 from trainrelay.runs.extra_files import named_files
@@ -16,7 +17,7 @@ def check_export(builder: Builder) -> None:
     if not settings.formats:
         return
     named_files(builder)
-    if "onnx" in settings.formats and settings.opset > ExportConfig().opset:
+    if ONNX.name in settings.formats and settings.opset > ExportConfig().opset:
         _check_opset(builder, settings.opset)
     for key in ("input_names", "output_names"):
         names = getattr(settings, key) or []

@@ -15,7 +15,7 @@ from trainrelay import tree
 from trainrelay.artifact.runtime import Runner, onnx_runner
 from trainrelay.export import compat
 from trainrelay.export.formats import onnx_file
-from trainrelay.export.signature.served import call
+from trainrelay.export.signature.interface import call
 from trainrelay.export.signature.signature import Signature
 
 FILES = {"onnx": "model.onnx", "torchscript": "model.pt", "pt2": "model.pt2"}

@@ -10,7 +10,7 @@ import onnx
 from google.protobuf.message import Message
 from torch import Tensor
 
-from trainrelay.export.signature.served import Unservable
+from trainrelay.export.errors import CannotShip
 from trainrelay.export.signature.signature import Signature
 
 ONE_FILE_BYTES = 2_000_000_000
@@ -27,7 +27,7 @@ def finished(path: Path, example: Sequence[Tensor], signature: Signature) -> Ite
         size = sum(file.stat().st_size for file in Path(scratch).iterdir())
     opset = next((each.version for each in model.opset_import if not each.domain), settings.opset)
     if opset != settings.opset:
-        raise Unservable(f"wrote opset {opset}, not {settings.opset}", "Try another export.opset")
+        raise CannotShip(f"wrote opset {opset}, not {settings.opset}", "Try another export.opset")
     _strip(model)
     _restore_inputs(model.graph, example, signature)
     for output, axes in zip(model.graph.output, signature.output_axes(), strict=False):

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from trainrelay.export.gate import compare
-from trainrelay.export.gate.watching import CallSite, Watcher
-from trainrelay.export.signature.served import as_array
+from trainrelay.export.gate.op_watcher import CallSite, OpWatcher
+from trainrelay.export.signature.interface import as_array
 
 _MAX_TAPS, _MAX_BYTES = 1000, 1 << 30
 
 
-class OutputRecorder(Watcher):
+class OutputRecorder(OpWatcher):
     """Keeps a copy of what each operation gives: of all, or in a trace of those at `only`."""
 
     def __init__(self, only: "OutputRecorder | None" = None) -> None:

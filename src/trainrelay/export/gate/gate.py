@@ -1,4 +1,4 @@
-"""The gate: runs a file beside the model, and raises `Unservable` at the first difference."""
+"""The gate: runs a file beside the model, and raises `CannotShip` at the first difference."""
 
 import itertools
 import math
@@ -12,13 +12,15 @@ import torch
 from trainrelay import tree
 from trainrelay.artifact.runtime import Runner
 from trainrelay.evaluation.evaluate import Scores
-from trainrelay.export.gate import compare, frozen
-from trainrelay.export.gate.verdict import ROUNDING_CAP, BatchVerdict, judge
-from trainrelay.export.gate.watching import CallSite
-from trainrelay.export.signature.served import Inputs, Unservable, constants, unwatched
+from trainrelay.export.errors import CannotShip, last_line
+from trainrelay.export.gate import compare, frozen_branches
+from trainrelay.export.gate.judge import ROUNDING_CAP, BatchVerdict, judge
+from trainrelay.export.gate.op_watcher import CallSite
+from trainrelay.export.gate.resize import stretched
+from trainrelay.export.reference_model import Row
+from trainrelay.export.signature.data_stats import Shapes, shapes_of
+from trainrelay.export.signature.interface import Inputs, constants, unwatched
 from trainrelay.export.signature.signature import ONLY_ONE, Signature
-from trainrelay.export.signature.stretch import stretched
-from trainrelay.export.signature.survey import Row, Shapes, shapes_of
 
 _SIZES = (1, 2, 3, 7)
 # A batch larger than any that validation uses is tried too, if its inputs stay under this.
@@ -27,7 +29,7 @@ _ROWS_WITHOUT_VALIDATION = 1024
 _ALLOW_FROZEN = "If no real input can be like that, set export.allow_frozen: true"
 
 
-class MoreAxes(Exception):
+class NewDynamicAxis(Exception):
     """A later row varies along an axis that the file has fixed, so it must be exported again."""
 
 
@@ -60,7 +62,7 @@ class Gate:
         self.runners, self.tolerance, self.frozen_sites = runners, tolerance, frozen_sites
         self.findings = Findings(dict.fromkeys(signature.served.outputs, 0.0))
         self._axes, self._example = signature.input_axes(), signature.example()
-        self._reads = frozen.Reads()
+        self._reads = frozen_branches.ValueReads()
         self._unanswered: dict[int, str] = {}
 
     def check(self) -> None:
@@ -74,7 +76,7 @@ class Gate:
                 self._sample(_some(extremes[start:] + extremes[:start], size), self.runners)
         for size in sorted(set(sizes) - self.findings.batch_sizes):
             problem = f"the PyTorch model fails on a batch of {size}: {self._unanswered[size]}"
-            raise Unservable(problem, ONLY_ONE if size > 1 else "Look for squeeze() with no axis")
+            raise CannotShip(problem, ONLY_ONE if size > 1 else "Look for squeeze() with no axis")
         large = 2 * self.reference.data.size + 1
         example_bytes = sum(each.nbytes for each in tree.tensors(self._example))
         if self.signature.batched and large * example_bytes <= 2 * _LARGE_BATCH_BYTES:
@@ -123,7 +125,7 @@ class Gate:
         self.findings.metrics = {"pytorch": expected, "export": actual}
         for name, value in expected.items():
             if not compare.metrics_agree(value, actual[name], self.tolerance):
-                raise Unservable(
+                raise CannotShip(
                     f"its {name} is {actual[name]:.6g}, and PyTorch's is {value:.6g}",
                     "The outputs agree within the tolerance, so the metric hangs on differences "
                     "as small as rounding; look for ties or a large offset in the outputs",
@@ -143,20 +145,20 @@ class Gate:
 
     def _check_frozen(self) -> None:
         sites = self.frozen_sites
-        if site := sites and frozen.untested_site(
+        if site := sites and frozen_branches.untested_site(
             self.reference, self._example, sites, self._reads
         ):
             self._unless_allowed(
-                Unservable(
+                CannotShip(
                     f"the trace froze a value that {site} reads from the input, and no validation "
                     "row shows what another value would do",
                     "Write that line with tensor operations, such as torch.where or torch.cond",
                 )
             )
 
-    def _unless_allowed(self, refusal: Unservable) -> None:
+    def _unless_allowed(self, refusal: CannotShip) -> None:
         if not self.reference.settings.allow_frozen:
-            raise Unservable(refusal.problem, f"{refusal.advice}. {_ALLOW_FROZEN}", refusal.inputs)
+            raise CannotShip(refusal.problem, f"{refusal.advice}. {_ALLOW_FROZEN}", refusal.inputs)
         self.findings.notes.add(f"{refusal.problem}; export.allow_frozen lets it through")
 
     def _try_named_axes(self) -> None:
@@ -170,7 +172,7 @@ class Gate:
                     self._compare(inputs, expected, [], self.runners)
                     untried -= set(names)
         if untried:
-            raise Unservable(
+            raise CannotShip(
                 f"the PyTorch model runs at no other size of {', '.join(sorted(untried))}",
                 "Remove the axis from export.dynamic, or give axes that vary together one name",
             )
@@ -184,7 +186,7 @@ class Gate:
                 errors = dict(self.findings.errors)
                 try:
                     self._compare(inputs, expected, [], self.runners[:1])
-                except Unservable as refusal:
+                except CannotShip as refusal:
                     refusal.problem += ", a size that the data does not have"
                     if refusal.inputs:
                         self._unless_allowed(refusal)
@@ -210,7 +212,7 @@ class Gate:
         if rows:
             signature.see_batch(inputs)
         if signature.input_axes() != self._axes:
-            raise MoreAxes
+            raise NewDynamicAxis
         wanted, given = tree.tensors(expected), tree.tensors(inputs)
         signature.output_sizes.see(wanted)
         for number, runner in enumerate(runners):
@@ -221,10 +223,10 @@ class Gate:
             except Exception as error:
                 advice = "Look for len(), int() or .item() of a size"
                 advice += f". {ONLY_ONE}" if len(rows) > 1 else ""
-                raise Unservable(f"fails on {case}: {last_line(error)}", advice) from error
+                raise CannotShip(f"fails on {case}: {last_line(error)}", advice) from error
             if len(actual) != len(wanted):
                 problem = f"gives {len(actual)} outputs, not {len(wanted)}, on {case}"
-                raise Unservable(problem, "Return the same tensors for every input", inputs)
+                raise CannotShip(problem, "Return the same tensors for every input", inputs)
             verdict = judge(signature, inputs, expected, actual, self.tolerance)
             for name, found in zip(signature.served.outputs, verdict.differences, strict=True):
                 findings.errors[name] = max(findings.errors[name], found.error)
@@ -240,7 +242,7 @@ class Gate:
 
     def _refusal(
         self, verdict: BatchVerdict, index: int, inputs: Inputs, rows: Sequence[Row], case: str
-    ) -> Unservable:
+    ) -> CannotShip:
         found, name = verdict.differences[index], self.signature.served.outputs[index]
         by_row = found.row is not None and self.signature.batch_axis(index) is not None
         row = rows[(found.row or 0) % len(rows)] if len(rows) == 1 or (rows and by_row) else None
@@ -250,21 +252,12 @@ class Gate:
             advice = "An input that is no tensor is fixed in the file, and yours vary; pass tensors"
         elif found.error < ROUNDING_CAP:
             advice += ", or raise export.tolerance"
-        return Unservable(
+        return CannotShip(
             f"{name} {found.detail}{size if math.isfinite(found.error) else ''}, "
             f"{f'in row {row.number} of the data, ' if row else ''}on {case}",
             advice,
             inputs,
         )
-
-
-def last_line(error: BaseException) -> str:
-    """The line that names the cause: TorchScript and the exporters put a traceback before it."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    ends_with_cause = any(line.startswith("Traceback") for line in lines)
-    return f"{type(error).__name__}: {lines[-1 if ends_with_cause else 0] if lines else ''}"[:400]
 
 
 def _some(rows: list[Row], count: int) -> list[Row]:

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from trainrelay import tree
 from trainrelay.errors import suggestion
+from trainrelay.export.errors import CannotShip
 from trainrelay.export.gate import compare
-from trainrelay.export.reference_model import ReferenceModel
-from trainrelay.export.signature.served import Inputs, Served, Unservable, as_array
-from trainrelay.export.signature.survey import Extremes, Row, Sizes
+from trainrelay.export.reference_model import ReferenceModel, Row
+from trainrelay.export.signature.data_stats import ExtremeRows, SizeRanges
+from trainrelay.export.signature.interface import FlatInterface, Inputs, as_array
 
 BATCH = "batch"
 ONLY_ONE = "If the model can serve only one sample at a time, set export.batch_size: 1"
@@ -29,8 +30,8 @@ class Signature:
         limit = min(_FIRST_ROWS, reference.settings.max_rows or _FIRST_ROWS)
         self.rows = [row for group in reference.groups(limit) for row in group]
         first = reference.inputs_of(self.rows[:1])
-        self._single = Sizes(tree.tensors(first))
-        self.extremes = Extremes()
+        self._single = SizeRanges(tree.tensors(first))
+        self.extremes = ExtremeRows()
         for row in self.rows:
             self.see(row)
         self._batch_inputs: set[tuple[int, int]] = set()
@@ -42,8 +43,8 @@ class Signature:
             self._find_batch_axes()
         example = self.example()
         outputs = reference.outputs(example)
-        self.served = Served(reference.model, example, outputs, reference.settings)
-        self.output_sizes = Sizes(tree.tensors(outputs))
+        self.served = FlatInterface(reference.model, example, outputs, reference.settings)
+        self.output_sizes = SizeRanges(tree.tensors(outputs))
         self.named = self._named_axes()
         self.typical = self._typical_scales()
 
@@ -119,7 +120,7 @@ class Signature:
         tensors = tree.tensors(inputs)
         if not self._single.fits(tensors):
             found = ", ".join(f"{each.dtype}{list(each.shape)}" for each in tensors)
-            raise Unservable(
+            raise CannotShip(
                 f"the inputs of {what} ({found}) differ in number, type or rank from those of the "
                 "first row alone",
                 advice,
@@ -133,13 +134,13 @@ class Signature:
             for each in inputs:
                 self.see_batch(each)
             outputs = [self.reference.outputs(each) for each in inputs]
-        except Unservable:
+        except CannotShip:
             raise
         except Exception as error:
             problem = f"the PyTorch model fails on a small batch: {type(error).__name__}: {error}"
-            raise Unservable(problem, ONLY_ONE) from error
+            raise CannotShip(problem, ONLY_ONE) from error
         if len(tree.tensors(outputs[0])) != len(tree.tensors(outputs[1])):
-            raise Unservable(
+            raise CannotShip(
                 "the number of the model's outputs depends on the batch size", ONLY_ONE
             )
         self._batch_inputs, self._batch_outputs = _two_then_three(inputs), _two_then_three(outputs)
@@ -192,7 +193,7 @@ def _axes(names: list[str], dynamic: set[tuple[int, int]], batch: set[tuple[int,
     return axes
 
 
-def _described(names: list[str], sizes: Sizes, axes: Axes) -> list[dict[str, Any]]:
+def _described(names: list[str], sizes: SizeRanges, axes: Axes) -> list[dict[str, Any]]:
     return [
         {
             "name": name,

@@ -17,11 +17,9 @@ from trainrelay.checkpoint.format.manifest import finite
 from trainrelay.errors import Outage, TrainrelayError, UsageError
 from trainrelay.evaluation.evaluate import Scores
 from trainrelay.evaluation.monitor import monitored
-from trainrelay.export.gate.gate import last_line
-from trainrelay.export.reference_model import ReferenceModel
-from trainrelay.export.signature.served import Unservable
+from trainrelay.export.errors import CannotShip, last_line
+from trainrelay.export.reference_model import ReferenceModel, Row
 from trainrelay.export.signature.signature import BATCH
-from trainrelay.export.signature.survey import Row
 from trainrelay.registry.decision import ScoredVersion, changes
 from trainrelay.registry.scoring.champion_data import (
     ChampionData,
@@ -115,7 +113,7 @@ class Scorer:
         recipe = reference.builder.recipe
         try:
             provider = runtime.choose_provider(reference.settings.provider)
-        except Unservable as refusal:
+        except CannotShip as refusal:
             raise UsageError(f"{refusal.problem}. {refusal.advice}") from None
         batched = all(any(BATCH in shape for shape in each.shapes()) for each in entrants)
         reference.data.size = recipe.val_batch_size if batched else 1

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from trainrelay import tree
-from trainrelay.export.signature.served import Inputs
+from trainrelay.export.signature.interface import Inputs
 
 # Attention grows with the square of a length, so only small inputs are stretched far.
 _FAR_SIZE, _FAR_BYTES, _MAX_BYTES = 1024, 1 << 20, 32 << 20

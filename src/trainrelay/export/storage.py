@@ -7,7 +7,7 @@ from typing import Any
 from trainrelay.checkpoint.protocol.deletion import delete_unused
 from trainrelay.disk.checksum import file_sha256
 from trainrelay.errors import Damaged
-from trainrelay.export import reporting
+from trainrelay.export import report_text
 from trainrelay.process import child
 from trainrelay.runs import exports
 from trainrelay.runs.exports import REPORT, ExportRecord
@@ -72,7 +72,7 @@ def _write(run: Run, report: dict[str, Any], source: Path, target: str) -> None:
     _withdraw(run.files, target)
     for name in child.beating(report["files"]):
         run.files.put(f"{target}/{name}", source / name)
-    run.files.put(f"{target}/{_MARKDOWN}", reporting.markdown(report).encode())
+    run.files.put(f"{target}/{_MARKDOWN}", report_text.markdown(report).encode())
     # The report goes last, since it says that the export is whole.
     run.files.put(f"{target}/{REPORT}", json.dumps(report, indent=2).encode())
     own = {f"{target}/{name}" for name in (*report["files"], REPORT, _MARKDOWN)}

@@ -42,13 +42,13 @@ def markdown(report: dict[str, Any]) -> str:
         _table(["", ""], {name: [value] for name, value in facts.items() if value}),
         _table(["output", "largest relative error", "allowed"], errors),
         _table(["", "PyTorch", "export"], both),
-        *map(as_text, report["notes"]),
+        *map(escape_markdown, report["notes"]),
         refusals and f"## Files that were refused\n\n{refusals}",
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def as_text(text: str) -> str:
+def escape_markdown(text: str) -> str:
     """`text` with nothing left in it that Markdown or HTML would act on."""
     return re.sub(r"[^\w ,.:;()/=-]|(?<!\w)_|_(?!\w)", lambda match: f"&#{ord(match[0])};", text)
 
@@ -70,11 +70,11 @@ def _table(heads: list[str], rows: dict[str, list[Any]]) -> str:
     if not rows:
         return ""
     lines = [heads, ["---"] * len(heads)]
-    lines += [[as_text(name), *map(_cell, values)] for name, values in rows.items()]
+    lines += [[escape_markdown(name), *map(_cell, values)] for name, values in rows.items()]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def _cell(value: Any) -> str:
     if value is None:
         return "not finite"
-    return f"{value:.6g}" if isinstance(value, float) else as_text(str(value))
+    return f"{value:.6g}" if isinstance(value, float) else escape_markdown(str(value))

@@ -27,7 +27,7 @@ class CallSite(NamedTuple):
         return f"{Path(self.file).name}:{self.line}"
 
 
-class Watcher(TorchFunctionMode):
+class OpWatcher(TorchFunctionMode):
     """A `Watch`: called with the inputs before each pass."""
 
     def __call__(self, inputs: Sequence[Tensor]) -> Self:

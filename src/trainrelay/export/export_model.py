@@ -14,14 +14,14 @@ from trainrelay.disk.scratch import scratch_folder
 from trainrelay.evaluation.evidence import Evidence
 from trainrelay.evaluation.memory import micro_batch_size, within_memory
 from trainrelay.export import metadata
+from trainrelay.export.errors import CannotShip
+from trainrelay.export.exporter_search import ExporterResult, ExporterSearch
 from trainrelay.export.formats.exporters import FILES
 from trainrelay.export.gate import compare
 from trainrelay.export.gate.gate import Findings
-from trainrelay.export.gate.rebuilt import RebuiltCheck
-from trainrelay.export.paths import without_paths
+from trainrelay.export.gate.rebuilt_model import RebuiltModelCheck
+from trainrelay.export.local_paths import without_paths
 from trainrelay.export.reference_model import ReferenceModel
-from trainrelay.export.search import ExporterResult, Search
-from trainrelay.export.signature.served import Unservable
 from trainrelay.export.signature.signature import Signature
 from trainrelay.recipe.code.targets import Builder
 from trainrelay.runs import provenance
@@ -30,7 +30,7 @@ from trainrelay.runs import provenance
 _DRIFT = 0.01
 
 
-class Origin(NamedTuple):
+class SourceCheckpoint(NamedTuple):
     """The checkpoint that an export is made from, under the keys of metadata.json."""
 
     run_id: str
@@ -39,10 +39,10 @@ class Origin(NamedTuple):
     metrics: Mapping[str, float | None]
 
 
-def produce(
+def export_model(
     builder: Builder,
     weights: Any,
-    origin: Origin,
+    origin: SourceCheckpoint,
     format: str,
     folder: Path,
     evidence: Evidence | None = None,
@@ -52,17 +52,19 @@ def produce(
     `evidence` is what training recorded of `weights`, if the code is still the one that it ran.
     """
     with scratch_folder("files") as extra:
-        return _produce(builder, weights, origin, format, folder, extra, RebuiltCheck(evidence))
+        return _produce(
+            builder, weights, origin, format, folder, extra, RebuiltModelCheck(evidence)
+        )
 
 
 def _produce(
     builder: Builder,
     weights: Any,
-    origin: Origin,
+    origin: SourceCheckpoint,
     format: str,
     folder: Path,
     extra: Path,
-    rebuilt: RebuiltCheck,
+    rebuilt: RebuiltModelCheck,
 ) -> dict[str, Any]:
     settings = builder.recipe.export
     half = settings.fp16 and format == "onnx"
@@ -82,8 +84,8 @@ def _produce(
             metadata.add_files(reference, extra),
         )
         signature = Signature(reference)
-        trials = Search(signature, format, report["provider"], tolerance).run(folder)
-    except Unservable as refusal:
+        trials = ExporterSearch(signature, format, report["provider"], tolerance).run(folder)
+    except CannotShip as refusal:
         trials = [ExporterResult(None, refusal.problem, refusal.advice)]
     for trial in trials:
         if half and trial.findings and trial.problem:
@@ -105,7 +107,7 @@ def _produce(
 def onnx_provider(setting: str, half: bool) -> str:
     provider = runtime.choose_provider(setting)
     if half and setting == "auto" and provider == runtime.CPU:
-        raise Unservable(
+        raise CannotShip(
             "there is no GPU here, and the CPU computes much of an fp16 model in fp32",
             "Export on a machine with a GPU, or set export.provider: cpu if it is served on CPUs",
         )
@@ -124,7 +126,10 @@ def _fit_in_memory(reference: ReferenceModel) -> None:
 
 
 def _own_metrics(
-    reference: ReferenceModel, rebuilt: RebuiltCheck, origin: Origin, report: dict[str, Any]
+    reference: ReferenceModel,
+    rebuilt: RebuiltModelCheck,
+    origin: SourceCheckpoint,
+    report: dict[str, Any],
 ) -> Mapping[str, float | None] | None:
     """The rebuilt model's, unless those of training are known to hold for it."""
     measured = {} if report["capped"] else report["metrics"].get("pytorch", {})
@@ -174,7 +179,9 @@ def _verdict(trials: list[ExporterResult]) -> dict[str, Any]:
     }
 
 
-def _remarks(signature: Signature, origin: Origin, report: dict[str, Any]) -> Iterator[str]:
+def _remarks(
+    signature: Signature, origin: SourceCheckpoint, report: dict[str, Any]
+) -> Iterator[str]:
     """What a file that matches the model may still be wrongly taken to promise."""
     settings, onnx = signature.reference.settings, report["format"] == "onnx"
     if onnx and settings.fp16 and report["provider"] == runtime.CPU:
@@ -198,7 +205,9 @@ def _number(value: float | None) -> float:
     return math.nan if value is None else value
 
 
-def _facts(signature: Signature, origin: Origin, report: dict[str, Any]) -> dict[str, Any]:
+def _facts(
+    signature: Signature, origin: SourceCheckpoint, report: dict[str, Any]
+) -> dict[str, Any]:
     builder, onnx = signature.reference.builder, report["format"] == "onnx"
     settings = builder.recipe.export
     return {

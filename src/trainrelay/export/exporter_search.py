@@ -12,13 +12,14 @@ from trainrelay import tree
 from trainrelay.artifact.runtime import Runner, latency_ms
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import TrainrelayError
-from trainrelay.export import compat, disk, metadata
+from trainrelay.export import compat, full_disk, metadata
+from trainrelay.export.errors import CannotShip, last_line
 from trainrelay.export.formats import exporters, onnx_file
 from trainrelay.export.formats.exporters import EXPORTERS, FILES, Exporter
-from trainrelay.export.gate import compare, divergence, frozen
-from trainrelay.export.gate.gate import Findings, Gate, MoreAxes, last_line
-from trainrelay.export.gate.watching import failing_line
-from trainrelay.export.signature.served import Inputs, Unservable, Watch, as_array, unwatched
+from trainrelay.export.gate import compare, divergence, frozen_branches
+from trainrelay.export.gate.gate import Findings, Gate, NewDynamicAxis
+from trainrelay.export.gate.op_watcher import failing_line
+from trainrelay.export.signature.interface import Inputs, Watch, as_array, unwatched
 from trainrelay.export.signature.signature import Axes, Signature
 from trainrelay.process import child
 from trainrelay.reproducibility.seeding import reseed
@@ -37,7 +38,7 @@ class ExporterResult:
     latency_ms: dict[str, float] = field(default_factory=dict)
 
 
-class Search:
+class ExporterSearch:
     def __init__(self, signature: Signature, format: str, provider: str, tolerance: float) -> None:
         self.signature, self.reference = signature, signature.reference
         self.format, self.provider, self.tolerance = format, provider, tolerance
@@ -62,21 +63,21 @@ class Search:
         while True:
             shutil.rmtree(folder)
             folder.mkdir()
-            example, traced = self.signature.example(), frozen.Reads()
+            example, traced = self.signature.example(), frozen_branches.ValueReads()
             output_axes = self.signature.output_axes()
             try:
                 runners = self._write(
                     exporter, example, path, traced if exporter.traces else unwatched
                 )
-                sites = frozen.frozen_sites(self.reference, example, traced)
+                sites = frozen_branches.frozen_sites(self.reference, example, traced)
                 gate = Gate(self.signature, runners, self.tolerance, sites)
                 trial.findings = gate.findings
                 gate.check()
                 if self.format == "onnx":
                     self._check_stated_sizes(path, output_axes)
-            except MoreAxes:
+            except NewDynamicAxis:
                 continue
-            except Unservable as refusal:
+            except CannotShip as refusal:
                 trial.problem, trial.advice = refusal.problem, refusal.advice
                 if refusal.inputs and not exporter.scripts:
                     self._mismatches.append((trial, exporter, refusal.inputs))
@@ -91,8 +92,8 @@ class Search:
         signature, stated_open = self.signature, onnx_file.open_axes(path)
         varied = signature.output_sizes.varying()
         if signature.output_axes() != exported_with and varied - stated_open:
-            raise MoreAxes
-        if frozen.selects_by_value(self.reference, signature.example()):
+            raise NewDynamicAxis
+        if frozen_branches.selects_by_value(self.reference, signature.example()):
             signature.open_outputs = stated_open
 
     def _latencies(self, runner: Runner) -> dict[str, float]:
@@ -124,13 +125,13 @@ class Search:
             child.beat()
             metadata.refuse_leak(self.reference.builder, path.parent)
             return exporters.load(self.format, path, self.signature, self.provider)
-        except (Unservable, TrainrelayError):
+        except (CannotShip, TrainrelayError):
             raise
         except Exception as error:
-            disk.raise_if_full(error, path.parent)
+            full_disk.raise_if_full(error, path.parent)
             log.debug("%s", error)
             place = f" {line}" if (line := failing_line(error)) else ""
-            raise Unservable(f"cannot export{place}: {last_line(error)}") from error
+            raise CannotShip(f"cannot export{place}: {last_line(error)}") from error
 
     def _randomness(self) -> ExporterResult | None:
         inputs = self.reference.inputs_of(self.signature.rows[: self.reference.data.size])

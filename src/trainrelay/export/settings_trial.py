@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import RecipeError, headline
 from trainrelay.export import metadata
-from trainrelay.export.produce import onnx_provider
+from trainrelay.export.errors import CannotShip
+from trainrelay.export.export_model import onnx_provider
 from trainrelay.export.reference_model import ReferenceModel
-from trainrelay.export.signature.served import Unservable
 from trainrelay.export.signature.signature import Signature
 from trainrelay.process import child
 from trainrelay.recipe.code.targets import Builder
@@ -48,7 +48,7 @@ def _try_provider(builder: Builder) -> None:
     settings = builder.recipe.export
     try:
         onnx_provider(settings.provider, settings.fp16)
-    except Unservable as refusal:
+    except CannotShip as refusal:
         raise builder.error(
             ("export", "provider" if settings.provider == "cuda" else "fp16"),
             f": {refusal.problem}. {refusal.advice}. To train here and export elsewhere, "

@@ -16,10 +16,10 @@ from trainrelay.evaluation import evidence as recorded
 from trainrelay.evaluation.evaluate import evaluate
 from trainrelay.evaluation.evidence import Evidence
 from trainrelay.evaluation.memory import within_memory
+from trainrelay.export.errors import CannotShip
 from trainrelay.export.gate import compare
-from trainrelay.export.gate.verdict import ROUNDING_CAP
+from trainrelay.export.gate.judge import ROUNDING_CAP
 from trainrelay.export.reference_model import ReferenceModel, nudged_outputs
-from trainrelay.export.signature.served import Unservable
 from trainrelay.reproducibility.preserve import preserved
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ Sketch = list[dict[str, Any]]
 _ROUNDING_FACTOR = 10
 
 
-class RebuiltCheck:
+class RebuiltModelCheck:
     """Call `before_prepare` and then `after_prepare`."""
 
     def __init__(self, evidence: Evidence | None) -> None:
@@ -40,7 +40,7 @@ class RebuiltCheck:
         self.metrics: dict[str, float] | None = None
         """The rebuilt model's own, where they are needed and the gate will not measure them."""
         self._inputs: Any = None
-        self._refusal: Unservable | None = None
+        self._refusal: CannotShip | None = None
 
     def before_prepare(self, reference: ReferenceModel) -> None:
         model, settings = reference.model, reference.settings
@@ -129,7 +129,7 @@ def _difference(expected: Sketch, actual: Sketch) -> compare.Difference:
     return compare.Difference(worst, None, f"its {which} differs from training's {size}")
 
 
-def _refusal(found: compare.Difference, evidence: Evidence) -> Unservable:
+def _refusal(found: compare.Difference, evidence: Evidence) -> CannotShip:
     names = ", ".join(evidence["changed"])
     cause = (
         f"Training changed {names}, which no checkpoint holds"
@@ -137,7 +137,7 @@ def _refusal(found: compare.Difference, evidence: Evidence) -> Unservable:
         else "The model depends on something that no checkpoint holds, such as a plain attribute, "
         "a global variable, a file or an unseeded generator"
     )
-    return Unservable(
+    return CannotShip(
         "the model that is rebuilt from the checkpoint is not the one that was trained: on the "
         f"first {evidence['rows']} rows {found.detail}",
         f"{cause}. Keep such state in a buffer (register_buffer) or in get_extra_state and train "

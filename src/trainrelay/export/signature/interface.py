@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trainrelay import tree
 from trainrelay.errors import RecipeError
+from trainrelay.export.errors import CannotShip
 from trainrelay.export.gate.compare import Array
 from trainrelay.recipe.schema import ExportConfig
 
@@ -19,14 +20,6 @@ Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 Returns = Literal["tensor", "tuple", "dict"]
 Watch = Callable[[Sequence[Tensor]], AbstractContextManager[Any]]
 """Is given the inputs, and wraps the forward pass."""
-
-
-class Unservable(Exception):
-    """This file, or any file of this model, cannot ship. `advice` says what to try."""
-
-    def __init__(self, problem: str, advice: str = "", inputs: Inputs | None = None) -> None:
-        super().__init__(problem)
-        self.problem, self.advice, self.inputs = problem, advice, inputs
 
 
 def unwatched(_: Sequence[Tensor]) -> AbstractContextManager[Any]:
@@ -52,7 +45,7 @@ def constants(nested: Any) -> dict[tree.KeyPath, str]:
     return {path: repr(leaf) for path, leaf in others}
 
 
-class Served:
+class FlatInterface:
     def __init__(
         self, model: nn.Module, inputs: Inputs, outputs: Any, settings: ExportConfig
     ) -> None:
@@ -111,7 +104,7 @@ def _names(
     paths: list[tree.KeyPath], given: list[str] | None, kind: str, taken: Sequence[str]
 ) -> list[str]:
     if not paths:
-        raise Unservable(f"the model has no tensor among its {kind}s")
+        raise CannotShip(f"the model has no tensor among its {kind}s")
     # The one item of a list, such as a detector's one image, needs no number.
     paths = [_without_lone_indices(path, paths) for path in paths]
     names: list[str] = []

@@ -8,7 +8,7 @@ from torch import Tensor
 from trainrelay import tree
 from trainrelay.export.gate import compare
 from trainrelay.export.gate.compare import Difference
-from trainrelay.export.signature.served import Inputs, as_array
+from trainrelay.export.signature.interface import Inputs, as_array
 from trainrelay.export.signature.signature import Signature
 
 ROUNDING_CAP = 0.05

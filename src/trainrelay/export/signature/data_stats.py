@@ -1,23 +1,20 @@
 """What the data is like: which axes vary, and which rows are the unusual ones."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
+from trainrelay.export.reference_model import Row
+
 Shapes = tuple[tuple[int, ...], ...]
-
-
-class Row(NamedTuple):
-    number: int
-    sample: Any
 
 
 def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
     return tuple(tuple(each.shape) for each in tensors)
 
 
-class Sizes:
+class SizeRanges:
     """The smallest and largest size seen on each axis of each of a list of tensors."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
@@ -55,7 +52,7 @@ class Sizes:
         return list(groups.values())
 
 
-class Extremes:
+class ExtremeRows:
     """For each of a few measures, the row with the least and the row with the most."""
 
     def __init__(self) -> None:

@@ -15,9 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainrelay import tree
-from trainrelay.export.gate.watching import CallSite, Watcher
+from trainrelay.export.gate.op_watcher import CallSite, OpWatcher
 from trainrelay.export.reference_model import ReferenceModel
-from trainrelay.export.signature.served import Inputs
+from trainrelay.export.signature.interface import Inputs
 
 # Every way out of a tensor and into Python.
 _READS = {
@@ -26,7 +26,7 @@ _READS = {
 }
 
 
-class Reads(Watcher):
+class ValueReads(OpWatcher):
     """Notes the values that are read from the inputs, and changes the one at `force`."""
 
     def __init__(self, force: CallSite | None = None) -> None:
@@ -63,24 +63,24 @@ class Reads(Watcher):
         return _other(result) if site == self.force else result
 
 
-def frozen_sites(reference: ReferenceModel, example: Inputs, traced: Reads) -> set[CallSite]:
+def frozen_sites(reference: ReferenceModel, example: Inputs, traced: ValueReads) -> set[CallSite]:
     """Sizes are tensors in a trace, so only what an ordinary pass reads too is a value."""
     if not traced.values:
         return set()
-    reference.outputs(example, ordinary := Reads())
+    reference.outputs(example, ordinary := ValueReads())
     return traced.values.keys() & ordinary.values.keys()
 
 
 def untested_site(
-    reference: ReferenceModel, example: Inputs, sites: Collection[CallSite], seen: Reads
+    reference: ReferenceModel, example: Inputs, sites: Collection[CallSite], seen: ValueReads
 ) -> CallSite | None:
     """The first of `sites` that had one value in all the data, and where another would matter."""
-    expected = tree.tensors(reference.outputs(example, usual := Reads()))
+    expected = tree.tensors(reference.outputs(example, usual := ValueReads()))
     for site in usual.values:
         if site not in sites or len(seen.values[site]) > 1:
             continue
         try:
-            outputs = tree.tensors(reference.outputs(example, forced := Reads(site)))
+            outputs = tree.tensors(reference.outputs(example, forced := ValueReads(site)))
         except Exception:  # an assertion: there is no other branch, only a check of the input
             continue
         same = len(outputs) == len(expected) and all(map(_same, outputs, expected))
