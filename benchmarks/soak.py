@@ -23,7 +23,7 @@ from trainrelay import telemetry
 from trainrelay.errors import Killed
 from trainrelay.process import spawn, supervise
 from trainrelay.recipe.load import load
-from trainrelay.runs import opening
+from trainrelay.runs import lifecycle
 from trainrelay.store.lookup import default_store
 from trainrelay.training import launch
 
@@ -72,7 +72,7 @@ GAVE_UP = 75
 def train(recipe, overrides, id):
     """What `trainrelay run` does before it exports, with its retries but without Prefect."""
     try:
-        context = opening.open_run(default_store(), load(recipe, overrides), id)
+        context = lifecycle.open_run(default_store(), load(recipe, overrides), id)
         with context.tracked():
             for stage in context.loaded.stages:
                 retries = launch.retries_for(context, stage)

@@ -25,7 +25,7 @@ from trainrelay.flows import links
 from trainrelay.registry.approval_requests import as_cancelled, close_request, open_request
 from trainrelay.registry.decision import Approval
 from trainrelay.registry.launch import awaits_approval
-from trainrelay.runs.opening import FIRST_CONTACT_SECONDS
+from trainrelay.runs.lifecycle import FIRST_CONTACT_SECONDS
 from trainrelay.store.mlflow.approvals import ApprovalRequest, all_requests
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.registered_model import RegisteredModel

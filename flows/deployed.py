@@ -19,7 +19,7 @@ from trainrelay.recipe.schema import PromoteConfig, Recipe
 from trainrelay.recipe.sections.schedule import champion_overrides
 from trainrelay.registry import candidate
 from trainrelay.registry.launch import promote_version
-from trainrelay.runs import opening
+from trainrelay.runs import lifecycle
 from trainrelay.runs.context import RunContext
 from trainrelay.store.lookup import default_store
 from trainrelay.store.mlflow.client import Connection
@@ -103,7 +103,7 @@ def _opened(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> RunCon
         overrides = forms.run_form(plain).read(parameters)[1]
         loaded = deployment_run.loaded([*_from_champion(deployment_run, plain), *overrides])
         if not (earlier := _patiently(store.search, id)) or earlier[0].name == loaded.recipe.name:
-            return opening.open_run(store, loaded, id)
+            return lifecycle.open_run(store, loaded, id)
         raise RecipeError(f"its name is now {loaded.recipe.name}")
     except UsageError as error:
         # An edit of the recipe must not cost the runs that were under way.
@@ -112,8 +112,8 @@ def _opened(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> RunCon
         log.warning(
             "going on with the run's stored recipe, since the present one differs: %s", error
         )
-    context = opening.reopen(store, id, [])
-    opening.adopt(context)
+    context = lifecycle.reopen(store, id, [])
+    lifecycle.adopt_recipe_and_code(context)
     return context
 
 
@@ -139,4 +139,4 @@ def _candidate(model: RegisteredModel) -> int:
 
 
 def _patiently(function: Any, *arguments: Any) -> Any:
-    return OutageRetry(opening.FIRST_CONTACT_SECONDS)(function, *arguments)
+    return OutageRetry(lifecycle.FIRST_CONTACT_SECONDS)(function, *arguments)

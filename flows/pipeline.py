@@ -14,7 +14,7 @@ from trainrelay.flows.server.hosted_flow import flow
 from trainrelay.recipe.load import LoadedRecipe, load
 from trainrelay.recipe.schema import TrainConfig
 from trainrelay.registry import launch as registry
-from trainrelay.runs import opening
+from trainrelay.runs import lifecycle
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
 from trainrelay.runs.report import describe
@@ -33,7 +33,7 @@ def run(
     """Train, export, validate, register and promote. The same name and `id` continue a run."""
     loaded = recipe if isinstance(recipe, LoadedRecipe) else load(recipe, overrides)
     return pipeline(
-        opening.open_run(default_store(), loaded, str(flow_run.id) if id is None else id)
+        lifecycle.open_run(default_store(), loaded, str(flow_run.id) if id is None else id)
     )
 
 
@@ -42,8 +42,8 @@ def resume(
     run: str | None = None, overrides: Sequence[str] = (), new_code: bool = False
 ) -> dict[str, Any]:
     """Continue a run with its stored recipe and code; by default the newest unfinished one."""
-    context = opening.reopen(default_store(), run, overrides, new_code)
-    opening.adopt(context)
+    context = lifecycle.reopen(default_store(), run, overrides, new_code)
+    lifecycle.adopt_recipe_and_code(context)
     return pipeline(context)
 
 
@@ -87,8 +87,8 @@ def pipeline(context: RunContext, progressed: Callable[[], None] = lambda: None)
 
 def export_again(run: str, overrides: Sequence[str]) -> dict[str, Any]:
     # An export registers nothing, so the promotion's need for ONNX does not bind it.
-    context = opening.reopen(default_store(), run, ["promote=null", *overrides], new_code=True)
-    opening.store_code(context)
+    context = lifecycle.reopen(default_store(), run, ["promote=null", *overrides], new_code=True)
+    lifecycle.store_code(context)
     context.announce()
     with links.showing_run(context):
         exports = _export_chosen(context, again=True)

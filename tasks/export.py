@@ -4,7 +4,7 @@ from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.export import launch, report_text
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
-from trainrelay.runs.retries import Retries
+from trainrelay.runs.retries import RetryPolicy
 from trainrelay.tasks import page
 from trainrelay.tasks.options import as_task
 
@@ -19,4 +19,4 @@ def export(
         page.report(f"export-{format}", name, report_text.markdown(report))
         return made
 
-    return as_task(export, name, Retries(context.recipe.train.retries))()
+    return as_task(export, name, RetryPolicy(context.recipe.train.retries))()

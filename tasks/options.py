@@ -10,7 +10,7 @@ from prefect.exceptions import TerminationSignal
 from prefect.states import Cancelled
 
 from trainrelay.errors import Interrupted
-from trainrelay.runs.retries import Retries
+from trainrelay.runs.retries import RetryPolicy
 from trainrelay.secrets import redacting
 
 P = ParamSpec("P")
@@ -21,7 +21,7 @@ _UNCOUNTED = 9999
 _STOPS = (TerminationSignal, KeyboardInterrupt, Interrupted)
 
 
-def as_task(work: Callable[P, T], name: str, retries: Retries) -> Callable[P, T]:
+def as_task(work: Callable[P, T], name: str, retries: RetryPolicy) -> Callable[P, T]:
     """`work` as a task whose run is called `name`, and which is retried as `retries` decides."""
     # Prefect takes a request to stop for a crash, so it is carried around the task's engine.
     stops: list[BaseException] = []

@@ -9,7 +9,7 @@ from trainrelay.export.report_text import escape_markdown
 from trainrelay.registry import launch
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
-from trainrelay.runs.retries import Retries
+from trainrelay.runs.retries import RetryPolicy
 from trainrelay.tasks import page
 from trainrelay.tasks.options import as_task
 
@@ -18,7 +18,7 @@ def register(context: RunContext, exports: Sequence[ExportRecord]) -> int:
     def register() -> int:
         return launch.register(context, exports)
 
-    return as_task(register, "register", Retries(context.recipe.train.retries))()
+    return as_task(register, "register", RetryPolicy(context.recipe.train.retries))()
 
 
 def promote(decide: Callable[[], dict[str, Any]], retries: int) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def promote(decide: Callable[[], dict[str, Any]], retries: int) -> dict[str, Any
         page.report("promotion", "promotion", comparison(outcome))
         return outcome
 
-    return as_task(promote, "promote", Retries(retries))()
+    return as_task(promote, "promote", RetryPolicy(retries))()
 
 
 def comparison(outcome: dict[str, Any]) -> str:

@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 from trainrelay.recipe.load import Stage
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.opening import prepare_data
-from trainrelay.runs.retries import Retries
+from trainrelay.runs.lifecycle import prepare_data
+from trainrelay.runs.retries import RetryPolicy
 from trainrelay.tasks.options import as_task
 from trainrelay.training import launch
 
 
 def prepare(context: RunContext) -> None:
-    as_task(prepare_data, "prepare data", Retries(context.recipe.train.retries))(context)
+    as_task(prepare_data, "prepare data", RetryPolicy(context.recipe.train.retries))(context)
 
 
 def train(context: RunContext, stage: Stage, on_save: Callable[[int], None]) -> int:

@@ -24,7 +24,7 @@ from trainrelay.checkpoint.save.snapshot import ShardPlacement, Snapshot
 from trainrelay.distributed import dtensor
 from trainrelay.errors import Interrupted
 from trainrelay.recipe.load import load
-from trainrelay.runs import opening
+from trainrelay.runs import lifecycle
 from trainrelay.store.lookup import default_store
 from trainrelay.training import launch, stage
 
@@ -83,7 +83,7 @@ def measure(scratch, quick):
     def run(url):
         clock.write_text("{}")
         with mock.patch.dict(os.environ, MLFLOW_TRACKING_URI=url):
-            context = opening.open_run(default_store(), load(file), uuid.uuid4().hex)
+            context = lifecycle.open_run(default_store(), load(file), uuid.uuid4().hex)
             for _ in range(2):
                 with suppress(Interrupted):
                     launch.train_stage(context, context.loaded.stages[0])

@@ -12,7 +12,7 @@ from benchmarks.bench.turns import race
 from benchmarks.bench.workloads import Images, bare_loop, cnn_in_turns, recipe, resnet_in_turns
 from trainrelay.recipe.load import load
 from trainrelay.recipe.schema import CheckpointConfig
-from trainrelay.runs import opening
+from trainrelay.runs import lifecycle
 from trainrelay.store.lookup import default_store
 from trainrelay.training import launch
 
@@ -50,7 +50,7 @@ def measure_cadence(scratch, quick):
 def train(file, cadence, pipe):
     """What the flow's training task does. Returns the count of its saves."""
     source, saves = load(file, [cadence, f"model.args.pipe={pipe}"]), []
-    context = opening.open_run(default_store(), source, uuid.uuid4().hex)
+    context = lifecycle.open_run(default_store(), source, uuid.uuid4().hex)
     launch.train_stage(context, context.loaded.stages[0], saves.append)
     return len(saves)
 

@@ -11,7 +11,7 @@ from trainrelay.errors import RecipeError, UsageError, suggestion
 from trainrelay.recipe.contradictions import Setting, refuse_ignored
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.schema import Format
-from trainrelay.recipe.sections.triggers import guard
+from trainrelay.recipe.sections.triggers import check_overrides
 from trainrelay.secrets import is_secret_name
 
 _OF_A_RUN = ("epochs", "steps", "learning_rate", "seed", "formats", "promote", "overrides")
@@ -65,7 +65,7 @@ class Form:
         if "epochs" in values and "steps" in values:
             raise UsageError("give epochs or steps, not both")
         listed = [text for text in values.get("overrides", ()) if text.strip()]
-        guard(listed, self.loaded.recipe.trigger)
+        check_overrides(listed, self.loaded.recipe.trigger)
         settings = [
             Setting(f"the field {name}", f"{field.key}={json.dumps(values[name])}", field.replaces)
             for name, field in self.fields.items()

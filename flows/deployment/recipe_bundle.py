@@ -11,7 +11,7 @@ from trainrelay.checkpoint.protocol.history import read_by_digest
 from trainrelay.disk import dirs
 from trainrelay.errors import Damaged, UsageError
 from trainrelay.recipe.load import LoadedRecipe, load_stored
-from trainrelay.runs.opening import FIRST_CONTACT_SECONDS
+from trainrelay.runs.lifecycle import FIRST_CONTACT_SECONDS
 from trainrelay.secrets import public_url
 from trainrelay.store.base import Files
 from trainrelay.store.local_files import write_durably

@@ -13,7 +13,7 @@ from trainrelay.evaluation.evidence import Recorder
 from trainrelay.export import compat, report_text
 from trainrelay.export.export_model import SourceCheckpoint, export_model
 from trainrelay.export.formats import exporters
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.load import load
 from trainrelay.training import parts
 from trainrelay.training.strategies.base import Strategy

@@ -10,7 +10,7 @@ from tests.harness.tiny import Points
 from tests.training.support import install_user_code, key, shipping
 from trainrelay.evaluation.evidence import answer, sketch
 from trainrelay.export import compat, launch, report_text
-from trainrelay.runs import opening
+from trainrelay.runs import lifecycle
 from trainrelay.runs.report import describe
 
 HIDDEN = key("model", shipping("Scaled", kept="attribute"))
@@ -98,7 +98,7 @@ def test_mended_code_ships_with_its_own_metrics(project, more):
     assert not Exported(project.train(HIDDEN, *more)).passed
     file = project.folder / "shipping_code.py"
     file.write_text(file.read_text().replace("self.scale = 1.0", "self.scale = 40.0"))
-    exported = Exported(opening.reopen(project.store, "one", [], new_code=True))
+    exported = Exported(lifecycle.reopen(project.store, "one", [], new_code=True))
     exported.assert_own_metrics()
     assert "so its own metrics are reported" in exported.text
 

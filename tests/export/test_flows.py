@@ -86,7 +86,7 @@ def test_a_refused_run_keeps_its_training_and_exports_again_with_other_settings(
         project.flow("model.target=turns:SumPool", "promote={alias: champion}")
     assert refusal.value.exit_code == 3
     run = project.run()
-    [refused] = exports.noted(run.info())
+    [refused] = exports.recorded_exports(run.info())
     assert b"avg_pool2d" in run.files.get(f"{refused.folder}/report.md")
     assert any("avg_pool2d" in page.data for page in pages("onnx"))
     assert run.files.list("versions") == []

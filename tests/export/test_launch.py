@@ -14,7 +14,7 @@ from trainrelay.checkpoint.restore import read_weights
 from trainrelay.errors import Outage, Refused, TrainrelayError, UsageError
 from trainrelay.export import compat, launch, storage
 from trainrelay.export.metadata import digests
-from trainrelay.runs import exports, opening
+from trainrelay.runs import exports, lifecycle
 from trainrelay.store.local_files import LocalFiles
 
 QUICK = "export.formats=[torchscript]"
@@ -48,7 +48,7 @@ def export_chosen(context, again=False):
 
 
 def reopened(project, *overrides):
-    return opening.reopen(project.store, "one", overrides)
+    return lifecycle.reopen(project.store, "one", overrides)
 
 
 def test_checkpoints_are_chosen_by_name_or_step_and_a_missing_one_is_an_error(project):
@@ -89,7 +89,7 @@ def test_the_stored_file_computes_with_the_checkpoints_weights(project):
         assert (metadata["run_id"], metadata["step"]) == (context.run.run_id, checkpoint.step)
         assert metadata["checkpoint_sha256"] == checkpoint.sha256
         assert launch.read_report(context.run.files, made)["notes"] == []
-    assert [each.step for each in exports.noted(context.run.info())] == [3, 21]
+    assert [each.step for each in exports.recorded_exports(context.run.info())] == [3, 21]
 
 
 def test_an_export_is_made_again_only_if_damaged_or_asked_for_or_its_settings_change(project):
@@ -148,7 +148,11 @@ def test_a_refusal_leaves_a_report_and_no_file(project):
     context = project.train(QUICK, "export.output=out", "export.prepare.target=faults:noisy")
     project.write("noisy", "")
     [made] = export_chosen(context)
-    assert (made.passed, made.file, exports.noted(context.run.info())) == (False, None, [made])
+    assert (made.passed, made.file, exports.recorded_exports(context.run.info())) == (
+        False,
+        None,
+        [made],
+    )
     assert stored_names(context) == ["report.json", "report.md"]
     assert not (project.folder / "out").exists()
     with pytest.raises(
@@ -157,7 +161,7 @@ def test_a_refusal_leaves_a_report_and_no_file(project):
         launch.require_passed(context, [made])
     assert refusal.value.exports == [made]
     (project.folder / "noisy").unlink()
-    assert export_chosen(context) == exports.noted(context.run.info())
+    assert export_chosen(context) == exports.recorded_exports(context.run.info())
     assert stored_names(context) == ["metadata.json", "model.pt", "report.json", "report.md"]
 
 
@@ -175,7 +179,7 @@ def test_the_good_export_outlasts_a_refusal_and_a_full_disk(project):
         cramped = reopened(project, formats, "export.prepare.target=faults:cramped")
         with pytest.raises(TrainrelayError, match="cannot write to the temporary folder"):
             export_chosen(cramped, again=True)
-    assert (exports.noted(context.run.info()), file.read_bytes()) == ([good], content)
+    assert (exports.recorded_exports(context.run.info()), file.read_bytes()) == ([good], content)
     assert list(launch.verify_exports(context.run)) == []
     shutil.rmtree(file.parent)
     assert list(launch.verify_exports(context.run)) == [f"{good.folder}/report.json is missing"]
@@ -202,7 +206,7 @@ def test_a_store_that_fails_at_any_write_still_has_a_whole_export(project, tmp_p
         with suppress(Outage):
             assert storage.store(run, made.checkpoint, report, source, made.folder) == made
             break
-        [listed] = exports.noted(run.info())
+        [listed] = exports.recorded_exports(run.info())
         assert launch.read_report(run.files, listed)["passed"]
         assert list(launch.verify_exports(run)) == []
     assert writes > 4

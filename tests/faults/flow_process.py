@@ -15,7 +15,7 @@ from tests.harness.project import train_to_the_end
 from trainrelay.cli.result import CommandResult, run_and_exit
 from trainrelay.process import spawn
 from trainrelay.recipe.load import load
-from trainrelay.runs import opening
+from trainrelay.runs import lifecycle
 from trainrelay.store.folder import FolderStore
 from trainrelay.store.lookup import default_store
 
@@ -27,11 +27,11 @@ def main():
     os.environ["FLOW_PID"] = str(os.getpid())
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     store = default_store() if where == "mlflow" else FolderStore(Path(where))
-    loaded = opening.check(load(recipe, overrides))
+    loaded = lifecycle.check_code(load(recipe, overrides))
     if os.environ.get("WAIT_FOR_START"):
         print("ready to start", file=sys.stderr, flush=True)
         sys.stdin.read()
-    context = train_to_the_end(opening.open_run(store, loaded, id))
+    context = train_to_the_end(lifecycle.open_run(store, loaded, id))
     return CommandResult({"run_id": context.run.run_id})
 
 

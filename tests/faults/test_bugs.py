@@ -3,7 +3,7 @@ import pytest
 from tests.faults import scene
 from tests.faults.scene import at, hooks, resumed_from
 from trainrelay.errors import CodeError
-from trainrelay.runs import opening
+from trainrelay.runs import lifecycle
 
 BUGGY = """\
 import tiny
@@ -41,7 +41,7 @@ def test_bug_fails_fast_with_its_traceback_and_resumes_once_mended(
     assert scene.status(project.run()) == ("failed", "exception")
     mend(project)
     # Prefect replaces the root logger's handlers, pytest's too, when it first sets up logging.
-    monkeypatch.setattr(opening.log, "handlers", [caplog.handler])
+    monkeypatch.setattr(lifecycle.log, "handlers", [caplog.handler])
     report = project.flows.resume()
     assert report["attempts"][-1] == {"attempt": 3, "resumed_from": 10}
     assert f"{file} has changed since the run last used it" in caplog.text

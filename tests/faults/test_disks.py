@@ -9,7 +9,7 @@ import pytest
 from tests.faults import scene
 from tests.faults.scene import EVERY_FIFTH, Flow, at, hooks, resumed_from
 from trainrelay.errors import Damaged, Killed, Outage
-from trainrelay.runs import opening
+from trainrelay.runs import lifecycle
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.runs import MlflowStore
 
@@ -115,7 +115,7 @@ def test_resume_without_the_artifact_folder_does_not_start_afresh(project, asser
     with pytest.raises((Outage, Damaged), match=r"mounted\?"):
         project.train(*overrides)
     with pytest.raises((Outage, Damaged), match=r"mounted\?"):
-        opening.reopen(project.store, "one", [])
+        lifecycle.reopen(project.store, "one", [])
     away.replace(run.files.root)  # which fails if anything has been written there
     project.train(*overrides)
     assert resumed_from(run) == [None, 10]

@@ -9,7 +9,7 @@ from tests.faults import scene
 from tests.faults.scene import Flow, at, hooks, resumed_from
 from tests.harness.project import assert_same_state, state_of, train_to_the_end
 from trainrelay.errors import Killed, RecipeError
-from trainrelay.runs import opening
+from trainrelay.runs import lifecycle
 
 STOP = hooks(at(12, saved=10)), "train.retries=0"
 
@@ -21,8 +21,8 @@ def stopped(project, *overrides, id="one"):
 
 
 def resume(project, *overrides):
-    context = opening.reopen(project.store, "one", overrides)
-    opening.adopt(context)
+    context = lifecycle.reopen(project.store, "one", overrides)
+    lifecycle.adopt_recipe_and_code(context)
     return train_to_the_end(context).run
 
 

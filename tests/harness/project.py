@@ -19,7 +19,7 @@ import psutil
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import TrainrelayError
 from trainrelay.recipe.load import load
-from trainrelay.runs import opening
+from trainrelay.runs import lifecycle
 from trainrelay.store.folder import FolderStore
 from trainrelay.store.lookup import default_store, find_run
 from trainrelay.training import launch
@@ -55,7 +55,7 @@ def train_to_the_end(context):
     """What the flow does before it exports, with the same retries but without Prefect."""
     with context.tracked():
         if context.recipe.data.prepare:
-            opening.prepare_data(context)
+            lifecycle.prepare_data(context)
         for stage in context.loaded.stages:
             retries = launch.retries_for(context, stage)
             while True:
@@ -111,7 +111,7 @@ class Project:
         return self.store
 
     def open(self, *overrides, id="one"):
-        return opening.open_run(self.store, load(self.recipe, overrides), id)
+        return lifecycle.open_run(self.store, load(self.recipe, overrides), id)
 
     def train(self, *overrides, id="one"):
         return train_to_the_end(self.open(*overrides, id=id))

@@ -20,7 +20,7 @@ from trainrelay.errors import DataError, Killed, RecipeError
 from trainrelay.export import launch
 from trainrelay.export.storage import verified_files
 from trainrelay.process import spawn
-from trainrelay.runs import opening
+from trainrelay.runs import lifecycle
 from trainrelay.runs.context import PREPARED
 from trainrelay.runs.report import describe
 
@@ -245,7 +245,7 @@ def test_messy_folder_trains_as_the_clean_one(project, monkeypatch):
 
 def test_image_cut_short_after_prepare_is_named_with_no_traceback_from_a_worker(project):
     overrides = [*ready(project, image_classifier), "train.retries=0"]
-    opening.prepare_data(project.open(*overrides))
+    lifecycle.prepare_data(project.open(*overrides))
     path = project.root / "data/red/red3.png"
     path.write_bytes(path.read_bytes()[:200])
     with pytest.raises(DataError, match=r"cannot read the image .*red3\.png") as raised:

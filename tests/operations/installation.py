@@ -17,7 +17,7 @@ import psutil
 from tests.harness import tiny
 from tests.harness.project import train_to_the_end
 from trainrelay.recipe.load import load
-from trainrelay.runs import opening
+from trainrelay.runs import lifecycle
 from trainrelay.store.folder import FolderStore
 from trainrelay.store.lookup import find_run
 from trainrelay.store.mlflow.runs import MlflowStore
@@ -236,7 +236,7 @@ class Site:
 
     def uninterrupted(self, recipe, *overrides):
         source, store = load(self.folder / recipe, overrides), FolderStore(self.root / "store")
-        return train_to_the_end(opening.open_run(store, source, str([recipe, overrides]))).run
+        return train_to_the_end(lifecycle.open_run(store, source, str([recipe, overrides]))).run
 
     @contextmanager
     def holding(self):

@@ -17,7 +17,7 @@ from trainrelay.flows.deployment.automations import UNRESPONSIVE
 from trainrelay.flows.deployment.pause_button import notice_pause, was_paused
 from trainrelay.flows.server import hosted_flow
 from trainrelay.runs.report import describe
-from trainrelay.runs.retries import Retries
+from trainrelay.runs.retries import RetryPolicy
 from trainrelay.store.mlflow.approvals import ApprovalRequest, read_requests, write_requests
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.registered_model import RegisteredModel
@@ -94,7 +94,7 @@ def test_signal_ends_a_task_without_a_crash_and_still_ends_its_flow(prefect_url,
     @hosted_flow.flow
     def stopped():
         with pytest.raises(TerminationSignal):
-            as_task(work, "work", Retries(3, restored=stop))()
+            as_task(work, "work", RetryPolicy(3, restored=stop))()
 
     stopped()
     assert "Finished in state" in caplog.text and "Crash" not in caplog.text

@@ -1,7 +1,7 @@
 import pytest
 
 from trainrelay.errors import RecipeError
-from trainrelay.recipe.credentials import masked
+from trainrelay.recipe.credentials import mask_credentials
 
 
 @pytest.mark.parametrize(
@@ -67,4 +67,6 @@ def test_a_variable_or_a_setting_is_no_credential(loaded, monkeypatch, argument)
 
 def test_a_credential_that_was_stored_before_does_not_ship():
     written = {"data": {"val": {"args": {"password": "swordfish", "user": "me"}}}}
-    assert masked(written) == {"data": {"val": {"args": {"password": "***", "user": "me"}}}}
+    assert mask_credentials(written) == {
+        "data": {"val": {"args": {"password": "***", "user": "me"}}}
+    }

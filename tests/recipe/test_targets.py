@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from trainrelay.errors import RecipeError
+from trainrelay.recipe.code.builder import Builder, enter_folders
 from trainrelay.recipe.code.imports import with_imports
-from trainrelay.recipe.code.targets import Builder, enter
 from trainrelay.recipe.load import load
 
 CODE = """
@@ -25,7 +25,7 @@ def builder(project, monkeypatch):
 
     def builder(*overrides, data=None):
         loaded = load(project.recipe, overrides)
-        enter(loaded.folders)
+        enter_folders(loaded.folders)
         made = Builder(loaded, loaded.stages[0], data)
         made.check()
         return made

@@ -7,7 +7,7 @@ import pytest
 from tests.released import homes
 from trainrelay.export import launch as exporting
 from trainrelay.registry import launch
-from trainrelay.runs import opening
+from trainrelay.runs import lifecycle
 
 
 def test_other_classes_or_files_make_a_version_that_must_earn_the_alias(registry):
@@ -49,7 +49,7 @@ def test_released_version_stands_for_its_recorded_settings(project, empty_databa
     project.use_mlflow()
 
     def version(*overrides):
-        context = opening.reopen(project.store, "second", overrides)
+        context = lifecycle.reopen(project.store, "second", overrides)
         [checkpoint] = exporting.chosen_checkpoints(context)
         return launch.register(context, [exporting.export(context, checkpoint, "onnx")[0]])
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.load import load
 from trainrelay.registry.scoring import substitutions
 from trainrelay.registry.scoring.fingerprint import sketch

@@ -8,7 +8,7 @@ from tests.harness.project import assert_same_state, train_to_the_end
 from trainrelay import errors
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.process import supervise
-from trainrelay.runs import code, opening
+from trainrelay.runs import code, lifecycle
 from trainrelay.runs.context import verify_stored
 from trainrelay.store.status import RunOutcome, record_outcome
 
@@ -30,8 +30,8 @@ def answer(context):
 
 
 def resumed(project, *overrides, **options):
-    context = opening.reopen(project.store, "one", overrides, **options)
-    opening.adopt(context)
+    context = lifecycle.reopen(project.store, "one", overrides, **options)
+    lifecycle.adopt_recipe_and_code(context)
     return context
 
 
@@ -76,7 +76,7 @@ def test_file_that_is_edited_or_deleted_is_imported_as_it_first_was(project, nam
     for folder in ("a", "src", "../common"):
         shutil.rmtree(project.folder / folder, ignore_errors=True)
     late.unlink(missing_ok=True)
-    assert answer(opening.reopen_as_stored(project.store, "one")) == ["first", first]
+    assert answer(lifecycle.reopen_as_stored(project.store, "one")) == ["first", first]
 
 
 def test_file_is_pinned_before_its_first_import_and_keeps_its_place(project):
@@ -181,7 +181,7 @@ def test_override_may_name_a_new_file_or_a_new_function(project, run):
 def test_scoring_uses_the_stored_code_however_the_run_ended(project, run):
     record_outcome(run, RunOutcome.of(errors.Refused()))
     project.write("pack/late.py", "TEXT = 'edited'")
-    assert answer(opening.reopen_as_stored(project.store, "one")) == "stored"
+    assert answer(lifecycle.reopen_as_stored(project.store, "one")) == "stored"
 
 
 def test_run_of_the_last_release_keeps_its_stored_code(project, run):
@@ -248,6 +248,6 @@ def test_file_that_prepare_generates_is_not_taken_from_the_night_before(project)
     """
     project.write("main.py", generating)
     labels = project.write("labels.py", "TEXT = 'last night'")
-    opening.prepare_data(context := project.open("data.prepare.target=main:answer"))
+    lifecycle.prepare_data(context := project.open("data.prepare.target=main:answer"))
     labels.write_text("TEXT = 'edited'")
     assert context.stored("prepared") == answer(context) == answer(resumed(project)) == "tonight"

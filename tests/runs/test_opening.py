@@ -4,7 +4,7 @@ import pytest
 
 from trainrelay.errors import Damaged, RecipeError, UsageError
 from trainrelay.recipe.load import load
-from trainrelay.runs import opening, provenance
+from trainrelay.runs import lifecycle, provenance
 from trainrelay.runs.context import verify_stored
 from trainrelay.store.status import RunOutcome, record_outcome
 
@@ -24,7 +24,7 @@ def test_unusable_id_is_refused(project, id):
 def test_id_is_only_text(project):
     project.use_mlflow()
     id = '../it\'s `a` "b" 100% {x} é'
-    assert project.open(id=id).run.run_id == opening.reopen(project.store, id, []).run.run_id
+    assert project.open(id=id).run.run_id == lifecycle.reopen(project.store, id, []).run.run_id
 
 
 @pytest.mark.parametrize(
@@ -58,14 +58,14 @@ def test_refusal_lists_every_difference_and_keeps_the_stored_recipe(project):
 
 def test_allowed_change_is_kept_for_the_next_resume(project):
     project.open()
-    opening.adopt(opening.reopen(project.store, "one", ["data.workers=3"]))
-    assert opening.reopen(project.store, "one", []).recipe.data.workers == 3
+    lifecycle.adopt_recipe_and_code(lifecycle.reopen(project.store, "one", ["data.workers=3"]))
+    assert lifecycle.reopen(project.store, "one", []).recipe.data.workers == 3
 
 
 def test_run_keeps_its_name(project):
     project.open()
     with pytest.raises(RecipeError, match="was tiny, is now other"):
-        opening.reopen(project.store, "one", ["name=other"])
+        lifecycle.reopen(project.store, "one", ["name=other"])
 
 
 def test_variables_are_stored_unexpanded(project, monkeypatch):
@@ -74,7 +74,7 @@ def test_variables_are_stored_unexpanded(project, monkeypatch):
     files = [file for file in project.store.root.rglob("*") if file.is_file()]
     assert files and not any(b"/private/place" in file.read_bytes() for file in files)
     monkeypatch.setenv("WHERE", "/elsewhere")
-    assert opening.reopen(project.store, "one", []).recipe.export.output.folder == "/elsewhere"
+    assert lifecycle.reopen(project.store, "one", []).recipe.export.output.folder == "/elsewhere"
 
 
 def test_resume_takes_the_newest_unfinished_run_that_has_a_recipe(project):
@@ -82,21 +82,21 @@ def test_resume_takes_the_newest_unfinished_run_that_has_a_recipe(project):
     project.store.open("tiny", "a hand-written loop")
     record_outcome(done, RunOutcome("finished"))
     for run in (new, old):
-        assert opening.run_to_resume(project.store, None).run_id == run.run_id
+        assert lifecycle.run_to_resume(project.store, None).run_id == run.run_id
         record_outcome(run, RunOutcome("finished"))
     with pytest.raises(UsageError, match="no unfinished run"):
-        opening.run_to_resume(project.store, None)
+        lifecycle.run_to_resume(project.store, None)
     with pytest.raises(UsageError, match="has no stored recipe"):
-        opening.reopen(project.store, "a hand-written loop", [])
+        lifecycle.reopen(project.store, "a hand-written loop", [])
 
 
 @pytest.mark.parametrize("content", [b"", b"name: [", b"\xff\xfe\x00", b"- a list"])
 def test_damaged_stored_recipe_is_named_and_mended_by_the_first_command(project, content):
     project.open().run.files.put("recipe.yaml", content)
     with pytest.raises(Damaged, match="run the command that started it again"):
-        opening.reopen(project.store, "one", [])
+        lifecycle.reopen(project.store, "one", [])
     project.open()
-    assert opening.reopen(project.store, "one", []).recipe.name == "tiny"
+    assert lifecycle.reopen(project.store, "one", []).recipe.name == "tiny"
 
 
 def test_first_stored_value_stands_and_its_damage_is_found(project):
@@ -115,10 +115,10 @@ def test_prepare_is_seeded_and_must_return_json(project):
     project.write("mine.py", "from random import random\ndef bad(): return {1}")
     contexts = [project.open("data.prepare.target=mine:random", id=id) for id in "ab"]
     for context in contexts:
-        opening.prepare_data(context)
+        lifecycle.prepare_data(context)
     assert contexts[0].stored("prepared") == contexts[1].stored("prepared")
     with pytest.raises(RecipeError, match="must return JSON data"):
-        opening.prepare_data(project.open("data.prepare.target=mine:bad"))
+        lifecycle.prepare_data(project.open("data.prepare.target=mine:bad"))
 
 
 def test_parameters_show_the_recipe_without_passwords(project, monkeypatch):

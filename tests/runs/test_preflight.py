@@ -6,7 +6,7 @@ from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import CodeError, RecipeError
 from trainrelay.export.launch import try_export_settings
 from trainrelay.recipe.load import load
-from trainrelay.runs import opening
+from trainrelay.runs import lifecycle
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_an_opset_that_the_runtime_knows_is_accepted(project):
 
 
 def test_a_recipe_is_deployed_from_a_machine_that_lacks_its_output_folder(project):
-    assert opening.check(load(project.recipe, ["export.output=tiny.py/out"])).snapshot
+    assert lifecycle.check_code(load(project.recipe, ["export.output=tiny.py/out"])).snapshot
 
 
 MINE = """
@@ -62,7 +62,7 @@ def tried(project, monkeypatch):
 
     def tried(*overrides):
         context = project.open("data.prepare.target=mine:labels", "train.retries=0", *overrides)
-        opening.prepare_data(context)
+        lifecycle.prepare_data(context)
         try_export_settings(context)
         return context
 

@@ -3,9 +3,9 @@
 import pytest
 
 from trainrelay.errors import RecipeError
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.load import load
-from trainrelay.runs import opening, prepared
+from trainrelay.runs import lifecycle, prepared
 
 # The code caps its own process, so a result that is not refused at once ends it.
 CAPPED = """
@@ -49,13 +49,13 @@ CAPPED = """
 def test_result_past_a_limit_is_refused_at_once(project, expression, limit):
     project.write("mine.py", CAPPED.format(expression))
     with pytest.raises(RecipeError, match=f"data.prepare: its result .*{limit}"):
-        opening.prepare_data(project.open("data.prepare.target=mine:result"))
+        lifecycle.prepare_data(project.open("data.prepare.target=mine:result"))
 
 
 def test_result_at_the_limits_is_stored_as_it_is(project):
     values = "[grown(99, lambda x: [x]), 10**1000 - 1, [[0] * 100] * 100]"
     project.write("mine.py", CAPPED.format(values))
-    opening.prepare_data(context := project.open("data.prepare.target=mine:result"))
+    lifecycle.prepare_data(context := project.open("data.prepare.target=mine:result"))
     deep, number, table = context.stored("prepared")
     assert (str(deep).count("["), number, table) == (99, 10**1000 - 1, [[0] * 100] * 100)
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from trainrelay import errors
 from trainrelay.runs import retries
-from trainrelay.runs.retries import Failure, Retries, delay
+from trainrelay.runs.retries import Failure, RetryPolicy, retry_delay
 
 KILLED = errors.Killed("killed")
 
@@ -19,7 +19,7 @@ def bug(step):
 
 
 def delays(failures, allowed):
-    return [delay(failures[: end + 1], allowed) for end in range(len(failures))]
+    return [retry_delay(failures[: end + 1], allowed) for end in range(len(failures))]
 
 
 def test_first_retry_is_at_once_and_later_ones_back_off():
@@ -27,11 +27,11 @@ def test_first_retry_is_at_once_and_later_ones_back_off():
 
 
 def test_backoff_has_a_ceiling():
-    assert delay([Failure(KILLED, 0)] * 2000, 5000) == 300
+    assert retry_delay([Failure(KILLED, 0)] * 2000, 5000) == 300
 
 
 def test_no_retries_means_none():
-    assert delay([Failure(KILLED, 0)], 0) is None
+    assert retry_delay([Failure(KILLED, 0)], 0) is None
 
 
 def test_restoring_a_higher_step_resets_the_count():
@@ -63,12 +63,12 @@ def test_same_exception_at_another_step_is_retried():
     ids=lambda error: type(error).__name__,
 )
 def test_what_another_try_cannot_mend_is_not_retried_and_asks_no_store(error):
-    assert not Retries(9, lambda: pytest.fail("the store may be out")).again(error)
+    assert not RetryPolicy(9, lambda: pytest.fail("the store may be out")).again(error)
 
 
 @pytest.mark.parametrize("error", [errors.Hung(), errors.Diverged(), errors.DataError(), OSError()])
 def test_everything_else_is_retried(error):
-    assert delay([Failure(error, 0)], 1) == 0
+    assert retry_delay([Failure(error, 0)], 1) == 0
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=50)
@@ -79,7 +79,7 @@ def test_kills_end_unless_there_is_progress(restored, allowed):
 
 
 def test_retry_is_announced_in_one_line_and_waited_for(monkeypatch, caplog):
-    slept, policy = [], Retries(2)
+    slept, policy = [], RetryPolicy(2)
     monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=slept.append))
     assert [policy.again(error) for error in (bug(1), KILLED, KILLED)] == [True, True, False]
     assert caplog.messages == ["ValueError; trying again", "killed; trying again in 1 s"]

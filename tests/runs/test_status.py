@@ -47,7 +47,7 @@ def test_report_has_the_same_keys_at_every_point(project):
     fresh = report.describe(project.open().run)
     assert (fresh["step"], fresh["attempts"], fresh["checkpoints"]) == (0, [], [])
     done = report.describe(project.train().run)
-    assert fresh.keys() == done.keys() == report.blank().keys()
+    assert fresh.keys() == done.keys() == report.empty_report().keys()
     assert json.loads(json.dumps(done, allow_nan=False)) == done
     assert (done["step"], done["attempts"]) == (21, [{"attempt": 1, "resumed_from": None}])
     assert sum(each["best"] for each in done["checkpoints"]) == 1

@@ -6,7 +6,7 @@ from trainrelay.errors import RecipeError
 from trainrelay.recipe import variables
 from trainrelay.recipe.identity import identity
 from trainrelay.recipe.load import load
-from trainrelay.runs import opening
+from trainrelay.runs import lifecycle
 from trainrelay.runs.context import verify_stored
 
 MODEL = "model={target: mine:make, args: {act: '${ACT:-ReLU}'}}"
@@ -93,12 +93,12 @@ def test_resume_without_the_variable_is_refused_until_it_is_back(project, monkey
     stored = [file.read_bytes() for file in project.store.root.rglob("*") if file.is_file()]
     assert not any(b"Softsign" in content for content in stored)
     monkeypatch.delenv("ACT")
-    for again in (lambda: project.open(MODEL), lambda: opening.reopen(project.store, "one", [])):
+    for again in (lambda: project.open(MODEL), lambda: lifecycle.reopen(project.store, "one", [])):
         with pytest.raises(RecipeError, match=r"model.args.act: \$\{ACT\} holds another value"):
             again()
-    assert opening.reopen_as_stored(project.store, "one").run.run_id == context.run.run_id
+    assert lifecycle.reopen_as_stored(project.store, "one").run.run_id == context.run.run_id
     monkeypatch.setenv("ACT", "Softsign")
-    assert opening.reopen(project.store, "one", []).recipe.model.args == {"act": "Softsign"}
+    assert lifecycle.reopen(project.store, "one", []).recipe.model.args == {"act": "Softsign"}
     context.run.files.put(context.run.files.list("variables")[0], b"{}")
     assert len(list(verify_stored(context.run))) == 1
 
@@ -107,12 +107,12 @@ def test_run_of_the_last_release_is_pinned_by_its_next_resume(project, monkeypat
     project.write("mine.py", MINE)
     run = project.open(MODEL).run
     (project.store.root / run.run_id / "records" / "variables.0001").unlink()
-    opening.reopen(project.store, "one", [])  # as an export does, which must pin nothing
+    lifecycle.reopen(project.store, "one", [])  # as an export does, which must pin nothing
     monkeypatch.setenv("ACT", "Tanh")
-    opening.adopt(opening.reopen(project.store, "one", []))
+    lifecycle.adopt_recipe_and_code(lifecycle.reopen(project.store, "one", []))
     monkeypatch.delenv("ACT")
     with pytest.raises(RecipeError, match="holds another value"):
-        opening.reopen(project.store, "one", [])
+        lifecycle.reopen(project.store, "one", [])
 
 
 def test_mistyped_path_may_be_mended_until_something_is_made_from_it(project, monkeypatch):
@@ -123,9 +123,9 @@ def test_mistyped_path_may_be_mended_until_something_is_made_from_it(project, mo
         return project.open("data.prepare={target: mine:listing, args: {path: '${DATA}'}}", id=id)
 
     opened("mien.py", "unused")
-    opening.prepare_data(opened("mine.py", "unused"))
+    lifecycle.prepare_data(opened("mine.py", "unused"))
     assert opened("tiny.py", "unused").stored("prepared") == "mine.py"
-    opening.prepare_data(opened("mien.py", "used"))
+    lifecycle.prepare_data(opened("mien.py", "used"))
     with pytest.raises(RecipeError, match="holds another value"):
         opened("mine.py", "used")
 
@@ -137,7 +137,7 @@ def test_run_with_a_written_password_resumes_as_stored_or_from_a_variable(projec
         last_release.setattr("trainrelay.recipe.merge.refuse_credentials", lambda *_: None)
         result = {"url": "db://me:swordfish@host/rows"}
         project.open(prepare % "swordfish").once("prepared", lambda: result)
-    opening.prepare_data(context := opening.reopen(project.store, "one", []))
+    lifecycle.prepare_data(context := lifecycle.reopen(project.store, "one", []))
     assert context.stored("prepared") == result
     monkeypatch.setenv("X", "another")
     with pytest.raises(RecipeError, match=r"password: was \*\*\*, is now \$\{X\}"):

@@ -17,7 +17,7 @@ from tests.faults.scene import at, hooks, resumed_from
 from tests.harness.project import assert_same_state, train_to_the_end
 from tests.released.homes import dump
 from trainrelay.errors import Killed, Outage, UsageError
-from trainrelay.runs import opening
+from trainrelay.runs import lifecycle
 from trainrelay.store.base import FOLDERS_TAG
 from trainrelay.store.lookup import default_store, find_run
 from trainrelay.store.mlflow.registered_model import RegisteredModel
@@ -90,13 +90,13 @@ def test_resume_in_a_copied_project_uses_its_code_and_leaves_the_original(projec
         project.train(hooks(at(12, saved=10)), "train.retries=0")
     twin, before = copy(project.folder, project.root / "copy"), contents(project.folder)
 
-    context = opening.reopen(store_in(twin / ".trainrelay"), "one", [])
-    opening.adopt(context)
+    context = lifecycle.reopen(store_in(twin / ".trainrelay"), "one", [])
+    lifecycle.adopt_recipe_and_code(context)
     resumed = train_to_the_end(context).run
 
     assert contents(project.folder) == before
     assert context.loaded.folders[0] == twin and resumed_from(resumed) == [None, 10]
-    original = train_to_the_end(opening.reopen(store_in(project.home), "one", [])).run
+    original = train_to_the_end(lifecycle.reopen(store_in(project.home), "one", [])).run
     assert resumed_from(original) == [None, 10]
     assert_same_state(resumed, original)
 
@@ -258,7 +258,7 @@ def test_deployment_to_a_pool_leads_to_the_copy(project, store_in, monkeypatch, 
 
     project.use_mlflow()
     project.fixture("prefect_url")
-    labels = recipe_bundle.upload(opening.check(load(project.recipe)))
+    labels = recipe_bundle.upload(lifecycle.check_code(load(project.recipe)))
     if by_uri:
         labels["trainrelay.store"] = f"sqlite:///{labels.pop('trainrelay.home')}/mlflow.db"
     with get_client(sync_client=True) as client:

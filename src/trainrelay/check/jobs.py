@@ -19,7 +19,7 @@ from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_state
 from trainrelay.distributed.process_group import ONLY_RANK, RankInfo
 from trainrelay.errors import Interrupted
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.load import Stage
 from trainrelay.recipe.reader import dotted
 from trainrelay.recipe.schema import CadenceConfig, CheckpointConfig, CodeConfig, PeriodConfig

@@ -11,7 +11,7 @@ from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.export import launch as exporting
 from trainrelay.recipe.load import LoadedRecipe, Stage
-from trainrelay.runs import opening
+from trainrelay.runs import lifecycle
 from trainrelay.runs.context import PREPARED, RunContext
 from trainrelay.store.folder import FolderStore
 from trainrelay.training.launch import call_ranks
@@ -28,13 +28,13 @@ class Rehearsal:
 
 
 def rehearse(loaded: LoadedRecipe) -> Rehearsal:
-    loaded = _cut_down(opening.check(loaded))
+    loaded = _cut_down(lifecycle.check_code(loaded))
     with scratch_folder("check") as scratch:
         store = FolderStore(scratch)
         names = "whole", "resumed", "control"
         runs = [RunContext(store.open(loaded.recipe.name, name), loaded) for name in names]
         if loaded.recipe.data.prepare:
-            opening.prepare_data(runs[0])
+            lifecycle.prepare_data(runs[0])
             for run in runs[1:]:
                 run.once(PREPARED, lambda: runs[0].stored(PREPARED))
         resumes = {}

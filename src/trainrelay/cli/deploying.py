@@ -15,7 +15,7 @@ from trainrelay.errors import Outage, UsageError
 from trainrelay.flows.server import embedded_prefect
 from trainrelay.process import spawn
 from trainrelay.recipe.load import LoadedRecipe, load
-from trainrelay.runs import opening
+from trainrelay.runs import lifecycle
 
 if TYPE_CHECKING:
     from prefect.client.orchestration import SyncPrefectClient
@@ -92,7 +92,7 @@ def _check(sources: Sequence[LoadedRecipe], display: Display) -> None:
     try:
         deployments.check(sources)
         for source in sources:
-            opening.check(source)
+            lifecycle.check_code(source)
     finally:
         spawn.stop()
 

@@ -20,7 +20,7 @@ def show(reference: str) -> CommandResult:
 
 def show_all() -> CommandResult:
     store = default_store()
-    runs = [report.headline(info) for info in store.search()]
+    runs = [report.summarize(info) for info in store.search()]
     return CommandResult(
         {"runs": runs}, summary.format_runs(runs) or f"There are no runs in {store}."
     )

@@ -16,7 +16,7 @@ from trainrelay.flows.server import embedded_prefect
 from trainrelay.process import spawn
 from trainrelay.process.startup import uncollected
 from trainrelay.recipe.load import load
-from trainrelay.runs import opening, report
+from trainrelay.runs import lifecycle, report
 from trainrelay.store.lookup import default_store, find_run
 from trainrelay.store.outage_retry import without_retry
 from trainrelay.store.status import read_status
@@ -28,7 +28,7 @@ def run(recipe: str, overrides: Sequence[str], id: str | None) -> CommandResult:
     def work(display: Display) -> dict[str, Any]:
         loaded = load(recipe, overrides)
         with _prefect(
-            display, first=lambda: opening.check_unless_stored(default_store(), loaded, id)
+            display, first=lambda: lifecycle.check_code_unless_stored(default_store(), loaded, id)
         ):
             return flows.run(loaded, list(overrides), id)
 
@@ -37,7 +37,7 @@ def run(recipe: str, overrides: Sequence[str], id: str | None) -> CommandResult:
 
 def resume(run: str | None, overrides: Sequence[str], new_code: bool) -> CommandResult:
     def work(display: Display) -> dict[str, Any]:
-        run_id = opening.run_to_resume(default_store(), run).run_id
+        run_id = lifecycle.run_to_resume(default_store(), run).run_id
         with _prefect(display):
             return flows.resume(run_id, list(overrides), new_code)
 
@@ -75,7 +75,7 @@ def _reported(work: Callable[[Display], dict[str, Any]]) -> CommandResult:
 
 
 def _failed(error: TrainrelayError, display: Display) -> CommandResult:
-    data = report.blank()
+    data = report.empty_report()
     if display.run is None:
         return CommandResult(data, error=error)
     data["run_id"] = display.run.run_id

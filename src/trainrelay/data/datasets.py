@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from trainrelay.process import child
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.generators import GLOBAL, generators_in, position_of, rewinder
 from trainrelay.reproducibility.object_graph import reachable
 from trainrelay.reproducibility.preserve import preserved_data, snapshot_data
@@ -93,4 +93,4 @@ def _imported(builder: Builder, *path: str) -> Any:
     for name in path:
         code = getattr(code, name)
     kind = "target" if code.target else "ref"
-    return builder.imported(getattr(code, kind), (*path, kind))
+    return builder.import_object(getattr(code, kind), (*path, kind))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainrelay.errors import suggestion
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.reader import KeyPath
 
 

@@ -23,7 +23,7 @@ from trainrelay.export.gate.rebuilt_model import RebuiltModelCheck
 from trainrelay.export.local_paths import without_paths
 from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.export.signature.signature import Signature
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.runs import provenance
 
 # Another device or batch size moves a metric by less than this.

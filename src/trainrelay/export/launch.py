@@ -17,7 +17,7 @@ from trainrelay.recipe.schema import ExportConfig
 from trainrelay.runs import code, exports, extra_files
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import METADATA, REPORT, ExportRecord
-from trainrelay.runs.retries import Retries
+from trainrelay.runs.retries import RetryPolicy
 from trainrelay.store.base import Files, Run, key_of
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def try_export_settings(context: RunContext) -> None:
         return
     if records.has_committed(context.run.info().records):
         return  # a run that is under way must be able to finish its training
-    retries = Retries(recipe.train.retries)
+    retries = RetryPolicy(recipe.train.retries)
     while True:
         try:
             supervise.call(
@@ -85,7 +85,9 @@ def export(
     folder = _folder(context, checkpoint, format)
     context.check_newest()
     if not again and (report := _passed_before(context, folder)):
-        exports.note(context.run, made := storage.described(report, checkpoint.sha256, folder))
+        exports.record_export(
+            context.run, made := storage.described(report, checkpoint.sha256, folder)
+        )
     else:
         log.info("exporting step %d as %s", checkpoint.step, format)
         made, report = supervise.call(
@@ -133,7 +135,7 @@ def verify_exports(run: Run) -> Iterator[str]:
                 yield f"{path} cannot be read"
     # A run that has neither checkpoints nor exports left was cleared on purpose.
     if paths or run.files.list("checkpoints"):
-        for export in exports.noted(run.info()):
+        for export in exports.recorded_exports(run.info()):
             if export.passed and (report := f"{export.folder}/{REPORT}") not in paths:
                 yield f"{report} is missing"
 
@@ -170,7 +172,7 @@ def _has_present_files(context: RunContext, digests: Mapping[str, str]) -> bool:
         present = {
             name: file_sha256(file)
             for path in paths
-            for name, file in extra_files.listed(path)[0].items()
+            for name, file in extra_files.list_path(path)[0].items()
         }
     except OSError:  # the export will say what cannot be read
         return False

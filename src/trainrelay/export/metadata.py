@@ -16,8 +16,8 @@ from trainrelay.export.errors import CannotShip
 from trainrelay.export.local_paths import without_own_paths, without_paths
 from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.leaks import find_leak
-from trainrelay.recipe.code.targets import Builder
-from trainrelay.recipe.credentials import masked
+from trainrelay.recipe.code.builder import Builder
+from trainrelay.recipe.credentials import mask_credentials
 from trainrelay.recipe.reader import leaves
 from trainrelay.runs import extra_files
 from trainrelay.runs.exports import METADATA
@@ -37,7 +37,7 @@ def describe_data(reference: ReferenceModel) -> dict[str, Any]:
                 f"{name} holds {credential}",
                 f"Take it out of export.{name}, or of the validation set's attribute {name}",
             )
-    recipe = without_paths(masked(loaded.written), elsewhere_too=True)
+    recipe = without_paths(mask_credentials(loaded.written), elsewhere_too=True)
     for name in loaded.written.get("export", {}).keys() & _DESCRIPTIONS:
         recipe["export"][name] = without_own_paths(loaded.written["export"][name], loaded.folders)
     return described | {"recipe": recipe}
@@ -54,7 +54,7 @@ def _credential_in(value: Any, known: Mapping[str, str]) -> str | None:
 
 def refuse_leak(builder: Builder, folder: Path) -> None:
     """`folder` has the files that an exporter has just written."""
-    if leak := find_leak(extra_files.in_folder(folder)[0], _known_secrets(builder)):
+    if leak := find_leak(extra_files.list_folder(folder)[0], _known_secrets(builder)):
         raise CannotShip(leak, "Use it while the model is built, and do not keep it in the model")
 
 
@@ -65,7 +65,7 @@ def add_files(reference: ReferenceModel, folder: Path) -> list[str]:
     touch the file that has passed the gate.
     """
     builder = reference.builder
-    files, left_out = extra_files.named_files(builder)
+    files, left_out = extra_files.list_configured_files(builder)
     _copy(files, folder)
     for index, entry in enumerate(reference.settings.files):
         if isinstance(entry, str):
@@ -92,8 +92,8 @@ def written_by_target(
 ) -> tuple[dict[str, Path], list[str]]:
     """What a target of `export.files` ships and what is left out. Refuses what cannot ship."""
     builder.build("export", "files", index, first=folder)
-    written, hidden = extra_files.in_folder(folder)
-    if problem := extra_files.why_not(written, present):
+    written, hidden = extra_files.list_folder(folder)
+    if problem := extra_files.find_problem(written, present):
         raise builder.error(("export", "files", index), f": {problem}")
     return written, hidden
 

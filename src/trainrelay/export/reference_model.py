@@ -15,7 +15,7 @@ from trainrelay.errors import DataError
 from trainrelay.evaluation.evidence import device_of
 from trainrelay.export.signature.interface import Inputs, Watch, call, unwatched
 from trainrelay.process import child
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.side_effects import detach_cached
 from trainrelay.training import parts
 

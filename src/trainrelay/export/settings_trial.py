@@ -15,7 +15,7 @@ from trainrelay.export.export_model import onnx_provider
 from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.export.signature.signature import Signature
 from trainrelay.process import child
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.reader import leaves
 from trainrelay.runs import extra_files
 from trainrelay.runs.context import RunContext
@@ -95,7 +95,7 @@ def _try_files(builder: Builder) -> None:
 
 def _write_files(builder: Builder) -> None:
     """A target that takes `$model` is not called, since it expects trained weights."""
-    names = list(extra_files.named_files(builder)[0])
+    names = list(extra_files.list_configured_files(builder)[0])
     for index, entry in enumerate(builder.recipe.export.files):
         if isinstance(entry, str) or "$model" in str(entry.args):
             continue

@@ -25,12 +25,12 @@ def store(
 
     def write(target: str) -> ExportRecord:
         _write(run, report, source, target)
-        exports.note(run, made := described(report, checkpoint, target))
+        exports.record_export(run, made := described(report, checkpoint, target))
         return made
 
     if not report["passed"]:
         return write(folder + _REFUSED)
-    stands_in = folder + _SPARE in [each.folder for each in exports.noted(run.info())]
+    stands_in = folder + _SPARE in [each.folder for each in exports.recorded_exports(run.info())]
     if read(run.files, folder).get("passed") and not stands_in:
         write(folder + _SPARE)
     made = write(folder)

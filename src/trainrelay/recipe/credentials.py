@@ -27,12 +27,12 @@ def refuse_credentials(data: Any, path: KeyPath, places: Mapping[KeyPath, str]) 
             )
 
 
-def masked(data: Any, path: KeyPath = ()) -> Any:
+def mask_credentials(data: Any, path: KeyPath = ()) -> Any:
     """A stored recipe may hold a credential, since it was not refused when it was stored."""
     if isinstance(data, dict):
-        return {key: masked(item, (*path, key)) for key, item in data.items()}
+        return {key: mask_credentials(item, (*path, key)) for key, item in data.items()}
     if isinstance(data, list):
-        return [masked(item, (*path, index)) for index, item in enumerate(data)]
+        return [mask_credentials(item, (*path, index)) for index, item in enumerate(data)]
     return "***" if _is_credential(path, data) else data
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from trainrelay.recipe.credentials import masked
+from trainrelay.recipe.credentials import mask_credentials
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.reader import KeyPath, dotted
 from trainrelay.recipe.schema import EmaConfig, Recipe
@@ -80,7 +80,7 @@ def _shown(key: str, settings: dict[str, str]) -> str:
     if (text := settings.get(key)) is None:
         return "not set"
     value = text.strip('"')
-    return text if masked(value, tuple(key.split("."))) == value else "***"
+    return text if mask_credentials(value, tuple(key.split("."))) == value else "***"
 
 
 def _settings(value: Any, written: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:

@@ -16,7 +16,7 @@ from trainrelay.registry.alias import Alias, rolled_back
 from trainrelay.registry.decision import Approval, Decision
 from trainrelay.registry.promotion import settle
 from trainrelay.registry.variants import variant_of
-from trainrelay.runs import opening
+from trainrelay.runs import lifecycle
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
 from trainrelay.runs.report import PROMOTION_TAG
@@ -84,7 +84,7 @@ def promote_version(
     `terms` take the place of that recipe's `promote` section.
     """
     model = RegisteredModel(Connection.from_environment(), name)
-    outage_retry = OutageRetry(opening.FIRST_CONTACT_SECONDS)
+    outage_retry = OutageRetry(lifecycle.FIRST_CONTACT_SECONDS)
     tags = outage_retry(model.tags, version)
     target = _checked(tags.get(ALIAS_TAG, PromoteConfig().alias) if alias is None else alias)
     context = None
@@ -162,7 +162,7 @@ def _context_of(model: RegisteredModel, version: int) -> RunContext:
             f"version {version} of {model.name} has no trainrelay run to be scored by\n"
             "To promote it unscored, add --force"
         )
-    return opening.reopen_as_stored(store, run_id)
+    return lifecycle.reopen_as_stored(store, run_id)
 
 
 def _checked(alias: str) -> str:

@@ -25,7 +25,7 @@ _FIRST_FOLDER = "code"
 _CURRENT = "code.current."
 
 
-class Copy(NamedTuple):
+class CodeCopy(NamedTuple):
     number: int
     digest: str
     """That of its manifest, which lists the files that it began with."""
@@ -38,7 +38,7 @@ class Copy(NamedTuple):
 class StoredCode:
     """A copy, compared with the files of this machine."""
 
-    def __init__(self, run: Run, copy: Copy, folders: Sequence[Path]) -> None:
+    def __init__(self, run: Run, copy: CodeCopy, folders: Sequence[Path]) -> None:
         self._run, self._copy = run, copy
         listed = _read_manifest(run, copy)
         joined = _read_folder(run, copy.folder, but=listed)
@@ -93,23 +93,23 @@ def changed_since(context: "RunContext", checkpoint: Checkpoint) -> bool:
     return trained not in (None, digest(context))
 
 
-def current(run: Run) -> Copy | None:
+def current(run: Run) -> CodeCopy | None:
     """The copy that the run goes on with."""
     return next(reversed(_history(run)), None)
 
 
-def make_current(run: Run, copy: Copy) -> None:
+def make_current(run: Run, copy: CodeCopy) -> None:
     while (history := _history(run))[-1:] != [copy]:
         run.record(f"{_CURRENT}{len(history) + 1:04d}", json.dumps(copy._asdict()))
 
 
-def list_first_copy(run: Run) -> Copy:
+def list_first_copy(run: Run) -> CodeCopy:
     """For a run that an earlier release began, whose one copy has no manifest."""
     make_current(run, copy := store(run, _read_folder(run, _FIRST_FOLDER, but={})))
     return copy
 
 
-def store(run: Run, snapshot: Mapping[str, bytes], copy: Copy | None = None) -> Copy:
+def store(run: Run, snapshot: Mapping[str, bytes], copy: CodeCopy | None = None) -> CodeCopy:
     """Store what `copy` lacks of `snapshot`. Without a copy, begin one beside the others."""
     if copy is None:
         manifest = _manifest(snapshot)
@@ -149,9 +149,9 @@ def verify(run: Run) -> Iterator[str]:
             yield str(damage)
 
 
-def _claim(run: Run, snapshot: Mapping[str, bytes], digest: str) -> Copy:
+def _claim(run: Run, snapshot: Mapping[str, bytes], digest: str) -> CodeCopy:
     """The first number that is free, or that holds these very files and no others."""
-    copies = (Copy(number, digest) for number in itertools.count(1))
+    copies = (CodeCopy(number, digest) for number in itertools.count(1))
     return next(
         copy
         for copy in copies
@@ -160,9 +160,11 @@ def _claim(run: Run, snapshot: Mapping[str, bytes], digest: str) -> Copy:
     )
 
 
-def _history(run: Run) -> list[Copy]:
+def _history(run: Run) -> list[CodeCopy]:
     records = run.info().records
-    return [Copy(**json.loads(records[key])) for key in sorted(records) if key.startswith(_CURRENT)]
+    return [
+        CodeCopy(**json.loads(records[key])) for key in sorted(records) if key.startswith(_CURRENT)
+    ]
 
 
 def _names(run: Run, folder: str) -> set[str]:
@@ -180,7 +182,7 @@ def _manifest(snapshot: Mapping[str, bytes]) -> bytes:
     return json.dumps(digests, indent=1, sort_keys=True).encode()
 
 
-def _read_manifest(run: Run, copy: Copy) -> dict[str, str]:
+def _read_manifest(run: Run, copy: CodeCopy) -> dict[str, str]:
     return dict(json.loads(read_by_digest(run.files, _manifest_path(copy.digest), copy.digest)))
 
 

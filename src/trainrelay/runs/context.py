@@ -12,7 +12,7 @@ from trainrelay.checkpoint.protocol.history import MissingFile, read_by_digest
 from trainrelay.errors import Damaged, Interrupted, Outage, Superseded, TrainrelayError
 from trainrelay.process import child
 from trainrelay.recipe.code import importer
-from trainrelay.recipe.code.targets import Builder, enter
+from trainrelay.recipe.code.builder import Builder, enter_folders
 from trainrelay.recipe.load import LoadedRecipe, Stage
 from trainrelay.recipe.schema import Recipe
 from trainrelay.runs import code, hub
@@ -37,7 +37,7 @@ class RunContext:
         self.run = with_retry(run, self.outage_retry)
         self.loaded = loaded
         self.attempt: int | None = None
-        self.code_copy: code.Copy | None = None
+        self.code_copy: code.CodeCopy | None = None
         """Where the run keeps the code in use, once it does."""
 
     @property
@@ -93,14 +93,14 @@ class RunContext:
 
     def enter(self) -> None:
         """In a child process: move to the recipe's folder, and use what the run has pinned."""
-        enter(self.loaded.folders)
+        enter_folders(self.loaded.folders)
         # What is installed here stays for good, so it is only for a process that ends with its job.
         if child.is_supervised() and not importer.is_installed():
             code.import_from(self)
             hub.pin_in(self.run.files)
 
     def builder(self, stage: Stage | None = None) -> Builder:
-        """In a child process: `enter`, ready to build the recipe's parts."""
+        """In a child process: `enter_folders`, ready to build the recipe's parts."""
         self.enter()
         data = self.stored(PREPARED) if self.recipe.data.prepare else None
         return Builder(self.loaded, stage or self.loaded.stages[-1], data)

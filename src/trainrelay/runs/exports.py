@@ -28,15 +28,15 @@ class ExportRecord:
     """The exported model's own, where those of training are not known to hold for it."""
 
 
-def note(run: Run, export: ExportRecord) -> None:
+def record_export(run: Run, export: ExportRecord) -> None:
     """A refusal does not take the place of a file of the same checkpoint that has passed."""
-    good = [] if export.passed else [each for each in noted(run.info()) if each.passed]
+    good = [] if export.passed else [each for each in recorded_exports(run.info()) if each.passed]
     if (export.checkpoint, export.format) in [(each.checkpoint, each.format) for each in good]:
         return
     run.set_tags({f"{_TAG}{export.step:08d}.{export.format}": json.dumps(asdict(export))})
 
 
-def noted(info: RunInfo) -> list[ExportRecord]:
+def recorded_exports(info: RunInfo) -> list[ExportRecord]:
     return [
         ExportRecord(**json.loads(info.tags[key]))
         for key in sorted(info.tags)
@@ -44,11 +44,11 @@ def noted(info: RunInfo) -> list[ExportRecord]:
     ]
 
 
-def awaited(run: Run, settings: Settings, checkpoints: Sequence[Checkpoint]) -> set[int]:
+def awaited_steps(run: Run, settings: Settings, checkpoints: Sequence[Checkpoint]) -> set[int]:
     """The steps that retention must keep for an export."""
     steps = {choice for choice in settings.checkpoints if isinstance(choice, int)}
     if "every" in settings.checkpoints:
-        done = {(each.checkpoint, each.format) for each in noted(run.info())}
+        done = {(each.checkpoint, each.format) for each in recorded_exports(run.info())}
         steps |= {
             c.step for c in checkpoints for f in settings.formats if (c.sha256, f) not in done
         }

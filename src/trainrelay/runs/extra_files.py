@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainrelay import secrets
 from trainrelay.leaks import find_leak
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.export_formats import FORMATS
 from trainrelay.runs.exports import METADATA, REPORT, WEIGHTS
 
@@ -17,16 +17,16 @@ RESERVED = {
 }
 
 
-def listed(source: Path) -> tuple[dict[str, Path], list[str]]:
+def list_path(source: Path) -> tuple[dict[str, Path], list[str]]:
     """What a file or folder ships, by its name in the export, and what is left out of it."""
     return (
-        in_folder(source, f"{source.resolve().name}/")
+        list_folder(source, f"{source.resolve().name}/")
         if source.is_dir()
         else ({source.name: source}, [])
     )
 
 
-def in_folder(folder: Path, prefix: str = "") -> tuple[dict[str, Path], list[str]]:
+def list_folder(folder: Path, prefix: str = "") -> tuple[dict[str, Path], list[str]]:
     """Hidden files and folders stay out, since .env and .git are where credentials are kept."""
     files, left_out = {}, []
     for name, path in _walk(folder, prefix, (folder.resolve(),)):
@@ -37,8 +37,8 @@ def in_folder(folder: Path, prefix: str = "") -> tuple[dict[str, Path], list[str
     return files, left_out
 
 
-def named_files(builder: Builder) -> tuple[dict[str, Path], list[str]]:
-    """As `listed`, for every entry that is a path. Refuses one that cannot ship."""
+def list_configured_files(builder: Builder) -> tuple[dict[str, Path], list[str]]:
+    """As `list_path`, for every entry that is a path. Refuses one that cannot ship."""
     files: dict[str, Path] = {}
     left_out: list[str] = []
     for index, entry in enumerate(builder.recipe.export.files):
@@ -48,8 +48,8 @@ def named_files(builder: Builder) -> tuple[dict[str, Path], list[str]]:
             if not (source := Path(entry).expanduser()).exists():
                 problem: str | None = f"there is no file {entry}"
             else:
-                added, hidden = listed(source)
-                problem = why_not(added, files)
+                added, hidden = list_path(source)
+                problem = find_problem(added, files)
                 files, left_out = files | added, left_out + hidden
         except OSError as error:
             problem = f"cannot read {error.filename}: {error.strerror}"
@@ -58,7 +58,7 @@ def named_files(builder: Builder) -> tuple[dict[str, Path], list[str]]:
     return files, left_out
 
 
-def why_not(added: Mapping[str, Path], present: Iterable[str]) -> str | None:
+def find_problem(added: Mapping[str, Path], present: Iterable[str]) -> str | None:
     """What keeps `added` from shipping beside the files that are named `present`."""
     files = set(present)
     folders = {str(folder) for name in files for folder in Path(name).parents}

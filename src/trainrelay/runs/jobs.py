@@ -4,29 +4,29 @@ from typing import Any
 
 from trainrelay.errors import suggestion
 from trainrelay.recipe.code import importer
+from trainrelay.recipe.code.builder import Builder, enter_folders
 from trainrelay.recipe.code.imports import with_imports
-from trainrelay.recipe.code.targets import Builder, enter
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.reader import KeyPath
 from trainrelay.recipe.schema import FILE_FIGURES
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.runs import prepared
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.preflight import check_export
+from trainrelay.runs.export_checks import check_export_settings
 
 _OBJECTIVE_METHODS = ("inputs", "loss", "metrics", "score")
 
 
 def check(loaded: LoadedRecipe, snapshot: dict[str, bytes]) -> dict[str, bytes]:
     """Imports from `snapshot`, or else from disk. Returns all the files that the recipe needs."""
-    enter(loaded.folders)
+    enter_folders(loaded.folders)
     importer.install(snapshot, loaded.folders)
     for stage in loaded.stages:
         builder = Builder(loaded, stage)
         builder.check()
         _check_objective(builder)
         _check_metric_names(builder)
-    check_export(builder)
+    check_export_settings(builder)
     return with_imports(snapshot, loaded.folders)
 
 
@@ -40,7 +40,7 @@ def prepare(context: RunContext) -> tuple[Any, dict[str, bytes]]:
 
 
 def _check_objective(builder: Builder) -> None:
-    made_by = builder.imported(builder.recipe.objective.target, ("objective", "target"))
+    made_by = builder.import_object(builder.recipe.objective.target, ("objective", "target"))
     for method in _OBJECTIVE_METHODS if isinstance(made_by, type) else ():
         if not hasattr(made_by, method):
             hint = suggestion(method, dir(made_by))

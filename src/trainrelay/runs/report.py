@@ -16,14 +16,14 @@ from trainrelay.store.status import read_status
 PROMOTION_TAG = "trainrelay.promotion"
 
 
-def blank() -> dict[str, Any]:
+def empty_report() -> dict[str, Any]:
     """The report where there is no run, with every key that one has."""
     names = "run_id id name started status step model version alias reason error"
     empty: dict[str, Any] = {"metrics": {}, "attempts": [], "checkpoints": [], "exports": []}
     return dict.fromkeys(names.split()) | empty | {"promoted": False, "unfreed": []}
 
 
-def headline(info: RunInfo) -> dict[str, Any]:
+def summarize(info: RunInfo) -> dict[str, Any]:
     """What the tracking database alone says of a run."""
     status, error = read_status(info)
     promotion = json.loads(info.tags.get(PROMOTION_TAG, "{}"))
@@ -62,10 +62,10 @@ def describe(
         }
 
     return {
-        **blank(),
-        **headline(info),
+        **empty_report(),
+        **summarize(info),
         "step": history.live[-1].step if history.live else 0,
-        "metrics": _metrics(best, [*(only or ()), *exports.noted(info)]) if best else {},
+        "metrics": _metrics(best, [*(only or ()), *exports.recorded_exports(info)]) if best else {},
         "attempts": [
             {
                 "attempt": number,
@@ -76,7 +76,8 @@ def describe(
         "checkpoints": [checkpoint(each) for each in history.live],
         "unfreed": history.unused(history.live) if has_unfreed else [],
         "exports": [
-            _export(run, each, download) for each in (exports.noted(info) if only is None else only)
+            _export(run, each, download)
+            for each in (exports.recorded_exports(info) if only is None else only)
         ],
     }
 

@@ -28,7 +28,7 @@ class Failure(NamedTuple):
     """The highest step that any try had restored by then."""
 
 
-def delay(failures: Sequence[Failure], retries: int) -> float | None:
+def retry_delay(failures: Sequence[Failure], retries: int) -> float | None:
     """Seconds to wait after the last of `failures`, or None to give up."""
     error, restored = failures[-1]
     fault = getattr(error, "fault", None)
@@ -43,7 +43,7 @@ def _is_final(error: BaseException) -> bool:
     return isinstance(error, _FINAL) or not isinstance(error, Exception)
 
 
-class Retries:
+class RetryPolicy:
     """The failures of one piece of work. `restored` gives the highest step restored so far."""
 
     def __init__(self, retries: int, restored: Callable[[], int] = int) -> None:
@@ -53,7 +53,7 @@ class Retries:
     def again(self, error: BaseException) -> bool:
         """Note a failure. If it is to be retried, say so, and return when it is time."""
         self.failures.append(Failure(error, 0 if _is_final(error) else self.restored()))
-        if (seconds := delay(self.failures, self.retries)) is None:
+        if (seconds := retry_delay(self.failures, self.retries)) is None:
             return False
         summary = str(error).partition("\n")[0] or type(error).__name__
         log.warning("%s; trying again%s", summary, f" in {seconds:g} s" if seconds else "")

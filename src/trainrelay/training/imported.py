@@ -8,7 +8,7 @@ from trainrelay.checkpoint.save.saver import BackgroundSaver
 from trainrelay.evaluation.evaluate import evaluate, figures
 from trainrelay.evaluation.memory import within_memory
 from trainrelay.evaluation.monitor import monitored
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.runs.context import RunContext
 from trainrelay.training import parts
 from trainrelay.training.callbacks.metric_logger import MetricLogger

@@ -11,7 +11,7 @@ from trainrelay.process import supervise
 from trainrelay.recipe.load import Stage
 from trainrelay.runs import exports
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.retries import Retries
+from trainrelay.runs.retries import RetryPolicy
 from trainrelay.training import competition
 
 _LAUNCHERS = {
@@ -66,12 +66,12 @@ def call_ranks(job: str, context: RunContext, index: int, *more: Any, **options:
     )
 
 
-def retries_for(context: RunContext, stage: Stage) -> Retries:
+def retries_for(context: RunContext, stage: Stage) -> RetryPolicy:
     def restored() -> int:
         points = records.resume_points(context.run.info().records).values()
         return max((point.step for point in points if point), default=0)
 
-    return Retries(stage.recipe.train.retries, restored)
+    return RetryPolicy(stage.recipe.train.retries, restored)
 
 
 def tidy(context: RunContext) -> None:
@@ -82,7 +82,7 @@ def tidy(context: RunContext) -> None:
     history = read_history(run)
     if history.unreadable or not history.live:
         return  # damage is for `verify` to show, and for the user to mend
-    needed = exports.awaited(run, recipe.export, history.live) | {history.choose("best").step}
+    needed = exports.awaited_steps(run, recipe.export, history.live) | {history.choose("best").step}
     needed |= {result.best for result in records.results(history.records).values()}
     kept = policy.kept(history.live, recipe.checkpoint.keep, needed)
     records.check_newest(run, context.attempt or records.newest_claim(history.records))

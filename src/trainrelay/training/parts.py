@@ -21,7 +21,7 @@ from trainrelay.errors import DataError, suggestion
 from trainrelay.evaluation.evaluate import ValidationData
 from trainrelay.evaluation.memory import validation_batch_size
 from trainrelay.process import child
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.reproducibility.threads import one_thread
 

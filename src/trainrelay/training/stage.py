@@ -25,7 +25,7 @@ from trainrelay.distributed.process_group import (
 )
 from trainrelay.errors import Damaged
 from trainrelay.process import child
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.load import Stage
 from trainrelay.runs import exports
 from trainrelay.runs.context import RunContext
@@ -55,7 +55,7 @@ def train(context: RunContext, index: int, rank: RankInfo = ONLY_RANK) -> record
         run,
         context.attempt,
         recipe.checkpoint.keep,
-        partial(exports.awaited, run, recipe.export),
+        partial(exports.awaited_steps, run, recipe.export),
     )
     attempt = (
         DistributedAttempt(*terms, GlooCommunicator()) if rank.world_size > 1 else Attempt(*terms)

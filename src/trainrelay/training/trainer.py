@@ -15,7 +15,7 @@ from trainrelay.errors import RecipeError
 from trainrelay.evaluation.evaluate import ValidationData
 from trainrelay.evaluation.evidence import Evidence, Recorder
 from trainrelay.evaluation.monitor import monitored
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.generators import HeldGenerators
 from trainrelay.reproducibility.side_effects import detach_cached
 from trainrelay.training import parts

@@ -62,7 +62,7 @@ class TriggerConfig(Section):
         return keys
 
 
-def guard(overrides: Sequence[str], trigger: TriggerConfig) -> None:
+def check_overrides(overrides: Sequence[str], trigger: TriggerConfig) -> None:
     """Refuse any override that a trigger may not make. The schema then checks the types."""
     for text in overrides:
         written, equals, value = text.partition("=")

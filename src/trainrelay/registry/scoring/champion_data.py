@@ -15,13 +15,13 @@ from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import Damaged, Interrupted, Killed, Outage
 from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.process import supervise
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.load import Stage
 from trainrelay.registry.scoring import substitutions
 from trainrelay.registry.scoring.fingerprint import given_to_metrics, sketch
 from trainrelay.registry.scoring.same_rows import Cause, Fingerprint, changed_tensors
 from trainrelay.registry.scoring.substitutions import Values
-from trainrelay.runs import code, opening
+from trainrelay.runs import code, lifecycle
 from trainrelay.runs.context import PREPARED, RunContext
 from trainrelay.store.lookup import default_store
 from trainrelay.training import parts
@@ -64,7 +64,7 @@ class ChampionData:
         run = context.outage_retry(store.run, replace(context.run.info(), run_id=run_id))
         self.champion = RunContext(run, context.loaded)
         if reopened := unless_it_fails(
-            context.outage_retry, opening.reopen_as_stored, store, run_id
+            context.outage_retry, lifecycle.reopen_as_stored, store, run_id
         ):
             self.champion = self.reopened = reopened
         self.new = substitutions.values_of(

@@ -10,7 +10,7 @@ import torch
 
 from trainrelay import tree
 from trainrelay.process import child
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.registry.scoring.same_rows import Fingerprint, Label, Table
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.store.base import key_of

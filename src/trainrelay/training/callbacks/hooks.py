@@ -9,7 +9,7 @@ from typing import Any
 
 from trainrelay.distributed.communicator import Communicator
 from trainrelay.errors import suggestion
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.object_graph import attributes_of, codes_in, is_users, reachable
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.training.parts import seeded

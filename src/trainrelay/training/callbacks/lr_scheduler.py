@@ -4,7 +4,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainrelay.evaluation.monitor import direction, measured
 from trainrelay.process import child
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.training.parts import seeded
 
 
@@ -15,7 +15,7 @@ class SchedulerCallback:
         self.builder, self.interval = builder, settings.interval
         self.metric: str | None = None
         path = ("train", "scheduler")
-        made_by = builder.imported(settings.target, (*path, "target"))
+        made_by = builder.import_object(settings.target, (*path, "target"))
         mode = None
         if monitor:
             self.metric = settings.metric or monitor["metric"]

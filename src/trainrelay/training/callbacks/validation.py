@@ -11,7 +11,7 @@ from trainrelay.checkpoint.protocol import policy
 from trainrelay.evaluation.evaluate import evaluate, figures
 from trainrelay.evaluation.memory import within_memory
 from trainrelay.evaluation.monitor import Ranking, measured
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.training.callbacks.loss_logger import LossLogger
 from trainrelay.training.parts import validation_data
 

@@ -16,7 +16,7 @@ from trainrelay.checkpoint.restore import load_state, read_state
 from trainrelay.checkpoint.stateful import Stateful, unwrapped
 from trainrelay.errors import StateError, UsageError, suggestion
 from trainrelay.process import child
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility import seeding
 from trainrelay.training import parts
 from trainrelay.training.custom_loop.folder import Folder

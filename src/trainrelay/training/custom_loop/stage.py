@@ -18,7 +18,7 @@ from trainrelay.evaluation.evaluate import evaluate, figures
 from trainrelay.evaluation.memory import within_memory
 from trainrelay.evaluation.monitor import measured, monitored
 from trainrelay.process import child
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.load import Stage
 from trainrelay.runs.context import RunContext
 from trainrelay.training import parts

@@ -9,7 +9,7 @@ from trainrelay.checkpoint import non_persistent
 from trainrelay.checkpoint.stateful import unwrapped
 from trainrelay.evaluation.evaluate import ValidationData
 from trainrelay.evaluation.evidence import Evidence, Recorder, device_of
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.training import parts
 from trainrelay.training.strategies.base import Strategy
 

@@ -9,7 +9,7 @@ from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.data.datasets import built_data
 from trainrelay.errors import RecipeError, suggestion
 from trainrelay.evaluation.memory import micro_batch_size
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.runs.context import RunContext
 from trainrelay.training.callbacks.hooks import EVENTS, misspelt_events
 from trainrelay.training.preflight import same_data

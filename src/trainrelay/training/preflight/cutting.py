@@ -12,7 +12,7 @@ import numpy as np
 
 from trainrelay.data.batches import TrainingData
 from trainrelay.data.loading import Samples
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.preserve import preserved_data
 from trainrelay.training.loop import Loop
 from trainrelay.training.preflight import probe

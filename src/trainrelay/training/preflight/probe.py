@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from trainrelay.data.datasets import built_data, rebuilt
 from trainrelay.data.loading import Samples, streamed
 from trainrelay.process import child
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.object_graph import is_users, reachable
 from trainrelay.reproducibility.preserve import preserved_data
 

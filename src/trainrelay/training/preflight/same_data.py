@@ -10,7 +10,7 @@ from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
 from trainrelay.data.loading import Samples
 from trainrelay.errors import RecipeError
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.seeding import seed_for
 from trainrelay.training.preflight import probe
 from trainrelay.training.preflight.digests import Sketch, sketch

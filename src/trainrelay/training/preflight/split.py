@@ -14,7 +14,7 @@ from torch.utils.data import Subset
 from trainrelay.data.datasets import built_data, rebuilt
 from trainrelay.data.loading import Samples, length_of
 from trainrelay.process import child
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.object_graph import attributes_of
 from trainrelay.training.preflight import probe
 from trainrelay.training.preflight.digests import digest

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainrelay.distributed.communicator import SINGLE_PROCESS
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 
 T = TypeVar("T")
 

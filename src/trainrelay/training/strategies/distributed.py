@@ -10,7 +10,7 @@ from torch._C._distributed_c10d import _broadcast_coalesced
 from torch.distributed.distributed_c10d import _get_default_group
 
 from trainrelay.distributed.process_group import GlooCommunicator, RankInfo
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.training.strategies.base import Strategy
 
 T = TypeVar("T")

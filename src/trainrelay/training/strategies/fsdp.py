@@ -17,7 +17,7 @@ from trainrelay import tree
 from trainrelay.errors import RecipeError
 from trainrelay.evaluation.memory import is_out_of_memory
 from trainrelay.process import child
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.training.strategies.distributed import DistributedStrategy, Root
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)

@@ -4,19 +4,19 @@ import os
 from pathlib import Path
 
 from trainrelay.errors import RecipeError
-from trainrelay.recipe.code.targets import Builder
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.export_formats import ONNX
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.schema import ExportConfig
-from trainrelay.runs.extra_files import named_files
+from trainrelay.runs.extra_files import list_configured_files
 
 
-def check_export(builder: Builder) -> None:
+def check_export_settings(builder: Builder) -> None:
     """In a child process."""
     settings = builder.recipe.export
     if not settings.formats:
         return
-    named_files(builder)
+    list_configured_files(builder)
     if ONNX.name in settings.formats and settings.opset > ExportConfig().opset:
         _check_opset(builder, settings.opset)
     for key in ("input_names", "output_names"):
@@ -25,7 +25,7 @@ def check_export(builder: Builder) -> None:
             raise builder.error(("export", key), f" has {twice[0]} twice")
 
 
-def check_output(loaded: LoadedRecipe) -> None:
+def check_output_folder(loaded: LoadedRecipe) -> None:
     """Apart from the rest, since `deploy` may run on a machine that cannot write there."""
     settings, key = loaded.recipe.export, ("export", "output")
     if settings.formats and settings.output:

@@ -43,7 +43,7 @@ _FIRST: dict[str, set[str]] = {
 }
 
 
-def enter(folders: Sequence[Path]) -> None:
+def enter_folders(folders: Sequence[Path]) -> None:
     """Make the recipe's folders importable, and the first of them the working directory."""
     # Imported here, because the flow's process must not import torch.
     from trainrelay.reproducibility.mkl import warm_up_mkl
@@ -81,7 +81,7 @@ class Builder:
     def error(self, path: KeyPath, problem: str) -> RecipeError:
         return RecipeError(f"{self.loaded.where(path, self.stage.index)}: {dotted(path)}{problem}")
 
-    def imported(self, name: str, path: KeyPath) -> Any:
+    def import_object(self, name: str, path: KeyPath) -> Any:
         module, _, attributes = name.partition(":")
         try:
             found = importlib.import_module(module)
@@ -105,8 +105,8 @@ class Builder:
         self, spec: dict[str, Any], path: KeyPath, first: Any, defaults: Mapping[str, Any]
     ) -> Any:
         if "ref" in spec:
-            return self.imported(spec["ref"], (*path, "ref"))
-        function = self.imported(spec["target"], (*path, "target"))
+            return self.import_object(spec["ref"], (*path, "ref"))
+        function = self.import_object(spec["target"], (*path, "target"))
         given = spec.get("args") or {}
         args = {key: self._resolve(value, (*path, "args", key)) for key, value in given.items()}
         if not _takes_first(function, given, path):
@@ -140,7 +140,7 @@ class Builder:
     def _check(self, value: Any, path: KeyPath) -> None:
         if _is_code(value):
             kind = "ref" if "ref" in value else "target"
-            found = self.imported(value[kind], (*path, kind))
+            found = self.import_object(value[kind], (*path, kind))
             if kind == "ref":
                 return
             args = value.get("args") or {}

@@ -28,7 +28,7 @@ from trainrelay.recipe.identity import differences, expanded, identity
 from trainrelay.recipe.load import LoadedRecipe, load_stored
 from trainrelay.runs import code, provenance
 from trainrelay.runs.context import PREPARED, SETTINGS, VARIABLES, RunContext
-from trainrelay.runs.preflight import check_output
+from trainrelay.runs.export_checks import check_output_folder
 from trainrelay.store.base import FOLDERS_TAG, ID_TAG, Run, Store, check_label
 from trainrelay.store.lookup import find_run
 from trainrelay.store.outage_retry import OutageRetry
@@ -47,17 +47,17 @@ _CODE_MAY_MEND = {
 _RECIPE = "recipe.yaml"
 
 
-def check(loaded: LoadedRecipe) -> LoadedRecipe:
+def check_code(loaded: LoadedRecipe) -> LoadedRecipe:
     """Refuse a recipe whose code does not import. The code runs in a child process."""
     if loaded.snapshot is None:
         _check_with(loaded, {})
     return loaded
 
 
-def check_unless_stored(store: Store, loaded: LoadedRecipe, id: str | None) -> None:
-    """As `check`, but a run that exists may go on with its stored code, whatever is on disk."""
+def check_code_unless_stored(store: Store, loaded: LoadedRecipe, id: str | None) -> None:
+    """As `check_code`, but a run that exists may use its stored code, whatever is on disk."""
     try:
-        check(loaded)
+        check_code(loaded)
     except (RecipeError, CodeError):
         with suppress(Outage):
             found = [(info.name, info.tags.get(ID_TAG)) for info in store.search(id)] if id else []
@@ -68,13 +68,13 @@ def check_unless_stored(store: Store, loaded: LoadedRecipe, id: str | None) -> N
 
 def open_run(store: Store, loaded: LoadedRecipe, id: str) -> RunContext:
     check_label("an id", id)
-    check_output(loaded)
-    check_unless_stored(store, loaded, id)
+    check_output_folder(loaded)
+    check_code_unless_stored(store, loaded, id)
     outage_retry = OutageRetry(min(loaded.recipe.checkpoint.outage, FIRST_CONTACT_SECONDS))
     context = RunContext(outage_retry(store.open, loaded.recipe.name, id), loaded)
     _refuse_changes(context)
     _choose_code(context, new_code=False)
-    adopt(context)
+    adopt_recipe_and_code(context)
     if FOLDERS_TAG not in context.run.info().tags:
         context.run.set_parameters(provenance.parameters(loaded))
         context.run.set_tags(provenance.tags(loaded.folders[0]))
@@ -91,7 +91,7 @@ def reopen(
     With `new_code`, this machine's Python files are used, however the run last ended.
     """
     context = _with_stored_recipe(run_to_resume(store, reference), overrides)
-    check_output(context.loaded)
+    check_output_folder(context.loaded)
     _refuse_changes(context)
     _choose_code(context, new_code)
     return context
@@ -109,14 +109,14 @@ def reopen_as_stored(store: Store, reference: str) -> RunContext:
     return context
 
 
-def adopt(context: RunContext) -> None:
+def adopt_recipe_and_code(context: RunContext) -> None:
     """Make the recipe and the code of an opened run its own, for later attempts too."""
     _pin_variables(context)
     context.run.files.put(_RECIPE, context.loaded.yaml())
     code.make_current(context.run, store_code(context))
 
 
-def store_code(context: RunContext) -> code.Copy:
+def store_code(context: RunContext) -> code.CodeCopy:
     """New code goes beside the earlier copies. The run goes on with it only once it is adopted."""
     context.code_copy = code.store(context.run, context.loaded.snapshot or {}, context.code_copy)
     return context.code_copy
@@ -160,7 +160,7 @@ def _choose_code(context: RunContext, new_code: bool) -> None:
     run, loaded, info = context.run, context.loaded, context.run.info()
     copy = code.current(run) or (code.list_first_copy(run) if FOLDERS_TAG in info.tags else None)
     if copy is None:
-        check(loaded)
+        check_code(loaded)
         return
     stored, error = code.StoredCode(run, copy, loaded.folders), read_status(info)[1]
     may_be_mended = new_code or (error and error["kind"] in _CODE_MAY_MEND)
