@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Literal
 
-from trainrelay.artifact import version_files
+from trainrelay.artifact.versions import find_damage
 from trainrelay.errors import Damaged, UsageError
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 
@@ -124,7 +124,7 @@ class Alias:
         to = next(filter(self.model.has, former_holders(seen.moves, seen.holder)), None)
         if to is None:
             raise UsageError(f"{self.model.name} has no earlier {self.name} to go back to")
-        if damage := version_files.damage(self.model, to):
+        if damage := find_damage(self.model, to):
             raise Damaged(
                 f"nothing was rolled back, since version {to} of {self.model.name} is damaged: "
                 f"{damage}\nRestore its files, or delete the version in MLflow to go back further"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trainrelay.artifact import version_files
+from trainrelay.artifact.versions import find_damage
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.process import child
 from trainrelay.recipe.schema import PromoteConfig
@@ -72,6 +72,6 @@ def _rival(model: RegisteredModel, seen: AliasState, version: int) -> int | None
     for former in former_holders(seen.moves, None):
         if former == version:
             return None
-        if model.has(former) and not version_files.damage(model, former):
+        if model.has(former) and not find_damage(model, former):
             return former
     return None

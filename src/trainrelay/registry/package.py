@@ -4,7 +4,6 @@ import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from mlflow import pyfunc
@@ -13,16 +12,17 @@ from mlflow.types import Schema, TensorSpec
 from mlflow.utils.environment import _mlflow_conda_env, _PythonEnv
 from ruamel.yaml import YAML
 
-from trainrelay.artifact.runtime import CPU
+from trainrelay.artifact.model_artifact import ModelArtifact
+from trainrelay.artifact.runner import CPU
+from trainrelay.artifact.schema import METADATA, REPORT, WEIGHTS, ModelMetadata, TensorInfo
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.weights import write_weights
 from trainrelay.disk.checksum import file_sha256
 from trainrelay.export.full_disk import working_folder
-from trainrelay.export.launch import read_report
 from trainrelay.export.metadata import digests
-from trainrelay.export.storage import verified_files
 from trainrelay.process import child
-from trainrelay.runs.exports import METADATA, REPORT, WEIGHTS, ExportRecord
+from trainrelay.recipe.export_formats import FORMATS, ONNX
+from trainrelay.runs.exports import ExportRecord
 from trainrelay.store.base import Files
 
 
@@ -47,22 +47,21 @@ def _assemble(
     files: Files, checkpoint: Checkpoint, exports: Sequence[ExportRecord], folder: Path
 ) -> list[str]:
     """`mlflow.onnx.save_model` would write the graph anew. These are the bytes that passed."""
-    for export in sorted(exports, key=lambda each: each.format == "onnx"):
-        validated = read_report(files, export)["files"]
-        for name, file in verified_files(files, export.folder, validated).items():
-            other = name == METADATA and export.format != "onnx"
-            copy = folder / (f"metadata.{export.format}.json" if other else name)
+    for export in sorted(exports, key=lambda each: each.format == ONNX.name):
+        artifact = ModelArtifact.open(files, export.folder)
+        for name, file in artifact.verify().items():
+            other = name == METADATA and export.format != ONNX.name
+            copy = folder / (FORMATS[export.format].metadata_file if other else name)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
     write_weights(files, checkpoint, folder / WEIGHTS)
-    onnx = next(each for each in exports if each.format == "onnx")
-    _describe(folder, json.loads((folder / METADATA).read_bytes()), onnx.provider)
-    report = read_report(files, onnx) | {"files": digests(folder)}
+    _describe(folder, artifact.metadata, artifact.report["provider"])
+    report = artifact.report | {"files": digests(folder)}
     (folder / REPORT).write_text(json.dumps(report, indent=2))
     return list(report["files"])
 
 
-def _describe(folder: Path, metadata: dict[str, Any], provider: str) -> None:
+def _describe(folder: Path, metadata: ModelMetadata, provider: str) -> None:
     versions = metadata["versions"]
     runtime = "onnxruntime" if provider == CPU else "onnxruntime-gpu[cuda,cudnn]"
     runtime_version = versions.get("onnxruntime-gpu") or versions["onnxruntime"]
@@ -89,7 +88,7 @@ def _describe(folder: Path, metadata: dict[str, Any], provider: str) -> None:
     model.save(str(folder / "MLmodel"))
 
 
-def _schema(specs: list[dict[str, Any]]) -> Schema:
+def _schema(specs: list[TensorInfo]) -> Schema:
     return Schema(
         [
             TensorSpec(

@@ -1,33 +1,32 @@
-"""A version is what it ships: finds the version, if any, that a checkpoint's exports became.
+"""A version is what it ships, so one checkpoint can become several versions.
 
-The first way in which a checkpoint ships is entered under the checkpoint's digest alone. Each
-other way is a variant, whose digest is added to it.
+The first way in which a checkpoint ships is entered in the model's ledger under the checkpoint's
+digest alone. Each other way is a variant, and its digest is added to that key.
 """
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import ValidationError
 
-from trainrelay.artifact.version_files import VersionFiles
+from trainrelay.artifact.model_artifact import ModelArtifact
+from trainrelay.artifact.schema import METADATA
+from trainrelay.artifact.versions import open_version
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.errors import Damaged
-from trainrelay.export import storage
-from trainrelay.export.launch import extra_digests, read_report
-from trainrelay.recipe.schema import ExportConfig as Settings
-from trainrelay.recipe.schema import Format
+from trainrelay.recipe.export_formats import FORMATS, ONNX
+from trainrelay.recipe.schema import ExportConfig
 from trainrelay.runs import code
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.exports import METADATA, ExportRecord
+from trainrelay.runs.exports import ExportRecord
 from trainrelay.store.base import Files, key_of
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 
 # The first two change no file. The others count by what they put in the export.
 _NOT_AS_SETTINGS = {"checkpoints", "output", "formats", "files", "classes", "preprocessing"}
-_RESOLVED_IN_METADATA = ("opset", "fp16")
 
 
 def variant_of(
@@ -37,80 +36,69 @@ def variant_of(
     exports: Sequence[ExportRecord],
 ) -> str | None:
     """None where `exports` ship as the checkpoint's first version does, or there is none yet."""
-    run, onnx = context.run, next(each for each in exports if each.format == "onnx")
-    digests = read_report(run.files, onnx)["files"]
-    metadata = _metadata(run.files, onnx.folder, digests)
-    formats = [each.format for each in exports]
+    run, formats = context.run, [each.format for each in exports]
+    onnx = ModelArtifact.open(run.files, exports[formats.index(ONNX.name)].folder)
     settings = context.recipe.export.model_dump(
         mode="json", exclude=_NOT_AS_SETTINGS, exclude_defaults=True
     )
-    identity = _digest([_content(metadata, formats), settings])
+    identity = _digest([_content(onnx, formats), settings])
 
     def version_of(variant: str | None) -> int | None:
         return context.outage_retry(model.version_of, run.run_id, checkpoint.sha256, variant)
 
     record = f"ships.{checkpoint.sha256}"
-    # A version from before identities were recorded stands for the settings in its files.
+    # Release 0.1.0 recorded no identity, so its version stands for the settings in its files.
     is_first = (
         record in run.info().records
         or version_of(None) is None
-        or _recorded(metadata, formats) in _recorded_in_versions(run.files, checkpoint)
+        or _how_exported(onnx, formats) in _how_versions_were_exported(run.files, checkpoint)
     ) and run.record(record, identity) == identity
     variant = None if is_first else identity
     # Code that was mended since the training may make another model of the same checkpoint.
     version = version_of(variant) if code.changed_since(context, checkpoint) else None
-    shipped = version and context.outage_retry(_graph_of, model, version)
-    return (
-        _digest([identity, _graph(digests)]) if shipped and shipped != _graph(digests) else variant
-    )
+    registered = version and context.outage_retry(_registered_graph, model, version)
+    graph = _graph_digests(onnx)
+    return _digest([identity, graph]) if registered and registered != graph else variant
 
 
-def _content(metadata: Mapping[str, Any], formats: Collection[str]) -> list[Any]:
-    described = [metadata[key] for key in ("classes", "preprocessing")]
-    return [sorted(formats), *described, extra_digests(metadata["files"])]
+def _content(onnx: ModelArtifact, formats: Collection[str]) -> list[Any]:
+    metadata = onnx.metadata
+    return [sorted(formats), metadata["classes"], metadata["preprocessing"], onnx.extra_digests]
 
 
-def _recorded(metadata: Mapping[str, Any], formats: Collection[str]) -> list[Any]:
-    """All that a version's own files say of how it was exported."""
-    settings: dict[str, Any] = {}
+def _how_exported(onnx: ModelArtifact, formats: Collection[str]) -> list[Any]:
+    """All that an artifact's own files say of its export settings."""
+    metadata, settings = onnx.metadata, {}
     for key, written in (metadata["recipe"].get("export") or {}).items():
-        if key not in (*_NOT_AS_SETTINGS, *_RESOLVED_IN_METADATA):
+        if key not in (*_NOT_AS_SETTINGS, "opset", "fp16"):
             try:
-                settings |= Settings.model_validate({key: written}).model_dump(
-                    exclude_defaults=True
-                )
+                parsed = ExportConfig.model_validate({key: written})
+                settings.update(parsed.model_dump(exclude_defaults=True))
             except ValidationError:  # it names a variable, whose value was not stored
                 settings[key] = written
-    resolved = [metadata[key] for key in (*_RESOLVED_IN_METADATA, "signature")]
-    return [_content(metadata, formats), resolved, settings]
+    return [_content(onnx, formats), metadata["opset"], metadata["fp16"], onnx.signature, settings]
 
 
-def _recorded_in_versions(files: Files, checkpoint: Checkpoint) -> list[Any]:
-    """Read among the run's files, since MLflow hides where those of a deleted version are."""
+def _how_versions_were_exported(files: Files, checkpoint: Checkpoint) -> list[Any]:
+    """This reads the run's files, since MLflow hides where those of a deleted version are."""
     found = []
     for path in files.list("versions"):
         folder = path.removesuffix(f"/{METADATA}")
         if re.fullmatch(rf"versions/step-{checkpoint.step:08d}-[0-9a-f]+", folder):
             with suppress(Damaged, KeyError):
-                digests = storage.read(files, folder)["files"]
-                metadata = _metadata(files, folder, digests)
-                others = [each for each in get_args(Format) if f"metadata.{each}.json" in digests]
-                found.append(_recorded(metadata, ["onnx", *others]))
+                version = ModelArtifact.open(files, folder)
+                others = [f.name for f in FORMATS.values() if f.metadata_file in version.digests]
+                found.append(_how_exported(version, [ONNX.name, *others]))
     return found
 
 
-def _metadata(files: Files, folder: str, digests: Mapping[str, str]) -> dict[str, Any]:
-    file = storage.verified_files(files, folder, {METADATA: digests[METADATA]})[METADATA]
-    return dict(json.loads(file.read_bytes()))
+def _graph_digests(artifact: ModelArtifact) -> list[str | None]:
+    return [artifact.digests.get(name) for name in ONNX.files]
 
 
-def _graph(digests: Mapping[str, str]) -> list[str | None]:
-    return [digests.get(name) for name in ("model.onnx", "model.onnx.data")]
-
-
-def _graph_of(model: RegisteredModel, version: int) -> list[str | None] | None:
+def _registered_graph(model: RegisteredModel, version: int) -> list[str | None] | None:
     with suppress(Damaged):
-        return _graph(VersionFiles(model, version).digests) if model.has(version) else None
+        return _graph_digests(open_version(model, version)) if model.has(version) else None
     return None
 
 

@@ -12,7 +12,8 @@ import torch
 
 from trainrelay import tree
 from trainrelay.artifact import runtime
-from trainrelay.artifact.version_files import VersionFiles
+from trainrelay.artifact.schema import WEIGHTS
+from trainrelay.artifact.versions import open_version
 from trainrelay.checkpoint.format.manifest import finite
 from trainrelay.errors import Outage, TrainrelayError, UsageError
 from trainrelay.evaluation.evaluate import Scores
@@ -31,7 +32,6 @@ from trainrelay.registry.scoring.fingerprint import sketch
 from trainrelay.registry.scoring.same_rows import Fingerprint
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.exports import WEIGHTS
 from trainrelay.store.mlflow.registered_model import CHECKPOINT_TAG, RegisteredModel
 
 
@@ -209,8 +209,8 @@ def _fetch(
     model: RegisteredModel, version: int, challenges: bool
 ) -> tuple[dict[str, Any], list[Path]]:
     """A version's metadata, and its ONNX file followed by any external data, all verified."""
-    files = VersionFiles(model, version)
-    fetched = files.metadata(), files.graph()
+    files = open_version(model, version)
+    fetched = dict(files.metadata), files.onnx_files()
     if challenges:
         files.verify(leaving_out=[WEIGHTS])  # serving does not need them, and they are large
     return fetched

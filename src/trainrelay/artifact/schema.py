@@ -1,0 +1,93 @@
+"""The names of an artifact's files, and the keys of its two JSON files.
+
+Both are stored formats. docs/export.md describes them.
+"""
+
+from typing import Any, NotRequired, TypedDict
+
+from trainrelay.recipe.export_formats import FORMATS
+
+METADATA, REPORT, WEIGHTS = "metadata.json", "report.json", "weights.safetensors"
+
+RESERVED = {
+    *(name for spec in FORMATS.values() for name in (*spec.files, spec.metadata_file)),
+    *(METADATA, WEIGHTS, REPORT, "report.md"),
+    *("MLmodel", "requirements.txt", "conda.yaml", "python_env.yaml"),
+}
+"""The names that an export or a version may use itself. Any other file is from `export.files`."""
+
+BATCH = "batch"
+"""The name of the batch axis in a signature."""
+
+Metrics = dict[str, float | None]
+"""None stands for a value that is not finite, which JSON cannot hold."""
+
+
+class TensorInfo(TypedDict):
+    name: str
+    dtype: str
+    shape: list[int | str]
+    """An axis that may have any size has a name in place of a number."""
+
+
+class TensorSignature(TypedDict):
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+
+
+class ModelMetadata(TypedDict):
+    """metadata.json: what a caller of the model needs to know."""
+
+    metadata_version: int
+    name: str
+    format: str
+    file: str
+    exporter: str
+    opset: NotRequired[int]
+    fp16: NotRequired[bool]
+    returns: NotRequired[str]
+    signature: TensorSignature
+    checked_sizes: dict[str, list[int]]
+    run_id: str
+    step: int
+    checkpoint_sha256: str
+    metrics: Metrics
+    versions: dict[str, str]
+    classes: Any
+    preprocessing: Any
+    recipe: dict[str, Any]
+    files: dict[str, str]
+
+
+class Refusal(TypedDict):
+    exporter: str | None
+    problem: str
+    diverges_at: str | None
+    advice: str
+
+
+class GateReport(TypedDict):
+    """report.json: what the gate found. It is written last, so it marks a folder as whole."""
+
+    format: str
+    step: int
+    tolerance: float
+    provider: str
+    passed: bool
+    exporter: str | None
+    file: str | None
+    bytes: int | None
+    files: dict[str, str]
+    """The SHA-256 digest of every other file, by its name."""
+    errors: Metrics
+    metrics: dict[str, Metrics]
+    latency_ms: dict[str, float] | None
+    rows: int
+    capped: bool
+    batch_sizes: list[int]
+    shapes: int
+    checked_sizes: dict[str, list[int]]
+    notes: list[str]
+    refusals: list[Refusal]
+    matches_training: NotRequired[bool | None]
+    rebuilt_metrics: NotRequired[Metrics | None]
