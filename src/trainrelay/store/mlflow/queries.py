@@ -2,8 +2,8 @@
 
 import math
 
-from trainrelay.store.base import RunInfo
-from trainrelay.store.mlflow.client import LEDGER_TAG, Connection
+from trainrelay.store.base import LEDGER_TAG, RunInfo
+from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.runs import MlflowRun
 
 Curve = list[tuple[int, float]]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainrelay.errors import UsageError
-from trainrelay.store.base import Files, key_of
-from trainrelay.store.mlflow.client import LEDGER_TAG, Connection, ignore_codes
+from trainrelay.store.base import LEDGER_TAG, Files, key_of
+from trainrelay.store.mlflow.client import Connection, ignore_codes
 from trainrelay.store.mlflow.files import files_at
 
 CHECKPOINT_TAG = "trainrelay.checkpoint"

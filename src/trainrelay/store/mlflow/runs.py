@@ -10,9 +10,9 @@ from mlflow.exceptions import MlflowException
 
 from trainrelay.errors import UsageError
 from trainrelay.secrets import without_credentials
-from trainrelay.store.base import ID_TAG, Files, Point, Run, RunInfo, key_of
+from trainrelay.store.base import ID_TAG, LEDGER_TAG, Files, Point, Run, RunInfo, key_of
 from trainrelay.store.local_files import LocalFiles
-from trainrelay.store.mlflow.client import LEDGER_TAG, Connection, ignore_codes
+from trainrelay.store.mlflow.client import Connection, ignore_codes
 from trainrelay.store.mlflow.files import files_at
 from trainrelay.store.mlflow.metric_keys import LastSteps, curve_key, new_curve_tags, safe
 
