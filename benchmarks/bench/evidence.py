@@ -4,7 +4,7 @@ import torch
 
 from benchmarks.bench.results import OURS, Result, Target, interleaved, timed
 from benchmarks.bench.states import resnet
-from trainrelay.evaluation.evidence import answer, sketch
+from trainrelay.evaluation.evidence import run_in_eval_mode, summarize_outputs
 
 STEP = "a training step of 16 rows"
 
@@ -14,7 +14,7 @@ def measure(scratch, quick):
     optimizer = torch.optim.AdamW(model.parameters())
 
     def record():
-        sketch(answer(model, ((images[:2],), {}), seed=0)[0])
+        summarize_outputs(run_in_eval_mode(model, ((images[:2],), {}), seed=0)[0])
 
     def step():
         optimizer.zero_grad()

@@ -10,8 +10,8 @@ from benchmarks.bench import memory, states
 from benchmarks.bench.results import Result, Target, interleaved, part, timed
 from benchmarks.bench.workloads import Images
 from trainrelay import Checkpointer
-from trainrelay.data.batches import DataPosition, TrainingData
-from trainrelay.data.loading import Samples
+from trainrelay.data.loading import SeededSamples
+from trainrelay.data.training import DataPosition, TrainingData
 from trainrelay.recipe.schema import Recipe
 from trainrelay.store.lookup import default_store
 
@@ -45,7 +45,7 @@ def measure(_, quick):
 def last_batch(count):
     call = {"target": "unused:unused"}
     settings = {"name": "bench", "model": call, "data": {"train": call}, "train": {"epochs": 1}}
-    data = TrainingData(Samples(Images(count), list, 0, "load"), None, Recipe(**settings))
+    data = TrainingData(SeededSamples(Images(count), list, 0, "load"), None, Recipe(**settings))
     with memory.watched() as seen:
         seconds = timed(next, data.steps(DataPosition(0, data.steps_per_epoch - 1)))
     return {"seconds": seconds, "memory": seen.peak - seen.before}

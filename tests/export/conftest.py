@@ -9,14 +9,14 @@ import torch
 from torch.utils.data import default_collate
 
 from trainrelay import tree
-from trainrelay.evaluation.evidence import Recorder
+from trainrelay.build import build_objective, build_validation_data
+from trainrelay.evaluation.evidence import EvidenceRecorder
+from trainrelay.evaluation.strategy import InferenceStrategy
 from trainrelay.export import compat, report_text
 from trainrelay.export.export_model import SourceCheckpoint, export_model
 from trainrelay.export.formats import exporters
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.load import load
-from trainrelay.training import parts
-from trainrelay.training.strategies.base import Strategy
 
 MODELS, DATA = "tests.export.models", "tests.export.data"
 
@@ -84,8 +84,14 @@ def code(module, spec):
 def recorder_for(builder, model):
     """So that no model here is refused for its evidence, unless a test means it to be."""
     cpu, recipe = torch.device("cpu"), builder.recipe
-    data = parts.validation_data(builder, "val" if recipe.data.val else "train")
-    return Recorder(recipe, data, parts.build_objective(builder, cpu), model, Strategy(cpu))
+    data = build_validation_data(builder, "val" if recipe.data.val else "train")
+    return EvidenceRecorder(
+        recipe,
+        data,
+        build_objective(builder.with_values(model=model), cpu),
+        model,
+        InferenceStrategy(cpu),
+    )
 
 
 @pytest.fixture
@@ -104,7 +110,7 @@ def ship(tmp_path, monkeypatch):
         format="onnx",
         only=None,
         metrics=None,
-        evidence=Recorder.record,
+        evidence=EvidenceRecorder.record,
         **export,
     ):
         """`only` leaves out the other exporters, where they add nothing but seconds."""

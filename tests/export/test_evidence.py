@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 
 from tests.harness.tiny import Points
 from tests.training.support import install_user_code, key, shipping
-from trainrelay.evaluation.evidence import answer, sketch
+from trainrelay.evaluation.evidence import run_in_eval_mode, summarize_outputs
 from trainrelay.export import compat, launch, report_text
 from trainrelay.runs import lifecycle
 from trainrelay.runs.report import describe
@@ -138,8 +138,11 @@ def test_rounding_on_another_device_is_no_reason_to_refuse(ship):
     def evidence(factor, rounding):
         def made(recorder, model):
             found = recorder.record(model)
-            outputs, _ = answer(model, recorder.inputs, 0)
-            return found | {"outputs": sketch([factor * outputs[0]]), "rounding": rounding}
+            outputs, _ = run_in_eval_mode(model, recorder.inputs, 0)
+            return found | {
+                "outputs": summarize_outputs([factor * outputs[0]]),
+                "rounding": rounding,
+            }
 
         report = ship("Linear", only="trace", evidence=made).report
         return report["passed"], report["matches_training"]

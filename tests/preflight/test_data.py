@@ -6,9 +6,9 @@ import torch
 from tests.harness.tiny import Points
 from tests.preflight.support import forget_checks, refusal, stop_at, stopped
 from tests.training.support import key, saved_steps
+from trainrelay.build import build_seeded
 from trainrelay.errors import CodeError
 from trainrelay.process import supervise
-from trainrelay.training.parts import seeded
 from trainrelay.training.preflight.digests import sketch
 
 FUNCTION = "train=null", "train={function: {target: 'my_splits:function'}, retries: 0}"
@@ -67,7 +67,7 @@ def test_overlap_that_no_seed_causes_is_not_refused(project, name):
 
 def rows_of(context, *keys):
     builder = context.builder()
-    return [seeded(builder, "data", key).indices for key in keys]
+    return [build_seeded(builder, "data", key).indices for key in keys]
 
 
 @pytest.mark.parametrize("name", ["at_import", "cached"])

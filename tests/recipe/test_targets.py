@@ -48,7 +48,7 @@ def test_placeholders_are_replaced_and_other_text_stays(builder, monkeypatch):
     args = "{a: $total_steps, b: $data.sizes.x, c: $$model, d: $5 off, e: '${X}'}"
     overrides = f"model={{target: mine:echo, args: {args}}}", "data.prepare.target=mine:echo"
     made = builder(*overrides, data={"sizes": {"x": 3}})
-    made.values["total_steps"] = 21
+    made = made.with_values(total_steps=21)
     assert made.build("model")[1] == {
         "a": 21,
         "b": 3,
@@ -64,7 +64,7 @@ def test_an_optimizer_gets_the_parameters_unless_it_names_the_model(builder):
     optimizer = plain.build("train", "optimizer", first=list(model.parameters()))
     assert len(optimizer.param_groups[0]["params"]) == 6
     grouped = builder("train.optimizer.args.params={target: mine:groups, args: {model: $model}}")
-    grouped.values["model"] = model
+    grouped = grouped.with_values(model=model)
     (group,) = grouped.build("train", "optimizer", first=list(model.parameters())).param_groups
     assert (len(group["params"]), group["lr"]) == (2, 0.5)
 
@@ -79,8 +79,8 @@ def test_nested_schedulers_get_the_optimizer(builder, outer, inner):
         "train.scheduler.target=torch.optim.lr_scheduler:SequentialLR",
         f"train.scheduler.args={{{outer} milestones: [2], schedulers: [{each}, {each}]}}",
     )
-    optimizer = made.values["optimizer"] = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 1)
-    scheduler = made.build("train", "scheduler")
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 1)
+    scheduler = made.with_values(optimizer=optimizer).build("train", "scheduler")
     assert [each.optimizer for each in (scheduler, *scheduler._schedulers)] == [optimizer] * 3
 
 

@@ -11,10 +11,10 @@ from torch.utils.data import ChainDataset, Subset, default_collate
 from tests.harness.tiny import Points
 from tests.training import user_code
 from trainrelay import tree
-from trainrelay.data.batches import DataPosition, TrainingData
-from trainrelay.data.loading import Samples
+from trainrelay.data.loading import SeededSamples
+from trainrelay.data.training import DataPosition, TrainingData
+from trainrelay.data.validation import ValidationData
 from trainrelay.errors import DataError
-from trainrelay.evaluation.evaluate import ValidationData
 from trainrelay.recipe.schema import Recipe
 from trainrelay.reproducibility.seeding import reseed
 
@@ -26,7 +26,7 @@ def data_of(dataset, sampler=None, collate=default_collate, accumulate=1, **sett
         data={"batch_size": 8, **settings},
         train={"accumulate": accumulate},
     )
-    return TrainingData(Samples(dataset, collate, 0, "load"), sampler, recipe)
+    return TrainingData(SeededSamples(dataset, collate, 0, "load"), sampler, recipe)
 
 
 def take(data, count, start=None):
@@ -137,7 +137,7 @@ def test_a_replay_that_runs_out_says_that_the_data_changed():
 
 @pytest.mark.parametrize("make", [user_code.OwnGenerator, user_code.Stream, user_code.Rewinding])
 def test_validation_gives_the_same_batches_each_pass_even_after_half_of_one(make):
-    batches = ValidationData(Samples(make(), default_collate, 0, "val"), 8).batches()
+    batches = ValidationData(SeededSamples(make(), default_collate, 0, "val"), 8).batches()
     first = torch.cat([points for points, _ in batches])
     next(iter(batches))
     assert len(first) == 50

@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import IterableDataset, default_collate
 
 from tests.training.test_batches import content, data_of, take
-from trainrelay.data.loading import Samples
-from trainrelay.evaluation.evaluate import ValidationData
+from trainrelay.data.loading import SeededSamples
+from trainrelay.data.validation import ValidationData
 
 MODULE_GENERATOR = np.random.default_rng()
 
@@ -153,7 +153,7 @@ def test_a_samplers_generator_gives_each_epoch_its_order():
 
 @pytest.mark.parametrize("kind", [Zeros, Replayed, Saved])
 def test_validation_draws_the_same_noise_in_each_pass(kind):
-    batches = ValidationData(Samples(kind(Noise()), Collate(), 0, "val"), 8).batches()
+    batches = ValidationData(SeededSamples(kind(Noise()), Collate(), 0, "val"), 8).batches()
     assert torch.equal(torch.cat(list(batches)), torch.cat(list(batches)))
 
 
@@ -161,7 +161,7 @@ def test_a_streams_first_pass_keeps_the_users_seed():
     def make():
         return Replayed(partial(add, random.Random(7)))
 
-    samples = Samples(make(), list, 0, "val", rebuilt=lambda: nullcontext(make()))
+    samples = SeededSamples(make(), list, 0, "val", rebuilt=lambda: nullcontext(make()))
     assert next(iter(ValidationData(samples, 20).batches())) == list(make())
 
 

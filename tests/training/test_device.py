@@ -9,7 +9,7 @@ import torch
 from tests.training.support import assert_exact, curves, key, own, steps
 from trainrelay import Checkpointer
 from trainrelay.errors import CodeError
-from trainrelay.training.transfer import DevicePrefetcher, Readback
+from trainrelay.training.device import DevicePrefetcher, Readback
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

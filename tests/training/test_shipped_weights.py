@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 from torchmetrics import SpearmanCorrCoef
 
 from tests.harness.project import assert_same_state, state_of
@@ -16,7 +16,10 @@ from trainrelay.checkpoint import non_persistent
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_evidence, read_weights
 from trainrelay.checkpoint.weights import write_weights
-from trainrelay.evaluation.evaluate import evaluate
+from trainrelay.data.loading import SeededSamples
+from trainrelay.data.validation import ValidationData
+from trainrelay.evaluation.evaluator import Evaluator
+from trainrelay.evaluation.strategy import InferenceStrategy
 from trainrelay.recipe.schema import EmaConfig
 from trainrelay.reproducibility.side_effects import detach_cached
 from trainrelay.training.callbacks.ema import MovingAverage
@@ -98,10 +101,11 @@ def test_a_metric_may_keep_outputs_that_lie_in_the_models_own_buffer():
         metrics=lambda: {"ranks": SpearmanCorrCoef()},
         score=lambda metrics, outputs, batch: metrics["ranks"].update(outputs, batch[1]),
     )
-    batches = [
-        (torch.full((2,), 0.1 + 0.8 * label), torch.full((2,), 1.0 * label)) for label in (0, 1)
-    ]
-    assert evaluate(InPlace(), objective, batches, torch.device("cpu"), 0)["ranks"] > 0.99
+    rows = [(torch.tensor(0.1 + 0.8 * label), torch.tensor(1.0 * label)) for label in (0, 0, 1, 1)]
+    data = ValidationData(SeededSamples(rows, default_collate, 0, "val"), 2)
+    recipe = SimpleNamespace(seed=0, data=SimpleNamespace(val_batch_size=2))
+    evaluator = Evaluator(recipe, data, objective, InferenceStrategy(torch.device("cpu")))
+    assert evaluator.evaluate(InPlace())["ranks"] > 0.99
 
 
 def test_complex_weights_are_averaged():

@@ -22,17 +22,12 @@ class BuiltData(NamedTuple):
     """Whether building it drew from a global generator, or from one of its module."""
 
 
-def built_data(builder: Builder) -> dict[str, BuiltData]:
-    """By their key in `data`."""
-    return builder.values.setdefault("datasets", {})  # type: ignore[no-any-return]
-
-
 def build_dataset(builder: Builder, key: str) -> Any:
     if getattr(builder.recipe.data, key) is None:
         return None
-    is_alone = key == "val" and builder.recipe.data.train and "train" not in built_data(builder)
+    is_alone = key == "val" and builder.recipe.data.train and "train" not in builder.datasets
     built = _val_as_in_training(builder) if is_alone else _build(builder, key)
-    built_data(builder)[key] = built
+    builder.datasets[key] = built
     return built.dataset
 
 
@@ -40,7 +35,7 @@ def build_dataset(builder: Builder, key: str) -> Any:
 def rebuilt(builder: Builder, key: str, seed_of: str | None = None) -> Iterator[Any]:
     """A second `data.KEY`, under its own seed or another key's. It leaves the first as it was."""
     target = _imported(builder, "data", key)
-    with preserved_data(built_data(builder)[key].dataset, target):
+    with preserved_data(builder.datasets[key].dataset, target):
         rewind = rewinder(generators_in({"": target}).values())
         with one_thread():
             dataset = _build(builder, key, seed_of).dataset

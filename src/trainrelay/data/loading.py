@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Samples:
+class SeededSamples:
     """A data set, the function that makes batches of it, and the seeds of both."""
 
     dataset: Any
@@ -113,7 +113,7 @@ class Samples:
                 layer.reseed(seed_for(self.seed, purpose, "data", number, *position))
 
 
-def dealt(items: Iterable[T], comm: Communicator) -> Iterator[tuple[T, bool]]:
+def split_among_ranks(items: Iterable[T], comm: Communicator) -> Iterator[tuple[T, bool]]:
     """This rank's items, each with whether it is a spare.
 
     Ranks must call the model equally often. One that comes up short repeats the first item.
@@ -145,7 +145,7 @@ def _layers(dataset: Any) -> Iterator[Any]:
             yield from _layers(each)
 
 
-class _Jobs:
+class _JobDataset:
     def __init__(self, load: Callable[[Any], Any]) -> None:
         self.load = load
 
@@ -157,7 +157,7 @@ class _Jobs:
             return error
 
 
-class _Stream(IterableDataset[Any]):
+class _IteratorDataset(IterableDataset[Any]):
     def __init__(self, make: Callable[[], Iterator[Any]]) -> None:
         self.make = make
 
@@ -190,18 +190,18 @@ def _unless_error(item: Any) -> Any:
     return item
 
 
-def mapped(
+def map_in_workers(
     load: Callable[[Any], Any], jobs: Iterable[Any], workers: int, pin: bool
 ) -> Iterable[Any]:
     """`load` of each job, in order."""
     if workers == 0:
-        return streamed(lambda: map(load, jobs), workers, pin)
-    return _Loaded(_loader(_Jobs(load), workers, pin, sampler=jobs))
+        return stream_in_worker(lambda: map(load, jobs), workers, pin)
+    return _Loaded(_loader(_JobDataset(load), workers, pin, sampler=jobs))
 
 
-def streamed(make: Callable[[], Iterator[Any]], workers: int, pin: bool) -> Iterable[Any]:
+def stream_in_worker(make: Callable[[], Iterator[Any]], workers: int, pin: bool) -> Iterable[Any]:
     """What `make` yields. One worker at most reads it, or their number would set its order."""
-    return _Loaded(_loader(_Stream(make), 1, pin) if workers else _Stream(make))
+    return _Loaded(_loader(_IteratorDataset(make), 1, pin) if workers else _IteratorDataset(make))
 
 
 def _loader(dataset: Any, workers: int, pin: bool, **options: Any) -> DataLoader[Any]:

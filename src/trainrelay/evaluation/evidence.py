@@ -17,13 +17,13 @@ from torch import Tensor, nn
 
 from trainrelay import tree
 from trainrelay.checkpoint.format.shard_file import is_plain
-from trainrelay.data.loading import streamed
-from trainrelay.evaluation.evaluate import ValidationData
+from trainrelay.data.loading import stream_in_worker
+from trainrelay.data.validation import ValidationData
 from trainrelay.evaluation.memory import micro_batch_size
+from trainrelay.evaluation.strategy import InferenceStrategy
 from trainrelay.recipe.schema import Recipe
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.reproducibility.side_effects import undone, watching
-from trainrelay.training.strategies.base import Strategy
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ _GOLDEN = (5**0.5 - 1) / 2
 _TORCHS_OWN = vars(nn.Module()).keys() - {"_forward_hooks", "_forward_pre_hooks"}
 
 
-class Recorder:
+class EvidenceRecorder:
     """It never stops training, nor changes its result: a model that fails here has no evidence."""
 
     def __init__(
@@ -47,7 +47,7 @@ class Recorder:
         data: ValidationData | None,
         objective: Any,
         model: nn.Module,
-        strategy: Strategy,
+        strategy: InferenceStrategy,
     ) -> None:
         self.strategy, self.seed = strategy, recipe.seed
         size = sum(each.numel() for each in model.parameters() if not nn.parameter.is_lazy(each))
@@ -56,7 +56,7 @@ class Recorder:
         self.rows = min(rows, recipe.val_batch_size, recipe.export.batch_size or rows)
         self._as_built = _plain_state(model)
         device, workers = strategy.device, recipe.data.workers
-        self.inputs, self._digest = first_inputs(data, self.rows, objective, device, workers)
+        self.inputs, self._digest = load_first_inputs(data, self.rows, objective, device, workers)
         if any(
             strategy.comm.all_reduce_max(self.inputs is None)
         ):  # Ranks must call the model together.
@@ -69,12 +69,12 @@ class Recorder:
 
         def work() -> None:
             try:
-                outputs, rounding = answer(model, self.inputs, self.seed)
-                found.update(outputs=sketch(outputs), rounding=rounding)
+                outputs, rounding = run_in_eval_mode(model, self.inputs, self.seed)
+                found.update(outputs=summarize_outputs(outputs), rounding=rounding)
             except Exception as error:
                 log.debug("no evidence is recorded: %r", error)
 
-        self.strategy.using(model, work)
+        self.strategy.with_full_weights(model, work)
         if not found.get("outputs"):
             return None
         now = _plain_state(model).items()
@@ -87,7 +87,7 @@ class Recorder:
         }
 
 
-def first_inputs(
+def load_first_inputs(
     data: ValidationData | None, rows: int, objective: Any, device: torch.device, workers: int = 0
 ) -> tuple[Any, str | None]:
     """The model's arguments for the first rows, and their digest.
@@ -97,10 +97,10 @@ def first_inputs(
     if data is None:
         return None, None
     few = copy.copy(data)
-    few.size = rows
+    few.batch_size = rows
     try:
         # In a worker if there are any: those forked later would share a file that this opens.
-        [batch] = streamed(lambda: itertools.islice(few.batches(), 1), workers, pin=False)
+        [batch] = stream_in_worker(lambda: itertools.islice(few.batches(), 1), workers, pin=False)
         with undone(objective) as writes, watching(writes):
             reseed(data.samples.seed, "evidence inputs")
             args, kwargs = objective.inputs(tree.to_device(batch, device))
@@ -111,7 +111,7 @@ def first_inputs(
         return None, None
 
 
-def answer(model: nn.Module, inputs: Any, seed: int) -> tuple[list[Tensor], float]:
+def run_in_eval_mode(model: nn.Module, inputs: Any, seed: int) -> tuple[list[Tensor], float]:
     """The outputs in eval mode, and the relative size of one rounding on the way to them."""
     device = device_of(model)
     args, kwargs = tree.map_tensors(lambda each: each.to(device, copy=True), inputs)
@@ -126,7 +126,7 @@ def answer(model: nn.Module, inputs: Any, seed: int) -> tuple[list[Tensor], floa
     return outputs, max(torch.finfo(each).eps for each in types)
 
 
-def sketch(outputs: list[Tensor]) -> list[dict[str, Any]]:
+def summarize_outputs(outputs: list[Tensor]) -> list[dict[str, Any]]:
     """Each output's shape and a few of its values, so that a manifest stays small."""
     return [
         {"shape": list(each.shape), "values": base64.b64encode(_few(each).tobytes()).decode()}
@@ -134,7 +134,7 @@ def sketch(outputs: list[Tensor]) -> list[dict[str, Any]]:
     ]
 
 
-def values_of(sketched: dict[str, Any]) -> NDArray[np.float32]:
+def summary_values(sketched: dict[str, Any]) -> NDArray[np.float32]:
     return np.frombuffer(base64.b64decode(sketched["values"]), "<f4")
 
 

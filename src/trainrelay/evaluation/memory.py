@@ -2,14 +2,12 @@
 
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import torch
 
+from trainrelay.data.validation import ValidationData
 from trainrelay.recipe.schema import Recipe
-
-if TYPE_CHECKING:
-    from trainrelay.evaluation.evaluate import ValidationData
 
 T = TypeVar("T")
 
@@ -39,15 +37,17 @@ def validation_batch_size(recipe: Recipe) -> int:
     return recipe.val_batch_size
 
 
-def within_memory(data: "ValidationData", recipe: Recipe, work: Callable[[], T]) -> T:
+def within_memory(data: ValidationData, recipe: Recipe, work: Callable[[], T]) -> T:
     """The result of `work`, which reads `data`. While memory runs out, its batches are halved."""
     least = recipe.data.val_batch_size or micro_batch_size(recipe)
     while True:
         try:
             return work()
         except Exception as error:
-            if data.size <= least or not is_out_of_memory(error):
+            if data.batch_size <= least or not is_out_of_memory(error):
                 raise
-        smaller = max(least, data.size // 2)
-        log.info("validation batches of %d do not fit in memory; trying %d", data.size, smaller)
-        data.size = smaller
+        smaller = max(least, data.batch_size // 2)
+        log.info(
+            "validation batches of %d do not fit in memory; trying %d", data.batch_size, smaller
+        )
+        data.batch_size = smaller

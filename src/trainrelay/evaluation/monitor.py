@@ -9,16 +9,16 @@ from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.reader import KeyPath
 
 
-def monitored(builder: Builder) -> dict[str, str] | None:
+def resolve_monitor(builder: Builder, objective: Any) -> dict[str, str] | None:
     """The `metric` and `mode`, or None without validation data."""
     settings = builder.recipe.monitor
     if builder.recipe.data.val is None:
         return None
-    names = list(builder.values["objective"].metrics())
+    names = list(objective.metrics())
     if not names:
         raise builder.error(("objective",), " has no metrics to validate with")
     metric = settings.metric or names[0]
-    if mode := settings.mode or direction(builder, metric):
+    if mode := settings.mode or best_mode(objective, metric):
         return {"metric": metric, "mode": mode}
     if metric not in names:
         hint = suggestion(metric, names)
@@ -26,14 +26,14 @@ def monitored(builder: Builder) -> dict[str, str] | None:
     raise builder.error(("monitor", "mode"), f" is needed: is the best {metric} its min or max?")
 
 
-def direction(builder: Builder, metric: str) -> str | None:
-    higher = getattr(builder.values["objective"].metrics().get(metric), "higher_is_better", None)
+def best_mode(objective: Any, metric: str) -> str | None:
+    higher = getattr(objective.metrics().get(metric), "higher_is_better", None)
     if higher is None and metric == "loss":
         return "min"
     return None if higher is None else "max" if higher else "min"
 
 
-def measured(builder: Builder, metrics: Mapping[str, float], name: str, path: KeyPath) -> float:
+def get_metric(builder: Builder, metrics: Mapping[str, float], name: str, path: KeyPath) -> float:
     if name not in metrics:
         raise builder.error(path, f": the objective has no {name}{suggestion(name, metrics)}")
     return metrics[name]

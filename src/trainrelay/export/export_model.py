@@ -117,7 +117,7 @@ def onnx_provider(setting: str, half: bool) -> str:
 def _fit_in_memory(reference: ReferenceModel) -> None:
     """Validation's batches are larger than training's micro-batches only if they fit."""
     recipe = reference.builder.recipe
-    if recipe.data.val_batch_size is None and reference.data.size > micro_batch_size(recipe):
+    if recipe.data.val_batch_size is None and reference.data.batch_size > micro_batch_size(recipe):
         within_memory(
             reference.data,
             recipe,

@@ -134,7 +134,7 @@ class ExporterSearch:
             raise CannotShip(f"cannot export{place}: {last_line(error)}") from error
 
     def _randomness(self) -> ExporterResult | None:
-        inputs = self.reference.inputs_of(self.signature.rows[: self.reference.data.size])
+        inputs = self.reference.inputs_of(self.signature.rows[: self.reference.data.batch_size])
         passes = []
         for number in range(2):
             reseed(0, "gate", number)

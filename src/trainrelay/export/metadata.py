@@ -70,11 +70,10 @@ def add_files(reference: ReferenceModel, folder: Path) -> list[str]:
     for index, entry in enumerate(reference.settings.files):
         if isinstance(entry, str):
             continue
-        writer = copy.copy(builder)
-        writer.values = builder.values | {"collate": reference.data.samples.collate}
+        writer = builder.with_values(collate=reference.data.samples.collate)
         if "$model" in str(entry.args):
             # What the target does to its model must not reach the one that is exported.
-            writer.values["model"] = copy.deepcopy(reference.model)
+            writer = writer.with_values(model=copy.deepcopy(reference.model))
         with scratch_folder("files") as scratch:
             written, hidden = written_by_target(writer, index, scratch, files)
             _copy(written, folder)

@@ -10,6 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from trainrelay import tree
+from trainrelay.build import (
+    build_model,
+    build_objective,
+    build_seeded,
+    build_training_data,
+    build_validation_data,
+    with_lengths,
+)
 from trainrelay.checkpoint.restore import load_state
 from trainrelay.errors import DataError
 from trainrelay.evaluation.evidence import device_of
@@ -17,7 +25,6 @@ from trainrelay.export.signature.interface import Inputs, Watch, call, unwatched
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.side_effects import detach_cached
-from trainrelay.training import parts
 
 _CPU = torch.device("cpu")
 
@@ -42,21 +49,22 @@ class ReferenceModel:
         torch.backends.mha.set_fastpath_enabled(False)
         arguments = str([recipe.model.args, recipe.objective.args])
         if "$total_steps" in arguments or "$steps_per_epoch" in arguments:
-            parts.training_data(builder)
-        self.data = parts.validation_data(builder, "val" if recipe.data.val else "train")
-        self.data.size = self.settings.batch_size or self.data.size
-        model = parts.build_model(builder)
+            builder = with_lengths(builder, build_training_data(builder))
+        self.data = build_validation_data(builder, "val" if recipe.data.val else "train")
+        self.data.batch_size = self.settings.batch_size or self.data.batch_size
+        model = build_model(builder)
         if weights is not None:
             load_state({"model": model}, {"model": weights}, step)
-        self.objective = parts.build_objective(builder, _CPU)
+        builder = builder.with_values(model=model)
+        self.objective = build_objective(builder, _CPU)
         self.model: nn.Module = model.eval()
         before_prepare(self)
-        prepared = parts.seeded(builder, "export", "prepare", first=model)
+        prepared = build_seeded(builder, "export", "prepare", first=model)
         if prepared is not None and not isinstance(prepared, nn.Module):
             raise builder.error(("export", "prepare"), " should return a torch.nn.Module")
         self.model = (model if prepared is None else prepared).cpu().eval()
         detach_cached(self.model)
-        builder.values["model"] = self.model
+        self.builder = builder.with_values(model=self.model)
         # Only now, because the user's code may ask for TF32 as it is imported.
         torch.backends.cudnn.allow_tf32 = False
         torch.set_float32_matmul_precision("highest")

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from trainrelay.build import build_model, build_training_data, build_validation_data, with_lengths
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import RecipeError, headline
 from trainrelay.export import metadata
@@ -19,7 +20,6 @@ from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.reader import leaves
 from trainrelay.runs import extra_files
 from trainrelay.runs.context import RunContext
-from trainrelay.training import parts
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def dry_run(context: RunContext) -> None:
     if settings.input_names or settings.output_names or settings.dynamic:
         with _only_recipe_errors():
             reference = ReferenceModel(builder, None, 0)
-            reference.data.size = min(reference.data.size, 2)
+            reference.data.batch_size = min(reference.data.batch_size, 2)
             Signature(reference)
     _try_files(builder)
 
@@ -63,9 +63,9 @@ def _try_step(builder: Builder, step: int) -> None:
         # A hook or a sampler may change the length of an epoch.
         if train.function or (not train.steps and (train.hooks or stage.recipe.data.sampler)):
             return
-        if not (train.steps or parts.training_data(each).steps_per_epoch):
+        if not (train.steps or (per_epoch := build_training_data(each).steps_per_epoch)):
             return
-        last += train.steps or each.values["total_steps"]
+        last += train.steps or (per_epoch or 0) * (train.last_epoch or 0)
     if step > last:
         raise builder.error(("export", "checkpoints"), f" has {step}, but the last step is {last}")
 
@@ -87,9 +87,9 @@ def _try_files(builder: Builder) -> None:
         for stage in stages:
             with _only_recipe_errors():
                 each = Builder(builder.loaded, stage, builder.values["data"])
-                parts.training_data(each)
-                parts.build_model(each)
-                parts.validation_data(each, "val" if stage.recipe.data.val else "train")
+                each = with_lengths(each, build_training_data(each))
+                build_model(each)
+                build_validation_data(each, "val" if stage.recipe.data.val else "train")
         _write_files(builder)
 
 
@@ -100,8 +100,8 @@ def _write_files(builder: Builder) -> None:
         if isinstance(entry, str) or "$model" in str(entry.args):
             continue
         if "$collate" in str(entry.args):
-            data = parts.validation_data(builder, "val" if builder.recipe.data.val else "train")
-            builder.values["collate"] = data.samples.collate
+            data = build_validation_data(builder, "val" if builder.recipe.data.val else "train")
+            builder = builder.with_values(collate=data.samples.collate)
         with scratch_folder("files") as scratch:
             names += metadata.written_by_target(builder, index, scratch, names)[0]
 

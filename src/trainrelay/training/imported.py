@@ -2,16 +2,18 @@
 
 import logging
 
+from trainrelay.build import build_model, build_objective, build_validation_data
 from trainrelay.checkpoint.format.manifest import CheckpointInfo, finite
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.save.saver import BackgroundSaver
-from trainrelay.evaluation.evaluate import evaluate, figures
-from trainrelay.evaluation.memory import within_memory
-from trainrelay.evaluation.monitor import monitored
+from trainrelay.evaluation.evaluator import Evaluator
+from trainrelay.evaluation.monitor import resolve_monitor
+from trainrelay.evaluation.scores import format_metrics
+from trainrelay.evaluation.strategy import InferenceStrategy
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.runs.context import RunContext
-from trainrelay.training import parts
 from trainrelay.training.callbacks.metric_logger import MetricLogger
+from trainrelay.training.device import choose_device
 from trainrelay.warm_start.initialize import warm_start
 
 log = logging.getLogger(__name__)
@@ -22,20 +24,16 @@ def save_imported(context: RunContext, builder: Builder, attempt: Attempt) -> No
     assert recipe.warm_start is not None
     if recipe.warm_start.optional:
         raise builder.error(("warm_start", "optional"), " needs train, or nothing would be trained")
-    device = parts.choose_device(builder)
-    model = parts.build_model(builder)
+    device = choose_device(builder)
+    model = build_model(builder)
     warm_start(context, recipe.warm_start, model)
-    objective = parts.build_objective(builder, device)
+    objective = build_objective(builder.with_values(model=model), device)
     metrics = {}
-    if monitor := monitored(builder):
-        data, workers = parts.validation_data(builder), recipe.data.workers
-        model.to(device)
-        metrics = within_memory(
-            data,
-            recipe,
-            lambda: evaluate(model, objective, data.batches(workers), device, recipe.seed),
-        )
-        log.info("validation %s", figures(metrics))
+    if monitor := resolve_monitor(builder, objective):
+        data, workers = build_validation_data(builder), recipe.data.workers
+        evaluator = Evaluator(recipe, data, objective, InferenceStrategy(device), workers)
+        metrics = evaluator.evaluate(model.to(device))
+        log.info("validation %s", format_metrics(metrics))
         curves = MetricLogger(context.run)
         curves.add(0, {f"val/{name}": value for name, value in metrics.items()})
         context.outage_retry(curves.flush)

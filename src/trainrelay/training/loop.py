@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from trainrelay import tree
-from trainrelay.data.batches import DataPosition, Step
+from trainrelay.data.training import DataPosition, StepBatches
 from trainrelay.errors import RecipeError
 from trainrelay.process import child
 from trainrelay.recipe.schema import Recipe
 from trainrelay.reproducibility.generators import HeldGenerators
 from trainrelay.reproducibility.seeding import reseed
+from trainrelay.training.device import DevicePrefetcher
 from trainrelay.training.state import TrainState
 from trainrelay.training.strategies.base import Strategy
-from trainrelay.training.transfer import DevicePrefetcher
 from trainrelay.training.weighting import Shares, is_zoos, weight_method, weight_of, weighted
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -48,7 +48,9 @@ class Loop:
         self.generators = HeldGenerators({})
         self.losses: dict[str, Tensor] = {}
 
-    def run(self, steps: Iterator[Step], before: Sequence[Action], after: Sequence[Action]) -> None:
+    def run(
+        self, steps: Iterator[StepBatches], before: Sequence[Action], after: Sequence[Action]
+    ) -> None:
         training = self.training
         # Walking the modules is slow, and needed only for parameters that the optimizer lacks.
         optimized = {each for group in training.optimizer.param_groups for each in group["params"]}
@@ -71,7 +73,7 @@ class Loop:
             for action in after:
                 action()
 
-    def _update(self, step: Step) -> None:
+    def _update(self, step: StepBatches) -> None:
         training, optimizer, scaler = self.training, self.training.optimizer, self.scaler
         by_weight = self._by_weight(step) if self.weight and self.is_cut else None
         shares = by_weight or Shares(dict(enumerate(training.batches)), step.sizes, step.total)
@@ -109,7 +111,7 @@ class Loop:
                 earlier = self.losses.get(name)
                 self.losses[name] = loss.detach() if earlier is None else earlier + loss.detach()
 
-    def _by_weight(self, step: Step) -> Shares | None:
+    def _by_weight(self, step: StepBatches) -> Shares | None:
         assert self.weight is not None
         # Counting on the host does not wait for a GPU. A hook may have changed the batches, though.
         on_host = is_zoos(self.weight) and not self.settings.hooks

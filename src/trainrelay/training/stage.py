@@ -33,8 +33,8 @@ from trainrelay.store.base import Run
 from trainrelay.training.callbacks.checkpoint import CheckpointCallback
 from trainrelay.training.callbacks.metric_logger import MetricLogger
 from trainrelay.training.custom_loop.stage import train_by_function
+from trainrelay.training.device import choose_device
 from trainrelay.training.imported import save_imported
-from trainrelay.training.parts import choose_device
 from trainrelay.training.preflight.checks import check_trainer
 from trainrelay.training.strategies.base import Strategy
 from trainrelay.training.trainer import Trainer

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from trainrelay.data.batches import DataPosition
+from trainrelay.build import build_model, build_objective, build_training_data, with_lengths
+from trainrelay.data.training import DataPosition
+from trainrelay.data.validation import ValidationData
 from trainrelay.distributed.communicator import Communicator
 from trainrelay.errors import RecipeError
-from trainrelay.evaluation.evaluate import ValidationData
-from trainrelay.evaluation.evidence import Evidence, Recorder
-from trainrelay.evaluation.monitor import monitored
+from trainrelay.evaluation.evidence import Evidence, EvidenceRecorder
+from trainrelay.evaluation.monitor import resolve_monitor
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.generators import HeldGenerators
 from trainrelay.reproducibility.side_effects import detach_cached
-from trainrelay.training import parts
 from trainrelay.training.callbacks.ema import MovingAverage
 from trainrelay.training.callbacks.hooks import Hooks
 from trainrelay.training.callbacks.loss_logger import LossLogger
@@ -27,6 +27,7 @@ from trainrelay.training.callbacks.metric_logger import MetricLogger
 from trainrelay.training.callbacks.schedule_free import EvalPoint, is_schedule_free
 from trainrelay.training.callbacks.validation import ValidationCallback
 from trainrelay.training.loop import Action, Loop
+from trainrelay.training.optimizer import build_optimizer, freeze
 from trainrelay.training.preflight.probe import readable
 from trainrelay.training.state import TrainState
 from trainrelay.training.strategies.base import Strategy
@@ -52,18 +53,20 @@ class Trainer:
         first_step: int,
         initialise: Callable[[torch.nn.Module], None],
     ) -> None:
-        self.builder = builder
         recipe, device, comm = builder.recipe, strategy.device, strategy.comm
-        self.data = strategy.in_turn(lambda: parts.training_data(builder, comm))
-        model = parts.build_model(builder).train()
+        self.data = strategy.in_turn(lambda: build_training_data(builder, comm))
+        builder = with_lengths(builder, self.data)
+        model = build_model(builder).train()
+        builder = builder.with_values(model=model)
         initialise(model)
-        parts.freeze(builder, model)
+        freeze(builder, model)
         if recipe.train.ema:
             detach_cached(model)
         strategy.place(builder, model)
-        objective = parts.build_objective(builder, device)
+        objective = build_objective(builder, device)
         steps = builder.values.get("total_steps")
-        optimizer = parts.build_optimizer(builder, model)
+        optimizer = build_optimizer(builder, model)
+        self.builder = builder = builder.with_values(optimizer=optimizer)
         training = TrainState(
             model, optimizer, device, attempt, first_step, steps and first_step + steps
         )
@@ -83,16 +86,16 @@ class Trainer:
 
     def _attach(self, builder: Builder) -> None:
         loop, training, recipe = self.loop, self.training, builder.recipe
-        monitor = monitored(builder)
+        monitor = resolve_monitor(builder, loop.objective)
         self.validation = (
             ValidationCallback(builder, self.losses, monitor, self._shipped) if monitor else None
         )
         listeners = self.validation.listeners if self.validation else []
         self._attach_shipped(builder)
         if self.validation:
-            self.validation.batches()
+            self.validation.evaluator.start_workers()
         self.schedule = schedule = (
-            SchedulerCallback(builder, monitor) if recipe.train.scheduler else None
+            SchedulerCallback(builder, loop.objective, monitor) if recipe.train.scheduler else None
         )
         if schedule:
             training.scheduler = self.objects["scheduler"] = schedule.scheduler
@@ -138,7 +141,7 @@ class Trainer:
             self.objects["eval_point"] = self._eval_point
         shipped = model if training.ema is None else training.ema
         with self._evidence_rows() as data:
-            self._recorder = Recorder(recipe, data, self.loop.objective, shipped, strategy)
+            self._recorder = EvidenceRecorder(recipe, data, self.loop.objective, shipped, strategy)
 
     @contextmanager
     def _evidence_rows(self) -> Iterator[ValidationData | None]:

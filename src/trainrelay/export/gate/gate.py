@@ -11,7 +11,7 @@ import torch
 
 from trainrelay import tree
 from trainrelay.artifact.runtime import Runner
-from trainrelay.evaluation.evaluate import Scores
+from trainrelay.evaluation.scores import Scores
 from trainrelay.export.errors import CannotShip, last_line
 from trainrelay.export.gate import compare, frozen_branches
 from trainrelay.export.gate.judge import ROUNDING_CAP, BatchVerdict, judge
@@ -77,7 +77,7 @@ class Gate:
         for size in sorted(set(sizes) - self.findings.batch_sizes):
             problem = f"the PyTorch model fails on a batch of {size}: {self._unanswered[size]}"
             raise CannotShip(problem, ONLY_ONE if size > 1 else "Look for squeeze() with no axis")
-        large = 2 * self.reference.data.size + 1
+        large = 2 * self.reference.data.batch_size + 1
         example_bytes = sum(each.nbytes for each in tree.tensors(self._example))
         if self.signature.batched and large * example_bytes <= 2 * _LARGE_BATCH_BYTES:
             self._sample(_some(self.signature.rows, large), self.runners)
@@ -89,7 +89,8 @@ class Gate:
         reference, findings = self.reference, self.findings
         validated = reference.builder.recipe.data.val is not None
         limit = reference.settings.max_rows or (None if validated else _ROWS_WITHOUT_VALIDATION)
-        scores = [Scores(reference.objective, torch.device("cpu")) for _ in range(2 * validated)]
+        objective, cpu = reference.objective, torch.device("cpu")
+        scores = [Scores(objective, objective.metrics(), cpu) for _ in range(2 * validated)]
         for group in reference.groups(limit and limit + 1):
             if limit and group[-1].number == limit:
                 findings.capped = bool(group.pop())

@@ -13,9 +13,9 @@ from torch import nn
 
 from trainrelay import tree
 from trainrelay.evaluation import evidence as recorded
-from trainrelay.evaluation.evaluate import evaluate
+from trainrelay.evaluation.evaluator import Evaluator
 from trainrelay.evaluation.evidence import Evidence
-from trainrelay.evaluation.memory import within_memory
+from trainrelay.evaluation.strategy import InferenceStrategy
 from trainrelay.export.errors import CannotShip
 from trainrelay.export.gate import compare
 from trainrelay.export.gate.judge import ROUNDING_CAP
@@ -48,7 +48,7 @@ class RebuiltModelCheck:
         model.to(reference.device)
         if self.evidence:
             rows, cpu = self.evidence["rows"], torch.device("cpu")
-            self._inputs, digest = recorded.first_inputs(
+            self._inputs, digest = recorded.load_first_inputs(
                 reference.data, rows, reference.objective, cpu
             )
             if digest == self.evidence["inputs"]:
@@ -74,11 +74,11 @@ class RebuiltModelCheck:
     def _compare(self, reference: ReferenceModel, evidence: Evidence) -> None:
         model, seed = reference.model, reference.builder.recipe.seed
         try:
-            outputs, rounding = recorded.answer(model, self._inputs, seed)
+            outputs, rounding = recorded.run_in_eval_mode(model, self._inputs, seed)
         except Exception as error:  # It may run here only once export.prepare has changed it.
             log.debug("the rebuilt model fails on the evidence's rows: %r", error)
             return
-        own, rounding = recorded.sketch(outputs), max(rounding, evidence["rounding"])
+        own, rounding = recorded.summarize_outputs(outputs), max(rounding, evidence["rounding"])
         found = _difference(evidence["outputs"], own)
         is_coarse = rounding > compare.FP32_TOLERANCE
         if found.error <= (compare.FP16_TOLERANCE if is_coarse else compare.FP32_TOLERANCE):
@@ -90,10 +90,12 @@ class RebuiltModelCheck:
 
     def _noise(self, model: nn.Module, own: Sketch, seed: int, share: float) -> float:
         """How far another seed, or weights that differ by rounding, move the outputs."""
-        others = [recorded.sketch(recorded.answer(model, self._inputs, seed + 1)[0])]
+        others = [
+            recorded.summarize_outputs(recorded.run_in_eval_mode(model, self._inputs, seed + 1)[0])
+        ]
         with preserved(model):
             for outputs in nudged_outputs(model, self._inputs, (share / 10, share, share)):
-                others.append(recorded.sketch(tree.tensors(outputs)))
+                others.append(recorded.summarize_outputs(tree.tensors(outputs)))
         return max(_difference(own, each).error for each in others)
 
     def _score(self, reference: ReferenceModel) -> None:
@@ -103,11 +105,8 @@ class RebuiltModelCheck:
             objective = copy.deepcopy(objective).to(device)
         try:
             with preserved(model):
-                self.metrics = within_memory(
-                    data,
-                    recipe,
-                    lambda: evaluate(model, objective, data.batches(), device, recipe.seed),
-                )
+                evaluator = Evaluator(recipe, data, objective, InferenceStrategy(device))
+                self.metrics = evaluator.evaluate(model)
         except Exception as error:
             if recipe.export.prepare is None:
                 raise
@@ -120,7 +119,7 @@ def _difference(expected: Sketch, actual: Sketch) -> compare.Difference:
         detail = f"its outputs have the shapes {shapes[1]}, and had {shapes[0]} in training"
         return compare.Difference(math.inf, None, detail)
     errors = [
-        compare.difference(recorded.values_of(then), recorded.values_of(now)).error
+        compare.difference(recorded.summary_values(then), recorded.summary_values(now)).error
         for then, now in zip(expected, actual, strict=True)
     ]
     worst = max(errors)

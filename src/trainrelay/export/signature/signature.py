@@ -165,7 +165,7 @@ class Signature:
         return named
 
     def _typical_scales(self) -> list[float]:
-        size = self.reference.data.size
+        size = self.reference.data.batch_size
         groups = [self.rows[start : start + size] for start in range(0, len(self.rows), size)][:8]
         passes = [tree.tensors(self.reference.outputs(self.reference.inputs_of(g))) for g in groups]
         return [

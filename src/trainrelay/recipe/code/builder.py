@@ -1,5 +1,6 @@
 """Imports and calls what a recipe names. Runs in child processes only."""
 
+import copy
 import importlib
 import inspect
 import os
@@ -9,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel
 
@@ -60,7 +61,15 @@ class Builder:
 
     def __init__(self, loaded: LoadedRecipe, stage: Stage, data: Any = None) -> None:
         self.loaded, self.stage, self.recipe = loaded, stage, stage.recipe
-        self.values: dict[str, Any] = {"data": data}
+        self.values: Mapping[str, Any] = {"data": data}
+        self.datasets: dict[str, Any] = {}
+        """The data sets built so far, by their key in `data`. `with_values` shares this."""
+
+    def with_values(self, **values: Any) -> Self:
+        """A builder that also knows these placeholders."""
+        other = copy.copy(self)
+        other.values = {**self.values, **values}
+        return other
 
     def build(self, *path: str | int, first: Any = None, defaults: Any = None) -> Any:
         """What the recipe names at `path`, or None if it names nothing there."""

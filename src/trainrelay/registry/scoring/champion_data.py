@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from trainrelay.build import build_validation_data
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import Damaged, Interrupted, Killed, Outage
 from trainrelay.export.reference_model import ReferenceModel
@@ -24,7 +25,6 @@ from trainrelay.registry.scoring.substitutions import Values
 from trainrelay.runs import code, lifecycle
 from trainrelay.runs.context import PREPARED, RunContext
 from trainrelay.store.lookup import default_store
-from trainrelay.training import parts
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ class ChampionData:
         """The challenger's, each with data that is built from some of the champion's values."""
         for swap in self._swaps:
             builder = _with_values(self.reference.builder, swap.into_new(self.new))
-            if data := unless_it_fails(parts.validation_data, builder):
+            if data := unless_it_fails(build_validation_data, builder):
                 reference = copy.copy(self.reference)
                 reference.data = data
                 yield reference
@@ -168,7 +168,8 @@ def _in_own_process(context: RunContext, choices: Sequence[Values]) -> Any:
 def _with_values(builder: Builder, values: Values) -> Builder:
     stage = replace(builder.stage, recipe=substitutions.with_values(builder.recipe, values))
     other = Builder(builder.loaded, stage)
-    other.values = builder.values | {"data": values[substitutions.PREPARED]}
+    other.values = {**builder.values, "data": values[substitutions.PREPARED]}
+    other.datasets = builder.datasets
     return other
 
 

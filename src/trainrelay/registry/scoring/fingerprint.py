@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from trainrelay import tree
+from trainrelay.build import build_objective, build_validation_data
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.registry.scoring.same_rows import Fingerprint, Label, Table
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.store.base import key_of
-from trainrelay.training import parts
 
 # Rows are read until they hold this many values, which is about a hundred photos.
 _MOST_VALUES = 16_000_000
@@ -28,9 +28,9 @@ def sketch(builder: Builder) -> Fingerprint:
     # One seed for every run, or a random transform would give each night other tensors.
     stage = replace(builder.stage, recipe=builder.recipe.model_copy(update={"seed": 0}))
     own = Builder(builder.loaded, stage)
-    own.values = dict(builder.values)
-    data, objective = parts.validation_data(own), parts.build_objective(own, torch.device("cpu"))
-    data.size = 1
+    own.values, own.datasets = builder.values, builder.datasets
+    data, objective = build_validation_data(own), build_objective(own, torch.device("cpu"))
+    data.batch_size = 1
     summaries: list[list[float]] = []
     cells: list[list[float]] = []
     labels: list[dict[str, Label]] = []
@@ -56,7 +56,7 @@ def sketch(builder: Builder) -> Fingerprint:
 
 def given_to_metrics(builder: Builder, outputs: Any, batch: Any) -> list[float]:
     """A sketch of what the objective hands to its metrics, apart from the loss and from scale."""
-    objective = parts.build_objective(builder, torch.device("cpu"))
+    objective = build_objective(builder, torch.device("cpu"))
     metrics, seen = copy.deepcopy(objective.metrics()), []
 
     def update(name: str, /, *args: Any, **kwargs: Any) -> None:

@@ -16,8 +16,8 @@ from trainrelay.artifact.schema import WEIGHTS
 from trainrelay.artifact.versions import open_version
 from trainrelay.checkpoint.format.manifest import finite
 from trainrelay.errors import Outage, TrainrelayError, UsageError
-from trainrelay.evaluation.evaluate import Scores
-from trainrelay.evaluation.monitor import monitored
+from trainrelay.evaluation.monitor import resolve_monitor
+from trainrelay.evaluation.scores import Scores
 from trainrelay.export.errors import CannotShip, last_line
 from trainrelay.export.reference_model import ReferenceModel, Row
 from trainrelay.export.signature.signature import BATCH
@@ -47,7 +47,9 @@ class Scorer:
         return ReferenceModel(self.context.builder(stage_of(self.context, checkpoint)), None, 0)
 
     def monitor(self) -> dict[str, str] | None:
-        return monitored(self.reference.builder) if self.context.recipe.data.val else None
+        if not self.context.recipe.data.val:
+            return None
+        return resolve_monitor(self.reference.builder, self.reference.objective)
 
     def score(self, rival: int | None) -> tuple[ScoredVersion, ScoredVersion | None]:
         """A fault of a version's own leaves it unscored. A fault of the data is raised."""
@@ -116,7 +118,7 @@ class Scorer:
         except CannotShip as refusal:
             raise UsageError(f"{refusal.problem}. {refusal.advice}") from None
         batched = all(any(BATCH in shape for shape in each.shapes()) for each in entrants)
-        reference.data.size = recipe.val_batch_size if batched else 1
+        reference.data.batch_size = recipe.val_batch_size if batched else 1
         for entrant in entrants:
             entrant.start(reference.objective, provider)
         for number, rows in enumerate(groups(reference)):
@@ -181,9 +183,8 @@ class _Entrant:
             self.unscored = str(error) if isinstance(error, TrainrelayError) else last_line(error)
 
     def start(self, objective: Any, provider: str) -> None:
-        self.scores = Scores(objective, torch.device("cpu"))
         # An objective may hand out the same metrics every time.
-        self.scores.metrics = copy.deepcopy(self.scores.metrics)
+        self.scores = Scores(objective, copy.deepcopy(objective.metrics()), torch.device("cpu"))
         names = [spec["name"] for spec in self.metadata["signature"]["inputs"]]
         with self.at_fault():
             self.run = runtime.onnx_runner(self.files[0], names, provider)

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
+from trainrelay.build import build_seeded
 from trainrelay.distributed.communicator import Communicator
 from trainrelay.errors import suggestion
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.object_graph import attributes_of, codes_in, is_users, reachable
 from trainrelay.reproducibility.seeding import reseed
-from trainrelay.training.parts import seeded
 from trainrelay.training.state import TrainState
 
 EVENTS = ("on_start", "before_step", "after_step", "after_validation", "on_end")
@@ -22,7 +22,7 @@ class Hooks:
     def __init__(self, builder: Builder, training: TrainState, comm: Communicator) -> None:
         self.training, self.seed, self.comm = training, builder.recipe.seed, comm
         count = len(builder.recipe.train.hooks)
-        self.hooks = [seeded(builder, "train", "hooks", index) for index in range(count)]
+        self.hooks = [build_seeded(builder, "train", "hooks", index) for index in range(count)]
         for index, hook in enumerate(self.hooks):
             if isinstance(hook, type):
                 raise builder.error(("train", "hooks", index), " is a class; use target, not ref")

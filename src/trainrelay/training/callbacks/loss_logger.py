@@ -11,8 +11,8 @@ import torch
 
 from trainrelay.errors import Diverged
 from trainrelay.training.callbacks.metric_logger import MetricLogger
+from trainrelay.training.device import Readback
 from trainrelay.training.loop import Loop
-from trainrelay.training.transfer import Readback
 
 progress_log = logging.getLogger("trainrelay.progress")
 

@@ -1,15 +1,17 @@
 """Steps the scheduler by step, by epoch or on a plateau."""
 
+from typing import Any
+
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from trainrelay.evaluation.monitor import direction, measured
+from trainrelay.build import build_seeded
+from trainrelay.evaluation.monitor import best_mode, get_metric
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
-from trainrelay.training.parts import seeded
 
 
 class SchedulerCallback:
-    def __init__(self, builder: Builder, monitor: dict[str, str] | None) -> None:
+    def __init__(self, builder: Builder, objective: Any, monitor: dict[str, str] | None) -> None:
         settings = builder.recipe.train.scheduler
         assert settings is not None
         self.builder, self.interval = builder, settings.interval
@@ -19,10 +21,10 @@ class SchedulerCallback:
         mode = None
         if monitor:
             self.metric = settings.metric or monitor["metric"]
-            mode = direction(builder, self.metric) if settings.metric else monitor["mode"]
+            mode = best_mode(objective, self.metric) if settings.metric else monitor["mode"]
         is_plateau = isinstance(made_by, type) and issubclass(made_by, ReduceLROnPlateau)
         defaults = {"mode": mode} if is_plateau and mode else {}
-        self.scheduler = seeded(builder, *path, defaults=defaults)
+        self.scheduler = build_seeded(builder, *path, defaults=defaults)
         self.is_timm = hasattr(self.scheduler, "step_update")
         if self.is_timm and (settings.metric or hasattr(self.scheduler, "lr_scheduler")):
             raise builder.error(
@@ -65,4 +67,4 @@ class SchedulerCallback:
     def after_validation(self, metrics: dict[str, float]) -> None:
         if self.metric:
             path = ("train", "scheduler", "metric")
-            self.scheduler.step(measured(self.builder, metrics, self.metric, path))
+            self.scheduler.step(get_metric(self.builder, metrics, self.metric, path))

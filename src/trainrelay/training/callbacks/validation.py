@@ -1,19 +1,18 @@
 """Validation during training, and early stopping."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 from torch import nn
 
+from trainrelay.build import build_validation_data
 from trainrelay.checkpoint.protocol import policy
-from trainrelay.evaluation.evaluate import evaluate, figures
-from trainrelay.evaluation.memory import within_memory
-from trainrelay.evaluation.monitor import Ranking, measured
+from trainrelay.evaluation.evaluator import Evaluator
+from trainrelay.evaluation.monitor import Ranking, get_metric
+from trainrelay.evaluation.scores import format_metrics
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.training.callbacks.loss_logger import LossLogger
-from trainrelay.training.parts import validation_data
 
 log = logging.getLogger(__name__)
 
@@ -32,19 +31,15 @@ class ValidationCallback:
         self.loop, self.recipe = losses.loop, builder.recipe
         self.ranking = Ranking(monitor["mode"], self.recipe.checkpoint.keep.best)
         self.listeners: list[Callable[[dict[str, float]], None]] = []
-        self.data = self.loop.strategy.in_turn(lambda: validation_data(builder))
+        self.data = self.loop.strategy.in_turn(lambda: build_validation_data(builder))
         self.fingerprint = self.data.samples.fingerprint()
-        self._loader: dict[int, Iterable[Any]] = {}
-
-    def batches(self) -> Iterable[Any]:
-        """Call it early: it forks the workers, while no other thread can hold a lock yet."""
-        strategy, size, workers = self.loop.strategy, self.data.size, self.recipe.data.workers
-        if size not in self._loader:
-            pin = strategy.device.type == "cuda"
-            self._loader = {size: self.data.batches(workers, pin, strategy.comm)}
-            if workers:
-                iter(self._loader[size])
-        return self._loader[size]
+        self.evaluator = Evaluator(
+            self.recipe,
+            self.data,
+            self.loop.objective,
+            self.loop.strategy,
+            self.recipe.data.workers,
+        )
 
     def is_due(self) -> bool:
         loop, training, every = self.loop, self.loop.training, self.recipe.monitor.every
@@ -56,22 +51,17 @@ class ValidationCallback:
             return
         self.losses.read()
         with self.shipped() as model:
-            metrics = within_memory(self.data, self.recipe, lambda: self._evaluate(model))
+            metrics = self.evaluator.evaluate(model)
         name = self.monitor["metric"]
         self.ranking.add(
-            measured(self.builder, metrics, name, ("monitor", "metric")), training.step
+            get_metric(self.builder, metrics, name, ("monitor", "metric")), training.step
         )
         training.metrics = metrics
         training.log({f"val/{key}": value for key, value in metrics.items()})
         mark = "" if self.ranking.stale else " (best)"
-        log.info("step %d: validation %s%s", training.step, figures(metrics), mark)
+        log.info("step %d: validation %s%s", training.step, format_metrics(metrics), mark)
         if settings.patience and self.ranking.stale >= settings.patience and not training.stopping:
             log.info("stopping early: no better %s in %d validations", name, self.ranking.stale)
             training.stop()
         for listener in self.listeners:
             listener(metrics)
-
-    def _evaluate(self, model: nn.Module) -> dict[str, float]:
-        loop, seed = self.loop, self.recipe.seed
-        device = loop.training.device
-        return evaluate(model, loop.objective, self.batches(), device, seed, loop.strategy)

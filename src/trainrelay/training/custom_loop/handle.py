@@ -9,6 +9,7 @@ from typing import Any, Self, SupportsFloat
 import torch
 from torch import nn
 
+from trainrelay.build import build_seeded
 from trainrelay.checkpoint.manual import numbers
 from trainrelay.checkpoint.metric_names import is_validation
 from trainrelay.checkpoint.protocol.history import read_history
@@ -18,7 +19,6 @@ from trainrelay.errors import StateError, UsageError, suggestion
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility import seeding
-from trainrelay.training import parts
 from trainrelay.training.custom_loop.folder import Folder
 from trainrelay.training.custom_loop.saves import MODEL, Saves
 
@@ -43,8 +43,8 @@ class RunHandle:
     ) -> None:
         self.model, self.device = model, device
         self.seed, self.attempt = builder.recipe.seed, saves.attempt.number
-        self.train_data = parts.seeded(builder, "data", "train")
-        self.val_data = parts.seeded(builder, "data", "val")
+        self.train_data = build_seeded(builder, "data", "train")
+        self.val_data = build_seeded(builder, "data", "val")
         self.folder: Path = folder.path
         self.weights_only = builder.recipe.checkpoint.weights_only
         self._builder, self._folder, self._saves = builder, folder, saves

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import nn
 
+from trainrelay.build import build_validation_data
 from trainrelay.checkpoint import non_persistent
 from trainrelay.checkpoint.stateful import unwrapped
-from trainrelay.evaluation.evaluate import ValidationData
-from trainrelay.evaluation.evidence import Evidence, Recorder, device_of
+from trainrelay.data.validation import ValidationData
+from trainrelay.evaluation.evidence import Evidence, EvidenceRecorder, device_of
+from trainrelay.evaluation.strategy import InferenceStrategy
 from trainrelay.recipe.code.builder import Builder
-from trainrelay.training import parts
-from trainrelay.training.strategies.base import Strategy
 
 
 def trained_module(model: nn.Module, given: nn.Module, returned: Any) -> nn.Module:
@@ -24,16 +24,20 @@ def trained_module(model: nn.Module, given: nn.Module, returned: Any) -> nn.Modu
 
 
 def evidence_of(
-    builder: Builder, model: nn.Module, trained: nn.Module, data: ValidationData | None
+    builder: Builder,
+    model: nn.Module,
+    objective: Any,
+    trained: nn.Module,
+    data: ValidationData | None,
 ) -> Evidence | None:
     """What `trained` answers once it has the weights that `model` is stored with."""
     if trained is not model:
         non_persistent.load(trained, non_persistent.state_dict_of(model))
     if data is None and builder.recipe.export.formats:
         with suppress(Exception):  # A function need not use the recipe's data.
-            data = parts.validation_data(builder, "train")
-    objective, strategy = builder.values["objective"], Strategy(device_of(model))
-    return Recorder(builder.recipe, data, objective, model, strategy).record(trained)
+            data = build_validation_data(builder, "train")
+    strategy = InferenceStrategy(device_of(model))
+    return EvidenceRecorder(builder.recipe, data, objective, model, strategy).record(trained)
 
 
 def _shapes(module: nn.Module) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from trainrelay.checkpoint.protocol.attempt import Attempt
-from trainrelay.data.datasets import built_data
 from trainrelay.errors import RecipeError, suggestion
 from trainrelay.evaluation.memory import micro_batch_size
 from trainrelay.recipe.code.builder import Builder
@@ -47,10 +46,10 @@ def check_trainer(context: RunContext, attempt: Attempt, trainer: Trainer) -> No
         trainer.after_step.append(StrayParameters(builder, loop, trainer.hooks.hooks).after_step)
     elif validation := trainer.validation:
         # The figures that it has ranked so far came from batches of this size.
-        validation.data.size = builder.recipe.data.val_batch_size or micro_batch_size(
+        validation.data.batch_size = builder.recipe.data.val_batch_size or micro_batch_size(
             builder.recipe
         )
-        validation.batches()
+        validation.evaluator.start_workers()
     comm.on_rank_zero(lambda: _store(context, attempt, record))
 
 
@@ -63,7 +62,7 @@ def _check_data(context: RunContext, attempt: Attempt, builder: Builder) -> _Rec
     before = _stored(context, attempt)
     trained = [each for each in attempt.live if each.stage == builder.stage.index]
     record = before if trained else _Record(before.refuses)
-    keys = list(built_data(builder))
+    keys = list(builder.datasets)
     if record.refuses and not trained and len(keys) == 2:
         refuse_shared_rows(builder)
     for key in keys:

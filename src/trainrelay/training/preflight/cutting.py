@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from trainrelay.data.batches import TrainingData
-from trainrelay.data.loading import Samples
+from trainrelay.data.loading import SeededSamples
+from trainrelay.data.training import TrainingData
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.preserve import preserved_data
 from trainrelay.training.loop import Loop
@@ -66,7 +66,12 @@ def try_cutting(
 
 class _Trial:
     def __init__(
-        self, builder: Builder, data: TrainingData, samples: Samples, loss: TrialLoss, weight: Any
+        self,
+        builder: Builder,
+        data: TrainingData,
+        samples: SeededSamples,
+        loss: TrialLoss,
+        weight: Any,
     ) -> None:
         self.builder, self.data, self.samples = builder, data, samples
         self.loss, self.weight, self.comm = loss, weight, loss.loop.strategy.comm

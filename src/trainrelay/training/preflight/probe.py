@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 
-from trainrelay.data.datasets import built_data, rebuilt
-from trainrelay.data.loading import Samples, streamed
+from trainrelay.data.datasets import rebuilt
+from trainrelay.data.loading import SeededSamples, stream_in_worker
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.object_graph import is_users, reachable
@@ -27,22 +27,22 @@ def aside(work: Callable[[], Iterator[T]], builder: Builder) -> Iterator[T]:
         with suppress(Exception):  # It is for training to report, with the step.
             yield from work()
 
-    return child.beating(streamed(until_failure, builder.recipe.data.workers, pin=False))
+    return child.beating(stream_in_worker(until_failure, builder.recipe.data.workers, pin=False))
 
 
-def samples_of(builder: Builder, dataset: Any, collate: Any = list) -> Samples | None:
+def samples_of(builder: Builder, dataset: Any, collate: Any = list) -> SeededSamples | None:
     """None for what is no data set, which `train.function` may be given."""
     dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
     if hasattr(dataset, "__iter__") or all(hasattr(dataset, n) for n in ("__len__", "__getitem__")):
         with suppress(TypeError):
-            return Samples(dataset, collate, builder.recipe.seed, "probe")
+            return SeededSamples(dataset, collate, builder.recipe.seed, "probe")
     return None
 
 
 @contextmanager
-def readable(builder: Builder, key: str, collate: Any = list) -> Iterator[Samples | None]:
+def readable(builder: Builder, key: str, collate: Any = list) -> Iterator[SeededSamples | None]:
     """`data.KEY`, to be read without a trace. None where that cannot be done."""
-    samples = samples_of(builder, built_data(builder)[key].dataset, collate)
+    samples = samples_of(builder, builder.datasets[key].dataset, collate)
     if samples is None:
         yield None
         return
@@ -58,14 +58,14 @@ def readable(builder: Builder, key: str, collate: Any = list) -> Iterator[Sample
         yield samples
 
 
-def read(samples: Samples, index: Any, *position: int) -> Any:
+def read(samples: SeededSamples, index: Any, *position: int) -> Any:
     """One sample, with its augmentation seeded by `position`."""
     samples.seek(0, *position)
     fetched = samples.fetch([index])
     return fetched[0] if isinstance(fetched, list) else fetched
 
 
-def stream(samples: Samples) -> Iterator[Any]:
+def stream(samples: SeededSamples) -> Iterator[Any]:
     samples.seek(0)
     rows: Iterator[Any] = iter(samples.dataset)
     return rows

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
-from trainrelay.data.loading import Samples
+from trainrelay.data.loading import SeededSamples
 from trainrelay.errors import RecipeError
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.seeding import seed_for
@@ -54,7 +54,7 @@ def _differing(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
     return {index for index in shared if not Sketch(*ours[index]).matches(Sketch(*theirs[index]))}
 
 
-def _vouches(samples: Samples) -> bool:
+def _vouches(samples: SeededSamples) -> bool:
     """Whether a `fingerprint` of the user's stands for all of it. The zoo's covers only names."""
     wrappers = Subset, ConcatDataset, ChainDataset
     inner = [each for each in samples.layers if not isinstance(each, wrappers)]
@@ -64,7 +64,7 @@ def _vouches(samples: Samples) -> bool:
     )
 
 
-def _sketches(samples: Samples) -> Iterator[tuple[str, Sketch]]:
+def _sketches(samples: SeededSamples) -> Iterator[tuple[str, Sketch]]:
     if samples.is_stream:
         for index, sample in enumerate(islice(probe.stream(samples), SAMPLES)):
             yield str(index), sketch(sample)

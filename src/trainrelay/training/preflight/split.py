@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from trainrelay.data.datasets import built_data, rebuilt
-from trainrelay.data.loading import Samples, length_of
+from trainrelay.data.datasets import rebuilt
+from trainrelay.data.loading import SeededSamples, length_of
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.object_graph import attributes_of
@@ -33,7 +33,7 @@ Column = Sequence[int | bytes]
 
 def refuse_shared_rows(builder: Builder) -> None:
     """Rows that the two share whatever the seed are the user's choice."""
-    built = built_data(builder)
+    built = builder.datasets
     if not built["val"].is_drawn:
         return
     with probe.readable(builder, "train") as train, probe.readable(builder, "val") as val:
@@ -49,7 +49,7 @@ def refuse_shared_rows(builder: Builder) -> None:
 
 
 class _Split:
-    def __init__(self, builder: Builder, train: Samples, val: Samples) -> None:
+    def __init__(self, builder: Builder, train: SeededSamples, val: SeededSamples) -> None:
         self.builder, self.train, self.val = builder, train, val
 
     def shared_by_seed(self) -> tuple[int, int] | None:
@@ -80,7 +80,7 @@ class _Split:
                     return shared, count
         return None
 
-    def _twins(self, stack: ExitStack) -> dict[str, Samples]:
+    def _twins(self, stack: ExitStack) -> dict[str, SeededSamples]:
         """Both under `train`'s seed.
 
         `train` too is built again, since its first build may have drawn more, for an import.
@@ -93,7 +93,7 @@ class _Split:
                     twins[key] = samples
         return twins if len(twins) == 2 else {}
 
-    def _index_the_same_rows(self, ours: Column, other: Samples, theirs: Column) -> bool:
+    def _index_the_same_rows(self, ours: Column, other: SeededSamples, theirs: Column) -> bool:
         """They do not where each data set has drawn its own rows before it split them."""
         places = {key: place for place, key in enumerate(theirs)}
         common = [(place, places[key]) for place, key in enumerate(ours) if key in places]
@@ -105,7 +105,7 @@ class _Split:
         equal = list(probe.aside(compare, self.builder))
         return bool(equal) and all(equal)
 
-    def _columns(self, samples: Samples) -> dict[str, Column]:
+    def _columns(self, samples: SeededSamples) -> dict[str, Column]:
         """What it holds for each row, such as file names. Augmentation cannot disguise those."""
         found: dict[str, Column] = {}
         length = samples.length or 0
@@ -116,7 +116,7 @@ class _Split:
                     found[name] = column
         return found
 
-    def _read(self, samples: Samples, key: str) -> Column:
+    def _read(self, samples: SeededSamples, key: str) -> Column:
         def digests() -> Iterator[list[bytes]]:
             indices = range(samples.length or 0)
             indexed = (probe.read(samples, index, 0) for index in indices)

@@ -110,7 +110,7 @@ class TrialLoss:
         for module in () if self.conditions.training else self.model.modules():
             module.training = False
         with torch.set_grad_enabled(self.conditions.gradients):
-            loop.strategy.using(self.model, compute)
+            loop.strategy.with_full_weights(self.model, compute)
         self.restore()
         answers = loop.strategy.comm.all_gather(found)
         return answers[0][0] if all(answers) else None

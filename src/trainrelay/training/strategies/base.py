@@ -8,16 +8,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from trainrelay.distributed.communicator import SINGLE_PROCESS
+from trainrelay.evaluation.strategy import InferenceStrategy
 from trainrelay.recipe.code.builder import Builder
 
 T = TypeVar("T")
 
 
-class Strategy:
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.comm = device, SINGLE_PROCESS
-
+class Strategy(InferenceStrategy):
     def in_turn(self, build: Callable[[], T]) -> T:
         """For what may download or unpack files that the other processes will use too."""
         return build()
@@ -46,10 +43,6 @@ class Strategy:
         """The sum over the processes."""
         return number
 
-    def sharing_out_of_memory(self) -> AbstractContextManager[object]:
-        """Around work that each process does alone. If memory runs out in one, it does in all."""
-        return nullcontext()
-
     def before_update(self) -> None:
         """The gradients are complete."""
 
@@ -57,9 +50,5 @@ class Strategy:
         """The step's loss, from this process's mean over its `share` of the step."""
         return loss
 
-    def using(self, model: nn.Module, work: Callable[[], None]) -> None:
-        """Do `work`, which needs the whole weights of the model or its twin and no gradient."""
-        work()
-
     def release(self, model: nn.Module) -> None:
-        """Drop the whole weights that an error inside `using` may have left gathered."""
+        """Drop the weights that an error inside `with_full_weights` may have left gathered."""

@@ -73,7 +73,7 @@ class FSDPStrategy(DistributedStrategy):
             own.copy_(leads)
         return self._twin
 
-    def using(self, model: nn.Module, work: Callable[[], None]) -> None:
+    def with_full_weights(self, model: nn.Module, work: Callable[[], None]) -> None:
         self._roots[model](work)
 
     def release(self, model: nn.Module) -> None:

@@ -11,7 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from trainrelay.data.loading import Samples, dealt, length_of, mapped, streamed
+from trainrelay.data.loading import (
+    SeededSamples,
+    length_of,
+    map_in_workers,
+    split_among_ranks,
+    stream_in_worker,
+)
 from trainrelay.distributed.communicator import SINGLE_PROCESS, Communicator
 from trainrelay.errors import DataError
 from trainrelay.process import child
@@ -35,7 +41,7 @@ class DataPosition(NamedTuple):
     """An iterable data set's own state."""
 
 
-class Step(NamedTuple):
+class StepBatches(NamedTuple):
     batches: list[Any]
     """One for each micro-batch."""
     sizes: list[int]
@@ -47,7 +53,11 @@ class Step(NamedTuple):
 
 class TrainingData:
     def __init__(
-        self, samples: Samples, sampler: Any, recipe: Recipe, comm: Communicator = SINGLE_PROCESS
+        self,
+        samples: SeededSamples,
+        sampler: Any,
+        recipe: Recipe,
+        comm: Communicator = SINGLE_PROCESS,
     ) -> None:
         self.samples, self.sampler, self.comm = samples, sampler, comm
         self.size, self.drop_last = recipe.data.batch_size, recipe.data.drop_last
@@ -60,10 +70,10 @@ class TrainingData:
         length = samples.length if sampler is None else length_of(sampler)
         self.steps_per_epoch = None if length is None else self._steps_in(length)
 
-    def steps(self, start: DataPosition, pin: bool = False) -> Iterator[Step]:
+    def steps(self, start: DataPosition, pin: bool = False) -> Iterator[StepBatches]:
         """Every step from `start` on, without end."""
         if not self.samples.is_stream:
-            return iter(mapped(self._load, self._jobs(start), self.workers, pin))
+            return iter(map_in_workers(self._load, self._jobs(start), self.workers, pin))
         if self.workers > 1:
             log.info("data.train is iterable, so one worker reads it, which keeps its order fixed")
         if start.batch and start.stream is None:
@@ -72,7 +82,7 @@ class TrainingData:
                 "%d batches are read again",
                 start.batch,
             )
-        steps = iter(streamed(lambda: self._stream(start), self.workers, pin))
+        steps = iter(stream_in_worker(lambda: self._stream(start), self.workers, pin))
         return filter(None, child.beating(steps))
 
     def _steps_in(self, samples: int) -> int:
@@ -124,7 +134,7 @@ class TrainingData:
                     after,
                 )
 
-    def _load(self, job: tuple[DataPosition, list[Any], DataPosition]) -> Step:
+    def _load(self, job: tuple[DataPosition, list[Any], DataPosition]) -> StepBatches:
         place, indices, after = job
         parts, sizes = self._own(indices)
 
@@ -133,9 +143,9 @@ class TrainingData:
             return self.samples.collate(self.samples.fetch(part))
 
         batches = [self.samples.collating(partial(load, *each)) for each in parts]
-        return Step(batches, sizes, after, len(indices))
+        return StepBatches(batches, sizes, after, len(indices))
 
-    def _stream(self, start: DataPosition) -> Iterator[Step | None]:
+    def _stream(self, start: DataPosition) -> Iterator[StepBatches | None]:
         """None for each batch that is replayed, since only the reader can report progress."""
         if start.stream is not None:
             self.samples.seek(start.epoch)
@@ -170,11 +180,11 @@ class TrainingData:
             return f"data.train has fewer samples than a batch of {self.size}, and drop_last is set"
         return "data.train has no samples"
 
-    def _stream_epoch(self, epoch: int, first: int, replay: int) -> Iterator[Step | None]:
+    def _stream_epoch(self, epoch: int, first: int, replay: int) -> Iterator[StepBatches | None]:
         """Reads one batch ahead, to know which step ends the epoch."""
         self.samples.seek(epoch)
         items = iter(self.samples.dataset)
-        waiting: Step | None = None
+        waiting: StepBatches | None = None
         for batch in itertools.count(first):
             self.samples.seek(epoch, batch)
             rows = list(itertools.islice(items, self.size))
@@ -188,7 +198,7 @@ class TrainingData:
             # A stream that has just resumed may have drawn more numbers than one that ran on.
             position = (epoch, batch) if self.comm.is_rank_zero else (epoch, batch, self.comm.rank)
             batches = self.samples.collating(partial(self._collated, parts, position))
-            step = Step(batches, sizes, after, len(rows))
+            step = StepBatches(batches, sizes, after, len(rows))
             if waiting:
                 yield waiting
             waiting = step
@@ -206,7 +216,7 @@ class TrainingData:
     def _own(self, items: Sequence[Any]) -> tuple[list[tuple[int, list[Any]]], list[int]]:
         """This rank's micro-batches with their numbers in the step, and their sizes."""
         parts = self.split(items)
-        numbers = list(dealt(range(len(parts)), self.comm))
+        numbers = list(split_among_ranks(range(len(parts)), self.comm))
         own = [(number, parts[number]) for number, _ in numbers]
         return own, [0 if is_spare else len(parts[number]) for number, is_spare in numbers]
 

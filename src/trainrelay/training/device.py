@@ -1,13 +1,36 @@
-"""Tensors on their way to the GPU and back, without the training thread waiting for either."""
+"""Chooses the device, and moves tensors to a GPU and back without making training wait."""
 
+import os
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from trainrelay import tree
+from trainrelay.distributed.process_group import ONLY_RANK, RankInfo
+from trainrelay.recipe.code.builder import Builder
 
 T = TypeVar("T")
+
+
+def choose_device(builder: Builder, rank: RankInfo = ONLY_RANK) -> torch.device:
+    train = builder.recipe.train
+    if train.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.benchmark = False
+    if train.device == "cpu" or (train.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index, count = int(train.device.partition(":")[2] or rank.gpu), torch.cuda.device_count()
+    if 0 < count < rank.local_world_size:
+        problem = f" is {train.processes}, but torch sees {count} GPUs here, and each needs its own"
+        raise builder.error(("train", "processes"), f"{problem}; or set train.device to cpu")
+    if index >= count:
+        problem = f" is {train.device}, but torch sees {count} GPUs here; use auto or cpu"
+        raise builder.error(("train", "device"), problem)
+    torch.cuda.set_device(index)
+    torch.cuda.init()
+    return torch.device("cuda", index)
 
 
 class DevicePrefetcher:

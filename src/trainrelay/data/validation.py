@@ -1,0 +1,77 @@
+"""The validation data, in the same batches on every pass."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from itertools import count, islice, starmap
+from typing import Any, NamedTuple
+
+from trainrelay.data.loading import (
+    SeededSamples,
+    map_in_workers,
+    split_among_ranks,
+    stream_in_worker,
+)
+from trainrelay.distributed.communicator import SINGLE_PROCESS, Communicator
+
+
+class SpareBatch(NamedTuple):
+    """Another rank scores this batch. Here it only goes through the model."""
+
+    batch: Any
+
+
+class ValidationData:
+    """The same batches in the same order on every pass, random augmentation included."""
+
+    def __init__(self, samples: SeededSamples, batch_size: int) -> None:
+        self.samples, self.batch_size = samples, batch_size
+        rewinds = samples.is_stream and hasattr(samples.dataset, "state_dict")
+        self._start = copy.deepcopy(samples.dataset.state_dict()) if rewinds else None
+
+    def groups(self) -> Iterable[list[Any]]:
+        """The samples of each batch, not yet collated."""
+        return stream_in_worker(self._groups, workers=0, pin=False)
+
+    def batches(
+        self, workers: int = 0, pin: bool = False, comm: Communicator = SINGLE_PROCESS
+    ) -> Iterable[Any]:
+        """This rank's, which is every batch for one process."""
+
+        def collated(group: list[Any], is_spare: bool) -> Any:
+            batch = self.samples.collate(group)
+            return SpareBatch(batch) if is_spare else batch
+
+        if self.samples.is_stream:
+            # Not in a worker: it would read ahead, and the next pass could start from there.
+            return stream_in_worker(
+                lambda: starmap(collated, split_among_ranks(self._groups(), comm)), 0, pin=False
+            )
+        jobs = list(split_among_ranks(self._starts(), comm))
+
+        def load(job: tuple[int, bool]) -> Any:
+            return self.samples.collating(lambda: collated(self._group(job[0]), job[1]))
+
+        return map_in_workers(load, jobs, workers, pin)
+
+    def _starts(self) -> range:
+        return range(0, len(self.samples.dataset), self.batch_size)
+
+    def _group(self, start: int) -> list[Any]:
+        self.samples.seek(0, start)
+        return self.samples.fetch(
+            range(start, min(start + self.batch_size, len(self.samples.dataset)))
+        )
+
+    def _groups(self) -> Iterator[list[Any]]:
+        if not self.samples.is_stream:
+            yield from map(self._group, self._starts())
+            return
+        self.samples.seek(0)
+        if self._start is not None:
+            self.samples.dataset.load_state_dict(copy.deepcopy(self._start))
+        items = iter(self.samples.dataset)
+        for start in count(0, self.batch_size):
+            self.samples.seek(0, start)
+            if not (group := list(islice(items, self.batch_size))):
+                return
+            yield group

@@ -1,0 +1,118 @@
+"""The state of the objective's metrics, which can be added up over blocks of rows or over ranks."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_cat
+
+from trainrelay import tree
+from trainrelay.distributed.communicator import Communicator
+from trainrelay.errors import DataError, RecipeError
+
+_Metrics = Mapping[str, Any]
+_State = list[dict[str, Any]]
+"""What each torchmetrics.Metric in a `_Metrics` has gathered."""
+
+
+class Scores:
+    """The metrics of one predictor over one pass. Each block of rows has a state of its own."""
+
+    def __init__(self, objective: Any, metrics: _Metrics, device: torch.device) -> None:
+        self.objective, self.device = objective, device
+        self._metrics = _reset({name: metric.to(device) for name, metric in metrics.items()})
+        self._blocks: dict[int, _Metrics] = {}
+
+    def add(self, outputs: Any, batch: Any, block: int = 0) -> None:
+        if block not in self._blocks:
+            self._blocks[block] = self._blank() if self._blocks else self._metrics
+        self.objective.score(self._blocks[block], outputs, batch)
+
+    def compute(self, blocks: Iterable[int] | None = None) -> dict[str, float]:
+        """Over all rows, or over those of `blocks`. A block counts as often as it is listed."""
+        chosen = [self._blocks[block] for block in (self._blocks if blocks is None else blocks)]
+        if not chosen:
+            raise DataError("data.val has no samples")
+        if len(chosen) == 1:
+            return _values(chosen[0])
+        total = self._blank()
+        _set_to_sum(total, [_state(each) for each in chosen])
+        return _values(total)
+
+    def keep_local(self) -> None:
+        """Stop the metrics from talking to other ranks by themselves.
+
+        torchmetrics can add up the ranks, but only if each has seen a batch, and for some metrics
+        only if all have seen equally many. `gather` has neither limit.
+        """
+        for each in _torchmetrics(self._metrics):
+            each.sync_on_compute = each.dist_sync_on_step = each._to_sync = False
+
+    def gather(self, comm: Communicator) -> None:
+        """Add the other ranks' state to that of rank 0, block by block."""
+        own = {block: _state(metrics) for block, metrics in self._blocks.items()}
+        ranks = tree.to_device(comm.gather(tree.to_device(own, torch.device("cpu"))), self.device)
+        for block in {block for states in ranks for block in states}:
+            if block not in self._blocks:
+                self._blocks[block] = self._blank()
+            _set_to_sum(self._blocks[block], [each[block] for each in ranks if block in each])
+
+    def _blank(self) -> _Metrics:
+        return _reset(copy.deepcopy(self._metrics))
+
+
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+
+
+def _reset(metrics: _Metrics) -> _Metrics:
+    for metric in metrics.values():
+        metric.reset()
+    return metrics
+
+
+def _values(metrics: _Metrics) -> dict[str, float]:
+    values: dict[str, Any] = {}
+    for name, metric in metrics.items():
+        value = metric.compute()
+        values |= value if isinstance(value, dict) else {name: value}
+    for name, value in values.items():
+        if (size := torch.as_tensor(value).numel()) != 1:
+            raise RecipeError(f"the objective's metric {name} has {size} values, not one")
+    return {name: float(value) for name, value in values.items()}
+
+
+def _torchmetrics(metrics: _Metrics) -> list[Any]:
+    """Each metric, and those within it."""
+    found: list[Metric] = []
+    for name, metric in metrics.items():
+        modules = metric.modules() if isinstance(metric, torch.nn.Module) else ()
+        if not (inner := [each for each in modules if isinstance(each, Metric)]):
+            raise RecipeError(
+                f"the objective's metric {name} is no torchmetrics.Metric, so what several "
+                "processes have measured cannot be added up"
+            )
+        found += inner
+    return found
+
+
+def _state(metrics: _Metrics) -> _State:
+    return [
+        {key: getattr(each, key) for key in each._reductions} for each in _torchmetrics(metrics)
+    ]
+
+
+def _set_to_sum(metrics: _Metrics, states: Sequence[_State]) -> None:
+    """torchmetrics' own `merge_state` refuses mAP, Pearson's correlation and others."""
+    for metric, *own in zip(_torchmetrics(metrics), *states, strict=True):
+        for key, reduce in metric._reductions.items():
+            values = [state[key] for state in own]
+            if isinstance(values[0], list):
+                setattr(metric, key, [item for items in values for item in items])
+            elif reduce is dim_zero_cat:
+                setattr(metric, key, dim_zero_cat(values))
+            else:
+                setattr(metric, key, (reduce or torch.as_tensor)(torch.stack(values)))
+        metric._computed = None
