@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,23 +13,21 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from trainrelay.errors import DataError, RecipeError, suggestion
-from trainrelay.extras import require
-from trainrelay.model_zoo import _images, _splits, _twins
-from trainrelay.model_zoo._coco import boxes as _boxes
-from trainrelay.model_zoo._coco.file import (
+from trainrelay.extras import needs_extra, require
+from trainrelay.model_zoo._readers import duplicates, image_io, spelling, splits
+from trainrelay.model_zoo._readers.coco import box_checks
+from trainrelay.model_zoo._readers.coco.annotations import (
     Annotation,
     Category,
-    Labelled,
-    Picture,
+    CocoImage,
+    ImageEntry,
     RunLengths,
     read_coco,
 )
-from trainrelay.model_zoo._files import as_path
+from trainrelay.model_zoo._readers.files import as_path
 
-if TYPE_CHECKING:
+with needs_extra("vision"):
     from PIL import Image
-else:
-    Image = require("PIL.Image", "vision")
 coco_mask = require("pycocotools.mask", "vision")
 
 log = logging.getLogger(__name__)
@@ -67,33 +65,29 @@ def prepare(
     listings = [listed for listed, _ in files]
     classes = _classes(root / annotations, files[0][1], listings)
     masks = masks and any(each.segmentation for _, each in _objects(listings[0]))
-    readings, pictures = [], []
+    pins, infos = [], []
     for (file, folder), listed in zip(sources, listings, strict=True):
-        _check(root / file, root / folder, listed, classes, masks)
-        pictures.append(_twins.inspect(root / folder, [*listed]))
-        reading = _reading(root / file, listed, pictures[-1], crowds, orientation)
+        _check_listing(root / file, root / folder, listed, classes, masks)
+        infos.append(duplicates.inspect_images(root / folder, [*listed]))
+        corrections = _find_corrections(root / file, listed, infos[-1], crowds, orientation)
         if check_boxes:
-            _boxes.check(root / file, listed)
-        readings.append({"annotations": file, "images": folder, "masks": masks, **reading})
+            box_checks.check(root / file, listed)
+        pins.append({"annotations": file, "images": folder, "masks": masks, **corrections})
+    train, val = sorted(listings[0]), sorted(listings[-1])
     if val_annotations:
-        train, val = sorted(listings[0]), sorted(listings[1])
         # The two folders may have different pictures under one name.
-        by_path = [{str(one.path): one for one in found.values()} for found in pictures]
-        _twins.split(root, by_path[0] | by_path[1], by_path, val_fraction)
+        by_path = [{str(one.path): one for one in found.values()} for found in infos]
+        duplicates.split(root, by_path[0] | by_path[1], by_path, val_fraction)
     else:
-        train, val = _twins.split(
-            root / annotations, pictures[0], [sorted(listings[0])], val_fraction
-        )
+        train, val = duplicates.split(root / annotations, infos[0], [train], val_fraction)
     for at, names, purpose in ((0, train, "train on"), (-1, val, "validate on")):
         _check_something_to_find(root / sources[at][0], listings[at], names, purpose)
-    _splits.announce(root / annotations, classes, len(train), len(val))
+    summary = splits.describe(root / annotations, classes, len(train), len(val))
     _warn_of_many_objects(root / annotations, listings[0] | listings[-1])
-    return {
-        "classes": classes,
-        "num_classes": len(classes),
+    return summary | {
         "masks": masks,
-        "train": {**readings[0], "files": train},
-        "val": {**readings[-1], "files": val},
+        "train": {**pins[0], "files": train},
+        "val": {**pins[-1], "files": val},
     }
 
 
@@ -115,7 +109,7 @@ class Coco(Dataset[Sample]):
             raise DataError(
                 f"{self._file} no longer lists {gone[0]}; put it back, or start a new run"
             )
-        _apply(samples, listed)
+        _correct(samples, listed)
         self._samples = [listed[name] for name in samples["files"]]
         self._stored = set(samples.get("stored", ()))
         self._masks = samples["masks"]
@@ -125,23 +119,19 @@ class Coco(Dataset[Sample]):
         self.classes = list(classes)
         for sample in self._samples:
             _check_objects(self._file, sample, self.classes, self._masks)
-        self.preprocessing = _images.PIXELS | {
-            "resize": "longer_side",
-            "size": size,
-            "interpolation": "bicubic",
-        }
+        self.preprocessing = image_io.preprocessing("longer_side", size)
 
     def __len__(self) -> int:
         return len(self._samples)
 
     def __getitem__(self, index: int) -> Sample:
-        picture, objects = self._samples[index].picture, self._samples[index].objects
-        scale = self._size / max(picture.width, picture.height)
-        width, height = (max(1, round(side * scale)) for side in (picture.width, picture.height))
-        image = self._read(picture).resize((width, height), Image.Resampling.BICUBIC)
+        entry, objects = self._samples[index].entry, self._samples[index].objects
+        scale = self._size / max(entry.width, entry.height)
+        width, height = (max(1, round(side * scale)) for side in (entry.width, entry.height))
+        image = self._read(entry).resize((width, height), Image.Resampling.BICUBIC)
         boxes = torch.tensor([each.bbox for _, each in objects]).reshape(-1, 4)
         boxes[:, 2:] += boxes[:, :2]
-        boxes /= torch.tensor([picture.width, picture.height] * 2)
+        boxes /= torch.tensor([entry.width, entry.height] * 2)
         target = {
             "boxes": boxes.clamp(0, 1) * torch.tensor([width, height] * 2),
             "labels": torch.tensor([self._indices[name] for name, _ in objects], dtype=torch.int64),
@@ -150,11 +140,11 @@ class Coco(Dataset[Sample]):
         if self._masks:
             masks = np.zeros((len(objects), height, width), np.uint8)
             for mask, (_, each) in zip(masks, objects, strict=True):
-                drawn = _draw(each, picture).resize((width, height), Image.Resampling.NEAREST)
+                drawn = _draw(each, entry).resize((width, height), Image.Resampling.NEAREST)
                 mask[:] = np.asarray(drawn)
             target["masks"] = torch.from_numpy(masks)
-        pixels = _images.to_tensor(image)
-        if self._augment and _images.coin():
+        pixels = image_io.to_tensor(image)
+        if self._augment and image_io.random_flip():
             pixels = pixels.flip(-1)
             target["boxes"][:, [0, 2]] = width - target["boxes"][:, [2, 0]]
             if self._masks:
@@ -164,28 +154,24 @@ class Coco(Dataset[Sample]):
         return pixels, {key: value[real] for key, value in target.items()}
 
     def fingerprint(self) -> str:
-        # Without the ids, which labelling tools deal out anew at each export.
-        return _splits.digest(
-            [
-                _splits.digest(
-                    [sample.picture.file_name]
-                    + [
-                        (self._indices[name], each.bbox, each.iscrowd, str(each.segmentation))
-                        for name, each in sample.objects
-                    ]
-                )
-                for sample in self._samples
+        # Without the ids, which labelling tools assign anew at each export.
+        digests = []
+        for sample in self._samples:
+            objects = [
+                (self._indices[name], each.bbox, each.iscrowd, str(each.segmentation))
+                for name, each in sample.objects
             ]
-        )
+            digests.append(splits.digest([sample.entry.file_name, *objects]))
+        return splits.digest(digests)
 
-    def _read(self, picture: Picture) -> Image.Image:
-        path = self._folder / picture.file_name
+    def _read(self, entry: ImageEntry) -> Image.Image:
+        path = self._folder / entry.file_name
         # Some labelling tools ignore EXIF rotation. The size that they wrote tells which did.
-        for upright in (False,) if picture.file_name in self._stored else (True, False):
-            image = _images.read_image(path, upright)
-            if image.size == (picture.width, picture.height):
+        for upright in (False,) if entry.file_name in self._stored else (True, False):
+            image = image_io.read_image(path, upright)
+            if image.size == (entry.width, entry.height):
                 return image
-        raise _wrong_size(self._file, path, image.size, picture)
+        raise _wrong_size(self._file, path, image.size, entry)
 
 
 def collate(samples: Sequence[Sample]) -> tuple[list[Tensor], list[dict[str, Tensor]]]:
@@ -193,23 +179,23 @@ def collate(samples: Sequence[Sample]) -> tuple[list[Tensor], list[dict[str, Ten
     return [image for image, _ in samples], [target for _, target in samples]
 
 
-def _objects(listed: Mapping[str, Labelled]) -> list[tuple[str, Annotation]]:
+def _objects(listed: Mapping[str, CocoImage]) -> list[tuple[str, Annotation]]:
     return [each for sample in listed.values() for each in sample.objects]
 
 
 def _classes(
-    file: Path, categories: list[Category], listings: list[dict[str, Labelled]]
+    file: Path, categories: list[Category], listings: list[dict[str, CocoImage]]
 ) -> list[str]:
     """A category that labels nothing yet is a class, so that its first box changes no index.
 
-    It is none if it only groups others, or is another spelling of one.
+    It is not a class if it only groups other categories, or is another spelling of one.
     """
     used = {name for listed in listings for name, _ in _objects(listed)}
     parents = {each.supercategory for each in categories if each.supercategory != each.name}
     names = {each.name for each in categories} - {_BACKGROUND} - (parents - used)
-    meant = {_splits.meaning(name) for name in names & used}
-    names -= {name for name in names - used if len(name) > 1 and _splits.meaning(name) in meant}
-    if twice := _splits.spelt_twice(sorted(names & used)):
+    meant = {spelling.class_key(name) for name in names & used}
+    names -= {name for name in names - used if len(name) > 1 and spelling.class_key(name) in meant}
+    if twice := spelling.find_two_spellings(sorted(names & used)):
         raise DataError(
             f"{file} has the categories {twice[0]!r} and {twice[1]!r}; give them the same name to "
             "make one class of them, or name them further apart"
@@ -217,8 +203,8 @@ def _classes(
     return [_BACKGROUND, *sorted(names)]
 
 
-def _check(
-    file: Path, folder: Path, listed: dict[str, Labelled], classes: list[str], masks: bool
+def _check_listing(
+    file: Path, folder: Path, listed: dict[str, CocoImage], classes: list[str], masks: bool
 ) -> None:
     if not any(sample.objects for sample in listed.values()):
         raise DataError(f"{file} has no annotations")
@@ -231,42 +217,42 @@ def _check(
         _check_objects(file, sample, classes, masks)
 
 
-def _reading(
+def _find_corrections(
     file: Path,
-    listed: dict[str, Labelled],
-    pictures: Mapping[str, _twins.Inspected],
+    listed: dict[str, CocoImage],
+    infos: Mapping[str, duplicates.ImageInfo],
     crowds: bool | None,
     orientation: str | None,
 ) -> dict[str, Any]:
-    """Where the file is not to be read as plain COCO. It leaves `listed` as it will be read."""
-    for name, found in pictures.items():
-        picture = listed[name].picture
-        if (picture.width, picture.height) not in (found.size, found.stored_size):
-            raise _wrong_size(file, found.path, found.size, picture)
+    """Decide where the file departs from plain COCO, and correct `listed` to match."""
+    for name, found in infos.items():
+        entry = listed[name].entry
+        if (entry.width, entry.height) not in (found.size, found.stored_size):
+            raise _wrong_size(file, found.path, found.size, entry)
     if crowds is None:
         _check_crowds(file, _objects(listed))
-    reading: dict[str, Any] = {"crowds": False} if crowds is False else {}
-    if _boxes.are_rotated(file, listed):
-        reading["rotated"] = True
-    _apply(reading, listed)
-    turns = _boxes.orientations(file, listed, pictures, orientation)
-    _apply(turns, listed)
-    return reading | turns
+    corrections: dict[str, Any] = {"crowds": False} if crowds is False else {}
+    if box_checks.are_rotated(file, listed):
+        corrections["rotated"] = True
+    _correct(corrections, listed)
+    turns = box_checks.orientations(file, listed, infos, orientation)
+    _correct(turns, listed)
+    return corrections | turns
 
 
-def _apply(reading: Mapping[str, Any], listed: Mapping[str, Labelled]) -> None:
-    def as_meant(annotation: Annotation) -> Annotation:
-        if annotation.iscrowd and not reading.get("crowds", True):
+def _correct(corrections: Mapping[str, Any], listed: Mapping[str, CocoImage]) -> None:
+    def corrected(annotation: Annotation) -> Annotation:
+        if annotation.iscrowd and not corrections.get("crowds", True):
             annotation = replace(annotation, iscrowd=False)
-        is_rotated = annotation.rotation and reading.get("rotated")
-        return _boxes.rotated(annotation) if is_rotated else annotation
+        is_rotated = annotation.rotation and corrections.get("rotated")
+        return box_checks.make_upright(annotation) if is_rotated else annotation
 
-    upright = set(reading.get("upright", ()))
+    upright = set(corrections.get("upright", ()))
     for file, sample in listed.items():
-        sample.objects = [(name, as_meant(each)) for name, each in sample.objects]
+        sample.objects = [(name, corrected(each)) for name, each in sample.objects]
         if file in upright:
-            picture = sample.picture
-            sample.picture = replace(picture, width=picture.height, height=picture.width)
+            entry = sample.entry
+            sample.entry = replace(entry, width=entry.height, height=entry.width)
 
 
 def _check_crowds(file: Path, objects: list[tuple[str, Annotation]]) -> None:
@@ -292,7 +278,7 @@ def _check_crowds(file: Path, objects: list[tuple[str, Annotation]]) -> None:
 
 
 def _check_something_to_find(
-    file: Path, listed: Mapping[str, Labelled], names: list[str], purpose: str
+    file: Path, listed: Mapping[str, CocoImage], names: list[str], purpose: str
 ) -> None:
     objects = (each for name in names for _, each in listed[name].objects)
     if not any(min(each.bbox[2:]) > 0 and not each.iscrowd for each in objects):
@@ -302,22 +288,22 @@ def _check_something_to_find(
         )
 
 
-def _warn_of_many_objects(file: Path, listed: Mapping[str, Labelled]) -> None:
+def _warn_of_many_objects(file: Path, listed: Mapping[str, CocoImage]) -> None:
     fullest = max(listed.values(), key=lambda sample: len(sample.objects))
     if len(fullest.objects) > _USUAL_DETECTIONS:
         log.warning(
             "%s: %s has %d objects. torchvision's detectors give at most %d, unless "
             "model.args.box_detections_per_img is higher",
             file,
-            fullest.picture.file_name,
+            fullest.entry.file_name,
             len(fullest.objects),
             _USUAL_DETECTIONS,
         )
 
 
-def _check_objects(file: Path, sample: Labelled, classes: list[str], masks: bool) -> None:
+def _check_objects(file: Path, sample: CocoImage, classes: list[str], masks: bool) -> None:
     for name, annotation in sample.objects:
-        where = f"{file}: {sample.picture.file_name} has a {name!r}"
+        where = f"{file}: {sample.entry.file_name} has a {name!r}"
         if name not in classes[1:]:
             raise DataError(
                 f"{where}, which is no class of this run{suggestion(name, classes[1:])}"
@@ -329,14 +315,12 @@ def _check_objects(file: Path, sample: Labelled, classes: list[str], masks: bool
             )
 
 
-def _wrong_size(file: Path, path: Path, size: tuple[int, int], picture: Picture) -> DataError:
-    return DataError(
-        f"{path} is {size[0]}x{size[1]}, but {file} says {picture.width}x{picture.height}"
-    )
+def _wrong_size(file: Path, path: Path, size: tuple[int, int], entry: ImageEntry) -> DataError:
+    return DataError(f"{path} is {size[0]}x{size[1]}, but {file} says {entry.width}x{entry.height}")
 
 
-def _draw(annotation: Annotation, picture: Picture) -> Image.Image:
-    shape, sides = annotation.segmentation, (picture.height, picture.width)
+def _draw(annotation: Annotation, entry: ImageEntry) -> Image.Image:
+    shape, sides = annotation.segmentation, (entry.height, entry.width)
     if isinstance(shape, RunLengths):
         runs = asdict(shape)
         if isinstance(shape.counts, list):
@@ -344,5 +328,5 @@ def _draw(annotation: Annotation, picture: Picture) -> Image.Image:
     elif polygons := annotation.polygons:
         runs = coco_mask.merge(coco_mask.frPyObjects(polygons, *sides))
     else:
-        return Image.new("L", (picture.width, picture.height))
+        return Image.new("L", (entry.width, entry.height))
     return Image.fromarray(coco_mask.decode(runs))

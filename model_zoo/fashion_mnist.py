@@ -15,21 +15,13 @@ from torch.utils.data import Dataset
 from trainrelay.disk import dirs
 from trainrelay.disk.download import download
 from trainrelay.errors import DataError, RecipeError, suggestion
-from trainrelay.model_zoo._files import as_path
+from trainrelay.model_zoo._readers.files import as_path
 
 _URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
 _FILE_PREFIX = {"train": "train", "val": "train", "test": "t10k"}
 _CLASSES = (
-    "T-shirt/top",
-    "Trouser",
-    "Pullover",
-    "Dress",
-    "Coat",
-    "Sandal",
-    "Shirt",
-    "Sneaker",
-    "Bag",
-    "Ankle boot",
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
 _SIDE = 28
 _UNSIGNED_BYTES = b"\0\0\x08"

@@ -2,21 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from trainrelay.errors import DataError, suggestion
-from trainrelay.extras import require
-from trainrelay.model_zoo import _images, _splits, _twins
-from trainrelay.model_zoo._files import as_path, subfolders
+from trainrelay.extras import needs_extra
+from trainrelay.model_zoo._readers import duplicates, image_io, spelling, splits
+from trainrelay.model_zoo._readers.files import as_path, subfolders
 
-if TYPE_CHECKING:
+with needs_extra("vision"):
     from PIL import Image, ImageOps
-else:
-    Image = require("PIL.Image", "vision")
-    ImageOps = require("PIL.ImageOps", "vision")
 
 
 def prepare(root: str | Path, val_fraction: float = 0.1) -> dict[str, Any]:
@@ -25,14 +22,14 @@ def prepare(root: str | Path, val_fraction: float = 0.1) -> dict[str, Any]:
     Every image is decoded, to find the damaged ones and the copies.
     """
     root = as_path(root)
-    folders = _splits.ready_made(subfolders(root)) or [root]
+    folders = splits.find_ready_made(subfolders(root)) or [root]
     listings = [_labelled_files(root, folder) for folder in folders]
     classes = sorted(set(listings[0].values()))
     if len(classes) < 2:
         raise DataError(
             f"{folders[0]} has only the class {classes[0]!r}; it needs a folder for each class"
         )
-    if twice := _splits.spelt_twice(classes):
+    if twice := spelling.find_two_spellings(classes):
         raise DataError(
             f"{folders[0]} has the classes {twice[0]!r} and {twice[1]!r}; move their images into "
             "one folder, or name them further apart"
@@ -43,13 +40,11 @@ def prepare(root: str | Path, val_fraction: float = 0.1) -> dict[str, Any]:
             f"{suggestion(unknown[0], classes)}"
         )
     labels = listings[0] | listings[-1]
-    pictures = _twins.inspect(root, [*labels])
-    train, val = _twins.split(root, pictures, listings, val_fraction)
-    _splits.announce(root, classes, len(train), len(val))
+    infos = duplicates.inspect_images(root, [*labels])
+    train, val = duplicates.split(root, infos, listings, val_fraction)
+    summary = splits.describe(root, classes, len(train), len(val))
     indices = {name: index for index, name in enumerate(classes)}
-    return {
-        "classes": classes,
-        "num_classes": len(classes),
+    return summary | {
         "train": [[file, indices[labels[file]]] for file in train],
         "val": [[file, indices[labels[file]]] for file in val],
     }
@@ -71,39 +66,35 @@ class ImageFolder(Dataset[tuple[Tensor, int]]):
         self._size = size
         self._augment = _crop_and_flip if augment is True else augment
         self.classes = list(classes)
-        self.preprocessing = _images.PIXELS | {
-            "resize": "center_crop",
-            "size": [size, size],
-            "interpolation": "bicubic",
-        }
+        self.preprocessing = image_io.preprocessing("center_crop", [size, size])
 
     def __len__(self) -> int:
         return len(self._samples)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         file, label = self._samples[index]
-        image = _images.read_image(self._root / file)
+        image = image_io.read_image(self._root / file)
         if self._augment:
             image = self._augment(image)
         square = ImageOps.fit(image, (self._size, self._size), Image.Resampling.BICUBIC)
-        return _images.to_tensor(square), label
+        return image_io.to_tensor(square), label
 
     def fingerprint(self) -> str:
-        return _splits.digest([self._samples, self.classes])
+        return splits.digest([self._samples, self.classes])
 
 
 def _labelled_files(root: Path, folder: Path) -> dict[str, str]:
     labels = {}
-    for path in _images.image_files(folder):
+    for path in image_io.image_files(folder):
         if path.parent == folder:
             raise DataError(f"{path} has no class; move it into the folder of its class")
         name = path.relative_to(folder).parts[0]
-        labels[path.relative_to(root).as_posix()] = _splits.composed(name)
+        labels[path.relative_to(root).as_posix()] = spelling.to_nfc(name)
     if not labels:
         raise DataError(f"{folder} has no images; it needs a folder of them for each class")
     return labels
 
 
 def _crop_and_flip(image: Image.Image) -> Image.Image:
-    part = image.crop(_images.random_box(*image.size))
-    return ImageOps.mirror(part) if _images.coin() else part
+    part = image.crop(image_io.random_box(*image.size))
+    return ImageOps.mirror(part) if image_io.random_flip() else part

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,15 +10,13 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from trainrelay.errors import DataError
-from trainrelay.extras import require
-from trainrelay.model_zoo import _images, _masks, _splits, _twins
-from trainrelay.model_zoo._files import as_path, check_size, read_text, subfolders
-from trainrelay.model_zoo._masks import UNLABELLED, WHITE
+from trainrelay.extras import needs_extra
+from trainrelay.model_zoo._readers import duplicates, image_io, mask_io, spelling, splits
+from trainrelay.model_zoo._readers.files import as_path, check_size, read_text, subfolders
+from trainrelay.model_zoo._readers.mask_io import UNLABELLED, WHITE
 
-if TYPE_CHECKING:
+with needs_extra("vision"):
     from PIL import Image
-else:
-    Image = require("PIL.Image", "vision")
 
 
 def prepare(
@@ -33,30 +31,28 @@ def prepare(
     `colors` gives each colour's class index. False takes the stored numbers, however they look.
     """
     root = as_path(root)
-    if splits := _splits.ready_made(subfolders(root)):
-        folders = [(split / images, split / masks) for split in splits]
-    elif splits := _splits.ready_made(subfolders(root / images)):
-        folders = [(split, root / masks / split.name) for split in splits]
+    if ready_made_splits := splits.find_ready_made(subfolders(root)):
+        folders = [(split / images, split / masks) for split in ready_made_splits]
+    elif ready_made_splits := splits.find_ready_made(subfolders(root / images)):
+        folders = [(split, root / masks / split.name) for split in ready_made_splits]
     else:
         folders = [(root / images, root / masks)]
     listings = [_pairs(root, *folder) for folder in folders]
     pairs = listings[0] | listings[-1]
     mask_files = [root / mask for mask in pairs.values()]
-    by_color = _masks.parse_colors(colors) if colors else None
-    found = _masks.survey(mask_files, by_color)
-    if colors is None and (by_color := _masks.colors_to_go_by(found)):
-        found = _masks.survey(mask_files, by_color)
+    by_color = mask_io.parse_colors(colors) if colors else None
+    found = mask_io.inspect_masks(mask_files, by_color)
+    if colors is None and (by_color := mask_io.infer_colors(found)):
+        found = mask_io.inspect_masks(mask_files, by_color)
     classes, binary = _classes(root, found, as_told=colors is not None)
-    pictures = _twins.inspect(root, [*pairs])
-    for picture, mask in zip(pictures.values(), found, strict=True):
-        if picture.size != mask.size:
-            raise _wrong_size(picture.path, picture.size, mask.path, mask.size)
-    train, val = _twins.split(root, pictures, listings, val_fraction)
-    _splits.announce(root, classes, len(train), len(val))
+    infos = duplicates.inspect_images(root, [*pairs])
+    for info, mask in zip(infos.values(), found, strict=True):
+        if info.size != mask.size:
+            raise _wrong_size(info.path, info.size, mask.path, mask.size)
+    train, val = duplicates.split(root, infos, listings, val_fraction)
+    summary = splits.describe(root, classes, len(train), len(val))
     reading = {"binary": binary} | ({"colors": by_color} if by_color else {})
-    return {
-        "classes": classes,
-        "num_classes": len(classes),
+    return summary | {
         "train": {**reading, "files": [[image, pairs[image]] for image in train]},
         "val": {**reading, "files": [[image, pairs[image]] for image in val]},
     }
@@ -83,31 +79,27 @@ class MaskFolder(Dataset[tuple[Tensor, Tensor]]):
         self._colors = samples.get("colors")
         self._augment = augment
         self.classes = list(classes)
-        self.preprocessing = _images.PIXELS | {
-            "resize": "stretch",
-            "size": [size, size],
-            "interpolation": "bicubic",
-        }
+        self.preprocessing = image_io.preprocessing("stretch", [size, size])
 
     def __len__(self) -> int:
         return len(self._samples)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         image_file, mask_file = (self._root / file for file in self._samples[index])
-        image, mask = _images.read_image(image_file), _masks.read_mask(mask_file, self._colors)
+        image, mask = image_io.read_image(image_file), mask_io.read_mask(mask_file, self._colors)
         if image.size != mask.size:
             raise _wrong_size(image_file, image.size, mask_file, mask.size)
-        box = _images.random_box(*image.size) if self._augment else None
-        pixels = _images.to_tensor(image.resize(self._size, Image.Resampling.BICUBIC, box))
+        box = image_io.random_box(*image.size) if self._augment else None
+        pixels = image_io.to_tensor(image.resize(self._size, Image.Resampling.BICUBIC, box))
         labels = torch.from_numpy(np.array(mask.resize(self._size, Image.Resampling.NEAREST, box)))
         if self._binary:
             labels = labels > 0
-        if self._augment and _images.coin():
+        if self._augment and image_io.random_flip():
             pixels, labels = pixels.flip(-1), labels.flip(-1)
         return pixels, labels.long()
 
     def fingerprint(self) -> str:
-        return _splits.digest([self._samples, self.classes])
+        return splits.digest([self._samples, self.classes])
 
 
 def _pairs(root: Path, image_folder: Path, mask_folder: Path) -> dict[str, str]:
@@ -135,8 +127,8 @@ def _wrong_size(
 
 def _by_name(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
-    for path in _images.image_files(folder):
-        name = _splits.composed(path.relative_to(folder).with_suffix("").as_posix())
+    for path in image_io.image_files(folder):
+        name = spelling.to_nfc(path.relative_to(folder).with_suffix("").as_posix())
         if found.setdefault(name, path) != path:
             raise DataError(f"{found[name]} and {path} have the same name; keep one of them")
     return found
@@ -150,7 +142,7 @@ def _names(file: Path) -> list[str]:
     return names
 
 
-def _classes(root: Path, masks: list[_masks.Mask], as_told: bool) -> tuple[list[str], bool]:
+def _classes(root: Path, masks: list[mask_io.MaskInfo], as_told: bool) -> tuple[list[str], bool]:
     """The names of the classes, and whether the masks are black and white."""
     first_with: dict[int, Path] = {}
     for mask in masks:
@@ -158,7 +150,7 @@ def _classes(root: Path, masks: list[_masks.Mask], as_told: bool) -> tuple[list[
             first_with.setdefault(value, mask.path)
     list_file = root / "classes.txt"
     names = _names(list_file) if list_file.exists() else []
-    is_binary = first_with.keys() == {0, WHITE} if as_told else _masks.white_is_a_class(masks)
+    is_binary = first_with.keys() == {0, WHITE} if as_told else mask_io.white_is_a_class(masks)
     if is_binary and len(names) in (0, 2):
         return names or ["background", "foreground"], True
     values = sorted(first_with.keys() - {UNLABELLED})

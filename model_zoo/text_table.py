@@ -12,20 +12,21 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from trainrelay.errors import DataError, suggestion
-from trainrelay.model_zoo import _splits
-from trainrelay.model_zoo._files import as_path, check_size, reading, visible
-from trainrelay.model_zoo._tables.records import SUFFIXES, read_rows
-from trainrelay.model_zoo._tables.source import Row, Source
-from trainrelay.model_zoo._tables.table import Table, survey
+from trainrelay.model_zoo._readers import spelling, splits
+from trainrelay.model_zoo._readers.files import as_path, check_size, list_visible, reading
+from trainrelay.model_zoo._readers.tables.file import TableFile, TableRow
+from trainrelay.model_zoo._readers.tables.rows import SUFFIXES, read_rows
+from trainrelay.model_zoo._readers.tables.table import Table, scan_table
 
 _MAX_GIGABYTES = 4
 _MAX_LABEL_CHARACTERS = 1000
-# Pins of version 1 were made without regard to joined files and twins, and are read that way.
+# Pins of version 1 took no account of joined files or duplicate texts, and are still read that way.
 _VERSION = 2
 
 _WHOLE_NUMBER = re.compile(r"-?\d+")
 _FAILED_FORMULA = re.compile(r"#(N/A|DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!)")
 _TOTAL = re.compile(r"((grand |sub)?totals?|sum|count|average|mean):?", re.IGNORECASE)
+_CORRECT_IT = "correct it, or delete the row"
 _NO_NUMBER = {"n/a", "na", "nan", "null", "none", "inf", "infinity", "-", "?"}
 
 
@@ -45,7 +46,7 @@ def prepare(
     for file in files:
         check_size(file, _MAX_GIGABYTES, "a table")
     fraction = None if files[1:] else val_fraction
-    tables = [survey(Source(file, [text, label], quotes), fraction) for file in files]
+    tables = [scan_table(TableFile(file, [text, label], quotes), fraction) for file in files]
     train, val = tables[0], tables[-1]
     _check_last_row(train)
     classes = _classes(train)
@@ -56,10 +57,10 @@ def prepare(
     total, held = sum(map(len, tables)), len(val)
     if val is train:
         held = int(train.held_out().sum())
-        _splits.check_split(files[0], total, held, val_fraction)
+        splits.check_split(files[0], total, held, val_fraction)
     elif len(shared := val.rows_also_in(train)):
-        _splits.warn_of_overlap(path, len(shared), f"row {shared[0] + 1} of {files[-1].name}")
-    _splits.announce(path, classes, total - held, held)
+        splits.warn_of_overlap(path, len(shared), f"row {shared[0] + 1} of {files[-1].name}")
+    summary = splits.describe(path, classes, total - held, held)
 
     def pin(table: Table, held_out: bool) -> dict[str, Any]:
         last = table.last_row
@@ -75,12 +76,7 @@ def prepare(
             "held_out": held_out,
         }
 
-    return {
-        "classes": classes,
-        "num_classes": len(classes),
-        "train": pin(train, held_out=False),
-        "val": pin(val, held_out=True),
-    }
+    return summary | {"train": pin(train, held_out=False), "val": pin(val, held_out=True)}
 
 
 class TextTable(Dataset[tuple[str, int]]):
@@ -108,7 +104,7 @@ class TextTable(Dataset[tuple[str, int]]):
         return text, self._indices[label]
 
     def fingerprint(self) -> str:
-        digest = _splits.ListDigest(before="[")
+        digest = splits.ListDigest(before="[")
         for index in range(len(self)):
             digest.add(self[index])
         return digest.finish(after=f", {json.dumps(self.classes)}]")
@@ -119,18 +115,18 @@ def _load(file: Path, pin: str, stamp: object) -> tuple[Table, NDArray[np.bool_]
     """The two splits of a file share one table. `stamp` changes when the file does."""
     samples = json.loads(pin)
     is_current, fraction = samples.get("version", 1) >= _VERSION, samples["val_fraction"]
-    source = Source(file, samples["columns"], samples.get("quotes", True), joined=is_current)
+    source = TableFile(file, samples["columns"], samples.get("quotes", True), joined=is_current)
     table = Table(source, _pinned_rows(source, samples), fraction, keep=True)
     if table.digest != samples["digest"]:
         raise DataError(
             f"the first {samples['rows']} rows of {file} have changed since the run began; "
             "put them back, or start a new run. Rows may be added at the end"
         )
-    return table, None if fraction is None else table.held_out(twins=is_current)
+    return table, None if fraction is None else table.held_out(group_copies=is_current)
 
 
-def _pinned_rows(source: Source, samples: Mapping[str, Any]) -> Iterator[Row]:
-    """A last row that had no line break stays as it was, though its writer has finished it."""
+def _pinned_rows(source: TableFile, samples: Mapping[str, Any]) -> Iterator[TableRow]:
+    """A last row that had no line break is cut back to what it was when it was pinned."""
     for number, row in enumerate(read_rows(source, samples["rows"]), 1):
         if number == samples["rows"] and (lengths := samples.get("open_row")):
             row = row._replace(text=row.text[: lengths[0]], label=row.label[: lengths[1]])
@@ -138,8 +134,8 @@ def _pinned_rows(source: Source, samples: Mapping[str, Any]) -> Iterator[Row]:
 
 
 def _split_files(folder: Path) -> list[Path]:
-    files = _splits.ready_made(path for path in visible(folder) if path.suffix.lower() in SUFFIXES)
-    if not files:
+    tables = (path for path in list_visible(folder) if path.suffix.lower() in SUFFIXES)
+    if not (files := splits.find_ready_made(tables)):
         raise DataError(
             f"{folder} is a folder, but not one of train.csv and val.csv (or .tsv or .jsonl); "
             "name the file itself"
@@ -148,7 +144,7 @@ def _split_files(folder: Path) -> list[Path]:
 
 
 def _check_last_row(table: Table) -> None:
-    """A label that only the last row has may be no class."""
+    """If only the last row has its label, it may be a row of totals or be half written."""
     line, text, label, is_open = table.last_row
     if table.counts[label] > 1:
         return
@@ -166,40 +162,35 @@ def _check_last_row(table: Table) -> None:
         )
 
 
+def _label_fault(label: str) -> str | None:
+    if len(label) > _MAX_LABEL_CHARACTERS:
+        return (
+            f"the label is too long: it has {len(label):,} characters, and the limit is "
+            f"{_MAX_LABEL_CHARACTERS:,}; does data.prepare's `label` name the right column?"
+        )
+    if "\0" in label:
+        return f"the label holds zero bytes, as a half-written file does; {_CORRECT_IT}"
+    if _FAILED_FORMULA.fullmatch(label):
+        return f"the label is a spreadsheet's error, {label}; fill it in, or delete the row"
+    return None
+
+
 def _classes(table: Table) -> list[str]:
     lines, spellings = table.first_lines, dict[str, str]()
     for label, line in lines.items():
-        where = f"{table.source.path}:{line}"
-        if len(label) > _MAX_LABEL_CHARACTERS:
-            raise DataError(
-                f"{where}: the label is too long: it has {len(label):,} characters, and the limit "
-                f"is {_MAX_LABEL_CHARACTERS:,}; does data.prepare's `label` name the right column?"
-            )
-        if "\0" in label:
-            raise DataError(
-                f"{where}: the label holds zero bytes, as a half-written file does; correct it, "
-                "or delete the row"
-            )
-        if _FAILED_FORMULA.fullmatch(label):
-            raise DataError(
-                f"{where}: the label is a spreadsheet's error, {label}; fill it in, or delete the "
-                "row"
-            )
-        if (first := spellings.setdefault(_splits.meaning(label), label)) != label:
-            raise DataError(
-                f"{where}: the label {label!r} is {first!r} on line {lines[first]}; "
-                "spell it one way"
-            )
+        if fault := _label_fault(label):
+            raise table.source.error(line, fault)
+        if (first := spellings.setdefault(spelling.class_key(label), label)) != label:
+            fault = f"the label {label!r} is {first!r} on line {lines[first]}; spell it one way"
+            raise table.source.error(line, fault)
     words = [label for label in lines if not _WHOLE_NUMBER.fullmatch(label)]
     # A word that recurs among numbers, such as "3+" or "other", is a class.
     is_stray = sum(table.counts[word] for word in words) == 1 or all(
         word.casefold() in _NO_NUMBER for word in words
     )
     if is_stray and 0 < len(words) < len(lines):
-        raise DataError(
-            f"{table.source.path}:{lines[words[0]]}: the label is {words[0]!r}, but the others are "
-            "numbers; correct it, or delete the row"
-        )
+        fault = f"the label is {words[0]!r}, but the others are numbers; {_CORRECT_IT}"
+        raise table.source.error(lines[words[0]], fault)
     classes = sorted(lines)
     if len(classes) < 2:
         raise DataError(

@@ -6,9 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainrelay.errors import DataError
-from trainrelay.model_zoo._coco.file import Annotation, Labelled, Picture, RunLengths
-from trainrelay.model_zoo._images import Box
-from trainrelay.model_zoo._twins import Inspected
+from trainrelay.model_zoo._readers.coco.annotations import (
+    Annotation,
+    CocoImage,
+    ImageEntry,
+    RunLengths,
+)
+from trainrelay.model_zoo._readers.duplicates import ImageInfo
+from trainrelay.model_zoo._readers.image_io import Box
+
+_BoxInImage = tuple[ImageEntry, Annotation]
 
 _SLACK = 2
 """Pixels by which tools round, or count from 1."""
@@ -16,20 +23,20 @@ _SLACK = 2
 _FORM = "A bbox is [left, top, width, height], in pixels"
 
 
-def are_rotated(file: Path, listed: Mapping[str, Labelled]) -> bool:
-    """Whether a box has an angle of CVAT's. One of another tool's is refused."""
-    for picture, each in _annotations(listed):
+def are_rotated(file: Path, listed: Mapping[str, CocoImage]) -> bool:
+    """Whether any box has CVAT's rotation. An angle that another tool wrote is refused."""
+    for entry, each in _annotations(listed):
         if each.angle and not each.segmentation:
             raise DataError(
-                f"{_where(file, picture, each)} has a `rotation` or `angle`, which tools mean in "
+                f"{_where(file, entry, each)} has a `rotation` or `angle`, which tools mean in "
                 "different ways; export upright boxes or polygons, or give the degrees clockwise "
                 "about the box's centre as `attributes.rotation`"
             )
     return any(each.rotation for _, each in _annotations(listed))
 
 
-def rotated(annotation: Annotation) -> Annotation:
-    """With its bbox upright around the rotated box, unless that is around the mask already."""
+def make_upright(annotation: Annotation) -> Annotation:
+    """Make the bbox the upright box around the rotated one, unless it already fits the mask."""
     left, top, right, bottom = box = _corners(annotation)
     x, y = (left + right) / 2, (top + bottom) / 2
     angle = math.radians(annotation.rotation)
@@ -55,7 +62,7 @@ def rotated(annotation: Annotation) -> Annotation:
 
 
 def orientations(
-    file: Path, listed: Mapping[str, Labelled], pictures: Mapping[str, Inspected], told: str | None
+    file: Path, listed: Mapping[str, CocoImage], infos: Mapping[str, ImageInfo], told: str | None
 ) -> dict[str, list[str]]:
     """Which way up the photos that EXIF turns were labelled, where the file's size does not say.
 
@@ -64,13 +71,13 @@ def orientations(
     """
     signs: dict[str, str | None] = {}
     same_size, sized_upright = [], False
-    for name, found in pictures.items():
-        picture, objects = listed[name].picture, [each for _, each in listed[name].objects]
+    for name, found in infos.items():
+        entry, objects = listed[name].entry, [each for _, each in listed[name].objects]
         if found.orientation == 1:
             continue
         if found.size == found.stored_size:
             same_size.append(name)
-        elif found.size == (picture.width, picture.height):
+        elif found.size == (entry.width, entry.height):
             sized_upright = True
         else:
             fits = {
@@ -86,7 +93,7 @@ def orientations(
     ways: dict[str, list[str]] = {}
     for name, sign in signs.items():
         if not (sign or usual) and listed[name].objects:
-            width, height = pictures[name].stored_size
+            width, height = infos[name].stored_size
             raise DataError(
                 f"{file} gives {name} its stored size, {width}x{height}, but EXIF turns it to "
                 f"{height}x{width}, and its boxes do not show which way up it was labelled. Give "
@@ -99,27 +106,27 @@ def orientations(
     return ways
 
 
-def check(file: Path, listed: Mapping[str, Labelled]) -> None:
+def check(file: Path, listed: Mapping[str, CocoImage]) -> None:
     """Refuses boxes that are in another form than COCO's, or that miss their image."""
-    boxes = [(picture, each) for picture, each in _annotations(listed) if min(each.bbox[2:]) > 0]
+    boxes = [(entry, each) for entry, each in _annotations(listed) if min(each.bbox[2:]) > 0]
     if found := next(_faults(boxes), None):
-        picture, annotation, fault = found
+        entry, annotation, fault = found
         raise DataError(
-            f"{_where(file, picture, annotation)} {fault}. {_FORM}. Correct the file; or, if the "
+            f"{_where(file, entry, annotation)} {fault}. {_FORM}. Correct the file; or, if the "
             "boxes are right, give data.prepare `check_boxes: false`, and they are cut to the image"
         )
 
 
-def _faults(boxes: list[tuple[Picture, Annotation]]) -> Iterator[tuple[Picture, Annotation, str]]:
+def _faults(boxes: list[_BoxInImage]) -> Iterator[tuple[ImageEntry, Annotation, str]]:
     """A file-wide form comes first, since it explains the single boxes that are out of place."""
-    if boxes and all(max(each.bbox) <= 1 < picture.width for picture, each in boxes):
+    if boxes and all(max(each.bbox) <= 1 < entry.width for entry, each in boxes):
         yield *boxes[0], "lies within one pixel, as all do: they seem to run from 0 to 1"
-    if all(_could_be_corners(picture, each) for picture, each in boxes):
+    if all(_could_be_corners(entry, each) for entry, each in boxes):
         over = [
-            (picture, each)
-            for picture, each in boxes
-            if _overhang(_corners(each), (picture.width, picture.height))
-            > _SLACK + max(picture.width, picture.height) / 50
+            (entry, each)
+            for entry, each in boxes
+            if _overhang(_corners(each), (entry.width, entry.height))
+            > _SLACK + max(entry.width, entry.height) / 50
         ]
         if len(over) > len(boxes) / 20:
             yield *over[0], "reaches outside the image, but all would fit as two corners"
@@ -128,19 +135,19 @@ def _faults(boxes: list[tuple[Picture, Annotation]]) -> Iterator[tuple[Picture, 
     if len(matching) > len(boxes) / 4:
         yield *matching[0], "has the `area` that it would have as two corners"
     astray, outlined = [], 0
-    for picture, each in boxes:
+    for entry, each in boxes:
         extent = _extent(polygons) if (polygons := each.polygons) else None
-        if fault := _other_form(picture, each, extent) or _outside(picture, each, extent):
-            yield picture, each, fault
+        if fault := _other_form(entry, each, extent) or _outside(entry, each, extent):
+            yield entry, each, fault
         if extent:
             outlined += 1
             if _distance(extent, _corners(each)) > _SLACK + max(each.bbox[2:]) / 2:
-                astray.append((picture, each))
+                astray.append((entry, each))
     if len(astray) > outlined / 2:
         yield *astray[0], "is far from its polygon, as most are"
 
 
-def _other_form(picture: Picture, annotation: Annotation, extent: Box | None) -> str | None:
+def _other_form(entry: ImageEntry, annotation: Annotation, extent: Box | None) -> str | None:
     x, y, width, height = bbox = annotation.bbox
     if min(bbox) >= 0 and max(bbox) <= 1 and min(width, height) < 1:
         return "lies within one pixel: it seems to run from 0 to 1"
@@ -154,18 +161,18 @@ def _other_form(picture: Picture, annotation: Annotation, extent: Box | None) ->
     return None
 
 
-def _has_area_of_corners(picture: Picture, annotation: Annotation) -> bool:
+def _has_area_of_corners(entry: ImageEntry, annotation: Annotation) -> bool:
     left, top, right, bottom = annotation.bbox
     return (
         not annotation.segmentation
-        and _could_be_corners(picture, annotation)
+        and _could_be_corners(entry, annotation)
         and min(left, top) > _SLACK
         and annotation.area == (right - left) * (bottom - top)
     )
 
 
-def _outside(picture: Picture, annotation: Annotation, extent: Box | None) -> str | None:
-    size = picture.width, picture.height
+def _outside(entry: ImageEntry, annotation: Annotation, extent: Box | None) -> str | None:
+    size = entry.width, entry.height
     left, top, right, bottom = box = _corners(annotation)
     if _overhang(box, size) > _SLACK:
         across = max(0, min(right, size[0]) - max(left, 0)) / annotation.bbox[2]
@@ -177,21 +184,21 @@ def _outside(picture: Picture, annotation: Annotation, extent: Box | None) -> st
     return None
 
 
-def _could_be_corners(picture: Picture, annotation: Annotation) -> bool:
+def _could_be_corners(entry: ImageEntry, annotation: Annotation) -> bool:
     left, top, right, bottom = annotation.bbox
     return (
-        -_SLACK <= left < right <= picture.width + _SLACK
-        and -_SLACK <= top < bottom <= picture.height + _SLACK
+        -_SLACK <= left < right <= entry.width + _SLACK
+        and -_SLACK <= top < bottom <= entry.height + _SLACK
     )
 
 
-def _annotations(listed: Mapping[str, Labelled]) -> Iterator[tuple[Picture, Annotation]]:
-    return ((sample.picture, each) for sample in listed.values() for _, each in sample.objects)
+def _annotations(listed: Mapping[str, CocoImage]) -> Iterator[_BoxInImage]:
+    return ((sample.entry, each) for sample in listed.values() for _, each in sample.objects)
 
 
-def _where(file: Path, picture: Picture, annotation: Annotation) -> str:
+def _where(file: Path, entry: ImageEntry, annotation: Annotation) -> str:
     numbers = ", ".join(f"{number:g}" for number in annotation.bbox)
-    return f"{file}: the bbox [{numbers}] of {picture.file_name}"
+    return f"{file}: the bbox [{numbers}] of {entry.file_name}"
 
 
 def _corners(annotation: Annotation) -> Box:

@@ -8,7 +8,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TextIO
 
 from trainrelay.errors import DataError
-from trainrelay.model_zoo._tables.source import MAX_ROW_CHARACTERS, Row, Source, folded
+from trainrelay.model_zoo._readers.tables.file import (
+    MAX_ROW_CHARACTERS,
+    TableFile,
+    TableRow,
+    column_keys,
+)
 
 _DELIMITERS = ",;\t|"
 _OFTEN_UNQUOTED = "\t|"
@@ -24,14 +29,14 @@ class MayBeUnquoted(DataError):
     """A fault that a file would not have if its quotes were only text, as in many TSV files."""
 
 
-class _Cells(NamedTuple):
+class _CsvRow(NamedTuple):
     line: int
     cells: list[str]
     lines: list[str]
     """What the cells were read from."""
 
 
-def csv_rows(source: Source, file: TextIO) -> Iterator[Row]:
+def csv_rows(source: TableFile, file: TextIO) -> Iterator[TableRow]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = _lines(source, file)
     blank, first = next(((at, line) for at, line in enumerate(lines) if line.strip()), (0, ""))
@@ -60,11 +65,11 @@ def csv_rows(source: Source, file: TextIO) -> Iterator[Row]:
         if source.quotes is None and len(row.lines) > 1:
             joins.note(row, width, label)
         labels.add(cells[label])
-        yield Row(line, cells[text], cells[label], is_open)
+        yield TableRow(line, cells[text], cells[label], is_open)
     joins.refuse(labels)
 
 
-class _Suspect(NamedTuple):
+class _MultilineCell(NamedTuple):
     begins: int
     ends: int
     labels: Counter[str]
@@ -76,12 +81,12 @@ class _Suspect(NamedTuple):
 class _JoinedRows:
     """Tells the rows between two stray quotes from one text of several lines."""
 
-    def __init__(self, source: Source, delimiter: str) -> None:
+    def __init__(self, source: TableFile, delimiter: str) -> None:
         self._source, self._delimiter = source, delimiter
-        self._suspects: list[_Suspect] = []
+        self._suspects: list[_MultilineCell] = []
         self._texts = self._irregular = 0
 
-    def note(self, row: _Cells, width: int, label: int) -> None:
+    def note(self, row: _CsvRow, width: int, label: int) -> None:
         """`row` has several lines."""
         parts = [line.rstrip("\n").split(self._delimiter) for line in row.lines if line.strip()]
         is_regular = all(
@@ -96,7 +101,7 @@ class _JoinedRows:
         found.pop(0 if found[0] == row.cells[label] else -1)
         if is_regular or any(found):
             ends = row.line + len(row.lines) - 1
-            self._suspects.append(_Suspect(row.line, ends, Counter(found), is_regular))
+            self._suspects.append(_MultilineCell(row.line, ends, Counter(found), is_regular))
 
     def refuse(self, labels: set[str]) -> None:
         joined = [each for each in self._suspects if _are_rows(each, labels)]
@@ -107,7 +112,7 @@ class _JoinedRows:
         if self._delimiter == "\t" and self._suspects and not self._irregular:
             raise self._error(self._suspects[0], may_be_unquoted=False)
 
-    def _error(self, suspect: _Suspect, may_be_unquoted: bool) -> DataError:
+    def _error(self, suspect: _MultilineCell, may_be_unquoted: bool) -> DataError:
         fault = (
             f"the quotes on lines {suspect.begins} and {suspect.ends} make one text of lines that "
             f"look like rows. If it is one text, give data.prepare `quotes: true`; else {_QUOTE_IT}"
@@ -115,7 +120,7 @@ class _JoinedRows:
         return _error(self._source, suspect.begins, fault, may_be_unquoted)
 
 
-def _are_rows(suspect: _Suspect, labels: set[str]) -> bool:
+def _are_rows(suspect: _MultilineCell, labels: set[str]) -> bool:
     # Stray quotes may have swallowed every row of a class, so a word that recurs counts.
     like_labels = sum(
         count
@@ -126,7 +131,7 @@ def _are_rows(suspect: _Suspect, labels: set[str]) -> bool:
     return like_labels >= others if suspect.is_regular else like_labels > others
 
 
-def _lines(source: Source, file: TextIO) -> Iterator[str]:
+def _lines(source: TableFile, file: TextIO) -> Iterator[str]:
     lines = iter(functools.partial(file.readline, MAX_ROW_CHARACTERS + 1), "")
     for number, line in enumerate(lines, 1):
         if len(line) > MAX_ROW_CHARACTERS:
@@ -140,12 +145,12 @@ def _find_header(lines: list[str], columns: Sequence[str]) -> tuple[int, str]:
     def fit(candidate: tuple[int, str]) -> tuple[int, int, int]:
         above, delimiter = candidate
         cells = next(csv.reader([lines[above]], delimiter=delimiter, skipinitialspace=True), [])
-        return len({*folded(cells)} & {*folded(columns)}), -above, len(cells)
+        return len({*column_keys(cells)} & {*column_keys(columns)}), -above, len(cells)
 
     return max(itertools.product(range(len(lines)), _DELIMITERS), key=fit)
 
 
-def _split(source: Source, lines: Iterator[str], line: int, delimiter: str) -> Iterator[_Cells]:
+def _split(source: TableFile, lines: Iterator[str], line: int, delimiter: str) -> Iterator[_CsvRow]:
     """The rows that are not empty. `line` is the number of the first of `lines`."""
     taken: list[str] = []
 
@@ -168,7 +173,7 @@ def _split(source: Source, lines: Iterator[str], line: int, delimiter: str) -> I
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
-                yield _Cells(line, cells, taken)
+                yield _CsvRow(line, cells, taken)
             line, taken = line + len(taken), []
     except csv.Error as error:
         # A quote that opens in an unfinished last line may yet be closed.
@@ -177,16 +182,16 @@ def _split(source: Source, lines: Iterator[str], line: int, delimiter: str) -> I
         raise _error(source, line, fault, delimiter in _OFTEN_UNQUOTED and not is_cut) from None
 
 
-def _is_header(source: Source, cells: list[str], first_header: list[str]) -> bool:
+def _is_header(source: TableFile, cells: list[str], first_header: list[str]) -> bool:
     if source.joined:
-        return {*folded(source.columns)} <= {*folded(cells)}
-    return folded(cells) == folded(first_header)
+        return {*column_keys(source.columns)} <= {*column_keys(cells)}
+    return column_keys(cells) == column_keys(first_header)
 
 
 def _width(header: list[str]) -> int:
     return max(at for at, name in enumerate(header) if name.strip()) + 1
 
 
-def _error(source: Source, line: int, fault: str, may_be_unquoted: bool) -> DataError:
+def _error(source: TableFile, line: int, fault: str, may_be_unquoted: bool) -> DataError:
     error = source.error(line, fault)
     return MayBeUnquoted(*error.args) if may_be_unquoted else error

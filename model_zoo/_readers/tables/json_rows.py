@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from trainrelay.model_zoo._files import CHUNK, json_fault
-from trainrelay.model_zoo._tables.source import MAX_ROW_CHARACTERS, Line, Row, Source
+from trainrelay.model_zoo._readers.files import CHUNK, json_problem
+from trainrelay.model_zoo._readers.tables.file import MAX_ROW_CHARACTERS, Line, TableFile, TableRow
 
 _BETWEEN_RECORDS = re.compile("[\\s,\ufeff]+")
 _FORM = "each line must be one JSON object, or the file one array of them"
 
 
-def json_rows(source: Source, file: TextIO) -> Iterator[Row]:
+def json_rows(source: TableFile, file: TextIO) -> Iterator[TableRow]:
     names: list[str] | None = None
     for line, record in _records(source, file):
         if not isinstance(record, dict):
@@ -20,10 +20,10 @@ def json_rows(source: Source, file: TextIO) -> Iterator[Row]:
         if list(record) != names:
             names = list(record)
             text, label = (names[at] for at in source.positions(line, names))
-        yield Row(line, record[text], record[label])
+        yield TableRow(line, record[text], record[label])
 
 
-def _records(source: Source, file: TextIO) -> Iterator[tuple[Line, Any]]:
+def _records(source: TableFile, file: TextIO) -> Iterator[tuple[Line, Any]]:
     """Decodes a record at a time, since `json.load` would take many times the file's size."""
     decode = json.JSONDecoder().raw_decode
     text, at, line, count, in_array = "", 0, 1, 0, False
@@ -47,7 +47,7 @@ def _records(source: Source, file: TextIO) -> Iterator[tuple[Line, Any]]:
                     if more := file.read(max(CHUNK, len(text) - at)):
                         text, at = text[at:] + more, 0
                         continue
-                fault = f"{_FORM}, but this cannot be read: {json_fault(error)}"
+                fault = f"{_FORM}, but this cannot be read: {json_problem(error)}"
                 raise source.error(where, fault) from None
             if end - at > MAX_ROW_CHARACTERS:
                 raise source.too_long(where)

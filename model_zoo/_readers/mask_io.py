@@ -1,22 +1,18 @@
-"""What the pixels of masks mean."""
+"""Segmentation masks: which class each pixel has."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainrelay.errors import DataError, RecipeError
-from trainrelay.extras import require
-from trainrelay.model_zoo import _images
+from trainrelay.extras import needs_extra
+from trainrelay.model_zoo._readers import image_io
 
-if TYPE_CHECKING:
+with needs_extra("vision"):
     from PIL import Image, ImageColor, ImageOps
-else:
-    Image = require("PIL.Image", "vision")
-    ImageColor = require("PIL.ImageColor", "vision")
-    ImageOps = require("PIL.ImageOps", "vision")
 
 UNLABELLED = WHITE = 255
 _GREY = 0x010101
@@ -27,7 +23,7 @@ Colors = dict[str, int]
 """The class index of each colour, which is written as #rrggbb."""
 
 
-class Mask(NamedTuple):
+class MaskInfo(NamedTuple):
     path: Path
     size: tuple[int, int]
     mode: str
@@ -41,18 +37,18 @@ class Mask(NamedTuple):
         return int.from_bytes(self.palette[3 * value : 3 * value + 3])
 
 
-def read_mask(path: Path, colors: Colors | None = None) -> Image.Image:
-    """The class of each pixel: the number that is stored, or else what `colors` says."""
+def read_mask(path: Path, colors: Colors | None) -> Image.Image:
+    """The class of each pixel: what `colors` says, or without them the number that is stored."""
     return _read(path, colors)[0]
 
 
-def survey(paths: Sequence[Path], colors: Colors | None) -> list[Mask]:
-    def one(path: Path) -> Mask:
+def inspect_masks(paths: Sequence[Path], colors: Colors | None) -> list[MaskInfo]:
+    def one(path: Path) -> MaskInfo:
         image, mode, palette = _read(path, colors)
         values = frozenset(np.flatnonzero(image.histogram()).tolist())
-        return Mask(path, image.size, mode, values, palette)
+        return MaskInfo(path, image.size, mode, values, palette)
 
-    return _images.decode_each(paths, one)
+    return image_io.decode_each(paths, one)
 
 
 def parse_colors(given: Mapping[str, int]) -> Colors:
@@ -68,8 +64,8 @@ def parse_colors(given: Mapping[str, int]) -> Colors:
     return colors
 
 
-def colors_to_go_by(masks: Sequence[Mask]) -> Colors | None:
-    """None if the stored numbers are the classes, as they are where the masks agree on colours.
+def infer_colors(masks: Sequence[MaskInfo]) -> Colors | None:
+    """The class of each colour, or None if the masks agree on colours and so store the classes.
 
     Editors and PNG optimisers order a palette anew for each file. Where it holds only greys, they
     are the classes. Of other colours, only the user knows which class each is.
@@ -84,7 +80,7 @@ def colors_to_go_by(masks: Sequence[Mask]) -> Colors | None:
     conflict = _conflict(masks, indexed)
     if are_shades and (conflict or (dark and max(dark) < _LOOKS_BLACK)):
         every = {mask.color(value) for mask in masks for value in mask.values}
-        return {_written(color): color // _GREY for color in sorted(every)}
+        return {_hex(color): color // _GREY for color in sorted(every)}
     if conflict:
         raise DataError(
             f"{conflict}. If colours mark the classes, give data.prepare each one's index, as in "
@@ -93,7 +89,7 @@ def colors_to_go_by(masks: Sequence[Mask]) -> Colors | None:
     return None
 
 
-def white_is_a_class(masks: Sequence[Mask]) -> bool:
+def white_is_a_class(masks: Sequence[MaskInfo]) -> bool:
     """Whether black and white masks are among `masks`, rather than ones with unlabelled parts."""
     black_and_white = [mask for mask in masks if mask.values == {0, WHITE}]
     numbered = [mask for mask in masks if mask.values - {0, WHITE}]
@@ -118,10 +114,10 @@ def white_is_a_class(masks: Sequence[Mask]) -> bool:
     )
 
 
-def _conflict(masks: Sequence[Mask], indexed: Sequence[Mask]) -> str | None:
+def _conflict(masks: Sequence[MaskInfo], indexed: Sequence[MaskInfo]) -> str | None:
     """Two masks that store one colour as different numbers, or show one number differently."""
-    with_value: dict[int, Mask] = {}
-    with_color: dict[int, tuple[int, Mask]] = {}
+    with_value: dict[int, MaskInfo] = {}
+    with_color: dict[int, tuple[int, MaskInfo]] = {}
     for mask in (*indexed, *(mask for mask in masks if not mask.palette)):
         for value in sorted(mask.values):
             color = mask.color(value)
@@ -129,21 +125,21 @@ def _conflict(masks: Sequence[Mask], indexed: Sequence[Mask]) -> str | None:
             # One palette may give several classes the same colour.
             if stored != value and other.color(value) != color:
                 return (
-                    f"{_written(color)} is stored as {stored} in {other.path}, but as {value} in "
+                    f"{_hex(color)} is stored as {stored} in {other.path}, but as {value} in "
                     f"{mask.path}"
                 )
             if mask.palette:
                 other = with_value.setdefault(value, mask)
                 if other.color(value) != color:
                     return (
-                        f"{value} is shown as {_written(other.color(value))} in {other.path}, but "
-                        f"as {_written(color)} in {mask.path}"
+                        f"{value} is shown as {_hex(other.color(value))} in {other.path}, but "
+                        f"as {_hex(color)} in {mask.path}"
                     )
     return None
 
 
 def _read(path: Path, colors: Colors | None) -> tuple[Image.Image, str, bytes]:
-    with _images.opened(path) as mask:
+    with image_io.open_image(path) as mask:
         if mask.format in ("JPEG", "MPO"):
             raise DataError(f"{path} is a JPEG, which blurs class indices; save masks as PNG")
         ImageOps.exif_transpose(mask, in_place=True)
@@ -172,7 +168,7 @@ def _by_color(path: Path, mask: Image.Image, colors: Colors) -> NDArray[np.uint8
     places = np.searchsorted(known, pixels).clip(max=len(known) - 1)
     if (unknown := pixels[known[places] != pixels]).size:
         raise DataError(
-            f"{path} has the colour {_written(unknown[0])}, which is no class; correct the mask, "
+            f"{path} has the colour {_hex(unknown[0])}, which is no class; correct the mask, "
             "or add the colour to data.prepare's `colors`"
         )
     classes: NDArray[np.uint8] = indices.astype(np.uint8)[places]
@@ -185,11 +181,11 @@ def _packed(mask: Image.Image) -> NDArray[np.uint32]:
     return packed
 
 
-def _written(color: int) -> str:
+def _hex(color: int) -> str:
     return f"#{color:06x}"
 
 
 def _example(colors: Iterable[int]) -> str:
     some = sorted(colors)[:_COLORS_SHOWN]
-    indices = {_written(color): index for index, color in enumerate(some)}
+    indices = {_hex(color): index for index, color in enumerate(some)}
     return f"`colors: {indices}`"

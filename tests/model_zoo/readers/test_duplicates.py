@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 
 from tests.model_zoo.samples import coco_folder, mask_folders, noise, photo, save, save_sideways
 from trainrelay.model_zoo import coco, image_folder, mask_folder
-from trainrelay.model_zoo._splits import held_out
+from trainrelay.model_zoo._readers.splits import held_out
 
 NUMBERS = range(24)
 

@@ -110,8 +110,8 @@ def outcomes(tmp_path_factory):
     long = reviews(tmp_path_factory.mktemp("within") / "a.csv")
     long.write_text(long.read_text() + "word " * 10**6 + ",good\n")
     arguments["within"] = f"table={long}"
-    command = [sys.executable, "-m", "tests.model_zoo.capped", *arguments.values()]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    command = [sys.executable, "-m", "tests.model_zoo.readers.capped", *arguments.values()]
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     found = dict(map(json.loads, done.stdout.splitlines()))
     ended = f"the process ended with {done.returncode}: {done.stderr}"
     return {name: found.get(argument, ended) for name, argument in arguments.items()}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainrelay.errors import DataError, suggestion
-from trainrelay.model_zoo._splits import composed
+from trainrelay.model_zoo._readers.spelling import to_nfc
 
 MAX_ROW_CHARACTERS = 20_000_000
 
@@ -13,7 +13,7 @@ Line = int | str
 """A line's number. In a JSON array, which may be all one line, the record's number follows it."""
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     line: Line
     text: Any
     label: Any
@@ -21,7 +21,7 @@ class Row(NamedTuple):
     """Whether the file ends here with no line break, so that the row may be half written."""
 
 
-class Source(NamedTuple):
+class TableFile(NamedTuple):
     path: Path
     columns: Sequence[str]
     """The names of the text and the label, in any case."""
@@ -39,8 +39,8 @@ class Source(NamedTuple):
 
     def positions(self, line: Line, names: Sequence[str]) -> list[int]:
         """Where the text and the label are among `names`."""
-        known = folded(names)
-        for column, wanted in zip(self.columns, folded(self.columns), strict=True):
+        known = column_keys(names)
+        for column, wanted in zip(self.columns, column_keys(self.columns), strict=True):
             if known.count(wanted) > 1:
                 raise self.error(line, f"there are two columns named {column!r}")
             if wanted not in known:
@@ -49,8 +49,8 @@ class Source(NamedTuple):
                     f"there is no column {column!r} (data.prepare's `text` and `label` name the "
                     f"columns){suggestion(column, [name[:40] for name in names])}",
                 )
-        return [known.index(wanted) for wanted in folded(self.columns)]
+        return [known.index(wanted) for wanted in column_keys(self.columns)]
 
 
-def folded(names: Sequence[str]) -> list[str]:
-    return [composed(name).strip().casefold() for name in names]
+def column_keys(names: Sequence[str]) -> list[str]:
+    return [to_nfc(name).strip().casefold() for name in names]

@@ -1,4 +1,4 @@
-"""The files that a person means in a folder of data."""
+"""Listing a folder of data without the system's own files, and reading text from it."""
 
 import json
 import re
@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TextIO
 
 from trainrelay.errors import DataError
-from trainrelay.model_zoo._splits import composed
+from trainrelay.model_zoo._readers.spelling import to_nfc
 
 CHUNK = 2**16
 """How many characters to read at a time."""
 
-# What JSON holds of an emoji that was cut in two, and what bytes that are not UTF-8 are read as.
+# A lone surrogate comes from an emoji that was cut in two, or from bytes that are not UTF-8.
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 _MADE_BY_SYSTEMS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
@@ -25,7 +25,7 @@ def as_path(given: str | Path) -> Path:
     return Path(str(given)).expanduser()
 
 
-def visible(folder: Path) -> list[Path]:
+def list_visible(folder: Path) -> list[Path]:
     """What is in `folder`, in the same order on every file system."""
     try:
         paths = [
@@ -35,11 +35,11 @@ def visible(folder: Path) -> list[Path]:
         ]
     except OSError as error:
         raise DataError(f"cannot list the folder {folder}: {error.strerror}") from None
-    return sorted(paths, key=lambda path: (composed(path.stem), path.suffix.lower(), path.name))
+    return sorted(paths, key=lambda path: (to_nfc(path.stem), path.suffix.lower(), path.name))
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [path for path in visible(folder) if path.is_dir()]
+    return [path for path in list_visible(folder) if path.is_dir()]
 
 
 def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -47,7 +47,7 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     real = folder.resolve()
     if real in above:
         raise DataError(f"{folder} links back to {real}, which holds it; remove the link")
-    for path in visible(folder):
+    for path in list_visible(folder):
         if path.is_dir():
             yield from walk(path, (*above, real))
         else:
@@ -56,7 +56,7 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Names `path` in what the system raises while it is read."""
+    """Turn the system's errors into ones that name `path`."""
     try:
         yield
     except OSError as error:
@@ -103,7 +103,7 @@ def _undecodable_line(path: Path) -> int:
     return line
 
 
-def json_fault(error: ValueError | RecursionError) -> str:
+def json_problem(error: ValueError | RecursionError) -> str:
     """Why Python's JSON parser gave up."""
     if isinstance(error, json.JSONDecodeError):
         return error.msg.removesuffix(" at").removesuffix(" starting")

@@ -10,22 +10,23 @@ import xxhash
 from numpy.typing import NDArray
 
 from trainrelay.errors import DataError
-from trainrelay.model_zoo import _splits
-from trainrelay.model_zoo._tables.csv_rows import MayBeUnquoted
-from trainrelay.model_zoo._tables.records import read_rows
-from trainrelay.model_zoo._tables.source import Line, Row, Source
+from trainrelay.model_zoo._readers import spelling, splits
+from trainrelay.model_zoo._readers.tables.csv_rows import MayBeUnquoted
+from trainrelay.model_zoo._readers.tables.file import Line, TableFile, TableRow
+from trainrelay.model_zoo._readers.tables.rows import read_rows
 
 _WITH_DOUBLED_QUOTES = re.compile(r'"[^"]*+(?:""[^"]*+)++"')
 
 
 class Table:
-    """`fraction` is the share that validates, if the table is split.
-
-    Without `keep`, the texts are only counted and hashed.
-    """
+    """`fraction` is the share that validates. Without `keep`, texts are only counted and hashed."""
 
     def __init__(
-        self, source: Source, rows: Iterable[Row], fraction: float | None, keep: bool = False
+        self,
+        source: TableFile,
+        rows: Iterable[TableRow],
+        fraction: float | None,
+        keep: bool = False,
     ) -> None:
         self.source = source
         self.first_lines: dict[str, Line] = {}
@@ -34,15 +35,15 @@ class Table:
         self._texts, self._ends, self._labels = bytearray(), array("Q", [0]), array("I")
         self._keys, self._held = array("Q"), bytearray()
         numbers: dict[str, int] = {}
-        digest = _splits.ListDigest()
+        digest = splits.ListDigest()
         for row in rows:
             line, text, label, _ = row
             self.first_lines.setdefault(label, line)
             self.counts[label] += 1
             digest.add((text, label))
-            self._keys.append(xxhash.xxh3_64_intdigest(_splits.wording(text).encode()))
+            self._keys.append(xxhash.xxh3_64_intdigest(spelling.text_key(text).encode()))
             if fraction is not None:
-                self._held.append(_splits.held_out(text, fraction))
+                self._held.append(splits.held_out(text, fraction))
             if keep:
                 self._texts += text.encode()
                 self._ends.append(len(self._texts))
@@ -58,10 +59,10 @@ class Table:
         text = self._texts[self._ends[row] : self._ends[row + 1]].decode()
         return text, self._names[self._labels[row]]
 
-    def held_out(self, twins: bool = True) -> NDArray[np.bool_]:
-        """Which rows validate. With `twins`, a row goes where the first with its words went."""
+    def held_out(self, group_copies: bool = True) -> NDArray[np.bool_]:
+        """Which rows validate. With `group_copies`, a copy of a text goes where the first went."""
         own = np.frombuffer(self._held, np.bool_)
-        if not twins:
+        if not group_copies:
             return own
         keys = np.frombuffer(self._keys, np.uint64)
         order = keys.argsort(kind="stable")
@@ -75,7 +76,7 @@ class Table:
         return np.flatnonzero(np.isin(mine, theirs))
 
 
-def survey(source: Source, fraction: float | None) -> Table:
+def scan_table(source: TableFile, fraction: float | None) -> Table:
     """Reads all of a table, and settles whether its quotes enclose cells.
 
     Spreadsheets and pandas quote the cells of a TSV file, but most other writers never do.
@@ -92,7 +93,7 @@ def survey(source: Source, fraction: float | None) -> Table:
         raise DataError(*doubt.args) from None
 
 
-def _never_quoted(rows: Iterator[Row]) -> Iterator[Row]:
+def _never_quoted(rows: Iterator[TableRow]) -> Iterator[TableRow]:
     for row in rows:
         if _WITH_DOUBLED_QUOTES.fullmatch(row.text):
             raise DataError(f"line {row.line} was written by a program that quotes cells")

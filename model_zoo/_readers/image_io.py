@@ -7,24 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trainrelay.errors import DataError
-from trainrelay.extras import require
-from trainrelay.model_zoo._files import walk
+from trainrelay.extras import needs_extra
+from trainrelay.model_zoo._readers.files import walk
 
-if TYPE_CHECKING:
-    import PIL
-    from PIL import Image, ImageFile, ImageOps
-else:
-    PIL = require("PIL", "vision")
-    Image = require("PIL.Image", "vision")
-    ImageFile = require("PIL.ImageFile", "vision")
-    ImageOps = require("PIL.ImageOps", "vision")
+with needs_extra("vision"):
+    from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 Box = tuple[float, float, float, float]
 _Found = TypeVar("_Found")
@@ -38,8 +32,11 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 _SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
 _SUFFIXES |= {".avif", ".jp2", ".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif", ".jxl"}
 
-# What every image data set here does before it resizes. The models normalise for themselves.
-PIXELS = {"exif_transpose": True, "color": "RGB", "background": "white", "divide_by": 255}
+
+def preprocessing(resize: str, size: int | list[int]) -> dict[str, Any]:
+    """What a data set does to an image, for an export's metadata. The models normalise it."""
+    pixels = {"exif_transpose": True, "color": "RGB", "background": "white", "divide_by": 255}
+    return pixels | {"resize": resize, "size": size, "interpolation": "bicubic"}
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -57,7 +54,7 @@ def decode_each(paths: Sequence[Path], decode: Callable[[Path], _Found]) -> list
 
 
 def _checked_pixels(path: Path) -> int:
-    with opened(path) as image:
+    with open_image(path) as image:
         if image.width * image.height > MAX_PIXELS:
             raise _too_large(path, f"{image.width}x{image.height}")
         return image.width * image.height
@@ -71,13 +68,13 @@ def _too_large(path: Path, pixels: str) -> DataError:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[ImageFile.ImageFile]:
+def open_image(path: Path) -> Iterator[ImageFile.ImageFile]:
     try:
         with Image.open(path) as image:
             yield image
     except FileNotFoundError:
         raise DataError(f"the image {path} is missing; put it back, or start a new run") from None
-    except PIL.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise DataError(
             f"{path} is damaged, or not an image that Pillow reads; save it as PNG or JPEG"
         ) from None
@@ -93,8 +90,8 @@ def opened(path: Path) -> Iterator[ImageFile.ImageFile]:
         ) from None
 
 
-def check_whole(path: Path, image: ImageFile.ImageFile) -> None:
-    """A download may reserve a file's space first. Its zeros decode as JPEG with no error."""
+def check_not_truncated(path: Path, image: ImageFile.ImageFile) -> None:
+    """An unfinished download may end in zeros, which decode as JPEG with no error."""
     if image.format in ("JPEG", "MPO") and image.fp:
         header = image.fp.tell()  # It may hold a thumbnail, which has an end of its own.
         content = path.read_bytes()
@@ -103,12 +100,12 @@ def check_whole(path: Path, image: ImageFile.ImageFile) -> None:
 
 
 def read_image(path: Path, upright: bool = True) -> Image.Image:
-    with opened(path) as stored:
-        return as_shown(stored, upright)
+    with open_image(path) as stored:
+        return to_rgb(stored, upright)
 
 
-def as_shown(image: Image.Image, upright: bool = True) -> Image.Image:
-    """Decodes an opened image, and turns that one itself to spare a copy."""
+def to_rgb(image: Image.Image, upright: bool = True) -> Image.Image:
+    """Decode an opened image as RGB. It is turned in place, which spares a copy."""
     image.load()
     if upright:
         ImageOps.exif_transpose(image, in_place=True)
@@ -136,5 +133,5 @@ def random_box(width: int, height: int, least_area: float = 0.5) -> Box:
     return left, top, min(width, left + wide), min(height, top + high)
 
 
-def coin() -> bool:
+def random_flip() -> bool:
     return bool(torch.rand(()) < 0.5)

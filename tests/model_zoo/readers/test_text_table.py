@@ -7,7 +7,7 @@ import pytest
 from tests.model_zoo.samples import reviews
 from trainrelay.errors import DataError
 from trainrelay.model_zoo import text_table
-from trainrelay.model_zoo._tables import json_rows
+from trainrelay.model_zoo._readers.tables import json_rows
 from trainrelay.model_zoo.text_table import TextTable, prepare
 
 CLEAN = 'text,label\n"très bon, oui",good\n"a ""b""\nc; d",bad\nNA,bad\n'

@@ -24,8 +24,8 @@ from pydantic import (
 )
 
 from trainrelay.errors import DataError
-from trainrelay.model_zoo._files import check_size, json_fault, read_text, reading
-from trainrelay.model_zoo._splits import composed
+from trainrelay.model_zoo._readers.files import check_size, json_problem, read_text, reading
+from trainrelay.model_zoo._readers.spelling import to_nfc
 
 Id = Annotated[int | str, Field(union_mode="left_to_right")]
 
@@ -45,7 +45,7 @@ def _degrees(given: Any) -> float:
 
 
 def _name_or_nothing(given: Any) -> str:
-    return composed(given.strip()) if isinstance(given, str) else ""
+    return to_nfc(given.strip()) if isinstance(given, str) else ""
 
 
 _Degrees = Annotated[float, BeforeValidator(_degrees)]
@@ -78,7 +78,7 @@ class Annotation:
 
 
 @dataclass(slots=True, frozen=True)
-class Picture:
+class ImageEntry:
     id: Id
     file_name: Annotated[str, AfterValidator(lambda name: name.replace("\\", "/"))]
     width: Annotated[int, Field(gt=0)]
@@ -89,27 +89,27 @@ class Picture:
 class Category:
     id: Id
     name: Annotated[
-        str, StringConstraints(strip_whitespace=True, min_length=1), AfterValidator(composed)
+        str, StringConstraints(strip_whitespace=True, min_length=1), AfterValidator(to_nfc)
     ]
     supercategory: Annotated[str, BeforeValidator(_name_or_nothing)] = ""
 
 
 @dataclass(slots=True)
-class _File:
-    images: Annotated[list[Picture], Field(fail_fast=True)]
+class _CocoFile:
+    images: Annotated[list[ImageEntry], Field(fail_fast=True)]
     annotations: Annotated[list[Annotation], Field(fail_fast=True)]
     categories: Annotated[list[Category], Field(fail_fast=True)]
 
 
 @dataclass(slots=True)
-class Labelled:
-    picture: Picture
+class CocoImage:
+    entry: ImageEntry
     objects: list[tuple[str, Annotation]] = field(default_factory=list)
 
 
 def read_coco(
     path: Path, only: Container[str] | None = None
-) -> tuple[dict[str, Labelled], list[Category]]:
+) -> tuple[dict[str, CocoImage], list[Category]]:
     """The images by file name, and the categories.
 
     With `only`, other images and their annotations are left out, with whatever mistakes they have.
@@ -119,17 +119,17 @@ def read_coco(
     with reading(path), path.open("rb") as opened:
         file = _parse(path, hashlib.file_digest(opened, "sha256").digest())
     names = {category.id: category.name for category in file.categories}
-    pictures = [each for each in file.images if only is None or each.file_name in only]
-    by_id = {picture.id: Labelled(picture) for picture in pictures}
-    by_name = {labelled.picture.file_name: labelled for labelled in by_id.values()}
+    entries = [each for each in file.images if only is None or each.file_name in only]
+    by_id = {entry.id: CocoImage(entry) for entry in entries}
+    by_name = {labelled.entry.file_name: labelled for labelled in by_id.values()}
     if len(names) < len(file.categories):
         raise DataError(f"{path}: two categories have the same id")
     if not file.images:
         raise DataError(f"{path} lists no images")
-    ids = Counter(picture.id for picture in file.images)
-    for picture in pictures:
-        if ids[picture.id] > 1 or by_name[picture.file_name].picture is not picture:
-            raise DataError(f"{path}: another image has the id or name of {picture.file_name}")
+    ids = Counter(entry.id for entry in file.images)
+    for entry in entries:
+        if ids[entry.id] > 1 or by_name[entry.file_name].entry is not entry:
+            raise DataError(f"{path}: another image has the id or name of {entry.file_name}")
     for index, annotation in enumerate(file.annotations):
         where = f"{path}: annotations.{index}"
         if annotation.image_id not in by_id:
@@ -141,16 +141,16 @@ def read_coco(
                 f"{where} has category_id {annotation.category_id}, which no category has"
             )
         labelled = by_id[annotation.image_id]
-        _check_geometry(where, annotation, labelled.picture)
+        _check_geometry(where, annotation, labelled.entry)
         labelled.objects.append((names[annotation.category_id], annotation))
     return by_name, file.categories
 
 
 @functools.lru_cache(maxsize=1)
-def _parse(path: Path, digest: bytes) -> _File:
-    """The two splits of a file share its pictures and annotations, so nothing may change them."""
+def _parse(path: Path, digest: bytes) -> _CocoFile:
+    """The two splits of a file share its entries and annotations, so nothing may change them."""
     try:
-        return TypeAdapter(_File).validate_python(json.loads(read_text(path)))
+        return TypeAdapter(_CocoFile).validate_python(json.loads(read_text(path)))
     except json.JSONDecodeError as error:
         raise DataError(f"{path}:{error.lineno}: this is not JSON: {error.msg}") from None
     except ValidationError as error:
@@ -159,19 +159,19 @@ def _parse(path: Path, digest: bytes) -> _File:
         cause = f"{where}: {first['msg']}" if where else "it is not a JSON object"
         raise DataError(f"{path} is not a COCO file: {cause}") from None
     except (ValueError, RecursionError) as error:
-        raise DataError(f"{path} cannot be read: {json_fault(error)}") from None
+        raise DataError(f"{path} cannot be read: {json_problem(error)}") from None
 
 
-def _check_geometry(where: str, annotation: Annotation, picture: Picture) -> None:
+def _check_geometry(where: str, annotation: Annotation, entry: ImageEntry) -> None:
     if min(annotation.bbox[2:]) < 0:
         raise DataError(f"{where} has a bbox of negative size; it must be [x, y, width, height]")
     shape = annotation.segmentation
     if isinstance(shape, RunLengths):
         runs = _unpacked(shape.counts) if isinstance(shape.counts, str) else shape.counts
         # Where runs fall short, pycocotools leaves whatever was in memory.
-        is_covered = sum(runs) == picture.height * picture.width and min(runs) >= 0
-        if shape.size != (picture.height, picture.width) or not is_covered:
-            raise DataError(f"{where} has a mask of another size than {picture.file_name}")
+        is_covered = sum(runs) == entry.height * entry.width and min(runs) >= 0
+        if shape.size != (entry.height, entry.width) or not is_covered:
+            raise DataError(f"{where} has a mask of another size than {entry.file_name}")
     elif any(len(polygon) % 2 for polygon in shape or ()):
         raise DataError(f"{where} has a polygon with an odd number of coordinates")
     if not (polygons := annotation.polygons):
@@ -179,7 +179,7 @@ def _check_geometry(where: str, annotation: Annotation, picture: Picture) -> Non
     low, high = min(map(min, polygons)), max(map(max, polygons))
     if abs(farthest := max(low, high, key=abs)) > _MAX_COORDINATE:
         raise DataError(
-            f"{where} has a polygon point at {farthest:g}, far outside {picture.file_name}; "
+            f"{where} has a polygon point at {farthest:g}, far outside {entry.file_name}; "
             f"the limit is {_MAX_COORDINATE:,} pixels. Correct it, or delete it"
         )
     at_most = sum(map(len, polygons)) * (high - low)

@@ -6,40 +6,38 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from trainrelay.extras import require
-from trainrelay.model_zoo import _images, _splits
+from trainrelay.extras import needs_extra, require
+from trainrelay.model_zoo._readers import image_io, splits
 
-if TYPE_CHECKING:
+with needs_extra("vision"):
     from PIL import Image
-else:
-    Image = require("PIL.Image", "vision")
 fft = require("scipy.fft", "vision")
-sparse = require("scipy.sparse", "vision")
+hierarchy = require("scipy.cluster.hierarchy", "vision")
 spatial = require("scipy.spatial", "vision")
 
 _ORIENTATION = 0x0112
 _LOSSY = {"JPEG", "MPO", "WEBP", "AVIF", "HEIF", "JPEG2000", "JXL", "GIF"}
 _AUGMENTED = re.compile(r"(.+_(?:jpe?g|png|bmp|webp))\.rf\.[0-9a-f]{32}", re.IGNORECASE)
 """Roboflow exports several augmented versions of a photo, named alike up to their hashes."""
-_DETAIL = 128
+_COMPARE_SIDE = 128
 """The side, in pixels, at which pictures are compared."""
-_NEAR = 12.0
-"""How far apart the sketches of two copies may be, in levels of 255 over all their numbers."""
-_ARTEFACT = 24
+_MAX_DISTANCE = 12.0
+"""How far apart the descriptors of two copies may be, in levels of 255 over all their numbers."""
+_MAX_ARTEFACT = 24
 """The most that compression changes a spot by, in levels of 255, at half the size or less."""
-_SHIFT = 3
+_MAX_COLOR_SHIFT = 3
 """The most that compression changes a picture's mean red, green or blue by."""
-_CROWD = 8
+_MAX_COPIES = 8
 """More pictures than this that are alike come from one camera or template, and are no copies."""
 
 
-class Inspected(NamedTuple):
+class ImageInfo(NamedTuple):
     path: Path
     stored_size: tuple[int, int]
     orientation: int
@@ -47,8 +45,8 @@ class Inspected(NamedTuple):
     is_lossy: bool
     is_blank: bool
     digest: bytes
-    sketch: bytes
-    """4x4 of brightness and the mean colour, which saving again and scaling hardly change."""
+    descriptor: bytes
+    """The brightness on a 4x4 grid and the mean colour, which compression hardly changes."""
 
     @property
     def size(self) -> tuple[int, int]:
@@ -56,48 +54,53 @@ class Inspected(NamedTuple):
         return (height, width) if self.orientation >= 5 else (width, height)
 
 
-def inspect(root: Path, files: Sequence[str]) -> dict[str, Inspected]:
+def inspect_images(root: Path, files: Sequence[str]) -> dict[str, ImageInfo]:
     """Decodes each file, so that one that is cut short or damaged stops a run before it trains."""
-    found = _images.decode_each([root / file for file in files], _inspect)
+    found = image_io.decode_each([root / file for file in files], _inspect)
     return dict(zip(files, found, strict=True))
 
 
 def split(
     source: Path,
-    pictures: Mapping[str, Inspected],
+    infos: Mapping[str, ImageInfo],
     listings: Sequence[Collection[str]],
     fraction: float,
 ) -> tuple[list[str], list[str]]:
     """The files that train and those that validate. Two `listings` are a ready-made split."""
-    train, val, originals = [*listings[0]], [*listings[-1]], _originals(pictures)
+    train, val, originals = [*listings[0]], [*listings[-1]], _originals(infos)
     if not listings[1:]:
-        return _splits.split_files(source, train, fraction, originals)
+        # A copy goes where its original goes.
+        held = {file for file in train if splits.held_out(splits.stem(originals[file]), fraction)}
+        splits.check_split(source, len(train), len(held), fraction)
+        val = [file for file in train if file in held]
+        return [file for file in train if file not in held], val
     trained = {originals[file]: file for file in train}
     if shared := [file for file in val if originals[file] in trained]:
         example = f"{shared[0]}, which is {trained[originals[shared[0]]]}"
-        _splits.warn_of_overlap(source, len(shared), example)
+        splits.warn_of_overlap(source, len(shared), example)
     return train, val
 
 
-def _inspect(path: Path) -> Inspected:
-    with _images.opened(path) as stored:
+def _inspect(path: Path) -> ImageInfo:
+    with image_io.open_image(path) as stored:
         size, is_lossy = stored.size, stored.format in _LOSSY
-        _images.check_whole(path, stored)
+        image_io.check_not_truncated(path, stored)
         # A JPEG is still read to its end, but into as little as a 64th of the pixels.
-        stored.draft(None, (_DETAIL, _DETAIL))
+        stored.draft(None, (_COMPARE_SIDE, _COMPARE_SIDE))
         stored.load()
         orientation = stored.getexif().get(_ORIENTATION)
         orientation = int(orientation or 1) if orientation in range(9) else 1
-        image = _images.as_shown(stored)
+        image = image_io.to_rgb(stored)
         digest = xxhash.xxh3_128(repr((sorted(size), image.size)).encode())
         for top in range(0, image.height, 256):
             digest.update(image.crop((0, top, image.width, min(top + 256, image.height))).tobytes())
         small = np.asarray(image.resize((32, 32), Image.Resampling.BILINEAR), np.float32)
     is_blank = bool((small == small[0, 0]).all()) and image.getcolors(1) is not None
-    return Inspected(path, size, orientation, is_lossy, is_blank, digest.digest(), _sketch(small))
+    descriptor = _descriptor(small)
+    return ImageInfo(path, size, orientation, is_lossy, is_blank, digest.digest(), descriptor)
 
 
-def _sketch(small: NDArray[np.float32]) -> bytes:
+def _descriptor(small: NDArray[np.float32]) -> bytes:
     """Compression shifts colour and the overall brightness most, so those count for least."""
     cells = small.reshape(4, 8, 4, 8, 3).mean((1, 3))
     light = (cells * (0.299, 0.587, 0.114)).sum(-1)
@@ -107,38 +110,39 @@ def _sketch(small: NDArray[np.float32]) -> bytes:
     return np.array([*pattern, *colour / 4], np.float32).tobytes()
 
 
-def _originals(pictures: Mapping[str, Inspected]) -> dict[str, str]:
+def _originals(infos: Mapping[str, ImageInfo]) -> dict[str, str]:
     """For each file, the first of the files that show its picture."""
-    files = [*pictures]
-    copies = _copies(files, [*pictures.values()])
+    files = [*infos]
+    copies = _copies(files, [*infos.values()])
     originals = {file: file for file in files}
     for group in _connected(pair for same in copies for pair in itertools.pairwise(same)):
-        twins = [files[at] for at in group]
-        originals |= dict.fromkeys(twins, _first(twins, pictures))
+        same_picture = [files[at] for at in group]
+        originals |= dict.fromkeys(same_picture, _oldest(same_picture, infos))
     return originals
 
 
-def _copies(files: list[str], pictures: list[Inspected]) -> Iterator[list[int]]:
-    """Groups of places in the lists that hold one picture. They may overlap."""
-    equal = _grouped(picture.digest for picture in pictures).values()
+def _copies(files: list[str], infos: list[ImageInfo]) -> Iterator[list[int]]:
+    """Groups of indices into the two lists, each of which shows one picture. They may overlap."""
+    equal = _grouped(info.digest for info in infos).values()
     # The empty tiles of a map or a scan are all equal, so that alone makes no copies of them.
-    blank = [same for same in equal if same[1:] and pictures[same[0]].is_blank]
-    drawn = [same for same in equal if not pictures[same[0]].is_blank]
+    blank = [same for same in equal if same[1:] and infos[same[0]].is_blank]
+    drawn = [same for same in equal if not infos[same[0]].is_blank]
     yield from drawn
     distinct = [same[0] for same in drawn]
     saved_again = _connected(
         (distinct[one], distinct[other])
-        for one, other in set(_look_alike([pictures[at] for at in distinct]))
-        if _is_saved_again(pictures[distinct[one]], pictures[distinct[other]])
+        for one, other in set(_look_alike([infos[at] for at in distinct]))
+        if _is_saved_again(infos[distinct[one]], infos[distinct[other]])
     )
-    # A likeness that much of a class shares is how the class looks.
+    # If much of a class looks alike, that is how the class looks, and no sign of copies.
     in_folder = Counter(map(_top_folder, files))
     for group in (*blank, *saved_again):
-        if len(group) <= min(_CROWD, max(in_folder[_top_folder(files[at])] for at in group) / 4):
+        class_size = max(in_folder[_top_folder(files[at])] for at in group)
+        if len(group) <= min(_MAX_COPIES, class_size / 4):
             yield group
-    named = _connected(_named_alike(files, pictures))
-    yield from (group for group in named if len(group) <= _CROWD)
-    matches = (_AUGMENTED.fullmatch(_splits.stem(file)) for file in files)
+    named = _connected(_named_alike(files, infos))
+    yield from (group for group in named if len(group) <= _MAX_COPIES)
+    matches = (_AUGMENTED.fullmatch(splits.stem(file)) for file in files)
     photos = _grouped(match and match[1] for match in matches)
     yield from (versions for photo, versions in photos.items() if photo)
 
@@ -147,24 +151,24 @@ def _top_folder(file: str) -> str:
     return file[: file.find("/") + 1]
 
 
-def _named_alike(files: list[str], pictures: list[Inspected]) -> Iterator[tuple[int, int]]:
-    """The pairs in one folder of which one is named after the other, and has nearly its sketch."""
-    places = {(pictures[at].path.parent, _words(file)): at for at, file in enumerate(files)}
+def _named_alike(files: list[str], infos: list[ImageInfo]) -> Iterator[tuple[int, int]]:
+    """The pairs in one folder that look roughly alike, where one is named after the other."""
+    places = {(infos[at].path.parent, _words(file)): at for at, file in enumerate(files)}
     for at, file in enumerate(files):
-        for name in _made_from(file):
-            if (other := places.get((pictures[at].path.parent, name))) is not None:
-                both = (np.frombuffer(pictures[each].sketch, np.float32) for each in (at, other))
-                if math.dist(*both) < _NEAR:
+        for name in _original_names(file):
+            if (other := places.get((infos[at].path.parent, name))) is not None:
+                both = (np.frombuffer(infos[each].descriptor, np.float32) for each in (at, other))
+                if math.dist(*both) < _MAX_DISTANCE:
                     yield at, other
 
 
 def _connected(pairs: Iterable[tuple[int, int]]) -> list[list[int]]:
     """The groups that `pairs` link."""
-    places, ends = np.unique(np.array([*pairs], np.intp), return_inverse=True)
-    ends = ends.reshape(-1, 2)
-    graph = sparse.coo_array((np.ones(len(ends)), ends.T), shape=(len(places), len(places)))
-    _, numbers = sparse.csgraph.connected_components(graph, directed=False)
-    return [places[group].tolist() for group in _grouped(numbers.tolist()).values()]
+    links = [*pairs]
+    groups = hierarchy.DisjointSet(itertools.chain.from_iterable(links))
+    for one, other in links:
+        groups.merge(one, other)
+    return [sorted(group) for group in groups.subsets()]
 
 
 def _grouped(keys: Iterable[Hashable]) -> dict[Hashable, list[int]]:
@@ -174,7 +178,7 @@ def _grouped(keys: Iterable[Hashable]) -> dict[Hashable, list[int]]:
     return places
 
 
-def _first(files: list[str], pictures: Mapping[str, Inspected]) -> str:
+def _oldest(files: list[str], infos: Mapping[str, ImageInfo]) -> str:
     """The file that was there before the others, so that a copy never moves it to another side.
 
     Names come before times, which may be lost when a folder is copied.
@@ -182,56 +186,58 @@ def _first(files: list[str], pictures: Mapping[str, Inspected]) -> str:
     names = {*map(_words, files)}
 
     def age(file: str) -> tuple[bool, int, int, str]:
-        status = pictures[file].path.stat()
-        return bool(names & _made_from(file)), status.st_mtime_ns, status.st_ctime_ns, file
+        status = infos[file].path.stat()
+        is_named_after_one = bool(names & _original_names(file))
+        return is_named_after_one, status.st_mtime_ns, status.st_ctime_ns, file
 
     return min(files, key=age)
 
 
 def _words(file: str) -> tuple[str, ...]:
-    return tuple(re.findall(r"[^\W_]+", _splits.stem(file)))
+    return tuple(re.findall(r"[^\W_]+", splits.stem(file)))
 
 
-def _made_from(file: str) -> set[tuple[str, ...]]:
+def _original_names(file: str) -> set[tuple[str, ...]]:
     """The names that `file` may be a copy of: "x (1)", "x - Kopie" and "Copy of x" come of "x"."""
     words = _words(file)
     starts = {words[:at] for at in range(1, len(words))}
     return starts | {words[2:]} if words[:2] == ("Copy", "of") else starts
 
 
-def _look_alike(pictures: list[Inspected]) -> Iterator[tuple[int, int]]:
-    """The pairs whose sketches are near, and far nearer than those of the pictures around them."""
-    if not pictures:
+def _look_alike(infos: list[ImageInfo]) -> Iterator[tuple[int, int]]:
+    """The pairs whose descriptors are near, and far nearer than those of other images."""
+    if not infos:
         return
-    joined = np.frombuffer(b"".join(picture.sketch for picture in pictures), np.float32)
-    sketches = joined.reshape(len(pictures), -1).astype(float)
-    # A tree is slow among equal points, and so many of them are a crowd in any case.
-    _, kinds, counts = np.unique(sketches, axis=0, return_inverse=True, return_counts=True)
-    kept = np.flatnonzero(counts[kinds.ravel()] <= _CROWD)
+    joined = np.frombuffer(b"".join(info.descriptor for info in infos), np.float32)
+    descriptors = joined.reshape(len(infos), -1).astype(float)
+    # A tree is slow among equal points, and so many equal images would not count as copies.
+    _, kinds, counts = np.unique(descriptors, axis=0, return_inverse=True, return_counts=True)
+    kept = np.flatnonzero(counts[kinds.ravel()] <= _MAX_COPIES)
     if not len(kept):
         return
-    tree = spatial.KDTree(sketches[kept])
+    tree = spatial.KDTree(descriptors[kept])
     # An exact search would take quadratic time. Copies are mostly far nearer than the bound.
-    nearest, _ = tree.query(tree.data[tree.indices], k=[2], eps=2, distance_upper_bound=_NEAR)
+    points = tree.data[tree.indices]
+    nearest, _ = tree.query(points, k=[2], eps=2, distance_upper_bound=_MAX_DISTANCE)
     for one in tree.indices[np.isfinite(nearest[:, 0])]:
         distances, others = tree.query(
-            tree.data[one], k=_CROWD + 1, eps=1, distance_upper_bound=3 * _NEAR
+            tree.data[one], k=_MAX_COPIES + 1, eps=1, distance_upper_bound=3 * _MAX_DISTANCE
         )
-        for other in others[distances < min(_NEAR, distances[-1] / 3)]:
+        for other in others[distances < min(_MAX_DISTANCE, distances[-1] / 3)]:
             if other != one:
                 yield int(kept[min(one, other)]), int(kept[max(one, other)])
 
 
-def _is_saved_again(one: Inspected, other: Inspected) -> bool:
+def _is_saved_again(one: ImageInfo, other: ImageInfo) -> bool:
     """Whether compression or scaling explains all that differs, in the whole and in every spot."""
     small, large = sorted((one.size, other.size))
     if small == large and not (one.is_lossy or other.is_lossy):
         return False
     if abs(large[1] * small[0] / large[0] - small[1]) > 1 + small[1] / 100:
         return False
-    scale = min(0.5, _DETAIL / max(small))
+    scale = min(0.5, _COMPARE_SIDE / max(small))
     size = max(1, round(small[0] * scale)), max(1, round(small[1] * scale))
-    first, second = (_reduced(picture.path, size) for picture in (one, other))
+    first, second = (_reduced(info.path, size) for info in (one, other))
     light = np.asarray(first.convert("L"), np.float32)
     difference = np.abs(light - np.asarray(second.convert("L")))
     # JPEG keeps colour at half the resolution, and roughly.
@@ -239,12 +245,12 @@ def _is_saved_again(one: Inspected, other: Inspected) -> bool:
     typical = np.sqrt(np.mean(difference**2))
     # Compression touches all of a picture. A spot that stands out is a change, such as a digit.
     return bool(
-        difference.max() <= min(_ARTEFACT, 3 + 12 * typical)
+        difference.max() <= min(_MAX_ARTEFACT, 3 + 12 * typical)
         and typical < light.std() / 4
-        and np.abs(colours[0] - colours[1]).max() <= _ARTEFACT
-        and np.abs((colours[0] - colours[1]).mean((0, 1))).max() <= _SHIFT
+        and np.abs(colours[0] - colours[1]).max() <= _MAX_ARTEFACT
+        and np.abs((colours[0] - colours[1]).mean((0, 1))).max() <= _MAX_COLOR_SHIFT
     )
 
 
 def _reduced(path: Path, size: tuple[int, int]) -> Image.Image:
-    return _images.read_image(path).resize(size, Image.Resampling.BILINEAR)
+    return image_io.read_image(path).resize(size, Image.Resampling.BILINEAR)

@@ -1,1 +1,0 @@
-"""How `coco` reads and checks a file."""

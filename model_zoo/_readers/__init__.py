@@ -1,0 +1,1 @@
+"""How the zoo's data sets read and check files. Reading a table needs no torch."""

@@ -1,0 +1,1 @@
+"""Reading and checking CSV and JSON tables."""

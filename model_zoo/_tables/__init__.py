@@ -1,1 +1,0 @@
-"""How `text_table` reads CSV and JSON."""
