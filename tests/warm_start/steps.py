@@ -11,7 +11,7 @@ import torch
 from trainrelay.recipe.sections.warm_start import WarmStartConfig
 from trainrelay.warm_start.load import load_into
 from trainrelay.warm_start.readers import read
-from trainrelay.warm_start.sources import fetch, pin
+from trainrelay.warm_start.sources.file import fetch, pin
 
 FIXTURES = Path(__file__).parent / "fixtures"
 OLD, NEW = (safetensors.torch.save({"a": torch.tensor(value)}) for value in (1.0, 2.0))

@@ -20,19 +20,19 @@ Kind = Literal["weights", "exports", "artifacts"]
 _DEFAULT_GB = 10
 # Weights are read again by the next run. An export stays only so that the `path` that a command
 # printed can be opened afterwards, and nothing reads the other artifacts twice.
-_MOST_ENTRIES: dict[Kind, float] = {"weights": math.inf, "exports": 3, "artifacts": 0}
+_MAX_ENTRIES: dict[Kind, float] = {"weights": math.inf, "exports": 3, "artifacts": 0}
 # More than any one job has open at once, and few enough for a process that does many runs.
 _HELD_BY_A_THREAD = 4
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     kind: Kind
     path: Path
     used: int
     bytes: int
 
 
-class _Holds(threading.local):
+class _ThreadLocks(threading.local):
     def __init__(self) -> None:
         self.locks: dict[Path, BinaryIO] = {}
 
@@ -45,7 +45,7 @@ class _Holds(threading.local):
             self.locks.pop(next(iter(self.locks))).close()
 
 
-_holds = _Holds()
+_thread_locks = _ThreadLocks()
 
 
 def folder(kind: Kind) -> Path:
@@ -53,40 +53,40 @@ def folder(kind: Kind) -> Path:
 
 
 def use(kind: Kind, name: str) -> Path:
-    """An entry, made if need be. This thread holds it until it ends, or has gone on to others."""
-    _holds.add(entry := folder(kind) / name)
+    """An entry, made if need be. It is held until this thread ends or has used several more."""
+    _thread_locks.add(entry := folder(kind) / name)
     (entry / LOCK).touch()
     return entry
 
 
 def trim() -> None:
     """Bring the cache within its limits, as far as live processes allow."""
-    entries = [entry for kind in _MOST_ENTRIES for entry in _entries(kind)]
-    for entry in surplus(entries, _limit()):
+    entries = [entry for kind in _MAX_ENTRIES for entry in _entries(kind)]
+    for entry in to_evict(entries, _limit()):
         remove_unless_held(entry.path)
 
 
-def surplus(entries: Iterable[Entry], limit: float) -> list[Entry]:
+def to_evict(entries: Iterable[CacheEntry], limit: float) -> list[CacheEntry]:
     """What to evict: the most recently used stay. The newest of a kind stays however large."""
-    kept: list[Entry] = []
+    kept: list[CacheEntry] = []
     evicted = []
     for entry in sorted(entries, key=lambda each: -each.used):
         alike = sum(each.kind == entry.kind for each in kept)
         fits = entry.bytes + sum(each.bytes for each in kept) <= limit
-        if alike < _MOST_ENTRIES[entry.kind] and (fits or not alike):
+        if alike < _MAX_ENTRIES[entry.kind] and (fits or not alike):
             kept.append(entry)
         else:
             evicted.append(entry)
     return evicted
 
 
-def _entries(kind: Kind) -> list[Entry]:
+def _entries(kind: Kind) -> list[CacheEntry]:
     found = []
     for path in folder(kind).glob("*/"):
         with suppress(OSError):  # another process is evicting it, or is writing to it
             used = (path / LOCK if (path / LOCK).exists() else path).stat().st_mtime_ns
             size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
-            found.append(Entry(kind, path, used, size))
+            found.append(CacheEntry(kind, path, used, size))
     return found
 
 

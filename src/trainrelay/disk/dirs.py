@@ -47,7 +47,7 @@ def is_full(folder: Path) -> bool:
 
 @contextmanager
 def full_disk_named(folder: Path) -> Iterator[None]:
-    """For work with a server whose database is in `folder`, which only answers 500, or stops."""
+    """Blame an error on `folder`'s disk if that is full: a server there only answers 500."""
     try:
         yield
     except Exception as error:

@@ -22,14 +22,14 @@ log = logging.getLogger(__name__)
 _HEADERS = {"Accept-Encoding": "identity", "Cache-Control": "no-cache"}
 
 
-class Unavailable(DataError):
+class DownloadError(DataError):
     """The server did not deliver the file."""
 
 
 @contextmanager
-def requested(url: str, etag: str | None = None) -> Iterator["httpx.Response"]:
-    """The answer, with its body still to be read. It is 304 if the file still has `etag`."""
-    import httpx  # here, because most importers of this module want only a digest
+def http_get(url: str, etag: str | None = None) -> Iterator["httpx.Response"]:
+    """The response, whose body is still to be read. It is 304 if the file still has `etag`."""
+    import httpx  # Every training process imports this module, and few download anything.
 
     # httpx logs each address whole, and a signed one has its secret in the query.
     logging.getLogger("httpx").setLevel(logging.WARNING)
@@ -49,11 +49,11 @@ def requested(url: str, etag: str | None = None) -> Iterator["httpx.Response"]:
         ) as response:
             if response.status_code not in ((200, 304) if etag else (200,)):
                 status = f"{response.status_code} {response.reason_phrase}"
-                raise Unavailable(f"{problem}: the server answered {status}")
+                raise DownloadError(f"{problem}: the server answered {status}")
             yield response
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         cause = without_credentials(str(error) or type(error).__name__)
-        raise Unavailable(f"{problem}: {cause}") from None
+        raise DownloadError(f"{problem}: {cause}") from None
 
 
 def download(url: str, path: Path) -> Path:
@@ -65,7 +65,7 @@ def download(url: str, path: Path) -> Path:
         shown, partial = public_url(url), path.with_name(f".{path.name}.partial")
         log.info("downloading %s", shown)
         try:
-            with requested(url) as response, partial.open("wb") as file:
+            with http_get(url) as response, partial.open("wb") as file:
                 file.writelines(response.iter_raw())
             return partial.replace(path)
         except OSError as error:

@@ -23,7 +23,7 @@ def hold(folder: Path) -> BinaryIO:
 
 
 def remove_unless_held(folder: Path) -> bool:
-    """Whether it is gone. Another user's folder stays, and so does what a link leads to."""
+    """Return whether it is gone. Another user's folder stays, and so does a link's target."""
     with suppress(OSError):
         own = folder.lstat().st_uid == os.geteuid() and not folder.is_symlink()
         if own and (lock := _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)):

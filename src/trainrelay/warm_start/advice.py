@@ -1,4 +1,4 @@
-"""Errors about keys, each with the recipe lines that settle it."""
+"""Errors about keys, each with the lines to add to the recipe."""
 
 import json
 from collections import Counter, defaultdict
@@ -8,11 +8,11 @@ from typing import Any
 from trainrelay.errors import RecipeError
 from trainrelay.recipe.sections.warm_start import WarmStartConfig
 from trainrelay.warm_start import keys
-from trainrelay.warm_start.matching import Match, Pair
+from trainrelay.warm_start.matching import KeyMatch, Pair
 from trainrelay.warm_start.report import LoadReport, Shape, listed
 
 
-def ambiguous(found: Match, settings: WarmStartConfig) -> RecipeError:
+def ambiguous_keys(found: KeyMatch, settings: WarmStartConfig) -> RecipeError:
     def modules_of(source: str, key: str) -> Pair:
         return keys.differing_prefixes(found.renamed[source], keys.without_wrappers(key))
 
@@ -20,9 +20,9 @@ def ambiguous(found: Match, settings: WarmStartConfig) -> RecipeError:
     support = options + Counter(modules_of(source, key) for key, source in found.sources.items())
     source, target = max(options, key=support.__getitem__)
     lines = (
-        _lines(modules={**settings.modules, source: target})
+        _yaml(modules={**settings.modules, source: target})
         if source or settings.modules
-        else _lines(into=target)
+        else _yaml(into=target)
     )
     first = found.ambiguous[0]
     rivals = [pair for pair in found.ambiguous if pair[0] == first[0] or pair[1] == first[1]]
@@ -34,10 +34,10 @@ def ambiguous(found: Match, settings: WarmStartConfig) -> RecipeError:
     )
 
 
-def unloaded(
+def unloaded_keys(
     refused: list[str],
     report: LoadReport,
-    found: Match,
+    found: KeyMatch,
     file: Mapping[str, Shape | None],
     model: Mapping[str, Shape | None],
     settings: WarmStartConfig,
@@ -49,13 +49,13 @@ def unloaded(
     )
     parts = [f"warm_start: {problem}.", str(report)]
     if report.layout is None and (layout := _likely_layout(report)):
-        parts += ["If the file has its kernels in another layout, add:", _lines(layout=layout)]
+        parts += ["If the file has its kernels in another layout, add:", _yaml(layout=layout)]
     spare = {found.renamed[key]: file[key] for key in report.unused}
     lacking = {keys.without_wrappers(key): model[key] for key in refused if key in report.missing}
     if modules := _likely_modules(spare, lacking):
         parts += [
             "If these sub-modules of the file are the model's under other names, add:",
-            _lines(modules={**settings.modules, **modules}),
+            _yaml(modules={**settings.modules, **modules}),
         ]
     elif spare and lacking:
         parts += [
@@ -67,7 +67,7 @@ def unloaded(
         new = keys.cover(refused, report.loaded)
         parts += [
             "If the tensors are new, as a new head is, add:",
-            _lines(allow_missing=[*settings.allow_missing, *new]),
+            _yaml(allow_missing=[*settings.allow_missing, *new]),
         ]
     return RecipeError("\n".join(parts))
 
@@ -114,6 +114,6 @@ def _likely_modules(
     return modules
 
 
-def _lines(**settings: Any) -> str:
+def _yaml(**settings: Any) -> str:
     # JSON is YAML, with every name quoted that needs it.
     return "\n".join(["warm_start:", *(f"  {k}: {json.dumps(v)}" for k, v in settings.items())])

@@ -1,17 +1,19 @@
 """Puts weights into a model: all that the recipe asks for, or nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trainrelay.checkpoint import non_persistent
 from trainrelay.errors import DataError, RecipeError
 from trainrelay.recipe.sections.warm_start import WarmStartConfig
 from trainrelay.warm_start import advice, keys
 from trainrelay.warm_start.layout import convert
-from trainrelay.warm_start.matching import match
+from trainrelay.warm_start.matching import match_keys
 from trainrelay.warm_start.report import LoadReport, Shape, ShapeMismatch
 from trainrelay.warm_start.weights import Weights
 
@@ -19,9 +21,9 @@ from trainrelay.warm_start.weights import Weights
 def load_into(model: nn.Module, weights: Weights, settings: WarmStartConfig) -> LoadReport:
     own = model.state_dict(keep_vars=True)
     identity = {key: id(value) if isinstance(value, Tensor) else key for key, value in own.items()}
-    found = match(weights.tensors, identity, settings)
+    found = match_keys(weights.tensors, identity, settings)
     if found.ambiguous:
-        raise advice.ambiguous(found, settings)
+        raise advice.ambiguous_keys(found, settings)
 
     layout = weights.layout or settings.layout
     values: dict[object, tuple[str, Any]] = {}
@@ -56,13 +58,34 @@ def load_into(model: nn.Module, weights: Weights, settings: WarmStartConfig) -> 
         idle_rules=found.idle_rules,
         layout=layout,
     )
-    refused = [key for key in (*report.missing, *other_shape) if not _allowed(key, settings)]
+    refused = [key for key in (*report.missing, *other_shape) if not _may_be_missing(key, settings)]
     if refused or not filled:
         in_file = {key: _shape(key, value) for key, value in weights.tensors.items()}
         in_model = {key: _shape(key, value) for key, value in own.items()}
-        raise advice.unloaded(refused, report, found, in_file, in_model, settings)
+        raise advice.unloaded_keys(refused, report, found, in_file, in_model, settings)
     assign(model, {key: value for key, (_, value) in filled.items()})
     return report
+
+
+def load_buffers(model: nn.Module, weights: Weights, report: LoadReport) -> LoadReport:
+    """After `load_into`, load the non-persistent buffers, and return the report with them added."""
+    others = weights.tensors.keys() - weights.buffers.keys()
+    sources = {key: name for name in weights.buffers if (key := _buffer_key(name, others, report))}
+    values = {key: weights.buffers[name] for key, name in sources.items()}
+    loaded = {key: sources[key] for key in non_persistent.load_weights(model, values)}
+    unused = [name for name in report.unused if name not in loaded.values()]
+    return replace(report, loaded=report.loaded | loaded, unused=unused)
+
+
+def _buffer_key(name: str, others: Collection[str], report: LoadReport) -> str | None:
+    """A buffer goes where the nearest weights around it went, and is left out if they were."""
+    parts = name.split(".")
+    prefixes = ("".join(f"{part}." for part in parts[:end]) for end in reversed(range(len(parts))))
+    prefix = next((each for each in prefixes if any(k.startswith(each) for k in others)), "")
+    for key, source in report.loaded.items():
+        if source.startswith(prefix) and key.endswith(rest := source.removeprefix(prefix)):
+            return key.removesuffix(rest) + name.removeprefix(prefix)
+    return None
 
 
 def assign(model: nn.Module, values: Mapping[str, Any]) -> None:
@@ -94,6 +117,6 @@ def _check_values(source: str, value: Any, target: Any) -> None:
         )
 
 
-def _allowed(key: str, settings: WarmStartConfig) -> bool:
+def _may_be_missing(key: str, settings: WarmStartConfig) -> bool:
     names = (*keys.prefixes(key), *keys.prefixes(keys.without_wrappers(key)))
     return any(fnmatchcase(name, pattern) for name in names for pattern in settings.allow_missing)

@@ -14,7 +14,7 @@ Pair = tuple[str, str]
 
 
 @dataclass(frozen=True)
-class Match:
+class KeyMatch:
     sources: dict[str, str]
     """For each key of the model that was matched, the file's key."""
     wanted: list[str]
@@ -26,13 +26,15 @@ class Match:
     idle_rules: list[str]
 
 
-def match(file: Iterable[str], model: Mapping[str, Hashable], settings: WarmStartConfig) -> Match:
+def match_keys(
+    file: Iterable[str], model: Mapping[str, Hashable], settings: WarmStartConfig
+) -> KeyMatch:
     """`model` gives each key an identity, which tied keys share."""
     model_keys = keys.unwrapped(model)
-    into = _module(settings.into, model_keys, "into", "the model")
+    into = _checked_module(settings.into, model_keys, "into", "the model")
     wanted = {name: key for name, key in model_keys.items() if within(name, into)}
     file_keys, idle_rules = _rename(keys.unwrapped(file), settings.rename)
-    modules = _modules(settings, file_keys, wanted)
+    modules = _checked_modules(settings, file_keys, wanted)
 
     found, free = _by_module(file_keys, modules, wanted)
     for scope in (into, ""):
@@ -51,7 +53,7 @@ def match(file: Iterable[str], model: Mapping[str, Hashable], settings: WarmStar
     settled = [(source, relative(name, into)) for name, source in found.items()]
     unique, ambiguous = _by_suffix(free, remaining, settled)
     found |= {join(into, name): source for source, name in unique}
-    return Match(
+    return KeyMatch(
         sources={key: file_keys[found[name]] for name, key in wanted.items() if name in found},
         wanted=list(wanted.values()),
         ambiguous=[(file_keys[source], wanted[join(into, name)]) for source, name in ambiguous],
@@ -60,7 +62,7 @@ def match(file: Iterable[str], model: Mapping[str, Hashable], settings: WarmStar
     )
 
 
-def _module(module: str, names: Collection[str], setting: str, owner: str) -> str:
+def _checked_module(module: str, names: Collection[str], setting: str, owner: str) -> str:
     name = keys.without_wrappers(f"{module.strip('.')}.").removesuffix(".")
     if not any(within(key, name) for key in names):
         depth = name.count(".") + 1
@@ -71,13 +73,13 @@ def _module(module: str, names: Collection[str], setting: str, owner: str) -> st
     return name
 
 
-def _modules(
+def _checked_modules(
     settings: WarmStartConfig, file: Collection[str], model: Collection[str]
 ) -> dict[str, list[str]]:
     owner = f"the model's {settings.into}" if settings.into else "the model"
     return {
-        _module(source, file, "modules", "the file"): [
-            _module(target, model, "modules", owner)
+        _checked_module(source, file, "modules", "the file"): [
+            _checked_module(target, model, "modules", owner)
             for target in ([targets] if isinstance(targets, str) else targets)
         ]
         for source, targets in settings.modules.items()
@@ -145,12 +147,12 @@ def _by_suffix(
     for length in sorted(by_length, reverse=True):
         taken = unique + ambiguous
         used, filled = {source for source, _ in taken}, {model[name] for _, name in taken}
-        placed = _placed(settled + taken)
+        placed = _matched_modules(settled + taken)
         pairs = [
             (source, name)
             for source, name in by_length[length]
             if source not in used and model[name] not in filled
-            if not _inside(placed, source, name)
+            if not _is_inside(placed, source, name)
         ]
         tensors_of, sources_of = defaultdict(set), defaultdict(set)
         for source, name in pairs:
@@ -166,7 +168,7 @@ def _endings(name: str) -> list[str]:
     return [relative(name, prefix) for prefix in keys.prefixes(name)[:-1]]
 
 
-def _placed(pairs: list[Pair]) -> tuple[set[str], set[str]]:
+def _matched_modules(pairs: list[Pair]) -> tuple[set[str], set[str]]:
     """In the file and in the model: the sub-modules that have their counterpart already."""
     placed: tuple[set[str], set[str]] = set(), set()
     for pair in pairs:
@@ -175,7 +177,7 @@ def _placed(pairs: list[Pair]) -> tuple[set[str], set[str]]:
     return placed
 
 
-def _inside(placed: tuple[set[str], set[str]], source: str, name: str) -> bool:
+def _is_inside(placed: tuple[set[str], set[str]], source: str, name: str) -> bool:
     """Once `blocks` has met `blocks`, a spare `blocks.9.fc.weight` is no match for `fc.weight`."""
     return any(
         module in side

@@ -17,7 +17,7 @@ from trainrelay.warm_start.weights import Weights
 WEIGHTS_ONLY = "remove warm_start.state to take only the weights"
 
 
-def adapted_state(
+def adapt_state(
     weights: Weights, report: LoadReport, model: nn.Module, optimizer: Optimizer
 ) -> dict[str, Any]:
     """A state dict with the source's state of each parameter, and the recipe's settings."""
@@ -42,7 +42,7 @@ def adapted_state(
             if not values or key not in report.loaded:
                 continue  # a new head starts with no history
             if key not in slots:
-                raise _unfit(f"it trained {key}, which the recipe does not; train that too")
+                raise _misfit(f"it trained {key}, which the recipe does not; train that too")
             index, group, parameter = slots[key]
             shape = weights.tensors[report.loaded[key]].shape
             state[index] = {
@@ -55,7 +55,7 @@ def adapted_state(
             }
             needed = _first_state(optimizer, group, parameter)
             _check(key, state[index], needed, optimizer)
-            state[index] = {name: _typed(state[index][name], each) for name, each in needed.items()}
+            state[index] = {name: _cast(state[index][name], each) for name, each in needed.items()}
     if not state and weights.step != 0:
         for key, (_, group, parameter) in slots.items():
             _check(key, {}, _first_state(optimizer, group, parameter), optimizer)
@@ -107,19 +107,19 @@ def _by_position(
         if len(order) == sum(sizes):
             saved_ids = [saved_id for group in saved for saved_id in group]
             return {saved_id: [key] for saved_id, key in zip(saved_ids, order, strict=True)}
-    raise _unfit(
+    raise _misfit(
         f"its groups have {sizes} parameters, and the recipe's have "
         f"{[len(group) for group in groups]} from the source; group and freeze them as it did"
     )
 
 
 def _first_state(optimizer: Optimizer, group: dict[str, Any], like: Tensor) -> dict[str, Any]:
-    """What `optimizer` keeps for such a parameter. No optimizer tells, so a twin takes a step."""
+    """What `optimizer` keeps for such a parameter. A copy of it takes a step to find out."""
     parameter = nn.Parameter(torch.ones_like(like))
     gradient = torch.ones_like(like)
     parameter.grad = gradient.to_sparse() if isinstance(optimizer, SparseAdam) else gradient
-    twin = object.__new__(type(optimizer))
-    vars(twin).update(
+    probe = object.__new__(type(optimizer))
+    vars(probe).update(
         vars(optimizer),
         state=defaultdict(dict),
         param_groups=[{**group, "params": [parameter]}],
@@ -127,11 +127,11 @@ def _first_state(optimizer: Optimizer, group: dict[str, Any], like: Tensor) -> d
         _optimizer_step_post_hooks={},
     )
     # Through the class, because a scheduler binds the instance's `step` to the real optimizer.
-    type(optimizer).step(twin)
-    return {name: value for name, value in twin.state[parameter].items() if value is not None}
+    type(optimizer).step(probe)
+    return {name: value for name, value in probe.state[parameter].items() if value is not None}
 
 
-def _typed(value: Any, like: Any) -> Any:
+def _cast(value: Any, like: Any) -> Any:
     """In the type that the recipe's optimizer keeps, which need not be its parameter's."""
     are_tensors = isinstance(value, Tensor) and isinstance(like, Tensor)
     return value.to(like.dtype) if are_tensors else value
@@ -139,7 +139,7 @@ def _typed(value: Any, like: Any) -> Any:
 
 def _check(key: str, found: dict[str, Any], needed: dict[str, Any], optimizer: Optimizer) -> None:
     if found.keys() != needed.keys():
-        raise _unfit(
+        raise _misfit(
             f"it keeps {', '.join(found) or 'nothing'} for {key}, but the recipe's "
             f"{type(optimizer).__name__} keeps {', '.join(needed) or 'nothing'}; "
             "use the source's kind of optimizer"
@@ -147,13 +147,13 @@ def _check(key: str, found: dict[str, Any], needed: dict[str, Any], optimizer: O
     for name, value in needed.items():
         has, needs = (list(getattr(item, "shape", ())) for item in (found[name], value))
         if has != needs:
-            raise _unfit(
+            raise _misfit(
                 f"its {name} for {key} has the shape {has}, not {needs}; give the optimizer its "
                 "parameters in the source's order"
             )
 
 
-def _unfit(cause: str) -> RecipeError:
+def _misfit(cause: str) -> RecipeError:
     return RecipeError(
         f"warm_start.state: the source's optimizer does not fit: {cause}, or {WEIGHTS_ONLY}"
     )

@@ -1,4 +1,4 @@
-"""`warm_start.state`: going on from another trainer's optimizer, EMA, step and best value."""
+"""`warm_start.state`: continuing from another trainer's optimizer, EMA, step and best value."""
 
 from torch import nn
 from torch.optim import Optimizer
@@ -9,7 +9,7 @@ from trainrelay.errors import DataError, RecipeError
 from trainrelay.warm_start import keys
 from trainrelay.warm_start.layout import convert
 from trainrelay.warm_start.load import assign
-from trainrelay.warm_start.optimizer_state import WEIGHTS_ONLY, adapted_state
+from trainrelay.warm_start.optimizer_state import WEIGHTS_ONLY, adapt_state
 from trainrelay.warm_start.report import LoadReport
 from trainrelay.warm_start.weights import Weights
 
@@ -31,7 +31,7 @@ def take_over(
             f"set train.ema, or {WEIGHTS_ONLY}"
         )
     step = _step(weights, steps_per_epoch)
-    state = adapted_state(weights, report, model, optimizer)
+    state = adapt_state(weights, report, model, optimizer)
     if ema is not None:
         _load_ema(weights, report, model, ema, step)
     optimizer.load_state_dict(state)
@@ -71,7 +71,7 @@ def _load_ema(
             value = averaged.get(names[source])
             if value is None and key not in trained:
                 continue
-            if value is None or _differ(value, weights.tensors[source]):
+            if value is None or _shape(value) != _shape(weights.tensors[source]):
                 raise DataError(
                     f"warm_start.state: the source's averaged weights have no {source} of the "
                     f"model's shape; {WEIGHTS_ONLY}"
@@ -84,5 +84,5 @@ def _load_ema(
     assign(ema, {own[name]: values[key] for name, key in keys.unwrapped(values).items()})
 
 
-def _differ(first: object, second: object) -> bool:
-    return getattr(first, "shape", None) != getattr(second, "shape", None)
+def _shape(value: object) -> object:
+    return getattr(value, "shape", None)

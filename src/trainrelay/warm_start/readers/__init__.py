@@ -1,59 +1,120 @@
-"""Every format, read as data: no file runs code."""
+"""Weights files. To add a format, write a `WeightsReader` and list it in `READERS`."""
 
-import zipfile
+import hashlib
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-import safetensors.torch
+import psutil
 
-from trainrelay.checkpoint.weights import non_persistent_in
-from trainrelay.errors import DataError, RecipeError
+from trainrelay.disk.checksum import file_sha256
+from trainrelay.errors import DataError, RecipeError, TrainrelayError
 from trainrelay.recipe.sections.warm_start import WarmStartConfig
-from trainrelay.warm_start import files, formats
-from trainrelay.warm_start.readers import caffe2, keras, pickles, tensorflow, wrappers
+from trainrelay.warm_start.readers import limits
+from trainrelay.warm_start.readers.base import FileHead, WeightsReader, no_tensors
+from trainrelay.warm_start.readers.detectron import PickleReader
+from trainrelay.warm_start.readers.keras import KerasReader
+from trainrelay.warm_start.readers.pytorch import TorchReader
+from trainrelay.warm_start.readers.safetensors import SafetensorsReader
+from trainrelay.warm_start.readers.shard_index import ShardIndexReader
+from trainrelay.warm_start.readers.tensorflow import TensorFlowReader
 from trainrelay.warm_start.weights import Weights
+
+HEAD_BYTES = 64
 
 
 def read(path: Path, settings: WarmStartConfig) -> Weights:
     """The weights in `path`, and with `settings.state` the trainer's state too."""
-    with formats.damage_named(path):
-        weights = _read(path, settings)
-    if not weights.tensors:
-        raise formats.no_tensors(path)
-    return weights
-
-
-def _read(path: Path, settings: WarmStartConfig) -> Weights:
-    match formats.identify(path):
-        case "torch":
-            return wrappers.unwrap(pickles.load_torch(path), path, settings)
-        case "pickle":
-            weights = wrappers.unwrap(pickles.load_plain(path), path, settings)
-            return caffe2.translate(weights) if caffe2.wrote(weights) else weights
-        case "index":
-            weights = _read_shards(path, settings)
-        case "safetensors":
-            tensors = safetensors.torch.load_file(path)
-            weights = Weights(tensors, buffers=non_persistent_in(path, tensors))
-        case "hdf5":
-            weights = keras.read(path, path)
-        case "keras":
-            with zipfile.ZipFile(path) as archive, archive.open(formats.KERAS_WEIGHTS) as inner:
-                weights = keras.read(inner, path)
-        case "tensorflow" | "tensorflow-shard":
-            weights = tensorflow.read(path)
-    if settings.entry is not None:
+    with _explain_damage(path):
+        reader = reader_for(path)
+        weights = reader.read(path, settings)
+    if settings.entry is not None and not reader.has_entries:
         raise RecipeError(
             f"{path} has no entries; remove warm_start.entry, and choose a part of the file with "
             "warm_start.modules"
         )
+    if not weights.tensors:
+        raise no_tensors(path)
     return weights
 
 
-def _read_shards(index: Path, settings: WarmStartConfig) -> Weights:
-    shards = {shard.name: read(shard, settings).tensors for shard in files.shard_paths(index)}
-    tensors = {}
-    for key, name in files.shard_of_key(index).items():
-        if key not in shards[name]:
-            raise DataError(f"{index} places {key} in {name}, which lacks it; get both again")
-        tensors[key] = shards[name][key]
-    return Weights(tensors)
+# The first reader that recognises and confirms a file reads it. The first two go by its name. The
+# others go by its content, because .pt, .bin, .ckpt and .pkl each stand for several formats.
+READERS: list[WeightsReader] = [
+    ShardIndexReader(read_shard=read),
+    TensorFlowReader(),
+    SafetensorsReader(),
+    KerasReader(),
+    TorchReader(),
+    PickleReader(),
+]
+
+
+def reader_for(path: Path) -> WeightsReader:
+    """Only headers are read, so a wrong file of any size fails at once."""
+    if not stat.S_ISREG((status := path.stat()).st_mode):
+        raise DataError(f"{path} is not a regular file; check warm_start.from")
+    with path.open("rb") as file:
+        candidates = recognize(FileHead(path, path.suffix, file.read(HEAD_BYTES), status.st_size))
+    with _explain_damage(path):
+        for reader in candidates:
+            if reader.confirms(path):
+                return reader
+    raise DataError(
+        f"{path} is a zip archive, but neither PyTorch's nor Keras's; if the weights are "
+        "inside, unpack it and name their file in warm_start.from"
+    )
+
+
+def recognize(head: FileHead) -> list[WeightsReader]:
+    """The readers that the file may belong to. Raises if there is none, or it is too large."""
+    candidates = [reader for reader in READERS if reader.recognizes(head)]
+    if not candidates:
+        raise DataError(f"{head.label} {_describe_unknown(head.first_bytes)}")
+    if candidates[0].loads_whole_file:
+        limits.check_fits_in_memory(head.label, head.size)
+    return candidates
+
+
+def digest(path: Path) -> str:
+    """A whole file's sha256. For an index, the sha256 of its own and its shards', one a line."""
+    shards = reader_for(path).shard_paths(path)
+    for shard in shards:  # A wrong shard fails before any is hashed, which can take minutes.
+        reader_for(shard)
+    if not shards:
+        return file_sha256(path)
+    lines = "".join(f"{file_sha256(file)}\n" for file in (path, *shards))
+    return hashlib.sha256(lines.encode()).hexdigest()
+
+
+@contextmanager
+def _explain_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except TrainrelayError:
+        raise
+    except MemoryError:
+        free = psutil.virtual_memory().available
+        raise DataError(
+            f"cannot read {path}: it needs more memory than this process may have "
+            f"({free / 1e9:.3g} GB are free). If it is not that large, it is damaged; get it again."
+        ) from None
+    except Exception as error:  # a parser that is given damaged bytes may raise anything
+        raise DataError(
+            f"cannot read {path}: {str(error)[:1000] or type(error).__name__}\n"
+            "It may be damaged or cut short; get it again."
+        ) from error
+
+
+def _describe_unknown(head: bytes) -> str:
+    if not head:
+        return "is empty; get it again"
+    if head.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the weights; run `git lfs pull`"
+    if head.lstrip().startswith(b"<"):
+        return "is a web page, not weights; use the address of the file itself"
+    return (
+        "is in no known format; use safetensors, a PyTorch file, a Detectron .pkl, a Keras .h5 "
+        "or .keras, or the .index of a TensorFlow checkpoint"
+    )

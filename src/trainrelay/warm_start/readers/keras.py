@@ -1,6 +1,7 @@
 """Keras's HDF5 files. Only their arrays are read: the model's description may hold code."""
 
 import math
+import zipfile
 from collections import defaultdict
 from pathlib import Path
 from typing import IO, Any
@@ -10,15 +11,33 @@ from torch import Tensor
 
 from trainrelay.errors import DataError
 from trainrelay.extras import require
-from trainrelay.warm_start import limits
-from trainrelay.warm_start.readers.arrays import to_tensor
-from trainrelay.warm_start.readers.variables import as_weights
+from trainrelay.recipe.sections.warm_start import WarmStartConfig
+from trainrelay.warm_start.readers import base, limits, tf_names
+from trainrelay.warm_start.readers.base import FileHead, WeightsReader, to_tensor
 from trainrelay.warm_start.weights import Weights
 
+_ARCHIVED_WEIGHTS = "model.weights.h5"
 _NOT_THE_MODEL = ("optimizer", "optimizer_weights", "metrics")
 
 
-def read(source: Path | IO[bytes], path: Path) -> Weights:
+class KerasReader(WeightsReader):
+    endings = (".h5", ".hdf5", ".keras")
+    loads_whole_file = True
+
+    def recognizes(self, head: FileHead) -> bool:
+        return head.first_bytes.startswith((b"\x89HDF", base.ZIP_MAGIC))
+
+    def confirms(self, path: Path) -> bool:
+        return not base.is_zip(path) or base.zip_has_member(path, _ARCHIVED_WEIGHTS)
+
+    def read(self, path: Path, settings: WarmStartConfig) -> Weights:
+        if not base.is_zip(path):
+            return _read_hdf5(path, path)
+        with zipfile.ZipFile(path) as archive, archive.open(_ARCHIVED_WEIGHTS) as member:
+            return _read_hdf5(member, path)
+
+
+def _read_hdf5(source: Path | IO[bytes], path: Path) -> Weights:
     h5py = require("h5py", "keras")
     named: dict[str, Tensor] = {}
     numbered: dict[str, dict[int, Tensor]] = defaultdict(dict)
@@ -32,25 +51,22 @@ def read(source: Path | IO[bytes], path: Path) -> Weights:
             raise DataError(f"refused {path}: {name} would be read from another file")
         datasets[name] = node
 
-    def take(name: str, dataset: Any) -> None:
-        if (tensor := _tensor(dataset)) is None:
-            return
-        *layer, role = name.split("/")
-        if layer[-1:] == ["vars"] and role.isdigit():
-            numbered["/".join(layer[:-1])][int(role)] = tensor
-        else:
-            named["/".join([*_without_repeat(layer), role.removesuffix(":0")])] = tensor
-
     with h5py.File(source, "r") as file:
         file.visititems(visit)
         limits.check_unpacked(path, sum(map(_unpacked_bytes, datasets.values())))
         for name, dataset in datasets.items():
-            take(name, dataset)
+            if (tensor := _tensor(dataset)) is None:
+                continue
+            *layer, role = name.split("/")
+            if layer[-1:] == ["vars"] and role.isdigit():
+                numbered["/".join(layer[:-1])][int(role)] = tensor
+            else:
+                named["/".join([*_without_repeat(layer), role.removesuffix(":0")])] = tensor
         for group, variables in numbered.items():
             tensors = [variables[index] for index in sorted(variables)]
             for role, tensor in zip(_roles(tensors), tensors, strict=True):
                 named["/".join([*_layer_names(file, group), role])] = tensor
-    return as_weights(named)
+    return tf_names.to_weights(named)
 
 
 def _unpacked_bytes(dataset: Any) -> int:

@@ -6,10 +6,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from trainrelay.errors import DataError
 from trainrelay.extras import require
-from trainrelay.warm_start import files, limits
-from trainrelay.warm_start.readers.arrays import to_tensor
-from trainrelay.warm_start.readers.variables import as_weights
+from trainrelay.recipe.sections.warm_start import WarmStartConfig
+from trainrelay.warm_start.readers import limits, tf_names
+from trainrelay.warm_start.readers.base import FileHead, WeightsReader, to_tensor
 from trainrelay.warm_start.weights import Weights
 
 _GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -17,8 +18,30 @@ _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 _BY_POSITION = re.compile(r"(^|/)(layer_with_weights-\d+|(_\w+|\w*variables|layers)/\d+)(/|$)")
 
 
-def read(index: Path) -> Weights:
-    shards = files.shard_paths(index)
+class TensorFlowReader(WeightsReader):
+    endings = (".index",)
+
+    def recognizes(self, head: FileHead) -> bool:
+        start = head.first_bytes
+        if head.suffix == ".index" and (len(start) < 6 or start[:2] != b"\0\0" or start[3] != 8):
+            raise DataError(f"{head.label} is not the index of a TensorFlow checkpoint")
+        return bool(re.fullmatch(r"\.index|\.data-\d{5}-of-\d{5}", head.suffix))
+
+    def shards(self, path: Path) -> list[str]:
+        if path.suffix != ".index":
+            raise DataError(f"{path} is a shard; name {path.stem}.index in warm_start.from")
+        # TensorFlow opens no index without its shards, and a server lists no folder. The index is
+        # an uncompressed table whose first record has an empty key, and then the number of shards.
+        with path.open("rb") as file:
+            low, high = file.read(6)[4:]
+        count = low if low < 128 else low - 128 + (high << 7)
+        return [f"{path.stem}.data-{shard:05}-of-{count:05}" for shard in range(count)]
+
+    def read(self, path: Path, settings: WarmStartConfig) -> Weights:
+        return _read_checkpoint(path, self.shard_paths(path))
+
+
+def _read_checkpoint(index: Path, shards: list[Path]) -> Weights:
     reader = require("tensorflow", "tensorflow").train.load_checkpoint(str(index.with_suffix("")))
     dtypes, shapes = reader.get_variable_to_dtype_map(), reader.get_variable_to_shape_map()
     keys = sorted(
@@ -34,7 +57,7 @@ def read(index: Path) -> Weights:
         name = own_names.get(key) if _BY_POSITION.search(key) else None
         name = name or re.sub(r"(^|/)_(?=\w+$)", r"\1", key.removesuffix(_VALUE))
         variables[name] = to_tensor(reader.get_tensor(key))
-    return as_weights(variables)
+    return tf_names.to_weights(variables)
 
 
 def _own_names(reader: Any) -> dict[str, str]:

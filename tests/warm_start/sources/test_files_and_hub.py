@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from tests.warm_start.steps import INDEX, NEW, OLD, settings, sha256, value
 from trainrelay.errors import DataError, RecipeError
 from trainrelay.recipe.sections.warm_start import WarmStartConfig
-from trainrelay.warm_start.sources import fetch, pin
+from trainrelay.warm_start.sources.file import fetch, pin
 
 
 def test_section_survives_a_dump():

@@ -167,8 +167,13 @@ def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("limits")
     for name, (write, _) in CASES.items():
         write(folder / name)
-    command = [sys.executable, "-m", "tests.warm_start.capped", *(folder / name for name in CASES)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True)
+    command = [
+        sys.executable,
+        "-m",
+        "tests.warm_start.readers.capped",
+        *(folder / name for name in CASES),
+    ]
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], stdout=subprocess.PIPE, text=True)
     for file in folder.iterdir():
         file.unlink()
     return {Path(file).name: text for file, text in map(json.loads, done.stdout.splitlines())}

@@ -1,4 +1,4 @@
-"""From `warm_start.from` to a file on this machine, with the same content on every attempt."""
+"""Weights in a file: on this machine, at an http address or on the Hugging Face Hub."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,7 +6,10 @@ from pathlib import Path
 from trainrelay.errors import DataError
 from trainrelay.recipe.sections.warm_start import WarmStartConfig, hub_address
 from trainrelay.secrets import public_url
-from trainrelay.warm_start import files, hub, urls
+from trainrelay.warm_start.readers import digest, read
+from trainrelay.warm_start.sources import hub, url
+from trainrelay.warm_start.sources.folder import USUAL_NAMES, choose_file
+from trainrelay.warm_start.weights import Weights
 
 
 def pin(settings: WarmStartConfig) -> dict[str, str]:
@@ -19,6 +22,10 @@ def pin(settings: WarmStartConfig) -> dict[str, str]:
             f"is {expected}; get the right file, or correct the recipe"
         )
     return found
+
+
+def load(settings: WarmStartConfig, pinned: Mapping[str, str]) -> Weights:
+    return read(fetch(settings, pinned), settings)
 
 
 def fetch(settings: WarmStartConfig, pinned: Mapping[str, str]) -> Path:
@@ -34,16 +41,16 @@ def fetch(settings: WarmStartConfig, pinned: Mapping[str, str]) -> Path:
 
 def _locate(source: str, pinned: Mapping[str, str]) -> tuple[Path, dict[str, str]]:
     if source.startswith(("http://", "https://")):
-        path, sha256 = urls.locate(source, pinned.get("sha256"))
+        path, sha256 = url.locate(source, pinned.get("sha256"))
         return path, {"sha256": sha256}
     if address := hub_address(source):
         if "commit" in pinned:
             address = address._replace(revision=pinned["commit"], file=pinned["file"])
         path, chosen = hub.download(address)
-        return path, {**chosen, "sha256": files.digest(path)}
+        return path, {**chosen, "sha256": digest(path)}
     try:
         path, chosen = _from_disk(source, pinned.get("file"))
-        return path, {**chosen, "sha256": files.digest(path)}
+        return path, {**chosen, "sha256": digest(path)}
     except OSError as error:
         raise DataError(
             f"cannot read {error.filename}: {error.strerror}; check warm_start.from, which is "
@@ -56,8 +63,8 @@ def _from_disk(source: str, file: str | None) -> tuple[Path, dict[str, str]]:
     path = Path(source).expanduser().absolute()
     if path.is_dir():
         names = {child.name for child in path.glob("[!.]*") if child.is_file()}
-        names |= {name for name in files.USUAL_NAMES if (path / name).is_file()}
-        file = file or files.choose(names, source)
+        names |= {name for name in USUAL_NAMES if (path / name).is_file()}
+        file = file or choose_file(names, source)
         return path / file, {"file": file}
     index = path.with_name(f"{path.name}.index")  # TensorFlow names a checkpoint by its prefix
     return (index if index.is_file() and not path.exists() else path), {}

@@ -10,7 +10,7 @@ import psutil
 
 from tests.warm_start.steps import settings
 from trainrelay.warm_start.readers import read
-from trainrelay.warm_start.sources import fetch, pin
+from trainrelay.warm_start.sources.file import fetch, pin
 
 MEMORY, SECONDS = 300 << 20, 5
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any, NamedTuple
 
-from trainrelay.warm_start import limits
+from trainrelay.warm_start.readers import limits
 
 
-class _Item(NamedTuple):
+class _StackItem(NamedTuple):
     """What is known of an object on the unpickler's stack."""
 
     values: int = 1
@@ -36,9 +36,9 @@ _BYTES_PER_VALUE = 100
 
 def check(file: IO[bytes], size: int, path: Path) -> None:
     """Read one pickle from `file`, which has `size` bytes, and refuse it if it passes a limit."""
-    stack: list[_Item] = []
+    stack: list[_StackItem] = []
     marks: list[int] = []
-    memo: dict[int, _Item] = {}
+    memo: dict[int, _StackItem] = {}
     repeated = allocated = 0
     for opcode, argument in _instructions(file, size):
         if opcode.name == "MARK":
@@ -74,7 +74,7 @@ def _instructions(file: IO[bytes], size: int) -> Iterator[tuple[pickletools.Opco
             yield opcode, opcode.arg.reader(bounded) if opcode.arg else None
 
 
-def _pop(stack: list[_Item], marks: list[int], operands: list[Any]) -> list[_Item]:
+def _pop(stack: list[_StackItem], marks: list[int], operands: list[Any]) -> list[_StackItem]:
     if pickletools.markobject in operands:
         start = marks.pop() - operands.index(pickletools.markobject)
     else:
@@ -84,12 +84,12 @@ def _pop(stack: list[_Item], marks: list[int], operands: list[Any]) -> list[_Ite
     return taken
 
 
-def _result(name: str, argument: Any, taken: list[_Item]) -> _Item:
+def _result(name: str, argument: Any, taken: list[_StackItem]) -> _StackItem:
     if name in _IN_PLACE:
         return taken[0]
     if name in _TUPLES and taken:
         values, depth = sum(each.values for each in taken), max(each.depth for each in taken)
-        return _Item(values + 1, depth + 1, taken[0].first)
+        return _StackItem(values + 1, depth + 1, taken[0].first)
     if name != "GLOBAL" and isinstance(argument, str | bytes | bytearray):
-        return _Item(1 + len(argument) // _BYTES_PER_VALUE)
-    return _Item(first=argument)
+        return _StackItem(1 + len(argument) // _BYTES_PER_VALUE)
+    return _StackItem(first=argument)

@@ -27,7 +27,7 @@ _BEST = (
 def unwrap(saved: Any, path: Path, settings: WarmStartConfig) -> Weights:
     if not isinstance(saved, dict):
         raise DataError(f"{path} holds a {type(saved).__name__}, not tensors by name")
-    entry = _entry(saved, path, settings.entry)
+    entry = _choose_entry(saved, path, settings.entry)
     tensors = _tensors(_get(saved, entry) if entry else saved)
     if not settings.state:
         return Weights(tensors, ordered=True)
@@ -45,16 +45,16 @@ def unwrap(saved: Any, path: Path, settings: WarmStartConfig) -> Weights:
         tensors,
         optimizer=_optimizer(saved, path),
         ema=ema,
-        step=_finished(saved, counts=_STEP, index="iteration"),
-        epoch=_finished(saved, counts=("meta.epoch",), index="epoch"),
+        step=_finished_count(saved, counts=_STEP, index="iteration"),
+        epoch=_finished_count(saved, counts=("meta.epoch",), index="epoch"),
         best=best,
         best_mode=best_mode,
         ordered=True,
     )
 
 
-def _entry(saved: dict[Any, Any], path: Path, wanted: str | None) -> str:
-    entries = _entries(saved, set())
+def _choose_entry(saved: dict[Any, Any], path: Path, wanted: str | None) -> str:
+    entries = _find_entries(saved, set())
     if wanted is not None:
         if not _tensors(_get(saved, wanted)):
             raise RecipeError(
@@ -75,7 +75,7 @@ def _entry(saved: dict[Any, Any], path: Path, wanted: str | None) -> str:
     return entries[0]
 
 
-def _entries(saved: dict[Any, Any], searched: set[int]) -> list[str]:
+def _find_entries(saved: dict[Any, Any], searched: set[int]) -> list[str]:
     """The paths of the dicts in `saved` that are mostly tensors. A shared part is searched once."""
     searched.add(id(saved))
     found = []
@@ -84,7 +84,7 @@ def _entries(saved: dict[Any, Any], searched: set[int]) -> list[str]:
             if len(_tensors(value)) > len(value) / 2:
                 found.append(key)
             elif id(value) not in searched:
-                found += [f"{key}.{inner}" for inner in _entries(value, searched)]
+                found += [f"{key}.{inner}" for inner in _find_entries(value, searched)]
     return found
 
 
@@ -117,7 +117,7 @@ def _number(value: Any) -> float | None:
     return value if isinstance(value, int | float) and math.isfinite(value) else None
 
 
-def _finished(saved: dict[Any, Any], counts: tuple[str, ...], index: str) -> int | None:
+def _finished_count(saved: dict[Any, Any], counts: tuple[str, ...], index: str) -> int | None:
     """How many steps or epochs were done, from a count or from the index of the last one."""
     if (count := _number(_first(saved, counts))) is not None:
         return int(count)

@@ -5,35 +5,35 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainrelay.warm_start import limits
+from trainrelay.warm_start.readers import limits
 
 
-class Deferred:
+class DeferredTensor:
     """A tensor that the pickle fills in only after it has made references to it."""
 
     tensor: torch.Tensor | None = None
 
 
-class _Part(NamedTuple):
+class _Converted(NamedTuple):
     plain: Any
     values: int
     depth: int
 
 
-def as_plain(loaded: Any, path: Path) -> Any:
+def to_plain(loaded: Any, path: Path) -> Any:
     """A part that is shared is converted once, but counts each time against the limits."""
-    done: dict[int, _Part] = {}
+    done: dict[int, _Converted] = {}
     tensor_bytes: dict[int, int] = {}
     repeated = 0
 
-    def visit(value: Any, level: int) -> _Part:
+    def visit(value: Any, level: int) -> _Converted:
         nonlocal repeated
-        if isinstance(value, Deferred):
+        if isinstance(value, DeferredTensor):
             value = value.tensor
         if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
             tensor_bytes[id(value)] = value.numel() * value.element_size()
         if not isinstance(value, dict | list | tuple):
-            return _Part(value, 1, 0)
+            return _Converted(value, 1, 0)
         if part := done.get(id(value)):
             limits.check_repeats(path, repeated := repeated + part.values - 1)
             limits.check_depth(path, level + part.depth)
@@ -45,7 +45,7 @@ def as_plain(loaded: Any, path: Path) -> Any:
             items.append(inner.plain)
             values, depth = values + inner.values, max(depth, inner.depth)
         plain = dict(zip(value, items, strict=True)) if isinstance(value, dict) else items
-        done[id(value)] = _Part(plain, values, depth + 1)
+        done[id(value)] = _Converted(plain, values, depth + 1)
         return done[id(value)]
 
     plain = visit(loaded, 0).plain

@@ -12,7 +12,7 @@ from tests.harness import tiny
 from tests.harness.project import state_of, train_to_the_end
 from tests.warm_start.steps import FIXTURES, INDEX, NEW, OLD, settings, sha256, value
 from trainrelay.errors import CodeError, DataError
-from trainrelay.warm_start.sources import fetch, pin
+from trainrelay.warm_start.sources.file import fetch, pin
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,14 @@
-"""Detectron's Caffe2 blobs, under the names and the class order of Detectron2's modules."""
+"""Plain pickles, such as Detectron's. Caffe2 blobs get Detectron2's names and class order."""
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
+from trainrelay.recipe.sections.warm_start import WarmStartConfig
+from trainrelay.warm_start.readers import trainer_files, unpickle
+from trainrelay.warm_start.readers.base import FileHead, WeightsReader
 from trainrelay.warm_start.weights import Weights
 
 _BLOB = re.compile(
@@ -41,12 +45,21 @@ _LAYERS = {
 }
 
 
-def wrote(weights: Weights) -> bool:
-    names = weights.tensors
-    return any(name.endswith("_w") for name in names) and not any("." in name for name in names)
+class PickleReader(WeightsReader):
+    endings = (".pkl",)
+    loads_whole_file = has_entries = True
+
+    def recognizes(self, head: FileHead) -> bool:
+        return bool(re.match(rb"\x80[\x02-\x05]|\(d|\}|ccollections", head.first_bytes))
+
+    def read(self, path: Path, settings: WarmStartConfig) -> Weights:
+        weights = trainer_files.unwrap(unpickle.load_plain(path), path, settings)
+        names = weights.tensors
+        is_caffe2 = any(name.endswith("_w") for name in names) and "." not in "".join(names)
+        return _from_caffe2(weights) if is_caffe2 else weights
 
 
-def translate(weights: Weights) -> Weights:
+def _from_caffe2(weights: Weights) -> Weights:
     tensors = {}
     for blob, tensor in weights.tensors.items():
         if blob.endswith("_momentum"):
@@ -57,7 +70,7 @@ def translate(weights: Weights) -> Weights:
             continue
         layer = _layer(parts["layer"])
         module = f"{layer}.norm" if parts["norm"] else layer
-        tensors[f"{module}.{_ROLES.get(parts['role'], parts['role'])}"] = _reordered(layer, tensor)
+        tensors[f"{module}.{_ROLES.get(parts['role'], parts['role'])}"] = _reorder(layer, tensor)
         if parts["norm"] == "bn":
             # Detectron folds the statistics into the scale and the bias, and stores none.
             tensors.setdefault(f"{module}.running_mean", torch.zeros_like(tensor))
@@ -72,7 +85,7 @@ def _layer(name: str) -> str:
     return name
 
 
-def _reordered(layer: str, tensor: torch.Tensor) -> torch.Tensor:
+def _reorder(layer: str, tensor: torch.Tensor) -> torch.Tensor:
     """Detectron has the background first. Detectron2 scores it last and gives it no box or mask."""
     if layer == "cls_score":
         return tensor.roll(-1, 0)

@@ -19,7 +19,7 @@ _SEPARABLE_ROLES = {
 }
 
 
-def as_weights(variables: dict[str, Tensor]) -> Weights:
+def to_weights(variables: dict[str, Tensor]) -> Weights:
     """`variables` are named `layer/role`."""
     tensors = {}
     for name, tensor in variables.items():

@@ -18,13 +18,12 @@ import numpy as np
 import torch
 
 from trainrelay.errors import DataError
-from trainrelay.warm_start import limits
-from trainrelay.warm_start.formats import ZIP_MAGIC
-from trainrelay.warm_start.readers import opcodes
-from trainrelay.warm_start.readers.arrays import to_tensor
-from trainrelay.warm_start.readers.unfolding import Deferred, as_plain
+from trainrelay.warm_start.readers import limits
+from trainrelay.warm_start.readers.base import ZIP_MAGIC, to_tensor
+from trainrelay.warm_start.readers.unpickle import opcodes
+from trainrelay.warm_start.readers.unpickle.plain_values import DeferredTensor, to_plain
 
-# The older format has its magic number, its version, facts of the machine, the value and its keys.
+# The older format pickles a magic number, a version, facts of the machine, the value and its keys.
 _PICKLES_IN_OLD_FORMAT = 5
 
 
@@ -33,7 +32,7 @@ def load_torch(path: Path) -> Any:
     # An open file, because torch.load goes by the name where that ends in .safetensors.
     with path.open("rb") as file:
         loaded = _torch_load(file, path, "torch.load(FILE, 'cpu', weights_only=False)")
-    return as_plain(loaded, path)
+    return to_plain(loaded, path)
 
 
 def load_plain(path: Path) -> Any:
@@ -46,7 +45,7 @@ def load_plain(path: Path) -> Any:
         "torch.storage._load_from_bytes": lambda data: _torch_load(io.BytesIO(data), path, load),
     }
 
-    class Unpickler(pickle.Unpickler):
+    class RestrictedUnpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             module = "builtins" if module == "__builtin__" else module
             if stand_in := stand_ins.get(f"{module}.{name}"):
@@ -56,7 +55,7 @@ def load_plain(path: Path) -> Any:
     with path.open("rb") as file:
         opcodes.check(file, path.stat().st_size, path)
         file.seek(0)
-        return as_plain(Unpickler(file, encoding="latin1").load(), path)
+        return to_plain(RestrictedUnpickler(file, encoding="latin1").load(), path)
 
 
 def _torch_load(file: IO[bytes], path: Path, load: str) -> Any:
@@ -102,7 +101,7 @@ def _refusal(path: Path, cause: str, load: str) -> DataError:
     )
 
 
-class _Record:
+class _DictStandIn:
     """Any object that only describes the training: it becomes a dict."""
 
     def __new__(cls, *_: Any) -> Any:
@@ -110,7 +109,7 @@ class _Record:
         return OrderedDict()
 
 
-class _Dtype:
+class _DtypeStandIn:
     def __init__(self, code: str, *_: Any) -> None:
         self.code = code
 
@@ -118,7 +117,7 @@ class _Dtype:
         self.code = state[1] + self.code  # the byte order
 
 
-class _Array(Deferred):
+class _ArrayStandIn(DeferredTensor):
     """NumPy's own unpickling would let a file make an array of raw object pointers."""
 
     def __init__(self, *_: Any) -> None:
@@ -130,7 +129,7 @@ class _Array(Deferred):
 
 
 def _from_buffer(
-    data: Any, dtype: _Dtype, shape: Any, order: Any, axes: Any = None
+    data: Any, dtype: _DtypeStandIn, shape: Any, order: Any, axes: Any = None
 ) -> torch.Tensor | None:
     if np.dtype(dtype.code).kind not in "biufc":
         return None
@@ -140,7 +139,7 @@ def _from_buffer(
     return to_tensor(flat.reshape(shape, order=order))
 
 
-_RECORDS = {
+_AS_DICTS = {
     "argparse": "Namespace",
     "builtins": "bool dict float frozenset getattr int list object range slice str tuple",
     "collections": "defaultdict",
@@ -168,20 +167,20 @@ _RECORDS = {
     "yacs.config": "CfgNode",
 }
 _NUMPY: dict[str, Callable[..., Any]] = {
-    "multiarray._reconstruct": _Array,
+    "multiarray._reconstruct": _ArrayStandIn,
     "multiarray.scalar": lambda dtype, data: _from_buffer(data, dtype, (), "C"),
     "numeric._frombuffer": _from_buffer,
 }
 _STAND_INS: dict[str, Any] = {
-    **{f"{module}.{name}": _Record for module in _RECORDS for name in _RECORDS[module].split()},
+    **{f"{path}.{name}": _DictStandIn for path in _AS_DICTS for name in _AS_DICTS[path].split()},
     **{f"numpy.{core}.{name}": _NUMPY[name] for core in ("core", "_core") for name in _NUMPY},
-    "numpy.ndarray": _Array,
-    "numpy.dtype": _Dtype,
+    "numpy.ndarray": _ArrayStandIn,
+    "numpy.dtype": _DtypeStandIn,
     "builtins.bytes": lambda: b"",
 }
 # What torch's reader knows by itself. Functions are wrapped, as a pickle can set their attributes.
 _PLAIN_STAND_INS: dict[str, Callable[..., Any]] = {
-    "builtins.set": _Record,
+    "builtins.set": _DictStandIn,
     "collections.OrderedDict": OrderedDict,
     "_codecs.encode": lambda text, _: text.encode("latin1"),
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
