@@ -1,8 +1,8 @@
 """Makes a recipe's deployments: one to run it, one to export and one to promote."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 from uuid import UUID
@@ -18,6 +18,7 @@ from trainrelay.errors import RecipeError, UsageError
 from trainrelay.flows import deployed
 from trainrelay.flows.deployment import automations, forms, recipe_bundle
 from trainrelay.flows.deployment.deployment_run import RETRIES_LABEL
+from trainrelay.flows.deployment.pools import WorkPool
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.sections.schedule import ScheduleConfig
 from trainrelay.registry.candidate import CANDIDATE
@@ -28,15 +29,6 @@ _FORMS = {
     "promote": forms.promote_form,
     "reconcile": forms.empty_form,
 }
-
-
-@dataclass(frozen=True)
-class Pool:
-    name: str
-    queue: str
-    job_variables: Mapping[str, Any] = field(default_factory=dict)
-    poll: int | None = None
-    """Seconds between looks at the alias `candidate`."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +61,7 @@ def check(sources: Sequence[LoadedRecipe]) -> None:
 
 
 def create(
-    client: SyncPrefectClient, sources: Sequence[LoadedRecipe], pool: Pool | None = None
+    client: SyncPrefectClient, sources: Sequence[LoadedRecipe], pool: WorkPool | None = None
 ) -> list[Deployment]:
     """Create or update them all. Without `pool` they are for `serve`."""
     if pool is None:
@@ -92,7 +84,7 @@ def create(
 
 
 def _create(
-    client: SyncPrefectClient, loaded: LoadedRecipe, kind: str, labels: Any, pool: Pool | None
+    client: SyncPrefectClient, loaded: LoadedRecipe, kind: str, labels: Any, pool: WorkPool | None
 ) -> Deployment:
     flow = getattr(deployed, kind)
     schedule = loaded.recipe.schedule if kind == "run" else None

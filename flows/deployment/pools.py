@@ -1,18 +1,29 @@
 """The work pool that `deploy` is given, and the queue in it that makes runs take turns."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.exceptions import ObjectNotFound
 
 from trainrelay.errors import UsageError, suggestion
-from trainrelay.flows.deployment.deployments import Pool
 from trainrelay.secrets import without_credentials
 from trainrelay.store.mlflow.client import Connection
 
+_REMOTE = ("http", "databricks", "postgresql", "mysql", "mssql")
 
-def prepare(client: SyncPrefectClient, pool: Pool) -> int | None:
+
+@dataclass(frozen=True)
+class WorkPool:
+    name: str
+    queue: str
+    job_variables: Mapping[str, Any]
+    poll: int | None
+    """Seconds between looks at the alias `candidate`."""
+
+
+def prepare(client: SyncPrefectClient, pool: WorkPool) -> int | None:
     """Check the pool, and make its queue unless it exists. Returns how many may run at once."""
     pools = {each.name: each for each in client.read_work_pools()}
     if (found := pools.get(pool.name)) is None:
@@ -35,10 +46,7 @@ def prepare(client: SyncPrefectClient, pool: Pool) -> int | None:
         return 1
 
 
-_REMOTE = ("http", "databricks", "postgresql", "mysql", "mssql")
-
-
-def _check_variables(pool: Pool, known: Mapping[str, Any]) -> None:
+def _check_variables(pool: WorkPool, known: Mapping[str, Any]) -> None:
     for name, value in pool.job_variables.items():
         if name not in known:  # Prefect would ignore it without a word
             raise UsageError(

@@ -4,7 +4,7 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from httpx import HTTPError
@@ -16,6 +16,7 @@ from trainrelay.errors import Interrupted, TrainrelayError
 from trainrelay.flows import approval, deployed, links
 from trainrelay.flows.deployment.deployments import Deployment
 from trainrelay.flows.serve.dispatcher import Dispatcher
+from trainrelay.flows.server.ui_servers import UiServers
 from trainrelay.recipe.load import LoadedRecipe
 
 log = logging.getLogger(__name__)
@@ -46,10 +47,10 @@ class _Trouble:
             self.said = False
 
 
-def until_stopped(
+def serve_until_stopped(
     deployments: Sequence[Deployment],
     recipes: Mapping[LoadedRecipe, str],
-    each_round: Callable[[], None],
+    servers: UiServers,
 ) -> None:
     """Raises `Interrupted` once a signal has come, and the run under way has saved and stopped."""
     signals: list[tuple[int, float]] = []
@@ -65,7 +66,7 @@ def until_stopped(
         dispatcher = Dispatcher(client, deployments, recipes)
         try:
             while not signals:
-                each_round()
+                servers.restart_dead()
                 with trouble.borne():
                     dispatcher.round()
                 time.sleep(_ROUND_SECONDS)

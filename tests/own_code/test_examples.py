@@ -9,7 +9,7 @@ import torch
 from tests.harness import pages
 from tests.harness.project import assert_same_state, state_of
 from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.cli import starting
+from trainrelay.cli.commands.init import init
 from trainrelay.runs.report import describe
 
 DYING = """
@@ -32,7 +32,7 @@ CRASHING = ["model.target=dying:Net", "checkpoint.every.steps=20"]
 @pytest.fixture
 def examples(project):
     project.recipe.unlink()
-    starting.init(project.folder, only_schema=False)
+    init(project.folder)
     for name, text in (pages.files("own-code.md") | {"dying.py": DYING}).items():
         project.write(name, text)
     return project

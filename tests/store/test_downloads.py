@@ -6,7 +6,7 @@ from pathlib import Path
 import mlflow
 import pytest
 
-from trainrelay.cli import inspecting
+from trainrelay.cli.commands.inspect import show
 from trainrelay.disk import dirs
 
 pytestmark = pytest.mark.xdist_group("servers")
@@ -20,9 +20,9 @@ def test_show_downloads_no_export_and_says_where_each_is(project, use, cluster, 
     content = Path(export["path"]).read_bytes()
     (requests := cluster.fronts["proxied"].requests).clear()
 
-    assert inspecting.show(made["run_id"]).data["exports"] == [export]
+    assert show(made["run_id"]).data["exports"] == [export]
     shutil.rmtree(dirs.cache())
-    elsewhere = inspecting.show(made["run_id"])
+    elsewhere = show(made["run_id"])
 
     assert requests and not [path for _, path in requests if "model.onnx" in path]
     assert elsewhere.data["exports"] == [export | {"path": None}]

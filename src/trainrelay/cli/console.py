@@ -39,6 +39,12 @@ class Display(logging.Handler):
         elif record.levelno >= logging.INFO or self.verbose:
             self._line(without_credentials(record.getMessage()), record.levelno >= logging.WARNING)
 
+    def silence_libraries(self) -> None:
+        """Call this once Prefect is imported, because it sets up a console log of its own."""
+        if not self.verbose:
+            for name in ("", "mlflow", "prefect._internal"):
+                logging.getLogger(name).handlers = [logging.NullHandler()]
+
     def stop_bar(self) -> None:
         if self._bar:
             self._bar[0].stop()
@@ -83,7 +89,7 @@ _FIELDS = "description", "fields[text]"
 
 
 @contextmanager
-def displayed() -> Iterator[Display]:
+def console_display() -> Iterator[Display]:
     display, logger = Display(), logging.getLogger("trainrelay")
     logger.addHandler(display)
     logger.setLevel(logging.DEBUG)
@@ -94,10 +100,3 @@ def displayed() -> Iterator[Display]:
         yield display
     finally:
         display.stop_bar()
-
-
-def silence_libraries(display: Display) -> None:
-    """Call once Prefect is imported, which sets up a console log of its own."""
-    if not display.verbose:
-        for name in ("", "mlflow", "prefect._internal"):
-            logging.getLogger(name).handlers = [logging.NullHandler()]

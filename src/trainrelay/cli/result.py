@@ -1,11 +1,11 @@
-"""How every command ends: what it prints, and its exit code."""
+"""What a command returns, how that is printed, and the exit code."""
 
 import json
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn, TextIO
@@ -13,36 +13,48 @@ from typing import Any, NoReturn, TextIO
 from trainrelay import telemetry
 from trainrelay.errors import Interrupted, TrainrelayError, headline
 from trainrelay.flows.server import login
-from trainrelay.secrets import without_credentials
+from trainrelay.store.status import RunOutcome
 
 
 @dataclass
 class CommandResult:
     data: dict[str, Any]
+    """What --json prints."""
     text: str = ""
+    """What is printed without --json."""
     error: TrainrelayError | None = None
     advice: str = ""
-    then: Callable[[], None] | None = None
-    """What goes on after the answer is printed."""
+    """What to do about the error."""
+
+
+CommandOutput = CommandResult | Iterator[CommandResult] | None
+"""A command that keeps running, such as `serve`, yields its result. --help gives None."""
+
+
+@dataclass
+class CommandFailed(Exception):
+    """Ends a command that has failed but still has a result to print."""
+
+    result: CommandResult
 
 
 class Terminated(BaseException):
-    """SIGTERM, as KeyboardInterrupt is SIGINT."""
+    """Raised on SIGTERM, as KeyboardInterrupt is on SIGINT."""
 
 
 def as_trainrelay_error(error: BaseException) -> TrainrelayError:
-    """Any ending as one of trainrelay's errors. Only a bug gets a traceback."""
+    """Only an exception that trainrelay did not foresee gets a traceback in its message."""
     if isinstance(error, TrainrelayError):
         return error
+    if isinstance(error, KeyboardInterrupt):
+        return Interrupted(signal.SIGINT)
     if not isinstance(error, Exception):
-        return Interrupted(
-            signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM
-        )
+        return Interrupted(signal.SIGTERM)
     trace = "".join(traceback.format_exception(error)).rstrip()
     return TrainrelayError(f"{headline(error)}\n{trace}")
 
 
-def run_and_exit(command: Callable[[], CommandResult | None], as_json: bool) -> NoReturn:
+def run_and_exit(command: Callable[[], CommandOutput], as_json: bool) -> NoReturn:
     telemetry.turn_off()
     signal.signal(signal.SIGTERM, _terminate)
     # A shell starts a background job with SIGINT ignored.
@@ -53,33 +65,29 @@ def run_and_exit(command: Callable[[], CommandResult | None], as_json: bool) -> 
     try:
         login.log_in_to_served()
         with redirect_stdout(sys.stderr if as_json else out):
-            answer = command() or CommandResult({})
+            output = command() or CommandResult({})
+            for result in [output] if isinstance(output, CommandResult) else output:
+                json_is_due, as_json = as_json, False  # standard output gets one object at most
+                _print(result, json_is_due, out)
+    except CommandFailed as failure:
+        _print(result := failure.result, as_json, out)
     except BaseException as error:
-        answer = CommandResult({}, error=as_trainrelay_error(error))
-    _print(answer, as_json, out)
-    if answer.then:
-        try:
-            answer.then()
-        except BaseException as error:
-            answer = CommandResult({}, error=as_trainrelay_error(error))
-            _print(answer, False, out)
+        _print(result := CommandResult({}, error=as_trainrelay_error(error)), as_json, out)
     # Everything is stored by now, and the libraries take seconds to tear themselves down.
-    os._exit(answer.error.exit_code if answer.error else 0)
+    os._exit(result.error.exit_code if result.error else 0)
 
 
-def _print(answer: CommandResult, as_json: bool, out: TextIO) -> None:
-    data = {"error": None} | answer.data
-    if error := answer.error:
-        message = without_credentials(str(error))
-        data |= {"status": error.status, "error": {"kind": error.kind, "message": message}}
+def _print(result: CommandResult, as_json: bool, out: TextIO) -> None:
+    outcome = RunOutcome.of(result.error)
+    data = {"error": None} | result.data | (outcome._asdict() if outcome.error else {})
     with suppress(BrokenPipeError):
-        if as_json or answer.text:
-            print(json.dumps(data, allow_nan=False) if as_json else answer.text, file=out)
+        if as_json or result.text:
+            print(json.dumps(data, allow_nan=False) if as_json else result.text, file=out)
         out.flush()
     with suppress(BrokenPipeError):
-        if error:
-            prefix = "" if isinstance(error, Interrupted) else "error: "
-            print(f"{prefix}{message}\n{answer.advice}".strip(), file=sys.stderr)
+        if outcome.error:
+            prefix = "" if isinstance(result.error, Interrupted) else "error: "
+            print(f"{prefix}{outcome.error['message']}\n{result.advice}".strip(), file=sys.stderr)
         sys.stderr.flush()
 
 

@@ -1,7 +1,8 @@
-"""Runs and promotions as text."""
+"""Runs, promotions and findings as text for the terminal."""
 
 import os
 import shlex
+import textwrap
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
@@ -35,7 +36,7 @@ def format_run(run: dict[str, Any], in_full: bool = False) -> str:
         verdict = f"validated on {export['provider']}" if export["passed"] else "refused"
         rows.append((export["format"], f"step {export['step']}, {verdict}"))
     if run["version"] is not None:
-        rows.append(("registry", promotion(run)))
+        rows.append(("registry", format_promotion(run)))
     if run["error"]:
         rows.append(("error", run["error"]["message"]))
     lines = [f"{run['name']}: {run['status']} at step {run['step']}"]
@@ -44,31 +45,31 @@ def format_run(run: dict[str, Any], in_full: bool = False) -> str:
 
 
 def format_runs(runs: Sequence[dict[str, Any]]) -> str:
-    def started(run: dict[str, Any]) -> str:
-        return f"{datetime.fromisoformat(run['started']).astimezone():%Y-%m-%d %H:%M}"
-
     rows = [("run", "name", "started", "status", "version", "id")] if runs else []
-    rows += [
-        (
-            run["run_id"],
-            run["name"],
-            started(run),
-            run["status"],
-            str(run["version"] or ""),
-            run["id"],
-        )
-        for run in runs
-    ]
+    for run in runs:
+        started = f"{datetime.fromisoformat(run['started']).astimezone():%Y-%m-%d %H:%M}"
+        version = str(run["version"] or "")
+        rows.append((run["run_id"], run["name"], started, run["status"], version, run["id"]))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def promotion(outcome: dict[str, Any]) -> str:
+def format_promotion(outcome: dict[str, Any]) -> str:
     version = f"{outcome['model']} version {outcome['version']}"
     if outcome["reason"] is None:
         return f"{version}, not yet scored"
     verdict = f"promoted to {outcome['alias']}" if outcome["promoted"] else "not promoted"
     return f"{version}, {verdict}: {outcome['reason']}"
+
+
+def format_findings(rows: Sequence[tuple[bool | None, str, str]]) -> str:
+    """Each row says whether it is in order, what it is about, and what was found."""
+    marks = {True: "ok", False: "FAILED", None: "note"}
+    width = max((len(topic) for _, topic, _ in rows), default=0)
+    return "\n".join(
+        f"{marks[ok]:<6}  {topic:<{width}}  {textwrap.indent(text, ' ' * (width + 10)).lstrip()}"
+        for ok, topic, text in rows
+    )
 
 
 def _how_to_load(run: dict[str, Any], best: int | None) -> list[str]:

@@ -1,0 +1,172 @@
+"""`trainrelay serve` and `deploy`, which make a recipe's deployments."""
+
+import logging
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from json import loads
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
+
+from trainrelay.cli.console import Display, console_display
+from trainrelay.cli.options import Json, MlflowPort, PrefectPort, RecipeName
+from trainrelay.cli.result import CommandResult
+from trainrelay.errors import Outage, UsageError
+from trainrelay.flows.server import embedded_prefect
+from trainrelay.process import spawn
+from trainrelay.process.startup import uncollected
+from trainrelay.recipe.load import LoadedRecipe, load
+from trainrelay.runs import lifecycle
+
+if TYPE_CHECKING:
+    from prefect.client.orchestration import SyncPrefectClient
+
+    from trainrelay.flows.deployment.deployments import Deployment
+
+log = logging.getLogger(__name__)
+
+MoreRecipes = Annotated[str, Parameter(help="More recipes.")]
+
+
+def serve(
+    recipe: RecipeName,
+    /,
+    *recipes: MoreRecipes,
+    prefect_port: PrefectPort = 4200,
+    mlflow_port: MlflowPort = 5000,
+    json: Json = False,
+) -> Iterator[CommandResult]:
+    with console_display() as display:
+        paths = {load(path): path for path in (recipe, *recipes)}
+        spawn.start()
+        with uncollected():
+            from trainrelay.flows.server.ui_servers import UiServers
+
+        with UiServers(prefect_port, mlflow_port) as servers:
+            log.info("starting")
+            servers.start()
+            if "prefect" in servers.started:
+                embedded_prefect.point_at(servers.started["prefect"])
+            with uncollected():
+                from trainrelay.flows.deployment import deployments
+                from trainrelay.flows.serve import loop
+
+            _check(list(paths), display)
+            servers.wait_until_ready()
+            with _prefect_client() as client:
+                made = deployments.create(client, list(paths))
+            text = f"{servers.as_text()}\n\n{_as_text(made)}\n\n"
+            text += "Ctrl-C stops it. A run under way resumes later."
+            yield CommandResult(servers.as_json() | _as_json(made), text)
+            loop.serve_until_stopped(made, paths, servers)
+
+
+def deploy(
+    recipe: RecipeName,
+    /,
+    *recipes: MoreRecipes,
+    pool: Annotated[str, Parameter(help="The Prefect work pool.")],
+    queue: Annotated[
+        str, Parameter(help="By default trainrelay. A new queue runs one at a time.")
+    ] = "trainrelay",
+    job: Annotated[
+        list[str] | None,
+        Parameter(help="A job variable of the pool, as NAME=VALUE. Repeat it for several."),
+    ] = None,
+    poll: Annotated[
+        int | None,
+        Parameter(help="Look for a version with the alias candidate every POLL seconds."),
+    ] = None,
+    json: Json = False,
+) -> CommandResult:
+    if poll is not None and not 10 <= poll <= 86400:
+        raise UsageError("--poll takes 10 to 86400 seconds")
+    if not re.fullmatch(r"\w[\w .-]*", queue):
+        raise UsageError("--queue takes letters, digits, spaces and - _ .")
+    variables = dict(map(_parse_job_variable, job or []))
+    with console_display() as display:
+        loaded = [load(path) for path in (recipe, *recipes)]
+        spawn.start()
+        with uncollected():
+            from prefect.settings import get_current_settings
+
+            from trainrelay.flows.deployment import deployments, pools
+
+        if not get_current_settings().api.url:
+            raise UsageError(
+                "deploy needs PREFECT_API_URL, the server that the pool's workers ask for runs; "
+                "for this machine alone, use `trainrelay serve`"
+            )
+        _check(loaded, display)
+        work_pool = pools.WorkPool(pool, queue, variables, poll)
+        with _prefect_client() as client:
+            limit = pools.prepare(client, work_pool)
+            made = deployments.create(client, loaded, work_pool)
+    lines = [_as_text(made), "", f"The queue {queue} runs {limit or 'any number'} at a time."]
+    if not poll and any(each.takes_candidates for each in made):
+        lines.append("The alias candidate is not watched. To watch it, add --poll SECONDS.")
+    lines.append(f"Start a worker with: prefect worker start --pool {shlex.quote(pool)}")
+    return CommandResult({"pool": pool, "queue": queue} | _as_json(made), "\n".join(lines))
+
+
+def _check(recipes: Sequence[LoadedRecipe], display: Display) -> None:
+    """Refuse a bad recipe now, and not when its schedule first starts it."""
+    from trainrelay.flows.deployment import deployments
+
+    display.silence_libraries()
+    try:
+        deployments.check(recipes)
+        for loaded in recipes:
+            lifecycle.check_code(loaded)
+    finally:
+        spawn.stop()
+
+
+@contextmanager
+def _prefect_client() -> Iterator["SyncPrefectClient"]:
+    from httpx import HTTPError, HTTPStatusError
+    from prefect import get_client
+
+    client = get_client(sync_client=True)
+    try:
+        with client:
+            yield client
+    except HTTPError as error:
+        if isinstance(error, HTTPStatusError) and error.response.status_code in (409, 422):
+            raise UsageError(f"Prefect refused it: {error.response.text}") from None
+        cause = str(error).partition("\n")[0]
+        raise Outage(f"cannot use Prefect at {client.api_url}: {cause}") from None
+
+
+def _parse_job_variable(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise UsageError("--job takes NAME=VALUE")
+    try:
+        return name, loads(value)
+    except ValueError as error:
+        if value.startswith(("{", "[")):
+            raise UsageError(f"--job {name}: malformed JSON: {error}") from None
+    return name, value
+
+
+def _as_json(made: Sequence["Deployment"]) -> dict[str, Any]:
+    return {"deployments": [{"name": each.name, "id": str(each.id)} for each in made]}
+
+
+def _as_text(made: Sequence["Deployment"]) -> str:
+    width = max(len(each.name) for each in made)
+    return "\n".join(f"{each.name:<{width}}  {_when(each)}" for each in made)
+
+
+def _when(deployment: "Deployment") -> str:
+    schedule = deployment.loaded.recipe.schedule
+    if deployment.kind == "reconcile":
+        return "when an approval is cancelled"
+    if deployment.kind != "run" or schedule is None:
+        return "on request"
+    if schedule.cron:
+        return f"at {schedule.cron} ({schedule.timezone})"
+    return f"every {schedule.interval} s"

@@ -1,0 +1,99 @@
+"""`trainrelay run`, `resume` and `export`: each calls a flow, and describes its run."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from trainrelay import flows
+from trainrelay.cli.console import Display, console_display
+from trainrelay.cli.options import Json, Overrides, RecipeName, RunName
+from trainrelay.cli.result import CommandFailed, CommandResult, as_trainrelay_error
+from trainrelay.cli.startup import start_prefect, wait_for_prefect
+from trainrelay.cli.summary import format_run
+from trainrelay.errors import Refused, Superseded, TrainrelayError, UsageError
+from trainrelay.recipe.load import load
+from trainrelay.runs import lifecycle, report
+from trainrelay.store.base import Run
+from trainrelay.store.lookup import default_store, find_run
+from trainrelay.store.outage_retry import without_retry
+from trainrelay.store.status import read_status
+
+_OVERRIDE = re.compile(r"\w+(\.\w+)+=|(export|promote|checkpoint)=")
+
+
+def run(
+    recipe: RecipeName,
+    /,
+    *overrides: Overrides,
+    id: Annotated[str | None, Parameter(help="The same name and id continue one run.")] = None,
+    json: Json = False,
+) -> CommandResult:
+    with _describing_failure() as display:
+        loaded = load(recipe, overrides)
+        with start_prefect(display) as server:
+            # While the server starts, and before there is a flow run that would fail.
+            lifecycle.check_code_unless_stored(default_store(), loaded, id)
+            wait_for_prefect(server)
+            data = flows.run(loaded, list(overrides), id)
+    return CommandResult(data, format_run(data))
+
+
+def resume(
+    run: Annotated[str | None, Parameter(help="By default the newest unfinished run.")] = None,
+    /,
+    *overrides: Overrides,
+    new_code: Annotated[
+        bool, Parameter(help="Use your Python files as they are now, not the run's stored copy.")
+    ] = False,
+    json: Json = False,
+) -> CommandResult:
+    if run and _OVERRIDE.match(run):
+        overrides = (run, *overrides)
+        run = None
+    with _describing_failure() as display:
+        run_id = lifecycle.run_to_resume(default_store(), run).run_id
+        with start_prefect(display) as server:
+            wait_for_prefect(server)
+            data = flows.resume(run_id, list(overrides), new_code)
+    return CommandResult(data, format_run(data))
+
+
+def export(run: RunName, /, *overrides: Overrides, json: Json = False) -> CommandResult:
+    with _describing_failure() as display:
+        found = find_run(default_store(), run)
+        with start_prefect(display) as server:
+            wait_for_prefect(server)
+            data = flows.export(found.run_id, list(overrides))
+    text = format_run(data)
+    if read_status(found.info()).status != "finished":
+        command = shlex.join(["trainrelay", "resume", found.run_id, *overrides])
+        text += f"\n\nNothing was registered. To finish the run with these settings:\n  {command}"
+    return CommandResult(data, text)
+
+
+@contextmanager
+def _describing_failure() -> Iterator[Display]:
+    with console_display() as display:
+        try:
+            yield display
+        except BaseException as error:
+            raise CommandFailed(_describe(display.run, as_trainrelay_error(error))) from None
+
+
+def _describe(run: Run | None, error: TrainrelayError) -> CommandResult:
+    """As much of the run's JSON as the store still gives, and how to go on."""
+    if run is None:
+        return CommandResult(report.empty_report(), error=error)
+    data = report.empty_report() | {"run_id": run.run_id}
+    with suppress(TrainrelayError):
+        data = report.describe(without_retry(run), getattr(error, "exports", None))
+    command = f"trainrelay resume {run.run_id}"
+    if isinstance(error, Refused):
+        advice = f"The training is kept. To go on once that is mended: {command} [export.KEY=VALUE]"
+    else:
+        advice = "" if isinstance(error, Superseded | UsageError) else f"To continue: {command}"
+    return CommandResult(data, error=error, advice=advice)
