@@ -38,7 +38,7 @@ def check(recipe: RecipeName, /, *overrides: Overrides, json: Json = False) -> C
         (each.exact, f"resume of {name}" if len(loaded.stages) > 1 else "resume", each.text)
         for name, each in found.resumes.items()
     ]
-    rows += [(each["passed"], each["format"], each["message"]) for each in exports]
+    rows += [(report["passed"], report["format"], summary(report)) for report in found.exports]
     error: TrainrelayError | None = None
     if any(each["exact"] is False for each in resumes):
         error = Inexact("a resume would change the result of this recipe")
