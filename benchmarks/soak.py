@@ -21,7 +21,7 @@ import psutil
 
 from trainrelay import telemetry
 from trainrelay.errors import Killed
-from trainrelay.process import spawn, supervise
+from trainrelay.process import fork_server, supervise
 from trainrelay.recipe.load import load
 from trainrelay.runs import lifecycle
 from trainrelay.store.lookup import default_store
@@ -91,7 +91,7 @@ def train(recipe, overrides, id):
 class Soak:
     def __init__(self, recipe):
         self.recipe = recipe
-        spawn.start()
+        fork_server.start()
         (self.nursery,) = psutil.Process().children()
         self.victims, self.resumes = Counter(), Counter()
 

@@ -16,6 +16,7 @@ from prefect.context import FlowRunContext, TaskRunContext
 from prefect.exceptions import PrefectException
 
 from trainrelay.errors import Outage
+from trainrelay.process import events
 from trainrelay.secrets import without_credentials
 from trainrelay.store.mlflow import queries
 from trainrelay.store.mlflow.runs import MlflowRun
@@ -63,11 +64,11 @@ class Page:
         with self._lock:
             self._waiting[slot] = artifact
 
-    def progress(self, facts: dict[str, Any]) -> None:
-        step, total = facts["step"], facts["total"]
-        share = 100 if facts["finished"] else min(100, 100 * step / total) if total else 0
-        text = f"step {step}{f' of {total}' if total else ''}, loss {facts['loss']:.4g}"
-        self.put(_Slot("progress"), "progress", share, f"{text}, attempt {facts['attempt']}")
+    def progress(self, event: events.TrainProgress) -> None:
+        step, total = event.step, event.total
+        share = 100 if event.finished else min(100, 100 * step / total) if total else 0
+        text = f"step {step}{f' of {total}' if total else ''}, loss {event.loss:.4g}"
+        self.put(_Slot("progress"), "progress", share, f"{text}, attempt {event.attempt}")
         self._stale = True
 
     def keep_sending(self) -> None:
@@ -133,13 +134,9 @@ def report(key: str, title: str, markdown: str) -> None:
         page.put(_Slot(key, title), "markdown", without_credentials(markdown), title)
 
 
-def _note_progress(record: logging.LogRecord) -> bool:
-    if (page := _current.get()) and hasattr(record, "progress"):
-        page.progress(record.progress)
-    return logging.getLogger("trainrelay").isEnabledFor(record.levelno)
+def _show_progress(event: events.TrainProgress) -> None:
+    if page := _current.get():
+        page.progress(event)
 
 
-# A filter, so that the page gets these records and handlers get no more of them than they did.
-_progress_log = logging.getLogger("trainrelay.progress")
-_progress_log.setLevel(logging.DEBUG)
-_progress_log.addFilter(_note_progress)
+events.subscribe(events.TrainProgress, _show_progress)

@@ -31,7 +31,7 @@ from trainrelay.flows.deployment import (
     scheduled_runs,
 )
 from trainrelay.flows.server import hosted_flow
-from trainrelay.process import spawn
+from trainrelay.process import fork_server
 from trainrelay.recipe.load import LoadedRecipe, load
 from trainrelay.secrets import without_credentials
 
@@ -131,7 +131,7 @@ def deployment_flow(
 
     @wraps(work, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
     def body(**parameters: Any) -> Any:
-        spawn.start()
+        fork_server.start()
         # Remembered, because a quick Resume may start the next attempt while this one still saves.
         paused = threading.Event()
         try:

@@ -12,7 +12,7 @@ from pathlib import Path
 from uuid import UUID
 
 from trainrelay.disk import dirs
-from trainrelay.process import spawn
+from trainrelay.process import fork_server
 
 GRACE_SECONDS = 300
 """How long a run may take to save and stop."""
@@ -55,7 +55,7 @@ def _stop_when_orphaned(flow_run: UUID) -> None:
     # Prefect's server may have gone with `serve`, and its client would try for minutes. The next
     # `serve` waits for this process, and tells Prefect itself.
     deadline = time.monotonic() + GRACE_SECONDS
-    while spawn.has_children() and time.monotonic() < deadline:
+    while fork_server.has_children() and time.monotonic() < deadline:
         time.sleep(0.5)
     time.sleep(_LAST_WORDS_SECONDS)
     os.kill(os.getpid(), signal.SIGKILL)
@@ -63,7 +63,7 @@ def _stop_when_orphaned(flow_run: UUID) -> None:
 
 def _execute(kind: str, recipe: str, id: UUID) -> None:
     threading.Thread(target=_stop_when_orphaned, args=[id], daemon=True).start()
-    spawn.start()  # torch loads while Prefect does
+    fork_server.start()  # torch loads while Prefect does
     from prefect import get_client
     from prefect.exceptions import PrefectSignal
     from prefect.flow_engine import run_flow
@@ -80,7 +80,7 @@ def _execute(kind: str, recipe: str, id: UUID) -> None:
     with suppress(PrefectSignal):
         run_flow(getattr(deployed, kind), flow_run, return_type="state")
     hosted_flow.flush()
-    spawn.stop()
+    fork_server.stop()
     os._exit(0)  # the libraries take seconds to tear themselves down, and the next run waits
 
 

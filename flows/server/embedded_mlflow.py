@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from trainrelay.flows.server.login_server import LoginServer, listen
-from trainrelay.process.startup import uncollected
+from trainrelay.process.gc_freeze import gc_frozen
 from trainrelay.process.tether import reserve_port
 from trainrelay.store.mlflow.client import Connection
 
@@ -34,7 +34,7 @@ def mlflow_server(connection: Connection, port: int, token: str) -> Iterator[Log
 
 
 def _serve() -> None:
-    with uncollected():
+    with gc_frozen():
         from mlflow.server.fastapi_app import app
         from mlflow.server.handlers import initialize_backend_stores
 

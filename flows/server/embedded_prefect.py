@@ -17,7 +17,7 @@ from trainrelay.disk import dirs
 from trainrelay.errors import Outage
 from trainrelay.flows.server import addresses, login
 from trainrelay.flows.server.login_server import LoginServer, listen
-from trainrelay.process.startup import uncollected
+from trainrelay.process.gc_freeze import gc_frozen
 from trainrelay.process.tether import HOST, reserve_port
 
 _LEASES_ON_DISK = "prefect.server.concurrency.lease_storage.filesystem"
@@ -74,7 +74,7 @@ def point_at(server: LoginServer) -> None:
 
 
 def _serve() -> None:
-    with uncollected():
+    with gc_frozen():
         from prefect.server.api.server import create_app
 
         from trainrelay.flows.server.busy_middleware import repeating

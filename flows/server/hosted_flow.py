@@ -25,7 +25,7 @@ from prefect.states import Cancelled
 
 from trainrelay.errors import TrainrelayError
 from trainrelay.flows.server import addresses, embedded_prefect, login
-from trainrelay.process import spawn
+from trainrelay.process import fork_server
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.secrets import redacting, without_credentials
 
@@ -40,7 +40,7 @@ _stops: ContextVar[list[BaseException] | None] = ContextVar("stops", default=Non
 class HostedFlow(Flow[P, T]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:  # type: ignore[override]
         login.log_in_to_served()
-        spawn.start()
+        fork_server.start()
         with ExitStack() as stack:
             url = get_current_settings().api.url or ""
             if not url and FlowRunContext.get() is None:

@@ -30,7 +30,7 @@ def build_seeded(builder: Builder, *path: Any, **options: Any) -> Any:
     """As `Builder.build`, under a seed that depends only on the recipe's seed and on `path`."""
     if path in (("data", "train"), ("data", "val")):
         return build_dataset(builder, path[1])
-    child.beat()
+    child.heartbeat()
     reseed(builder.recipe.seed, " ".join(map(str, ("build", *path))))
     return builder.build(*path, **options)
 

@@ -16,7 +16,7 @@ from tests.harness import pages
 from tests.harness.project import Finished
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.cli import app
-from trainrelay.process import spawn
+from trainrelay.process import fork_server
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def cli(project, monkeypatch, capsys):
     logger = logging.getLogger("trainrelay")
     monkeypatch.setattr(logger, "propagate", logger.propagate)
     monkeypatch.setattr(logger, "level", logger.level)
-    monkeypatch.setattr(spawn, "stop", lambda: None)  # the other tests share the nursery
+    monkeypatch.setattr(fork_server, "stop", lambda: None)  # the other tests share the nursery
     monkeypatch.setattr(os, "_exit", sys.exit)
 
     def cli(*arguments):

@@ -13,7 +13,7 @@ from unittest import mock
 
 from tests.harness.project import train_to_the_end
 from trainrelay.cli.result import CommandResult, run_and_exit
-from trainrelay.process import spawn
+from trainrelay.process import fork_server
 from trainrelay.recipe.load import load
 from trainrelay.runs import lifecycle
 from trainrelay.store.folder import FolderStore
@@ -23,7 +23,7 @@ from trainrelay.store.lookup import default_store
 def main():
     nursery, where, recipe, id, *overrides = sys.argv[1:]
     if nursery:
-        spawn._nursery = mock.Mock(), socket.socket(fileno=int(nursery))
+        fork_server._server = mock.Mock(), socket.socket(fileno=int(nursery))
     os.environ["FLOW_PID"] = str(os.getpid())
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     store = default_store() if where == "mlflow" else FolderStore(Path(where))

@@ -14,7 +14,7 @@ from tests.harness.project import Finished
 from trainrelay.checkpoint.format import manifest
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.protocol.verify import verify_checkpoints
-from trainrelay.process import spawn
+from trainrelay.process import fork_server
 from trainrelay.runs.report import describe
 from trainrelay.store.folder import FolderStore
 
@@ -66,7 +66,7 @@ class Flow:
 
     def __init__(self, project, *overrides, id="one", env=None, own_nursery=False):
         where = project.store.root if isinstance(project.store, FolderStore) else "mlflow"
-        nursery = [] if own_nursery else [spawn.start().fileno()]
+        nursery = [] if own_nursery else [fork_server.start().fileno()]
         arguments = [*(nursery or [""]), where, project.recipe, id, *overrides]
         self.log = project.root / f"flow-{len(project._processes)}.log"
         paths = filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])
@@ -146,8 +146,8 @@ def flip_a_bit(file):
 
 def processes_of(project):
     """Keepers are the nursery's children, and all other processes work in the project's folders."""
-    spawn.start()
-    nursery = psutil.Process(spawn._nursery[0].pid)
+    fork_server.start()
+    nursery = psutil.Process(fork_server._server[0].pid)
     found = set(nursery.children(recursive=True))
     for process in psutil.process_iter():
         with suppress(psutil.Error):

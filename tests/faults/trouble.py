@@ -1,7 +1,6 @@
 """A user's file whose hooks and data sets go wrong on cue. Its folder is the working directory."""
 
 import ctypes
-import logging
 import os
 import re
 import resource
@@ -15,7 +14,7 @@ import tiny
 import torch
 
 from trainrelay.model_zoo.objectives import Classification
-from trainrelay.process import child
+from trainrelay.process import channel, events
 
 
 class At:
@@ -113,7 +112,7 @@ def kill_all(_):
     """The flow's process, the keeper, the trainer and its workers, with no time to react."""
     others = psutil.Process(int(os.environ["FLOW_PID"])), psutil.Process(os.getppid())
     # Whoever noticed the flow's death would end this process, and leave the keeper stopped.
-    with child._lock:
+    with channel._lock:
         for each in others:
             each.suspend()
         while any(each.status() != psutil.STATUS_STOPPED for each in others):
@@ -213,14 +212,10 @@ def poison_weights(training):
         training.model.head[1].weight[0, 0] = float("inf")
 
 
-class _Saves(logging.Handler):
+class _Saves:
     def __init__(self):
-        super().__init__()
         self.steps = set()
-        logging.getLogger("trainrelay").addHandler(self)
-
-    def emit(self, record):
-        self.steps.add(getattr(record, "saved", None))
+        events.subscribe(events.CheckpointSaved, lambda saved: self.steps.add(saved.step))
 
 
 def _change(event, arguments):

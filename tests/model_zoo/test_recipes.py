@@ -19,7 +19,7 @@ from trainrelay.checkpoint.restore import read_weights
 from trainrelay.errors import DataError, Killed, RecipeError
 from trainrelay.export import launch
 from trainrelay.export.storage import verified_files
-from trainrelay.process import spawn
+from trainrelay.process import fork_server
 from trainrelay.runs import lifecycle
 from trainrelay.runs.context import PREPARED
 from trainrelay.runs.report import describe
@@ -51,12 +51,7 @@ def libraries_imported_once():
         "transformers.models.dinov2.modeling_dinov2",
         "transformers.models.distilbert.modeling_distilbert",
     )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(spawn, "_PRELOAD", libraries)
-        spawn.stop()
-        spawn.start()
-        yield
-    spawn.stop()
+    fork_server.preload(*libraries)
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,8 @@ import os
 import time
 from pathlib import Path
 
+from trainrelay.process import events
+
 
 class Hold(logging.Handler):
     """From `step` on, slows the run down while the file `hold` is in the folder $HOLD.
@@ -17,9 +19,13 @@ class Hold(logging.Handler):
         self.step, self.folder = step, Path(os.environ.get("HOLD", os.devnull))
         self.has_checkpoint = False
         logging.getLogger("trainrelay").addHandler(self)
+        events.subscribe(events.CheckpointSaved, self.on_save)
+
+    def on_save(self, _):
+        self.has_checkpoint = True
 
     def emit(self, record):
-        self.has_checkpoint |= hasattr(record, "saved") or "resumes from" in record.getMessage()
+        self.has_checkpoint |= "resumes from" in record.getMessage()
 
     def after_step(self, training):
         if training.step >= self.step and (self.folder / "hold").exists():

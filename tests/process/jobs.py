@@ -11,7 +11,7 @@ import warnings
 from pathlib import Path
 
 from trainrelay.errors import DataError
-from trainrelay.process import child
+from trainrelay.process import child, events
 
 _seen = []
 
@@ -25,7 +25,8 @@ def talk():
     print("100% of %s")
     print("old bar\rnew bar", file=sys.stderr)
     os.write(1, b"not text \xff\nno newline")
-    logging.getLogger("trainrelay.job").warning("%d%% done", 5, extra={"saved": 3})
+    logging.getLogger("trainrelay.job").warning("%d%% done", 5)
+    events.emit(events.CheckpointSaved(3))
     warnings.warn("look here", stacklevel=1)
 
 
@@ -85,7 +86,7 @@ def leave_things_open(folder):
 
 def beat_for(seconds):
     for _ in range(int(seconds / 0.05)):
-        child.beat()
+        child.heartbeat()
         time.sleep(0.05)
     return "done"
 

@@ -9,12 +9,15 @@ import psutil
 import pytest
 
 from tests.faults.scene import wait_until
+from tests.process import jobs
 from trainrelay.errors import CodeError, DataError, Hung, Interrupted, Killed
-from trainrelay.process import spawn, supervise
+from trainrelay.process import events, fork_server, supervise
+from trainrelay.process.job import Job
+from trainrelay.process.launch import run_job
 
 
 def call(job, *arguments, **options):
-    return supervise.call(f"tests.process.jobs:{job}", *arguments, what="the job", **options)
+    return run_job(Job(getattr(jobs, job), *arguments), what="the job", **options)
 
 
 def failure(job, *arguments):
@@ -37,7 +40,7 @@ def test_each_child_is_fresh_and_has_the_callers_present_surroundings(tmp_path, 
     assert call("surroundings")[:3] == ("hello", tmp_path, 1)
 
 
-def test_nursery_imports_torch_ahead():
+def test_fork_server_imports_torch_ahead():
     wait_until(lambda: call("surroundings")[3])
 
 
@@ -50,12 +53,23 @@ def test_strings_hash_alike_in_every_run(monkeypatch):
 
 def test_output_logs_and_warnings_reach_the_parents_log_as_text(caplog):
     caplog.set_level(logging.INFO, "trainrelay")
-    watched = []
-    call("talk", watch=watched.append)
+    call("talk")
     output = [each.message for each in caplog.records if each.name == "trainrelay.output"]
     assert output == ["100% of %s", "new bar", "not text \ufffd", "no newline"]
-    assert (watched[0].getMessage(), watched[0].saved) == ("5% done", 3)
-    assert watched[1].levelname == "WARNING" and "jobs.py" in watched[1].getMessage()
+    logged, warned = (each for each in caplog.records if each.name != "trainrelay.output")
+    assert logged.message == "5% done"
+    assert warned.levelname == "WARNING" and "jobs.py" in warned.message
+
+
+def test_event_reaches_the_caller_and_the_subscribers_of_its_kind():
+    of_job, saves, progress = [], [], []
+    with (
+        events.subscribed(events.CheckpointSaved, saves.append),
+        events.subscribed(events.TrainProgress, progress.append),
+    ):
+        call("talk", on_event=of_job.append)
+    call("talk")
+    assert of_job == saves == [events.CheckpointSaved(3)] and not progress
 
 
 def test_much_output_and_a_large_result_do_not_block(caplog):
@@ -136,32 +150,32 @@ def test_children_of_other_threads_can_be_stopped(tmp_path):
 
 
 @pytest.fixture
-def own_nursery(monkeypatch):
+def own_fork_server(monkeypatch):
     """One that imports nothing, since the other tests need theirs."""
-    monkeypatch.setattr(spawn, "_nursery", None)
-    monkeypatch.setattr(spawn, "_PRELOAD", ())
+    monkeypatch.setattr(fork_server, "_server", None)
+    fork_server.start(import_ahead=())
     yield
-    spawn.stop()
+    fork_server.stop()
 
 
-def test_killed_nursery_is_replaced(own_nursery):
+def test_killed_fork_server_is_replaced(own_fork_server):
     call("surroundings")
-    first = spawn._nursery[0]
+    first = fork_server._server[0]
     first.kill()
     first.wait()
-    assert call("surroundings")[2] == 1 and spawn._nursery[0] is not first
+    assert call("surroundings")[2] == 1 and fork_server._server[0] is not first
 
 
-def test_job_that_ends_during_an_import_leaves_no_zombie(own_nursery, tmp_path, monkeypatch):
+def test_job_that_ends_during_an_import_leaves_no_zombie(own_fork_server, tmp_path, monkeypatch):
     code = "import psutil, time\nopen({!r}, 'w').close()\n"
-    code += "while psutil.Process().children()[0].status() != 'zombie': time.sleep(0.05)\nf = int"
+    code += "while psutil.Process().children()[0].status() != 'zombie': time.sleep(0.05)"
     (tmp_path / "slow.py").write_text(code.format(str(tmp_path / "importing")))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with ThreadPoolExecutor() as pool:
         pool.submit(call, "sleep", tmp_path / "pid")
         pid = wait_until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
         keeper = psutil.Process(int(pid)).parent()
-        slow = pool.submit(supervise.call, "slow:f", what="the job")
+        slow = pool.submit(supervise.supervise, Job(int), what="the job", preload="slow")
         wait_until((tmp_path / "importing").exists)
         os.kill(int(pid), signal.SIGKILL)
         assert slow.result() == 0

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ray.cluster_utils import Cluster
 
-from trainrelay.training.engines.ray_train import without_dashboard
+from trainrelay.process.launchers.ray_train import without_dashboard
 
 
 def add(cluster, name):

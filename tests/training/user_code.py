@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import logging
 import os
 import random
 import signal
@@ -17,26 +16,26 @@ from torch.utils.data import IterableDataset, WeightedRandomSampler
 
 from trainrelay.errors import DataError
 from trainrelay.model_zoo.objectives import Classification
+from trainrelay.process import events
 from trainrelay.training.callbacks import loss_logger
 from trainrelay.training.callbacks.loss_logger import LossLogger
 
 
-class Kill(logging.Handler):
+class Kill:
     """Attempt N dies one step after `steps[N - 1]`, once that step's checkpoint is committed."""
 
     def __init__(self, steps):
-        super().__init__()
         self.steps, self.step, self.saved = steps, None, threading.Event()
 
     def on_start(self, training):
         if training.attempt <= len(self.steps):
             self.step = self.steps[training.attempt - 1]
-            logging.getLogger("trainrelay").addHandler(self)
+            events.subscribe(events.CheckpointSaved, self.on_save)
         if self.step == 0:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def emit(self, record):
-        if getattr(record, "saved", None) == self.step:
+    def on_save(self, saved):
+        if saved.step == self.step:
             self.saved.set()
 
     def after_step(self, training):

@@ -48,7 +48,7 @@ class Commit(Checkpoint):
             )
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        child.beat()
+        child.heartbeat()
         step = trainer.global_step
         if step == self._step:  # gradients are being accumulated, and no checkpoint holds them
             return
@@ -60,7 +60,7 @@ class Commit(Checkpoint):
             self._save_if_due(trainer, None)
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        child.beat()
+        child.heartbeat()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking or trainer.state.fn != "fit":

@@ -44,7 +44,7 @@ class Commit(TrainerCallback):  # type: ignore[misc]
         control.should_save |= self._run.save_is_due(state.global_step, epoch)
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
-        child.beat()
+        child.heartbeat()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         self._run.log(state.global_step, _numbers(logs))

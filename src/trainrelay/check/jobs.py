@@ -17,8 +17,8 @@ from trainrelay.check.attributes import attributes, digest
 from trainrelay.check.plan import FUNCTION_SECONDS, HALF, VALIDATION_ROWS, Part, StageEndState
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_state
-from trainrelay.distributed.process_group import ONLY_RANK, RankInfo
 from trainrelay.errors import Interrupted
+from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.load import Stage
 from trainrelay.recipe.reader import dotted
@@ -33,17 +33,15 @@ from trainrelay.training.state import TrainState
 _NOT_WATCHED = ("data.val", "data.val_collate", "train.function", "train.optimizer")
 
 
-def train(
-    context: RunContext, index: int, part: Part, rank: RankInfo = ONLY_RANK
-) -> StageEndState | None:
+def train(context: RunContext, index: int, part: Part) -> StageEndState | None:
     rehearsed = _Context(context, index, part)
     try:
-        training_stage.train(rehearsed, index, rank)
+        training_stage.train(rehearsed, index, child.rank)
         finished = True
     except Interrupted:
         finished = False
     signal.alarm(0)
-    if rank.global_rank:
+    if child.rank.global_rank:
         return None
     live = [each for each in read_history(context.run).live if each.stage == index]
     state = read_state(context.run.files, live[-1]) if live else {}

@@ -3,18 +3,24 @@
 import copy
 import logging
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainrelay.check import plan
 from trainrelay.check.plan import Part, ResumeVerdict, StageEndState
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.export import launch as exporting
+from trainrelay.process.job import Job, LazyJobs
 from trainrelay.recipe.load import LoadedRecipe, Stage
 from trainrelay.runs import lifecycle
 from trainrelay.runs.context import PREPARED, RunContext
 from trainrelay.store.folder import FolderStore
-from trainrelay.training.launch import call_ranks
+from trainrelay.training.launch import run_training_job
+
+if TYPE_CHECKING:
+    from trainrelay.check import jobs
+else:
+    jobs = LazyJobs(__name__)
 
 log = logging.getLogger(__name__)
 
@@ -76,10 +82,9 @@ def _resume(stage: Stage, *runs: RunContext) -> ResumeVerdict:
 
 def _train(context: RunContext, stage: Stage, part: Part) -> StageEndState:
     context.claim()
-    ending: StageEndState = call_ranks(
-        "trainrelay.check.jobs:train", context, stage.index, part, output_level=logging.DEBUG
-    )
-    return ending
+    state = run_training_job(Job(jobs.train, context, stage.index, part), stage, logging.DEBUG)
+    assert state is not None
+    return state
 
 
 def _cut_down(loaded: LoadedRecipe) -> LoadedRecipe:

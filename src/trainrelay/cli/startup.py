@@ -9,8 +9,8 @@ from trainrelay.cli.console import Display
 from trainrelay.errors import Outage
 from trainrelay.flows.server import embedded_prefect
 from trainrelay.flows.server.login_server import LoginServer
-from trainrelay.process import spawn
-from trainrelay.process.startup import uncollected
+from trainrelay.process import fork_server
+from trainrelay.process.gc_freeze import gc_frozen
 
 log = logging.getLogger(__name__)
 
@@ -19,14 +19,14 @@ log = logging.getLogger(__name__)
 def start_prefect(display: Display) -> Iterator[LoginServer | None]:
     """Start the fork server, and the embedded Prefect server unless PREFECT_API_URL is set."""
     log.info("starting")
-    spawn.start()
+    fork_server.start()
     with ExitStack() as stack:
-        stack.callback(spawn.stop)
+        stack.callback(fork_server.stop)
         server = None
         if not os.environ.get("PREFECT_API_URL"):
             server = stack.enter_context(embedded_prefect.prefect_server())
             embedded_prefect.point_at(server)
-        with uncollected():
+        with gc_frozen():
             from trainrelay.flows.server import hosted_flow
 
         display.silence_libraries()

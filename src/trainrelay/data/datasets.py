@@ -44,7 +44,7 @@ def rebuilt(builder: Builder, key: str, seed_of: str | None = None) -> Iterator[
 
 
 def _build(builder: Builder, key: str, seed_of: str | None = None) -> BuiltData:
-    child.beat()
+    child.heartbeat()
     reseed(builder.recipe.seed, f"build data {seed_of or key}")
     generators = [*GLOBAL, *generators_in({"": _imported(builder, "data", key)}).values()]
     before = [*map(position_of, generators)]

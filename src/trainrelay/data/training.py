@@ -83,7 +83,7 @@ class TrainingData:
                 start.batch,
             )
         steps = iter(stream_in_worker(lambda: self._stream(start), self.workers, pin))
-        return filter(None, child.beating(steps))
+        return filter(None, child.with_heartbeats(steps))
 
     def _steps_in(self, samples: int) -> int:
         steps = samples // self.size if self.drop_last else math.ceil(samples / self.size)

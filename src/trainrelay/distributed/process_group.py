@@ -1,47 +1,22 @@
 """A communicator over torch.distributed."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from trainrelay.distributed.communicator import Communicator
+from trainrelay.distributed.rank import RankInfo
 from trainrelay.errors import RankLost
 
 T = TypeVar("T")
 
 # A rank may wait out another's outage or slow start. What counts as a hang is train.hang_timeout.
 _FOREVER = timedelta(days=20)
-
-
-class RankInfo(NamedTuple):
-    """A process's place among the others. It is never taken from the user's environment."""
-
-    global_rank: int = 0
-    world_size: int = 1
-    local_rank: int = 0
-    """Its number on its machine."""
-    local_world_size: int = 1
-    """The ranks on its machine, with itself."""
-    gpu: int = 0
-    host: str = ""
-    port: int = 0
-    """Where the engine's store listens."""
-
-    @staticmethod
-    def from_engine(gpu: int | None = None) -> "RankInfo":
-        names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT"
-        number, size, local, neighbours, port = (int(os.environ[name]) for name in names)
-        gpu = local if gpu is None else gpu
-        return RankInfo(number, size, local, neighbours, gpu, os.environ["MASTER_ADDR"], port)
-
-
-ONLY_RANK = RankInfo()
 
 
 def init_process_group(rank: RankInfo, device: torch.device) -> None:

@@ -7,7 +7,7 @@ from trainrelay.doctor import stores
 from trainrelay.doctor.finding import Finding
 from trainrelay.doctor.installs import installs
 from trainrelay.errors import CodeError, Killed
-from trainrelay.process import spawn, supervise
+from trainrelay.process import fork_server, supervise
 
 _REINSTALL = {
     "torch": "install torch again, in a new virtual environment if it stays broken",
@@ -16,13 +16,13 @@ _REINSTALL = {
 
 
 def examine() -> list[Finding]:
-    spawn.start()
+    fork_server.start()
     os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "0")
     try:
         packages, answers = installs(), [*stores.home(), *stores.mlflow(), *stores.prefect()]
         devices = _in_child("devices", "torch") + _in_child("providers", "onnxruntime")
     finally:
-        spawn.stop()
+        fork_server.stop()
     return [*packages, *devices, *answers]
 
 

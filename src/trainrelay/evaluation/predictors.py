@@ -54,7 +54,7 @@ def score_predictors(
     scores = [Scores(objective, each, device) for each in metrics]
     for each in scores if keep_local else ():
         each.keep_local()
-    for batch in child.beating(batches):
+    for batch in child.with_heartbeats(batches):
         for predictor, own in zip(predictors, scores, strict=True):
             data = tree.map_tensors(torch.clone, batch.data) if several else batch.data
             predictor.score(batch._replace(data=data), own)

@@ -115,14 +115,14 @@ class ExporterSearch:
         returns = "tuple" if self.format == "onnx" or taps else served.returns
         tensors = tuple(each.clone() for each in tree.tensors(example))
         try:
-            child.beat()
+            child.heartbeat()
             # The tracer warns of whatever might be wrong. The gate finds out what is.
             with torch.no_grad(), warnings.catch_warnings(action="ignore"):
                 model = compat.script(served.model) if exporter.scripts else None
                 extra = (lambda: taps.values.values()) if taps else tuple
                 module = served.flat(example, returns, watch, model, extra)
                 exporter.write(module, tensors, self.signature, path)
-            child.beat()
+            child.heartbeat()
             metadata.refuse_leak(self.reference.builder, path.parent)
             return exporters.load(self.format, path, self.signature, self.provider)
         except (CannotShip, TrainrelayError):

@@ -17,7 +17,7 @@ def export(
     context: RunContext, checkpoint: Checkpoint, format: str, target: str
 ) -> tuple[ExportRecord, dict[str, Any]]:
     """Stores the export under `target` if it passes. Returns it, with the gate's report."""
-    context.outage_retry.on_wait = child.beat
+    context.outage_retry.on_wait = child.heartbeat
     files = context.run.files
     builder = context.builder(context.loaded.stages[checkpoint.stage])
     origin = SourceCheckpoint(

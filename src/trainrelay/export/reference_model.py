@@ -73,7 +73,7 @@ class ReferenceModel:
         """The rows of each validation batch, up to `limit` rows."""
         numbers = itertools.count()
         seen = 0
-        for samples in child.beating(self.data.groups()):
+        for samples in child.with_heartbeats(self.data.groups()):
             taken = samples if limit is None else samples[: limit - seen]
             yield [Row(next(numbers), sample) for sample in taken]
             seen += len(taken)
@@ -94,7 +94,7 @@ class ReferenceModel:
         return self.inputs(self.batch(rows))
 
     def outputs(self, inputs: Inputs, watch: Watch = unwatched) -> Any:
-        child.beat()
+        child.heartbeat()
         return tree.to_device(call(self._placed, tree.to_device(inputs, self.device), watch), _CPU)
 
     def exact_outputs(self, inputs: Inputs) -> list[Tensor] | None:
@@ -127,7 +127,7 @@ def nudged_outputs(model: nn.Module, inputs: Inputs, shares: Sequence[float]) ->
     """For each share, with the weights moved at random by up to that, and the opposite way."""
     placed = tree.to_device(inputs, device_of(model))
     for (seed, share), sign in itertools.product(enumerate(shares), (1, -1)):
-        child.beat()
+        child.heartbeat()
         generator = torch.Generator(device_of(model)).manual_seed(seed)
         weights = {
             name: each.detach()

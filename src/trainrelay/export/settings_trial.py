@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def dry_run(context: RunContext) -> None:
-    context.outage_retry.on_wait = child.beat
+    context.outage_retry.on_wait = child.heartbeat
     builder = context.builder()
     settings = builder.recipe.export
     for path, value in leaves(builder.stage.written.get("export"), ("export",)):

@@ -70,7 +70,7 @@ def verified_files(files: Files, folder: str, digests: dict[str, str]) -> dict[s
 
 def _write(run: Run, report: dict[str, Any], source: Path, target: str) -> None:
     _withdraw(run.files, target)
-    for name in child.beating(report["files"]):
+    for name in child.with_heartbeats(report["files"]):
         run.files.put(f"{target}/{name}", source / name)
     run.files.put(f"{target}/{_MARKDOWN}", report_text.markdown(report).encode())
     # The report goes last, since it says that the export is whole.

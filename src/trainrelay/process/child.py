@@ -7,123 +7,112 @@ import gc
 import logging
 import os
 import pickle
-import pkgutil
 import signal
 import sys
-import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from trainrelay.distributed.rank import ONLY_RANK, RankInfo
 from trainrelay.errors import CodeError, Killed, TrainrelayError, headline
+from trainrelay.process import channel, events
+from trainrelay.process.channel import Failure, Heartbeat, LogLine, Result
 
 T = TypeVar("T")
 
 DUMP_STACKS = signal.SIGUSR1
 
 _PACKAGE = str(Path(__file__).parents[1])
-_EXTRAS = ("progress", "saved")
-_TIDY_SECONDS = 10
+_EXIT_SECONDS = 10
 
-
-class Channel(Protocol):
-    def send(self, message: tuple[str, Any], /) -> None: ...
-
-
+rank: RankInfo = ONLY_RANK
+"""This process's place among those that the launcher started for the job."""
 step: int | None = None
 """The step that the job is working on, for the report of a failure."""
 
-_channel: tuple[int, Channel] | None = None
-_lock = threading.RLock()  # a finalizer or a signal handler may log while a message is being sent
-_last_beat = 0.0
+_last_heartbeat = 0.0
+
+
+class Request(NamedTuple):
+    """The parent's surroundings, and the pickled `Job`, which may need them to be unpickled."""
+
+    environment: dict[str, str]
+    folder: Path
+    path: list[str]
+    job: bytes
 
 
 def is_supervised() -> bool:
-    return _channel is not None
+    return channel.is_connected()
 
 
-def beat() -> None:
+def heartbeat() -> None:
     """Tell the parent, if there is one, that the job is not hung."""
-    global _last_beat
-    if (now := time.monotonic()) - _last_beat > 0.1:
-        _last_beat = now
-        send("beat", None)
+    global _last_heartbeat
+    if (now := time.monotonic()) - _last_heartbeat > 0.1:
+        _last_heartbeat = now
+        channel.send(Heartbeat())
 
 
-def beating(items: Iterable[T]) -> Iterator[T]:
+def with_heartbeats(items: Iterable[T]) -> Iterator[T]:
     for item in items:
-        beat()
+        heartbeat()
         yield item
 
 
-def main(channel: Connection) -> None:
-    def work() -> Any:
-        environment, folder, sys.path[:], job, arguments = channel.recv()
-        os.environ.clear()
-        os.environ.update(environment)
-        os.chdir(folder)
-        return pkgutil.resolve_name(job)(*pickle.loads(arguments))
-
-    atexit._clear()  # those are the nursery's
+def main(parent: Connection) -> None:
+    atexit._clear()  # those are the fork server's
     faulthandler.enable()
     faulthandler.register(DUMP_STACKS, all_threads=True)
     # A file that is mended within a second of its last change would run from stale bytecode.
     sys.dont_write_bytecode = True
     warnings.showwarning = _show_warning
-    connect(channel)
-    perform(work)
-    tidy()
+    connect(parent)
+    environment, folder, sys.path[:], job = parent.recv()
+    os.environ.clear()
+    os.environ.update(environment)
+    run_and_report(job, folder)
+    run_exit_handlers()
 
 
-def connect(channel: Channel) -> None:
-    """From now on, this process's beats and log go to `channel`."""
-    global _channel, _lock
-    _channel, _lock = (os.getpid(), channel), threading.RLock()
+def connect(parent: channel.Sender) -> None:
+    """From now on, this process's heartbeats, events and log go to `parent`."""
+    channel.connect(parent)
     logger = logging.getLogger("trainrelay")
-    logger.handlers, logger.propagate = [_ToParent()], False
+    logger.handlers, logger.propagate = [_LogToParent()], False
     logger.setLevel(logging.DEBUG)
 
 
-def perform(work: Callable[[], Any]) -> None:
-    """Do `work`, and report its result or its error."""
+def run_and_report(job: bytes, folder: Path = Path()) -> None:
+    """Run a pickled `Job` in `folder`, and send its result or its error."""
+    outcome: Result | Failure
     try:
-        ending = "result", work()
+        os.chdir(folder)
+        outcome = Result(pickle.loads(job).run())
     except BaseException as error:
-        ending = "error", _reported(error)
-    send(*ending)
+        outcome = as_failure(error)
+    channel.send(outcome)
 
 
-def tidy() -> None:
-    """What the end of a script would do: close the job's files and run its exit handlers."""
+def run_exit_handlers() -> None:
+    """Do what the end of a script would do, which includes closing the job's files."""
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(_TIDY_SECONDS)
+    signal.alarm(_EXIT_SECONDS)
     atexit._run_exitfuncs()
     gc.collect()
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
 
 
-def send(kind: str, content: Any) -> bool:
-    # Loader workers inherit the channel, but two writers would garble it.
-    if _channel is None or _channel[0] != os.getpid():
-        return False
-    try:
-        with _lock:
-            _channel[1].send((kind, content))
-    except OSError:  # the parent is gone
-        os.killpg(0, signal.SIGKILL)
-    return True
-
-
-class _ToParent(logging.Handler):
+class _LogToParent(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        fields = {"name": record.name, "levelno": record.levelno, "levelname": record.levelname}
-        fields |= {key: getattr(record, key) for key in _EXTRAS if hasattr(record, key)}
-        sent = send("log", fields | {"msg": record.getMessage()})
+        if hasattr(record, "progress"):  # TRANSITION
+            events.emit(events.TrainProgress(**record.progress))
+        sent = channel.send(LogLine(record.name, record.levelno, record.getMessage()))
         if not sent and record.levelno > logging.DEBUG:
             print(record.getMessage(), file=sys.stderr)
 
@@ -141,7 +130,7 @@ def _is_library(filename: str) -> bool:
     return in_python or "site-packages" in filename
 
 
-def _reported(error: BaseException) -> TrainrelayError:
+def as_failure(error: BaseException) -> Failure:
     """`error` in a form that the parent can unpickle without importing the user's code."""
     trace = traceback.TracebackException.from_exception(error)
     place = [(frame.filename, frame.lineno) for frame in trace.stack]
@@ -157,4 +146,4 @@ def _reported(error: BaseException) -> TrainrelayError:
         text = "".join(trace.format()).rstrip()
         reported = CodeError(f"{headline(error, when)}\n{text}")
         reported.fault = type(error).__name__, step, place[-3:]
-    return reported
+    return Failure(reported)

@@ -1,110 +1,100 @@
-"""The process that children fork from. It has imported torch, and never uses it.
+"""Starts and stops the fork server, a process that imports torch once for all children."""
 
-multiprocessing's fork server would import the user's main script again in every child, and leaves
-its children alive when the flow is killed. Here a keeper stands between the nursery and each child.
-It runs none of the user's code, so it can always kill the child's process group: when the child
-ends, and when the parent's end of the lifeline closes, however the parent died.
-"""
-
-import importlib
+import atexit
 import os
-import select
-import signal
 import socket
+import subprocess
 import sys
 import threading
-import traceback
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import wait
 
-from trainrelay.disk.scratch import clear_abandoned
-from trainrelay.process import child
-from trainrelay.process.startup import uncollected
+import psutil
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from trainrelay import telemetry
+from trainrelay.process import fork_server_main
 
+# In the order in which a run needs them. The server imports ahead while it has no request.
+_RUN_IMPORTS = (
+    "torch",
+    "torchmetrics",
+    "trainrelay.training.jobs",
+    "torch._dynamo",
+    "trainrelay.store.mlflow.runs",
+    "mlflow.store.tracking.sqlalchemy_store",
+    "mlflow.store.model_registry.sqlalchemy_store",
+    "trainrelay.export.job",
+    "torch.onnx._internal.exporter._compat",
+    "trainrelay.registry.jobs",
+)
+ENVIRONMENT = {
+    # The order of a set of strings must be the same in the process that resumes.
+    "PYTHONHASHSEED": "0",
+    # Asking the CUDA driver whether there is a GPU would make it unusable after a fork.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+}
 
-def serve(requests: socket.socket, preload: list[str]) -> None:
-    # A scheduler may signal every process of a job. What that means is the parent's to decide.
-    for number in (*_SIGNALS, signal.SIGCHLD):
-        signal.signal(number, signal.SIG_IGN)
-    while True:
-        while preload and not select.select([requests], [], [], 0)[0]:
-            _import(preload.pop(0))
-        module, descriptors, *_ = socket.recv_fds(requests, 1024, 3)
-        if not module:
-            return
-        _import(module.decode())
-        _fork(_keep, requests, *descriptors)
-        for descriptor in descriptors:
-            os.close(descriptor)
-
-
-def _import(module: str) -> None:
-    # Imports may wait for programs of their own, which an ignored SIGCHLD would break.
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    # After an error the child imports it again, and has a channel to report that on.
-    with suppress(Exception), uncollected():
-        importlib.import_module(module)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    with suppress(ChildProcessError):  # a keeper that ended meanwhile would stay a zombie
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
+_lock = threading.RLock()
+_server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
 
-def _fork(function: Callable[..., None], *args: object) -> int:
-    if pid := os.fork():
-        return pid
-    try:
-        function(*args)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
+def start(import_ahead: Sequence[str] = _RUN_IMPORTS) -> socket.socket:
+    """Start the fork server unless it runs. It imports in the background, so call this early."""
+    global _server
+    with _lock:
+        # It never writes, so a readable socket is a closed one. Unlike a wait for its process,
+        # this works in a fork of this process too, which shares the fork server.
+        if _server is None or wait([_server[1]], 0):
+            stop()
+            telemetry.turn_off()
+            ours, theirs = socket.socketpair()
+            with theirs:
+                main = [sys.executable, "-Pum", fork_server_main.__name__]
+                process = subprocess.Popen(
+                    [*main, str(theirs.fileno()), *import_ahead],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    env=os.environ | ENVIRONMENT,
+                    start_new_session=True,
+                )
+            _server = process, ours
+        return _server[1]
 
 
-def _keep(requests: socket.socket, channel: int, output: int, lifeline: int) -> None:
-    requests.close()
-    os.setsid()
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    pid = _fork(_be_child, channel, output, lifeline)
-    with suppress(OSError):  # the child does the same; whichever comes first
-        os.setpgid(pid, pid)
-    os.close(channel)
-    os.close(output)
-    parent = Connection(lifeline)
-
-    def kill_when_orphaned() -> None:
-        parent.poll(None)
-        kill_group(pid)
-
-    threading.Thread(target=kill_when_orphaned, daemon=True).start()
-    with suppress(OSError):
-        parent.send(pid)
-    _, status = os.waitpid(pid, 0)
-    kill_group(pid)
-    clear_abandoned()
-    with suppress(OSError):
-        parent.send(os.waitstatus_to_exitcode(status))
+@atexit.register
+def stop() -> None:
+    global _server
+    with _lock:
+        if _server is not None:
+            process, requests = _server
+            requests.close()
+            process.kill()
+            process.wait()
+            _server = None
 
 
-def _be_child(channel: int, output: int, lifeline: int) -> None:
-    os.setpgid(0, 0)
-    os.close(lifeline)
-    os.dup2(output, 1)
-    os.dup2(output, 2)
-    os.close(output)
-    for number in _SIGNALS:
-        signal.signal(number, signal.SIG_DFL)
-    child.main(Connection(channel))
+def has_children() -> bool:
+    with _lock, suppress(psutil.NoSuchProcess):
+        return _server is not None and bool(psutil.Process(_server[0].pid).children())
+    return False
 
 
-def kill_group(pid: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
+def preload(*modules: str) -> None:
+    """Have the fork server import `modules` now, so that no later child imports them again."""
+    for module in modules:
+        _request(module, ())
 
 
-if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])
-    os._exit(0)
+def fork(module: str, descriptors: Sequence[int]) -> None:
+    """Have the fork server import `module`, and start a child with these descriptors."""
+    _request(module, descriptors)
+
+
+def _request(module: str, descriptors: Sequence[int]) -> None:
+    request = module.encode().ljust(fork_server_main.REQUEST_BYTES)
+    # If the server dies just now, the caller sees its descriptors close, as for any lost child.
+    with _lock, suppress(ConnectionError):
+        socket.send_fds(start(), [request], descriptors)

@@ -1,4 +1,4 @@
-"""The parent's side: runs a job in a child process, and makes any ending a result or an error."""
+"""The parent's side: watches a child process, and turns any exit into a result or an error."""
 
 import logging
 import os
@@ -12,19 +12,23 @@ from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import psutil
 
 from trainrelay.errors import Hung, Interrupted, Killed
-from trainrelay.process import child, spawn
-from trainrelay.process.fork_server import kill_group
+from trainrelay.process import child, events, fork_server
+from trainrelay.process.channel import Failure, LogLine, Result
+from trainrelay.process.fork_server_main import kill_group
+from trainrelay.process.job import Job
 
 log = logging.getLogger(__name__)
 output_log = logging.getLogger("trainrelay.output")
 
+R = TypeVar("R")
+
 _TICK = 0.25
-# Launchers such as `timeout` and `uv run` deliver one request to stop as two signals.
+# Wrappers such as `timeout` and `uv run` deliver one request to stop as two signals.
 _ECHO_SECONDS = 1
 _DUMP_SECONDS = 3.0
 _HINTS = {"SIGKILL": " (out of memory?)", "SIGBUS": " (out of shared memory?)"}
@@ -36,39 +40,46 @@ class _Signal(NamedTuple):
     time: float
 
 
-def call(
-    job: str,
-    *arguments: Any,
+def supervise(
+    job: Job[R],
+    *,
     what: str,
+    preload: str,
     hang_timeout: float | None = None,
     output_level: int = logging.INFO,
-    watch: Callable[[logging.LogRecord], None] = lambda _: None,
+    on_event: Callable[[events.Event], None] = lambda _: None,
     stop: threading.Event | None = None,
-) -> Any:
-    """Call `job`, a `module:function`, in a child process. `what` names it in messages.
+) -> R:
+    """Run `job` in a child of the fork server, which first imports the module `preload`.
 
     SIGINT and SIGTERM reach the child as SIGTERM, and a later one as SIGKILL. They take their
     usual effect here only once it has ended. Setting `stop` sends it SIGTERM too.
     """
     with _signals_held() as signals, ExitStack() as stack:
-        running = _Child(stack, job, arguments, output_level, watch, signals)
-        running.supervise(hang_timeout, stop)
-        match running.ending:
+        process = _ChildProcess(stack, job, preload, output_level, on_event, signals)
+        process.wait(hang_timeout, stop)
+        match process.outcome:
             # The signal is what gets reported, and that would hide a last save that failed.
-            case ("error", error) if signals and not isinstance(error, Interrupted):
+            case Failure(error) if signals and not isinstance(error, Interrupted):
                 log.warning("%s failed as it stopped: %s", what, error)
-    if signals or running.abandoned:
+    if signals or process.abandoned:
         raise Interrupted(signals[0].number if signals else signal.SIGTERM)
-    match running.ending:
-        case ("result", result):
-            return result
-        case ("error", error) if not running.hung:
+    match process.outcome:
+        case Result(value):
+            return cast(R, value)
+        case Failure(error) if not process.hung:
             raise error
-    if running.hung:
+    if process.hung:
         raise Hung(f"{what} made no progress for {hang_timeout:g} s, and was killed")
-    if running.exit_code in (-signal.SIGINT, -signal.SIGTERM):
-        raise Interrupted(-running.exit_code)
-    raise Killed(f"{what} {death(running.exit_code)}")
+    if process.exit_code in (-signal.SIGINT, -signal.SIGTERM):
+        raise Interrupted(-process.exit_code)
+    raise Killed(f"{what} {describe_exit(process.exit_code)}")
+
+
+def call(name: str, *arguments: Any, **options: Any) -> Any:  # TRANSITION
+    job = Job(call, *arguments)
+    job.module, job.name = name.split(":")
+    return supervise(job, preload=job.module, **options)
 
 
 @contextmanager
@@ -100,34 +111,36 @@ def _signals_held() -> Iterator[list[_Signal]]:
             signal.raise_signal(received[0].number)
 
 
-class _Child:
+class _ChildProcess:
+    """Three pipes lead here: the child's messages, its output, and its keeper's lifeline."""
+
     def __init__(
         self,
         stack: ExitStack,
-        job: str,
-        arguments: tuple[Any, ...],
+        job: Job[Any],
+        preload: str,
         output_level: int,
-        watch: Callable[[logging.LogRecord], None],
+        on_event: Callable[[events.Event], None],
         signals: list[_Signal],
     ) -> None:
-        self.output_level, self.watch, self.signals = output_level, watch, signals
-        environment = os.environ | spawn.ENVIRONMENT
+        self.output_level, self.on_event, self.signals = output_level, on_event, signals
+        environment = os.environ | fork_server.ENVIRONMENT
         # As plain text, or the entry that carries this process's code would bring it along.
         path = list(map(str, sys.path))
-        self.request = environment, Path.cwd(), path, job, pickle.dumps(arguments)
+        self.request = child.Request(environment, Path.cwd(), path, pickle.dumps(job))
         self.pid: int | None = None
         self.exit_code: int | None = None
-        self.ending: tuple[str, Any] | None = None
+        self.outcome: Result | Failure | None = None
         self.hung = self.terminated = self.abandoned = False
-        self.quiet, self.clock = 0.0, time.monotonic()
+        self.quiet_seconds, self.clock = 0.0, time.monotonic()
         self.unfinished_line = b""
         ours, theirs = zip(Pipe(), Pipe(duplex=False), Pipe(), strict=True)
         self.channel, self.output, self.lifeline = map(stack.enter_context, ours)
         with ExitStack() as handed_over:
             descriptors = [handed_over.enter_context(end).fileno() for end in theirs]
-            spawn.fork(job.partition(":")[0], descriptors)
+            fork_server.fork(preload, descriptors)
 
-    def supervise(self, hang_timeout: float | None, stop: threading.Event | None) -> None:
+    def wait(self, hang_timeout: float | None, stop: threading.Event | None) -> None:
         readers: dict[Any, Callable[[], None]] = {
             self.output: self._read_output,
             self.channel: self._read_channel,
@@ -157,7 +170,7 @@ class _Child:
 
     def _read_lifeline(self) -> None:
         if self.pid is None:
-            self.pid, self.quiet = self.lifeline.recv(), 0
+            self.pid, self.quiet_seconds = self.lifeline.recv(), 0
             self.clock = time.monotonic()
             with suppress(OSError):
                 self.channel.send(self.request)
@@ -165,16 +178,23 @@ class _Child:
             self.exit_code = self.lifeline.recv()
 
     def _read_channel(self) -> None:
-        kind, content = self.channel.recv()
-        self.quiet = 0
-        child.beat()  # this process may be supervised too
-        if kind == "log":
-            record = logging.makeLogRecord(content)
-            if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
-                logger.handle(record)
-            self.watch(record)
-        elif kind != "beat":
-            self.ending = kind, content
+        message = self.channel.recv()
+        self.quiet_seconds = 0
+        child.heartbeat()  # this process may be supervised too
+        match message:
+            case LogLine(name, level, text):
+                logging.getLogger(name).log(level, "%s", text)
+            case events.Event():
+                events.emit(message)
+                self.on_event(message)
+                if (
+                    isinstance(message, events.TrainProgress) and not child.is_supervised()
+                ):  # TRANSITION
+                    logging.getLogger("trainrelay.progress").debug(
+                        "", extra={"progress": vars(message)}
+                    )
+            case Result() | Failure():
+                self.outcome = message
 
     def _read_output(self) -> None:
         if not (data := os.read(self.output.fileno(), 1 << 16)):
@@ -203,8 +223,8 @@ class _Child:
             return
         # Time for which this process was itself frozen or asleep is not held against the child.
         before, self.clock = self.clock, time.monotonic()
-        self.quiet += min(self.clock - before, 2 * _TICK)
-        if self.quiet > hang_timeout and self.ending is None and self.exit_code is None:
+        self.quiet_seconds += min(self.clock - before, 2 * _TICK)
+        if self.quiet_seconds > hang_timeout and self.outcome is None and self.exit_code is None:
             self.hung = True
             log.warning("no progress for %g s", hang_timeout)
             with suppress(psutil.Error):
@@ -232,7 +252,7 @@ class _Child:
                 os.kill(self.pid, number)
 
 
-def death(exit_code: int | None) -> str:
+def describe_exit(exit_code: int | None) -> str:
     if exit_code is None:
         return "was lost, along with the process that kept it"
     if exit_code >= 0:

@@ -31,7 +31,7 @@ def register(
     exports: Sequence[ExportRecord],
     variant: str | None,
 ) -> int:
-    context.outage_retry.on_wait = child.beat
+    context.outage_retry.on_wait = child.heartbeat
     run, settings = mlflow_run(context), context.recipe.promote or PromoteConfig()
     source = f"{run.artifact_uri}/{package.store(context.run.files, checkpoint, exports, variant)}"
     tags = {"trainrelay.step": str(checkpoint.step), ALIAS_TAG: settings.alias}
@@ -49,7 +49,7 @@ def promote(
     force: bool,
     answer: Approval | None = None,
 ) -> Decision:
-    context.outage_retry.on_wait = child.beat
+    context.outage_retry.on_wait = child.heartbeat
     scorer = Scorer(context, model, version)
 
     def judge(seen: AliasState) -> Decision:

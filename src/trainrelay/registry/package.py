@@ -38,7 +38,7 @@ def store(
         target = f"versions/step-{checkpoint.step:08d}-{file_sha256(folder / REPORT)[:12]}"
         target += f"-{variant[:12]}" if variant else ""
         # The report goes last: `verify` expects every file that a report names.
-        for name in child.beating([*names, REPORT]):
+        for name in child.with_heartbeats([*names, REPORT]):
             files.put(f"{target}/{name}", folder / name)
     return target
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainrelay import tree
-from trainrelay.distributed.process_group import ONLY_RANK, RankInfo
+from trainrelay.distributed.rank import ONLY_RANK, RankInfo
 from trainrelay.recipe.code.builder import Builder
 
 T = TypeVar("T")

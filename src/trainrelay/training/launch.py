@@ -2,22 +2,27 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 from trainrelay.checkpoint.protocol import policy, records, tags
 from trainrelay.checkpoint.protocol.deletion import delete_unused
 from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.process import supervise
+from trainrelay.process import events, supervise
+from trainrelay.process.job import Job, LazyJobs, Resources
+from trainrelay.process.launch import run_job
 from trainrelay.recipe.load import Stage
 from trainrelay.runs import exports
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.retries import RetryPolicy
 from trainrelay.training import competition
 
-_LAUNCHERS = {
-    "torchrun": "trainrelay.training.engines.torchrun:launch",
-    "ray": "trainrelay.training.engines.ray_train:launch",
-}
+if TYPE_CHECKING:
+    from trainrelay.training import jobs
+else:
+    jobs = LazyJobs(__name__)
+
+R = TypeVar("R")
+
 # DDP prints advice to turn this off, which the user cannot do, and exact resumes depend on it.
 supervise.output_log.addFilter(
     lambda line: "find_unused_parameters=True was" not in line.getMessage()
@@ -39,30 +44,30 @@ def train_stage(
 def _attempt(
     context: RunContext, stage: Stage, on_save: Callable[[int], None]
 ) -> records.StageResult:
-
-    def watch(record: logging.LogRecord) -> None:
-        if hasattr(record, "saved"):
-            on_save(record.saved)
+    def on_event(event: events.Event) -> None:
+        if isinstance(event, events.CheckpointSaved):
+            on_save(event.step)
 
     context.claim()
-    finished: records.StageResult = call_ranks(
-        "trainrelay.training.stage:train", context, stage.index, watch=watch
-    )
-    return finished
+    return run_training_job(Job(jobs.train, context, stage.index), stage, on_event=on_event)
 
 
-def call_ranks(job: str, context: RunContext, index: int, *more: Any, **options: Any) -> Any:
-    """Call `job` in each process of the stage. To the supervisor, a launcher stands for them."""
-    settings = context.loaded.stages[index].recipe.train
-    launcher = []
-    if settings.engine == "ray" or settings.processes > 1:
-        launcher = [_LAUNCHERS[settings.engine]]
-    return supervise.call(
-        *launcher,
-        *(job, context, index, *more),
+def run_training_job(
+    job: Job[R],
+    stage: Stage,
+    output_level: int = logging.INFO,
+    on_event: Callable[[events.Event], None] = lambda _: None,
+) -> R:
+    """Run `job` in each of the processes that the stage's `train` section asks for."""
+    train = stage.recipe.train
+    is_local = train.engine == "torchrun" and train.processes == 1
+    return run_job(
+        job,
         what="the training process",
-        hang_timeout=settings.hang_timeout,
-        **options,
+        resources=Resources("local" if is_local else train.engine, train.processes, train.device),
+        hang_timeout=train.hang_timeout,
+        output_level=output_level,
+        on_event=on_event,
     )
 
 

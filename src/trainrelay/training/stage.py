@@ -16,13 +16,8 @@ from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import load_state, read_state, read_weights
 from trainrelay.checkpoint.save.saver import BackgroundSaver
 from trainrelay.distributed.communicator import Communicator
-from trainrelay.distributed.process_group import (
-    ONLY_RANK,
-    GlooCommunicator,
-    RankInfo,
-    init_process_group,
-    losing_peers,
-)
+from trainrelay.distributed.process_group import GlooCommunicator, init_process_group, losing_peers
+from trainrelay.distributed.rank import ONLY_RANK, RankInfo
 from trainrelay.errors import Damaged
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
@@ -48,7 +43,7 @@ def train(context: RunContext, index: int, rank: RankInfo = ONLY_RANK) -> record
     assert context.attempt is not None
     run, stage = context.run, context.loaded.stages[index]
     recipe = stage.recipe
-    context.outage_retry.on_wait = child.beat
+    context.outage_retry.on_wait = child.heartbeat
     strategy = _strategy(Builder(context.loaded, stage), rank)
     _use_first_threads(run, rank, strategy.comm)
     terms = (

@@ -176,7 +176,7 @@ class Attempt:
 
         def store(given: tuple[str, Parts]) -> Shard:
             group, parts = given
-            child.beat()
+            child.heartbeat()
             xxh3 = _digest(xxhash.xxh3_128(), parts)
             sha256 = known.get(xxh3) or _digest(hashlib.sha256(), parts)
             shard = Shard(sha256, sum(map(len, parts)), group, xxh3)

@@ -178,7 +178,7 @@ def read_by_digest(files: Files, path: str, sha256: str) -> bytes:
 def read_verified(files: Files, path: str, is_intact: Callable[[bytes], bool]) -> bytes:
     """Damaged means absent, or failing its digest twice: once may be a bad transfer."""
     for _ in range(2):
-        child.beat()
+        child.heartbeat()
         content = files.get(path)
         if content is None:
             raise MissingFile(f"{path} is missing")

@@ -18,6 +18,7 @@ from trainrelay.checkpoint.save import snapshot
 from trainrelay.checkpoint.save.snapshot import Snapshot
 from trainrelay.checkpoint.save.staging import StagingBuffers
 from trainrelay.checkpoint.stateful import Stateful
+from trainrelay.process import events
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +95,8 @@ class BackgroundSaver:
         shards, content = pack(taken, self.attempt.copy)
         self.attempt.commit(standing, shards, facts | content)
         self.cost = blocked + _BACKGROUND_WEIGHT * (processor_seconds() - started)
-        log.debug("saved step %d", standing.step, extra={"saved": standing.step})
+        log.debug("saved step %d", standing.step)
+        events.emit(events.CheckpointSaved(standing.step))
 
 
 def _first_cost(objects: Mapping[str, Stateful], ranks: int) -> float:

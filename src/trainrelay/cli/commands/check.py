@@ -9,7 +9,7 @@ from trainrelay.cli.result import CommandResult
 from trainrelay.cli.summary import format_findings
 from trainrelay.errors import Inexact, Refused, TrainrelayError
 from trainrelay.export.report_text import summary
-from trainrelay.process import spawn
+from trainrelay.process import fork_server
 from trainrelay.recipe.load import load
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def check(recipe: RecipeName, /, *overrides: Overrides, json: Json = False) -> C
         try:
             found = rehearse(loaded)
         finally:
-            spawn.stop()
+            fork_server.stop()
     resumes = [
         {"stage": name, "exact": each.exact, "lost": each.lost, "message": each.text}
         for name, each in found.resumes.items()

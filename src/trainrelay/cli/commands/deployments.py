@@ -15,8 +15,8 @@ from trainrelay.cli.options import Json, MlflowPort, PrefectPort, RecipeName
 from trainrelay.cli.result import CommandResult
 from trainrelay.errors import Outage, UsageError
 from trainrelay.flows.server import embedded_prefect
-from trainrelay.process import spawn
-from trainrelay.process.startup import uncollected
+from trainrelay.process import fork_server
+from trainrelay.process.gc_freeze import gc_frozen
 from trainrelay.recipe.load import LoadedRecipe, load
 from trainrelay.runs import lifecycle
 
@@ -40,8 +40,8 @@ def serve(
 ) -> Iterator[CommandResult]:
     with console_display() as display:
         paths = {load(path): path for path in (recipe, *recipes)}
-        spawn.start()
-        with uncollected():
+        fork_server.start()
+        with gc_frozen():
             from trainrelay.flows.server.ui_servers import UiServers
 
         with UiServers(prefect_port, mlflow_port) as servers:
@@ -49,7 +49,7 @@ def serve(
             servers.start()
             if "prefect" in servers.started:
                 embedded_prefect.point_at(servers.started["prefect"])
-            with uncollected():
+            with gc_frozen():
                 from trainrelay.flows.deployment import deployments
                 from trainrelay.flows.serve import loop
 
@@ -88,8 +88,8 @@ def deploy(
     variables = dict(map(_parse_job_variable, job or []))
     with console_display() as display:
         loaded = [load(path) for path in (recipe, *recipes)]
-        spawn.start()
-        with uncollected():
+        fork_server.start()
+        with gc_frozen():
             from prefect.settings import get_current_settings
 
             from trainrelay.flows.deployment import deployments, pools
@@ -121,7 +121,7 @@ def _check(recipes: Sequence[LoadedRecipe], display: Display) -> None:
         for loaded in recipes:
             lifecycle.check_code(loaded)
     finally:
-        spawn.stop()
+        fork_server.stop()
 
 
 @contextmanager

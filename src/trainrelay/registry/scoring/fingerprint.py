@@ -35,7 +35,7 @@ def sketch(builder: Builder) -> Fingerprint:
     cells: list[list[float]] = []
     labels: list[dict[str, Label]] = []
     total = 0
-    for number, samples in enumerate(child.beating(data.groups())):
+    for number, samples in enumerate(child.with_heartbeats(data.groups())):
         reseed(0, "sketch", number)
         batch = data.samples.collate(samples)
         others = dict(tree.leaves(batch))

@@ -59,7 +59,7 @@ class SchedulerCallback:
 
     def advance(self, steps: int, per_epoch: int | None) -> None:
         """Bring a new scheduler to where it would be after `steps`."""
-        for step in child.beating(range(1, steps + 1)):
+        for step in child.with_heartbeats(range(1, steps + 1)):
             self.after_step(
                 step, step // per_epoch if per_epoch and step % per_epoch == 0 else None
             )

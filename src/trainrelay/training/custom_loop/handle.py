@@ -76,7 +76,7 @@ class RunHandle:
 
     def log(self, step: int, metrics: Mapping[str, SupportsFloat]) -> None:
         """Add points to the run's curves. The one named `loss` is shown as progress."""
-        child.beat()
+        child.heartbeat()
         child.step = stored = self._saves.first_step + int(step)
         values = numbers(metrics)
         self._saves.curves.add(stored, values)
@@ -148,7 +148,7 @@ class BoundCheckpointer:
         return checkpoint.step - first
 
     def reseed(self, step: int) -> None:
-        child.beat()
+        child.heartbeat()
         seeding.reseed(self._run.seed, "step", self._saves.first_step + step)
 
     def save(self, step: int, metrics: Mapping[str, SupportsFloat] | None = None) -> None:

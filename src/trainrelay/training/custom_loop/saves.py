@@ -72,7 +72,7 @@ class Saves:
         self._objects, self._soundness = objects, FiniteCheck(modules)
 
     def is_due(self, step: int, epoch: int | None, metrics: Mapping[str, float]) -> bool:
-        child.beat()
+        child.heartbeat()
         self._is_asked, settings = True, self.stage.recipe.checkpoint
         busy, stored, kept = self.saver.busy(), self.first_step + step, settings.keep.every
         if step >= max(1, self.step) and self._is_best(self._standing(step, metrics)):

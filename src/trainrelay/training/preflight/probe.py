@@ -27,7 +27,9 @@ def aside(work: Callable[[], Iterator[T]], builder: Builder) -> Iterator[T]:
         with suppress(Exception):  # It is for training to report, with the step.
             yield from work()
 
-    return child.beating(stream_in_worker(until_failure, builder.recipe.data.workers, pin=False))
+    return child.with_heartbeats(
+        stream_in_worker(until_failure, builder.recipe.data.workers, pin=False)
+    )
 
 
 def samples_of(builder: Builder, dataset: Any, collate: Any = list) -> SeededSamples | None:

@@ -111,7 +111,9 @@ class _Split:
         length = samples.length or 0
         places = range(min(length, _MOST_HELD_ROWS))
         with suppress(Exception):
-            for name, column in child.beating(_columns(samples.dataset, length, places, _DEPTH)):
+            for name, column in child.with_heartbeats(
+                _columns(samples.dataset, length, places, _DEPTH)
+            ):
                 if column and 2 * len(set(column)) > len(column):  # Labels tell no rows apart.
                     found[name] = column
         return found
@@ -123,7 +125,7 @@ class _Split:
             rows = probe.stream(samples) if samples.is_stream else indexed
             found, deadline = [], time.monotonic() + _SECONDS
             for row in islice(rows, _MOST_ROWS[key]):
-                child.beat()
+                child.heartbeat()
                 found.append(digest(row))
                 if time.monotonic() > deadline:
                     break
@@ -164,11 +166,11 @@ def _columns(
     elif is_rows and getattr(value, "ndim", None) != 0 and len(value) == length:
         is_flat = getattr(value, "ndim", None) == 1
         rows = value[list(places)].tolist() if is_flat else (value[place] for place in places)
-        yield "", [row if type(row) is int else digest(row) for row in child.beating(rows)]
+        yield "", [row if type(row) is int else digest(row) for row in child.with_heartbeats(rows)]
     elif hasattr(type(value), "itertuples"):  # A pandas table.
         if len(value) == length:
             rows = value.iloc[list(places)].itertuples(index=False, name=None)
-            yield "", [digest(row) for row in child.beating(rows)]
+            yield "", [digest(row) for row in child.with_heartbeats(rows)]
     else:
         for key, part in _parts(value):
             for name, column in _columns(part, length, places, depth - 1):

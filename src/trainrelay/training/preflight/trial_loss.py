@@ -93,7 +93,7 @@ class TrialLoss:
 
     def __call__(self, batch: Any, weight: Any, *position: int) -> tuple[float, float] | None:
         """The loss and the batch's weight, which is 1 without that method. None if either fails."""
-        child.beat()
+        child.heartbeat()
         loop, found = self.loop, []
         # A loss may change its batch in place, and a batch may share the data set's memory.
         with suppress(Exception):

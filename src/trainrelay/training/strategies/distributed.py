@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch._C._distributed_c10d import _broadcast_coalesced
 from torch.distributed.distributed_c10d import _get_default_group
 
-from trainrelay.distributed.process_group import GlooCommunicator, RankInfo
+from trainrelay.distributed.process_group import GlooCommunicator
+from trainrelay.distributed.rank import RankInfo
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.training.strategies.base import Strategy
 

@@ -105,7 +105,7 @@ class _Usage:
 def _shard(model: nn.Module, mesh: DeviceMesh) -> Any:
     uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
     root: Any = Root(model)
-    for block in child.beating(list(_blocks(model))):
+    for block in child.with_heartbeats(list(_blocks(model))):
         own = Counter(each for _, each in block.named_parameters(remove_duplicate=False))
         # Weights that are tied to others outside it stay with the root, which is always gathered.
         if own and all(uses[each] == count for each, count in own.items()):

@@ -117,7 +117,7 @@ def _receive(url: str, path: Path, copy: _CachedCopy | None) -> Validator | None
                 )
             log.info("downloading %s", public_url(url))
             with path.open("wb") as file:
-                for count, chunk in enumerate(child.beating(chain([first], chunks)), 1):
+                for count, chunk in enumerate(child.with_heartbeats(chain([first], chunks)), 1):
                     file.write(chunk)
                     if count % _CHUNKS_BETWEEN_CHECKS == 0:  # a server need not state a length
                         readers.recognize(head._replace(size=file.tell()))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def uncollected() -> Iterator[None]:
+def gc_frozen() -> Iterator[None]:
     """What exists at the end is never collected. It is for trainrelay's own processes only."""
     gc.disable()
     try:

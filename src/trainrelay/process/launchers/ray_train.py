@@ -3,65 +3,60 @@
 import logging
 import os
 import pickle
-import signal
 import threading
 import time
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
-from unittest import mock
+from typing import Any, TypeVar, cast
 
 from trainrelay import __version__, extras
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import Interrupted, Killed, RankLost, TrainrelayError, UsageError
-from trainrelay.recipe.schema import TrainConfig
-from trainrelay.runs.context import RunContext
-from trainrelay.training.engines.ray_worker import TICK, Mailbox, Order, work
-from trainrelay.training.engines.reports import Reports
+from trainrelay.process.job import Job, Resources
+from trainrelay.process.launchers.rank_reports import POLL_SECONDS, RankReports, catch_stop_signals
+from trainrelay.process.launchers.ray_worker import Mailbox, WorkerRequest, run_worker
 
 log = logging.getLogger(__name__)
 
+R = TypeVar("R")
 
-def launch(job: str, context: RunContext, index: int, *more: Any) -> Any:
-    """Each rank calls `job` with these arguments and its `Rank`. Gives the lead's result.
 
-    The workers belong to this process's job, so Ray ends them when it ends.
-    """
-    settings = context.loaded.stages[index].recipe.train
+def launch(job: Job[R], resources: Resources) -> R:
+    """The workers belong to this process's Ray job, so Ray ends them when it ends."""
     with ExitStack() as stack:
-        ray = _connect(settings, stack)
+        ray = _connect(resources, stack)
         node = ray.get_runtime_context().get_node_id()
         here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
         mailbox = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
         environment = {k: v for k, v in os.environ.items() if k.startswith("MLFLOW_")}
-        order = Order(job, pickle.dumps((context, index, *more)), environment, node, __version__)
-        fit = _Fit(_trainer(ray, settings, partial(work, order, mailbox), stack))
-        signals: list[int] = []
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda number, _: signals.append(number))
+        request = WorkerRequest(pickle.dumps(job), job.module, environment, node, __version__)
+        fit = _FitThread(_trainer(ray, resources, partial(run_worker, request, mailbox), stack))
+        reports, stop_signals = RankReports(resources.processes), catch_stop_signals()
         fit.start()
-        reports, has_begun, has_ended = Reports(settings.processes), False, False
-        while not (reports.are_in or has_ended):
-            time.sleep(TICK)
+        has_begun = has_ended = False
+        while not (reports.complete or has_ended):
+            time.sleep(POLL_SECONDS)
             has_ended = not fit.is_alive()
-            for message in ray.get(mailbox.empty.remote(bool(signals))):
+            for rank, message in ray.get(mailbox.take_all.remote(bool(stop_signals))):
                 has_begun = True
-                reports.take(*message)
-            if signals and not has_begun:
-                raise Interrupted(signals[0])
-        return reports.outcome(fit.failure)
+                reports.add(rank, message)
+            if stop_signals and not has_begun:
+                raise Interrupted(stop_signals[0])
+        return cast(R, reports.result(fit.failure))
 
 
 def without_dashboard() -> Any:
-    """Around the start of a head node.
+    """A context for the start of a head node.
 
     With the dashboard off, Ray still starts its process, only for usage statistics. That asks the
     clouds' metadata addresses which cloud it is on, even with the statistics off too.
     """
+    from unittest import mock
+
     return mock.patch("ray._private.node.Node.start_api_server")
 
 
-def _connect(settings: TrainConfig, stack: ExitStack) -> Any:
+def _connect(resources: Resources, stack: ExitStack) -> Any:
     address = os.environ.get("RAY_ADDRESS") or "local"
     if "://" in address:
         raise UsageError(
@@ -76,38 +71,38 @@ def _connect(settings: TrainConfig, stack: ExitStack) -> Any:
     if address == "local":
         stack.enter_context(without_dashboard())
         # Ray would hold a third of the memory for objects, and none are used.
-        options |= {"num_cpus": settings.processes, "object_store_memory": 128 << 20}
+        options |= {"num_cpus": resources.processes, "object_store_memory": 128 << 20}
     try:
         ray.init(address, **options)
     except (ConnectionError, ValueError) as error:
         raise TrainrelayError(f"cannot join the Ray cluster at {address}: {error}") from None
     stack.callback(ray.shutdown)
     gpus = int(ray.cluster_resources().get("GPU", 0))
-    if address == "local" and _uses_gpus(ray, settings) and gpus < settings.processes:
+    if address == "local" and _uses_gpus(ray, resources) and gpus < resources.processes:
         raise UsageError(
-            f"train.processes is {settings.processes}, but Ray sees {gpus} GPUs here; "
+            f"train.processes is {resources.processes}, but Ray sees {gpus} GPUs here; "
             "set RAY_ADDRESS to a cluster that has enough, or train.device to cpu"
         )
     return ray
 
 
-def _uses_gpus(ray: Any, settings: TrainConfig) -> bool:
-    if settings.device == "auto":
+def _uses_gpus(ray: Any, resources: Resources) -> bool:
+    if resources.device == "auto":
         return bool(ray.cluster_resources().get("GPU"))
-    return settings.device != "cpu"
+    return resources.device != "cpu"
 
 
-def _trainer(ray: Any, settings: TrainConfig, function: Any, stack: ExitStack) -> Any:
-    use_gpu = _uses_gpus(ray, settings)
+def _trainer(ray: Any, resources: Resources, function: Any, stack: ExitStack) -> Any:
+    use_gpu = _uses_gpus(ray, resources)
     kind = "GPU" if use_gpu else "CPU"
     free = ray.available_resources().get(kind, 0)
-    if free < settings.processes:
-        log.info("waiting for Ray to have %d %ss free; it has %d", settings.processes, kind, free)
+    if free < resources.processes:
+        log.info("waiting for Ray to have %d %ss free; it has %d", resources.processes, kind, free)
     return ray.train.torch.TorchTrainer(
         lambda: function(),  # Ray Train looks at its parameters and its name
         # Ray's own process group is unused: the ranks are its workers' children, and make theirs.
         torch_config=ray.train.torch.TorchConfig(backend="gloo"),
-        scaling_config=ray.train.ScalingConfig(num_workers=settings.processes, use_gpu=use_gpu),
+        scaling_config=ray.train.ScalingConfig(num_workers=resources.processes, use_gpu=use_gpu),
         run_config=ray.train.RunConfig(
             # Ray stores no checkpoint there, so the nodes need not share it.
             storage_path=str(stack.enter_context(scratch_folder("ray"))),
@@ -117,7 +112,7 @@ def _trainer(ray: Any, settings: TrainConfig, function: Any, stack: ExitStack) -
     )
 
 
-class _Fit(threading.Thread):
+class _FitThread(threading.Thread):
     def __init__(self, trainer: Any) -> None:
         super().__init__(name="trainrelay-ray", daemon=True)
         self.trainer = trainer

@@ -1,1 +1,0 @@
-"""What starts the ranks. Each launcher is a supervised child, and never retries."""
