@@ -1,4 +1,7 @@
-"""Runs a server that stops, with all of its processes, when the process that started it ends."""
+"""Processes, such as servers, that stop when the process that started them ends, however it ends.
+
+The tether is the process's standard input: a pipe that closes when the parent is gone.
+"""
 
 import os
 import signal
@@ -7,15 +10,32 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from trainrelay.errors import TrainrelayError
 
 HOST = "127.0.0.1"
 
 _GRACE_SECONDS = 10
+
+
+def start_tethered(module: str, *arguments: str, **popen_options: Any) -> subprocess.Popen[bytes]:
+    """Run `python -m module` in a session of its own. The module calls `on_parent_exit`."""
+    command = [sys.executable, "-Pm", module, *arguments]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, **popen_options)
+
+
+def on_parent_exit(callback: Callable[[], object]) -> None:
+    """In a tethered process: call `callback`, in a thread, once the parent has gone or let go."""
+
+    def wait() -> None:
+        os.read(0, 1)
+        callback()
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 class Server:
@@ -32,17 +52,15 @@ class Server:
     ) -> None:
         self.name, self.port, self.log = name, port, log
         self.url = f"http://{HOST}:{port}"
-        python = [sys.executable, "-Pm"]
         with log.open("ab") as output:
-            self._process = subprocess.Popen(
-                [*python, __name__, *python, *command],
-                stdin=subprocess.PIPE,
+            self._process = start_tethered(
+                __name__,
+                *command,
                 stdout=output,
                 stderr=output,
                 cwd=log.parent,
                 env=environment,
                 pass_fds=descriptors,
-                start_new_session=True,
             )
 
     def check_running(self) -> None:
@@ -77,19 +95,20 @@ def reserve_port(preferred: int = 0) -> socket.socket:
     return reserved
 
 
-def _hold(command: Sequence[str]) -> None:
-    server = subprocess.Popen(command, stdin=subprocess.DEVNULL, close_fds=False)
+def _run_server(command: Sequence[str]) -> None:
+    """Stand between the parent and a server that knows nothing of the tether."""
+    python = [sys.executable, "-Pm"]
+    server = subprocess.Popen([*python, *command], stdin=subprocess.DEVNULL, close_fds=False)
 
-    def stop_when_orphaned() -> None:
-        os.read(0, 1)
+    def stop() -> None:
         server.terminate()
         time.sleep(_GRACE_SECONDS)
         server.kill()
 
-    threading.Thread(target=stop_when_orphaned, daemon=True).start()
+    on_parent_exit(stop)
     server.wait()
     os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    _hold(sys.argv[1:])
+    _run_server(sys.argv[1:])
