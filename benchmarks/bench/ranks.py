@@ -17,16 +17,16 @@ from torch import nn
 from benchmarks.bench.results import Result, interleaved, part, timed
 from benchmarks.bench.workloads import Images, recipe
 from tests.harness.servers import mlflow_server
-from trainrelay.checkpoint.distributed import attempt
+from trainrelay.checkpoint import manager
+from trainrelay.checkpoint.distributed.merge import merge_ranks
 from trainrelay.checkpoint.format import manifest
-from trainrelay.checkpoint.save.saver import BackgroundSaver
 from trainrelay.checkpoint.save.snapshot import ShardPlacement, Snapshot
 from trainrelay.distributed import dtensor
 from trainrelay.errors import Interrupted
 from trainrelay.recipe.load import load
 from trainrelay.runs import lifecycle
 from trainrelay.store.lookup import default_store
-from trainrelay.training import launch, stage
+from trainrelay.training import launch
 
 RANKS = 2
 _PHASES = {"blocked": "blocked by a save", "stored": "a save until committed", "read": "a restore"}
@@ -47,7 +47,7 @@ class Stopwatch:
         self.file = Path(file)
 
     def on_start(self, training):
-        save, read_state = BackgroundSaver.save, stage.read_state
+        save, read_state = manager.CheckpointManager.save, manager.read_state
 
         def timed_save(saver, *arguments):
             blocked = timed(save, saver, *arguments)
@@ -61,7 +61,7 @@ class Stopwatch:
             self.note(training, read=time.perf_counter() - started)
             return state
 
-        BackgroundSaver.save, stage.read_state = timed_save, timed_read
+        manager.CheckpointManager.save, manager.read_state = timed_save, timed_read
 
     def after_step(self, training):
         if training.step == 2:
@@ -116,7 +116,7 @@ def _seal(ranks, tensors):
         shards = [manifest.Shard("0" * 64, 1 << 26, "model", "0" * 32)] * 21
         messages.append(pickle.dumps((shards, content | {"own": {"tensors": {}}})))
     started = time.perf_counter()
-    shards, content = attempt.merged(list(map(pickle.loads, messages)))
+    shards, content = merge_ranks(list(map(pickle.loads, messages)))
     text = manifest.encode(manifest.CheckpointInfo(1, 0, {}, None, None), shards, **content)
     manifest.decode(text, "")
     return {"seconds": time.perf_counter() - started, "bytes": len(text)}

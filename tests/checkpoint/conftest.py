@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from trainrelay.checkpoint.format.manifest import CheckpointInfo
+from trainrelay.checkpoint.manager import CheckpointManager
 from trainrelay.checkpoint.protocol import policy, records
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.checkpoint.restore import read_state
-from trainrelay.checkpoint.save.saver import BackgroundSaver
-from trainrelay.recipe.schema import KeepConfig
+from trainrelay.recipe.schema import CheckpointConfig, KeepConfig
 from trainrelay.store.folder import FolderStore
+from trainrelay.store.outage_retry import OutageRetry
 
 
 class Holder:
@@ -30,17 +30,18 @@ class Training:
     def __init__(self, run, needed=lambda _: (), **keep):
         self.run = run
         self.attempt = Attempt(run, records.claim(run), KeepConfig(**keep), needed)
-        self.restored = self.attempt.resume(lambda each: read_state(run.files, each))
+        self.manager = CheckpointManager(self.attempt, 0, CheckpointConfig(), OutageRetry(0))
+        self.restored = self.manager.resume()
 
     def save(self, step, score=None, stage=0, **objects):
         objects = objects or {"model": {"step": torch.tensor([step, self.attempt.number])}}
         objects = {k: v if hasattr(v, "state_dict") else Holder(v) for k, v in objects.items()}
         metrics = {} if score is None else {"score": score}
-        standing = CheckpointInfo(step, stage, metrics, {"metric": "score", "mode": "max"}, None)
-        best = policy.ranked([*self.attempt.live, standing])
-        saver = BackgroundSaver(self.attempt, objects, "model")
-        saver.save(replace(standing, best=best[0].step if best else None), lambda _: None)
-        saver.wait()
+        info = CheckpointInfo(step, stage, metrics, {"metric": "score", "mode": "max"}, None)
+        best = policy.best([*self.attempt.live, info])
+        self.manager.track(objects, "model", finite=[])
+        self.manager.save(replace(info, best=best.step if best else None))
+        self.manager.wait()
         return self.attempt.live[-1]
 
     def save_all(self, scores, first=1):

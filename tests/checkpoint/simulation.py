@@ -145,12 +145,14 @@ class Process:
             return manifest
 
         try:
+            is_listed = attempt.has_checkpoint(0)
             restored = attempt.resume(read)
         except Damaged:
             if self.mounted and self.oracle.newest == self.number:
                 assert not self.oracle.fallbacks(self.number), "gave up on an intact checkpoint"
                 assert self.world.seen["damage"], "lost every checkpoint, with nothing damaged"
             raise
+        assert is_listed == bool(restored), "misjudged whether there is a checkpoint"
         owed = self.oracle.owed(self.number)
         self.world.seen["fall-back"] += bool(restored and owed and restored["step"] < owed[-1].step)
         return restored or {"step": 0, "top": None}
@@ -165,8 +167,11 @@ class Process:
                 top = score, step
             metrics = {} if score is None else {"score": score}
             shards = [
-                ("model", [f"{step} of {self.number}, copy {attempt.copy}, intact".encode()]),
-                ("model:frozen", [f"copy {attempt.copy}, intact".encode()]),
+                (
+                    "model",
+                    [f"{step} of {self.number}, copy {attempt.copy_for(step)}, intact".encode()],
+                ),
+                ("model:frozen", [f"copy {attempt.copy_for(step)}, intact".encode()]),
             ]
             lineage = self.oracle.lineages.get(self.number, [])
             held = {p for each in lineage if self.oracle.is_readable(each) for p in each.shards}

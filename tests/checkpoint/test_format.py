@@ -254,12 +254,12 @@ def test_frozen_weights_are_sent_twice_and_then_never_again(start, run):
 def test_a_snapshot_is_a_copy_in_the_buffers_of_the_last(holder):
     objects = {"model": holder({"same": torch.zeros(3), "grows": torch.zeros(1)})}
     buffers = StagingBuffers()
-    first = snapshot.take(objects, buffers)
+    first = snapshot.take_snapshot(objects, buffers)
     objects["model"].state["same"] += 1
     assert not first.tensors["model/same"].any()
     objects["model"].state["grows"] = torch.ones(2)
 
-    second = snapshot.take(objects, buffers)
+    second = snapshot.take_snapshot(objects, buffers)
 
     assert second.tensors["model/same"] is first.tensors["model/same"]
     assert [each.tolist() for each in second.tensors.values()] == [[1, 1, 1], [1, 1]]

@@ -151,5 +151,5 @@ def test_what_is_kept_for_good_does_not_weigh_on_later_saves(start):
     training.save_all([1, 0, 2, 0, 0, 9, 0, 8, *[0] * 31])
 
     assert training.steps == [1, 2, 3, *range(4, 39, 2), 39]
-    assert [each.step for each in training.attempt.contenders] == [6, 8, 38, 39]
+    assert [each.step for each in training.attempt.candidates] == [6, 8, 38, 39]
     assert training.strays == []

@@ -166,10 +166,8 @@ def test_a_fall_back_overwrites_what_was_read_of_the_damaged_one(start, run, har
 
 def test_a_large_state_is_expected_to_cost_more_before_its_first_save(start):
     attempt, large = start().attempt, nn.Linear(4096, 4096)
-    costs = [
-        BackgroundSaver(attempt, {"model": model}, None).cost for model in (nn.LazyLinear(1), large)
-    ]
-    frozen = BackgroundSaver(attempt, {"model": large.requires_grad_(False)}, None).cost
+    costs = [BackgroundSaver(attempt, {"model": model}).cost for model in (nn.LazyLinear(1), large)]
+    frozen = BackgroundSaver(attempt, {"model": large.requires_grad_(False)}).cost
     assert costs[0] < frozen < costs[1]
 
 
@@ -177,7 +175,9 @@ def test_views_that_begin_at_one_address_are_tied_only_if_they_are_alike():
     whole = torch.arange(4.0).view(2, 2)
     views = {"whole": whole, "turned": whole.T, "row": whole[0], "bits": whole.view(torch.int32)}
     state = views | {f"{name} again": view.detach() for name, view in views.items()}
-    taken = snapshot.take({"views": SimpleNamespace(state_dict=lambda: state)}, StagingBuffers())
+    taken = snapshot.take_snapshot(
+        {"views": SimpleNamespace(state_dict=lambda: state)}, StagingBuffers()
+    )
     assert len(taken.tensors) == len(views)
     for name, view in state.items():
         assert raw(taken.tensors[taken.state["views"][name]["$tensor"]]) == raw(view)

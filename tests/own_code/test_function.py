@@ -8,7 +8,7 @@ from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.disk import dirs
 from trainrelay.errors import Hung, Interrupted, RecipeError, StateError, UsageError
-from trainrelay.training.custom_loop.folder import Folder, empty_folder
+from trainrelay.training.custom_loop.folder import FolderState, empty_folder
 
 RECIPE = """
 name: tiny
@@ -22,7 +22,7 @@ HEAD = """\
 import os, signal, time, torch
 
 def die(run):
-    run._saves.saver.wait()
+    run._manager.wait()
     os.kill(os.getpid(), signal.SIGKILL)
 
 def train(run):
@@ -217,5 +217,5 @@ def test_a_killed_attempts_folder_is_cleared_by_the_next_run_and_a_live_ones_is_
 
 def test_a_checkpoint_cannot_write_outside_the_folder(tmp_path):
     with pytest.raises(StateError, match="outside"):
-        Folder(tmp_path / "in").load_state_dict({"../out": torch.zeros(1, dtype=torch.uint8)})
+        FolderState(tmp_path / "in").load_state_dict({"../out": torch.zeros(1, dtype=torch.uint8)})
     assert not (tmp_path / "out").exists()

@@ -25,7 +25,7 @@ def set_to(model, quality):
     return model
 
 def die(run):
-    run._saves.saver.wait()
+    run._manager.wait()
     os.kill(os.getpid(), signal.SIGKILL)
 
 def train(run):

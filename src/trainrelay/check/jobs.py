@@ -25,8 +25,7 @@ from trainrelay.recipe.reader import dotted
 from trainrelay.recipe.schema import CadenceConfig, CheckpointConfig, CodeConfig, PeriodConfig
 from trainrelay.runs.context import RunContext
 from trainrelay.training import stage as training_stage
-from trainrelay.training.custom_loop.handle import FOLDER, RunHandle
-from trainrelay.training.custom_loop.saves import MODEL
+from trainrelay.training.custom_loop.handle import FOLDER, MODEL, RunHandle
 from trainrelay.training.state import TrainState
 
 # An optimizer is compared through its state, and validation data affects no weight.
@@ -131,9 +130,9 @@ def _cue_function(run: RunHandle, saves: int) -> None:
 
     def after_save() -> None:
         if next(counter) == saves:
-            run._saves.signal = signal.SIGTERM
+            run._manager.stop_signal = signal.SIGTERM
 
-    run._saves.after_save = after_save
+    run._after_save = after_save
     signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGTERM))
     signal.alarm(FUNCTION_SECONDS)
 

@@ -60,6 +60,11 @@ def read_evidence(files: Files, checkpoint: Checkpoint) -> dict[str, Any] | None
     return read_manifest(files, checkpoint.position).get("evidence")
 
 
+def load_checkpoint(files: Files, checkpoint: Checkpoint, objects: Mapping[str, Stateful]) -> None:
+    """The objects stay as they are if the checkpoint is damaged."""
+    load_state(objects, read_state(files, checkpoint, objects), checkpoint.step)
+
+
 def load_state(objects: Mapping[str, Stateful], state: Mapping[str, Any], step: int) -> None:
     objects = {
         name: unwrapped(each)

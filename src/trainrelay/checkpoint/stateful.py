@@ -1,6 +1,6 @@
 """The objects whose state a checkpoint holds."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -29,3 +29,7 @@ def unwrapped(stateful: Any) -> Any:
             stateful = stateful._orig_mod
         else:
             return stateful
+
+
+def modules_in(objects: Mapping[str, Stateful]) -> dict[str, torch.nn.Module]:
+    return {name: each for name, each in objects.items() if isinstance(each, torch.nn.Module)}

@@ -4,8 +4,7 @@ import logging
 
 from trainrelay.build import build_model, build_objective, build_validation_data
 from trainrelay.checkpoint.format.manifest import CheckpointInfo, finite
-from trainrelay.checkpoint.protocol.attempt import Attempt
-from trainrelay.checkpoint.save.saver import BackgroundSaver
+from trainrelay.checkpoint.manager import CheckpointManager
 from trainrelay.evaluation.evaluator import Evaluator
 from trainrelay.evaluation.monitor import resolve_monitor
 from trainrelay.evaluation.scores import format_metrics
@@ -19,7 +18,7 @@ from trainrelay.warm_start.initialize import warm_start
 log = logging.getLogger(__name__)
 
 
-def save_imported(context: RunContext, builder: Builder, attempt: Attempt) -> None:
+def save_imported(context: RunContext, builder: Builder, manager: CheckpointManager) -> None:
     recipe = builder.recipe
     assert recipe.warm_start is not None
     if recipe.warm_start.optional:
@@ -37,6 +36,6 @@ def save_imported(context: RunContext, builder: Builder, attempt: Attempt) -> No
         curves = MetricLogger(context.run)
         curves.add(0, {f"val/{name}": value for name, value in metrics.items()})
         context.outage_retry(curves.flush)
-    saver = BackgroundSaver(attempt, {"model": model}, "model")
-    saver.save(CheckpointInfo(0, 0, finite(metrics), monitor, None), lambda _: None)
-    saver.wait()
+    manager.track({"model": model}, "model", finite=[])
+    manager.save(CheckpointInfo(0, 0, finite(metrics), monitor, None))
+    manager.wait()

@@ -8,15 +8,17 @@ from typing import Any
 
 import torch
 
-from trainrelay.checkpoint.distributed.attempt import DistributedAttempt
-from trainrelay.checkpoint.format.manifest import Checkpoint
+from trainrelay.checkpoint.manager import CheckpointManager
 from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.checkpoint.restore import load_state, read_state, read_weights
-from trainrelay.checkpoint.save.saver import BackgroundSaver
-from trainrelay.distributed.communicator import Communicator
-from trainrelay.distributed.process_group import GlooCommunicator, init_process_group, losing_peers
+from trainrelay.checkpoint.restore import load_state, read_weights
+from trainrelay.distributed.communicator import SINGLE_PROCESS, Communicator
+from trainrelay.distributed.process_group import (
+    GlooCommunicator,
+    init_process_group,
+    losing_peers,
+)
 from trainrelay.distributed.rank import ONLY_RANK, RankInfo
 from trainrelay.errors import Damaged
 from trainrelay.process import child
@@ -46,21 +48,16 @@ def train(context: RunContext, index: int, rank: RankInfo = ONLY_RANK) -> record
     context.outage_retry.on_wait = child.heartbeat
     strategy = _strategy(Builder(context.loaded, stage), rank)
     _use_first_threads(run, rank, strategy.comm)
-    terms = (
-        run,
-        context.attempt,
-        recipe.checkpoint.keep,
-        partial(exports.awaited_steps, run, recipe.export),
-    )
-    attempt = (
-        DistributedAttempt(*terms, GlooCommunicator()) if rank.world_size > 1 else Attempt(*terms)
-    )
+    awaited = partial(exports.awaited_steps, run, recipe.export)
+    comm = GlooCommunicator() if rank.world_size > 1 else SINGLE_PROCESS
+    attempt = Attempt(run, context.attempt, recipe.checkpoint.keep, awaited, comm)
+    manager = CheckpointManager(attempt, index, recipe.checkpoint, context.outage_retry)
     if recipe.train.function:
-        return records.record_result(run, index, train_by_function(context, stage, attempt))
+        return records.record_result(run, index, train_by_function(context, stage, manager))
     if recipe.trains:
-        _train(context, stage, attempt, strategy)
-    elif attempt.resume(lambda checkpoint: read_state(run.files, checkpoint)) is None:
-        save_imported(context, context.builder(stage), attempt)
+        _train(context, stage, manager, strategy)
+    elif manager.resume() is None:
+        save_imported(context, context.builder(stage), manager)
     child.step = None
     result = attempt.finish()
     return strategy.comm.on_rank_zero(lambda: records.record_result(run, index, result))
@@ -90,54 +87,49 @@ def _use_first_threads(run: Run, rank: RankInfo, comm: Communicator) -> None:
     torch.set_num_threads(first)
 
 
-def _train(context: RunContext, stage: Stage, attempt: Attempt, strategy: Strategy) -> None:
-    trainer, resumed = _restored(context, stage, attempt, strategy)
+def _train(
+    context: RunContext, stage: Stage, manager: CheckpointManager, strategy: Strategy
+) -> None:
+    trainer, resumed = _restored(context, stage, manager, strategy)
     settings, ranks = stage.recipe.train, strategy.comm.world_size
     pids = ", ".join(map(str, strategy.comm.all_gather(os.getpid())))
     log.info(
         "%sattempt %d %s step %d on %s, in %s",
         f"stage {stage.name}: " if len(context.loaded.stages) > 1 else "",
-        attempt.number,
+        manager.attempt.number,
         "resumes from" if resumed else "starts at",
         trainer.training.step,
         trainer.training.device,
         f"processes {pids} ({settings.strategy})" if ranks > 1 else f"process {pids}",
     )
-    overlap = stage.recipe.checkpoint.overlap
-    saver = BackgroundSaver(attempt, trainer.objects, trainer.weights, overlap, trainer.ALIKE)
-    saver.evidence = trainer.evidence
+    flush = trainer.losses.curves.flush
+    manager.track(trainer.objects, trainer.weights, flush, ["model"], trainer.ALIKE)
     saving = CheckpointCallback(
-        saver, stage, trainer.losses, trainer.validation, context.outage_retry
+        manager, stage, trainer.losses, trainer.validation, trainer.evidence
     )
     try:
         trainer.run(saving.after_step)
     finally:
-        saver.settle()  # what was saved before a failure is sound, and the retry starts from it
-    saver.wait()
+        manager.drain()  # what was saved before a failure is sound, and the retry starts from it
+    manager.wait()
 
 
 def _restored(
-    context: RunContext, stage: Stage, attempt: Attempt, strategy: Strategy
+    context: RunContext, stage: Stage, manager: CheckpointManager, strategy: Strategy
 ) -> tuple[Trainer, bool]:
     """From this stage's newest checkpoint, or the last stage's best, or else `warm_start`."""
     run, settings = context.run, stage.recipe.warm_start
     previous = records.results(run.info().records).get(stage.index - 1)
     comm, first_step = strategy.comm, previous.step if previous else 0
-    blank: Trainer | None = None
+    attempt = manager.attempt
 
     def build(initialise: Callable[[torch.nn.Module], None]) -> Trainer:
         builder, curves = context.builder(stage), MetricLogger(run, silent=not comm.is_rank_zero)
         return Trainer(builder, strategy, curves, attempt.number, first_step, initialise)
 
-    def read(checkpoint: Checkpoint) -> dict[str, Any] | None:
-        nonlocal blank
-        if checkpoint.stage != stage.index:
-            return None
-        # Built before a checkpoint is read, so that the weights are read straight into the model.
-        blank = blank or build(lambda _: None)
-        return read_state(run.files, checkpoint, into=blank.objects, comm=comm)
-
-    if (state := attempt.resume(read)) and blank:
+    # Built before a checkpoint is read, so that the weights are read straight into the model.
+    blank = build(lambda _: None) if manager.has_checkpoint() else None
+    if (state := manager.resume(blank.objects if blank else None)) and blank:
         check_trainer(context, attempt, blank)
         load_state(blank.objects, state, attempt.live[-1].step)
         return blank, True

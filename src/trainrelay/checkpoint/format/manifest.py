@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -134,13 +134,19 @@ def finite(metrics: Mapping[str, float]) -> dict[str, float | None]:
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
-def encode(standing: CheckpointInfo, shards: list[Shard], **fields: Any) -> bytes:
+def encode(info: CheckpointInfo, shards: list[Shard], **fields: Any) -> bytes:
     """The digest opens the file, and covers all of it with zeros in its own place."""
-    manifest = {"sha256": "0" * 64, "format": FORMAT, **asdict(standing)}
+    manifest = {"sha256": "0" * 64, "format": FORMAT, **asdict(info)}
     manifest |= {"shards": [asdict(shard) for shard in shards], **fields}
     content = bytearray(json.dumps(manifest, separators=(",", ":"), allow_nan=False).encode())
     content[_DIGEST] = hashlib.sha256(content).hexdigest().encode()
     return bytes(content)
+
+
+def digest(hasher: Any, parts: Iterable[bytes | memoryview]) -> str:
+    for part in parts:
+        hasher.update(part)
+    return str(hasher.hexdigest())
 
 
 def is_intact(content: bytes) -> bool:

@@ -55,6 +55,11 @@ class Reader:
             place.copy_(block)
 
 
+def tensor_bytes(tensor: torch.Tensor) -> memoryview:
+    """The elements of a dense tensor in row-major order, whatever its device and layout."""
+    return _memory(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()).data
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     hollow = tensor.is_meta or tensor.is_nested or torch.nn.parameter.is_lazy(tensor)
     return not hollow and tensor.layout == torch.strided and is_storable(tensor.dtype)

@@ -37,6 +37,15 @@ def ranked(checkpoints: Sequence[S], first_stage: int | None = None) -> list[S]:
     return [each for *_, each in sorted(scored, key=lambda entry: entry[:3])]
 
 
+def best(checkpoints: Sequence[S], first_stage: int | None = None) -> S | None:
+    return next(iter(ranked(checkpoints, first_stage)), None)
+
+
+def top(checkpoints: Sequence[S], keep: KeepConfig) -> list[S]:
+    """The `keep.best` best, and at least the best one."""
+    return ranked(checkpoints)[: max(1, keep.best)]
+
+
 def kept(checkpoints: Sequence[S], keep: KeepConfig, needed: Collection[int] = ()) -> list[S]:
     """Those to keep of `checkpoints`, which are in order of step."""
     steps = {each.step for each in [*checkpoints[-keep.last :], *ranked(checkpoints)[: keep.best]]}
@@ -53,19 +62,23 @@ def as_kept_steps(checkpoints: Sequence[CheckpointInfo], keep: KeepConfig) -> Ke
     return KeptSteps(by_rule.since, by_rule.every, others)
 
 
+def is_permanent(keep: KeepConfig, step: int) -> bool:
+    return keep.every is not None and step % keep.every == 0
+
+
 def permanent_steps(checkpoints: Sequence[CheckpointInfo], keep: KeepConfig) -> set[int]:
     """The steps that `keep.every` keeps, and the best that each of them names."""
-    multiples = [each for each in checkpoints if keep.every and each.step % keep.every == 0]
+    multiples = [each for each in checkpoints if is_permanent(keep, each.step)]
     return {step for each in multiples for step in (each.step, each.best) if step is not None}
 
 
 def retention_candidates(
-    checkpoints: Sequence[S], keep: KeepConfig, settled: Collection[int]
+    checkpoints: Sequence[S], keep: KeepConfig, permanent: Collection[int]
 ) -> list[S]:
-    """`checkpoints` without those that are kept for good, and have no say in what else is kept."""
+    """`checkpoints` without the permanent ones that have no say in what else is kept."""
     leading = {each.step for each in kept(checkpoints, keep.model_copy(update={"every": None}))}
     return [
         each
         for each in checkpoints
-        if each.step not in settled or each.step in leading or each.stage != checkpoints[-1].stage
+        if each.step not in permanent or each.step in leading or each.stage != checkpoints[-1].stage
     ]

@@ -19,7 +19,7 @@ from trainrelay.store.base import Parts
 
 SHARD_BYTES = 64 << 20
 
-Deal = Callable[[Mapping[str, torch.Tensor], Mapping[str, str]], Iterable[str]]
+Assign = Callable[[Mapping[str, torch.Tensor], Mapping[str, str]], Iterable[str]]
 
 
 class TensorPiece(NamedTuple):
@@ -48,7 +48,7 @@ class Snapshot:
     groups: dict[str, str]
     orders: dict[str, list[int]]
     """For a tensor that was not contiguous, its dimensions from the outermost in memory."""
-    spread: dict[str, ShardPlacement]
+    placements: dict[str, ShardPlacement]
     """For a distributed tensor. `tensors` has only this rank's rows of it."""
     non_persistent: Collection[str] = ()
     """The tensors that are non-persistent buffers."""
@@ -62,9 +62,9 @@ class Snapshot:
         }
         for name in index.keys() & self.orders:
             index[name]["order"] = self.orders[name]
-        for name in index.keys() & self.spread:
-            index[name] |= {"shape": self.spread[name].shape}
-            index[name] |= {"distributed": self.spread[name].placement}
+        for name in index.keys() & self.placements:
+            index[name] |= {"shape": self.placements[name].shape}
+            index[name] |= {"distributed": self.placements[name].placement}
         for number, (_, pieces) in enumerate(shards):
             for piece in pieces:
                 entry = {"shard": number, "key": piece.key, "offset": piece.offset}
@@ -81,13 +81,13 @@ class Snapshot:
         filling: dict[tuple[str, bool], list[TensorPiece]] = {}
         room: dict[tuple[str, bool], int] = {}
         for name, tensor in self.tensors.items():
-            spread, offset = self.spread.get(name), (0,) * tensor.ndim
+            placements, offset = self.placements.get(name), (0,) * tensor.ndim
             # What every rank reads lies apart from the rows that only one needs.
-            kind = self.groups[name], bool(spread and spread.placement == dtensor.ROWS)
-            if spread and kind[1]:
+            kind = self.groups[name], bool(placements and placements.placement == dtensor.ROWS)
+            if placements and kind[1]:
                 if not len(tensor):
                     continue
-                offset = (spread.first_row, *offset[1:])
+                offset = (placements.first_row, *offset[1:])
             for piece in _split(TensorPiece(name, offset, tensor)):
                 if piece.data.nbytes > room.get(kind, -1):
                     filling[kind], room[kind] = [], SHARD_BYTES
@@ -97,14 +97,14 @@ class Snapshot:
         return shards
 
 
-def take(
-    objects: Mapping[str, Stateful], buffers: StagingBuffers, deal: Deal | None = None
+def take_snapshot(
+    objects: Mapping[str, Stateful], buffers: StagingBuffers, assign: Assign | None = None
 ) -> Snapshot:
     """Copy the state of `objects` into `buffers`, which the last snapshot thereby loses.
 
-    `deal` gets all tensors and their groups, and names the ones that this rank is to copy.
+    `assign` gets all tensors and their groups, and names the ones that this rank is to copy.
     """
-    state, groups, orders, spread = {}, {}, {}, {}
+    state, groups, orders, placements = {}, {}, {}, {}
     # The tensors are held too: a freed one's address could be reused and mistaken for a tie.
     sources: dict[str, torch.Tensor] = {}
 
@@ -126,7 +126,7 @@ def take(
         names[key], sources[name] = name, tensor
         groups[name] = f"{owner}:frozen" if frozen and _memory(tensor) in frozen else owner
         if placement:
-            spread[name] = ShardPlacement(placement, tensor.shape, dtensor.first_row(tensor))
+            placements[name] = ShardPlacement(placement, tensor.shape, dtensor.first_row(tensor))
         elif not tensor.is_contiguous():
             orders[name] = sorted(range(tensor.ndim), key=lambda i: -tensor.stride()[i])
         return name
@@ -141,11 +141,11 @@ def take(
         if changed := set(map(id, non_persistent.tensors_in(own))):
             extra |= {name for name, each in sources.items() if id(each) in changed}
     # Each rank has non-persistent buffers of its own, and a cache may differ even in its shape.
-    dealt = deal(sources, groups | dict.fromkeys(extra, "")) if deal else None
+    assigned = assign(sources, groups | dict.fromkeys(extra, "")) if assign else None
     buffers.fill(
-        sources if dealt is None else {name: dtensor.local(sources[name]) for name in dealt}
+        sources if assigned is None else {name: dtensor.local(sources[name]) for name in assigned}
     )
-    return Snapshot(state, buffers.host, groups, orders, spread, extra)
+    return Snapshot(state, buffers.host, groups, orders, placements, extra)
 
 
 def _memory(tensor: torch.Tensor) -> tuple[Any, ...]:

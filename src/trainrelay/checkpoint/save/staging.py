@@ -24,10 +24,10 @@ class StagingBuffers:
         self._copied: dict[torch.device, torch.cuda.Event] = {}
 
     def fill(self, sources: Tensors) -> None:
-        """Once this returns, the sources may change. Call `arrive` before reading `host`."""
+        """Once this returns, the sources may change. Call `finish_copy` before reading `host`."""
         on_gpu = {name: each for name, each in sources.items() if each.is_cuda}
-        self.host = _fitted(self.host, sources, _on_host)
-        self._spare = _fitted(self._spare, on_gpu if self.overlap else {}, torch.empty_like)
+        self.host = _reuse_or_make(self.host, sources, _on_host)
+        self._spare = _reuse_or_make(self._spare, on_gpu if self.overlap else {}, torch.empty_like)
         _copy({name: each for name, each in sources.items() if name not in on_gpu}, self.host)
         _copy(on_gpu, self._spare or self.host, non_blocking=True)
         self._copied = {
@@ -38,7 +38,7 @@ class StagingBuffers:
             for event in self._copied.values():
                 event.synchronize()
 
-    def arrive(self) -> None:
+    def finish_copy(self) -> None:
         """Bring the spare copy to the host. Any thread may call it."""
         for device, event in self._copied.items() if self.overlap else ():
             side = torch.cuda.Stream(device)
@@ -53,7 +53,9 @@ def _on_host(like: Tensor) -> Tensor:
     return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
 
 
-def _fitted(kept: Tensors, sources: Tensors, make: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+def _reuse_or_make(
+    kept: Tensors, sources: Tensors, make: Callable[[Tensor], Tensor]
+) -> dict[str, Tensor]:
     fitted = {}
     for name, source in sources.items():
         fitted[name] = kept[name] if name in kept and _fits(kept[name], source) else make(source)

@@ -12,7 +12,7 @@ from trainrelay.disk import dirs
 from trainrelay.errors import StateError, TrainrelayError
 
 
-class Folder:
+class FolderState:
     """Its state is each file as a tensor of bytes, so it is stored and verified like a model."""
 
     def __init__(self, path: Path) -> None:
@@ -34,7 +34,7 @@ class Folder:
 
 
 @contextmanager
-def empty_folder(run_id: str, attempt: int) -> Iterator[Folder]:
+def empty_folder(run_id: str, attempt: int) -> Iterator[FolderState]:
     """At the same path in every attempt, because trainers write that path into their files."""
     root = dirs.cache().resolve() / "work"
     path = root / run_id
@@ -54,7 +54,7 @@ def empty_folder(run_id: str, attempt: int) -> Iterator[Folder]:
             problem = f"cannot make the run's folder {path}: {error.strerror}"
             raise TrainrelayError(f"{problem}; set XDG_CACHE_HOME") from None
         stack.callback(shutil.rmtree, path, ignore_errors=True)
-        yield Folder(path)
+        yield FolderState(path)
 
 
 def _clear_abandoned(root: Path) -> None:

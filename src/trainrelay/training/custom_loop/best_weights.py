@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -13,8 +14,9 @@ from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.protocol.history import read_manifest
 from trainrelay.checkpoint.restore import load_state, read_weights
 from trainrelay.errors import Damaged, StateError
+from trainrelay.evaluation.evaluator import Evaluator
 from trainrelay.store.base import Files
-from trainrelay.training.custom_loop.saves import MODEL
+from trainrelay.training.custom_loop.handle import MODEL
 
 log = logging.getLogger(__name__)
 
@@ -22,41 +24,39 @@ log = logging.getLogger(__name__)
 _AGREEMENT = 0.02
 
 
-class Saved(NamedTuple):
+class SavedWeights(NamedTuple):
     step: int
     weights: Any
     metrics: dict[str, float]
 
 
-def better_saved(
+def find_better_weights(
     attempt: Attempt,
     returned: CheckpointInfo,
     model: nn.Module,
-    validate: Callable[[nn.Module], dict[str, float]],
+    evaluator: Evaluator,
     returned_own: bool,
-) -> Saved | None:
+) -> SavedWeights | None:
     """The saved weights that beat `returned` by the most. Each is loaded into `model` in turn.
 
     The function's figures only say which checkpoints to look at. `returned_own` is whether it
     returned `run.model`, which shows that it trained that one.
     """
     leader, winner = returned, None
-    own = [each for each in attempt.contenders if each.stage == returned.stage]
-    for checkpoint in policy.ranked(own)[: max(1, attempt.keep.best)]:
+    own = [each for each in attempt.candidates if each.stage == returned.stage]
+    for checkpoint in policy.top(own, attempt.keep):
         for weights, is_trained in _weights_in(attempt.run.files, checkpoint, model, returned_own):
             try:
                 load_state({"model": model}, {"model": weights}, checkpoint.step)
             except StateError:
                 continue
-            metrics = validate(model)
-            found = CheckpointInfo(
-                checkpoint.step, returned.stage, finite(metrics), leader.monitor, None
-            )
+            metrics = evaluator.evaluate(model)
+            found = replace(returned, metrics=finite(metrics))
             if found.score is None or (leader.score is not None and found.score <= leader.score):
                 continue
             # Another module that fits may be a teacher, unless it scores what was reported.
             if is_trained or math.isclose(found.score, checkpoint.score or 0, rel_tol=_AGREEMENT):
-                leader, winner = found, Saved(checkpoint.step, weights, metrics)
+                leader, winner = found, SavedWeights(checkpoint.step, weights, metrics)
     return winner
 
 
