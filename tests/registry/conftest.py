@@ -97,7 +97,7 @@ class Registry:
         return self.model.aliased(alias)
 
     def moves(self):
-        return Alias(self.model, "champion").standing().moves
+        return Alias(self.model, "champion").state().moves
 
     def versions(self):
         found = self.client.search_model_versions(f'name = "{self.name}"')

@@ -1,27 +1,25 @@
 """Real kills of a registry job's process, just before or after one call to MLflow."""
 
 import os
-import pkgutil
 import signal
 
 from mlflow import MlflowClient
 
-from trainrelay.process import supervise
+from trainrelay.process.job import Job
+from trainrelay.registry import launch
 
 
 def kill_next_job(monkeypatch, when, method):
-    call = supervise.call
+    run_job = launch.run_job
 
-    def doomed(job, *arguments, **options):
-        if job.startswith("trainrelay.registry"):
-            monkeypatch.setattr(supervise, "call", call)
-            return call("operator:call", _dying, when, method, job, *arguments, **options)
-        return call(job, *arguments, **options)
+    def doomed(job, **options):
+        monkeypatch.setattr(launch, "run_job", run_job)
+        return run_job(Job(_dying, when, method, job), **options)
 
-    monkeypatch.setattr(supervise, "call", doomed)
+    monkeypatch.setattr(launch, "run_job", doomed)
 
 
-def _dying(when, method, job, *arguments):
+def _dying(when, method, job):
     real = getattr(MlflowClient, method)
 
     def fatal(*args, **kwargs):
@@ -30,4 +28,4 @@ def _dying(when, method, job, *arguments):
         os.kill(os.getpid(), signal.SIGKILL)
 
     setattr(MlflowClient, method, fatal)
-    return pkgutil.resolve_name(job)(*arguments)
+    return job.run()

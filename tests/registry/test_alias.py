@@ -9,7 +9,7 @@ from mlflow.tracking._tracking_service.utils import _get_store
 from trainrelay.errors import Outage, UsageError
 from trainrelay.registry import launch
 from trainrelay.registry.alias import Alias, Move
-from trainrelay.store.mlflow.client import LEDGER_TAG
+from trainrelay.store.base import LEDGER_TAG
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 
 
@@ -22,7 +22,7 @@ def alias(registry):
 
 def promote(alias, *versions):
     for version in versions:
-        seen = alias.standing()
+        seen = alias.state()
         assert alias.move(seen, Move("promote", seen.holder, version, "better"))
 
 
@@ -84,7 +84,7 @@ def test_rollback_undoes_moves_by_hand_too(registry, alias):
     registry.model.set_alias("champion", 1)
     promote(alias, 2)
     registry.model.set_alias("champion", 3)
-    assert alias.standing().holder == 3
+    assert alias.state().holder == 3
     assert rollbacks(registry) == [2, 1]
 
 
@@ -97,7 +97,7 @@ def test_each_alias_has_its_own_history(registry, alias):
 
 def test_move_loses_to_a_move_by_hand_since_the_decision(registry, alias):
     promote(alias, 1)
-    seen = alias.standing()
+    seen = alias.state()
     registry.model.set_alias("champion", 2)
     assert not alias.move(seen, Move("promote", 1, 3, "better"))
     assert registry.champion() == 2
@@ -105,7 +105,7 @@ def test_move_loses_to_a_move_by_hand_since_the_decision(registry, alias):
 
 def test_only_one_of_two_entries_with_a_number_moves_the_alias(registry, alias, monkeypatch):
     once_before(monkeypatch, RegisteredModel, "record", lambda: promote(alias, 2))
-    assert not alias.move(alias.standing(), Move("promote", None, 1, "better"))
+    assert not alias.move(alias.state(), Move("promote", None, 1, "better"))
     assert (registry.champion(), [move.to for move in registry.moves()]) == (2, [2])
 
 
@@ -116,7 +116,7 @@ def test_slow_mover_puts_a_later_move_right(registry, alias, monkeypatch):
 
 
 def test_move_that_is_repeated_after_an_outage_counts_once(registry, alias, monkeypatch):
-    seen, move = alias.standing(), Move("promote", None, 1, "better")
+    seen, move = alias.state(), Move("promote", None, 1, "better")
     once_before(monkeypatch, MlflowClient, "set_registered_model_alias", fail)
     with pytest.raises(Outage):
         alias.move(seen, move)
@@ -130,7 +130,7 @@ def test_unfinished_move_does_not_undo_a_later_one_by_hand(registry, alias, monk
     with pytest.raises(Outage):
         promote(alias, 2)
     registry.model.set_alias("champion", 3)
-    assert alias.standing().holder == registry.champion() == 3
+    assert alias.state().holder == registry.champion() == 3
 
 
 def test_rollback_that_was_cut_short_and_repeated_goes_back_once(registry, alias, monkeypatch):
@@ -151,7 +151,7 @@ def test_rollback_that_loses_a_race_changes_nothing(registry, alias, monkeypatch
 
 @pytest.mark.parametrize("character", ["😀", "\x01"])
 def test_entry_with_a_long_reason_is_stored_whole(registry, alias, character):
-    alias.move(alias.standing(), Move("force", None, 1, character * 5000))
+    alias.move(alias.state(), Move("force", None, 1, character * 5000))
     entries = registry.model.entries()
     entry = json.loads(entries["move.champion.1"])
     assert entries.keys() == {"move.champion.1", "done.champion.1"}

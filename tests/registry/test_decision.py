@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainrelay.recipe.schema import PromoteConfig
-from trainrelay.registry.decision import ScoredVersion, changes, decide
+from trainrelay.registry.decision import ScoredVersion, breaking_changes, decide
 
 
 def contract(inputs=("batch", 6), outputs=("batch", 3), name="x", dtype="float32", **rest):
@@ -18,7 +18,7 @@ def contract(inputs=("batch", 6), outputs=("batch", 3), name="x", dtype="float32
     return {"signature": signature, **described, **rest}
 
 
-def contender(version, score, metadata=None, **figures):
+def scored(version, score, metadata=None, **figures):
     figures = {"score": score, "latency_ms": 2.0, "size_mb": 10.0, **figures}
     return ScoredVersion(version, metadata or contract(), figures)
 
@@ -48,7 +48,7 @@ def decided(challenger, champion, mode="max", **promote):
     ],
 )
 def test_challenger_must_beat_the_champion(new, old, mode, min_gain, promoted, reason):
-    decision = decided(contender(2, new), contender(1, old), mode, min_gain=min_gain)
+    decision = decided(scored(2, new), scored(1, old), mode, min_gain=min_gain)
     assert decision.promoted is promoted
     assert reason in decision.reason
 
@@ -56,13 +56,13 @@ def test_challenger_must_beat_the_champion(new, old, mode, min_gain, promoted, r
 @settings(derandomize=True, deadline=None, database=None, max_examples=200)
 @given(st.floats(-1e9, 1e9), st.floats(-1e9, 1e9), st.sampled_from(["min", "max"]), st.floats(0, 1))
 def test_two_versions_never_replace_each_other(one, other, mode, min_gain):
-    pair = contender(1, one), contender(2, other)
+    pair = scored(1, one), scored(2, other)
     wins = [decided(a, b, mode, min_gain=min_gain).promoted for a, b in (pair, pair[::-1])]
     assert not all(wins)
     assert not wins[0] or (one > other) == (mode == "max")
 
 
-@pytest.mark.parametrize("champion", [None, contender(1, 0.1)])
+@pytest.mark.parametrize("champion", [None, scored(1, 0.1)])
 @pytest.mark.parametrize(
     ("require", "unmet"),
     [
@@ -78,15 +78,15 @@ def test_two_versions_never_replace_each_other(one, other, mode, min_gain):
     ],
 )
 def test_requirements_hold_with_or_without_a_champion(champion, require, unmet):
-    challenger = contender(2, float(np.float32(0.9)), loss=None)
+    challenger = scored(2, float(np.float32(0.9)), loss=None)
     decision = decided(challenger, champion, require=require)
     assert decision.promoted is (unmet is None)
     assert unmet in (None, decision.reason)
 
 
 def test_champion_need_not_meet_the_requirements_to_stay():
-    champion = contender(1, 0.9, size_mb=99)
-    assert not decided(contender(2, 0.8), champion, require={"size_mb": {"max": 20}}).promoted
+    champion = scored(1, 0.9, size_mb=99)
+    assert not decided(scored(2, 0.8), champion, require={"size_mb": {"max": 20}}).promoted
 
 
 @pytest.mark.parametrize(
@@ -105,27 +105,27 @@ def test_champion_need_not_meet_the_requirements_to_stay():
     ],
 )
 def test_changed_contract_declines_a_better_version(new, change):
-    decision = decided(contender(2, 0.9, new), contender(1, 0.1))
+    decision = decided(scored(2, 0.9, new), scored(1, 0.1))
     assert not decision.promoted
     assert decision.reason.startswith("callers of version 1 would break")
     assert change in decision.reason
 
 
 def test_names_of_axes_and_outputs_that_were_seen_to_vary_are_no_change():
-    assert changes(contract(("n", 6), ("batch", "found")), contract()) == []
+    assert breaking_changes(contract(("n", 6), ("batch", "found")), contract()) == []
 
 
 @pytest.mark.parametrize(
     ("narrow", "wide"), [(("batch", 32), ("batch", "length")), ((1, 32), ("batch", 32))]
 )
 def test_wider_input_is_compatible_and_a_narrower_one_is_not(narrow, wide):
-    assert changes(contract(wide), contract(narrow)) == []
-    assert "inputs changed" in changes(contract(narrow), contract(wide))[0]
+    assert breaking_changes(contract(wide), contract(narrow)) == []
+    assert "inputs changed" in breaking_changes(contract(narrow), contract(wide))[0]
 
 
-def test_grounds_stay_small_and_keep_the_deciding_figures():
+def test_details_stay_small_and_keep_the_deciding_figures():
     many = {f"class_{number}": 0.5 for number in range(1000)}
     challenger = ScoredVersion(2, contract(), many | {"score": 0.9, "size_mb": 1.0})
-    grounds = decided(challenger, contender(1, 0.5), require={"class_500": {"min": 0}}).grounds
-    assert {"score", "size_mb", "class_500"} <= grounds["figures"].keys()
-    assert len(json.dumps(grounds)) < 2000
+    details = decided(challenger, scored(1, 0.5), require={"class_500": {"min": 0}}).details
+    assert {"score", "size_mb", "class_500"} <= details["figures"].keys()
+    assert len(json.dumps(details)) < 2000

@@ -1,4 +1,4 @@
-"""Two nights' validation sets, sketched as a promotion does it."""
+"""Two nights' validation sets, fingerprinted as a promotion does it."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ import torch
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.load import load
 from trainrelay.registry.scoring import substitutions
-from trainrelay.registry.scoring.fingerprint import sketch
+from trainrelay.registry.scoring.fingerprint import take_fingerprint
 from trainrelay.registry.scoring.same_rows import changed_tensors
 
 ROWS = 60
@@ -48,7 +48,10 @@ def changed(tmp_path):
     loaded = load(tmp_path / "recipe.yaml")
 
     def changed(old, new, cause, **options):
-        pair = [sketch(Builder(loaded, loaded.stages[0], {"pair": each})) for each in (old, new)]
+        pair = [
+            take_fingerprint(Builder(loaded, loaded.stages[0], {"pair": each}))
+            for each in (old, new)
+        ]
         if cause == "time":
             pair[0] = replace(pair[0], cells=None)
         return changed_tensors(*pair, cause, **options)
@@ -139,7 +142,7 @@ def test_targets_in_other_units_or_classes_numbered_anew(changed):
     assert changed((x, y), (x, 2 - y), "time") is None  # the rows were labelled anew
 
 
-def test_each_changed_value_that_validation_uses_is_swapped_alone():
+def test_each_changed_value_that_validation_uses_is_substituted_alone():
     def values(prepared, **args):
         args |= {"rows": "$data.val", "stats": "$data.stats", "words": "$data.words"}
         return {"data.val": {"target": "a:B", "args": args}, "$data": prepared}
@@ -147,8 +150,8 @@ def test_each_changed_value_that_validation_uses_is_swapped_alone():
     old = values({"train": [1], "val": [2], "stats": {"mean": 0, "std": 1}, "words": {"a": 0}})
     new = {"train": [3], "val": [4], "stats": {"mean": 1, "std": 1}, "words": {"b": 0}}
     new = values(new, scale=2)
-    found = {str(swap): swap for swap in substitutions.swaps(old, new)}
-    assert {name: swap.cause(rows=1) for name, swap in found.items()} == {
+    found = {str(each): each for each in substitutions.find_substitutions(old, new)}
+    assert {name: each.cause(rows=1) for name, each in found.items()} == {
         "data.val.args.scale": "setting",
         "$data.val": "source",
         "$data.stats.mean": "setting",

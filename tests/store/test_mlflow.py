@@ -9,8 +9,8 @@ import pytest
 from mlflow import MlflowClient
 
 from trainrelay.errors import Outage, UsageError
+from trainrelay.store.base import LEDGER_TAG
 from trainrelay.store.lookup import default_store
-from trainrelay.store.mlflow.client import LEDGER_TAG
 from trainrelay.store.status import RunOutcome, record_outcome
 
 # One process is killed in the middle of MLflow's migrations, and then four start at once.

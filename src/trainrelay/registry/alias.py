@@ -1,6 +1,7 @@
-"""Moves an alias safely. It has no compare-and-set, so each move is first a ledger entry.
+"""Moves an alias safely, and records each decision on its version.
 
-The entries and the tags are stored formats, which docs/registry.md describes.
+MLflow cannot compare and set an alias, so each move is first a numbered entry in the model's
+ledger. The entries and the tags are stored formats, which docs/registry.md describes.
 """
 
 import getpass
@@ -9,17 +10,21 @@ import uuid
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Any, Literal
 
 from trainrelay.artifact.versions import find_damage
 from trainrelay.errors import Damaged, UsageError
+from trainrelay.registry.decision import Decision, as_cancelled
+from trainrelay.secrets import without_credentials
 from trainrelay.store.mlflow.registered_model import RegisteredModel
+from trainrelay.store.outage_retry import OutageRetry
 
 # MLflow cuts a parameter at 6,000 characters, and JSON may spend six on one.
-_REASON_LENGTH = 800
+_REASON_IN_LEDGER = 800
+_REASON_IN_TAG = 2000
 
 
-def now() -> str:
+def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
@@ -36,13 +41,13 @@ class Move:
     before: int | None
     to: int
     reason: str
-    time: str = field(default_factory=now)
+    time: str = field(default_factory=_now)
     user: str | None = field(default_factory=_user)
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Writing a parameter's own value again succeeds, so no two entries may be equal."""
 
     def encode(self) -> str:
-        entry = asdict(self) | {"reason": self.reason[:_REASON_LENGTH]}
+        entry = asdict(self) | {"reason": self.reason[:_REASON_IN_LEDGER]}
         return json.dumps(entry, ensure_ascii=False)
 
     @staticmethod
@@ -86,37 +91,89 @@ def rolled_back(moves: Sequence[Move], versions: Collection[int]) -> int | None:
     return None
 
 
+@dataclass(frozen=True)
 class Alias:
-    def __init__(self, model: RegisteredModel, name: str) -> None:
-        self.model, self.name = model, name
+    model: RegisteredModel
+    name: str
 
-    def standing(self) -> AliasState:
+    def state(self) -> AliasState:
         """Who holds the alias. A move that was entered but cut short is completed first."""
         while True:
-            moves, done = self._read()
+            moves, done = self._read_ledger()
             holder = self.model.aliased(self.name)
-            if self._read() != (moves, done):
+            if self._read_ledger() != (moves, done):
                 continue
             if done:
                 return AliasState(holder, moves)
             if holder in (None, moves[-1].before, moves[-1].to):
-                self._apply(len(moves), moves[-1])
+                self._carry_out(len(moves), moves[-1])
             else:  # it has been moved by hand since, which is the later wish
                 self._finish(len(moves), moves[-1])
 
+    def version_to_beat(self, state: AliasState, challenger: int) -> int | None:
+        """The holder. Where there is none, it is the last holder that a rollback could restore."""
+        if state.holder is not None:
+            return state.holder
+        for former in former_holders(state.moves, None):
+            if former == challenger:
+                return None
+            if self.model.has(former) and not find_damage(self.model, former):
+                return former
+        return None
+
+    def apply(
+        self, seen: AliasState, version: int, decision: Decision, force: bool, retry: OutageRetry
+    ) -> Decision | None:
+        """Record `decision`, and move the alias if it says so. Returns it as it was recorded.
+
+        None means that the alias has moved since it was `seen`, so the caller must decide again.
+        """
+        if seen.holder == version:
+            return self.already_held()
+        forced, promoted = force and not decision.promoted, force or decision.promoted
+        reason = f"forced, although {decision.reason}" if forced else decision.reason
+        reason = without_credentials(reason)[:_REASON_IN_TAG]
+        decision = Decision(promoted, reason, {"champion": seen.holder, **decision.details})
+        record = {"promoted": promoted, "forced": forced, "reason": reason, "time": _now()}
+        # This comes before the move, so that a champion never lacks its figures.
+        retry(self._write_decision, version, record | decision.details)
+        if promoted:
+            move = Move("force" if forced else "promote", seen.holder, version, reason)
+            return decision if retry(self.move, seen, move) else None
+        if retry(self.state) != seen:
+            return None
+        retry(self._mark, version, "awaiting_approval" if decision.awaits_approval else "declined")
+        return decision
+
+    def already_held(self) -> Decision:
+        return Decision(True, f"it is the {self.name} already")
+
+    def last_decision(self, version: int) -> dict[str, Any]:
+        tags = self.model.tags(version) if self.model.has(version) else {}
+        return dict(json.loads(tags.get(f"trainrelay.decision.{self.name}", "{}")))
+
+    def cancel_approval(self, version: int) -> None:
+        """If the last decision on `version` waits for approval, say that it no longer does."""
+        record = self.last_decision(version)
+        if record.get("approval") == "awaited" and not record["promoted"]:
+            self._mark(version, "cancelled")
+            reason = as_cancelled(record["reason"])
+            change = {"approval": "cancelled", "reason": reason, "time": _now()}
+            self._write_decision(version, record | change)
+
     def move(self, seen: AliasState, move: Move) -> bool:
         """False if the alias has moved since it was `seen`, and the decision must be made again."""
-        if (present := self.standing()) != seen:
+        if (present := self.state()) != seen:
             return any(each.token == move.token for each in present.moves)
         number, entry = len(seen.moves) + 1, move.encode()
         if self.model.record(f"move.{self.name}.{number}", entry, move.to) != entry:
             return False
-        self._apply(number, move)
+        self._carry_out(number, move)
         return True
 
     def roll_back(self) -> Move:
-        moves, done = self._read()
-        holder, seen = self.model.aliased(self.name), self.standing()
+        moves, done = self._read_ledger()
+        holder, seen = self.model.aliased(self.name), self.state()
         # To its user, a rollback that was cut short has not happened: they ask for the same one.
         cut_short = not done and moves[-1].kind == "rollback"
         if cut_short and (holder, seen.holder) == (moves[-1].before, moves[-1].to):
@@ -134,20 +191,24 @@ class Alias:
         if not self.move(seen, move):
             raise UsageError(
                 f"someone else moved {self.model.name}@{self.name} to version "
-                f"{self.standing().holder} just now, so nothing was rolled back"
+                f"{self.state().holder} just now, so nothing was rolled back"
             )
         return move
 
-    def mark(self, version: int, outcome: str) -> None:
+    def _write_decision(self, version: int, record: dict[str, Any]) -> None:
+        text = json.dumps(record, ensure_ascii=False)
+        self.model.set_tag(version, f"trainrelay.decision.{self.name}", text)
+
+    def _mark(self, version: int, outcome: str) -> None:
         if self.model.has(version):
             self.model.set_tag(version, f"trainrelay.outcome.{self.name}", outcome)
 
-    def _apply(self, number: int, move: Move) -> None:
+    def _carry_out(self, number: int, move: Move) -> None:
         # A slow mover may overwrite a later move. It then sees that entry, and puts it right.
         while True:
             if self.model.has(move.to):
                 self.model.set_alias(self.name, move.to)
-            moves, done = self._read()
+            moves, done = self._read_ledger()
             if len(moves) <= number:
                 break
             number, move = len(moves), moves[-1]
@@ -156,14 +217,15 @@ class Alias:
 
     def _finish(self, number: int, move: Move) -> None:
         if move.kind != "rollback":
-            self.mark(move.to, "forced" if move.kind == "force" else "promoted")
+            self._mark(move.to, "forced" if move.kind == "force" else "promoted")
         else:
-            self.mark(move.to, "restored")
+            self._mark(move.to, "restored")
             if move.before is not None:
-                self.mark(move.before, "rolled_back")
+                self._mark(move.before, "rolled_back")
         self.model.record(f"done.{self.name}.{number}", "true", move.to)
 
-    def _read(self) -> tuple[list[Move], bool]:
+    def _read_ledger(self) -> tuple[list[Move], bool]:
+        """The moves so far, and whether the last one is done."""
         entries = self.model.entries()
         moves: list[Move] = []
         while entry := entries.get(f"move.{self.name}.{len(moves) + 1}"):

@@ -5,24 +5,27 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from trainrelay.artifact.schema import Metrics, TensorInfo
 from trainrelay.recipe.schema import FILE_FIGURES, PromoteConfig
+from trainrelay.registry.request import Approval
 
 # 0.98 - 0.97 is a hair under 0.01, and metrics often arrive as float32.
 _ROUNDING = 1.2e-7
 _OTHER_FIGURES = 40
+_WAITS, _CANCELLED = "it waits for approval", "the request for approval was cancelled"
 
 
 @dataclass(frozen=True)
 class ScoredVersion:
     version: int
     metadata: Mapping[str, Any] = field(default_factory=dict)
-    figures: Mapping[str, float | None] = field(default_factory=dict)
+    figures: Metrics = field(default_factory=dict)
     """Its metrics on the present validation data, latency and size. None is not finite."""
     unscored: str | None = None
     """Why it has no figures."""
-    other_tensors: str | None = None
-    """Of a champion: how the challenger's data gives the same rows otherwise than its own did."""
-    challenger_figures: Mapping[str, float | None] | None = None
+    data_change: str | None = None
+    """Of a champion: why the same rows now give other tensors than they gave it."""
+    challenger_figures: Metrics | None = None
     """Of a champion that takes only some inputs: the challenger's figures on those."""
 
 
@@ -30,41 +33,37 @@ class ScoredVersion:
 class Decision:
     promoted: bool
     reason: str
-    grounds: Mapping[str, Any] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
     """The settings and figures behind it, as JSON data."""
 
     @property
     def awaits_approval(self) -> bool:
-        return not self.promoted and self.grounds.get("approval") == "awaited"
+        return not self.promoted and self.details.get("approval") == "awaited"
 
 
-@dataclass(frozen=True)
-class Approval:
-    """A person's answer, given with this champion's figures in front of them."""
-
-    champion: int | None
-    granted: bool
-    note: str = ""
-
-
-def approved(decision: Decision, champion: int | None, answer: Approval | None) -> Decision:
+def with_approval(decision: Decision, champion: int | None, answer: Approval | None) -> Decision:
     """`decision` under `promote.approval`. A yes counts only against the champion it was for."""
     if not decision.promoted:
         return decision
     if answer is None or (answer.granted and answer.champion != champion):
-        state, reason = "awaited", f"{decision.reason}, but it waits for approval"
+        state, reason = "awaited", f"{decision.reason}, but {_WAITS}"
     else:
         state = "granted" if answer.granted else "refused"
         reason = f"{decision.reason}, {'and' if answer.granted else 'but'} approval was {state}"
         reason += f": {answer.note}" if answer.note else ""
-    return Decision(state == "granted", reason, {**decision.grounds, "approval": state})
+    return Decision(state == "granted", reason, {**decision.details, "approval": state})
+
+
+def as_cancelled(text: str) -> str:
+    """`text`, which holds a reason, once nobody waits for the answer any more."""
+    return text.replace(_WAITS, _CANCELLED)
 
 
 def against_former(decision: Decision, alias: str, former: int | None) -> Decision:
     """`decision`, where no version has the alias and `former` was the one to beat."""
     reason = f"{decision.reason}. There is no {alias} now, and version {former} was one before"
     reason += "" if decision.promoted else "; `trainrelay rollback` restores it"
-    return Decision(decision.promoted, reason, {**decision.grounds, "champion": former})
+    return Decision(decision.promoted, reason, {**decision.details, "champion": former})
 
 
 def decide(
@@ -75,12 +74,12 @@ def decide(
 ) -> Decision:
     needed = [monitor["metric"], *settings.require, *sorted(FILE_FIGURES)] if monitor else []
 
-    def figures(contender: ScoredVersion) -> dict[str, float | None]:
+    def figures(scored: ScoredVersion) -> Metrics:
         # A tag is small, and an objective may have a metric for each of a thousand classes.
-        names = [*needed, *list(contender.figures)[:_OTHER_FIGURES]]
-        return {name: contender.figures[name] for name in names if name in contender.figures}
+        names = [*needed, *list(scored.figures)[:_OTHER_FIGURES]]
+        return {name: scored.figures[name] for name in names if name in scored.figures}
 
-    grounds = {
+    details = {
         "monitor": monitor and dict(monitor),
         "require": {name: b.model_dump(exclude_none=True) for name, b in settings.require.items()},
         "min_gain": settings.min_gain,
@@ -88,10 +87,10 @@ def decide(
         "champion_figures": figures(champion) if champion else {},
     }
     if champion and champion.challenger_figures is not None:
-        grounds["compared_figures"] = figures(
+        details["compared_figures"] = figures(
             replace(challenger, figures=champion.challenger_figures)
         )
-    return replace(_verdict(challenger, champion, monitor, settings), grounds=grounds)
+    return replace(_verdict(challenger, champion, monitor, settings), details=details)
 
 
 def _verdict(
@@ -107,18 +106,18 @@ def _verdict(
     name = monitor["metric"]
     if (value := challenger.figures.get(name)) is None:
         return Decision(False, f"its {name} is not a finite number")
-    if unmet := list(_unmet(challenger.figures, settings)):
+    if unmet := list(_unmet_bounds(challenger.figures, settings)):
         return Decision(False, "; ".join(unmet))
     if champion is None:
         return Decision(True, f"{name} {value:.4g}, and there was no {settings.alias} yet")
-    rival = f"version {champion.version}"
-    if champion.metadata and (changed := changes(challenger.metadata, champion.metadata)):
-        return Decision(False, f"callers of {rival} would break: {'; '.join(changed)}")
-    if champion.other_tensors:
-        return Decision(False, f"callers of {rival} would break: {champion.other_tensors}")
+    to_beat = f"version {champion.version}"
+    if champion.metadata and (changed := breaking_changes(challenger.metadata, champion.metadata)):
+        return Decision(False, f"callers of {to_beat} would break: {'; '.join(changed)}")
+    if champion.data_change:
+        return Decision(False, f"callers of {to_beat} would break: {champion.data_change}")
     if (other := champion.figures.get(name)) is None:
         why = champion.unscored or f"its {name} is not a finite number"
-        return Decision(False, f"{rival} cannot be scored: {why}")
+        return Decision(False, f"{to_beat} cannot be scored: {why}")
     if champion.challenger_figures is not None:
         value, name = champion.challenger_figures.get(name), f"on inputs that both take, {name}"
         if value is None:
@@ -126,32 +125,34 @@ def _verdict(
     gain = value - other if monitor["mode"] == "max" else other - value
     noise = _ROUNDING * max(abs(value), abs(other))
     if abs(gain) <= noise:
-        return Decision(False, f"{name} {value:.4g} ties with {rival}'s {other:.4g}")
-    ours, theirs = _told_apart(value, other)
+        return Decision(False, f"{name} {value:.4g} ties with {to_beat}'s {other:.4g}")
+    ours, theirs = _format_distinct(value, other)
     if gain < 0:
-        return Decision(False, f"{name} {ours} is worse than {rival}'s {theirs}")
+        return Decision(False, f"{name} {ours} is worse than {to_beat}'s {theirs}")
     if gain < settings.min_gain - noise:
         margin = f"by less than min_gain {settings.min_gain:g}"
-        return Decision(False, f"{name} {ours} beats {rival}'s {theirs} {margin}")
-    return Decision(True, f"{name} {ours} beats {rival}'s {theirs}")
+        return Decision(False, f"{name} {ours} beats {to_beat}'s {theirs} {margin}")
+    return Decision(True, f"{name} {ours} beats {to_beat}'s {theirs}")
 
 
-def changes(new: Mapping[str, Any], old: Mapping[str, Any]) -> list[str]:
+def breaking_changes(new: Mapping[str, Any], old: Mapping[str, Any]) -> list[str]:
     """How a version's contract with its callers differs from an older one's."""
     found = [
-        f"the signature's {side} changed from {_shown(before)} to {_shown(after)}"
+        f"the signature's {side} changed from {_format_tensors(before)} to {_format_tensors(after)}"
         for side in ("inputs", "outputs")
-        if not _serves(after := new["signature"][side], before := old["signature"][side], side)
+        if not _is_compatible(
+            after := new["signature"][side], before := old["signature"][side], side
+        )
     ]
     return found + [
-        _difference(key, new[key], old[key])
+        _first_difference(key, new[key], old[key])
         for key in ("classes", "preprocessing")
         if new[key] != old[key]
     ]
 
 
-def _difference(where: str, new: Any, old: Any) -> str:
-    """The first place where they differ, which in a long list is all that a reader can take in."""
+def _first_difference(where: str, new: Any, old: Any) -> str:
+    """Only the first is named, because a reader cannot take in all those of a long list."""
     keys: Iterable[Any] = ()
     if isinstance(new, list) and isinstance(old, list):
         if len(new) != len(old):
@@ -162,24 +163,26 @@ def _difference(where: str, new: Any, old: Any) -> str:
     for key in keys:
         if new[key] != old[key]:
             inner = f"{where}[{key}]" if isinstance(key, int) else f"{where}.{key}"
-            return _difference(inner, new[key], old[key])
-    return f"{where} changed from {_cut(old)} to {_cut(new)}"
+            return _first_difference(inner, new[key], old[key])
+    return f"{where} changed from {_format_value(old)} to {_format_value(new)}"
 
 
-def _unmet(figures: Mapping[str, float | None], settings: PromoteConfig) -> Iterator[str]:
+def _unmet_bounds(figures: Metrics, settings: PromoteConfig) -> Iterator[str]:
     for name, bounds in settings.require.items():
         if (value := figures.get(name)) is None:
             yield f"{name} is required, but has no finite value"
         elif bounds.min is not None and value < bounds.min - _ROUNDING * abs(bounds.min):
-            yield "{} {} is below the required {}".format(name, *_told_apart(value, bounds.min))
+            yield "{} {} is below the required {}".format(
+                name, *_format_distinct(value, bounds.min)
+            )
         elif bounds.max is not None and value > bounds.max + _ROUNDING * abs(bounds.max):
-            yield "{} {} is above the allowed {}".format(name, *_told_apart(value, bounds.max))
+            yield "{} {} is above the allowed {}".format(name, *_format_distinct(value, bounds.max))
 
 
-def _serves(new: list[dict[str, Any]], old: list[dict[str, Any]], side: str) -> bool:
+def _is_compatible(new: list[TensorInfo], old: list[TensorInfo], side: str) -> bool:
     """Whether callers of the `old` tensors can use the `new`. An input may become wider."""
 
-    def outline(specs: list[dict[str, Any]]) -> list[tuple[str, str, int]]:
+    def outline(specs: list[TensorInfo]) -> list[tuple[str, str, int]]:
         return [(each["name"], each["dtype"], len(each["shape"])) for each in specs]
 
     def covers(now: int | str, before: int | str) -> bool:
@@ -192,16 +195,16 @@ def _serves(new: list[dict[str, Any]], old: list[dict[str, Any]], side: str) -> 
     )
 
 
-def _shown(specs: list[dict[str, Any]]) -> str:
+def _format_tensors(specs: list[TensorInfo]) -> str:
     return ", ".join(f"{s['name']} {s['dtype']}[{', '.join(map(str, s['shape']))}]" for s in specs)
 
 
-def _cut(value: Any) -> str:
+def _format_value(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= 200 else f"{text[:200]}..."
 
 
-def _told_apart(one: float, other: float) -> tuple[str, str]:
+def _format_distinct(one: float, other: float) -> tuple[str, str]:
     """Both, with as many digits as it takes to see that they differ."""
     digits = next((n for n in range(4, 18) if f"{one:.{n}g}" != f"{other:.{n}g}"), 4)
     return f"{one:.{digits}g}", f"{other:.{digits}g}"

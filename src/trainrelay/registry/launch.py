@@ -1,20 +1,28 @@
-"""The registry as the flow's process sees it. Nothing here imports torch."""
+"""Registers, promotes and rolls back, in the flow's process. Nothing here imports torch."""
 
 import json
 import logging
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import ValidationError
 
-from trainrelay import errors
 from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.errors import Refused, TrainrelayError, UsageError
-from trainrelay.process import supervise
+from trainrelay.errors import CodeError, Interrupted, Outage, Refused, TrainrelayError, UsageError
+from trainrelay.process.job import Job, LazyJobs
+from trainrelay.process.launch import run_job
+from trainrelay.recipe.export_formats import ONNX
 from trainrelay.recipe.schema import PromoteConfig
 from trainrelay.registry.alias import Alias, rolled_back
-from trainrelay.registry.decision import Approval, Decision
-from trainrelay.registry.promotion import settle
+from trainrelay.registry.decision import Decision
+from trainrelay.registry.request import (
+    Approval,
+    PromotionRequest,
+    PromotionResult,
+    RunPromotion,
+    VersionPromotion,
+)
 from trainrelay.registry.variants import variant_of
 from trainrelay.runs import lifecycle
 from trainrelay.runs.context import RunContext
@@ -23,139 +31,156 @@ from trainrelay.runs.report import PROMOTION_TAG
 from trainrelay.store.base import key_of
 from trainrelay.store.lookup import default_store
 from trainrelay.store.mlflow.client import Connection
-from trainrelay.store.mlflow.registered_model import RegisteredModel
+from trainrelay.store.mlflow.registered_model import ALIAS_TAG, RegisteredModel
 from trainrelay.store.mlflow.runs import MlflowRun
 from trainrelay.store.outage_retry import OutageRetry, without_retry
 
+if TYPE_CHECKING:
+    from trainrelay.registry import jobs
+else:
+    jobs = LazyJobs(__name__)
+
 log = logging.getLogger(__name__)
 
-ALIAS_TAG = "trainrelay.alias"
+T = TypeVar("T")
 
 
 def register(context: RunContext, exports: Sequence[ExportRecord]) -> int:
     """The version of the best checkpoint as it was exported, created if there never was one."""
     model, passed = _model_of(context), [each for each in exports if each.passed]
-    digests = {each.checkpoint for each in passed if each.format == "onnx"}
+    digests = {each.checkpoint for each in passed if each.format == ONNX.name}
     history = read_history(context.run)
     exported = [each for each in history.live if each.sha256 in digests]
     if not exported:
         raise Refused("there is nothing to register: no checkpoint's ONNX export has passed")
     best = history.best_of(exported)
-    own = [each for each in passed if each.checkpoint == best.sha256]
-    variant = variant_of(context, model, best, own)
+    shipped = [each for each in passed if each.checkpoint == best.sha256]
+    variant = variant_of(context, model, best, shipped)
     version = context.outage_retry(model.version_of, context.run.run_id, best.sha256, variant)
     if version is None:
         # A model that was deleted and made again gives its numbers out anew.
-        _note(context, {})
-        version = _in_child("register", context, model, best, own, variant)
+        _write_run_tag(context, {})
+        root = _mlflow_run(context).artifact_uri
+        version = _run(Job(jobs.register, context, model, best, shipped, variant, root), context)
     log.info("step %d is version %d of %s", best.step, version, model.name)
-    if not _noted(context, model, version):
-        _note(context, {"model": model.name, "version": version})
+    if not _read_run_tag(context, model, version):
+        _write_run_tag(context, {"model": model.name, "version": version})
     return version
 
 
-def promote_once(
-    context: RunContext, version: int, answer: Approval | None = None
-) -> dict[str, Any]:
-    """A run's own promotion. It is decided once, so that a resume cannot undo a rollback."""
-    settings, model = context.recipe.promote or PromoteConfig(), _model_of(context)
-    noted = _noted(context, model, version)
-    if noted.pop("settings", None) == _key(settings):
-        return noted
-    decision = context.outage_retry(
-        _foregone, Alias(model, settings.alias), context.run.run_id, version
-    )
-    decision = decision or _in_child("promote", context, model, version, settings, False, answer)
-    outcome = _outcome(model, version, settings.alias, decision)
-    _note_outcome(context, outcome, settings)
-    return outcome
-
-
-def promote_version(
-    name: str,
-    version: int,
-    alias: str | None,
-    force: bool,
-    answer: Approval | None = None,
-    terms: PromoteConfig | None = None,
-) -> dict[str, Any]:
-    """Score a version by the recipe of its run. With `force`, not even that run is needed.
-
-    `terms` take the place of that recipe's `promote` section.
-    """
-    model = RegisteredModel(Connection.from_environment(), name)
-    outage_retry = OutageRetry(lifecycle.FIRST_CONTACT_SECONDS)
-    tags = outage_retry(model.tags, version)
-    target = _checked(tags.get(ALIAS_TAG, PromoteConfig().alias) if alias is None else alias)
-    context = None
-    try:
-        context = _context_of(model, version)
-        settings = terms or context.recipe.promote or PromoteConfig()
-        settings = settings.model_copy(update={"alias": target})
-        decision = _in_child("promote", context, model, version, settings, force, answer)
-    except (errors.Outage, errors.Interrupted):
-        raise
-    except TrainrelayError as error:
-        # Whoever set the alias `candidate` looks for the answer on the version.
-        if not (force or (terms and isinstance(error, UsageError))):
-            raise
-        lines = str(error).splitlines() or [error.kind]
-        cause = lines[-1] if isinstance(error, errors.CodeError) else lines[0]
-        unscored = Decision(False, f"it cannot be scored: {cause}")
-        decision = settle(Alias(model, target), version, lambda _: unscored, force, outage_retry)
-    outcome = _outcome(model, version, target, decision)
-    # The run reports on its own version and alias, and keeps the reason why it was promoted.
-    if context and (own := context.recipe.promote) and own.alias == target:
-        noted = _noted(context, model, version)
-        if noted and not noted.get("promoted"):
-            _note_outcome(context, outcome, own)
-    return outcome
-
-
-def awaits_approval(outcome: dict[str, Any]) -> bool:
-    return "awaits_approval" in outcome
-
-
-def grounds(outcome: dict[str, Any]) -> dict[str, Any]:
-    """The record of the last decision on an outcome's version, with its figures."""
-    model = RegisteredModel(Connection.from_environment(), outcome["model"])
-    tags = model.tags(outcome["version"]) if model.has(outcome["version"]) else {}
-    return dict(json.loads(tags.get(f"trainrelay.decision.{outcome['alias']}", "{}")))
+def promote(request: PromotionRequest, answer: Approval | None = None) -> PromotionResult:
+    """Score a version against the champion, and move the alias to it if it wins."""
+    if isinstance(request, RunPromotion):
+        return _promote_for_run(request.context, request.version, answer)
+    return _promote_version(request, answer)
 
 
 def roll_back(name: str, alias: str) -> dict[str, Any]:
-    move = Alias(RegisteredModel(Connection.from_environment(), name), _checked(alias)).roll_back()
+    model = RegisteredModel(Connection.from_environment(), name)
+    move = Alias(model, _valid_alias(alias)).roll_back()
     return {"model": name, "alias": alias, "version": move.to, "previous": move.before}
 
 
-def mlflow_run(context: RunContext) -> MlflowRun:
-    if not isinstance(run := without_retry(context.run), MlflowRun):
-        raise UsageError("promote needs MLflow: a plain folder has no registry")
-    return run
+def _promote_for_run(context: RunContext, version: int, answer: Approval | None) -> PromotionResult:
+    settings = context.recipe.promote or PromoteConfig()
+    alias = Alias(_model_of(context), settings.alias)
+    earlier = _read_run_tag(context, alias.model, version)
+    if earlier.get("settings") == _settings_key(settings):
+        return _result(alias, version, Decision(earlier["promoted"], earlier["reason"]))
+    decision = context.outage_retry(_decide_from_history, alias, context.run.run_id, version)
+    if decision is None:
+        decision = _run(Job(jobs.promote, context, alias, version, settings, answer), context)
+    result = _logged(_result(alias, version, decision))
+    _record_on_run(context, result, settings)
+    return result
 
 
-def _foregone(alias: Alias, run_id: str, version: int) -> Decision | None:
-    """The outcome of a run's own promotion, where the alias's history leaves nothing to score."""
-    seen, own = alias.standing(), alias.model.versions_of(run_id) | {version}
-    held = next((move for move in seen.moves if version in (move.to, move.before)), None)
+def _promote_version(request: VersionPromotion, answer: Approval | None) -> PromotionResult:
+    model = RegisteredModel(Connection.from_environment(), request.model)
+    version, retry = request.version, OutageRetry(lifecycle.FIRST_CONTACT_SECONDS)
+    default = retry(model.tags, version).get(ALIAS_TAG, PromoteConfig().alias)
+    alias = Alias(model, _valid_alias(default if request.alias is None else request.alias))
+    context = None
+    try:
+        context = _reopen_run(model, version)
+        settings = request.terms or context.recipe.promote or PromoteConfig()
+        settings = settings.model_copy(update={"alias": alias.name})
+        job = Job(jobs.promote, context, alias, version, settings, answer, request.force)
+        decision = _run(job, context)
+    except (Outage, Interrupted):
+        raise
+    except TrainrelayError as error:
+        # Whoever set the alias `candidate` looks for the answer on the version.
+        if not (request.force or (request.terms and isinstance(error, UsageError))):
+            raise
+        lines = str(error).splitlines() or [error.kind]
+        cause = lines[-1] if isinstance(error, CodeError) else lines[0]
+        unscored, applied = Decision(False, f"it cannot be scored: {cause}"), None
+        while applied is None:
+            applied = alias.apply(retry(alias.state), version, unscored, request.force, retry)
+        decision = applied
+    result = _logged(_result(alias, version, decision))
+    # The run reports on its own version and alias, and keeps the reason why it was promoted.
+    if context and (own := context.recipe.promote) and own.alias == alias.name:
+        earlier = _read_run_tag(context, model, version)
+        if earlier and not earlier.get("promoted"):
+            _record_on_run(context, result, own)
+    return result
+
+
+def _decide_from_history(alias: Alias, run_id: str, version: int) -> Decision | None:
+    """The decision on a run's own version, where the alias's history leaves nothing to score."""
+    state, own = alias.state(), alias.model.versions_of(run_id) | {version}
+    held = next((move for move in state.moves if version in (move.to, move.before)), None)
     again = f"only `trainrelay promote` makes it the {alias.name} now"
-    if seen.holder != version:
-        if (removed := rolled_back(seen.moves, own)) is not None:
+    if state.holder != version:
+        if (removed := rolled_back(state.moves, own)) is not None:
             return Decision(False, f"version {removed} of this run was rolled back, so {again}")
-        if held and seen.holder in own:
-            return Decision(False, f"version {seen.holder} of this run took its place, so {again}")
+        if held and state.holder in own:
+            return Decision(False, f"version {state.holder} of this run took its place, so {again}")
     if held:
         by_hand = f"it was made the {alias.name} by hand"
         return Decision(True, held.reason if held.to == version else by_hand)
     return None if alias.model.has(version) else Decision(False, "it has been deleted")
 
 
+def _result(alias: Alias, version: int, decision: Decision) -> PromotionResult:
+    details = decision.details
+    if not details:  # nothing was scored this time, so the figures are those of the last time
+        with suppress(Outage):
+            details = alias.last_decision(version)
+    return PromotionResult(
+        model=alias.model.name,
+        version=version,
+        alias=alias.name,
+        promoted=decision.promoted,
+        reason=decision.reason,
+        awaits_approval=decision.awaits_approval,
+        champion=details.get("champion"),
+        figures=details.get("figures", {}),
+        champion_figures=details.get("champion_figures", {}),
+        compared_figures=details.get("compared_figures", {}),
+    )
+
+
+def _logged(result: PromotionResult) -> PromotionResult:
+    verdict = f"was promoted to {result.alias}" if result.promoted else "is not promoted"
+    log.info("version %d %s: %s", result.version, verdict, result.reason)
+    return result
+
+
+def _mlflow_run(context: RunContext) -> MlflowRun:
+    if not isinstance(run := without_retry(context.run), MlflowRun):
+        raise UsageError("promote needs MLflow: a plain folder has no registry")
+    return run
+
+
 def _model_of(context: RunContext) -> RegisteredModel:
     name = (context.recipe.promote or PromoteConfig()).model or context.recipe.name
-    return RegisteredModel(mlflow_run(context).connection, name)
+    return RegisteredModel(_mlflow_run(context).connection, name)
 
 
-def _context_of(model: RegisteredModel, version: int) -> RunContext:
+def _reopen_run(model: RegisteredModel, version: int) -> RunContext:
     store, run_id = default_store(), model.run_id(version)
     if run_id is None or not store.search(run_id):
         raise UsageError(
@@ -165,7 +190,7 @@ def _context_of(model: RegisteredModel, version: int) -> RunContext:
     return lifecycle.reopen_as_stored(store, run_id)
 
 
-def _checked(alias: str) -> str:
+def _valid_alias(alias: str) -> str:
     try:
         return PromoteConfig(alias=alias).alias
     except ValidationError as error:
@@ -173,42 +198,49 @@ def _checked(alias: str) -> str:
         raise UsageError(f"the alias {alias!r} {problem}") from None
 
 
-def _in_child(job: str, context: RunContext, *arguments: Any) -> Any:
-    return supervise.call(
-        f"trainrelay.registry.jobs:{job}",
-        context,
-        *arguments,
-        what=f"the process that was to {job} the version",
+def _run(job: Job[T], context: RunContext) -> T:
+    return run_job(
+        job,
+        what=f"the process that was to {job.name} the version",
         hang_timeout=max(context.recipe.train.hang_timeout, 1800),
         output_level=logging.DEBUG,
     )
 
 
-def _outcome(
-    model: RegisteredModel, version: int, alias: str, decision: Decision
-) -> dict[str, Any]:
-    verdict = f"was promoted to {alias}" if decision.promoted else "is not promoted"
-    log.info("version %d %s: %s", version, verdict, decision.reason)
-    facts: dict[str, Any] = {"model": model.name, "version": version, "alias": alias}
-    if decision.awaits_approval:
-        facts["awaits_approval"] = {"champion": decision.grounds["champion"]}
-    return facts | {"promoted": decision.promoted, "reason": decision.reason}
-
-
-def _key(settings: PromoteConfig) -> str:
+def _settings_key(settings: PromoteConfig) -> str:
     return key_of(json.dumps(settings.model_dump(exclude_defaults=True), sort_keys=True))
 
 
-def _noted(context: RunContext, model: RegisteredModel, version: int) -> dict[str, Any]:
-    noted: dict[str, Any] = json.loads(context.run.info().tags.get(PROMOTION_TAG, "{}"))
-    return noted if (noted.get("model"), noted.get("version")) == (model.name, version) else {}
+def _record_on_run(context: RunContext, result: PromotionResult, settings: PromoteConfig) -> None:
+    """The key of the settings marks the promotion as decided, which a wait for approval is not."""
+    decided = {} if result.awaits_approval else {"settings": _settings_key(settings)}
+    _write_run_tag(context, result.as_json() | decided)
 
 
-def _note_outcome(context: RunContext, outcome: dict[str, Any], settings: PromoteConfig) -> None:
-    """The key of the settings marks it as decided, which a wait for approval is not."""
-    decided = {} if awaits_approval(outcome) else {"settings": _key(settings)}
-    _note(context, outcome | decided)
+def _read_run_tag(context: RunContext, model: RegisteredModel, version: int) -> dict[str, Any]:
+    """What the run has recorded of this version. It is empty if the tag is about another."""
+    facts: dict[str, Any] = json.loads(context.run.info().tags.get(PROMOTION_TAG, "{}"))
+    return facts if (facts.get("model"), facts.get("version")) == (model.name, version) else {}
 
 
-def _note(context: RunContext, facts: dict[str, Any]) -> None:
+def _write_run_tag(context: RunContext, facts: dict[str, Any]) -> None:
     context.run.set_tags({PROMOTION_TAG: json.dumps(facts, ensure_ascii=False)})
+
+
+def promote_once(context: RunContext, version: int, answer: Any = None) -> dict[str, Any]:
+    return promote(RunPromotion(context, version), answer).as_json()
+
+
+def promote_version(
+    name: str, version: int, alias: Any, force: bool, answer: Any = None, terms: Any = None
+) -> dict[str, Any]:
+    return promote(VersionPromotion(name, version, alias, force, terms), answer).as_json()
+
+
+def awaits_approval(outcome: dict[str, Any]) -> bool:
+    return "awaits_approval" in outcome
+
+
+def grounds(outcome: dict[str, Any]) -> dict[str, Any]:
+    model = RegisteredModel(Connection.from_environment(), outcome["model"])
+    return Alias(model, outcome["alias"]).last_decision(outcome["version"])

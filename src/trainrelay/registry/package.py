@@ -26,7 +26,7 @@ from trainrelay.runs.exports import ExportRecord
 from trainrelay.store.base import Files
 
 
-def store(
+def store_version(
     files: Files, checkpoint: Checkpoint, exports: Sequence[ExportRecord], variant: str | None
 ) -> str:
     """Put a version's files among the run's, and return their folder.

@@ -1,6 +1,7 @@
-"""Sketches the first rows of a validation set, as the model and the objective get them."""
+"""Sums up the first rows of a validation set, as the model and the objective get them."""
 
 import copy
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -10,10 +11,12 @@ import torch
 
 from trainrelay import tree
 from trainrelay.build import build_objective, build_validation_data
+from trainrelay.errors import Damaged
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.registry.scoring.same_rows import Fingerprint, Label, Table
 from trainrelay.reproducibility.seeding import reseed
+from trainrelay.runs.context import RunContext
 from trainrelay.store.base import key_of
 
 # Rows are read until they hold this many values, which is about a hundred photos.
@@ -21,9 +24,10 @@ _MOST_VALUES = 16_000_000
 _FEWEST_ROWS, _MOST_ROWS = 32, 2048
 _CELLS = 32
 _MOST_LABELS = 8
+_RECORD, _STORED_ROWS = "val_sketch", 256
 
 
-def sketch(builder: Builder) -> Fingerprint:
+def take_fingerprint(builder: Builder) -> Fingerprint:
     """`builder` has built the model, if its objective needs one."""
     # One seed for every run, or a random transform would give each night other tensors.
     stage = replace(builder.stage, recipe=builder.recipe.model_copy(update={"seed": 0}))
@@ -54,8 +58,22 @@ def sketch(builder: Builder) -> Fingerprint:
     return Fingerprint(summaries, columns, data.samples.length, cells)
 
 
-def given_to_metrics(builder: Builder, outputs: Any, batch: Any) -> list[float]:
-    """A sketch of what the objective hands to its metrics, apart from the loss and from scale."""
+def store_fingerprint(context: RunContext, fingerprint: Fingerprint) -> None:
+    """Keep it among the run's files, for the night on which the run's version is the champion."""
+    labels = {place: values[:_STORED_ROWS] for place, values in fingerprint.labels.items()}
+    stored = {"summaries": fingerprint.summaries[:_STORED_ROWS], "labels": labels}
+    with suppress(Damaged):
+        context.once(_RECORD, lambda: stored | {"length": fingerprint.length})
+
+
+def stored_fingerprint(context: RunContext) -> Fingerprint | None:
+    with suppress(Damaged):
+        return Fingerprint(**stored) if (stored := context.stored(_RECORD)) else None
+    return None
+
+
+def fingerprint_metric_inputs(builder: Builder, outputs: Any, batch: Any) -> list[float]:
+    """A number for what the objective hands to each metric but the losses. It ignores scale."""
     objective = build_objective(builder, torch.device("cpu"))
     metrics, seen = copy.deepcopy(objective.metrics()), []
 

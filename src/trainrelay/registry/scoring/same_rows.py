@@ -1,6 +1,6 @@
 """Tells the same validation rows with other tensors from rows that are new or have drifted.
 
-A data set does not say which row a sample is, so this compares sketches of its first samples.
+A data set does not say which row a sample is, so this compares fingerprints of its first rows.
 """
 
 import math
@@ -16,8 +16,8 @@ Table = NDArray[np.float64]
 Label = float | str
 """A number for a tensor or a real value, and a digest for a class or a text."""
 Cause = Literal["time", "source", "table", "setting"]
-"""What differs between two sketches: the night on which they were taken, a value that may name or
-list the rows, a list or map of another kind, or any other value."""
+"""What differs between two fingerprints: the night on which they were taken, a value that may name
+or list the rows, a list or map of another kind, or any other value."""
 
 SUMMARY = ("projection", "sum", "norm", "size")
 

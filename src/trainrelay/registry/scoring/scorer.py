@@ -1,38 +1,112 @@
 """Scores the ONNX files of two versions side by side, in one pass over the validation data."""
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from trainrelay import tree
-from trainrelay.artifact import runtime
-from trainrelay.artifact.schema import WEIGHTS
+from trainrelay.artifact.runner import OnnxRunner, choose_provider, latency_ms
+from trainrelay.artifact.schema import BATCH, WEIGHTS, Metrics
 from trainrelay.artifact.versions import open_version
 from trainrelay.checkpoint.format.manifest import finite
-from trainrelay.errors import Outage, TrainrelayError, UsageError
+from trainrelay.errors import Outage, TrainrelayError
 from trainrelay.evaluation.monitor import resolve_monitor
+from trainrelay.evaluation.predictors import Batch, Predictor, score_predictors
 from trainrelay.evaluation.scores import Scores
-from trainrelay.export.errors import CannotShip, last_line
+from trainrelay.export.errors import last_line
 from trainrelay.export.reference_model import ReferenceModel, Row
-from trainrelay.export.signature.signature import BATCH
-from trainrelay.registry.decision import ScoredVersion, changes
-from trainrelay.registry.scoring.champion_data import (
-    ChampionData,
-    keep_sketch,
-    stage_of,
-    unless_it_fails,
-)
-from trainrelay.registry.scoring.fingerprint import sketch
+from trainrelay.registry.decision import ScoredVersion, breaking_changes
+from trainrelay.registry.scoring.champion_data import ChampionData, or_none, stage_of
+from trainrelay.registry.scoring.fingerprint import store_fingerprint, take_fingerprint
 from trainrelay.registry.scoring.same_rows import Fingerprint
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.runs.context import RunContext
 from trainrelay.store.mlflow.registered_model import CHECKPOINT_TAG, RegisteredModel
+
+
+class VersionPredictor(Predictor):
+    """A version's ONNX file while it is scored. It drops out at its first fault."""
+
+    def __init__(self, version: int, seed: int) -> None:
+        self.version, self.seed = version, seed
+        self.metadata: Mapping[str, Any] = {}
+        self.figures: Metrics = {}
+        self.unscored: str | None = None
+        self.met_other_shape = False
+
+    def fetch(self, model: RegisteredModel) -> None:
+        self.artifact = open_version(model, self.version)
+        self.files = self.artifact.onnx_files()
+        self.metadata = self.artifact.metadata
+
+    def start(self, provider: str) -> None:
+        names = [each["name"] for each in self.artifact.signature["inputs"]]
+        with self.dropping_out():
+            self.runner = OnnxRunner(self.files[0], names, provider, torch.get_num_threads())
+
+    def predict(self, batch: Batch) -> Any:
+        inputs, structure = batch.shared
+        return tree.with_tensors(structure, self._run(inputs))
+
+    def score(self, batch: Batch, scores: Scores) -> None:
+        self.met_other_shape |= not self._takes(batch.shared[0])
+        reseed(self.seed, "score", batch.number)
+        if not self.unscored:
+            with self.dropping_out():
+                super().score(batch, scores)
+
+    def finish(self, scores: Scores, one_row: Sequence[torch.Tensor]) -> None:
+        if not self.unscored:
+            with self.dropping_out():
+                figures = scores.compute()
+                figures["latency_ms"] = latency_ms(lambda: self._run(one_row))
+                figures["size_mb"] = sum(file.stat().st_size for file in self.files) / 1e6
+                self.figures = finite(figures)
+
+    def result(self) -> ScoredVersion:
+        return ScoredVersion(self.version, self.metadata, self.figures, self.unscored)
+
+    @contextmanager
+    def dropping_out(self) -> Iterator[None]:
+        """An error in this block is the version's own fault, and leaves it unscored."""
+        try:
+            yield
+        except Outage:
+            raise
+        except Exception as error:
+            self.unscored = str(error) if isinstance(error, TrainrelayError) else last_line(error)
+
+    @property
+    def shapes(self) -> list[list[int | str]]:
+        return [each["shape"] for each in self.artifact.signature["inputs"]]
+
+    @property
+    def dynamic_axes(self) -> int:
+        """How many axes of its inputs may have any size, beside the batch's."""
+        return sum(isinstance(n, str) and n != BATCH for shape in self.shapes for n in shape)
+
+    def groups_that_fit(self, reference: ReferenceModel) -> Iterator[list[Row]]:
+        """As `ReferenceModel.groups`, with only the rows that fit its signature."""
+        for rows in reference.groups():
+            if fit := [r for r in rows if self._takes(tree.tensors(reference.inputs_of([r])))]:
+                yield fit
+
+    def count_rows_that_fit(self, reference: ReferenceModel) -> int:
+        return or_none(sum, map(len, self.groups_that_fit(reference))) or 0
+
+    def _takes(self, inputs: Sequence[torch.Tensor]) -> bool:
+        return all(
+            isinstance(size, str) or size == given
+            for shape, tensor in zip(self.shapes, inputs, strict=False)
+            for size, given in zip(shape, tensor.shape, strict=False)
+        )
+
+    def _run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return list(map(torch.from_numpy, self.runner([x.contiguous().numpy() for x in inputs])))
 
 
 class Scorer:
@@ -51,167 +125,78 @@ class Scorer:
             return None
         return resolve_monitor(self.reference.builder, self.reference.objective)
 
-    def score(self, rival: int | None) -> tuple[ScoredVersion, ScoredVersion | None]:
+    def score(self, to_beat: int | None) -> tuple[ScoredVersion, ScoredVersion | None]:
         """A fault of a version's own leaves it unscored. A fault of the data is raised."""
-        challenger = self._fetched(self.version, challenges=True)
+        challenger = self._fetch(self.version)
+        if not challenger.unscored:
+            with challenger.dropping_out():  # serving does not need the weights, which are large
+                self.context.outage_retry(challenger.artifact.verify, leaving_out=[WEIGHTS])
         if challenger.unscored:
-            return challenger.contender(), None
-        keep_sketch(self.context, self._sketch)
-        champion = None if rival is None else self._fetched(rival, challenges=False)
-        if (
-            champion
-            and not champion.unscored
-            and not changes(challenger.metadata, champion.metadata)
-        ):
+            return challenger.result(), None
+        store_fingerprint(self.context, self._fingerprint)
+        champion = None if to_beat is None else self._fetch(to_beat)
+        usable = champion and not champion.unscored
+        if champion and usable and not breaking_changes(challenger.metadata, champion.metadata):
             return self._compare(challenger, champion)
-        self._measure([challenger], self.reference)
-        return challenger.contender(), champion.contender() if champion else None
+        _measure([challenger], self.reference, self.reference.groups())
+        return challenger.result(), champion.result() if champion else None
 
     @cached_property
-    def _sketch(self) -> Fingerprint:
-        return sketch(self.reference.builder)
+    def _fingerprint(self) -> Fingerprint:
+        return take_fingerprint(self.reference.builder)
 
-    def _fetched(self, version: int, challenges: bool) -> "_Entrant":
-        entrant = _Entrant(version)
-        with entrant.at_fault():
-            fetched = self.context.outage_retry(_fetch, self.model, version, challenges)
-            entrant.metadata, entrant.files = fetched
-        return entrant
+    def _fetch(self, version: int) -> VersionPredictor:
+        predictor = VersionPredictor(version, self.reference.builder.recipe.seed)
+        with predictor.dropping_out():
+            self.context.outage_retry(predictor.fetch, self.model)
+        return predictor
 
     def _compare(
-        self, challenger: "_Entrant", champion: "_Entrant"
+        self, challenger: VersionPredictor, champion: VersionPredictor
     ) -> tuple[ScoredVersion, ScoredVersion]:
-        wider = challenger.open_axes() > champion.open_axes()
-        other_tensors = None
-        with champion.at_fault():
-            data = ChampionData(self.context, self.reference, champion.metadata)
-        if not champion.unscored:
-            other_tensors = data.other_tensors(self._sketch, sizes_may_differ=wider)
-        if champion.unscored or other_tensors:
-            self._measure([challenger], self.reference)
-            return challenger.contender(), replace(
-                champion.contender(), other_tensors=other_tensors
-            )
-        self._measure([challenger, champion], self.reference)
-        whole = challenger.contender()
+        wider, reference = challenger.dynamic_axes > champion.dynamic_axes, self.reference
+        with champion.dropping_out():
+            data = ChampionData(self.context, reference, champion.artifact.metadata)
+        change = None if champion.unscored else data.find_change(self._fingerprint, wider)
+        if champion.unscored or change:
+            _measure([challenger], reference, reference.groups())
+            return challenger.result(), replace(champion.result(), data_change=change)
+        _measure([challenger, champion], reference, reference.groups())
+        on_all_rows = challenger.result()
         if challenger.unscored or not (wider and champion.met_other_shape):
-            return whole, champion.contender()
+            return on_all_rows, champion.result()
         # The champion's callers send only what it takes, so that is what both are compared on.
-        reference = max([self.reference, *data.subjects()], key=champion.rows_taken)
-        if not champion.rows_taken(reference):
+        reference = max([reference, *data.references()], key=champion.count_rows_that_fit)
+        if not champion.count_rows_that_fit(reference):
             champion.unscored = "no row of data.val has the shape that it takes"
-            return whole, champion.contender()
+            return on_all_rows, champion.result()
         champion.unscored = None
-        self._measure([challenger, champion], reference, champion.taken)
-        shared = {} if challenger.unscored else challenger.figures
-        return whole, replace(champion.contender(), challenger_figures=shared)
+        _measure([challenger, champion], reference, champion.groups_that_fit(reference))
+        on_shared_rows = {} if challenger.unscored else challenger.figures
+        return on_all_rows, replace(champion.result(), challenger_figures=on_shared_rows)
 
-    def _measure(
-        self,
-        entrants: Sequence["_Entrant"],
-        reference: ReferenceModel,
-        groups: Callable[[ReferenceModel], Iterator[list[Row]]] = ReferenceModel.groups,
-    ) -> None:
-        recipe = reference.builder.recipe
-        try:
-            provider = runtime.choose_provider(reference.settings.provider)
-        except CannotShip as refusal:
-            raise UsageError(f"{refusal.problem}. {refusal.advice}") from None
-        batched = all(any(BATCH in shape for shape in each.shapes()) for each in entrants)
-        reference.data.batch_size = recipe.val_batch_size if batched else 1
-        for entrant in entrants:
-            entrant.start(reference.objective, provider)
-        for number, rows in enumerate(groups(reference)):
-            # Collated once, because collating may be random.
+
+def _measure(
+    predictors: Sequence[VersionPredictor], reference: ReferenceModel, groups: Iterable[list[Row]]
+) -> None:
+    """Gives each predictor its figures. `groups` is lazy, so it takes the batch size set here."""
+    recipe, one_row = reference.builder.recipe, list[torch.Tensor]()
+
+    def batches() -> Iterator[Batch]:
+        for number, rows in enumerate(groups):
             batch = reference.batch(rows)
             reseed(recipe.seed, "validate", number)
             inputs = reference.inputs(batch)
             if number == 0:
-                structure, one = reference.outputs(inputs), reference.inputs_of(rows[:1])
-            for entrant in entrants:
-                reseed(recipe.seed, "score", number)
-                entrant.add(tree.tensors(inputs), structure, tree.map_tensors(torch.clone, batch))
-        for entrant in entrants:
-            entrant.finish(tree.tensors(one))
+                structure = reference.outputs(inputs)
+                one_row.extend(tree.tensors(reference.inputs_of(rows[:1])))
+            yield Batch(number, batch, shared=(tree.tensors(inputs), structure))
 
-
-class _Entrant:
-    """A version while it is scored. It drops out at its first fault."""
-
-    def __init__(self, version: int) -> None:
-        self.version = version
-        self.metadata: dict[str, Any] = {}
-        self.files: list[Path] = []
-        self.figures: dict[str, float | None] = {}
-        self.unscored: str | None = None
-        self.met_other_shape = False
-
-    def contender(self) -> ScoredVersion:
-        return ScoredVersion(self.version, self.metadata, self.figures, self.unscored)
-
-    def shapes(self) -> list[list[int | str]]:
-        return [spec["shape"] for spec in self.metadata["signature"]["inputs"]]
-
-    def open_axes(self) -> int:
-        """How many axes of its inputs may have any size, beside the batch's."""
-        sizes = [size for shape in self.shapes() for size in shape]
-        return sum(isinstance(size, str) and size != BATCH for size in sizes)
-
-    def takes(self, inputs: Sequence[torch.Tensor]) -> bool:
-        return all(
-            isinstance(size, str) or size == given
-            for shape, tensor in zip(self.shapes(), inputs, strict=False)
-            for size, given in zip(shape, tensor.shape, strict=False)
-        )
-
-    def taken(self, reference: ReferenceModel) -> Iterator[list[Row]]:
-        """As `ReferenceModel.groups`, with only the rows that fit its signature."""
-        for rows in reference.groups():
-            if own := [row for row in rows if self.takes(tree.tensors(reference.inputs_of([row])))]:
-                yield own
-
-    def rows_taken(self, reference: ReferenceModel) -> int:
-        return unless_it_fails(lambda: sum(map(len, self.taken(reference)))) or 0
-
-    @contextmanager
-    def at_fault(self) -> Iterator[None]:
-        try:
-            yield
-        except Outage:
-            raise
-        except Exception as error:
-            self.unscored = str(error) if isinstance(error, TrainrelayError) else last_line(error)
-
-    def start(self, objective: Any, provider: str) -> None:
-        # An objective may hand out the same metrics every time.
-        self.scores = Scores(objective, copy.deepcopy(objective.metrics()), torch.device("cpu"))
-        names = [spec["name"] for spec in self.metadata["signature"]["inputs"]]
-        with self.at_fault():
-            self.run = runtime.onnx_runner(self.files[0], names, provider)
-
-    def add(self, inputs: Sequence[torch.Tensor], structure: Any, batch: Any) -> None:
-        self.met_other_shape |= not self.takes(inputs)
-        if not self.unscored:
-            with self.at_fault():
-                self.scores.add(tree.with_tensors(structure, self.run(inputs)), batch)
-
-    def finish(self, one_row: Sequence[torch.Tensor]) -> None:
-        if not self.unscored:
-            with self.at_fault():
-                metrics = self.scores.compute()
-                own = {
-                    "latency_ms": runtime.latency_ms(lambda: self.run(one_row)),
-                    "size_mb": sum(file.stat().st_size for file in self.files) / 1e6,
-                }
-                self.figures = finite(metrics | own)
-
-
-def _fetch(
-    model: RegisteredModel, version: int, challenges: bool
-) -> tuple[dict[str, Any], list[Path]]:
-    """A version's metadata, and its ONNX file followed by any external data, all verified."""
-    files = open_version(model, version)
-    fetched = dict(files.metadata), files.onnx_files()
-    if challenges:
-        files.verify(leaving_out=[WEIGHTS])  # serving does not need them, and they are large
-    return fetched
+    provider = choose_provider(reference.settings.provider, torch.cuda.is_available())
+    batched = all(any(BATCH in shape for shape in each.shapes) for each in predictors)
+    reference.data.batch_size = recipe.val_batch_size if batched else 1
+    for predictor in predictors:
+        predictor.start(provider)
+    scores = score_predictors(predictors, batches(), reference.objective)
+    for predictor, own in zip(predictors, scores, strict=True):
+        predictor.finish(own, one_row)

@@ -11,15 +11,18 @@ from trainrelay.registry.scoring.same_rows import Cause
 Values = dict[str, Any]
 """All that decides the validation tensors, but for code and files, under the user's names."""
 
-PREPARED = "$data"
+DATA = "$data"
+"""The key of what `data.prepare` returned."""
 
-_DATA_KEYS = ("val", "collate", "val_collate")
+_SPECS = ("val", "collate", "val_collate")
 _ABSENT = object()
 # A map in which more values than this have changed is one thing, such as a vocabulary.
 _MOST_SEPARATE = 8
 
 
-class Swap(NamedTuple):
+class Substitution(NamedTuple):
+    """A value that differs between the champion's data and the challenger's."""
+
     path: tuple[str, ...]
     old: Any
     new: Any
@@ -45,28 +48,28 @@ class Swap(NamedTuple):
 
 
 def values_of(recipe: Recipe, prepared: Any) -> Values:
-    specs = {f"data.{key}": getattr(recipe.data, key) for key in _DATA_KEYS}
+    specs = {f"data.{key}": getattr(recipe.data, key) for key in _SPECS}
     specs["objective"] = recipe.objective
-    return {key: spec and spec.model_dump() for key, spec in specs.items()} | {PREPARED: prepared}
+    return {key: spec and spec.model_dump() for key, spec in specs.items()} | {DATA: prepared}
 
 
-def with_values(recipe: Recipe, values: Values) -> Recipe:
-    specs = {key: (spec := values[f"data.{key}"]) and CodeConfig(**spec) for key in _DATA_KEYS}
+def recipe_with(recipe: Recipe, values: Values) -> Recipe:
+    specs = {key: (spec := values[f"data.{key}"]) and CodeConfig(**spec) for key in _SPECS}
     data = recipe.data.model_copy(update=specs)
     return recipe.model_copy(
         update={"data": data, "objective": ObjectiveConfig(**values["objective"])}
     )
 
 
-def swaps(old: Values, new: Values) -> list[Swap]:
+def find_substitutions(old: Values, new: Values) -> list[Substitution]:
     """Each changed value alone, since the rows may have changed too, and then all together."""
-    specs = [new[key] for key in new if key != PREPARED]
+    specs = [new[key] for key in new if key != DATA]
     found = [
-        swap
-        for swap in _differences(old, new, ())
-        if swap.path[0] != PREPARED or _refers_to(specs, swap.path)
+        each
+        for each in _differences(old, new, ())
+        if each.path[0] != DATA or _refers_to(specs, each.path)
     ]
-    return [*found, Swap((), old, new)] if len(found) > 1 else found
+    return [*found, Substitution((), old, new)] if len(found) > 1 else found
 
 
 def _refers_to(specs: Any, path: tuple[str, ...]) -> bool:
@@ -76,18 +79,18 @@ def _refers_to(specs: Any, path: tuple[str, ...]) -> bool:
     return bool(path) and any(name[: len(path)] == path[: len(name)] for name in used)
 
 
-def _differences(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[Swap]:
+def _differences(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[Substitution]:
     if old == new:
         return
     if isinstance(old, dict) and isinstance(new, dict):
         changed = [key for key in old | new if old.get(key, _ABSENT) != new.get(key, _ABSENT)]
-        named = path in ((), (PREPARED,)) or path[-1] == "args"
+        named = path in ((), (DATA,)) or path[-1] == "args"
         alike = old.keys() == new.keys() and len(changed) <= _MOST_SEPARATE
         if named or (alike and not {"target", "ref"} & set(changed)):
             for key in changed:
                 yield from _differences(old.get(key, _ABSENT), new.get(key, _ABSENT), (*path, key))
             return
-    yield Swap(path, old, new)
+    yield Substitution(path, old, new)
 
 
 def _with(values: Any, path: tuple[str, ...], value: Any) -> Any:

@@ -11,6 +11,8 @@ from trainrelay.store.mlflow.files import files_at
 
 CHECKPOINT_TAG = "trainrelay.checkpoint"
 VARIANT_TAG = "trainrelay.variant"
+STEP_TAG = "trainrelay.step"
+ALIAS_TAG = "trainrelay.alias"
 
 _ABSENT = "RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"
 _DEFAULT_EXPERIMENT = "0"

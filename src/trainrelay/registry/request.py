@@ -1,0 +1,62 @@
+"""What a promotion is asked, and what it answers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trainrelay.artifact.schema import Metrics
+from trainrelay.recipe.schema import PromoteConfig
+from trainrelay.runs.context import RunContext
+
+
+@dataclass(frozen=True)
+class RunPromotion:
+    """A run's own promotion. It is decided once, so that a resume cannot undo a rollback."""
+
+    context: RunContext
+    version: int
+
+
+@dataclass(frozen=True)
+class VersionPromotion:
+    """Decides again, by the recipe of the version's run. With `force`, that run may be gone."""
+
+    model: str
+    version: int
+    alias: str | None = None
+    force: bool = False
+    terms: PromoteConfig | None = None
+    """They take the place of that recipe's `promote` section."""
+
+
+PromotionRequest = RunPromotion | VersionPromotion
+
+
+@dataclass(frozen=True)
+class Approval:
+    """A person's answer, given with this champion's figures in front of them."""
+
+    champion: int | None
+    granted: bool
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class PromotionResult:
+    model: str
+    version: int
+    alias: str
+    promoted: bool
+    reason: str
+    awaits_approval: bool
+    champion: int | None
+    """The version that it had to beat."""
+    figures: Metrics
+    champion_figures: Metrics
+    compared_figures: Metrics
+    """Its figures on the inputs that both take, if the champion takes only some."""
+
+    def as_json(self) -> dict[str, Any]:
+        """As the flows return it, and as the run's tag stores it."""
+        subject = {"model": self.model, "version": self.version, "alias": self.alias}
+        waiting = {"awaits_approval": {"champion": self.champion}} if self.awaits_approval else {}
+        return {**subject, **waiting, "promoted": self.promoted, "reason": self.reason}
