@@ -1,34 +1,23 @@
-"""Ties a flow run to its MLflow run: each links to the other, and they agree on how it ended."""
+"""Links the page of a flow run in Prefect and the page of its run in MLflow to each other."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from uuid import UUID
 
-from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.objects import StateType
-from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
-from prefect.states import Crashed
 
 from trainrelay.export.report_text import escape_markdown
 from trainrelay.flows.server import addresses
 from trainrelay.runs.context import RunContext
 from trainrelay.secrets import public_url
 from trainrelay.store.base import ID_TAG
-from trainrelay.store.lookup import default_store
 from trainrelay.store.mlflow import queries
-from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.runs import MlflowRun
 from trainrelay.store.outage_retry import without_retry
-from trainrelay.store.status import RunOutcome, read_status, record_outcome
 from trainrelay.tasks import page
 
 FLOW_RUN_TAG = "trainrelay.flow_run"
 
-_IDLE = {StateType.FAILED, StateType.CRASHED, StateType.CANCELLED, StateType.SCHEDULED}
-_HANDOVER_SECONDS = 1
 _DESCRIPTION_TAG = "mlflow.note.content"
 _LINK_TEXT = "[Open the flow run in Prefect]"
 
@@ -44,7 +33,7 @@ def flow_run_page() -> str:
 
 @contextmanager
 def showing_run(context: RunContext) -> Iterator[None]:
-    """Within it, the flow run's page shows the run and links to it."""
+    """Within the block, the flow run's page shows the run and links to it."""
     run = without_retry(context.run)
     assert isinstance(run, MlflowRun)
     uri = run.connection.uri
@@ -67,29 +56,3 @@ def link_run_to_flow_run(context: RunContext) -> None:
     if present.get("mlflow.runName") == present.get(ID_TAG) == str(flow_run.id):
         tags["mlflow.runName"] = str(flow_run.name)
     context.run.set_tags(tags)
-
-
-def reconcile(client: SyncPrefectClient, stopped: UUID | None = None) -> None:
-    """A killed process writes no status. Write it for each run that nothing works on any more.
-
-    `stopped` is a flow run whose process is known to be gone, whatever its state says.
-    """
-    for info in queries.shown_as_running(Connection.from_environment(), FLOW_RUN_TAG):
-        try:
-            owner = client.read_flow_run(UUID(info.tags[FLOW_RUN_TAG]))
-        except (ObjectNotFound, ValueError):  # it is another Prefect server's
-            continue
-        state, outcome = owner.state, read_status(info)
-        if state and (state.type in _IDLE or owner.id == stopped):
-            status = "failed" if state.is_failed() else "interrupted"
-            message = f"its flow run is {state.name}. {state.message or ''}".strip()
-            outcome = RunOutcome.because(status, "killed", message)
-        elif outcome.status != "interrupted" or owner.deployment_id:
-            continue
-        # A new attempt writes its link and then its status, and may be between the two.
-        time.sleep(_HANDOVER_SECONDS)
-        run = default_store().run(info)
-        if run.info().tags == info.tags:
-            record_outcome(run, outcome)
-            if outcome.error and not owner.deployment_id:
-                client.set_flow_run_state(owner.id, Crashed(message=outcome.error["message"]))

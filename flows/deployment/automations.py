@@ -1,4 +1,4 @@
-"""The Prefect automations that act where no process of trainrelay's is left to."""
+"""The Prefect automations that act when no process of trainrelay's is left to do it."""
 
 import glob
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from prefect.client.schemas.objects import StateType
 from prefect.events.actions import ChangeFlowRunState, RunDeployment
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 
-from trainrelay.flows.deployment.recovery import RECOVERING
+from trainrelay.flows.deployment.recovery import RECOVERING, UNRESPONSIVE
 
 TAG = "trainrelay"
 POOL_TAG = "trainrelay-pool"
@@ -19,9 +19,6 @@ POOL_TAG = "trainrelay-pool"
 
 HEARTBEAT = "prefect.flow-run.heartbeat"
 HEARTBEAT_SECONDS = 15
-
-UNRESPONSIVE = "Unresponsive"
-"""The state between Running and Crashed of a run whose heartbeats have stopped."""
 
 _SILENCE = "Its heartbeats stopped. Is its machine gone?"
 _ANYTHING = ["*"]
@@ -38,7 +35,7 @@ def _automation(
     after: Iterable[str] = (),
     **trigger_changes: Any,
 ) -> AutomationCore:
-    """With `after`, it acts if nothing expected follows; without, on what is expected."""
+    """It acts on an expected event. With `after`, it acts when no expected event follows."""
     trigger = EventTrigger.model_validate(
         {
             "match": {"prefect.resource.id": "prefect.flow-run.*"},
@@ -61,24 +58,30 @@ def _tagged(tag: str) -> dict[str, str]:
     return {"prefect.resource.id": f"prefect.tag.{tag}", "prefect.resource.role": "tag"}
 
 
-def _to(state: StateType, name: str, message: str) -> ChangeFlowRunState:
+def _set_state(state: StateType, name: str, message: str) -> ChangeFlowRunState:
     return ChangeFlowRunState(state=state, name=name, message=message, force=False)
 
 
 # A run that is suspended is silent too, and Prefect may miss that: a last heartbeat can come after
 # the state's event, and that event can be held back for 15 minutes. Prefect would crash a run in
 # any state, but it pauses only one that is running.
-_MARK_UNRESPONSIVE = _to(StateType.PAUSED, UNRESPONSIVE, _SILENCE)
+_MARK_UNRESPONSIVE = _set_state(StateType.PAUSED, UNRESPONSIVE, _SILENCE)
 _CRASH_UNRESPONSIVE = _automation(
-    "crash unresponsive runs", TAG, _to(StateType.CRASHED, "Crashed", _SILENCE), 0, [UNRESPONSIVE]
+    "crash unresponsive runs",
+    TAG,
+    _set_state(StateType.CRASHED, "Crashed", _SILENCE),
+    0,
+    [UNRESPONSIVE],
 )
 _NOTICE_SILENCE = _automation(
     "notice lost heartbeats", TAG, _MARK_UNRESPONSIVE, 120, _ANYTHING, ["heartbeat"]
 )
 
 
-def _for_all() -> list[AutomationCore]:
-    stuck = _to(StateType.CRASHED, "Crashed", "It was taken up, but its process never reported.")
+def _for_every_run() -> list[AutomationCore]:
+    stuck = _set_state(
+        StateType.CRASHED, "Crashed", "It was taken up, but its process never reported."
+    )
     return [
         _CRASH_UNRESPONSIVE,
         _NOTICE_SILENCE,
@@ -87,20 +90,20 @@ def _for_all() -> list[AutomationCore]:
 
 
 def _for_pools() -> list[AutomationCore]:
-    again = _to(StateType.SCHEDULED, RECOVERING, "It crashed, and will resume.")
+    again = _set_state(StateType.SCHEDULED, RECOVERING, "It crashed, and will resume.")
     # The flow counts its own crashes. This is for a process that never gets as far as the flow.
-    given_up = _to(StateType.FAILED, "Failed", "It keeps crashing. See the worker's log.")
+    given_up = _set_state(StateType.FAILED, "Failed", "It keeps crashing. See the worker's log.")
     others = ["AwaitingRetry", "Scheduled", "Running", "Completed", "Failed", "Cancelled"]
     limit = _MOST_RECOVERIES_AN_HOUR
     return [
-        # Not at once: a worker reports one crash twice, and the second would hit the new attempt.
+        # It waits, because a worker reports a crash twice, and that would hit the new attempt.
         _automation("resume crashed runs", POOL_TAG, again, 30, others, ["Crashed"]),
         _automation("end crash loops", POOL_TAG, given_up, 3600, [RECOVERING], threshold=limit),
     ]
 
 
 def install(client: SyncPrefectClient, pooled: bool) -> None:
-    for automation in _for_all() + (_for_pools() if pooled else []):
+    for automation in _for_every_run() + (_for_pools() if pooled else []):
         _create_if_missing(client, automation)
     upgrade(client)
 

@@ -40,15 +40,15 @@ class Deployment:
 
     @property
     def takes_candidates(self) -> bool:
-        """Not where the recipe promotes to that very alias, for someone else to pick up."""
+        """False if the recipe itself promotes to `candidate`, for someone else to pick up."""
         terms = self.loaded.recipe.promote
         return self.kind == "promote" and terms is not None and terms.alias != CANDIDATE
 
 
-def check(sources: Sequence[LoadedRecipe]) -> None:
+def check(recipes: Sequence[LoadedRecipe]) -> None:
     """Refuse, before anything is made, what could not be deployed."""
     named: dict[str, LoadedRecipe] = {}
-    for loaded in sources:
+    for loaded in recipes:
         if (other := named.setdefault(_name(loaded), loaded)) is not loaded:
             raise UsageError(f"{other} and {loaded} are both named {_name(loaded)}; rename one")
         try:
@@ -61,15 +61,15 @@ def check(sources: Sequence[LoadedRecipe]) -> None:
 
 
 def create(
-    client: SyncPrefectClient, sources: Sequence[LoadedRecipe], pool: WorkPool | None = None
+    client: SyncPrefectClient, recipes: Sequence[LoadedRecipe], pool: WorkPool | None = None
 ) -> list[Deployment]:
     """Create or update them all. Without `pool` they are for `serve`."""
     if pool is None:
-        for loaded in sources:
+        for loaded in recipes:
             _refuse_pooled(client, loaded)
     automations.install(client, pooled=pool is not None)
     made = []
-    for loaded in sources:
+    for loaded in recipes:
         labels = {
             RETRIES_LABEL: loaded.recipe.train.retries,
             **(recipe_bundle.upload(loaded) if pool else {}),
@@ -116,7 +116,7 @@ def _schedules(schedule: ScheduleConfig | None) -> list[DeploymentScheduleCreate
         return []
     timing: CronSchedule | IntervalSchedule
     if schedule.interval:
-        # Counted from a fixed midnight, or each restart of `serve` would put the next run off.
+        # It counts from a fixed midnight, or each restart of `serve` would delay the next run.
         anchor = datetime(2024, 1, 1, tzinfo=ZoneInfo(schedule.timezone)).astimezone(UTC)
         interval = timedelta(seconds=schedule.interval)
         timing = IntervalSchedule(interval=interval, anchor_date=anchor, timezone=schedule.timezone)

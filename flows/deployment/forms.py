@@ -14,9 +14,9 @@ from trainrelay.recipe.schema import Format
 from trainrelay.recipe.sections.triggers import check_overrides
 from trainrelay.secrets import is_secret_name
 
-_OF_A_RUN = ("epochs", "steps", "learning_rate", "seed", "formats", "promote", "overrides")
-FIELDS = (*_OF_A_RUN, "run", "version")
-"""Those of all forms."""
+_RUN_FIELDS = ("epochs", "steps", "learning_rate", "seed", "formats", "promote", "overrides")
+FIELDS = (*_RUN_FIELDS, "run", "version")
+"""The fields of all forms."""
 
 _CREDENTIAL_WORDS = (
     "passw(or)?d|passphrase|pwd|pw|pass|secret|token|auth|credentials?|sig|signature"
@@ -24,7 +24,7 @@ _CREDENTIAL_WORDS = (
 )
 
 
-class _Field(NamedTuple):
+class _FormField(NamedTuple):
     type: Any
     settings: Any
     key: str | None = None
@@ -34,7 +34,7 @@ class _Field(NamedTuple):
 
 
 class Form:
-    def __init__(self, loaded: LoadedRecipe, fields: Mapping[str, _Field]) -> None:
+    def __init__(self, loaded: LoadedRecipe, fields: Mapping[str, _FormField]) -> None:
         self.loaded, self.fields = loaded, fields
         definitions: dict[str, Any] = {name: (f.type, f.settings) for name, f in fields.items()}
         config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
@@ -82,35 +82,38 @@ class Form:
 
 def run_form(loaded: LoadedRecipe) -> Form:
     recipe = loaded.recipe
-    fields = _training(loaded) if recipe.trains and not recipe.train.function else {}
+    fields = _training_fields(loaded) if recipe.trains and not recipe.train.function else {}
     seed = _field("Seed", f"Decides all that is random. {_unless_given(recipe.seed)}")
-    fields |= {"seed": _Field(int, seed, "seed"), "formats": _formats(recipe.export.formats)}
+    fields |= {
+        "seed": _FormField(int, seed, "seed"),
+        "formats": _formats_field(recipe.export.formats),
+    }
     if recipe.promote:
         text = f"Register the result, and make it the {recipe.promote.alias} if it is better."
-        fields["promote"] = _Field(bool, Field(True, title="Promote", description=text))
-    return Form(loaded, fields | {"overrides": _overrides(loaded, "data.batch_size=128")})
+        fields["promote"] = _FormField(bool, Field(True, title="Promote", description=text))
+    return Form(loaded, fields | {"overrides": _overrides_field(loaded, "data.batch_size=128")})
 
 
 def export_form(loaded: LoadedRecipe) -> Form:
     text = "An MLflow run id, or an --id. Leave it empty for the newest finished run."
     fields = {
-        "run": _Field(str, _field("Run", text, max_length=200)),
-        "formats": _formats("that run's formats"),
-        "overrides": _overrides(loaded, "export.checkpoints=latest"),
+        "run": _FormField(str, _field("Run", text, max_length=200)),
+        "formats": _formats_field("that run's formats"),
+        "overrides": _overrides_field(loaded, "export.checkpoints=latest"),
     }
     return Form(loaded, fields)
 
 
 def promote_form(loaded: LoadedRecipe) -> Form:
     text = "The challenger. Leave it empty for the version that has the alias candidate."
-    return Form(loaded, {"version": _Field(int, _field("Version", text, ge=1))})
+    return Form(loaded, {"version": _FormField(int, _field("Version", text, ge=1))})
 
 
 def empty_form(loaded: LoadedRecipe) -> Form:
     return Form(loaded, {})
 
 
-def _training(loaded: LoadedRecipe) -> dict[str, _Field]:
+def _training_fields(loaded: LoadedRecipe) -> dict[str, _FormField]:
     train, last = loaded.recipe.train, loaded.stages[-1]
     staged = "stages" in loaded.written
     at = f"stages.{last.index}.train" if staged else "train"
@@ -127,27 +130,27 @@ def _training(loaded: LoadedRecipe) -> dict[str, _Field]:
     steps = _field("Steps", f"Optimizer updates{of}, in place of epochs.", ge=1)
     learning_rate = _field("Learning rate", f"{what}{of}. {_unless_given(shown)}", gt=0)
     return {
-        "epochs": _Field(int, epochs, f"{at}.epochs"),
-        "steps": _Field(int, steps, f"{at}.steps"),
-        "learning_rate": _Field(float, learning_rate, rate_key, optimizers if peak else None),
+        "epochs": _FormField(int, epochs, f"{at}.epochs"),
+        "steps": _FormField(int, steps, f"{at}.steps"),
+        "learning_rate": _FormField(float, learning_rate, rate_key, optimizers if peak else None),
     }
 
 
-def _formats(usual: Any) -> _Field:
+def _formats_field(usual: Any) -> _FormField:
     shown = usual if isinstance(usual, str) else " and ".join(usual) or "none"
     text = f"What to export. {_unless_given(shown)}"
-    return _Field(list[Format], _field("Formats", text), "export.formats")
+    return _FormField(list[Format], _field("Formats", text), "export.formats")
 
 
-def _overrides(loaded: LoadedRecipe, example: str) -> _Field:
+def _overrides_field(loaded: LoadedRecipe, example: str) -> _FormField:
     allowed = "".join(f", {key}" for key in loaded.recipe.trigger.allow)
     text = f"Each is key.path=value, such as {example}. Only numbers and choices may be set"
     text += f", and these keys: {allowed[2:]}." if allowed else "."
-    override = Annotated[str, Field(json_schema_extra={"not": _credential(loaded)})]
-    return _Field(list[override], _field("Overrides", text, max_length=100))
+    override = Annotated[str, Field(json_schema_extra={"not": _credential_schema(loaded)})]
+    return _FormField(list[override], _field("Overrides", text, max_length=100))
 
 
-def _credential(loaded: LoadedRecipe) -> dict[str, Any]:
+def _credential_schema(loaded: LoadedRecipe) -> dict[str, Any]:
     """Prefect stores a flow run's parameters in the clear, unless its schema refuses them first."""
     plain = [key for key in loaded.recipe.trigger.allow if not is_secret_name(key.split(".")[-1])]
     # JSON Schema's patterns have no flag for ignoring case.

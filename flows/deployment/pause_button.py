@@ -16,7 +16,7 @@ from prefect.client.schemas.objects import State
 from prefect.exceptions import PrefectException
 from prefect.states import Suspended
 
-from trainrelay.flows.deployment.automations import UNRESPONSIVE
+from trainrelay.flows.deployment.recovery import UNRESPONSIVE
 
 _POLL_SECONDS = 2
 _UNTIL_RESUME = "It saves, stops and waits for Resume, with no time limit."
@@ -25,7 +25,7 @@ _UNTIL_RESUME = "It saves, stops and waits for Resume, with no time limit."
 def was_paused(states: Sequence[State[Any]]) -> bool:
     """Whether someone has paused the flow run since it was last started, whatever came next.
 
-    A pause that asks for an answer is the run's own.
+    A pause that asks for an answer does not count, because the run made it for an approval.
     """
     since = takewhile(lambda each: not (each.is_pending() or each.is_running()), reversed(states))
     return any(
@@ -53,7 +53,7 @@ def notice_pause(client: SyncPrefectClient, flow_run: UUID) -> bool:
 def stopping_when_paused(
     client: SyncPrefectClient, flow_run: UUID, paused: threading.Event
 ) -> Iterator[None]:
-    """Within it, a pause sets `paused` and sends this process SIGTERM, so it saves and stops."""
+    """Within the block, a pause sets `paused` and sends this process SIGTERM to stop it."""
     over = threading.Event()
 
     def watch() -> None:

@@ -13,29 +13,46 @@ from uuid import UUID
 
 from trainrelay.disk import dirs
 from trainrelay.process import fork_server
+from trainrelay.process.gc_freeze import gc_frozen
 
-GRACE_SECONDS = 300
+_GRACE_SECONDS = 300
 """How long a run may take to save and stop."""
 
-_LAST_WORDS_SECONDS = 10
+_REPORT_SECONDS = 10
 # `serve` says once that Prefect is away. These would say it for every event, with a traceback.
 _NOISY = ("FlowRunSuspendingObserver", "events.clients", "_internal")
 
 
-def start(kind: str, recipe: str, flow_run: UUID, turn: int) -> subprocess.Popen[bytes]:
-    """`turn` is a locked descriptor, which the process holds for as long as it lives."""
-    _stop_note().unlink(missing_ok=True)
-    return subprocess.Popen(
-        [sys.executable, "-Pm", __name__, kind, recipe, str(flow_run)],
-        stdin=subprocess.PIPE,
-        stdout=sys.stderr,
-        pass_fds=[turn],
-        start_new_session=True,
-    )
+class FlowProcess:
+    def __init__(self, kind: str, recipe: str, flow_run: UUID, lock: int) -> None:
+        """`lock` is a locked descriptor, which the process holds for as long as it lives."""
+        _stop_note().unlink(missing_ok=True)
+        self.flow_run = flow_run
+        self._kill_at: float | None = None
+        self._process = subprocess.Popen(
+            [sys.executable, "-Pm", __name__, kind, recipe, str(flow_run)],
+            stdin=subprocess.PIPE,
+            stdout=sys.stderr,
+            pass_fds=[lock],
+            start_new_session=True,
+        )
+
+    def stop(self, at_once: bool = False) -> None:
+        """The first call asks it to save and stop. A call after the grace period kills it."""
+        if self._kill_at is None:
+            self._kill_at = time.monotonic() + _GRACE_SECONDS
+            self._process.terminate()
+        if at_once or time.monotonic() > self._kill_at:
+            self._process.kill()
+
+    def exit_code(self) -> int | None:
+        if self._process.poll() is not None:
+            self._process.communicate()
+        return self._process.returncode
 
 
 def note_stop(flow_run: UUID) -> None:
-    """On disk, because by now the Prefect server may have stopped too."""
+    """The note is on disk, because by now the Prefect server may have stopped too."""
     _stop_note().write_text(str(flow_run))
 
 
@@ -54,23 +71,24 @@ def _stop_when_orphaned(flow_run: UUID) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
     # Prefect's server may have gone with `serve`, and its client would try for minutes. The next
     # `serve` waits for this process, and tells Prefect itself.
-    deadline = time.monotonic() + GRACE_SECONDS
+    deadline = time.monotonic() + _GRACE_SECONDS
     while fork_server.has_children() and time.monotonic() < deadline:
         time.sleep(0.5)
-    time.sleep(_LAST_WORDS_SECONDS)
+    time.sleep(_REPORT_SECONDS)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _execute(kind: str, recipe: str, id: UUID) -> None:
     threading.Thread(target=_stop_when_orphaned, args=[id], daemon=True).start()
     fork_server.start()  # torch loads while Prefect does
-    from prefect import get_client
-    from prefect.exceptions import PrefectSignal
-    from prefect.flow_engine import run_flow
+    with gc_frozen():
+        from prefect import get_client
+        from prefect.exceptions import PrefectSignal
+        from prefect.flow_engine import run_flow
 
-    from trainrelay.flows import deployed
-    from trainrelay.flows.deployment import deployment_run
-    from trainrelay.flows.server import hosted_flow
+        from trainrelay.flows import deployed
+        from trainrelay.flows.deployment import deployment_run
+        from trainrelay.flows.server import hosted_flow
 
     for name in _NOISY:
         logging.getLogger(f"prefect.{name}").setLevel(logging.CRITICAL)

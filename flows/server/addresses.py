@@ -19,15 +19,15 @@ _FILE = "pages.json"
 
 
 def lock_file() -> Path:
-    """Whoever serves the pages holds it."""
+    """The command that serves the pages holds this lock."""
     return dirs.make_home() / "pages.lock"
 
 
 def read() -> dict[str, str]:
-    return {name: f"http://{HOST}:{port}" for name, port in USUAL_PORTS.items()} | written()
+    return {name: f"http://{HOST}:{port}" for name, port in USUAL_PORTS.items()} | _written()
 
 
-def written() -> dict[str, str]:
+def _written() -> dict[str, str]:
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
         return dict(json.loads((dirs.home() / _FILE).read_bytes()))
     return {}
@@ -40,7 +40,7 @@ def write(urls: dict[str, str]) -> None:
 def is_served(name: str, url: str) -> bool:
     """Whether this home's server is at `url` now. Once it has stopped, anyone's may be."""
     server = url.replace("//localhost:", f"//{HOST}:").rstrip("/").removesuffix("/api")
-    if not url or server != written().get(name):
+    if not url or server != _written().get(name):
         return False
     try:
         with FileLock(lock_file(), timeout=0):

@@ -10,8 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 _TRIES = 30
 
 
-def repeating(app: ASGIApp) -> ASGIApp:
-    """`app`, asked again after such an answer. The request's transaction was rolled back."""
+def retry_when_busy(app: ASGIApp) -> ASGIApp:
+    """Repeats such a request. That is safe, because its transaction was rolled back."""
 
     async def handle(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

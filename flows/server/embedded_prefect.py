@@ -77,11 +77,11 @@ def _serve() -> None:
     with gc_frozen():
         from prefect.server.api.server import create_app
 
-        from trainrelay.flows.server.busy_middleware import repeating
+        from trainrelay.flows.server.busy_middleware import retry_when_busy
 
         _migrate(Path(os.environ["PREFECT_HOME"]))
         app = create_app(ephemeral=os.environ[_UI] != "True", webserver_only=False, final=True)
-    listen(repeating(app))
+    listen(retry_when_busy(app))
 
 
 def _migrate(home: Path) -> None:

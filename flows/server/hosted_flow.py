@@ -1,8 +1,6 @@
-"""Gives a flow a Prefect server when it has none, and sends trainrelay's log to its page."""
+"""A Prefect flow that starts the embedded server when it is called without one."""
 
-import logging
 import signal
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -14,7 +12,7 @@ from prefect import Flow, get_client
 from prefect.context import FlowRunContext
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import Abort, TerminationSignal
-from prefect.logging.handlers import APILogHandler, APILogWorker
+from prefect.logging.handlers import APILogWorker
 from prefect.settings import (
     PREFECT_API_AUTH_STRING,
     PREFECT_API_URL,
@@ -24,7 +22,7 @@ from prefect.settings import (
 from prefect.states import Cancelled
 
 from trainrelay.errors import TrainrelayError
-from trainrelay.flows.server import addresses, embedded_prefect, login
+from trainrelay.flows.server import addresses, embedded_prefect, flow_run_log, login
 from trainrelay.process import fork_server
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.secrets import redacting, without_credentials
@@ -32,7 +30,6 @@ from trainrelay.secrets import redacting, without_credentials
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_PREFIX = "trainrelay-"
 # Prefect takes Ctrl-C and SIGTERM for crashes, so a call carries them around the flow's engine.
 _stops: ContextVar[list[BaseException] | None] = ContextVar("stops", default=None)
 
@@ -91,7 +88,7 @@ def flow(function: Callable[P, T]) -> HostedFlow[P, T]:
             stops.append(stop)
             return Cancelled(message="It was asked to stop.")
 
-    name = f"{_PREFIX}{function.__name__}"
+    name = f"{flow_run_log.FLOW_NAME_PREFIX}{function.__name__}"
     return HostedFlow(redacted, name=name, validate_parameters=False, persist_result=False)
 
 
@@ -106,7 +103,7 @@ def connected_to(url: str, token: str) -> Iterator[None]:
 
 
 def connection_error() -> Exception | None:
-    """What keeps Prefect's server from answering."""
+    """Why Prefect's server does not answer, or None if it does."""
     with get_client(sync_client=True) as client:
         return client.api_healthcheck()
 
@@ -117,32 +114,4 @@ def flush() -> None:
     APILogWorker.drain_all(timeout=10)
 
 
-class _ToFlowRun(APILogHandler):
-    def emit(self, record: logging.LogRecord) -> None:
-        if FlowRunContext.get() is not None:
-            _redact(record)
-            super().emit(record)
-
-
-def _redact(record: logging.LogRecord) -> None:
-    """In place, so that the handlers after this one see no credentials either."""
-    text, error = record.getMessage(), record.exc_info and record.exc_info[1]
-    # One of trainrelay's errors says it all, and its traceback would bury that under Prefect's.
-    if error and not isinstance(error, TrainrelayError):
-        text += "\n" + "".join(traceback.format_exception(error))
-    record.msg, record.args, record.exc_info = without_credentials(text), None, None
-
-
-def _redact_prefects(record: logging.LogRecord) -> bool:
-    if str(getattr(record, "flow_name", "")).startswith(_PREFIX):
-        _redact(record)
-        if record.msg.startswith("Finished in state Cancelled"):  # which is no error
-            record.levelno, record.levelname = logging.INFO, "INFO"
-    return True
-
-
-_logger = logging.getLogger("trainrelay")
-_logger.addHandler(_ToFlowRun(logging.INFO))
-_logger.setLevel(_logger.level or logging.INFO)
-for _name in ("prefect.flow_runs", "prefect.task_runs"):
-    logging.getLogger(_name).addFilter(_redact_prefects)
+flow_run_log.install()

@@ -48,7 +48,7 @@ class LoginMiddleware:
             await self.app(scope, receive, send)
             return
         request, send = HTTPConnection(scope), _never_framed(send)
-        if problem := _foreign(request):
+        if problem := _why_foreign(request):
             answer: ASGIApp = PlainTextResponse(problem, HTTPStatus.FORBIDDEN)
         elif scope.get("method") == "GET" and self._is_token(request.query_params.get("token")):
             answer = self._log_in(request)
@@ -118,7 +118,7 @@ class LoginMiddleware:
         return hmac.new(self._token.encode(), f"cookie {purpose}".encode(), "sha256").hexdigest()
 
 
-def _foreign(request: HTTPConnection) -> str | None:
+def _why_foreign(request: HTTPConnection) -> str | None:
     """Why a request is not from this machine's own user, whatever login it carries."""
     host, origin = (request.headers.get(name, "").lower() for name in ("host", "origin"))
     if not _LOOPBACK.fullmatch(host):

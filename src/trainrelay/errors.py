@@ -12,7 +12,7 @@ _TRACEBACK = "Traceback (most recent call last):"
 
 
 class TrainrelayError(Exception):
-    """A failure whose message says it all: it is shown with no traceback."""
+    """A failure whose message is complete, so that it is shown with no traceback."""
 
     kind: ClassVar[str] = "failed"
     status: ClassVar[str] = "failed"
@@ -77,7 +77,7 @@ class Inexact(TrainrelayError):
 
 
 class Killed(TrainrelayError):
-    """A child process ended without a word."""
+    """A child process ended without reporting a result or an error."""
 
     kind = "killed"
 
@@ -87,7 +87,7 @@ class Hung(Killed):
 
 
 class RankLost(Killed):
-    """Another rank has gone. Its own ending, if it is known, is the cause to report."""
+    """Another rank has gone. If that rank's own error is known, it is the one to report."""
 
 
 class CodeError(TrainrelayError):

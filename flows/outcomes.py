@@ -1,0 +1,53 @@
+"""The outcome of a run whose process was killed before it could record one.
+
+`serve`, a worker and the automations each give such a flow run its state in Prefect. That state
+becomes the run's outcome here.
+"""
+
+import time
+from typing import Any
+from uuid import UUID
+
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.objects import State, StateType
+from prefect.exceptions import ObjectNotFound
+from prefect.states import Crashed
+
+from trainrelay.flows.links import FLOW_RUN_TAG
+from trainrelay.store.lookup import default_store
+from trainrelay.store.mlflow import queries
+from trainrelay.store.mlflow.client import Connection
+from trainrelay.store.status import RunOutcome, read_status, record_outcome
+
+_IDLE = {StateType.FAILED, StateType.CRASHED, StateType.CANCELLED, StateType.SCHEDULED}
+_HANDOVER_SECONDS = 1
+
+
+def outcome_of(state: State[Any]) -> RunOutcome:
+    message = f"its flow run is {state.name}. {state.message or ''}".strip()
+    return RunOutcome.because("failed" if state.is_failed() else "interrupted", "killed", message)
+
+
+def record_killed_runs(client: SyncPrefectClient, stopped: UUID | None = None) -> None:
+    """Record the outcome of each run that MLflow shows as running, and that nothing works on.
+
+    `stopped` is a flow run whose process is known to be gone, whatever its state says.
+    """
+    for info in queries.shown_as_running(Connection.from_environment(), FLOW_RUN_TAG):
+        try:
+            flow_run = client.read_flow_run(UUID(info.tags[FLOW_RUN_TAG]))
+        except (ObjectNotFound, ValueError):  # It belongs to another Prefect server.
+            continue
+        outcome = read_status(info)
+        if flow_run.state and (flow_run.state.type in _IDLE or flow_run.id == stopped):
+            outcome = outcome_of(flow_run.state)
+        elif outcome.status != "interrupted" or flow_run.deployment_id:
+            continue
+        # A new attempt writes its link and then its status, and may be between the two.
+        time.sleep(_HANDOVER_SECONDS)
+        run = default_store().run(info)
+        if run.info().tags == info.tags:
+            record_outcome(run, outcome)
+            # Nothing else tells Prefect that a plain `trainrelay run` was killed.
+            if outcome.error and not flow_run.deployment_id:
+                client.set_flow_run_state(flow_run.id, Crashed(message=outcome.error["message"]))
