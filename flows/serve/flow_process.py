@@ -3,9 +3,7 @@
 import logging
 import os
 import signal
-import subprocess
 import sys
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +12,7 @@ from uuid import UUID
 from trainrelay.disk import dirs
 from trainrelay.process import fork_server
 from trainrelay.process.gc_freeze import gc_frozen
+from trainrelay.process.tether import on_parent_exit, start_tethered
 
 _GRACE_SECONDS = 300
 """How long a run may take to save and stop."""
@@ -29,12 +28,8 @@ class FlowProcess:
         _stop_note().unlink(missing_ok=True)
         self.flow_run = flow_run
         self._kill_at: float | None = None
-        self._process = subprocess.Popen(
-            [sys.executable, "-Pm", __name__, kind, recipe, str(flow_run)],
-            stdin=subprocess.PIPE,
-            stdout=sys.stderr,
-            pass_fds=[lock],
-            start_new_session=True,
+        self._process = start_tethered(
+            __name__, kind, recipe, str(flow_run), stdout=sys.stderr, pass_fds=[lock]
         )
 
     def stop(self, at_once: bool = False) -> None:
@@ -64,8 +59,7 @@ def _stop_note() -> Path:
     return dirs.home() / "serve.stopped"
 
 
-def _stop_when_orphaned(flow_run: UUID) -> None:
-    os.read(0, 1)
+def _stop_without_serve(flow_run: UUID) -> None:
     with suppress(OSError):
         note_stop(flow_run)
     os.kill(os.getpid(), signal.SIGTERM)
@@ -79,7 +73,7 @@ def _stop_when_orphaned(flow_run: UUID) -> None:
 
 
 def _execute(kind: str, recipe: str, id: UUID) -> None:
-    threading.Thread(target=_stop_when_orphaned, args=[id], daemon=True).start()
+    on_parent_exit(lambda: _stop_without_serve(id))
     fork_server.start()  # torch loads while Prefect does
     with gc_frozen():
         from prefect import get_client

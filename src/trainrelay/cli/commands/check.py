@@ -17,9 +17,8 @@ log = logging.getLogger(__name__)
 
 def check(recipe: RecipeName, /, *overrides: Overrides, json: Json = False) -> CommandResult:
     loaded = load(recipe, overrides)
-    with console_display() as display:
-        if not display.verbose:
-            display.addFilter(_is_worth_showing)
+    # What the trainer says of six steps, three times over, would bury the findings.
+    with console_display(only=(__name__, "trainrelay.check.")):
         log.info("starting")
         try:
             found = rehearse(loaded)
@@ -45,10 +44,3 @@ def check(recipe: RecipeName, /, *overrides: Overrides, json: Json = False) -> C
     elif not all(each["passed"] for each in exports):
         error = Refused("an export of this recipe would be refused")
     return CommandResult({"resumes": resumes, "exports": exports}, format_findings(rows), error)
-
-
-def _is_worth_showing(record: logging.LogRecord) -> bool:
-    """What the trainer says of six steps, three times over, would bury the findings."""
-    is_own = record.name.startswith((__name__, "trainrelay.check."))
-    announces_export = str(record.msg).startswith("exporting")
-    return record.levelno > logging.INFO or is_own or announces_export
