@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.operations.installation import Site
+from tests.flows.site import Site
 from trainrelay.store.mlflow.client import Connection
 
 

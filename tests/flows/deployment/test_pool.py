@@ -9,9 +9,9 @@ from uuid import uuid4
 import pytest
 from prefect.client.orchestration import SyncPrefectClient
 
+from tests.flows.site import flow_of, kill_tree
 from tests.harness.project import assert_same_state
 from tests.harness.servers import mlflow_server, prefect_server
-from tests.operations.installation import flow_of, kill_tree
 from trainrelay.flows.deployment import automations, scheduled_runs
 from trainrelay.runs.report import describe
 from trainrelay.store.mlflow.client import Connection

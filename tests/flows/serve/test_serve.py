@@ -8,9 +8,9 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
+from tests.flows.browser import chromium
+from tests.flows.site import flow_of
 from tests.harness.project import assert_same_state
-from tests.operations.browser import chromium
-from tests.operations.installation import flow_of
 from trainrelay.runs.report import describe
 
 pytestmark = [pytest.mark.unattended, pytest.mark.timeout(600)]

@@ -3,9 +3,12 @@ from datetime import UTC, datetime
 import pytest
 from prefect import states
 
-from trainrelay.flows.deployment.automations import UNRESPONSIVE
-from trainrelay.flows.deployment.recovery import RECOVERING, after_crash
-from trainrelay.flows.serve.dispatcher import without_process
+from trainrelay.flows.deployment.recovery import (
+    RECOVERING,
+    UNRESPONSIVE,
+    state_after_crash,
+    state_without_process,
+)
 
 START = [states.Scheduled(), states.Pending(), states.Running()]
 CRASH = [states.Crashed(message="out of memory")]
@@ -35,16 +38,16 @@ def crashed(times):
     ],
 )
 def test_crashes_count_since_the_last_checkpoint_or_retry(history, forgiven, retries, name):
-    assert after_crash(history, forgiven, retries).name == name
+    assert state_after_crash(history, forgiven, retries).name == name
 
 
 def test_giving_up_names_the_cap_and_the_cause():
-    message = after_crash(crashed(3), 0, 2).message
+    message = state_after_crash(crashed(3), 0, 2).message
     assert all(part in message for part in ("3 times", "train.retries is 2", "out of memory"))
 
 
 def test_first_recovery_is_at_once_and_later_ones_back_off():
-    times = [after_crash(crashed(n), 0, 99).state_details.scheduled_time for n in (1, 3, 50)]
+    times = [state_after_crash(crashed(n), 0, 99).state_details.scheduled_time for n in (1, 3, 50)]
     delays = [(time - datetime.now(UTC)).total_seconds() for time in times]
     assert delays[0] <= 0
     assert delays[0] < delays[1] < delays[2] <= 300
@@ -64,5 +67,5 @@ def test_first_recovery_is_at_once_and_later_ones_back_off():
     ],
 )
 def test_run_without_a_process_gets_its_true_state(state, stopped, name):
-    true = without_process(state, stopped, -9)
+    true = state_without_process(state, stopped, -9)
     assert (true and true.name) == name

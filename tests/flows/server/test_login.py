@@ -15,8 +15,8 @@ from prefect.settings import PREFECT_API_AUTH_STRING, temporary_settings
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from tests.flows.browser import chromium
 from tests.harness import pages
-from tests.operations.browser import chromium
 from trainrelay.flows.server import addresses, login
 
 WRITES = {

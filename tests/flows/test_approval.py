@@ -1,6 +1,5 @@
-"""Pause, Resume and Cancel: what a flow run's states mean, and a plain run that asks."""
+"""A promotion that waits for a person: where its answer is, and a plain run that asks."""
 
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -8,20 +7,13 @@ from uuid import UUID, uuid4
 
 import pytest
 from prefect import get_client, states
-from prefect.exceptions import TerminationSignal
 
-from trainrelay import flows
 from trainrelay.errors import TrainrelayError
 from trainrelay.flows.approval import reconcile, unspent_question
-from trainrelay.flows.deployment.automations import UNRESPONSIVE
-from trainrelay.flows.deployment.pause_button import notice_pause, was_paused
-from trainrelay.flows.server import hosted_flow
 from trainrelay.runs.report import describe
-from trainrelay.runs.retries import RetryPolicy
 from trainrelay.store.mlflow.approvals import ApprovalRequest, read_requests, write_requests
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.registered_model import RegisteredModel
-from trainrelay.tasks.options import as_task
 
 START = [states.Scheduled(), states.Pending(), states.Running()]
 KEY = "promote-2-over-1"
@@ -30,24 +22,6 @@ KEY = "promote-2-over-1"
 def asked(key):
     keys = {"response": key, "schema": "", "description": ""}
     return states.Suspended(pause_key=key, state_details={"run_input_keyset": keys})
-
-
-@pytest.mark.parametrize(
-    ("later", "paused"),
-    [
-        ([], False),
-        ([states.Suspended()], True),
-        ([states.Paused()], True),
-        ([states.Suspended(), states.Scheduled(name="Resuming")], True),
-        ([states.Suspended(), states.Failed()], True),
-        ([states.Suspended(), states.Scheduled(name="Resuming"), states.Pending()], False),
-        ([asked(KEY)], False),
-        ([asked(KEY), states.Scheduled(name="Resuming")], False),
-        ([states.Paused(name=UNRESPONSIVE)], False),
-    ],
-)
-def test_only_a_pause_by_hand_stops_the_present_process(later, paused):
-    assert was_paused(START + later) == paused
 
 
 @pytest.mark.parametrize(
@@ -67,37 +41,6 @@ def test_only_a_pause_by_hand_stops_the_present_process(later, paused):
 def test_answer_outlives_a_crash_but_not_a_cancel_or_its_use(history, answer):
     found = unspent_question(START + history + START, KEY)
     assert (found and found["response"]) == answer
-
-
-@pytest.mark.parametrize("pause", [states.Paused, states.Suspended])
-def test_pause_loses_its_timeout_and_becomes_one_that_resume_starts_again(prefect_url, pause):
-    with get_client(sync_client=True) as client:
-        id = client.create_flow_run(flows.run, state=states.Running()).id
-        assert not notice_pause(client, id)
-        client.set_flow_run_state(id, pause(timeout_seconds=600), force=True)
-        assert notice_pause(client, id) and notice_pause(client, id)
-        *_, pressed, lasting = client.read_flow_run_states(id)
-    assert pressed.state_details.pause_timeout and not lasting.state_details.pause_timeout
-    assert lasting.state_details.pause_reschedule
-
-
-@pytest.mark.parametrize("when", ["in the work", "between two tries"])
-def test_signal_ends_a_task_without_a_crash_and_still_ends_its_flow(prefect_url, caplog, when):
-    def stop(*_):
-        signal.raise_signal(signal.SIGTERM)
-
-    def work():
-        if when == "in the work":
-            stop()
-        raise ValueError
-
-    @hosted_flow.flow
-    def stopped():
-        with pytest.raises(TerminationSignal):
-            as_task(work, "work", RetryPolicy(3, restored=stop))()
-
-    stopped()
-    assert "Finished in state" in caplog.text and "Crash" not in caplog.text
 
 
 def test_plain_run_stops_waiting_when_it_is_cancelled_and_a_resume_asks_again(project):

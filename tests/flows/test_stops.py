@@ -1,0 +1,27 @@
+import signal
+
+import pytest
+from prefect.exceptions import TerminationSignal
+
+from trainrelay.flows.server import hosted_flow
+from trainrelay.runs.retries import RetryPolicy
+from trainrelay.tasks.options import as_task
+
+
+@pytest.mark.parametrize("when", ["in the work", "between two tries"])
+def test_signal_ends_a_task_without_a_crash_and_still_ends_its_flow(prefect_url, caplog, when):
+    def stop(*_):
+        signal.raise_signal(signal.SIGTERM)
+
+    def work():
+        if when == "in the work":
+            stop()
+        raise ValueError
+
+    @hosted_flow.flow
+    def stopped():
+        with pytest.raises(TerminationSignal):
+            as_task(work, "work", RetryPolicy(3, restored=stop))()
+
+    stopped()
+    assert "Finished in state" in caplog.text and "Crash" not in caplog.text
