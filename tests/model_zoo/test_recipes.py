@@ -36,22 +36,14 @@ SHORT = [
 ]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def libraries_imported_once():
+# One worker runs them all, so that only its fork server imports timm and transformers.
+pytestmark = pytest.mark.xdist_group("zoo-recipes")
+
+
+def preload_transformers(model):
     """Otherwise each of the many child processes would spend seconds on these imports."""
-    libraries = (
-        "torchmetrics",
-        "torch._dynamo",
-        "trainrelay.training.stage",
-        "trainrelay.export.job",
-        "torch.onnx._internal.exporter._compat",
-        "timm",
-        "transformers.models.auto.modeling_auto",
-        "transformers.models.auto.tokenization_auto",
-        "transformers.models.dinov2.modeling_dinov2",
-        "transformers.models.distilbert.modeling_distilbert",
-    )
-    fork_server.preload(*libraries)
+    modules = ("auto.modeling_auto", "auto.tokenization_auto", f"{model}.modeling_{model}")
+    fork_server.preload(*(f"transformers.models.{module}" for module in modules))
 
 
 @pytest.fixture(autouse=True)
@@ -65,6 +57,7 @@ def sized(size):
 
 
 def timm_weights(root, name):
+    fork_server.preload("timm", "scipy.cluster.hierarchy")
     save_file(timm.create_model(name).state_dict(), root / "start.safetensors")
     return "warm_start.from=start.safetensors"
 
@@ -76,6 +69,7 @@ def image_classifier(root):
 
 def linear_probe(root):
     samples.class_folders(root / "data")
+    preload_transformers("dinov2")
     samples.tiny_dinov2(root / "hub")
     return ["model.args.name=hub", "warm_start.from=hub", *sized(28)]
 
@@ -104,6 +98,7 @@ def detection(root):
 
 def text_classifier(root):
     samples.reviews(root / "data")
+    preload_transformers("distilbert")
     samples.tiny_distilbert(root / "hub")
     keys = ("model.args.name", "data.collate.args.name", "export.files.0.args.name")
     return [f"{key}=hub" for key in (*keys, "warm_start.from")]

@@ -1,16 +1,16 @@
 """Input past a limit is refused by name, with little memory and time."""
 
-import json
 import re
 import struct
-import subprocess
 import sys
 import zlib
-from pathlib import Path
 
 import pytest
 
+from tests.capped import outcomes_under_caps
 from tests.model_zoo.samples import class_folders, coco_folder, mask_folders, reviews
+from trainrelay.model_zoo import coco, image_folder, mask_folder, text_table
+from trainrelay.process.job import Job
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the caps"),
@@ -20,6 +20,10 @@ pytestmark = [
 DEEP, DIGITS = "[" * 200_000 + "]" * 200_000, "7" * 5000
 ROW = '{"text": "a", "label": %s}\n'
 POLYGON = "[[4, 4, 28, 4, 28, 20, 4, 20]]"
+
+
+def prepare(reader, path):
+    return Job(reader.prepare, path, val_fraction=0.3)
 
 
 def sparse(path, size):
@@ -32,18 +36,18 @@ def table(name, content="", size=0):
         (root / name).write_text(content)
         if size:
             sparse(root / name, size)
-        return f"table={root / name}"
+        return prepare(text_table, root / name)
 
     return write
 
 
-def coco(old="", new="", size=0):
+def coco_file(old="", new="", size=0):
     def write(root):
         path = coco_folder(root) / "annotations.json"
         path.write_text(path.read_text().replace(old, new, 1))
         if size:
             sparse(path, size)
-        return f"coco={root}"
+        return prepare(coco, root)
 
     return write
 
@@ -56,11 +60,11 @@ def png(reader, file, side):
         return struct.pack(">I", len(content)) + named + struct.pack(">I", zlib.crc32(named))
 
     def write(root):
-        {"images": class_folders, "masks": mask_folders, "coco": coco_folder}[reader](root)
+        {image_folder: class_folders, mask_folder: mask_folders, coco: coco_folder}[reader](root)
         header = chunk(b"IHDR", struct.pack(">2I5B", side, side, 1, 0, 0, 0, 0))
         pixels = chunk(b"IDAT", zlib.compress(bytes((1 + -(-side // 8)) * side), 1))
         (root / file).write_bytes(b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b""))
-        return f"{reader}={root}"
+        return prepare(reader, root)
 
     return write
 
@@ -81,40 +85,44 @@ CASES = {
     "deep label": (table("a.jsonl", ROW % DEEP[199_200:-199_200]), "a.jsonl:1: .*one value"),
     "long json number": (table("a.jsonl", ROW % DIGITS), "a.jsonl:1: .*4,300 digits"),
     "long csv number": (table("a.csv", f"text,label\na,1\nb,{DIGITS}\n"), "a.csv:3: .*too long"),
-    "coco of 8 GB": (coco(size=8 * 10**9), "annotations.json is too large.* 2 GB"),
-    "coco past memory": (coco(size=10**9), "annotations.json does not fit in this machine's"),
-    "deep coco": (coco(POLYGON, DEEP), "annotations.json .*nested too deeply"),
-    "long coco number": (coco("40", DIGITS), "annotations.json .*4,300 digits"),
+    "coco of 8 GB": (coco_file(size=8 * 10**9), "annotations.json is too large.* 2 GB"),
+    "coco past memory": (coco_file(size=10**9), "annotations.json does not fit in this machine's"),
+    "deep coco": (coco_file(POLYGON, DEEP), "annotations.json .*nested too deeply"),
+    "long coco number": (coco_file("40", DIGITS), "annotations.json .*4,300 digits"),
     "large coco number": (
-        coco("[4,", f"[{DIGITS[:400]},"),
+        coco_file("[4,", f"[{DIGITS[:400]},"),
         "annotations.json .*annotations.0.bbox",
     ),
-    "far point": (coco(POLYGON, "[[4, 4, 1e8, 4, 4, 20]]"), r"annotations.0 .* 1e\+08"),
+    "far point": (coco_file(POLYGON, "[[4, 4, 1e8, 4, 4, 20]]"), r"annotations.0 .* 1e\+08"),
     "far point below 0": (
-        coco(POLYGON, "[[4, 4, 9, -1e300, 4, 20]]"),
+        coco_file(POLYGON, "[[4, 4, 9, -1e300, 4, 20]]"),
         r"annotations.0 .* -1e\+300",
     ),
-    "long outline": (coco(POLYGON, str([[0, 0, 40, 64] * 20_000])), "outline is too long"),
-    "many outlines": (coco(POLYGON, str([[0, 0, 40, 64, 0, 64]] * 20_000)), "outline is too long"),
-    "large image": (png("images", "red/a.png", 13_000), "a.png is too large: it has 13000x13000"),
-    "larger image": (png("images", "red/a.png", 20_000), "a.png is too large.* 125,000,000"),
-    "image past memory": (png("images", "red/a.png", 11_000), "a.png does not fit in this machine"),
-    "large mask": (png("masks", "masks/0.png", 13_000), "masks/0.png is too large"),
-    "large coco image": (png("coco", "images/0.png", 13_000), "images/0.png is too large"),
+    "long outline": (coco_file(POLYGON, str([[0, 0, 40, 64] * 20_000])), "outline is too long"),
+    "many outlines": (
+        coco_file(POLYGON, str([[0, 0, 40, 64, 0, 64]] * 20_000)),
+        "outline is too long",
+    ),
+    "large image": (
+        png(image_folder, "red/a.png", 13_000),
+        "a.png is too large: it has 13000x13000",
+    ),
+    "larger image": (png(image_folder, "red/a.png", 20_000), "a.png is too large.* 125,000,000"),
+    "image past memory": (
+        png(image_folder, "red/a.png", 11_000),
+        "a.png does not fit in this machine",
+    ),
+    "large mask": (png(mask_folder, "masks/0.png", 13_000), "masks/0.png is too large"),
+    "large coco image": (png(coco, "images/0.png", 13_000), "images/0.png is too large"),
 }
 
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    arguments = {name: write(tmp_path_factory.mktemp("past")) for name, (write, _) in CASES.items()}
+    jobs = {name: write(tmp_path_factory.mktemp("past")) for name, (write, _) in CASES.items()}
     long = reviews(tmp_path_factory.mktemp("within") / "a.csv")
     long.write_text(long.read_text() + "word " * 10**6 + ",good\n")
-    arguments["within"] = f"table={long}"
-    command = [sys.executable, "-m", "tests.model_zoo.readers.capped", *arguments.values()]
-    done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
-    found = dict(map(json.loads, done.stdout.splitlines()))
-    ended = f"the process ended with {done.returncode}: {done.stderr}"
-    return {name: found.get(argument, ended) for name, argument in arguments.items()}
+    return outcomes_under_caps(jobs | {"within": prepare(text_table, long)})
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -123,4 +131,4 @@ def test_input_past_a_limit_is_refused_by_name(outcomes, name):
 
 
 def test_book_in_one_cell_is_within_the_limits(outcomes):
-    assert outcomes["within"] == "classes ['bad', 'good']"
+    assert outcomes["within"]["classes"] == ["bad", "good"]

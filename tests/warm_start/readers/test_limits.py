@@ -5,11 +5,8 @@ import json
 import os
 import pickle
 import re
-import subprocess
-import sys
 import zipfile
 from functools import partial
-from pathlib import Path
 
 import h5py
 import numpy as np
@@ -19,7 +16,10 @@ import safetensors.torch
 import torch
 from torch.utils import serialization
 
+from tests.capped import outcomes_under_caps
+from tests.warm_start import steps
 from tests.warm_start.steps import settings
+from trainrelay.process.job import Job
 from trainrelay.warm_start.readers import read
 
 HUGE = max(200 * 10**9, 2 * (psutil.virtual_memory().total + psutil.swap_memory().total))
@@ -163,25 +163,19 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    """One process tries them all, because importing torch takes far longer than any case."""
     folder = tmp_path_factory.mktemp("limits")
     for name, (write, _) in CASES.items():
         write(folder / name)
-    command = [
-        sys.executable,
-        "-m",
-        "tests.warm_start.readers.capped",
-        *(folder / name for name in CASES),
-    ]
-    done = subprocess.run(command, cwd=Path(__file__).parents[3], stdout=subprocess.PIPE, text=True)
+    jobs = {name: Job(steps.value, settings(folder / name)) for name in CASES}
+    found = outcomes_under_caps(jobs, imports=["h5py"])
     for file in folder.iterdir():
         file.unlink()
-    return {Path(file).name: text for file, text in map(json.loads, done.stdout.splitlines())}
+    return found
 
 
+@pytest.mark.xdist_group("warm-start-limits")
 @pytest.mark.parametrize("name", CASES)
 def test_file_past_a_limit_is_refused_by_name_within_the_caps(outcomes, name):
-    assert name in outcomes, "the process was killed, in this case or an earlier one"
     file = "shard.bin" if name == "shard.json" else name
     assert re.match(rf"(?s)DataError: .*/{file}\b.*{re.escape(CASES[name][1])}", outcomes[name])
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from trainrelay.errors import DataError, RecipeError
-from trainrelay.warm_start.readers import READERS
+from trainrelay.warm_start import readers
 
 USUAL_NAMES = (
     "model.safetensors",
@@ -19,7 +19,7 @@ def choose_file(names: Collection[str], source: str) -> str:
     for name in USUAL_NAMES:
         if name in names:
             return name
-    endings = tuple(ending for reader in READERS for ending in reader.endings)
+    endings = tuple(ending for reader in readers.READERS for ending in reader.endings)
     found = sorted(name for name in names if name.lower().endswith(endings))
     found = [name for name in found if name.endswith(".index.json")] or found
     if not found:
