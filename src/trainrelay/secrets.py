@@ -7,12 +7,16 @@ from contextlib import contextmanager
 from functools import lru_cache
 from urllib.parse import quote, unquote
 
+_PASSWORD_ENDINGS, _PASSWORD_WORDS = "passw(or)?d|passphrase", "pwd|pw"
+_TOKEN_ENDINGS = "token|secret|(api|access|secret|private)_?key"
+_TOKEN_WORDS = "pass|auth|authorization|bearer|jwt|creds|credentials?"
+_SIG = "sig|signature"
+CREDENTIAL_WORDS = f"{_PASSWORD_ENDINGS}|{_PASSWORD_WORDS}|{_TOKEN_ENDINGS}|{_TOKEN_WORDS}|{_SIG}"
+"""How a credential's name ends, for a check outside Python. It omits pat, which ends compat."""
+
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_PASSWORD = re.compile(r"\w*(passw(or)?d|passphrase)|pwd|pw")
-_CREDENTIAL = re.compile(
-    r"\w*(token|secret|(api|access|secret|private)key)|pat|pass|auth|authorization|bearer|jwt"
-    r"|creds|credentials?"
-)
+_PASSWORD = re.compile(rf"\w*({_PASSWORD_ENDINGS})|{_PASSWORD_WORDS}")
+_CREDENTIAL = re.compile(rf"\w*({_TOKEN_ENDINGS})|{_TOKEN_WORDS}|pat")
 _KINDS_OF_KEY = re.compile(
     r"api|access|account|app|client|deploy|encryption|license|master|private|service|signing|ssh"
     r"|subscription"
@@ -35,7 +39,7 @@ LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 """The user and password of an address, with the @ after them."""
 _IN_ADDRESS = re.compile(r"://[^/\s:]*:([^/\s]+)@|://([\w-]{20,})@")
 _ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]{1,80})=(?=([^&;\s'\"]{0,4095}[^&;,)\s'\"]))")
-_SIGNATURE = re.compile(r"[\w-]*(sig|signature)", re.IGNORECASE)
+_SIGNATURE = re.compile(rf"[\w-]*({_SIG})", re.IGNORECASE)
 # A variable, a template or a mask, in the place of a credential.
 _STAND_INS = ("$", "{", "***")
 # Masking a shorter value would garble ordinary words and numbers.
@@ -48,12 +52,12 @@ def is_secret_name(name: str) -> bool:
 
 
 def is_password_name(name: str) -> bool:
-    """Whether anything under this name is a credential, a plain word or a number too."""
+    """Whether every value under this name is a credential, even a plain word or a number."""
     return _kind(name) == "password"
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Whether `value`, under this name, is a credential. LABEL_KEY=labels is none."""
+    """Whether `value`, under this name, is a credential. LABEL_KEY=labels is not one."""
     match _kind(name):
         case "password":
             return bool(value)
@@ -98,7 +102,7 @@ def credentials_in(text: str) -> list[str]:
 
 
 def without_credentials(text: str) -> str:
-    """`text` without the user and password of any address, and with the environment's masked."""
+    """Drop the user and password of each address in `text`, and mask all other credentials."""
     text = LOGIN.sub("", text)
     for each in reversed(_assigned(text)):
         text = f"{text[: each.start(2)]}***{text[each.end(2) :]}"
@@ -124,7 +128,7 @@ def redacting() -> Iterator[None]:
 
 
 def spellings(secret: str) -> set[str]:
-    """As it is, and as it looks inside and outside an address."""
+    """The secret as it is, percent-encoded and percent-decoded."""
     return {secret, unquote(secret), quote(secret, safe="", errors="surrogateescape")}
 
 
@@ -159,7 +163,7 @@ def _kind(name: str) -> str | None:
 
 @lru_cache(maxsize=1)
 def _masked(variables: tuple[tuple[str, str], ...]) -> list[str]:
-    """The longest first, because one may hold another."""
+    """The values to mask. The longest come first, because one may contain another."""
     # Masking too much only blurs a message, so here the name decides.
     found = {value for name, value in variables if is_secret_name(name)}
     found.update(*(credentials_in(value) for _, value in variables))
