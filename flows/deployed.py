@@ -93,7 +93,7 @@ def pass_on_candidate(client: SyncPrefectClient, model: RegisteredModel, deploym
             deployment, parameters={"version": version}, name=f"candidate-{version}"
         )
 
-    candidate.notice(model, ask)
+    candidate.poll_candidate(model, ask)
 
 
 def _opened(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> RunContext:

@@ -40,7 +40,7 @@ def showing_run(context: RunContext) -> Iterator[None]:
     server = addresses.read()["mlflow"] if run.connection.home else public_url(uri).rstrip("/")
     text = f"Run {run.run_id} of {escape_markdown(context.recipe.name)}"
     if server.startswith(("http://", "https://")):
-        text = f"[{text} in MLflow]({queries.page_of(run, server)})"
+        text = f"[{text} in MLflow]({queries.run_url(run, server)})"
     with page.showing(run):
         page.report("mlflow-run", "MLflow run", text)
         yield

@@ -33,7 +33,7 @@ def record_killed_runs(client: SyncPrefectClient, stopped: UUID | None = None) -
 
     `stopped` is a flow run whose process is known to be gone, whatever its state says.
     """
-    for info in queries.shown_as_running(Connection.from_environment(), FLOW_RUN_TAG):
+    for info in queries.find_running_runs(Connection.from_environment(), FLOW_RUN_TAG):
         try:
             flow_run = client.read_flow_run(UUID(info.tags[FLOW_RUN_TAG]))
         except (ObjectNotFound, ValueError):  # It belongs to another Prefect server.

@@ -9,7 +9,7 @@ CANDIDATE = "candidate"
 _SEEN_TAG = "trainrelay.candidate"
 
 
-def notice(model: RegisteredModel, ask: Callable[[int], object]) -> None:
+def poll_candidate(model: RegisteredModel, ask: Callable[[int], object]) -> None:
     """Call `ask` with the candidate, once for each time that the alias is seen to have moved."""
     aliases, tags = model.aliases_and_tags()
     version = aliases.get(CANDIDATE)
@@ -17,4 +17,4 @@ def notice(model: RegisteredModel, ask: Callable[[int], object]) -> None:
         # In this order, a kill in between asks twice and never loses the request.
         if version is not None:
             ask(version)
-        model.set_own_tag(_SEEN_TAG, seen)
+        model.set_model_tag(_SEEN_TAG, seen)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from mlflow import pyfunc
 from mlflow.models import Model, ModelSignature
+from mlflow.pyfunc import add_to_model
 from mlflow.types import Schema, TensorSpec
 from mlflow.utils.environment import _mlflow_conda_env, _PythonEnv
 from ruamel.yaml import YAML
@@ -47,6 +47,7 @@ def _assemble(
     files: Files, checkpoint: Checkpoint, exports: Sequence[ExportRecord], folder: Path
 ) -> list[str]:
     """`mlflow.onnx.save_model` would write the graph anew. These are the bytes that passed."""
+    # ONNX comes last, so that its metadata and its report become the version's.
     for export in sorted(exports, key=lambda each: each.format == ONNX.name):
         artifact = ModelArtifact.open(files, export.folder)
         for name, file in artifact.verify().items():
@@ -55,13 +56,13 @@ def _assemble(
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
     write_weights(files, checkpoint, folder / WEIGHTS)
-    _describe(folder, artifact.metadata, artifact.report["provider"])
+    _write_mlflow_files(folder, artifact.metadata, artifact.report["provider"])
     report = artifact.report | {"files": digests(folder)}
     (folder / REPORT).write_text(json.dumps(report, indent=2))
     return list(report["files"])
 
 
-def _describe(folder: Path, metadata: ModelMetadata, provider: str) -> None:
+def _write_mlflow_files(folder: Path, metadata: ModelMetadata, provider: str) -> None:
     versions = metadata["versions"]
     runtime = "onnxruntime" if provider == CPU else "onnxruntime-gpu[cuda,cudnn]"
     runtime_version = versions.get("onnxruntime-gpu") or versions["onnxruntime"]
@@ -79,7 +80,7 @@ def _describe(folder: Path, metadata: ModelMetadata, provider: str) -> None:
     # With no clock and no random id in them, a retry writes the same files to the same folder.
     del model.utc_time_created
     file = metadata["file"]
-    pyfunc.add_to_model(
+    add_to_model(
         model, "mlflow.onnx", data=file, conda_env="conda.yaml", python_env="python_env.yaml"
     )
     # The gate ran without TF32, which CUDA would otherwise use.

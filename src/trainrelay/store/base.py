@@ -1,4 +1,4 @@
-"""What trainrelay needs from a store. Any method may raise `Outage`."""
+"""The protocols that a store implements. Any of their methods may raise `Outage`."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ class RunInfo:
     name: str
     started: float
     records: Mapping[str, str]
-    """Written once, and never changed."""
+    """Each is written once, and never changed."""
     tags: Mapping[str, str]
 
 
@@ -86,7 +86,7 @@ class Run(Protocol):
         """The last step of each curve."""
 
     def set_status(self, status: str) -> None:
-        """Tell the store's own pages how the run stands."""
+        """Show the run's status on the store's own pages."""
 
 
 class Store(Protocol):

@@ -1,4 +1,4 @@
-"""Riding out an outage."""
+"""Repeats calls to a store for as long as it is out."""
 
 import logging
 import threading
@@ -30,7 +30,7 @@ class OutageRetry:
 
     @property
     def waiting(self) -> bool:
-        """Whether any thread is."""
+        """Whether any thread is waiting for the store."""
         return bool(self._waiting)
 
     def __call__(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -40,7 +40,7 @@ class OutageRetry:
             nonlocal reminded
             self._waiting.add(threading.get_ident())
             self.on_wait()
-            speaks = min(self._waiting.copy()) == threading.get_ident()  # for all that wait
+            speaks = min(self._waiting.copy()) == threading.get_ident()  # one for all
             if speaks and time.monotonic() - reminded > _REMIND_SECONDS and state.outcome:
                 reminded = time.monotonic()
                 left = self.seconds - (state.seconds_since_start or 0)
@@ -84,9 +84,7 @@ class _RetryingProxy:
 
 def with_retry(run: Run, outage_retry: OutageRetry) -> Run:
     """`run`, with every call to it and to its files made through `outage_retry`."""
-    return cast(
-        Run, _RetryingProxy(run.inner if isinstance(run, _RetryingProxy) else run, outage_retry)
-    )
+    return cast(Run, _RetryingProxy(without_retry(run), outage_retry))
 
 
 def without_retry(run: Run) -> Run:

@@ -1,4 +1,7 @@
-"""The connection to MLflow, and the compare-and-set that everything else stands on."""
+"""The connection to MLflow, and the compare-and-set that everything else stands on.
+
+A run's parameter can be written only once. A ledger is a run that is kept for that purpose alone.
+"""
 
 import logging
 import os
@@ -12,6 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock
 from mlflow import MlflowClient
+from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 from sqlalchemy import URL, make_url
 
@@ -28,7 +32,7 @@ from trainrelay.store.relocation.path_map import experiment_folder, is_home
 class Connection:
     uri: str
     home: Path | None = None
-    """Set for the embedded store."""
+    """The folder of the embedded store. It is None for any other."""
 
     @staticmethod
     def from_environment() -> "Connection":
@@ -54,22 +58,21 @@ class Connection:
         """Whether this is an SQLite store that nothing has made yet."""
         return self.file is not None and not self.file.exists()
 
-    def location(self, experiment: str) -> str | None:
-        """Without an absolute one, a database's artifacts go under the current directory."""
+    def artifact_location(self, experiment: str) -> str | None:
+        """Without an absolute path, a database's artifacts go under the current directory."""
         return experiment_folder(self.home, experiment).as_uri() if self.home else None
 
     @contextmanager
     def to(self, action: str) -> Iterator[MlflowClient]:
-        """The client. MLflow's errors cannot tell a missing thing from a fault: all are outages."""
+        """The client. Its errors cannot tell a missing thing from a fault, so all are outages."""
         handled = sys.exception()
         try:
             yield _client(self)
         except TrainrelayError:
             raise
         except Exception as error:
-            message = (
-                f"cannot {action} (MLflow at {self.uri}): {root_cause(error, handled, self.file)}"
-            )
+            cause = root_cause(error, handled, self.file)
+            message = f"cannot {action} (MLflow at {self.uri}): {cause}"
             raise Outage(without_credentials(message)) from error
 
     def record(self, run_id: str, key: str, value: str) -> str:
@@ -78,16 +81,16 @@ class Connection:
             try:
                 client.log_param(run_id, key, value, synchronous=True)
             except MlflowException:
-                standing = client.get_run(run_id).data.params.get(key)
-                if standing is None:
+                stored = client.get_run(run_id).data.params.get(key)
+                if stored is None:
                     raise
-                return str(standing)
+                return str(stored)
             return value
 
-    def ledger(self, experiment_id: str, owner: str) -> str:
+    def elect_ledger(self, experiment_id: str, owner: str) -> str:
         """The one run that holds `owner`'s write-once entries, however many ask for it at once.
 
-        A tag can be overwritten, so it cannot settle a race. Experiment names are unique: whoever
+        A tag can be overwritten, so it cannot decide a race. Experiment names are unique: whoever
         creates the one named for `owner` has chosen, and it is then deleted, out of the UI's way.
         """
         name = f"trainrelay ledger of {owner}"
@@ -95,7 +98,8 @@ class Connection:
             mine = client.create_run(experiment_id, run_name="trainrelay ledger").info.run_id
             client.set_terminated(mine)
             with ignore_codes("RESOURCE_ALREADY_EXISTS"):
-                made = client.create_experiment(name, self.location(name), {LEDGER_TAG: mine})
+                tags = {LEDGER_TAG: mine}
+                made = client.create_experiment(name, self.artifact_location(name), tags)
                 client.delete_experiment(made)
             election = client.get_experiment_by_name(name)
             assert election is not None
@@ -104,12 +108,12 @@ class Connection:
                 client.delete_run(mine)
             return chosen
 
-    def entries(self, ledger: str) -> dict[str, str]:
-        with self.to("read a ledger") as client:
-            run = client.get_run(ledger)
-            if run.info.lifecycle_stage == "deleted":  # tidied away in the UI
-                client.restore_run(ledger)
-            return dict(run.data.params)
+    def entries(self, ledger: Run) -> dict[str, str]:
+        """What a ledger holds. It is restored if someone has deleted it in the UI."""
+        if ledger.info.lifecycle_stage == "deleted":
+            with self.to("read a ledger") as client:
+                client.restore_run(ledger.info.run_id)
+        return dict(ledger.data.params)
 
 
 @contextmanager

@@ -10,13 +10,13 @@ _CURVE_TAG = "trainrelay.curve."
 _WORDS = {">": "gt", "<": "lt", "=": "eq", "@": "at", "+": "plus", "%": "percent"}
 
 
-def safe(name: str) -> str:
+def safe_key(name: str) -> str:
     parts = re.sub(r"[^\w\-. /]", "_", name)[:240].split("/")
     return "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)
 
 
 def curve_key(name: str, tags: Mapping[str, str]) -> str:
-    return tags.get(_tag(name)) or safe(name)
+    return tags.get(_tag(name)) or safe_key(name)
 
 
 def new_curve_tags(
@@ -24,16 +24,16 @@ def new_curve_tags(
 ) -> dict[str, str]:
     """Tags that give each of `names` a key of its own, where that is not the name itself.
 
-    Names that `safe` would merge are spelt out, so f1>0.5 and f1<0.5 become f1_gt_0.5 and
+    Names that `safe_key` would merge are spelt out, so f1>0.5 and f1<0.5 become f1_gt_0.5 and
     f1_lt_0.5. `in_use` has the keys of the other curves.
     """
     taken = {*in_use, *(key for tag, key in tags.items() if tag.startswith(_CURVE_TAG))}
     untagged = [name for name in names if _tag(name) not in tags]
-    wanted, added = Counter(map(safe, untagged)), {}
+    wanted, added = Counter(map(safe_key, untagged)), {}
     for name in sorted(untagged):
-        key = safe(name)
+        key = safe_key(name)
         if key in taken or (key != name and wanted[key] > 1):
-            key = safe("".join(f"_{_WORDS[c]}_" if c in _WORDS else c for c in name))
+            key = safe_key("".join(f"_{_WORDS[c]}_" if c in _WORDS else c for c in name))
             if key in taken or key in wanted:
                 key = f"{key}_{key_of(name)[:8]}"
         taken.add(key)

@@ -1,15 +1,15 @@
-"""What pages and watchers ask of MLflow, beyond the store's interface."""
+"""What the flows ask of MLflow beyond the `Store` protocol: links, curves and running runs."""
 
 import math
 
-from trainrelay.store.base import LEDGER_TAG, RunInfo
+from trainrelay.store.base import RunInfo
 from trainrelay.store.mlflow.client import Connection
-from trainrelay.store.mlflow.runs import MlflowRun
+from trainrelay.store.mlflow.runs import MlflowRun, search_runs
 
 Curve = list[tuple[int, float]]
 
 
-def page_of(run: MlflowRun, server: str) -> str:
+def run_url(run: MlflowRun, server: str) -> str:
     return f"{server}/#/experiments/{run.experiment_id}/runs/{run.run_id}"
 
 
@@ -24,22 +24,9 @@ def curves(run: MlflowRun, most: int) -> dict[str, Curve]:
     }
 
 
-def shown_as_running(connection: Connection, tag: str) -> list[RunInfo]:
-    """The runs that have `tag` and that MLflow's pages show as running, with no records."""
+def find_running_runs(connection: Connection, tag: str) -> list[RunInfo]:
+    """The runs that have `tag` and that MLflow's pages show as running."""
     if connection.is_empty:
         return []
     with connection.to("search for running runs") as client:
-        experiments = client.search_experiments(filter_string=f"tags.`{LEDGER_TAG}` != ''")
-        names = {each.experiment_id: each.name for each in experiments}
-        query = f"attributes.status = 'RUNNING' AND tags.`{tag}` != ''"
-        runs = client.search_runs(list(names), query) if names else []
-    return [
-        RunInfo(
-            run.info.run_id,
-            names[run.info.experiment_id],
-            run.info.start_time / 1000,
-            {},
-            run.data.tags,
-        )
-        for run in runs
-    ]
+        return search_runs(client, f"attributes.status = 'RUNNING' AND tags.`{tag}` != ''")

@@ -46,13 +46,13 @@ class RegisteredModel:
         if entered is None and not found:
             return None
         first = int(entered or self.record(key, str(found[0]), beside=found[0]))
-        for twin in set(found) - {first}:
+        for duplicate in set(found) - {first}:
             with self.connection.to("remove a duplicate version") as client, ignore_codes(*_ABSENT):
-                client.delete_model_version(self.name, str(twin))
+                client.delete_model_version(self.name, str(duplicate))
         return first
 
     def versions_of(self, run_id: str) -> set[int]:
-        """All that a run has registered, deleted ones too."""
+        """The versions that a run has registered, including deleted ones."""
         entries = self.entries().items()
         return {int(value) for key, value in entries if key.startswith(f"version.{run_id}.")}
 
@@ -66,12 +66,10 @@ class RegisteredModel:
     ) -> int:
         if (existing := self.version_of(run_id, checkpoint, variant)) is not None:
             return existing
+        tags = {**tags, CHECKPOINT_TAG: checkpoint, **({VARIANT_TAG: variant} if variant else {})}
         with self.connection.to("register a version") as client:
             with ignore_codes("RESOURCE_ALREADY_EXISTS"):
                 client.create_registered_model(self.name)
-            tags = {**tags, CHECKPOINT_TAG: checkpoint} | (
-                {VARIANT_TAG: variant} if variant else {}
-            )
             made = client.create_model_version(self.name, source, run_id, tags)
         return self.version_of(run_id, checkpoint, variant) or int(made.version)
 
@@ -95,16 +93,17 @@ class RegisteredModel:
             client.set_model_version_tag(self.name, str(version), key, value)
 
     def aliased(self, alias: str) -> int | None:
+        """The version that has `alias`, if any does."""
         version = self._registered().aliases.get(alias)
         return None if version is None else int(version)
 
     def aliases_and_tags(self) -> tuple[dict[str, int], dict[str, str]]:
-        """Those of the registered model, in one request. Empty, if there is none yet."""
+        """The model's aliases and tags, in one request. Both are empty if it does not exist."""
         if (found := self._find()) is None:
             return {}, {}
         return {alias: int(version) for alias, version in found.aliases.items()}, dict(found.tags)
 
-    def set_own_tag(self, key: str, value: str) -> None:
+    def set_model_tag(self, key: str, value: str) -> None:
         with self.connection.to("tag the model") as client:
             client.set_registered_model_tag(self.name, key, value)
 
@@ -114,8 +113,8 @@ class RegisteredModel:
 
     def entries(self) -> dict[str, str]:
         """What the ledger holds. Nothing, if it was purged along with its experiment."""
-        ledger = self._registered().tags.get(LEDGER_TAG)
-        return self.connection.entries(ledger) if self._run(ledger) else {}
+        ledger = self._run(self._registered().tags.get(LEDGER_TAG))
+        return self.connection.entries(ledger) if ledger else {}
 
     def record(self, key: str, value: str, beside: int) -> str:
         """Write an entry unless it has a value, and return the value that stands.
@@ -127,9 +126,8 @@ class RegisteredModel:
         if not self._run(ledger):
             # A model that is made again under its name, or has lost its ledger, elects anew.
             owner = f"model {key_of(self.name)} {registered.creation_timestamp} {ledger or 'first'}"
-            ledger = self.connection.ledger(self._experiment_of(beside), owner)
-            with self.connection.to("create the model's ledger") as client:
-                client.set_registered_model_tag(self.name, LEDGER_TAG, ledger)
+            ledger = self.connection.elect_ledger(self._experiment_of(beside), owner)
+            self.set_model_tag(LEDGER_TAG, ledger)
         return self.connection.record(ledger, key, value)
 
     def _experiment_of(self, version: int) -> str:
@@ -161,7 +159,7 @@ class RegisteredModel:
         return None
 
     def _required(self, version: int) -> Any:
-        self._registered()
-        if (found := self._version(version)) is None:
+        if self.connection.is_empty or (found := self._version(version)) is None:
+            self._registered()  # raises if the whole model is missing
             raise UsageError(f"the model {self.name} has no version {version}")
         return found

@@ -1,12 +1,15 @@
 """Runs in MLflow: records are parameters, and files are artifacts."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from itertools import starmap
+from typing import Any
 
+from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
+from mlflow.utils import chunk_list
 
 from trainrelay.errors import UsageError
 from trainrelay.secrets import without_credentials
@@ -14,9 +17,7 @@ from trainrelay.store.base import ID_TAG, LEDGER_TAG, Files, Point, Run, RunInfo
 from trainrelay.store.local_files import LocalFiles
 from trainrelay.store.mlflow.client import Connection, ignore_codes
 from trainrelay.store.mlflow.files import files_at
-from trainrelay.store.mlflow.metric_keys import LastSteps, curve_key, new_curve_tags, safe
-
-T = TypeVar("T")
+from trainrelay.store.mlflow.metric_keys import LastSteps, curve_key, new_curve_tags, safe_key
 
 _KEY_TAG = "trainrelay.key"
 _RECORD = "trainrelay."
@@ -47,15 +48,15 @@ class MlflowRun:
     def set_parameters(self, parameters: Mapping[str, str]) -> None:
         with self.connection.to("write parameters") as client:
             present = client.get_run(self.run_id).data.params
-            given = {safe(key): value[:6000] for key, value in parameters.items()}
-            for batch in _batches([Param(k, v) for k, v in given.items() if k not in present], 100):
+            given = {safe_key(key): value[:6000] for key, value in parameters.items()}
+            new = [Param(key, value) for key, value in given.items() if key not in present]
+            for batch in chunk_list(new, 100):
                 with ignore_codes("INVALID_PARAMETER_VALUE"):  # another attempt has written them
                     client.log_batch(self.run_id, params=batch, synchronous=True)
 
     def set_tags(self, tags: Mapping[str, str]) -> None:
         with self.connection.to("write tags") as client:
-            for batch in _batches([RunTag(key, value) for key, value in tags.items()], 100):
-                client.log_batch(self.run_id, tags=batch, synchronous=True)
+            client.log_batch(self.run_id, tags=[*starmap(RunTag, tags.items())], synchronous=True)
 
     def log(self, points: Sequence[Point]) -> None:
         with self.connection.to("write metrics") as client:
@@ -65,8 +66,7 @@ class MlflowRun:
                 self._keys.update({name: curve_key(name, tags | added) for name in names})
             keys = self._keys
             metrics = [Metric(keys[p.name], p.value, int(p.time * 1000), p.step) for p in points]
-            for batch in _batches(metrics, 1000):
-                client.log_batch(self.run_id, metrics=batch, synchronous=True)
+            client.log_batch(self.run_id, metrics=metrics, synchronous=True)
 
     def logged(self) -> Mapping[str, int]:
         with self.connection.to("read metrics") as client:
@@ -95,11 +95,9 @@ class MlflowStore:
         with self.connection.to("open the run") as client:
             if run_id is None:
                 created = client.create_run(experiment_id, run_name=id[:200])
-                if isinstance(files := self._run(created, name).files, LocalFiles):
-                    files.root.mkdir(parents=True, exist_ok=True)
-                run_id = self.connection.record(ledger, entry, created.info.run_id)
-                if run_id != created.info.run_id:
-                    client.delete_run(created.info.run_id)
+                mine = _make_folder(self._run(created, name)).run_id
+                if (run_id := self.connection.record(ledger.info.run_id, entry, mine)) != mine:
+                    client.delete_run(mine)
             found = None
             with ignore_codes("RESOURCE_DOES_NOT_EXIST"):  # `mlflow gc` has removed it for good
                 found = client.get_run(run_id)
@@ -118,11 +116,8 @@ class MlflowStore:
         """The ledger of the experiment `name`. Its files hold what belongs to no one run."""
         ledger = self._experiment(name)[1]
         self.connection.entries(ledger)  # restores it if it was deleted
-        with self.connection.to("read a ledger") as client:
-            run = self._run(client.get_run(ledger), name)
-            if isinstance(files := run.files, LocalFiles):
-                files.root.mkdir(parents=True, exist_ok=True)
-        return run
+        with self.connection.to("read a ledger"):
+            return _make_folder(self._run(ledger, name))
 
     def search(self, reference: str | None = None) -> list[RunInfo]:
         if self.connection.is_empty:
@@ -133,21 +128,14 @@ class MlflowStore:
             by_run_id = f"{queries[0]} AND attributes.run_id = '{reference}'"
             queries = [by_run_id, by_id] if re.fullmatch("[0-9a-f]{32}", reference) else [by_id]
         with self.connection.to("search for runs") as client:
-            experiments = _pages(
-                client.search_experiments, filter_string=f"tags.`{LEDGER_TAG}` != ''"
-            )
-            names = {each.experiment_id: each.name for each in experiments}
-            for query in queries if names else ():
-                if runs := _pages(client.search_runs, list(names), query):
-                    return [_info(run, names[run.info.experiment_id]) for run in runs]
-        return []
+            return search_runs(client, *queries)
 
-    def _experiment(self, name: str) -> tuple[str, str]:
-        """The ids of the experiment and of its ledger."""
+    def _experiment(self, name: str) -> tuple[str, Any]:
+        """The experiment's id, and its ledger. Both are created if they do not exist."""
         with self.connection.to("open the experiment") as client:
             if (experiment := client.get_experiment_by_name(name)) is None:
                 with ignore_codes("RESOURCE_ALREADY_EXISTS"):
-                    client.create_experiment(name, self.connection.location(name))
+                    client.create_experiment(name, self.connection.artifact_location(name))
                 experiment = client.get_experiment_by_name(name)
             assert experiment is not None
             if experiment.lifecycle_stage == "deleted":
@@ -155,17 +143,28 @@ class MlflowStore:
             experiment_id = experiment.experiment_id
             if (ledger := experiment.tags.get(LEDGER_TAG)) is None:
                 owner = f"experiment {experiment_id} {experiment.creation_time}"
-                ledger = self.connection.ledger(experiment_id, owner)
+                ledger = self.connection.elect_ledger(experiment_id, owner)
                 try:
                     client.set_experiment_tag(experiment_id, LEDGER_TAG, ledger)
                 except MlflowException:  # on PostgreSQL, the second of two new tags is refused
                     if LEDGER_TAG not in client.get_experiment(experiment_id).tags:
                         raise
-        return experiment_id, ledger
+        with self.connection.to("read a ledger") as client:
+            return experiment_id, client.get_run(ledger)
 
     def _run(self, run: Any, name: str) -> MlflowRun:
         info = run.info
         return MlflowRun(self.connection, info.run_id, info.experiment_id, name, info.artifact_uri)
+
+
+def search_runs(client: MlflowClient, *queries: str) -> list[RunInfo]:
+    """The runs in trainrelay's experiments that match the first query to find any."""
+    experiments = _all_pages(client.search_experiments, filter_string=f"tags.`{LEDGER_TAG}` != ''")
+    names = {each.experiment_id: each.name for each in experiments}
+    for query in queries if names else ():
+        if runs := _all_pages(client.search_runs, list(names), query):
+            return [_info(run, names[run.info.experiment_id]) for run in runs]
+    return []
 
 
 def _info(run: Any, name: str) -> RunInfo:
@@ -177,11 +176,14 @@ def _info(run: Any, name: str) -> RunInfo:
     return RunInfo(run.info.run_id, name, run.info.start_time / 1000, records, run.data.tags)
 
 
-def _batches(items: list[T], size: int) -> Iterator[list[T]]:
-    return (items[start : start + size] for start in range(0, len(items), size))
+def _make_folder(run: MlflowRun) -> MlflowRun:
+    """A local folder is made only here, so that `LocalFiles` can tell when it is not mounted."""
+    if isinstance(files := run.files, LocalFiles):
+        files.root.mkdir(parents=True, exist_ok=True)
+    return run
 
 
-def _pages(search: Any, *args: Any, **kwargs: Any) -> list[Any]:
+def _all_pages(search: Any, *args: Any, **kwargs: Any) -> list[Any]:
     found = page = search(*args, **kwargs)
     while page.token:
         page = search(*args, **kwargs, page_token=page.token)

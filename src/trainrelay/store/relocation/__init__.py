@@ -15,7 +15,7 @@ from trainrelay.disk.dirs import DATABASE
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.store.relocation import mlflow_tables
 from trainrelay.store.relocation.deployments import move_deployments
-from trainrelay.store.relocation.path_map import PathMap, former_homes, local_path, plan
+from trainrelay.store.relocation.path_map import PathMap, find_old_homes, local_path, map_paths
 
 log = logging.getLogger(__name__)
 
@@ -28,26 +28,26 @@ def relocate(home: Path) -> None:
         return  # A backup on a read-only disk is read through `in_home`.
     connection = sqlite3.connect(home / DATABASE, timeout=_LOCK_SECONDS, isolation_level=None)
     with closing(connection) as database:
-        if not former_homes(mlflow_tables.experiments(database), home):
+        if not find_old_homes(mlflow_tables.experiments(database), home):
             return
         database.execute("BEGIN IMMEDIATE")
         # They are read again, because another command may have done it while this one waited.
-        moves = plan(mlflow_tables.experiments(database), home)
-        if not moves.formers:
+        paths = map_paths(mlflow_tables.experiments(database), home)
+        if not paths.old_homes:
             return
         # The commit ends the move, so it comes last: after a kill, all of this is done again.
         for address in (folders := mlflow_tables.artifact_folders(database)):
-            _copy_if_left_behind(address, moves)
-        move_deployments(moves)
-        mlflow_tables.rewrite(database, moves)
+            _copy_if_left_behind(address, paths)
+        move_deployments(paths)
+        mlflow_tables.rewrite(database, paths)
         database.execute("COMMIT")
     if folders:
-        log.info("the home %s was at %s; its paths are now up to date", home, moves.formers[0])
+        log.info("the home %s was at %s; its paths are now up to date", home, paths.old_homes[0])
 
 
-def _copy_if_left_behind(address: str, moves: PathMap) -> None:
+def _copy_if_left_behind(address: str, paths: PathMap) -> None:
     """Release 0.1.0 went on writing to the original from a copy, and some runs lie outside both."""
-    old, new = local_path(address), local_path(moves.address(address))
+    old, new = local_path(address), local_path(paths.address(address))
     if old and new and os.access(old, os.R_OK) and old.is_dir() and not new.exists():
         log.info("copying %s into the home", old)
         with scratch_folder("relocation", new.parent) as scratch:

@@ -19,9 +19,9 @@ _HOME, _STORE, _DIGEST = "trainrelay.home", "trainrelay.store", "trainrelay.dige
 _LOCK_SECONDS = 60
 
 
-def move_deployments(moves: PathMap) -> None:
+def move_deployments(paths: PathMap) -> None:
     """The server reads its database at each request, so it may be running."""
-    folder = moves.home / "prefect"
+    folder = paths.home / "prefect"
     # Until it is marked as migrated, the database may lack its tables, and has no deployment.
     if not ((folder / "migrated").exists() and (folder / "prefect.db").exists()):
         return
@@ -30,9 +30,9 @@ def move_deployments(moves: PathMap) -> None:
         database.execute("BEGIN IMMEDIATE")
         query = "SELECT id, labels FROM deployment WHERE instr(labels, ?)"
         for id, text in database.execute(query, [_DIGEST]).fetchall():
-            if _home_of(labels := json.loads(text)) in moves.formers:
+            if _home_of(labels := json.loads(text)) in paths.old_homes:
                 labels.pop(_STORE, None)
-                labels |= {_HOME: str(moves.home), _DIGEST: _move_recipe(labels[_DIGEST], moves)}
+                labels |= {_HOME: str(paths.home), _DIGEST: _move_recipe(labels[_DIGEST], paths)}
                 change = "UPDATE deployment SET labels = ? WHERE id = ?"
                 database.execute(change, [json.dumps(labels), id])
         database.execute("COMMIT")
@@ -45,13 +45,13 @@ def _home_of(labels: dict[str, Any]) -> Path:
     return Path(labels.get(_HOME, ""))
 
 
-def _move_recipe(digest: str, moves: PathMap) -> str:
+def _move_recipe(digest: str, paths: PathMap) -> str:
     """Returns the new digest. The worker reports a file that is missing or damaged."""
-    for file in moves.home.glob("artifacts/*/*/artifacts/deployments/*.json"):
+    for file in paths.home.glob("artifacts/*/*/artifacts/deployments/*.json"):
         if file.stem == digest == hashlib.sha256(content := file.read_bytes()).hexdigest():
-            parcel = json.loads(content)
-            parcel["folders"] = list(map(moves.recipe_folder, parcel["folders"]))
-            content = json.dumps(parcel, sort_keys=True).encode()
+            bundle = json.loads(content)
+            bundle["folders"] = list(map(paths.recipe_folder, bundle["folders"]))
+            content = json.dumps(bundle, sort_keys=True).encode()
             moved = hashlib.sha256(content).hexdigest()
             write_durably(file.with_stem(moved), content)
             return moved

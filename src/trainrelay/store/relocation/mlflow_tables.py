@@ -4,7 +4,7 @@ import json
 from sqlite3 import Connection
 
 from trainrelay.store.base import FOLDERS_TAG, LEDGER_TAG
-from trainrelay.store.relocation.path_map import Experiment, PathMap
+from trainrelay.store.relocation.path_map import ExperimentRow, PathMap
 
 _ADDRESS_COLUMNS = {
     *("artifact_location", "artifact_uri", "source", "storage_location"),
@@ -12,7 +12,7 @@ _ADDRESS_COLUMNS = {
 }
 
 
-def experiments(database: Connection) -> list[Experiment]:
+def experiments(database: Connection) -> list[ExperimentRow]:
     if "experiments" not in _tables(database):  # MLflow has yet to fill this file
         return []
     query = """
@@ -20,7 +20,7 @@ def experiments(database: Connection) -> list[Experiment]:
             experiment_id IN (SELECT experiment_id FROM experiment_tags WHERE key = ?)
         FROM experiments
     """
-    return [Experiment(*row) for row in database.execute(query, [LEDGER_TAG])]
+    return [ExperimentRow(*row) for row in database.execute(query, [LEDGER_TAG])]
 
 
 def artifact_folders(database: Connection) -> list[str]:
@@ -29,16 +29,16 @@ def artifact_folders(database: Connection) -> list[str]:
     return [address for query in queries for (address,) in database.execute(query) if address]
 
 
-def rewrite(database: Connection, moves: PathMap) -> None:
+def rewrite(database: Connection, paths: PathMap) -> None:
     def folders(listed: str) -> str:
-        return json.dumps([moves.recipe_folder(folder) for folder in json.loads(listed)])
+        return json.dumps([paths.recipe_folder(folder) for folder in json.loads(listed)])
 
     def update(table: str, column: str, function: str) -> None:
         is_local = f"{column} LIKE '/%' OR {column} LIKE 'file:%'"
         database.execute(f'UPDATE "{table}" SET {column} = {function}({column}) WHERE {is_local}')
 
-    database.create_function("address", 1, moves.address)
-    database.create_function("tag", 1, moves.tag)
+    database.create_function("address", 1, paths.address)
+    database.create_function("tag", 1, paths.tag)
     database.create_function("folders", 1, folders)
     # Columns are found by name, so that the tables of a later MLflow are covered too.
     for table in _tables(database):

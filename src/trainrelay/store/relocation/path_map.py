@@ -18,7 +18,7 @@ _EXPERIMENT_FOLDER = "[0-9a-f]" * 8
 _RUN_FILES = re.compile(rf".*/(artifacts/{_EXPERIMENT_FOLDER}/[0-9a-f]{{32}}/artifacts(/.*)?)")
 
 
-class Experiment(NamedTuple):
+class ExperimentRow(NamedTuple):
     id: int
     name: str
     location: str | None
@@ -27,38 +27,40 @@ class Experiment(NamedTuple):
 
 @dataclass(frozen=True)
 class PathMap:
-    formers: Sequence[Path]
+    """Gives the new form of each kind of path that the databases hold."""
+
+    old_homes: Sequence[Path]
     home: Path
-    taken_in: Mapping[Path, Path] = field(default_factory=dict)
+    adopted: Mapping[Path, Path] = field(default_factory=dict)
     """The new place of each experiment's folder that lay outside the home."""
 
     def address(self, address: str) -> str:
-        """For stored files, which may have come along beside the home, in a project's mlruns."""
+        """The address of stored files. They may have moved beside the home, as ./mlruns does."""
         if (path := local_path(address)) is None:
             return address
-        twin = self._twin(path)
-        return _changed_to(address, self._in_home(path) or (twin if _exists(twin) else None))
+        moved = self._moved_along(path)
+        return _as_address(address, self._in_home(path) or (moved if _exists(moved) else None))
 
     def tag(self, address: str) -> str:
         """A tag is the user's own text, unless it is a URI in the home, as a trace's folder is."""
         path = local_path(address) if address.startswith("file:") else None
-        return _changed_to(address, path and self._in_home(path))
+        return _as_address(address, path and self._in_home(path))
 
     def recipe_folder(self, folder: str) -> str:
-        """It changes only if it came along. Otherwise the code and the data are still there."""
-        twin = self._in_home(path := Path(folder)) or self._twin(path)
-        return str(twin) if twin and _is_same_project(path, twin) else folder
+        """It changes only if it moved with the home. Otherwise the code is still there."""
+        moved = self._in_home(path := Path(folder)) or self._moved_along(path)
+        return str(moved) if moved and _is_same_project(path, moved) else folder
 
     def _in_home(self, path: Path) -> Path | None:
-        places = dict.fromkeys([*self.formers, self.home], self.home) | dict(self.taken_in)
+        places = dict.fromkeys([*self.old_homes, self.home], self.home) | dict(self.adopted)
         # The deepest counts, because one of these folders may lie inside another.
         old = next((folder for folder in (path, *path.parents) if folder in places), None)
         return old and places[old] / path.relative_to(old)
 
-    def _twin(self, path: Path) -> Path | None:
+    def _moved_along(self, path: Path) -> Path | None:
         """Where `path` is if a folder that holds both it and the home was moved or copied."""
-        for former in self.formers:
-            for old, new in _carriers(former, self.home):
+        for old_home in self.old_homes:
+            for old, new in _common_ancestors(old_home, self.home):
                 if path.is_relative_to(old):
                     return new / path.relative_to(old)
         return None
@@ -69,10 +71,9 @@ def experiment_folder(home: Path, name: str) -> Path:
 
 
 def is_home(folder: Path) -> bool:
-    """Whether trainrelay has used it as one."""
-    return any(folder.glob(f"artifacts/{_EXPERIMENT_FOLDER}/")) or _exists(
-        folder / "prefect/migrated"
-    )
+    """Whether trainrelay has used `folder` as a home."""
+    has_runs = any(folder.glob(f"artifacts/{_EXPERIMENT_FOLDER}/"))
+    return has_runs or _exists(folder / "prefect/migrated")
 
 
 def in_home(path: Path, home: Path) -> Path:
@@ -92,9 +93,9 @@ def local_path(address: str | None) -> Path | None:
     return Path(os.fsdecode(unquote_to_bytes(quoted)))
 
 
-def former_homes(experiments: Sequence[Experiment], home: Path) -> list[Path]:
+def find_old_homes(experiments: Sequence[ExperimentRow], home: Path) -> list[Path]:
     """The other folders that MLflow takes for the home."""
-    inside: dict[Path, list[tuple[Experiment, str]]] = {}
+    inside: dict[Path, list[tuple[ExperimentRow, str]]] = {}
     for each in experiments:
         if (path := local_path(each.location)) and path.parent.name == "artifacts":
             inside.setdefault(path.parents[1], []).append((each, path.name))
@@ -110,26 +111,26 @@ def former_homes(experiments: Sequence[Experiment], home: Path) -> list[Path]:
     )
 
 
-def plan(experiments: Sequence[Experiment], home: Path) -> PathMap:
+def map_paths(experiments: Sequence[ExperimentRow], home: Path) -> PathMap:
     """Refuses a copy that cannot be parted from its original."""
-    moves = PathMap(former_homes(experiments, home), home)
+    paths = PathMap(find_old_homes(experiments, home), home)
     originals = [
-        each for each in moves.formers if _exists(each / DATABASE) and not _same(each, home)
+        each for each in paths.old_homes if _exists(each / DATABASE) and not _same(each, home)
     ]
     for original in originals:
         _refuse_sharing(experiments, original, home)
-    taken_in = {}
+    adopted = {}
     for each in experiments:
         old = local_path(each.location)
-        if each.is_ours and old and moves.address(old.as_uri()) == old.as_uri():
+        if each.is_ours and old and paths.address(old.as_uri()) == old.as_uri():
             # Release 0.1.0 named a place under ./mlruns for each election, and never made it.
             unused = each.name.startswith("trainrelay ledger of ")
             if (originals or unused) and not old.is_relative_to(home):
-                taken_in[old] = experiment_folder(home, each.name)
-    return replace(moves, taken_in=taken_in)
+                adopted[old] = experiment_folder(home, each.name)
+    return replace(paths, adopted=adopted)
 
 
-def _refuse_sharing(experiments: Sequence[Experiment], original: Path, home: Path) -> None:
+def _refuse_sharing(experiments: Sequence[ExperimentRow], original: Path, home: Path) -> None:
     def refusal(how: str, remedy: str) -> UsageError:
         return UsageError(
             f"{home} is a copy of {original}, but {how}, so each would damage the other; "
@@ -147,7 +148,7 @@ def _refuse_sharing(experiments: Sequence[Experiment], original: Path, home: Pat
             raise refusal(f"a link makes them share {part}", "copy it with `cp -aL`, or ")
 
 
-def _carriers(old: Path, new: Path) -> Iterator[tuple[Path, Path]]:
+def _common_ancestors(old: Path, new: Path) -> Iterator[tuple[Path, Path]]:
     """The folders that may have been moved with the home inside, innermost first."""
     while old.name and old.name == new.name:
         old, new = old.parent, new.parent
@@ -174,5 +175,5 @@ def _same(one: Path, other: Path) -> bool:
     return False
 
 
-def _changed_to(address: str, path: Path | None) -> str:
+def _as_address(address: str, path: Path | None) -> str:
     return address if path is None or path == local_path(address) else path.as_uri()
