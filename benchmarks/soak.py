@@ -21,11 +21,12 @@ import psutil
 
 from trainrelay import telemetry
 from trainrelay.errors import Killed
+from trainrelay.flows.pipeline import run_pipeline
+from trainrelay.flows.task_set import PLAIN_TASKS
 from trainrelay.process import fork_server, supervise
 from trainrelay.recipe.load import load
 from trainrelay.runs import lifecycle
 from trainrelay.store.lookup import default_store
-from trainrelay.training import launch
 
 BASE = """\
 name: soak
@@ -39,6 +40,7 @@ train:
   optimizer: {target: torch.optim:AdamW, args: {lr: 0.01}}
 checkpoint:
   every: {steps: 3}
+export: {formats: []}
 """
 SCHEDULERS = "torch.optim.lr_scheduler"
 RECIPES = {
@@ -70,20 +72,9 @@ GAVE_UP = 75
 
 
 def train(recipe, overrides, id):
-    """What `trainrelay run` does before it exports, with its retries but without Prefect."""
+    """What `trainrelay run` does, without Prefect."""
     try:
-        context = lifecycle.open_run(default_store(), load(recipe, overrides), id)
-        with context.tracked():
-            for stage in context.loaded.stages:
-                retries = launch.retries_for(context, stage)
-                while True:
-                    try:
-                        launch.train_stage(context, stage)
-                        break
-                    except Killed as error:
-                        if not retries.again(error):
-                            raise
-            launch.tidy(context)
+        run_pipeline(lifecycle.open_run(default_store(), load(recipe, overrides), id), PLAIN_TASKS)
     except Killed:
         sys.exit(GAVE_UP)
 

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainrelay.flows.pipeline import export, promote, resume, run
+    from trainrelay.flows.public import export, promote, resume, run
 
 __all__ = ["export", "promote", "resume", "run"]
 
@@ -13,5 +13,5 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, so that the embedded server can start while Prefect is being imported.
     if name in __all__:
         importlib.import_module("trainrelay.telemetry").turn_off()
-        return getattr(importlib.import_module("trainrelay.flows.pipeline"), name)
+        return getattr(importlib.import_module("trainrelay.flows.public"), name)
     raise AttributeError(f"module 'trainrelay.flows' has no attribute {name!r}")

@@ -2,9 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any, Literal
 from uuid import UUID
 
@@ -22,21 +21,17 @@ from pydantic import Field
 
 from trainrelay.errors import Outage
 from trainrelay.flows import links
-from trainrelay.registry.approval_requests import close_request, open_request
-from trainrelay.registry.decision import as_cancelled
-from trainrelay.registry.launch import awaits_approval
-from trainrelay.registry.request import Approval
+from trainrelay.registry.approval_requests import as_cancelled, close_request, open_request
+from trainrelay.registry.request import Approval, PromotionRequest, PromotionResult
 from trainrelay.runs.lifecycle import FIRST_CONTACT_SECONDS
 from trainrelay.store.mlflow.approvals import ApprovalRequest, all_requests
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 from trainrelay.store.outage_retry import OutageRetry
 from trainrelay.tasks import page
-from trainrelay.tasks import registry as tasks
+from trainrelay.tasks.registry import comparison_markdown, promote
 
 log = logging.getLogger(__name__)
-
-Decide = Callable[[Approval | None], dict[str, Any]]
 
 _POLL_SECONDS = 1
 
@@ -46,44 +41,41 @@ class ApprovalInput(RunInput):
     note: str = Field(default="", max_length=500, description="Stored with the decision.")
 
 
-def settled(outcome: dict[str, Any], decide: Decide, retries: int) -> dict[str, Any]:
-    """Ask for as long as `outcome` waits. The versions are scored again after each answer."""
-    if not awaits_approval(outcome):
-        return outcome
+def wait_for_approval(request: PromotionRequest, result: PromotionResult) -> PromotionResult:
+    """Ask until the promotion is decided. The versions are scored again after each answer."""
+    if not result.awaits_approval:
+        return result
     context: Any = FlowRunContext.get()
     client, flow_run = context.client, context.flow_run
-    model, version = (
-        RegisteredModel(Connection.from_environment(), outcome["model"]),
-        outcome["version"],
-    )
-    request = ApprovalRequest(outcome["alias"], str(flow_run.id), str(flow_run.flow_id))
-    OutageRetry(FIRST_CONTACT_SECONDS)(open_request, model, version, request)
+    model = RegisteredModel(Connection.from_environment(), result.model)
+    question = ApprovalRequest(result.alias, str(flow_run.id), str(flow_run.flow_id))
+    OutageRetry(FIRST_CONTACT_SECONDS)(open_request, model, result.version, question)
     try:
-        while awaits_approval(outcome):
-            outcome = tasks.promote(partial(decide, _ask(client, flow_run, outcome)), retries)
+        while result.awaits_approval:
+            result = promote(request, _ask(client, flow_run, result))
     finally:
         # A deployment's run may come back to the question. If it does not, `reconcile` sees it.
-        if not (awaits_approval(outcome) and flow_run.deployment_id):
+        if not (result.awaits_approval and flow_run.deployment_id):
             with suppress(Outage):
-                close_request(model, version, request)
-            if awaits_approval(outcome):
-                page.report("promotion", "promotion", _as_cancelled(tasks.comparison(outcome)))
-    return outcome
+                close_request(model, result.version, question)
+            if result.awaits_approval:
+                page.report("promotion", "promotion", _as_cancelled(comparison_markdown(result)))
+    return result
 
 
 def reconcile(client: SyncPrefectClient) -> None:
-    """A suspended run has no process to hear of a Cancel. Close the requests of ended runs."""
+    """Close the requests of ended flow runs. A suspended one has no process to hear of a Cancel."""
     requests = all_requests(Connection.from_environment())
-    # One query spares a look at each of a year's unanswered nights.
-    paused = _paused(client, [request.flow_run for *_, request in requests])
+    # One query finds those that still wait, of which a year of nightly runs may leave hundreds.
+    paused = _paused_flow_runs(client, [request.flow_run for *_, request in requests])
     for model, version, request in requests:
         if request.flow_run not in paused and _has_ended(client, request):
             _correct_page(client, request)
             close_request(model, version, request)
 
 
-def unspent_question(states: Sequence[State[Any]], key: str) -> dict[str, str] | None:
-    """Where the answer is if the question `key` was asked, and the run has not acted on it.
+def find_open_question(states: Sequence[State[Any]], key: str) -> dict[str, str] | None:
+    """The keys of the answer to the question `key`, if the run has asked it and not acted on it.
 
     Prefect forgets at a crash that it has asked, and remembers it through a Cancel and a Retry.
     """
@@ -96,27 +88,26 @@ def unspent_question(states: Sequence[State[Any]], key: str) -> dict[str, str] |
     return None
 
 
-def _ask(client: SyncPrefectClient, flow_run: FlowRun, outcome: dict[str, Any]) -> Approval:
-    champion = outcome["awaits_approval"]["champion"]
-    key = f"promote-{outcome['version']}-over-{champion or 0}"
+def _ask(client: SyncPrefectClient, flow_run: FlowRun, result: PromotionResult) -> Approval:
+    key = f"promote-{result.version}-over-{result.champion or 0}"
     # A suspended flow starts again from its top, and finds the answer here.
     states = client.read_flow_run_states(flow_run.id)
-    if (asked := unspent_question(states, key)) and (
+    if (asked := find_open_question(states, key)) and (
         given := read_flow_run_input(asked["response"])
     ):
         answer = ApprovalInput.model_validate(given)
     else:
-        form = ApprovalInput.with_initial_data(description=tasks.comparison(outcome))
+        form = ApprovalInput.with_initial_data(description=comparison_markdown(result))
         key += f"-at-{len(states)}"
         # Suspending ends the process and frees the device, but only a deployment starts it again.
         if flow_run.deployment_id and not flow_run.parent_task_run_id:
             answer = suspend_flow_run(wait_for_input=form, timeout=None, key=key)
         else:
-            answer = _wait(client, flow_run.id, form, key)
-    return Approval(champion, answer.approve == "yes", answer.note)
+            answer = _pause_for_answer(client, flow_run.id, form, key)
+    return Approval(result.champion, answer.approve == "yes", answer.note)
 
 
-def _wait(
+def _pause_for_answer(
     client: SyncPrefectClient, flow_run: UUID, form: type[ApprovalInput], key: str
 ) -> ApprovalInput:
     """As `pause_flow_run`, which would go on waiting after a Cancel."""
@@ -138,7 +129,7 @@ def _wait(
     raise Abort("the request for approval was cancelled in Prefect")
 
 
-def _paused(client: SyncPrefectClient, ids: list[str]) -> set[str]:
+def _paused_flow_runs(client: SyncPrefectClient, ids: list[str]) -> set[str]:
     wanted = {"id": {"any_": ids}, "state": {"type": {"any_": ["PAUSED"]}}}
     query = FlowRunFilter.model_validate(wanted)
     return {str(each.id) for each in client.read_flow_runs(flow_run_filter=query)} if ids else set()

@@ -11,14 +11,14 @@ from uuid import UUID
 from prefect.client.orchestration import SyncPrefectClient
 
 from trainrelay.errors import RecipeError, UsageError
-from trainrelay.flows import approval, pipeline
+from trainrelay.flows import approval, public
 from trainrelay.flows.deployment import forms
 from trainrelay.flows.deployment.deployment_run import DeploymentRun, deployment_flow
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.schema import PromoteConfig, Recipe
 from trainrelay.recipe.sections.schedule import champion_overrides
 from trainrelay.registry import candidate
-from trainrelay.registry.launch import promote_version
+from trainrelay.registry.request import VersionPromotion
 from trainrelay.runs import lifecycle
 from trainrelay.runs.context import RunContext
 from trainrelay.store.lookup import default_store
@@ -30,12 +30,13 @@ from trainrelay.store.status import read_status
 log = logging.getLogger(__name__)
 
 _CHAMPION_LABEL, _CANDIDATE_LABEL = "trainrelay.champion", "trainrelay.candidate"
+_retrying = OutageRetry(lifecycle.FIRST_CONTACT_SECONDS)
 
 
 @deployment_flow
 def run(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> dict[str, Any]:
     """Train, export, validate, register and promote."""
-    return pipeline.pipeline(_opened(deployment_run, parameters), deployment_run.progressed)
+    return public.run_in_flow(_open_run(deployment_run, parameters), deployment_run.progressed)
 
 
 @deployment_flow
@@ -44,15 +45,15 @@ def export(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> dict[st
     loaded = deployment_run.loaded()
     values, overrides = forms.export_form(loaded).read(parameters)
     name, reference = loaded.recipe.name, values.get("run")
-    # Only this recipe's runs: exporting a run runs its code.
+    # Exporting a run runs its code, so a trigger may name only this recipe's runs.
     found = [
         info
-        for info in _patiently(default_store().search, reference)
-        if info.name == name and (reference or read_status(info)[0] == "finished")
+        for info in _retrying(default_store().search, reference)
+        if info.name == name and (reference or read_status(info).status == "finished")
     ]
     if not found:
         raise UsageError(f"{name} has no {f'run {reference}' if reference else 'finished run'}")
-    return pipeline.export_again(found[0].run_id, overrides)
+    return public.export_in_flow(found[0].run_id, overrides)
 
 
 @deployment_flow
@@ -68,14 +69,13 @@ def promote(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> dict[s
         return None
     if version is None:
         version = deployment_run.pinned_version(_CANDIDATE_LABEL, partial(_candidate, model))
-    decide = partial(promote_version, model.name, version, terms.alias, False, terms=terms)
-    return pipeline.challenge(decide)
+    return public.promote_in_flow(VersionPromotion(model.name, version, terms.alias, terms=terms))
 
 
 @deployment_flow
 def reconcile(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> None:
     """Say on a version that its approval was cancelled. An automation starts this."""
-    _patiently(approval.reconcile, deployment_run.client)
+    _retrying(approval.reconcile, deployment_run.client)
 
 
 def model_of(recipe: Recipe) -> RegisteredModel:
@@ -96,18 +96,18 @@ def pass_on_candidate(client: SyncPrefectClient, model: RegisteredModel, deploym
     candidate.poll_candidate(model, ask)
 
 
-def _opened(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> RunContext:
+def _open_run(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> RunContext:
     store, id = default_store(), str(deployment_run.flow_run.id)
     try:
         plain = deployment_run.loaded()
         overrides = forms.run_form(plain).read(parameters)[1]
-        loaded = deployment_run.loaded([*_from_champion(deployment_run, plain), *overrides])
-        if not (earlier := _patiently(store.search, id)) or earlier[0].name == loaded.recipe.name:
+        loaded = deployment_run.loaded([*_champion_overrides(deployment_run, plain), *overrides])
+        if not (earlier := _retrying(store.search, id)) or earlier[0].name == loaded.recipe.name:
             return lifecycle.open_run(store, loaded, id)
         raise RecipeError(f"its name is now {loaded.recipe.name}")
     except UsageError as error:
         # An edit of the recipe must not cost the runs that were under way.
-        if not deployment_run.has_run_before or not _patiently(store.search, id):
+        if not deployment_run.has_run_before or not _retrying(store.search, id):
             raise
         log.warning(
             "going on with the run's stored recipe, since the present one differs: %s", error
@@ -117,13 +117,13 @@ def _opened(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> RunCon
     return context
 
 
-def _from_champion(deployment_run: DeploymentRun, loaded: LoadedRecipe) -> list[str]:
+def _champion_overrides(deployment_run: DeploymentRun, loaded: LoadedRecipe) -> list[str]:
     recipe = loaded.recipe
     if recipe.schedule is None or recipe.schedule.start == "fresh":
         return []
     model, alias = model_of(recipe), (recipe.promote or PromoteConfig()).alias
     version = deployment_run.pinned_version(
-        _CHAMPION_LABEL, lambda: _patiently(model.aliases_and_tags)[0].get(alias, 0)
+        _CHAMPION_LABEL, lambda: _retrying(model.aliases_and_tags)[0].get(alias, 0)
     )
     if not version:
         log.info("there is no %s to start from yet", alias)
@@ -133,10 +133,6 @@ def _from_champion(deployment_run: DeploymentRun, loaded: LoadedRecipe) -> list[
 
 
 def _candidate(model: RegisteredModel) -> int:
-    if not (version := _patiently(model.aliased, candidate.CANDIDATE)):
+    if not (version := _retrying(model.aliased, candidate.CANDIDATE)):
         raise UsageError(f"give a version, since none of {model.name} has the alias candidate")
     return int(version)
-
-
-def _patiently(function: Any, *arguments: Any) -> Any:
-    return OutageRetry(lifecycle.FIRST_CONTACT_SECONDS)(function, *arguments)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from trainrelay.errors import DataError
 from trainrelay.extras import require
 from trainrelay.model_zoo._normalize import Normalize
-from trainrelay.runs import hub
+from trainrelay.runs.pinned import hub
 
 transformers = require("transformers", "text")
 

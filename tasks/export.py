@@ -1,22 +1,18 @@
-"""The task that exports and validates."""
+"""The task that exports a checkpoint and validates the file."""
 
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.export import launch, report_text
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
-from trainrelay.runs.retries import RetryPolicy
 from trainrelay.tasks import page
-from trainrelay.tasks.options import as_task
+from trainrelay.tasks.decorator import task
+
+_TITLE = "export step {checkpoint.step} as {format}"
 
 
-def export(
-    context: RunContext, checkpoint: Checkpoint, format: str, again: bool = False
-) -> ExportRecord:
-    name = f"export step {checkpoint.step} as {format}"
-
-    def export() -> ExportRecord:
-        made, report = launch.export(context, checkpoint, format, again)
-        page.report(f"export-{format}", name, report_text.markdown(report))
-        return made
-
-    return as_task(export, name, RetryPolicy(context.recipe.train.retries))()
+@task(task_run_name=_TITLE)
+def export(context: RunContext, checkpoint: Checkpoint, format: str, again: bool) -> ExportRecord:
+    record, report = launch.export(context, checkpoint, format, again)
+    title = _TITLE.format(checkpoint=checkpoint, format=format)
+    page.report(f"export-{format}", title, report_text.markdown(report))
+    return record

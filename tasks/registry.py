@@ -1,54 +1,44 @@
 """The tasks that register and promote."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Sequence
 
-from trainrelay.errors import Outage
 from trainrelay.export.report_text import escape_markdown
 from trainrelay.registry import launch
+from trainrelay.registry.request import Approval, PromotionRequest, PromotionResult
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
-from trainrelay.runs.retries import RetryPolicy
 from trainrelay.tasks import page
-from trainrelay.tasks.options import as_task
+from trainrelay.tasks.decorator import task
 
 
+@task(task_run_name="register")
 def register(context: RunContext, exports: Sequence[ExportRecord]) -> int:
-    def register() -> int:
-        return launch.register(context, exports)
-
-    return as_task(register, "register", RetryPolicy(context.recipe.train.retries))()
+    return launch.register(context, exports)
 
 
-def promote(decide: Callable[[], dict[str, Any]], retries: int) -> dict[str, Any]:
-    def promote() -> dict[str, Any]:
-        outcome = decide()
-        page.report("promotion", "promotion", comparison(outcome))
-        return outcome
-
-    return as_task(promote, "promote", RetryPolicy(retries))()
+@task(task_run_name="promote")
+def promote(request: PromotionRequest, answer: Approval | None = None) -> PromotionResult:
+    result = launch.promote(request, answer)
+    page.report("promotion", "promotion", comparison_markdown(result))
+    return result
 
 
-def comparison(outcome: dict[str, Any]) -> str:
-    """The decision in Markdown, with the figures of both versions."""
-    verdict = f"is the {outcome['alias']}" if outcome["promoted"] else "is not promoted"
-    if launch.awaits_approval(outcome):
-        verdict = f"may become the {outcome['alias']}"
-    title = escape_markdown(f"{outcome['model']} version {outcome['version']} {verdict}")
-    lines = [f"# {title}", "", escape_markdown(outcome["reason"]), ""]
-    grounds: dict[str, Any] = {}
-    with suppress(Outage):  # the decision is made and stored; this is only its picture
-        grounds = launch.grounds(outcome)
+def comparison_markdown(result: PromotionResult) -> str:
+    """The decision, with a table of the figures of both versions."""
+    verdict = f"is the {result.alias}" if result.promoted else "is not promoted"
+    if result.awaits_approval:
+        verdict = f"may become the {result.alias}"
+    title = escape_markdown(f"{result.model} version {result.version} {verdict}")
+    lines = [f"# {title}", "", escape_markdown(result.reason), ""]
     columns = {
-        f"version {outcome['version']}": grounds.get("compared_figures") or grounds.get("figures"),
-        f"version {grounds.get('champion')}, to beat": grounds.get("champion_figures"),
+        f"version {result.version}": result.compared_figures or result.figures,
+        f"version {result.champion}, to beat": result.champion_figures,
     }
     if scored := {head: figures for head, figures in columns.items() if figures}:
         rows = [["figure", *scored], ["---"] * (len(scored) + 1)]
         rows += [
             [escape_markdown(name), *(_number(figures.get(name)) for figures in scored.values())]
-            for name in grounds["figures"]
+            for name in result.figures
         ]
         lines += [f"| {' | '.join(row)} |" for row in rows]
     return "\n".join(lines) + "\n"

@@ -1,24 +1,26 @@
 """The tasks that lead to checkpoints."""
 
 from collections.abc import Callable
+from typing import Any
 
 from trainrelay.recipe.load import Stage
+from trainrelay.runs import lifecycle
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.lifecycle import prepare_data
-from trainrelay.runs.retries import RetryPolicy
-from trainrelay.tasks.options import as_task
+from trainrelay.tasks.decorator import task
 from trainrelay.training import launch
 
 
-def prepare(context: RunContext) -> None:
-    as_task(prepare_data, "prepare data", RetryPolicy(context.recipe.train.retries))(context)
+@task(task_run_name="prepare data")
+def prepare_data(context: RunContext) -> None:
+    lifecycle.prepare_data(context)
 
 
+def _train_run_name(parameters: dict[str, Any]) -> str:
+    is_alone = len(parameters["context"].loaded.stages) == 1
+    return "train" if is_alone else f"train {parameters['stage'].name}"
+
+
+@task(task_run_name=_train_run_name)
 def train(context: RunContext, stage: Stage, on_save: Callable[[int], None]) -> int:
     """Returns the step of the stage's best checkpoint."""
-
-    def train() -> int:
-        return launch.train_stage(context, stage, on_save).best
-
-    name = "train" if len(context.loaded.stages) == 1 else f"train {stage.name}"
-    return as_task(train, name, launch.retries_for(context, stage))()
+    return launch.train_stage(context, stage, on_save).best

@@ -1,7 +1,6 @@
 """How a recipe and its code reach a worker: as one file in MLflow, which the deployment names."""
 
 import hashlib
-import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,11 +9,11 @@ from typing import Any
 from trainrelay.checkpoint.protocol.history import read_by_digest
 from trainrelay.disk import dirs
 from trainrelay.errors import Damaged, UsageError
-from trainrelay.recipe.load import LoadedRecipe, load_stored
+from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.runs.lifecycle import FIRST_CONTACT_SECONDS
+from trainrelay.runs.pinned import code
 from trainrelay.secrets import public_url
 from trainrelay.store.base import Files
-from trainrelay.store.local_files import write_durably
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.runs import MlflowStore
 from trainrelay.store.outage_retry import OutageRetry
@@ -25,15 +24,7 @@ _STORE, _HOME = "trainrelay.store", "trainrelay.home"
 
 def upload(loaded: LoadedRecipe) -> dict[str, str]:
     """Store a recipe that has been checked. Returns the labels by which a worker finds it."""
-    assert loaded.snapshot is not None
-    # Latin-1 carries any bytes through JSON, whatever encoding a source file declares.
-    parcel = {
-        "recipe": loaded.yaml().decode(),
-        "label": Path(loaded.label).name,
-        "folders": list(map(str, loaded.folders)),
-        "code": {name: content.decode("latin-1") for name, content in loaded.snapshot.items()},
-    }
-    content = json.dumps(parcel, sort_keys=True).encode()
+    content = code.bundle(loaded)
     digest = hashlib.sha256(content).hexdigest()
     _files(loaded.recipe.name).put(_path(digest), content)
     connection = Connection.from_environment()
@@ -70,13 +61,7 @@ def download(labels: Mapping[str, Any], overrides: Sequence[str]) -> LoadedRecip
             f"the deployed recipe cannot be read: {damage}. If this worker's MLflow is the one "
             "that it was deployed to, deploy it again"
         ) from None
-    parcel, folder = json.loads(content), dirs.cache() / "deployments" / digest
-    for name, text in parcel["code"].items():
-        write_durably(folder / name, text.encode("latin-1"))
-    # The recipe's folder if this machine has it. For a new run, its files win.
-    first, *others = map(Path, parcel["folders"])
-    folders = [first if first.is_dir() else Path.cwd(), *others, folder]
-    return load_stored(parcel["recipe"].encode(), overrides, folders, parcel["label"])
+    return code.unbundle(content, dirs.cache() / "deployments" / digest, overrides)
 
 
 def _files(name: str) -> Files:

@@ -9,9 +9,9 @@ import pytest
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.cli import summary
+from trainrelay.runs.cleanup import free_checkpoints
 from trainrelay.runs.report import describe
 from trainrelay.store.local_files import LocalFiles
-from trainrelay.training import launch
 
 
 def damage(run):
@@ -41,7 +41,7 @@ def test_nor_is_one_that_was_pruned_after_the_last_save(project):
     run = project.train().run
     path = read_history(run).live[-2].position.path
     content = run.files.get(path)
-    launch.tidy(project.train("checkpoint.keep={last: 1, best: 0}"))
+    free_checkpoints(project.train("checkpoint.keep={last: 1, best: 0}"))
     assert run.files.get(path) is None
 
     run.files.put(path, content)
@@ -88,11 +88,11 @@ def test_a_finished_run_lists_what_was_not_freed_until_it_is(project, refusals, 
     live = read_history(context.run).live
     optimizer = {s.path(c.attempt) for c in live for s in c.shards if s.group == "optimizer"}
 
-    launch.tidy(context)
+    free_checkpoints(context)
 
     report = describe(context.run)
     assert (report["status"], set(report["unfreed"])) == ("finished", optimizer)
     assert f"not freed    {len(optimizer)} unused files" in summary.format_run(report)
     monkeypatch.undo()
-    launch.tidy(context)
+    free_checkpoints(context)
     assert describe(context.run)["unfreed"] == []

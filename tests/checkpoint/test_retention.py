@@ -7,8 +7,8 @@ from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.checkpoint.restore import read_weights
 from trainrelay.errors import Superseded
 from trainrelay.recipe.schema import CadenceConfig, KeepConfig, PeriodConfig
+from trainrelay.runs.cleanup import free_checkpoints
 from trainrelay.store.local_files import LocalFiles
-from trainrelay.training import launch
 
 
 class Crash(Exception):
@@ -135,8 +135,8 @@ def test_the_optimizers_state_is_dropped_once_the_run_has_finished(project):
     run = context.run
     before = read_history(run)
 
-    launch.tidy(context)
-    launch.tidy(context)
+    free_checkpoints(context)
+    free_checkpoints(context)
 
     after = read_history(run)
     dropped = {s.path(c.attempt) for c in before.live for s in c.shards if s.group == "optimizer"}

@@ -6,7 +6,7 @@ from tests.faults import scene
 from tests.faults.scene import EVERY_FIFTH, Flow, at, at_write, hooks, resumed_from, troubled
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import Killed
-from trainrelay.training import launch
+from trainrelay.runs.cleanup import free_checkpoints
 
 # Where the kill lands, and the steps that the next attempt may then start from.
 MOMENTS = {
@@ -134,9 +134,9 @@ def test_interrupted_dropping_of_optimizer_state_is_no_damage(project, monkeypat
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(files, "delete", die)
-        launch.tidy(context)
+        free_checkpoints(context)
     assert scene.damage(context.run) == []
-    launch.tidy(project.train("checkpoint.drop_optimizer=true"))
+    free_checkpoints(project.train("checkpoint.drop_optimizer=true"))
     history = read_history(context.run)
     shards = [(s.group, s.path(c.attempt) in history.files) for c in history.live for s in c.shards]
     assert set(shards) == {("model", True), ("optimizer", False)}

@@ -9,7 +9,7 @@ import pytest
 from prefect import get_client, states
 
 from trainrelay.errors import TrainrelayError
-from trainrelay.flows.approval import reconcile, unspent_question
+from trainrelay.flows.approval import reconcile, find_open_question
 from trainrelay.runs.report import describe
 from trainrelay.store.mlflow.approvals import ApprovalRequest, read_requests, write_requests
 from trainrelay.store.mlflow.client import Connection
@@ -39,7 +39,7 @@ def asked(key):
     ],
 )
 def test_answer_outlives_a_crash_but_not_a_cancel_or_its_use(history, answer):
-    found = unspent_question(START + history + START, KEY)
+    found = find_open_question(START + history + START, KEY)
     assert (found and found["response"]) == answer
 
 

@@ -17,12 +17,12 @@ from pathlib import Path
 import psutil
 
 from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.errors import TrainrelayError
+from trainrelay.flows import pipeline
+from trainrelay.flows.task_set import PLAIN_TASKS
 from trainrelay.recipe.load import load
 from trainrelay.runs import lifecycle
 from trainrelay.store.folder import FolderStore
 from trainrelay.store.lookup import default_store, find_run
-from trainrelay.training import launch
 
 # 7 steps an epoch, the last of them short, and 21 in all.
 RECIPE = """\
@@ -52,19 +52,10 @@ class Finished:
 
 
 def train_to_the_end(context):
-    """What the flow does before it exports, with the same retries but without Prefect."""
+    """The pipeline up to the checkpoints. A test may then export them itself."""
+    tasks = PLAIN_TASKS._replace(try_export_settings=lambda _: None)
     with context.tracked():
-        if context.recipe.data.prepare:
-            lifecycle.prepare_data(context)
-        for stage in context.loaded.stages:
-            retries = launch.retries_for(context, stage)
-            while True:
-                try:
-                    launch.train_stage(context, stage)
-                    break
-                except TrainrelayError as error:
-                    if not retries.again(error):
-                        raise
+        pipeline.train(context, tasks, on_save=lambda _: None)
     return context
 
 

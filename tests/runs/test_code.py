@@ -8,7 +8,7 @@ from tests.harness.project import assert_same_state, train_to_the_end
 from trainrelay import errors
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.process import supervise
-from trainrelay.runs import code, lifecycle
+from trainrelay.runs import lifecycle
 from trainrelay.runs.context import verify_stored
 from trainrelay.store.status import RunOutcome, record_outcome
 
@@ -171,9 +171,9 @@ def test_half_edited_file_stops_only_new_runs(project, run):
 def test_override_may_name_a_new_file_or_a_new_function(project, run):
     project.write("pack/late.py", "TEXT = 'edited'")
     project.write("wrap.py", "def same(model): return model")
-    before = code.digest(resumed(project))
+    before = resumed(project).code_digest
     context = resumed(project, "export.prepare.target=wrap:same")
-    assert (answer(context), code.digest(context)) == ("stored", before)
+    assert (answer(context), context.code_digest) == ("stored", before)
     project.write("pack/main.py", MAIN + "\ndef same(model): return model")
     assert answer(resumed(project, "export.prepare.target=pack.main:same")) == "edited"
 
@@ -232,8 +232,8 @@ def test_edit_during_a_run_reaches_only_an_explicit_export(project):
     assert "Tanh" in operators(project.flows.export("one"))
     assert b"ReLU" in run.files.get("code/tiny.py") and b"Tanh" in run.files.get("code-2/tiny.py")
     best = read_history(run).choose("best")
-    assert not code.changed_since(resumed(project), best)
-    assert code.changed_since(resumed(project, new_code=True), best)
+    assert not resumed(project).code_changed_since(best)
+    assert resumed(project, new_code=True).code_changed_since(best)
 
 
 def test_file_that_prepare_generates_is_not_taken_from_the_night_before(project):

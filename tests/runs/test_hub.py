@@ -33,7 +33,7 @@ READERS = """
         return [own.activation, model.config.activation, word]
 
     def tokenizer_of(folder):
-        from trainrelay.runs.hub import check_folder
+        from trainrelay.runs.pinned.hub import check_folder
 
         check_folder(Path(folder), ["vocab*"])
 """

@@ -101,8 +101,8 @@ def test_damaged_stored_recipe_is_named_and_mended_by_the_first_command(project,
 
 def test_first_stored_value_stands_and_its_damage_is_found(project):
     context = project.open()
-    assert context.once("prepared", lambda: {"a": 1}) == {"a": 1}
-    assert context.once("prepared", pytest.fail) == {"a": 1}
+    assert context.store_once("prepared", lambda: {"a": 1}) == {"a": 1}
+    assert context.store_once("prepared", pytest.fail) == {"a": 1}
     assert list(verify_stored(context.run)) == []
     (path,) = context.run.files.list("prepared")
     context.run.files.put(path, b'{"a": 2}')

@@ -5,7 +5,8 @@ import pytest
 from trainrelay.errors import RecipeError
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.load import load
-from trainrelay.runs import lifecycle, prepared
+from trainrelay.runs import lifecycle
+from trainrelay.runs.pinned import prepared
 
 # The code caps its own process, so a result that is not refused at once ends it.
 CAPPED = """

@@ -63,7 +63,7 @@ def test_same_exception_at_another_step_is_retried():
     ids=lambda error: type(error).__name__,
 )
 def test_what_another_try_cannot_mend_is_not_retried_and_asks_no_store(error):
-    assert not RetryPolicy(9, lambda: pytest.fail("the store may be out")).again(error)
+    assert not RetryPolicy(9, lambda: pytest.fail("the store may be out")).wait_to_retry(error)
 
 
 @pytest.mark.parametrize("error", [errors.Hung(), errors.Diverged(), errors.DataError(), OSError()])
@@ -81,6 +81,10 @@ def test_kills_end_unless_there_is_progress(restored, allowed):
 def test_retry_is_announced_in_one_line_and_waited_for(monkeypatch, caplog):
     slept, policy = [], RetryPolicy(2)
     monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=slept.append))
-    assert [policy.again(error) for error in (bug(1), KILLED, KILLED)] == [True, True, False]
+    assert [policy.wait_to_retry(error) for error in (bug(1), KILLED, KILLED)] == [
+        True,
+        True,
+        False,
+    ]
     assert caplog.messages == ["ValueError; trying again", "killed; trying again in 1 s"]
     assert slept == [0, 1]

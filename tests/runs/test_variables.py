@@ -136,7 +136,7 @@ def test_run_with_a_written_password_resumes_as_stored_or_from_a_variable(projec
     with monkeypatch.context() as last_release:
         last_release.setattr("trainrelay.recipe.merge.refuse_credentials", lambda *_: None)
         result = {"url": "db://me:swordfish@host/rows"}
-        project.open(prepare % "swordfish").once("prepared", lambda: result)
+        project.open(prepare % "swordfish").store_once("prepared", lambda: result)
     lifecycle.prepare_data(context := lifecycle.reopen(project.store, "one", []))
     assert context.stored("prepared") == result
     monkeypatch.setenv("X", "another")

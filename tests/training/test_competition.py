@@ -7,8 +7,8 @@ from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.export.launch import chosen_checkpoints
 from trainrelay.recipe.load import load
+from trainrelay.runs.cleanup import free_checkpoints
 from trainrelay.runs.report import describe
-from trainrelay.training import launch
 from trainrelay.training.competition import competes
 
 SCORED = """
@@ -54,7 +54,7 @@ def scored(project, scores, *stages):
 def test_the_best_of_all_stages_is_shown_and_exported_and_each_stages_best_is_kept(project):
     overrides = scored(project, [0.5, 0.99, 0.72, "nan"])
     context = project.train(*overrides)
-    launch.tidy(context)
+    free_checkpoints(context)
 
     report, history = describe(context.run), read_history(context.run)
     assert report["metrics"]["score"] == pytest.approx(0.99)

@@ -42,7 +42,7 @@ def rehearse(loaded: LoadedRecipe) -> Rehearsal:
         if loaded.recipe.data.prepare:
             lifecycle.prepare_data(runs[0])
             for run in runs[1:]:
-                run.once(PREPARED, lambda: runs[0].stored(PREPARED))
+                run.store_once(PREPARED, lambda: runs[0].stored(PREPARED))
         resumes = {}
         for stage in loaded.stages:
             if stage.recipe.trains:

@@ -8,7 +8,6 @@ from trainrelay.export import storage
 from trainrelay.export.export_model import SourceCheckpoint, export_model
 from trainrelay.export.full_disk import working_folder
 from trainrelay.process import child
-from trainrelay.runs import code
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
 
@@ -24,7 +23,7 @@ def export(
         context.run.run_id, checkpoint.step, checkpoint.sha256, checkpoint.metrics
     )
     # Mended code may well answer otherwise than the code that trained.
-    evidence = None if code.changed_since(context, checkpoint) else read_evidence(files, checkpoint)
+    evidence = None if context.code_changed_since(checkpoint) else read_evidence(files, checkpoint)
     with working_folder("export") as scratch:
         weights = read_weights(files, checkpoint)
         report = export_model(builder, weights, origin, format, scratch, evidence)

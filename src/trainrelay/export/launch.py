@@ -9,12 +9,12 @@ from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.disk.checksum import file_sha256
-from trainrelay.errors import Damaged, Refused, TrainrelayError
+from trainrelay.errors import Damaged, Refused
 from trainrelay.export import report_text, storage
 from trainrelay.export.output_folder import copy_out
 from trainrelay.process import supervise
 from trainrelay.recipe.schema import ExportConfig
-from trainrelay.runs import code, exports, extra_files
+from trainrelay.runs import exports, extra_files
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import METADATA, REPORT, ExportRecord
 from trainrelay.runs.retries import RetryPolicy
@@ -38,20 +38,14 @@ def try_export_settings(context: RunContext) -> None:
         return
     if records.has_committed(context.run.info().records):
         return  # a run that is under way must be able to finish its training
-    retries = RetryPolicy(recipe.train.retries)
-    while True:
-        try:
-            supervise.call(
-                "trainrelay.export.settings_trial:dry_run",
-                context,
-                what="the trial of the export's settings",
-                hang_timeout=max(recipe.train.hang_timeout, 1800),
-                output_level=logging.DEBUG,
-            )
-            return
-        except TrainrelayError as error:
-            if not retries.again(error):
-                raise
+    RetryPolicy(recipe.train.retries).call(
+        supervise.call,
+        "trainrelay.export.settings_trial:dry_run",
+        context,
+        what="the trial of the export's settings",
+        hang_timeout=max(recipe.train.hang_timeout, 1800),
+        output_level=logging.DEBUG,
+    )
 
 
 def _has_something_to_try(settings: ExportConfig) -> bool:
@@ -147,7 +141,7 @@ def extra_digests(digests: Mapping[str, str]) -> dict[str, str]:
 
 def _folder(context: RunContext, checkpoint: Checkpoint, format: str) -> str:
     settings = context.recipe.export.model_dump_json(exclude=_NOT_IN_KEY, exclude_defaults=True)
-    other_code = code.digest(context) if code.changed_since(context, checkpoint) else ""
+    other_code = context.code_digest if context.code_changed_since(checkpoint) else ""
     key = key_of(checkpoint.sha256 + settings + other_code)[:12]
     return f"exports/step-{checkpoint.step:08d}-{format}-{key}"
 

@@ -127,9 +127,10 @@ def load(recipe: str | Path, overrides: Sequence[str] = ()) -> LoadedRecipe:
 def load_stored(
     text: bytes, overrides: Sequence[str], folders: Sequence[Path], label: str
 ) -> LoadedRecipe:
-    """Read what `LoadedRecipe.yaml` wrote."""
+    """Read what `LoadedRecipe.yaml` wrote, perhaps on a machine that lacks the recipe's folder."""
     document = Document(YAML(typ="safe", pure=True).load(text), {})
-    return _overridden(document, overrides, folders, label)
+    working = folders[0] if folders[0].is_dir() else Path.cwd()
+    return _overridden(document, overrides, [working, *folders[1:]], label)
 
 
 def _overridden(

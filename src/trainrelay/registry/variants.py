@@ -19,7 +19,6 @@ from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.errors import Damaged
 from trainrelay.recipe.export_formats import FORMATS, ONNX
 from trainrelay.recipe.schema import ExportConfig
-from trainrelay.runs import code
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
 from trainrelay.store.base import Files, key_of
@@ -55,7 +54,7 @@ def variant_of(
     ) and run.record(record, identity) == identity
     variant = None if is_first else identity
     # Code that was mended since the training may make another model of the same checkpoint.
-    version = version_of(variant) if code.changed_since(context, checkpoint) else None
+    version = version_of(variant) if context.code_changed_since(checkpoint) else None
     registered = version and context.outage_retry(_registered_graph, model, version)
     graph = _graph_digests(onnx)
     return _digest([identity, graph]) if registered and registered != graph else variant

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.history import MissingFile, read_by_digest
 from trainrelay.errors import Damaged, Interrupted, Outage, Superseded, TrainrelayError
@@ -15,18 +16,15 @@ from trainrelay.recipe.code import importer
 from trainrelay.recipe.code.builder import Builder, enter_folders
 from trainrelay.recipe.load import LoadedRecipe, Stage
 from trainrelay.recipe.schema import Recipe
-from trainrelay.runs import code, hub
+from trainrelay.runs.pinned import code, hub
 from trainrelay.store.base import Run
 from trainrelay.store.outage_retry import OutageRetry, with_retry, without_retry
 from trainrelay.store.status import mark_running, record_own_outcome
 
 log = logging.getLogger(__name__)
 
-PREPARED, SETTINGS, WARM_START = "prepared", "settings", "warm_start"
-VARIABLES = "variables."
-"""With a number after it. The highest stands."""
-
-_OWN_CAUSE = (Interrupted, Outage, Superseded)
+# The names of the values that a run stores once. VARIABLES is followed by a number.
+PREPARED, SETTINGS, WARM_START, VARIABLES = "prepared", "settings", "warm_start", "variables."
 
 
 class RunContext:
@@ -38,15 +36,25 @@ class RunContext:
         self.loaded = loaded
         self.attempt: int | None = None
         self.code_copy: code.CodeCopy | None = None
-        """Where the run keeps the code in use, once it does."""
+        """Where the run keeps the code in use. It is None until that code has been stored."""
 
     @property
     def recipe(self) -> Recipe:
         return self.loaded.recipe
 
+    @property
+    def code_digest(self) -> str:
+        copy = self.code_copy
+        return copy.digest if copy else code.digest_of(self.loaded.snapshot or {})
+
+    def code_changed_since(self, checkpoint: Checkpoint) -> bool:
+        """Whether the code in use differs from the code that trained `checkpoint`."""
+        return code.attempt_digest(self.run, checkpoint.attempt) not in (None, self.code_digest)
+
     def claim(self) -> None:
+        """Begin the run's next attempt, which supersedes all earlier ones."""
         self.attempt = records.claim(self.run, self.attempt)
-        code.note_attempt(self)
+        code.record_attempt_digest(self.run, self.attempt, self.code_digest)
         # The status names a process, and one that lost the race may have written it last.
         mark_running(self.run)
 
@@ -59,22 +67,23 @@ class RunContext:
 
     @contextmanager
     def tracked(self) -> Iterator[None]:
-        """Keep the run's status true, however the block ends."""
+        """Mark the run as running, and record its outcome however the block ends."""
         self.announce()
         try:
             mark_running(self.run)
             yield
         except BaseException as error:
-            if isinstance(error, TrainrelayError) and not isinstance(error, _OWN_CAUSE):
-                # What a later attempt has pruned looks like damage from here.
+            is_external = isinstance(error, Interrupted | Outage | Superseded)
+            if isinstance(error, TrainrelayError) and not is_external:
+                # Files that a later attempt has deleted look like damage from here.
                 with suppress(Outage):
                     self.check_newest(without_retry(self.run))
             record_own_outcome(self.run, error, self.check_newest)
             raise
         record_own_outcome(self.run, None, self.check_newest)
 
-    def once(self, name: str, make: Callable[[], Any]) -> Any:
-        """The JSON value that the run has under `name`. The first to be stored stands for good."""
+    def store_once(self, name: str, make: Callable[[], Any]) -> Any:
+        """Store the JSON that `make` returns, unless `name` is taken. Returns the stored value."""
         if name not in self.run.info().records:
             content = json.dumps(make(), indent=1).encode()
             digest = hashlib.sha256(content).hexdigest()
@@ -91,23 +100,23 @@ class RunContext:
         except MissingFile as missing:
             raise Damaged(f"{missing}; is the run's artifact folder mounted?") from None
 
-    def enter(self) -> None:
-        """In a child process: move to the recipe's folder, and use what the run has pinned."""
+    def set_up_child(self) -> None:
+        """Move this child process to the recipe's folder, and use what the run has pinned."""
         enter_folders(self.loaded.folders)
         # What is installed here stays for good, so it is only for a process that ends with its job.
         if child.is_supervised() and not importer.is_installed():
-            code.import_from(self)
+            code.install_importer(self.run, self.code_copy, self.loaded)
             hub.pin_in(self.run.files)
 
     def builder(self, stage: Stage | None = None) -> Builder:
-        """In a child process: `enter_folders`, ready to build the recipe's parts."""
-        self.enter()
+        """Set this child process up, and return a builder of `stage`, by default the last."""
+        self.set_up_child()
         data = self.stored(PREPARED) if self.recipe.data.prepare else None
         return Builder(self.loaded, stage or self.loaded.stages[-1], data)
 
 
 def verify_stored(run: Run) -> Iterator[str]:
-    """The damage to what `once` has stored, and to the run's code."""
+    """The damage to what `store_once` has stored, and to the run's code."""
     yield from code.verify(run)
     for name, digest in run.info().records.items():
         try:

@@ -10,9 +10,9 @@ from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.reader import KeyPath
 from trainrelay.recipe.schema import FILE_FIGURES
 from trainrelay.reproducibility.seeding import reseed
-from trainrelay.runs import prepared
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.export_checks import check_export_settings
+from trainrelay.runs.pinned import prepared
 
 _OBJECTIVE_METHODS = ("inputs", "loss", "metrics", "score")
 
@@ -32,7 +32,7 @@ def check(loaded: LoadedRecipe, snapshot: dict[str, bytes]) -> dict[str, bytes]:
 
 def prepare(context: RunContext) -> tuple[Any, dict[str, bytes]]:
     """Its result, and those of the run's Python files that it has generated anew."""
-    context.enter()
+    context.set_up_child()
     generated = importer.follow_writes()
     builder = Builder(context.loaded, context.loaded.stages[0])
     reseed(builder.recipe.seed, "prepare")

@@ -10,7 +10,6 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from trainrelay.checkpoint.protocol import records
 from trainrelay.errors import (
     CodeError,
     Damaged,
@@ -23,12 +22,11 @@ from trainrelay.errors import (
     UsageError,
 )
 from trainrelay.process import supervise
-from trainrelay.recipe import variables
-from trainrelay.recipe.identity import differences, expanded, identity
 from trainrelay.recipe.load import LoadedRecipe, load_stored
-from trainrelay.runs import code, provenance
-from trainrelay.runs.context import PREPARED, SETTINGS, VARIABLES, RunContext
+from trainrelay.runs import provenance
+from trainrelay.runs.context import PREPARED, RunContext
 from trainrelay.runs.export_checks import check_output_folder
+from trainrelay.runs.pinned import code, settings
 from trainrelay.store.base import FOLDERS_TAG, ID_TAG, Run, Store, check_label
 from trainrelay.store.lookup import find_run
 from trainrelay.store.outage_retry import OutageRetry
@@ -39,7 +37,7 @@ log = logging.getLogger(__name__)
 FIRST_CONTACT_SECONDS = 20
 """A store that has not answered yet is more likely a wrong address than an outage."""
 
-# An exception or a refusal. After a kill, a signal or an outage, there is nothing to mend.
+# An edit of the code may mend these errors. A kill, a signal or an outage leaves nothing to mend.
 _CODE_MAY_MEND = {
     error.kind
     for error in (CodeError, Refused, Diverged, DataError, StateError, RecipeError, UsageError)
@@ -67,18 +65,19 @@ def check_code_unless_stored(store: Store, loaded: LoadedRecipe, id: str | None)
 
 
 def open_run(store: Store, loaded: LoadedRecipe, id: str) -> RunContext:
+    """Start the run with this name and id, or continue it if it exists."""
     check_label("an id", id)
     check_output_folder(loaded)
     check_code_unless_stored(store, loaded, id)
     outage_retry = OutageRetry(min(loaded.recipe.checkpoint.outage, FIRST_CONTACT_SECONDS))
     context = RunContext(outage_retry(store.open, loaded.recipe.name, id), loaded)
-    _refuse_changes(context)
+    settings.refuse_changes(context)
     _choose_code(context, new_code=False)
     adopt_recipe_and_code(context)
     if FOLDERS_TAG not in context.run.info().tags:
         context.run.set_parameters(provenance.parameters(loaded))
         context.run.set_tags(provenance.tags(loaded.folders[0]))
-    # Last, because it marks the run as one that can be resumed. Each time, because folders move.
+    # This tag marks the run as resumable, so it comes last. Folders move, so it is always written.
     context.run.set_tags({FOLDERS_TAG: json.dumps(list(map(str, loaded.folders)))})
     return context
 
@@ -92,7 +91,7 @@ def reopen(
     """
     context = _with_stored_recipe(run_to_resume(store, reference), overrides)
     check_output_folder(context.loaded)
-    _refuse_changes(context)
+    settings.refuse_changes(context)
     _choose_code(context, new_code)
     return context
 
@@ -103,15 +102,25 @@ def reopen_as_stored(store: Store, reference: str) -> RunContext:
     Its variables may have changed, since a model is scored as a file and on today's rows.
     """
     context = _with_stored_recipe(find_run(store, reference), [])
-    run, loaded = context.run, context.loaded
-    context.code_copy = copy = code.current(run) or code.list_first_copy(run)
-    loaded.snapshot = code.StoredCode(run, copy, loaded.folders).as_stored()
+    context.code_copy = copy = code.current_copy(context.run)
+    assert copy is not None
+    context.loaded.snapshot = code.StoredCode(context.run, copy, context.loaded.folders).as_stored()
     return context
+
+
+def run_to_resume(store: Store, reference: str | None) -> Run:
+    """The run that `reference` names, and by default the newest unfinished one."""
+    if reference is not None:
+        return find_run(store, reference)
+    for info in store.search():
+        if FOLDERS_TAG in info.tags and read_status(info).status != "finished":
+            return store.run(info)
+    raise UsageError(f"there is no unfinished run in {store}; `trainrelay show` lists the runs")
 
 
 def adopt_recipe_and_code(context: RunContext) -> None:
     """Make the recipe and the code of an opened run its own, for later attempts too."""
-    _pin_variables(context)
+    settings.pin_variables(context)
     context.run.files.put(_RECIPE, context.loaded.yaml())
     code.make_current(context.run, store_code(context))
 
@@ -123,6 +132,8 @@ def store_code(context: RunContext) -> code.CodeCopy:
 
 
 def prepare_data(context: RunContext) -> None:
+    """Run `data.prepare` unless the run has its result. Code that it generates is stored too."""
+
     def prepare() -> Any:
         job = "trainrelay.runs.jobs:prepare"
         result, generated = supervise.call(job, context, what="data.prepare")
@@ -132,7 +143,7 @@ def prepare_data(context: RunContext) -> None:
             code.make_current(context.run, store_code(context))
         return result
 
-    context.once(PREPARED, prepare)
+    context.store_once(PREPARED, prepare)
 
 
 def _with_stored_recipe(run: Run, overrides: Sequence[str]) -> RunContext:
@@ -144,25 +155,22 @@ def _with_stored_recipe(run: Run, overrides: Sequence[str]) -> RunContext:
     label = f"{_RECIPE} of run {run.run_id}"
     if (text := run.files.get(_RECIPE)) is None:
         raise Damaged(f"{label} is missing; is its artifact folder mounted?")
-    first, *others = map(Path, json.loads(info.tags[FOLDERS_TAG]))
-    folders = [first if first.is_dir() else Path.cwd(), *others]
     if not _is_a_map(text):
         raise Damaged(f"{label} is damaged; run the command that started it again")
+    folders = [Path(folder) for folder in json.loads(info.tags[FOLDERS_TAG])]
     loaded = load_stored(text, overrides, folders, label)
-    context = RunContext(run, loaded)
     if loaded.recipe.name != info.name:
         raise RecipeError(f"a run keeps its name: was {info.name}, is now {loaded.recipe.name}")
-    return context
+    return RunContext(run, loaded)
 
 
 def _choose_code(context: RunContext, new_code: bool) -> None:
     """The run's stored code, or this machine's if that was asked for or may mend the run."""
-    run, loaded, info = context.run, context.loaded, context.run.info()
-    copy = code.current(run) or (code.list_first_copy(run) if FOLDERS_TAG in info.tags else None)
-    if copy is None:
+    run, loaded = context.run, context.loaded
+    if (copy := code.current_copy(run)) is None:
         check_code(loaded)
         return
-    stored, error = code.StoredCode(run, copy, loaded.folders), read_status(info)[1]
+    stored, error = code.StoredCode(run, copy, loaded.folders), read_status(run.info()).error
     may_be_mended = new_code or (error and error["kind"] in _CODE_MAY_MEND)
     if not (stored.edited and may_be_mended):
         try:
@@ -200,47 +208,3 @@ def _is_a_map(text: bytes) -> bool:
         return isinstance(YAML(typ="safe", pure=True).load(text), dict)
     except YAMLError:
         return False
-
-
-def _refuse_changes(context: RunContext) -> None:
-    now = identity(context.loaded)
-    before = context.once(SETTINGS, lambda: now)
-    # A value that was written out may move into a variable, as a password has to.
-    now |= {key: text for key, text in expanded(context.loaded).items() if before.get(key) == text}
-    if changed := differences(before, now) or _changed_variables(context):
-        trained = records.has_committed(context.run.info().records)
-        raise RecipeError(
-            f"run {context.run.run_id} was started with another recipe"
-            f"{', and this one would change its result' if trained else ''}:\n  "
-            + "\n  ".join(changed)
-            + "\nUndo the change, or start a new run with another --id"
-        )
-
-
-def _changed_variables(context: RunContext) -> list[str]:
-    stored = context.run.info().records
-    if not (names := _variable_records(context)):
-        return []
-    is_unused = PREPARED not in stored and not records.has_committed(stored)
-    return variables.changes(context.stored(names[-1]), variables.pins(context.loaded), is_unused)
-
-
-def _pin_variables(context: RunContext) -> None:
-    """At the first opening, and again if a path has been mended before anything used it."""
-    names, now = _variable_records(context), variables.pins(context.loaded)
-    if now and (not names or variables.changes(context.stored(names[-1]), now)):
-        context.once(f"{VARIABLES}{len(names) + 1:04d}", lambda: now)
-        _refuse_changes(context)  # another process may have been the first to store its own
-
-
-def _variable_records(context: RunContext) -> list[str]:
-    return sorted(name for name in context.run.info().records if name.startswith(VARIABLES))
-
-
-def run_to_resume(store: Store, reference: str | None) -> Run:
-    if reference is not None:
-        return find_run(store, reference)
-    for info in store.search():
-        if FOLDERS_TAG in info.tags and read_status(info)[0] != "finished":
-            return store.run(info)
-    raise UsageError(f"there is no unfinished run in {store}; `trainrelay show` lists the runs")

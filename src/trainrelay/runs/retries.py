@@ -1,13 +1,21 @@
-"""Whether to try again, and after how long."""
+"""Decides whether a failed task is tried again, and after how long."""
 
 import logging
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from trainrelay import errors
+from trainrelay.checkpoint.protocol import records
+from trainrelay.recipe.load import Stage
+from trainrelay.recipe.schema import TrainConfig
+from trainrelay.runs.context import RunContext
 
 log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # Another try cannot mend these. An outage has already been waited for.
 _FINAL = (
@@ -44,14 +52,24 @@ def _is_final(error: BaseException) -> bool:
 
 
 class RetryPolicy:
-    """The failures of one piece of work. `restored` gives the highest step restored so far."""
+    """Counts the failures of one task. `restored` gives the highest step restored so far."""
 
-    def __init__(self, retries: int, restored: Callable[[], int] = int) -> None:
+    def __init__(self, retries: int, restored: Callable[[], int] = lambda: 0) -> None:
         self.retries, self.restored = retries, restored
         self.failures: list[Failure] = []
 
-    def again(self, error: BaseException) -> bool:
-        """Note a failure. If it is to be retried, say so, and return when it is time."""
+    @classmethod
+    def for_task(cls, arguments: Sequence[Any]) -> "RetryPolicy":
+        """The policy for one call of a task, whose first arguments say which recipe applies."""
+        match arguments:
+            case [RunContext() as context, Stage() as stage, *_]:
+                return cls(stage.recipe.train.retries, partial(_highest_restored_step, context))
+            case [(RunContext() as context) | object(context=RunContext() as context), *_]:
+                return cls(context.recipe.train.retries)
+        return cls(TrainConfig().retries)
+
+    def wait_to_retry(self, error: BaseException) -> bool:
+        """Count a failure. Returns False to give up, or True once it is time for another try."""
         self.failures.append(Failure(error, 0 if _is_final(error) else self.restored()))
         if (seconds := retry_delay(self.failures, self.retries)) is None:
             return False
@@ -59,3 +77,16 @@ class RetryPolicy:
         log.warning("%s; trying again%s", summary, f" in {seconds:g} s" if seconds else "")
         time.sleep(seconds)
         return True
+
+    def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        while True:
+            try:
+                return function(*args, **kwargs)
+            except Exception as error:
+                if not self.wait_to_retry(error):
+                    raise
+
+
+def _highest_restored_step(context: RunContext) -> int:
+    points = records.resume_points(context.run.info().records).values()
+    return max((point.step for point in points if point), default=0)

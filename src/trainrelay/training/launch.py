@@ -4,16 +4,12 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from trainrelay.checkpoint.protocol import policy, records, tags
-from trainrelay.checkpoint.protocol.deletion import delete_unused
-from trainrelay.checkpoint.protocol.history import read_history
+from trainrelay.checkpoint.protocol import records
 from trainrelay.process import events, supervise
 from trainrelay.process.job import Job, LazyJobs, Resources
 from trainrelay.process.launch import run_job
 from trainrelay.recipe.load import Stage
-from trainrelay.runs import exports
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.retries import RetryPolicy
 from trainrelay.training import competition
 
 if TYPE_CHECKING:
@@ -69,28 +65,3 @@ def run_training_job(
         output_level=output_level,
         on_event=on_event,
     )
-
-
-def retries_for(context: RunContext, stage: Stage) -> RetryPolicy:
-    def restored() -> int:
-        points = records.resume_points(context.run.info().records).values()
-        return max((point.step for point in points if point), default=0)
-
-    return RetryPolicy(stage.recipe.train.retries, restored)
-
-
-def tidy(context: RunContext) -> None:
-    """Once a run has finished, remove what was kept only for its exports or for a resume."""
-    run, recipe = context.run, context.recipe
-    if recipe.checkpoint.drop_optimizer:
-        records.record_optimizer_dropped(run)
-    history = read_history(run)
-    if history.unreadable or not history.live:
-        return  # damage is for `verify` to show, and for the user to mend
-    needed = exports.awaited_steps(run, recipe.export, history.live) | {history.choose("best").step}
-    needed |= {result.best for result in records.results(history.records).values()}
-    kept = policy.kept(history.live, recipe.checkpoint.keep, needed)
-    records.check_newest(run, context.attempt or records.newest_claim(history.records))
-    if len(kept) < len(history.live):
-        tags.set_kept(run, policy.as_kept_steps(kept, recipe.checkpoint.keep))
-    delete_unused(run, history.unused(kept))

@@ -23,7 +23,7 @@ def warm_start(
 ) -> tuple[Weights, LoadReport]:
     """Fills `model`. An optional source that does not exist leaves it as it is."""
     source = next((each for each in SOURCES if settings.source.startswith(each.PREFIX)), file)
-    pinned = context.once(WARM_START, lambda: context.outage_retry(source.pin, settings))
+    pinned = context.store_once(WARM_START, lambda: context.outage_retry(source.pin, settings))
     if not pinned:
         log.warning(
             "%s named no version when this run began, so it starts from the model's initial values",

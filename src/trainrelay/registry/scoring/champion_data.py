@@ -33,7 +33,7 @@ from trainrelay.registry.scoring.substitutions import (
     recipe_with,
     values_of,
 )
-from trainrelay.runs import code, lifecycle
+from trainrelay.runs import lifecycle
 from trainrelay.runs.context import PREPARED, RunContext
 from trainrelay.store.lookup import default_store
 
@@ -113,7 +113,7 @@ class ChampionData:
                 new := self._fingerprint(each.into_old(self.old))
             ):
                 yield why, old, new, cause
-        if self.reopened and code.digest(self.reopened) != code.digest(self.context):
+        if self.reopened and self.reopened.code_digest != self.context.code_digest:
             choices = [self.new, self.old | {DATA: self.new[DATA]}, self.old]
             if old := or_none(_in_own_process, self.reopened, choices):
                 yield "the code that loads them has changed", old, present, "setting"

@@ -1,7 +1,8 @@
 """The copies of the user's Python files that a run keeps, and that its processes import.
 
 The first copy is in the folder `code`, and later ones in `code-2`, `code-3` and so on. None is ever
-changed, except that a file joins a copy when a process first imports it.
+changed, except that a file joins a copy when a process first imports it. A deployment has
+no run yet, so its recipe and code travel as one file, a bundle.
 """
 
 import hashlib
@@ -9,17 +10,15 @@ import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.protocol.history import read_by_digest
 from trainrelay.errors import Damaged
 from trainrelay.recipe.code import importer
 from trainrelay.recipe.code.code_files import locate, spellings
-from trainrelay.store.base import Run
-
-if TYPE_CHECKING:
-    from trainrelay.runs.context import RunContext
+from trainrelay.recipe.load import LoadedRecipe, load_stored
+from trainrelay.store.base import FOLDERS_TAG, Run
+from trainrelay.store.local_files import write_durably
 
 _FIRST_FOLDER = "code"
 _CURRENT = "code.current."
@@ -28,7 +27,7 @@ _CURRENT = "code.current."
 class CodeCopy(NamedTuple):
     number: int
     digest: str
-    """That of its manifest, which lists the files that it began with."""
+    """The SHA-256 of its manifest, which lists the files that the copy began with."""
 
     @property
     def folder(self) -> str:
@@ -76,26 +75,29 @@ class StoredCode:
             ) from None
 
 
-def digest(context: "RunContext") -> str:
-    """The SHA-256 that stands for the code in use."""
-    copy = context.code_copy
-    return copy.digest if copy else _sha256(_manifest(context.loaded.snapshot or {}))
+def digest_of(snapshot: Mapping[str, bytes]) -> str:
+    return _sha256(_manifest(snapshot))
 
 
-def note_attempt(context: "RunContext") -> None:
-    context.run.record(_attempt_key(context.attempt or 0), digest(context))
+def record_attempt_digest(run: Run, attempt: int, digest: str) -> None:
+    run.record(_attempt_key(attempt), digest)
 
 
-def changed_since(context: "RunContext", checkpoint: Checkpoint) -> bool:
-    """Whether the code in use is other than the code that trained `checkpoint`."""
-    records = context.run.info().records
-    trained = records.get(_attempt_key(checkpoint.attempt)) or records.get(_copy_key(1))
-    return trained not in (None, digest(context))
+def attempt_digest(run: Run, attempt: int) -> str | None:
+    """The digest of the code that an attempt ran."""
+    records = run.info().records
+    return records.get(_attempt_key(attempt)) or records.get(_copy_key(1))
 
 
-def current(run: Run) -> CodeCopy | None:
-    """The copy that the run goes on with."""
-    return next(reversed(_history(run)), None)
+def current_copy(run: Run) -> CodeCopy | None:
+    """The copy that the run goes on with, or None if it has stored no code yet."""
+    if history := _history(run):
+        return history[-1]
+    if FOLDERS_TAG not in run.info().tags:
+        return None
+    # An earlier release began this run, and stored its one copy without a manifest.
+    make_current(run, copy := store(run, _read_folder(run, _FIRST_FOLDER, but={})))
+    return copy
 
 
 def make_current(run: Run, copy: CodeCopy) -> None:
@@ -103,18 +105,12 @@ def make_current(run: Run, copy: CodeCopy) -> None:
         run.record(f"{_CURRENT}{len(history) + 1:04d}", json.dumps(copy._asdict()))
 
 
-def list_first_copy(run: Run) -> CodeCopy:
-    """For a run that an earlier release began, whose one copy has no manifest."""
-    make_current(run, copy := store(run, _read_folder(run, _FIRST_FOLDER, but={})))
-    return copy
-
-
 def store(run: Run, snapshot: Mapping[str, bytes], copy: CodeCopy | None = None) -> CodeCopy:
     """Store what `copy` lacks of `snapshot`. Without a copy, begin one beside the others."""
     if copy is None:
-        manifest = _manifest(snapshot)
-        run.files.put(_manifest_path(_sha256(manifest)), manifest)
-        copy = _claim(run, snapshot, _sha256(manifest))
+        digest = digest_of(snapshot)
+        run.files.put(_manifest_path(digest), _manifest(snapshot))
+        copy = _claim_copy(run, snapshot, digest)
     present = _names(run, copy.folder)
     for name, content in snapshot.items():
         if name not in present or run.files.get(f"{copy.folder}/{name}") != content:
@@ -122,12 +118,11 @@ def store(run: Run, snapshot: Mapping[str, bytes], copy: CodeCopy | None = None)
     return copy
 
 
-def import_from(context: "RunContext") -> None:
-    """In a child process: from now on, the user's files are imported as the run has them."""
-    run, copy, source = context.run, context.code_copy, context.loaded
-    snapshot = source.snapshot or {}
+def install_importer(run: Run, copy: CodeCopy | None, loaded: LoadedRecipe) -> None:
+    """Make this child process import the user's files as the run has them."""
+    snapshot = loaded.snapshot or {}
     if copy is None:
-        importer.install(dict(snapshot), source.folders)
+        importer.install(dict(snapshot), loaded.folders)
         return
 
     def keep(name: str, content: bytes) -> bytes:
@@ -136,7 +131,29 @@ def import_from(context: "RunContext") -> None:
         run.files.put(f"{copy.folder}/{name}", content)
         return content
 
-    importer.install(snapshot | _read_folder(run, copy.folder, snapshot), source.folders, keep)
+    importer.install(snapshot | _read_folder(run, copy.folder, snapshot), loaded.folders, keep)
+
+
+def bundle(loaded: LoadedRecipe) -> bytes:
+    """A recipe whose code has been checked, and that code, as one file."""
+    assert loaded.snapshot is not None
+    fields = {
+        "recipe": loaded.yaml().decode(),
+        "label": Path(loaded.label).name,
+        "folders": list(map(str, loaded.folders)),
+        # Latin-1 carries any bytes through JSON, whatever encoding a source file declares.
+        "code": {name: content.decode("latin-1") for name, content in loaded.snapshot.items()},
+    }
+    return json.dumps(fields, sort_keys=True).encode()
+
+
+def unbundle(content: bytes, folder: Path, overrides: Sequence[str]) -> LoadedRecipe:
+    """Write a bundle's code to `folder`. The recipe's own folders win if this machine has them."""
+    fields = json.loads(content)
+    for name, text in fields["code"].items():
+        write_durably(folder / name, text.encode("latin-1"))
+    folders = [*map(Path, fields["folders"]), folder]
+    return load_stored(fields["recipe"].encode(), overrides, folders, fields["label"])
 
 
 def verify(run: Run) -> Iterator[str]:
@@ -149,7 +166,7 @@ def verify(run: Run) -> Iterator[str]:
             yield str(damage)
 
 
-def _claim(run: Run, snapshot: Mapping[str, bytes], digest: str) -> CodeCopy:
+def _claim_copy(run: Run, snapshot: Mapping[str, bytes], digest: str) -> CodeCopy:
     """The first number that is free, or that holds these very files and no others."""
     copies = (CodeCopy(number, digest) for number in itertools.count(1))
     return next(
