@@ -16,6 +16,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 
@@ -23,7 +24,9 @@ from trainrelay import telemetry
 from trainrelay.errors import Killed
 from trainrelay.flows.pipeline import run_pipeline
 from trainrelay.flows.task_set import PLAIN_TASKS
-from trainrelay.process import fork_server, supervise
+from trainrelay.process import fork_server
+from trainrelay.process.job import Job
+from trainrelay.process.launch import run_job
 from trainrelay.recipe.load import load
 from trainrelay.runs import lifecycle
 from trainrelay.store.lookup import default_store
@@ -83,7 +86,7 @@ class Soak:
     def __init__(self, recipe):
         self.recipe = recipe
         fork_server.start()
-        (self.nursery,) = psutil.Process().children()
+        (self.server,) = psutil.Process().children()
         self.victims, self.resumes = Counter(), Counter()
 
     def start(self, name, id):
@@ -117,7 +120,7 @@ class Soak:
         if flow.exitcode == GAVE_UP:
             flow = self.start(name, id)
             flow.join()
-        _, left = psutil.wait_procs(self.nursery.children(recursive=True), timeout=60)
+        _, left = psutil.wait_procs(self.server.children(recursive=True), timeout=60)
         if flow.exitcode or left:
             return kills, {"exit code": flow.exitcode, "processes left": len(left)}
         facts, resumed_from = outcome(id)
@@ -125,7 +128,10 @@ class Soak:
         return kills, facts
 
     def kill(self, flow, victim):
-        keepers, everyone = self.nursery.children(), self.nursery.children(recursive=True)
+        keepers, everyone = (
+            self.server.children(),
+            self.server.children(recursive=True),
+        )
         trainers = [each for each in everyone if _parent(each) in keepers]
         if victim == "trainer" and not trainers:
             victim = "flow"
@@ -147,7 +153,9 @@ def _parent(process):
 
 def outcome(id):
     # In a child, because an open SQLite connection must not be inherited by the forks.
-    return supervise.call("soak_code:outcome", id, what="the comparison")
+    # The function is only named here, so that this process never imports torch.
+    function = SimpleNamespace(__module__="soak_code", __qualname__="outcome")
+    return run_job(Job(function, id), what="the comparison")
 
 
 def soak(folder, total, seed):

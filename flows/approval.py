@@ -21,7 +21,8 @@ from pydantic import Field
 
 from trainrelay.errors import Outage
 from trainrelay.flows import links
-from trainrelay.registry.approval_requests import as_cancelled, close_request, open_request
+from trainrelay.registry.approval_requests import close_request, open_request
+from trainrelay.registry.decision import as_cancelled
 from trainrelay.registry.request import Approval, PromotionRequest, PromotionResult
 from trainrelay.runs.lifecycle import FIRST_CONTACT_SECONDS
 from trainrelay.store.mlflow.approvals import ApprovalRequest, all_requests

@@ -2,10 +2,12 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -46,7 +48,7 @@ def wait_until(condition):
     deadline = time.monotonic() + DEADLINE
     while not (found := condition()):
         assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.05)
+        time.sleep(0.01)
     return found
 
 
@@ -61,35 +63,48 @@ def go_on(project):
     project.write("go", "")
 
 
-class Flow:
-    """`flow_process.py`, started."""
+@cache
+def _flow_starter():
+    """Starts `flow_process.py` once. It ends when this process closes the socket."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    command = [sys.executable, "-m", "tests.faults.flow_process", str(theirs.fileno())]
+    with theirs:
+        return ours, subprocess.Popen(command, cwd=ROOT, pass_fds=[theirs.fileno()])
 
-    def __init__(self, project, *overrides, id="one", env=None, own_nursery=False):
-        where = project.store.root if isinstance(project.store, FolderStore) else "mlflow"
-        nursery = [] if own_nursery else [fork_server.start().fileno()]
-        arguments = [*(nursery or [""]), where, project.recipe, id, *overrides]
+
+class Flow:
+    """A run of the pipeline in a process of its own."""
+
+    def __init__(self, project, *overrides, id="one", env=None, own_fork_server=False):
+        request = {
+            "store": str(project.store.root)
+            if isinstance(project.store, FolderStore)
+            else "mlflow",
+            "arguments": [str(project.recipe), id, *overrides],
+            "cwd": str(Path.cwd()),
+            "env": os.environ | (env or {}),
+        }
         self.log = project.root / f"flow-{len(project._processes)}.log"
-        paths = filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])
-        with self.log.open("w") as log:
-            self.process = psutil.Popen(
-                [sys.executable, "-m", "tests.faults.flow_process", *map(str, arguments)],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | (env or {}),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                pass_fds=nursery,
-            )
+        self._out = self.log.with_suffix(".out")
+        (status, their_status), (their_stdin, stdin) = os.pipe(), os.pipe()
+        files = [os.open(file, os.O_WRONLY | os.O_CREAT) for file in (self._out, self.log)]
+        theirs = [their_status, their_stdin, *files]
+        shared = [] if own_fork_server else [fork_server.start().fileno()]
+        socket.send_fds(_flow_starter()[0], [json.dumps(request).encode()], theirs + shared)
+        for descriptor in theirs:
+            os.close(descriptor)
+        self.stdin, self._status = os.fdopen(stdin, "wb"), os.fdopen(status, "rb", buffering=0)
+        self.process = psutil.Process(int(self._status.readline()))
         project._processes.append(self.process)
 
     def has_said(self, text):
         return text in self.log.read_text()
 
     def ended(self):
-        self.process.stdin.close()
-        with self.process.stdout:
-            out = self.process.stdout.read()
-        return Finished(self.process.wait(DEADLINE), out, self.log.read_text())
+        self.stdin.close()
+        with self._status:
+            code = int(self._status.readline())
+        return Finished(code, self._out.read_text(), self.log.read_text())
 
 
 def together(project, ids, *overrides):
@@ -97,7 +112,7 @@ def together(project, ids, *overrides):
     flows = [Flow(project, *overrides, id=id, env={"WAIT_FOR_START": "1"}) for id in ids]
     wait_until(lambda: all(flow.has_said("ready to start") for flow in flows))
     for flow in flows:
-        flow.process.stdin.close()
+        flow.stdin.close()
     return [flow.ended() for flow in flows]
 
 
@@ -145,15 +160,15 @@ def flip_a_bit(file):
 
 
 def processes_of(project):
-    """Keepers are the nursery's children, and all other processes work in the project's folders."""
+    """Keepers are the fork server's children. All other processes work in the project's folders."""
     fork_server.start()
-    nursery = psutil.Process(fork_server._server[0].pid)
-    found = set(nursery.children(recursive=True))
+    server = psutil.Process(fork_server._server[0].pid)
+    found = set(server.children(recursive=True))
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             if Path(process.cwd()).is_relative_to(project.root):
                 found.add(process)
-    return [each for each in found - {nursery, psutil.Process()} if _is_alive(each)]
+    return [each for each in found - {server, psutil.Process()} if _is_alive(each)]
 
 
 def _is_alive(process):

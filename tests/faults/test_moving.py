@@ -51,7 +51,9 @@ def test_resume_with_another_number_of_cores(project, caplog):
     """The tests' own children have one thread."""
     recipe = "model.target=trouble:Summing", "train.epochs=2", hooks(at(9, saved=7))
     two = {"OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2", "OMP_WAIT_POLICY": "PASSIVE"}
-    assert Flow(project, *recipe, "train.retries=0", env=two, own_nursery=True).ended().code == 1
+    assert (
+        Flow(project, *recipe, "train.retries=0", env=two, own_fork_server=True).ended().code == 1
+    )
     run = project.train(*recipe).run
     if (threads := run.info().records["threads"]) == "1":
         pytest.skip("this machine has one core")

@@ -1,5 +1,6 @@
 """Whole runs against a real MLflow server, behind a proxy that fails."""
 
+import shutil
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,8 +18,9 @@ BRIEF = "checkpoint.outage=0.5"
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with mlflow_server(tmp_path_factory.mktemp("mlflow")) as url:
+def server(tmp_path_factory, empty_database):
+    shutil.copy(empty_database, folder := tmp_path_factory.mktemp("mlflow"))
+    with mlflow_server(folder) as url:
         yield url
 
 

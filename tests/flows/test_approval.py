@@ -9,7 +9,7 @@ import pytest
 from prefect import get_client, states
 
 from trainrelay.errors import TrainrelayError
-from trainrelay.flows.approval import reconcile, find_open_question
+from trainrelay.flows.approval import find_open_question, reconcile
 from trainrelay.runs.report import describe
 from trainrelay.store.mlflow.approvals import ApprovalRequest, read_requests, write_requests
 from trainrelay.store.mlflow.client import Connection

@@ -5,14 +5,19 @@ from prefect.exceptions import TerminationSignal
 
 from trainrelay.flows.server import hosted_flow
 from trainrelay.runs.retries import RetryPolicy
-from trainrelay.tasks.options import as_task
+from trainrelay.tasks.decorator import task
 
 
 @pytest.mark.parametrize("when", ["in the work", "between two tries"])
-def test_signal_ends_a_task_without_a_crash_and_still_ends_its_flow(prefect_url, caplog, when):
+def test_signal_ends_a_task_without_a_crash_and_still_ends_its_flow(
+    prefect_url, caplog, monkeypatch, when
+):
     def stop(*_):
         signal.raise_signal(signal.SIGTERM)
 
+    monkeypatch.setattr(RetryPolicy, "for_task", lambda _: RetryPolicy(3, restored=stop))
+
+    @task(task_run_name="work")
     def work():
         if when == "in the work":
             stop()
@@ -21,7 +26,7 @@ def test_signal_ends_a_task_without_a_crash_and_still_ends_its_flow(prefect_url,
     @hosted_flow.flow
     def stopped():
         with pytest.raises(TerminationSignal):
-            as_task(work, "work", RetryPolicy(3, restored=stop))()
+            work()
 
     stopped()
     assert "Finished in state" in caplog.text and "Crash" not in caplog.text

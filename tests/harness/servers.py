@@ -4,7 +4,7 @@
         monkeypatch.setenv("MLFLOW_TRACKING_URI", proxy.url)
         proxy.fail(503, "PUT", "safetensors", times=2)
 
-An MLflow server takes some 15 s to start, so share one between tests. A proxy costs nothing.
+An MLflow server takes several seconds to start, so share one between tests. A proxy costs nothing.
 Every server ends with the process that started it.
 """
 
@@ -53,21 +53,31 @@ def mlflow_server(folder, database=None, s3=None, proxied=True, password=None):
     folder.mkdir(parents=True, exist_ok=True)
     local, port = (folder / "artifacts").as_uri(), _free_port()
     artifacts = f"s3://{BUCKET}/{folder.name}" if s3 else local
-    command = ["mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
-    command += ["--backend-store-uri", database or f"sqlite:///{folder / 'mlflow.db'}"]
-    command += ["--artifacts-destination", artifacts if proxied else local]
-    command += [] if proxied else ["--default-artifact-root", artifacts]
+    store = database or f"sqlite:///{folder / 'mlflow.db'}"
+    destination = artifacts if proxied else local
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("MLFLOW_", "AWS_"))}
     environment |= telemetry.OFF | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     environment |= s3_environment(s3) if s3 else {}
+    address = ["--host", HOST, "--port", str(port), "--workers", "1"]
     if password:
-        command += ["--app-name", "basic-auth"]
+        command = ["mlflow", "server", *address, "--app-name", "basic-auth"]
+        command += ["--backend-store-uri", store, "--artifacts-destination", destination]
+        command += [] if proxied else ["--default-artifact-root", artifacts]
         # Without the cache, each request costs a password hash.
         (config := folder / "auth.ini").write_text(_AUTH)
         environment["MLFLOW_AUTH_CONFIG_PATH"] = str(config)
         environment["MLFLOW_AUTH_ADMIN_PASSWORD"] = password
         environment["MLFLOW_FLASK_SERVER_SECRET_KEY"] = "only for tests"
+    else:
+        # `mlflow server` would import all of MLflow only to start this process.
+        command = ["uvicorn", *address, "--no-access-log", "mlflow.server.fastapi_app:app"]
+        environment["_MLFLOW_SERVER_FILE_STORE"] = store
+        environment["_MLFLOW_SERVER_SERVE_ARTIFACTS"] = "true"
+        environment["_MLFLOW_SERVER_ARTIFACT_DESTINATION"] = destination
+        environment["_MLFLOW_SERVER_ARTIFACT_ROOT"] = "mlflow-artifacts:/" if proxied else artifacts
     with _running(Server("MLflow", command, environment, port, folder / "mlflow.log")) as url:
+        # The first request creates the tables, which two servers must not do at once.
+        _ask(url, "GET", "/api/2.0/mlflow/experiments/get?experiment_id=0", {})
         yield url
 
 

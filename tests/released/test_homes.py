@@ -59,7 +59,10 @@ def test_champion_answers_as_its_weights_do(project, shown):
 
 
 def test_unfinished_run_goes_on_in_other_processes(project, shown):
-    report = project.flows.resume(None, ["train.processes=2", "train.strategy=fsdp"])
+    only_training = "export.formats=[]", "promote=null"
+    report = project.flows.resume(
+        None, ["train.processes=2", "train.strategy=fsdp", *only_training]
+    )
     assert (report["status"], report["step"]) == ("finished", 21)
     assert report["attempts"][-1]["resumed_from"] == shown["unfinished"]["step"] > 0
 

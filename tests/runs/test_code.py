@@ -7,8 +7,9 @@ import pytest
 from tests.harness.project import assert_same_state, train_to_the_end
 from trainrelay import errors
 from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.process import supervise
-from trainrelay.runs import lifecycle
+from trainrelay.process.job import Job
+from trainrelay.process.launch import run_job
+from trainrelay.runs import jobs, lifecycle
 from trainrelay.runs.context import verify_stored
 from trainrelay.store.status import RunOutcome, record_outcome
 
@@ -26,7 +27,7 @@ def run(project):
 
 
 def answer(context):
-    return supervise.call("trainrelay.runs.jobs:prepare", context, what="data.prepare")[0]
+    return run_job(Job(jobs.prepare, context), what="data.prepare")[0]
 
 
 def resumed(project, *overrides, **options):

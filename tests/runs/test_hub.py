@@ -5,7 +5,9 @@ import json
 import pytest
 
 from trainrelay.errors import DataError
-from trainrelay.process import supervise
+from trainrelay.process.job import Job
+from trainrelay.process.launch import run_job
+from trainrelay.runs import jobs
 
 READERS = """
     import json, sys
@@ -61,7 +63,7 @@ def opened(project, function, id="one", **args):
 
 
 def read(context):
-    return supervise.call("trainrelay.runs.jobs:prepare", context, what="data.prepare")[0]
+    return run_job(Job(jobs.prepare, context), what="data.prepare")[0]
 
 
 @pytest.mark.parametrize(

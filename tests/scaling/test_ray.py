@@ -58,11 +58,13 @@ def test_a_node_is_replaced_and_the_run_ends_exactly(project, cluster, monkeypat
         cluster("add first")
         pause = ranked("Pause", step=12, marker=str(project.root / "paused"))
         flow = Flow(project, *RAY, hooks(ranked("Where"), pause))
-        scene.wait_until(lambda: (project.root / "paused").exists() or flow.process.poll())
+        scene.wait_until(
+            lambda: (project.root / "paused").exists() or not flow.process.is_running()
+        )
         # From here on, the code is only in the store.
         shutil.rmtree(project.folder)
         cluster("remove first")
-        scene.wait_until(lambda: flow.has_said("trying again") or flow.process.poll())
+        scene.wait_until(lambda: flow.has_said("trying again") or not flow.process.is_running())
         cluster("add second")
         ended = flow.ended()
         assert ended.code == 0, ended.err

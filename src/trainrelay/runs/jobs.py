@@ -17,7 +17,7 @@ from trainrelay.runs.pinned import prepared
 _OBJECTIVE_METHODS = ("inputs", "loss", "metrics", "score")
 
 
-def check(loaded: LoadedRecipe, snapshot: dict[str, bytes]) -> dict[str, bytes]:
+def check_code(loaded: LoadedRecipe, snapshot: dict[str, bytes]) -> dict[str, bytes]:
     """Imports from `snapshot`, or else from disk. Returns all the files that the recipe needs."""
     enter_folders(loaded.folders)
     importer.install(snapshot, loaded.folders)

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
@@ -21,7 +21,8 @@ from trainrelay.errors import (
     StateError,
     UsageError,
 )
-from trainrelay.process import supervise
+from trainrelay.process.job import Job, LazyJobs
+from trainrelay.process.launch import run_job
 from trainrelay.recipe.load import LoadedRecipe, load_stored
 from trainrelay.runs import provenance
 from trainrelay.runs.context import PREPARED, RunContext
@@ -31,6 +32,11 @@ from trainrelay.store.base import FOLDERS_TAG, ID_TAG, Run, Store, check_label
 from trainrelay.store.lookup import find_run
 from trainrelay.store.outage_retry import OutageRetry
 from trainrelay.store.status import read_status
+
+if TYPE_CHECKING:
+    from trainrelay.runs import jobs
+else:
+    jobs = LazyJobs(__name__)
 
 log = logging.getLogger(__name__)
 
@@ -135,8 +141,7 @@ def prepare_data(context: RunContext) -> None:
     """Run `data.prepare` unless the run has its result. Code that it generates is stored too."""
 
     def prepare() -> Any:
-        job = "trainrelay.runs.jobs:prepare"
-        result, generated = supervise.call(job, context, what="data.prepare")
+        result, generated = run_job(Job(jobs.prepare, context), what="data.prepare")
         if generated:
             context.loaded.snapshot = (context.loaded.snapshot or {}) | generated
             context.code_copy = None
@@ -198,8 +203,8 @@ def _check_with(loaded: LoadedRecipe, snapshot: dict[str, bytes]) -> None:
     """Check the recipe with these files in the place of those on disk, and give them to it."""
     checked = loaded.snapshot
     if checked is None or not checked.items() <= snapshot.items():
-        job, what = "trainrelay.runs.jobs:check", "importing the recipe's code"
-        snapshot = supervise.call(job, loaded, snapshot, what=what, output_level=logging.DEBUG)
+        job = Job(jobs.check_code, loaded, snapshot)
+        snapshot = run_job(job, what="importing the recipe's code", output_level=logging.DEBUG)
     loaded.snapshot = snapshot
 
 

@@ -63,7 +63,7 @@ def store_fingerprint(context: RunContext, fingerprint: Fingerprint) -> None:
     labels = {place: values[:_STORED_ROWS] for place, values in fingerprint.labels.items()}
     stored = {"summaries": fingerprint.summaries[:_STORED_ROWS], "labels": labels}
     with suppress(Damaged):
-        context.once(_RECORD, lambda: stored | {"length": fingerprint.length})
+        context.store_once(_RECORD, lambda: stored | {"length": fingerprint.length})
 
 
 def stored_fingerprint(context: RunContext) -> Fingerprint | None:
