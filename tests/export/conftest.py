@@ -14,7 +14,7 @@ from trainrelay.evaluation.evidence import EvidenceRecorder
 from trainrelay.evaluation.strategy import InferenceStrategy
 from trainrelay.export import compat, report_text
 from trainrelay.export.export_model import SourceCheckpoint, export_model
-from trainrelay.export.formats import exporters
+from trainrelay.export.formats.base import create_format
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.load import load
 
@@ -135,9 +135,12 @@ def ship(tmp_path, monkeypatch):
         origin = SourceCheckpoint("a-run", 5, "f" * 64, metrics or {})
         with monkeypatch.context() as patch:
             if only:
-                kept = [each for each in exporters.EXPORTERS[format] if each.name in only.split()]
-                patch.setitem(exporters.EXPORTERS, format, kept)
-            report = export_model(builder, trained.state_dict(), origin, format, folder, recorded)
+                format_class = type(create_format(format, builder.recipe.export))
+                kept = [each for each in format_class.exporters if each.name in only.split()]
+                patch.setattr(format_class, "exporters", kept)
+            report = export_model(
+                builder, trained.state_dict(), origin, format, folder, recorded, {}
+            )
         torch.backends.mha.set_fastpath_enabled(True)
         return Shipped(builder, trained, json.loads(json.dumps(report, allow_nan=False)), folder)
 

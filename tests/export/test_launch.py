@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.harness.tiny import Net
+from trainrelay.artifact.model_artifact import ModelArtifact
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_weights
 from trainrelay.errors import Outage, Refused, TrainrelayError, UsageError
@@ -88,7 +89,7 @@ def test_the_stored_file_computes_with_the_checkpoints_weights(project):
         metadata = json.loads(file.with_name("metadata.json").read_text())
         assert (metadata["run_id"], metadata["step"]) == (context.run.run_id, checkpoint.step)
         assert metadata["checkpoint_sha256"] == checkpoint.sha256
-        assert launch.read_report(context.run.files, made)["notes"] == []
+        assert ModelArtifact.open(context.run.files, made.folder).report["notes"] == []
     assert [each.step for each in exports.recorded_exports(context.run.info())] == [3, 21]
 
 
@@ -98,9 +99,9 @@ def test_an_export_is_made_again_only_if_damaged_or_asked_for_or_its_settings_ch
     file = context.run.files.local(f"{made.folder}/{made.file}")
 
     def remade(context, again=False):
-        before = launch.read_report(context.run.files, made)
+        before = ModelArtifact.open(context.run.files, made.folder).report
         [now] = export_chosen(context, again)
-        return now != made or launch.read_report(context.run.files, now) != before
+        return now != made or ModelArtifact.open(context.run.files, now.folder).report != before
 
     assert not remade(reopened(project, "export.output=out", "export.checkpoints=[best, best]"))
     assert remade(context, again=True)
@@ -189,7 +190,7 @@ def test_a_store_that_fails_at_any_write_still_has_a_whole_export(project, tmp_p
     context = project.train(QUICK)
     [made] = export_chosen(context)
     run, put = project.run(), LocalFiles.put
-    report = launch.read_report(run.files, made)
+    report = ModelArtifact.open(run.files, made.folder).report
     (source := tmp_path / "new").mkdir()
     for writes in itertools.count():
         for name in report["files"]:
@@ -207,7 +208,7 @@ def test_a_store_that_fails_at_any_write_still_has_a_whole_export(project, tmp_p
             assert storage.store(run, made.checkpoint, report, source, made.folder) == made
             break
         [listed] = exports.recorded_exports(run.info())
-        assert launch.read_report(run.files, listed)["passed"]
+        assert ModelArtifact.open(run.files, listed.folder).report["passed"]
         assert list(launch.verify_exports(run)) == []
     assert writes > 4
     assert stored_names(context) == ["metadata.json", "model.pt", "report.json", "report.md"]

@@ -14,11 +14,11 @@ from tokenizers import Tokenizer
 
 from tests.harness.project import assert_same_state
 from tests.model_zoo import samples
+from trainrelay.artifact.model_artifact import ModelArtifact
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_weights
 from trainrelay.errors import DataError, Killed, RecipeError
 from trainrelay.export import launch
-from trainrelay.export.storage import verified_files
 from trainrelay.process import fork_server
 from trainrelay.runs import lifecycle
 from trainrelay.runs.context import PREPARED
@@ -122,7 +122,7 @@ def killed_and_exported(project, recipe):
     export, report = launch.export(killed, best, "onnx")
     assert export.passed, report["refusals"]
     assert report["metrics"]["export"] == pytest.approx(best.metrics, abs=1e-3)
-    files = verified_files(killed.run.files, export.folder, report["files"])
+    files = ModelArtifact.open(killed.run.files, export.folder).verify()
     return files["model.onnx"].parent
 
 

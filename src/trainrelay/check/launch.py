@@ -5,6 +5,7 @@ import logging
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from trainrelay.artifact.schema import GateReport
 from trainrelay.check import plan
 from trainrelay.check.plan import Part, ResumeVerdict, StageEndState
 from trainrelay.checkpoint.protocol.history import read_history
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 class Rehearsal:
     resumes: dict[str, ResumeVerdict]
     """By the stage's name."""
-    exports: list[dict[str, Any]]
+    exports: list[GateReport]
     """The gate's reports."""
 
 

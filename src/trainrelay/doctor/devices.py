@@ -5,9 +5,8 @@ import shutil
 import onnx
 import torch
 
-from trainrelay.artifact import runtime
+from trainrelay.artifact import runner
 from trainrelay.doctor.finding import Finding
-from trainrelay.export.errors import CannotShip
 
 
 def devices() -> list[Finding]:
@@ -32,15 +31,15 @@ def providers() -> list[Finding]:
 
     text = '<ir_version: 8, opset_import: ["" : 18]> g (float[1] x) => (float[1] y) {y = Neg(x)}'
     model = onnx.parser.parse_model(text).SerializeToString()
-    session = onnxruntime.InferenceSession(model, providers=[runtime.CPU])
+    session = onnxruntime.InferenceSession(model, providers=[runner.CPU])
     session.run(None, {"x": torch.ones(1).numpy()})
-    found = Finding("onnxruntime", f"{onnxruntime.__version__} loads {runtime.CPU}")
+    found = Finding("onnxruntime", f"{onnxruntime.__version__} loads {runner.CPU}")
     try:
-        runtime.choose_provider("cuda")
-    except CannotShip as refusal:
+        runner.choose_provider("cuda", has_gpu=True)
+    except runner.ProviderUnavailable as refusal:
         problem = Finding("onnxruntime", refusal.problem, refusal.advice)
         return [found, problem] if torch.cuda.is_available() else [found]
-    return [found._replace(text=f"{found.text} and {runtime.CUDA}")]
+    return [found._replace(text=f"{found.text} and {runner.CUDA}")]
 
 
 def _gpu(index: int) -> Finding:

@@ -1,10 +1,12 @@
 """Exports as the flow's process sees them. Nothing here imports torch."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
+from trainrelay.artifact.model_artifact import ModelArtifact
+from trainrelay.artifact.schema import METADATA, REPORT, GateReport
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.history import read_history
@@ -12,13 +14,21 @@ from trainrelay.disk.checksum import file_sha256
 from trainrelay.errors import Damaged, Refused
 from trainrelay.export import report_text, storage
 from trainrelay.export.output_folder import copy_out
-from trainrelay.process import supervise
+from trainrelay.process.job import Job, LazyJobs
+from trainrelay.process.launch import run_job
 from trainrelay.recipe.schema import ExportConfig
 from trainrelay.runs import exports, extra_files
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.exports import METADATA, REPORT, ExportRecord
+from trainrelay.runs.exports import ExportRecord
 from trainrelay.runs.retries import RetryPolicy
-from trainrelay.store.base import Files, Run, key_of
+from trainrelay.store.base import Run, key_of
+
+if TYPE_CHECKING:
+    from trainrelay.export import jobs
+else:
+    jobs = LazyJobs(__name__)
+
+R = TypeVar("R")
 
 log = logging.getLogger(__name__)
 
@@ -28,24 +38,18 @@ _NOT_IN_KEY = {"checkpoints", "formats", "output"}
 
 class ExportRefused(Refused):
     exports: Sequence[ExportRecord] = ()
-    """Those of this command. The run's own list may show earlier ones that passed."""
+    """The exports of this command. The run's own list may show earlier ones that passed."""
 
 
 def try_export_settings(context: RunContext) -> None:
-    """Only on the machine that will export, since `deploy` may run on one without a GPU."""
+    """Call this only on the machine that will export: `deploy` may run on one without a GPU."""
     recipe = context.recipe
     if not (recipe.trains and _has_something_to_try(recipe.export)):
         return
     if records.has_committed(context.run.info().records):
         return  # a run that is under way must be able to finish its training
-    RetryPolicy(recipe.train.retries).call(
-        supervise.call,
-        "trainrelay.export.settings_trial:dry_run",
-        context,
-        what="the trial of the export's settings",
-        hang_timeout=max(recipe.train.hang_timeout, 1800),
-        output_level=logging.DEBUG,
-    )
+    job, what = Job(jobs.try_settings, context), "the trial of the export's settings"
+    RetryPolicy(recipe.train.retries).call(_run, context, job, what)
 
 
 def _has_something_to_try(settings: ExportConfig) -> bool:
@@ -74,45 +78,29 @@ def chosen_checkpoints(context: RunContext) -> list[Checkpoint]:
 
 def export(
     context: RunContext, checkpoint: Checkpoint, format: str, again: bool = False
-) -> tuple[ExportRecord, dict[str, Any]]:
+) -> tuple[ExportRecord, GateReport]:
     """Export and validate, unless that has been done. Returns the export and the gate's report."""
     folder = _folder(context, checkpoint, format)
     context.check_newest()
-    if not again and (report := _passed_before(context, folder)):
-        exports.record_export(
-            context.run, made := storage.described(report, checkpoint.sha256, folder)
-        )
+    if not again and (artifact := _passed_before(context, folder)):
+        made = storage.record(context.run, checkpoint.sha256, artifact.report, folder)
     else:
         log.info("exporting step %d as %s", checkpoint.step, format)
-        made, report = supervise.call(
-            "trainrelay.export.job:export",
-            context,
-            checkpoint,
-            format,
-            folder,
-            what=f"the {format} export's process",
-            hang_timeout=max(context.recipe.train.hang_timeout, 1800),
-            output_level=logging.DEBUG,
-        )
+        job = Job(jobs.export, context, checkpoint, format, folder)
+        made, report = _run(context, job, f"the {format} export's process")
         context.check_newest()
+        artifact = ModelArtifact(context.run.files, made.folder, report)
     if made.passed:
-        log.info("%s", report_text.summary(report))
-        _copy_out(context, checkpoint, made, report["files"])
-    return made, report
+        log.info("%s", report_text.summary(artifact.report))
+        _copy_out(context, checkpoint, artifact)
+    return made, artifact.report
 
 
 def require_passed(context: RunContext, made: Sequence[ExportRecord]) -> None:
-    refused = [report_text.summary(read_report(context.run.files, e)) for e in made if not e.passed]
-    if refused:
-        error = ExportRefused("\n".join(refused))
+    if refused := [ModelArtifact.open(context.run.files, e.folder) for e in made if not e.passed]:
+        error = ExportRefused("\n".join(report_text.summary(each.report) for each in refused))
         error.exports = made
         raise error
-
-
-def read_report(files: Files, export: ExportRecord) -> dict[str, Any]:
-    if not (report := storage.read(files, export.folder)):
-        raise Damaged(f"{export.folder}/{REPORT} is missing, or cannot be read")
-    return report
 
 
 def verify_exports(run: Run) -> Iterator[str]:
@@ -122,11 +110,12 @@ def verify_exports(run: Run) -> Iterator[str]:
         folder, _, name = path.rpartition("/")
         if folder.count("/") == 1 and name == REPORT:
             try:
-                storage.verified_files(run.files, folder, storage.read(run.files, folder)["files"])
+                if artifact := ModelArtifact.find(run.files, folder):
+                    artifact.verify()
+                else:
+                    yield f"{path} cannot be read"
             except Damaged as damage:
                 yield str(damage)
-            except KeyError:
-                yield f"{path} cannot be read"
     # A run that has neither checkpoints nor exports left was cleared on purpose.
     if paths or run.files.list("checkpoints"):
         for export in exports.recorded_exports(run.info()):
@@ -134,9 +123,9 @@ def verify_exports(run: Run) -> Iterator[str]:
                 yield f"{report} is missing"
 
 
-def extra_digests(digests: Mapping[str, str]) -> dict[str, str]:
-    """Those of an export's digests that belong to `export.files`."""
-    return {name: each for name, each in digests.items() if name not in extra_files.RESERVED}
+def _run(context: RunContext, job: Job[R], what: str) -> R:
+    hang_timeout = max(context.recipe.train.hang_timeout, 1800)
+    return run_job(job, what=what, hang_timeout=hang_timeout, output_level=logging.DEBUG)
 
 
 def _folder(context: RunContext, checkpoint: Checkpoint, format: str) -> str:
@@ -146,19 +135,19 @@ def _folder(context: RunContext, checkpoint: Checkpoint, format: str) -> str:
     return f"exports/step-{checkpoint.step:08d}-{format}-{key}"
 
 
-def _passed_before(context: RunContext, folder: str) -> dict[str, Any] | None:
-    report = storage.read(context.run.files, folder)
-    if not report.get("passed") or not _has_present_files(context, report["files"]):
+def _passed_before(context: RunContext, folder: str) -> ModelArtifact | None:
+    artifact = ModelArtifact.find(context.run.files, folder)
+    if not (artifact and artifact.passed and _has_present_files(context, artifact)):
         return None
     try:
-        storage.verified_files(context.run.files, folder, report["files"])
+        artifact.verify()
     except Damaged as damage:
         log.warning("an earlier export is damaged, and is made again: %s", damage)
         return None
-    return report
+    return artifact
 
 
-def _has_present_files(context: RunContext, digests: Mapping[str, str]) -> bool:
+def _has_present_files(context: RunContext, artifact: ModelArtifact) -> bool:
     """Whether an export holds what the paths in `export.files` hold now."""
     entries = context.recipe.export.files
     paths = [_resolved(context, each) for each in entries if isinstance(each, str)]
@@ -170,30 +159,29 @@ def _has_present_files(context: RunContext, digests: Mapping[str, str]) -> bool:
         }
     except OSError:  # the export will say what cannot be read
         return False
-    shipped = extra_digests(digests)
+    shipped = artifact.extra_digests
     if len(paths) < len(entries):  # the other files are those that a target wrote
         folders = tuple(f"{path.resolve().name}/" for path in paths if path.is_dir())
         shipped = {n: each for n, each in shipped.items() if n in present or n.startswith(folders)}
     return shipped == present
 
 
-def _copy_out(
-    context: RunContext, checkpoint: Checkpoint, made: ExportRecord, digests: dict[str, str]
-) -> None:
+def _copy_out(context: RunContext, checkpoint: Checkpoint, artifact: ModelArtifact) -> None:
     if (output := context.recipe.export.output) is None:
         return
-    run = context.run
 
-    def is_current(format: str, metadata: str) -> bool:
-        files = storage.read(run.files, _folder(context, checkpoint, format)).get("files", {})
-        return files.get(METADATA) == metadata and _has_present_files(context, files)
+    def is_current(format: str, metadata_digest: str) -> bool:
+        other = ModelArtifact.find(context.run.files, _folder(context, checkpoint, format))
+        if other is None or other.digests.get(METADATA) != metadata_digest:
+            return False
+        return _has_present_files(context, other)
 
+    run_id, format = context.run.run_id, artifact.report["format"]
     name = output.name.format(
-        name=context.recipe.name, run=run.run_id, step=made.step, format=made.format
+        name=context.recipe.name, run=run_id, step=checkpoint.step, format=format
     )
-    files = storage.verified_files(run.files, made.folder, digests)
     root = _resolved(context, output.folder)
-    log.info("copied it to %s", copy_out(files, made.format, run.run_id, root, name, is_current))
+    log.info("copied it to %s", copy_out(artifact, run_id, root, name, is_current))
 
 
 def _resolved(context: RunContext, path: str) -> Path:

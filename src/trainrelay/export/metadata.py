@@ -1,4 +1,4 @@
-"""What an export carries for its consumer. docs/export.md describes metadata.json."""
+"""What ships beside the model: metadata.json and `export.files`, with no credential in them."""
 
 import copy
 import json
@@ -10,6 +10,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from trainrelay import secrets
+from trainrelay.artifact.schema import METADATA
 from trainrelay.disk.checksum import file_sha256
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.export.errors import CannotShip
@@ -20,7 +21,6 @@ from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.credentials import mask_credentials
 from trainrelay.recipe.reader import leaves
 from trainrelay.runs import extra_files
-from trainrelay.runs.exports import METADATA
 
 _DESCRIPTIONS = ("classes", "preprocessing")
 
@@ -28,7 +28,7 @@ _DESCRIPTIONS = ("classes", "preprocessing")
 def describe_data(reference: ReferenceModel) -> dict[str, Any]:
     """The classes and the preprocessing, as they were given, and the recipe."""
     loaded = reference.builder.loaded
-    described = {name: as_json(reference.described(name)) for name in _DESCRIPTIONS}
+    described = {name: _as_json(_description(reference, name)) for name in _DESCRIPTIONS}
     described["preprocessing"] = without_own_paths(described["preprocessing"], loaded.folders)
     known = _known_secrets(reference.builder)
     for name, value in described.items():
@@ -41,6 +41,12 @@ def describe_data(reference: ReferenceModel) -> dict[str, Any]:
     for name in loaded.written.get("export", {}).keys() & _DESCRIPTIONS:
         recipe["export"][name] = without_own_paths(loaded.written["export"][name], loaded.folders)
     return described | {"recipe": recipe}
+
+
+def _description(reference: ReferenceModel, name: str) -> Any:
+    if (written := getattr(reference.settings, name)) is None:
+        return reference.data.samples.attribute(name)
+    return reference.builder.value("export", name, written=written)
 
 
 def _credential_in(value: Any, known: Mapping[str, str]) -> str | None:
@@ -58,8 +64,10 @@ def refuse_leak(builder: Builder, folder: Path) -> None:
         raise CannotShip(leak, "Use it while the model is built, and do not keep it in the model")
 
 
-def add_files(reference: ReferenceModel, folder: Path) -> list[str]:
-    """Fill `folder` with what `export.files` names. Returns notes for the report.
+def add_extra_files(
+    reference: ReferenceModel, folder: Path, scanned: Mapping[str, str]
+) -> tuple[dict[str, str], list[str]]:
+    """Fill `folder` with what `export.files` names. Returns the digests, and notes for the report.
 
     This comes before the export, so that a fault here does not cost one, and so that nothing can
     touch the file that has passed the gate.
@@ -75,21 +83,20 @@ def add_files(reference: ReferenceModel, folder: Path) -> list[str]:
             # What the target does to its model must not reach the one that is exported.
             writer = writer.with_values(model=copy.deepcopy(reference.model))
         with scratch_folder("files") as scratch:
-            written, hidden = written_by_target(writer, index, scratch, files)
+            written, hidden = run_files_target(writer, index, scratch, files)
             _copy(written, folder)
         files, left_out = files | written, left_out + hidden
-    if not left_out:
-        return []
-    return [
-        f"export.files leaves out {', '.join(left_out[:10])}; "
-        "a hidden file ships only if it is named itself"
-    ]
+    found = digests(folder)
+    if any(found.get(name, digest) != digest for name, digest in scanned.items()):
+        extra_files.list_configured_files(builder)  # a file has changed since it was scanned
+    note = f"export.files leaves out {', '.join(left_out[:10])}"
+    return found, [f"{note}; a hidden file ships only if it is named itself"] if left_out else []
 
 
-def written_by_target(
+def run_files_target(
     builder: Builder, index: int, folder: Path, present: Iterable[str]
 ) -> tuple[dict[str, Path], list[str]]:
-    """What a target of `export.files` ships and what is left out. Refuses what cannot ship."""
+    """Returns the files that it ships and the names that are left out, or refuses them."""
     builder.build("export", "files", index, first=folder)
     written, hidden = extra_files.list_folder(folder)
     if problem := extra_files.find_problem(written, present):
@@ -108,9 +115,11 @@ def _known_secrets(builder: Builder) -> dict[str, str]:
     return secrets.distinctive_secrets(str([written["model"], written.get("export")]))
 
 
-def write(folder: Path, facts: dict[str, Any]) -> None:
-    content = as_json({"metadata_version": 1, **facts, "files": digests(folder)})
+def write(folder: Path, facts: dict[str, Any], files: dict[str, str]) -> dict[str, str]:
+    """Write metadata.json, with the digests in `files`. Returns those and its own."""
+    content = _as_json({"metadata_version": 1, **facts, "files": _sorted(files)})
     (folder / METADATA).write_text(json.dumps(content, indent=2) + "\n")
+    return _sorted(files | {METADATA: file_sha256(folder / METADATA)})
 
 
 def digests(folder: Path) -> dict[str, str]:
@@ -118,7 +127,11 @@ def digests(folder: Path) -> dict[str, str]:
     return {path.relative_to(folder).as_posix(): file_sha256(path) for path in files}
 
 
-def as_json(value: Any) -> Any:
+def _sorted(files: dict[str, str]) -> dict[str, str]:
+    return {name: files[name] for name in sorted(files, key=PurePath)}
+
+
+def _as_json(value: Any) -> Any:
     # A recipe may hold an infinity, and JSON may not.
     return json.loads(json.dumps(value, default=_plain), parse_constant=str)
 

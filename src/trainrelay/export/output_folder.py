@@ -8,36 +8,35 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from trainrelay.artifact.model_artifact import ModelArtifact
+from trainrelay.artifact.schema import METADATA
 from trainrelay.disk.checksum import file_sha256
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import UsageError
-from trainrelay.runs.exports import METADATA
+from trainrelay.recipe.export_formats import FORMATS
 from trainrelay.store.local_files import write_durably
 
 IsCurrent = Callable[[str, str], bool]
-"""Is given a format and its metadata's digest. True if that export goes with the new one."""
+"""It is given a format and its metadata's digest. True if that export goes with the new one."""
 
 
-def copy_out(
-    files: Mapping[str, Path], format: str, run_id: str, root: Path, name: str, current: IsCurrent
-) -> Path:
-    """Returns where they went: to `name`, or beside it if that folder holds another's files."""
+def copy_out(export: ModelArtifact, run_id: str, root: Path, name: str, current: IsCurrent) -> Path:
+    """Returns where it went: to `name`, or beside it if that folder holds another's files."""
+    export.verify()
     folder = root / name
     beside = root / run_id if folder == root else folder.with_name(f"{folder.name}-{run_id}")
     for target in (folder, beside):
         try:
             with _locked(target):
-                if _copied(files, format, run_id, target, current):
+                if _try_copy(export, run_id, target, current):
                     return target
         except OSError as error:
             raise UsageError(f"export.output: cannot write to {target}: {error.strerror}") from None
     raise UsageError(f"export.output: {target} holds files that are not this run's; move them")
 
 
-def _copied(
-    files: Mapping[str, Path], format: str, run_id: str, folder: Path, is_current: IsCurrent
-) -> bool:
-    earlier = _exports_in(folder)
+def _try_copy(export: ModelArtifact, run_id: str, folder: Path, is_current: IsCurrent) -> bool:
+    format, earlier = export.report["format"], _exports_in(folder)
     if any(each["run_id"] != run_id for each in earlier.values()):
         return False
     kept = {
@@ -48,14 +47,14 @@ def _copied(
     ours, obsolete = _names(earlier), _names(earlier) - _names(kept)
     # Formats may share a folder, and the first one's metadata then keeps the plain name.
     taken = (folder / METADATA).exists() and METADATA not in obsolete
-    metadata = f"metadata.{format}.json" if taken else METADATA
-    new = {metadata if name == METADATA else name: file for name, file in files.items()}
-    changed = [name for name, file in new.items() if not _same(folder / name, file)]
+    metadata = FORMATS[format].metadata_file if taken else METADATA
+    new = {metadata if name == METADATA else name: name for name in export.digests}
+    changed = [name for name in new if not _has_digest(folder / name, export.digests[new[name]])]
     if any((folder / name).exists() for name in set(changed) - ours):
         return False
     with scratch_folder("output", folder) as staged:
         for name in changed:
-            write_durably(staged / name, new[name])
+            write_durably(staged / name, export.file(new[name]))
         # The old files all go before a new one comes. Metadata goes last and comes first, so that
         # after a kill the folder still says whose its files are.
         going = (obsolete - new.keys()) | (ours & set(changed))
@@ -86,8 +85,8 @@ def _names(exports: Mapping[str, Mapping[str, Any]]) -> set[str]:
     return {name for name in names if not {"/", ".."} & set(Path(name).parts)}
 
 
-def _same(present: Path, new: Path) -> bool:
-    return present.is_file() and file_sha256(present) == file_sha256(new)
+def _has_digest(file: Path, digest: str) -> bool:
+    return file.is_file() and file_sha256(file) == digest
 
 
 @contextmanager

@@ -3,10 +3,12 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trainrelay import tree
@@ -21,10 +23,15 @@ from trainrelay.build import (
 from trainrelay.checkpoint.restore import load_state
 from trainrelay.errors import DataError
 from trainrelay.evaluation.evidence import device_of
-from trainrelay.export.signature.interface import Inputs, Watch, call, unwatched
+from trainrelay.evaluation.memory import micro_batch_size, within_memory
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.side_effects import detach_cached
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+"""The positional and the keyword arguments of a forward pass."""
+Watcher = Callable[[Sequence[Tensor]], AbstractContextManager[Any]]
+"""It is given the input tensors, and returns a context in which the forward pass runs."""
 
 _CPU = torch.device("cpu")
 
@@ -36,15 +43,11 @@ class Row(NamedTuple):
 
 class ReferenceModel:
     def __init__(
-        self,
-        builder: Builder,
-        weights: Any,
-        step: int,
-        device: torch.device = _CPU,
-        before_prepare: Callable[["ReferenceModel"], None] = lambda _: None,
+        self, builder: Builder, *, weights: Any, step: int, device: torch.device = _CPU
     ) -> None:
-        self.builder, self.settings, self.device = builder, builder.recipe.export, device
+        """The model is as it was trained. Call `prepare` to get the one that is exported."""
         recipe = builder.recipe
+        self.settings, self.device = recipe.export, device
         # PyTorch's fused attention zeroes padded positions, and cannot be exported.
         torch.backends.mha.set_fastpath_enabled(False)
         arguments = str([recipe.model.args, recipe.objective.args])
@@ -55,27 +58,42 @@ class ReferenceModel:
         model = build_model(builder)
         if weights is not None:
             load_state({"model": model}, {"model": weights}, step)
-        builder = builder.with_values(model=model)
-        self.objective = build_objective(builder, _CPU)
+        self.builder = builder.with_values(model=model)
+        self.objective = build_objective(self.builder, _CPU)
         self.model: nn.Module = model.eval()
-        before_prepare(self)
+
+    @classmethod
+    def untrained(cls, builder: Builder) -> Self:
+        """It is prepared, and shows the structure of the inputs and outputs."""
+        reference = cls(builder, weights=None, step=0)
+        reference.prepare()
+        return reference
+
+    def prepare(self) -> None:
+        """Apply `export.prepare`. Any other rewrite of the model for export belongs here too."""
+        builder, model = self.builder, self.model
         prepared = build_seeded(builder, "export", "prepare", first=model)
         if prepared is not None and not isinstance(prepared, nn.Module):
             raise builder.error(("export", "prepare"), " should return a torch.nn.Module")
         self.model = (model if prepared is None else prepared).cpu().eval()
         detach_cached(self.model)
         self.builder = builder.with_values(model=self.model)
-        # Only now, because the user's code may ask for TF32 as it is imported.
+        # This comes last, because the user's code may ask for TF32 as it is imported.
         torch.backends.cudnn.allow_tf32 = False
         torch.set_float32_matmul_precision("highest")
 
+    def fit_batches_in_memory(self) -> None:
+        """Validation's batches are larger than training's micro-batches only if they fit."""
+        recipe, data = self.builder.recipe, self.data
+        if recipe.data.val_batch_size is None and data.batch_size > micro_batch_size(recipe):
+            within_memory(data, recipe, lambda: self.outputs(self.inputs_of(next(self.groups()))))
+
     def groups(self, limit: int | None = None) -> Iterator[list[Row]]:
         """The rows of each validation batch, up to `limit` rows."""
-        numbers = itertools.count()
         seen = 0
         for samples in child.with_heartbeats(self.data.groups()):
             taken = samples if limit is None else samples[: limit - seen]
-            yield [Row(next(numbers), sample) for sample in taken]
+            yield [Row(number, sample) for number, sample in enumerate(taken, seen)]
             seen += len(taken)
             if seen == limit:
                 return
@@ -84,7 +102,8 @@ class ReferenceModel:
 
     def batch(self, rows: Sequence[Row]) -> Any:
         # A collate function may change its samples, and the gate uses a row many times.
-        return self.data.samples.collate([tree.map_tensors(_same, row.sample) for row in rows])
+        samples = [tree.map_tensors(lambda tensor: tensor, row.sample) for row in rows]
+        return self.data.samples.collate(samples)
 
     def inputs(self, batch: Any) -> Inputs:
         args, kwargs = self.objective.inputs(batch)
@@ -93,38 +112,42 @@ class ReferenceModel:
     def inputs_of(self, rows: Sequence[Row]) -> Inputs:
         return self.inputs(self.batch(rows))
 
-    def outputs(self, inputs: Inputs, watch: Watch = unwatched) -> Any:
+    def outputs(self, inputs: Inputs, watcher: Watcher = nullcontext) -> Any:
         child.heartbeat()
-        return tree.to_device(call(self._placed, tree.to_device(inputs, self.device), watch), _CPU)
+        outputs = call(self.model_on_device, tree.to_device(inputs, self.device), watcher)
+        return tree.to_device(outputs, _CPU)
 
-    def exact_outputs(self, inputs: Inputs) -> list[Tensor] | None:
-        """In double precision, which shows how much of a difference is PyTorch's own rounding."""
+    def double_outputs(self, inputs: Inputs) -> list[Tensor]:
+        """The outputs in double precision, or none if the model insists on float32 somewhere."""
         try:
-            return tree.tensors(call(self._doubled, tree.map_tensors(_double, inputs)))
-        except Exception:  # the model insists on float32 somewhere
-            return None
-
-    def nudged_outputs(self, inputs: Inputs, shares: Sequence[float]) -> Iterator[Any]:
-        return nudged_outputs(self._placed, inputs, shares)
-
-    def described(self, name: str) -> Any:
-        """`export.classes` or `export.preprocessing`, or else the data set's."""
-        written = getattr(self.settings, name)
-        if written is None:
-            return self.data.samples.attribute(name)
-        return self.builder.value("export", name, written=written)
+            return tree.tensors(call(self._double_model, tree.map_tensors(_double, inputs)))
+        except Exception:
+            return []
 
     @cached_property
-    def _placed(self) -> nn.Module:
+    def model_on_device(self) -> nn.Module:
         return self.model if self.device == _CPU else copy.deepcopy(self.model).to(self.device)
 
     @cached_property
-    def _doubled(self) -> nn.Module:
+    def _double_model(self) -> nn.Module:
         return copy.deepcopy(self.model).double()
 
 
+@torch.no_grad()
+def call(model: Callable[..., Any], inputs: Inputs, watcher: Watcher = nullcontext) -> Any:
+    """Copies go in and come out: a model may write to its inputs, or answer in its own buffer."""
+    args, kwargs = copies = tree.map_tensors(torch.clone, inputs)
+    with watcher(tree.tensors(copies)):
+        outputs = model(*args, **kwargs)
+    return tree.map_tensors(torch.clone, outputs)
+
+
+def to_numpy(tensor: Tensor) -> NDArray[Any]:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
 def nudged_outputs(model: nn.Module, inputs: Inputs, shares: Sequence[float]) -> Iterator[Any]:
-    """For each share, with the weights moved at random by up to that, and the opposite way."""
+    """The outputs with the weights moved at random by up to each share, and the opposite way."""
     placed = tree.to_device(inputs, device_of(model))
     for (seed, share), sign in itertools.product(enumerate(shares), (1, -1)):
         child.heartbeat()
@@ -144,10 +167,6 @@ def nudged_outputs(model: nn.Module, inputs: Inputs, shares: Sequence[float]) ->
 
 def _with_weights(model: nn.Module, weights: dict[str, Tensor], /, *args: Any, **kw: Any) -> Any:
     return torch.func.functional_call(model, weights, args, kw)
-
-
-def _same(tensor: Tensor) -> Tensor:
-    return tensor
 
 
 def _double(tensor: Tensor) -> Tensor:

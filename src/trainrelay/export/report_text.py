@@ -3,19 +3,21 @@
 import re
 from typing import Any
 
+from trainrelay.artifact.schema import GateReport
 
-def summary(report: dict[str, Any]) -> str:
+
+def summary(report: GateReport) -> str:
     """One line for a file that passed, and the whole story for one that did not."""
     what = f"{report['format']} export of step {report['step']}"
     if report["passed"]:
-        error = max(report["errors"].values())
+        error = max(each or 0.0 for each in report["errors"].values())
         rows = f"{'the first ' if report['capped'] else ''}{report['rows']} rows"
         line = f"{what} matches PyTorch on {rows} (largest error {error:.1e}, {report['provider']})"
         return "; ".join([line, *report["notes"]])
     return "\n".join([f"the {what} was refused", *(f"  {line}" for line in _refusals(report))])
 
 
-def markdown(report: dict[str, Any]) -> str:
+def markdown(report: GateReport) -> str:
     verdict = "passed" if report["passed"] else "refused"
     capped = ", capped: the other rows were not checked" if report["capped"] else ""
     facts = {
@@ -53,7 +55,7 @@ def escape_markdown(text: str) -> str:
     return re.sub(r"[^\w ,.:;()/=-]|(?<!\w)_|_(?!\w)", lambda match: f"&#{ord(match[0])};", text)
 
 
-def _refusals(report: dict[str, Any]) -> list[str]:
+def _refusals(report: GateReport) -> list[str]:
     lines = []
     for refusal in report["refusals"]:
         lines.append(f"{refusal['exporter'] or 'every exporter'}: {refusal['problem']}")

@@ -1,4 +1,4 @@
-"""Finds what would stop an export, with no trained weights yet. It runs in a child process.
+"""Finds what would stop an export, with no trained weights yet.
 
 It refuses only what training cannot change. Anything else is left for the export to judge.
 """
@@ -7,38 +7,35 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from trainrelay.artifact.runner import ProviderUnavailable
 from trainrelay.build import build_model, build_training_data, build_validation_data, with_lengths
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import RecipeError, headline
 from trainrelay.export import metadata
 from trainrelay.export.errors import CannotShip
-from trainrelay.export.export_model import onnx_provider
+from trainrelay.export.formats.base import create_format
 from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.export.signature.signature import Signature
-from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.reader import leaves
 from trainrelay.runs import extra_files
-from trainrelay.runs.context import RunContext
 
 log = logging.getLogger(__name__)
 
 
-def dry_run(context: RunContext) -> None:
-    context.outage_retry.on_wait = child.heartbeat
-    builder = context.builder()
+def try_settings(builder: Builder) -> None:
     settings = builder.recipe.export
     for path, value in leaves(builder.stage.written.get("export"), ("export",)):
         if isinstance(value, str) and value.startswith("$data.") and builder.recipe.data.prepare:
             builder.value(*path, written=value)
-    if "onnx" in settings.formats and (settings.fp16 or settings.provider == "cuda"):
+    if settings.fp16 or settings.provider == "cuda":
         _try_provider(builder)
     if steps := [choice for choice in settings.checkpoints if isinstance(choice, int)]:
         with _only_recipe_errors():
             _try_step(builder, max(steps))
     if settings.input_names or settings.output_names or settings.dynamic:
         with _only_recipe_errors():
-            reference = ReferenceModel(builder, None, 0)
+            reference = ReferenceModel.untrained(builder)
             reference.data.batch_size = min(reference.data.batch_size, 2)
             Signature(reference)
     _try_files(builder)
@@ -47,8 +44,9 @@ def dry_run(context: RunContext) -> None:
 def _try_provider(builder: Builder) -> None:
     settings = builder.recipe.export
     try:
-        onnx_provider(settings.provider, settings.fp16)
-    except CannotShip as refusal:
+        for name in settings.formats:
+            create_format(name, settings).choose_provider()
+    except (CannotShip, ProviderUnavailable) as refusal:
         raise builder.error(
             ("export", "provider" if settings.provider == "cuda" else "fp16"),
             f": {refusal.problem}. {refusal.advice}. To train here and export elsewhere, "
@@ -83,7 +81,7 @@ def _try_files(builder: Builder) -> None:
         if has_function or (has_hooks and isinstance(error, OSError)):
             log.warning("export.files cannot work unless training mends it: %s", headline(error))
             return
-        # Or one that is written when a part is built, such as a vocabulary.
+        # It may also read one that is written when a part is built, such as a vocabulary.
         for stage in stages:
             with _only_recipe_errors():
                 each = Builder(builder.loaded, stage, builder.values["data"])
@@ -103,7 +101,7 @@ def _write_files(builder: Builder) -> None:
             data = build_validation_data(builder, "val" if builder.recipe.data.val else "train")
             builder = builder.with_values(collate=data.samples.collate)
         with scratch_folder("files") as scratch:
-            names += metadata.written_by_target(builder, index, scratch, names)[0]
+            names += metadata.run_files_target(builder, index, scratch, names)[0]
 
 
 @contextmanager

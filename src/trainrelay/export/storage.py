@@ -1,39 +1,34 @@
-"""Exports among a run's files. One that passed stays whole until another has been stored."""
+"""Writes exports among a run's files. One that passed stays whole until another is stored."""
 
 import json
 from pathlib import Path
-from typing import Any
 
+from trainrelay.artifact.model_artifact import ModelArtifact
+from trainrelay.artifact.schema import REPORT, GateReport
 from trainrelay.checkpoint.protocol.deletion import delete_unused
-from trainrelay.disk.checksum import file_sha256
-from trainrelay.errors import Damaged
 from trainrelay.export import report_text
 from trainrelay.process import child
-from trainrelay.runs import exports
-from trainrelay.runs.exports import REPORT, ExportRecord
+from trainrelay.runs.exports import ExportRecord, record_export, recorded_exports
 from trainrelay.store.base import Files, Run
 
 _MARKDOWN = "report.md"
-# Beside an export's own folder: the last refusal, and a copy that stands in while it is replaced.
+# These go beside an export's own folder. One holds the last refusal, and the other a copy that
+# stands in while the export is being replaced.
 _REFUSED, _SPARE = "-refused", "-new"
 
 
-def store(
-    run: Run, checkpoint: str, report: dict[str, Any], source: Path, folder: str
-) -> ExportRecord:
+def store(run: Run, checkpoint: str, report: GateReport, source: Path, folder: str) -> ExportRecord:
     """Store the report, with the files in `source` if they passed, and put it on the run's list."""
-
-    def write(target: str) -> ExportRecord:
-        _write(run, report, source, target)
-        exports.record_export(run, made := described(report, checkpoint, target))
-        return made
-
     if not report["passed"]:
-        return write(folder + _REFUSED)
-    stands_in = folder + _SPARE in [each.folder for each in exports.recorded_exports(run.info())]
-    if read(run.files, folder).get("passed") and not stands_in:
-        write(folder + _SPARE)
-    made = write(folder)
+        return _write(run, checkpoint, report, source, folder + _REFUSED)
+    spare_stands_in = folder + _SPARE in [each.folder for each in recorded_exports(run.info())]
+    if (
+        (earlier := ModelArtifact.find(run.files, folder))
+        and earlier.passed
+        and not spare_stands_in
+    ):
+        _write(run, checkpoint, report, source, folder + _SPARE)
+    made = _write(run, checkpoint, report, source, folder)
     for obsolete in (folder + _SPARE, folder + _REFUSED):
         if paths := run.files.list(obsolete):
             _withdraw(run.files, obsolete)
@@ -41,45 +36,37 @@ def store(
     return made
 
 
-def read(files: Files, folder: str) -> dict[str, Any]:
-    """The report in `folder`. It is empty if there is none that can be read."""
-    try:
-        return dict(json.loads(files.get(f"{folder}/{REPORT}") or "{}"))
-    except (ValueError, TypeError):
-        return {}
-
-
-def described(report: dict[str, Any], checkpoint: str, folder: str) -> ExportRecord:
-    facts = {key: report[key] for key in ("format", "step", "passed", "provider", "file")}
-    return ExportRecord(
-        checkpoint=checkpoint, folder=folder, metrics=report.get("rebuilt_metrics"), **facts
+def record(run: Run, checkpoint: str, report: GateReport, folder: str) -> ExportRecord:
+    """Put the export in `folder` on the run's list."""
+    made = ExportRecord(
+        format=report["format"],
+        step=report["step"],
+        checkpoint=checkpoint,
+        passed=report["passed"],
+        provider=report["provider"],
+        folder=folder,
+        file=report["file"],
+        metrics=report.get("rebuilt_metrics"),
     )
+    record_export(run, made)
+    return made
 
 
-def verified_files(files: Files, folder: str, digests: dict[str, str]) -> dict[str, Path]:
-    """Local copies of the very bytes that passed the gate."""
-    present = set(files.list(folder))
-    local = {
-        name: files.local(f"{folder}/{name}") for name in digests if f"{folder}/{name}" in present
-    }
-    for name, digest in digests.items():
-        if name not in local or file_sha256(local[name]) != digest:
-            raise Damaged(f"{folder}/{name} is missing, or is not the file that was validated")
-    return local
-
-
-def _write(run: Run, report: dict[str, Any], source: Path, target: str) -> None:
-    _withdraw(run.files, target)
+def _write(
+    run: Run, checkpoint: str, report: GateReport, source: Path, folder: str
+) -> ExportRecord:
+    _withdraw(run.files, folder)
     for name in child.with_heartbeats(report["files"]):
-        run.files.put(f"{target}/{name}", source / name)
-    run.files.put(f"{target}/{_MARKDOWN}", report_text.markdown(report).encode())
+        run.files.put(f"{folder}/{name}", source / name)
+    run.files.put(f"{folder}/{_MARKDOWN}", report_text.markdown(report).encode())
     # The report goes last, since it says that the export is whole.
-    run.files.put(f"{target}/{REPORT}", json.dumps(report, indent=2).encode())
-    own = {f"{target}/{name}" for name in (*report["files"], REPORT, _MARKDOWN)}
-    delete_unused(run, [path for path in run.files.list(target) if path not in own])
+    run.files.put(f"{folder}/{REPORT}", json.dumps(report, indent=2).encode())
+    own = {f"{folder}/{name}" for name in (*report["files"], REPORT, _MARKDOWN)}
+    delete_unused(run, [path for path in run.files.list(folder) if path not in own])
+    return record(run, checkpoint, report, folder)
 
 
 def _withdraw(files: Files, folder: str) -> None:
     """A report that names no file keeps a half-replaced folder from counting as damage."""
-    if read(files, folder).get("files"):
+    if (artifact := ModelArtifact.find(files, folder)) and artifact.digests:
         files.put(f"{folder}/{REPORT}", json.dumps({"files": {}}).encode())

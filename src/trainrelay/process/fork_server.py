@@ -24,8 +24,8 @@ _RUN_IMPORTS = (
     "trainrelay.store.mlflow.runs",
     "mlflow.store.tracking.sqlalchemy_store",
     "mlflow.store.model_registry.sqlalchemy_store",
-    "trainrelay.export.job",
-    "torch.onnx._internal.exporter._compat",
+    "trainrelay.export.jobs",
+    "trainrelay.export.formats.preload",
     "trainrelay.registry.jobs",
 )
 ENVIRONMENT = {

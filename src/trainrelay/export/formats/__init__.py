@@ -1,1 +1,1 @@
-"""The export formats, and the exporters that write each."""
+"""One file for each export format. `recipe/export_formats.py` lists them."""

@@ -11,6 +11,9 @@ Array = NDArray[Any]
 
 FP32_TOLERANCE = 1e-4
 FP16_TOLERANCE = 1e-2
+# An error is put down to rounding if it is within this factor of what rounding is seen to cause,
+# and never if it is above the cap.
+ROUNDING_FACTOR, ROUNDING_CAP = 10, 0.05
 
 # Values this large, and this many times the rest of their row, are a mask such as -1e9 or a
 # quantity in other units. As the row's scale they would hide any error in the rest.
@@ -27,7 +30,9 @@ class Difference:
 
 def typical_scale(outputs: list[Array], batch_axis: int | None) -> float:
     """The median size of an output's rows. A row that is near zero is measured against this."""
-    sizes = [size for each in outputs for size in _scales(_sizes(_rows(each, batch_axis)))]
+    sizes = [
+        size for each in outputs for size in _row_scales(_magnitudes(_as_rows(each, batch_axis)))
+    ]
     return float(np.median(sizes)) if sizes else 0.0
 
 
@@ -41,22 +46,24 @@ def difference(
         return Difference(np.inf, None, shapes)
     if expected.size == 0:
         return Difference(0.0)
-    want, got = _rows(expected, batch_axis), _rows(actual, batch_axis)
+    want, got = _as_rows(expected, batch_axis), _as_rows(actual, batch_axis)
     if expected.dtype.kind not in "fc":
         # Rounding may tip a near-tie in one pixel of a million, but never in a row's only label.
         shares = (want != got).mean(axis=1)
         row = int(shares.argmax())
         column = int((want[row] != got[row]).argmax())
-        return Difference(float(shares[row]), row, _values(got[row, column], want[row, column]))
+        return Difference(float(shares[row]), row, _describe(got[row, column], want[row, column]))
     same = (want == got) | (np.isnan(want) & np.isnan(got))
     with np.errstate(all="ignore"):
-        sizes = _sizes(want)
-        scales = np.maximum(sizes, np.maximum(_scales(sizes), typical)[:, None])
+        sizes = _magnitudes(want)
+        scales = np.maximum(sizes, np.maximum(_row_scales(sizes), typical)[:, None])
         gaps = np.abs(np.subtract(got, want, dtype=np.promote_types(want.dtype, np.float64)))
         errors = np.where(same, 0.0, gaps / scales)
     errors[np.isnan(errors)] = np.inf
     row, column = map(int, np.unravel_index(errors.argmax(), errors.shape))
-    return Difference(float(errors[row, column]), row, _values(got[row, column], want[row, column]))
+    return Difference(
+        float(errors[row, column]), row, _describe(got[row, column], want[row, column])
+    )
 
 
 def tied_order(
@@ -94,22 +101,22 @@ def metrics_agree(expected: float, actual: float, tolerance: float) -> bool:
     return abs(actual - expected) <= min(max(tolerance, 1e-3), 1e-2) * max(abs(expected), 1.0)
 
 
-def _rows(array: Array, batch_axis: int | None) -> Array:
+def _as_rows(array: Array, batch_axis: int | None) -> Array:
     if batch_axis is None or batch_axis >= array.ndim or array.size == 0:
         return array.reshape(1, -1)
     return np.moveaxis(array, batch_axis, 0).reshape(array.shape[batch_axis], -1)
 
 
-def _sizes(rows: Array) -> Array:
+def _magnitudes(rows: Array) -> Array:
     return np.where(np.isfinite(rows), np.abs(rows), 0).astype(np.float64)
 
 
-def _scales(sizes: Array) -> Array:
+def _row_scales(sizes: Array) -> Array:
     outsized = sizes >= _OUTSIZED
     rest = sizes.max(axis=1, where=~outsized, initial=0.0)
     apart = (rest > 0) & (sizes.min(axis=1, where=outsized, initial=np.inf) >= _GAP * rest)
     return np.asarray(np.where(apart, rest, sizes.max(axis=1, initial=0.0)))
 
 
-def _values(actual: Any, expected: Any) -> str:
+def _describe(actual: Any, expected: Any) -> str:
     return f"has {actual:.7g} where PyTorch has {expected:.7g}"

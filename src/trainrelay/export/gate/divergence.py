@@ -1,34 +1,38 @@
 """Finds the first operation after which a file, or a second pass, differs from the model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainrelay import tree
 from trainrelay.export.gate import compare
 from trainrelay.export.gate.op_watcher import CallSite, OpWatcher
-from trainrelay.export.signature.interface import as_array
+from trainrelay.export.reference_model import to_numpy
+from trainrelay.export.signature.signature import Signature
+from trainrelay.reproducibility.seeding import reseed
 
-_MAX_TAPS, _MAX_BYTES = 1000, 1 << 30
+_MAX_RESULTS, _MAX_BYTES = 1000, 1 << 30
 
 
 class OutputRecorder(OpWatcher):
-    """Keeps a copy of what each operation gives: of all, or in a trace of those at `only`."""
+    """Copies the result of each operation, or just of those that `only` has recorded."""
 
     def __init__(self, only: "OutputRecorder | None" = None) -> None:
         self.only = only
         self.values: dict[CallSite, Tensor] = {}
 
     def begin(self, inputs: Sequence[Tensor]) -> None:
-        self.values, self._bytes = {}, 0
+        self.values.clear()
+        self._bytes = 0
 
     def observe(self, site: CallSite, arguments: Any, result: Any) -> Any:
         if not isinstance(result, Tensor) or not result.is_floating_point():
             return result
         if self.only is None:
             self._bytes += result.nbytes
-            wanted = len(self.values) < _MAX_TAPS and self._bytes < _MAX_BYTES
+            wanted = len(self.values) < _MAX_RESULTS and self._bytes < _MAX_BYTES
         else:
             wanted = site in self.only.values
         # What `empty` gives is different every time.
@@ -38,24 +42,37 @@ class OutputRecorder(OpWatcher):
 
 
 def first_difference(
-    expected: OutputRecorder, actual: dict[CallSite, Tensor], tolerance: float
+    expected: dict[CallSite, Tensor], actual: dict[CallSite, Tensor], tolerance: float
 ) -> str | None:
     skipped = None
-    for site, value in expected.values.items():
+    for site, value in expected.items():
         if site not in actual:
             skipped = skipped or f"{site}, whose {site.operation} the file does not run"
-            continue
-        found = compare.difference(as_array(value), as_array(actual[site]))
-        if found.error > tolerance:
+        elif compare.difference(to_numpy(value), to_numpy(actual[site])).error > tolerance:
             return skipped or f"{site}, in the result of {site.operation}"
-        skipped = None  # the two agree again, so that was only another way to the same result
+        else:  # the two agree again, so that was only another way to the same result
+            skipped = None
     return skipped
 
 
-def first_random(run: Callable[[OutputRecorder], object], tolerance: float) -> str | None:
-    """Where two passes over the same inputs part."""
-    passes = OutputRecorder(), OutputRecorder()
-    for seed, taps in enumerate(passes):
-        torch.manual_seed(seed)
-        run(taps)
-    return first_difference(passes[0], passes[1].values, tolerance)
+def find_randomness(signature: Signature, tolerance: float) -> tuple[str, str, str | None] | None:
+    """If two passes over the same inputs differ: the problem, the advice, and where they part."""
+    reference, passes = signature.reference, []
+    inputs = reference.inputs_of(signature.first_rows[: reference.data.batch_size])
+    for number in range(2):
+        reseed(0, "gate", number)
+        passes.append([to_numpy(each) for each in tree.tensors(reference.outputs(inputs))])
+    for name, first, second in zip(signature.interface.outputs, *passes, strict=False):
+        if (error := compare.difference(first, second).error) > tolerance:
+            recorders = OutputRecorder(), OutputRecorder()
+            for seed, recorder in enumerate(recorders):
+                torch.manual_seed(seed)
+                reference.outputs(inputs, recorder)
+            return (
+                f"the PyTorch model gives two answers for the same inputs in eval mode: {name} "
+                f"differs by {error:.2g} of its scale, so no file can match it",
+                "Look for F.dropout without training=self.training, noise, or state that forward "
+                "changes",
+                first_difference(recorders[0].values, recorders[1].values, tolerance),
+            )
+    return None

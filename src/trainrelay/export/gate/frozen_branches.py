@@ -16,10 +16,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from trainrelay import tree
 from trainrelay.export.gate.op_watcher import CallSite, OpWatcher
-from trainrelay.export.reference_model import ReferenceModel
-from trainrelay.export.signature.interface import Inputs
+from trainrelay.export.reference_model import Inputs, ReferenceModel
 
-# Every way out of a tensor and into Python.
+# These are all the operations that turn a tensor into a Python value.
 _READS = {
     *("__bool__", "__int__", "__float__", "__index__", "__contains__", "__array__"),
     *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero"),
@@ -60,7 +59,7 @@ class ValueReads(OpWatcher):
             self.first_number = self.first_number or site
         if operation in _READS and len(self.values[site]) < 2:
             self.values[site].add(hash(np.asarray(result).tobytes()))
-        return _other(result) if site == self.force else result
+        return _another_value(result) if site == self.force else result
 
 
 def frozen_sites(reference: ReferenceModel, example: Inputs, traced: ValueReads) -> set[CallSite]:
@@ -91,12 +90,12 @@ def untested_site(
 
 def selects_by_value(reference: ReferenceModel, example: Inputs) -> bool:
     """Whether the size of any result depends on values, as after a threshold."""
-    with _Tags() as seen:
+    with _TagRecorder() as seen:
         reference.outputs(example)
     return torch.Tag.dynamic_output_shape in seen.tags
 
 
-class _Tags(TorchDispatchMode):
+class _TagRecorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tags: set[torch.Tag] = set()
@@ -110,9 +109,9 @@ def _same(one: Tensor, other: Tensor) -> bool:
     return one.shape == other.shape and torch.allclose(one.double(), other.double(), equal_nan=True)
 
 
-def _other(value: Any) -> Any:
+def _another_value(value: Any) -> Any:
     if isinstance(value, list):
-        return [_other(item) for item in value]
+        return [_another_value(item) for item in value]
     if isinstance(value, bool):
         return not value
     if isinstance(value, int):

@@ -4,25 +4,26 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from trainrelay import tree
-from trainrelay.artifact.runtime import Runner
+from trainrelay.evaluation.predictors import Batch, Predictor, score_predictors
 from trainrelay.evaluation.scores import Scores
 from trainrelay.export.errors import CannotShip, last_line
-from trainrelay.export.gate import compare, frozen_branches
-from trainrelay.export.gate.judge import ROUNDING_CAP, BatchVerdict, judge
+from trainrelay.export.formats.base import Runner
+from trainrelay.export.gate import compare
+from trainrelay.export.gate.frozen_branches import ValueReads, untested_site
+from trainrelay.export.gate.judge import BatchVerdict, Judge
 from trainrelay.export.gate.op_watcher import CallSite
-from trainrelay.export.gate.resize import stretched
-from trainrelay.export.reference_model import Row
-from trainrelay.export.signature.data_stats import Shapes, shapes_of
-from trainrelay.export.signature.interface import Inputs, constants, unwatched
-from trainrelay.export.signature.signature import ONLY_ONE, Signature
+from trainrelay.export.gate.resize import resized
+from trainrelay.export.reference_model import Inputs, Row
+from trainrelay.export.signature.data_stats import Axis, Shapes, shapes_of
+from trainrelay.export.signature.interface import non_tensors
+from trainrelay.export.signature.signature import BATCH_OF_ONE_ADVICE
 
-_SIZES = (1, 2, 3, 7)
+_BATCH_SIZES = (1, 2, 3, 7)
 # A batch larger than any that validation uses is tried too, if its inputs stay under this.
 _LARGE_BATCH_BYTES = 8 << 20
 _ROWS_WITHOUT_VALIDATION = 1024
@@ -34,9 +35,9 @@ class NewDynamicAxis(Exception):
 
 
 @dataclass
-class Findings:
+class GateFindings:
     errors: dict[str, float]
-    """The largest of each output."""
+    """The largest error of each output."""
     rows: int = 0
     capped: bool = False
     batch_sizes: set[int] = field(default_factory=set)
@@ -48,79 +49,94 @@ class Findings:
     excuses: Counter[str] = field(default_factory=Counter)
 
 
+@dataclass
+class _ComparedOutputs(Predictor):
+    """Scores one side of the batches that the gate has compared: 0 is the model, and 1 the file."""
+
+    side: int
+    gate: "Gate"
+    failed: bool = False
+
+    def predict(self, batch: Batch) -> Any:
+        return batch.shared[self.side]
+
+    def score(self, batch: Batch, scores: Scores) -> None:
+        try:
+            if not self.failed:
+                super().score(batch, scores)
+        except Exception as error:
+            if self.gate.reference.settings.prepare is None:
+                raise
+            self.failed, name = True, type(error).__name__
+            self.gate.findings.notes.add(f"the objective cannot score the prepared model ({name})")
+
+
 class Gate:
     """`runners` are ways to run one file. The first sees every row, and all of them the samples."""
 
     def __init__(
-        self,
-        signature: Signature,
-        runners: Sequence[Runner],
-        tolerance: float,
-        frozen_sites: Collection[CallSite] = (),
+        self, judge: Judge, runners: Sequence[Runner], frozen_sites: Collection[CallSite]
     ) -> None:
-        self.signature, self.reference = signature, signature.reference
-        self.runners, self.tolerance, self.frozen_sites = runners, tolerance, frozen_sites
-        self.findings = Findings(dict.fromkeys(signature.served.outputs, 0.0))
-        self._axes, self._example = signature.input_axes(), signature.example()
-        self._reads = frozen_branches.ValueReads()
-        self._unanswered: dict[int, str] = {}
+        self.judge, self.runners, self.frozen_sites = judge, runners, frozen_sites
+        self.signature, self.reference = judge.signature, judge.reference
+        self.tolerance = judge.tolerance
+        self.findings = GateFindings(dict.fromkeys(self.signature.interface.outputs, 0.0))
+        self._axes, self._example = self.signature.input_axes(), self.signature.example()
+        self._reads = ValueReads()
+        self._model_errors: dict[int, str] = {}
 
     def check(self) -> None:
-        sizes = _SIZES if self.signature.batched else (1,)
+        sizes = _BATCH_SIZES if self.signature.batched else (1,)
         for size in sizes:
-            self._sample(_some(self.signature.rows, size), self.runners)
-        self._pass_over_rows()
+            self._compare_rows(_take_cycling(self.signature.first_rows, size), self.runners)
+        self._compare_all_rows()
         extremes = self.signature.extremes.rows()
         for size in sizes:
             for start in range(0, len(extremes), size):
-                self._sample(_some(extremes[start:] + extremes[:start], size), self.runners)
+                self._compare_rows(
+                    _take_cycling(extremes[start:] + extremes[:start], size), self.runners
+                )
         for size in sorted(set(sizes) - self.findings.batch_sizes):
-            problem = f"the PyTorch model fails on a batch of {size}: {self._unanswered[size]}"
-            raise CannotShip(problem, ONLY_ONE if size > 1 else "Look for squeeze() with no axis")
+            problem = f"the PyTorch model fails on a batch of {size}: {self._model_errors[size]}"
+            raise CannotShip(
+                problem, BATCH_OF_ONE_ADVICE if size > 1 else "Look for squeeze() with no axis"
+            )
         large = 2 * self.reference.data.batch_size + 1
         example_bytes = sum(each.nbytes for each in tree.tensors(self._example))
         if self.signature.batched and large * example_bytes <= 2 * _LARGE_BATCH_BYTES:
-            self._sample(_some(self.signature.rows, large), self.runners)
-        self._check_frozen()
-        self._try_named_axes()
-        self._try_sizes_beyond_the_data()
+            self._compare_rows(_take_cycling(self.signature.first_rows, large), self.runners)
+        self._check_frozen_branches()
+        self._check_named_axes()
+        self._check_sizes_beyond_the_data()
 
-    def _pass_over_rows(self) -> None:
+    def _compare_all_rows(self) -> None:
+        validated = self.reference.builder.recipe.data.val is not None
+        limit = self.reference.settings.max_rows or (
+            None if validated else _ROWS_WITHOUT_VALIDATION
+        )
+        sides = [_ComparedOutputs(side, self) for side in (0, 1) if validated]
+        scores = score_predictors(sides, self._compared_batches(limit), self.reference.objective)
+        if sides and not any(side.failed for side in sides):
+            self._compare_metrics(*(each.compute() for each in scores))
+
+    def _compared_batches(self, limit: int | None) -> Iterator[Batch]:
         reference, findings = self.reference, self.findings
-        validated = reference.builder.recipe.data.val is not None
-        limit = reference.settings.max_rows or (None if validated else _ROWS_WITHOUT_VALIDATION)
-        objective, cpu = reference.objective, torch.device("cpu")
-        scores = [Scores(objective, objective.metrics(), cpu) for _ in range(2 * validated)]
-        for group in reference.groups(limit and limit + 1):
+        for number, group in enumerate(reference.groups(limit and limit + 1)):
             if limit and group[-1].number == limit:
                 findings.capped = bool(group.pop())
             if not group:
                 break
-            shapes = [shapes_of(tree.tensors(self.signature.see(row))) for row in group]
+            shapes = [shapes_of(tree.tensors(self.signature.observe_row(row))) for row in group]
             batch = reference.batch(group)
             inputs = reference.inputs(batch)
             outputs = self._compare(inputs, self._expected(inputs), group, self.runners[:1])
-            scores = self._scored(scores, outputs, batch)
+            yield Batch(number, batch, shared=outputs)
             for row, own in zip(group, shapes, strict=True):
                 # A frozen branch may be taken by one row alone, and by no batch that it is in.
                 if len(group) > 1 and (own not in findings.shapes or self.frozen_sites):
-                    self._sample([row], self.runners[:1])
+                    self._compare_rows([row], self.runners[:1])
                 findings.shapes.add(own)
             findings.rows += len(group)
-        if scores:
-            self._compare_metrics(*(each.compute() for each in scores))
-
-    def _scored(self, scores: list[Scores], outputs: tuple[Any, Any], batch: Any) -> list[Scores]:
-        try:
-            for each, output in zip(scores, outputs, strict=False):
-                each.add(output, batch)
-        except Exception as error:
-            if self.reference.settings.prepare is None:
-                raise
-            problem = type(error).__name__
-            self.findings.notes.add(f"the objective cannot score the prepared model ({problem})")
-            return []
-        return scores
 
     def _compare_metrics(self, expected: dict[str, float], actual: dict[str, float]) -> None:
         self.findings.metrics = {"pytorch": expected, "export": actual}
@@ -133,89 +149,83 @@ class Gate:
                 )
 
     def _expected(self, inputs: Inputs) -> Any:
-        return self.reference.outputs(inputs, self._reads if self.frozen_sites else unwatched)
+        return self.reference.outputs(inputs, self._reads if self.frozen_sites else nullcontext)
 
-    def _sample(self, rows: list[Row], runners: Sequence[Runner]) -> None:
+    def _compare_rows(self, rows: list[Row], runners: Sequence[Runner]) -> None:
         try:
             inputs = self.reference.inputs_of(rows)
             expected = self._expected(inputs)
         except Exception as error:  # a row may be too short for the model until it is padded
-            self._unanswered[len(rows)] = last_line(error)
+            self._model_errors[len(rows)] = last_line(error)
             return
         self._compare(inputs, expected, rows, runners)
 
-    def _check_frozen(self) -> None:
-        sites = self.frozen_sites
-        if site := sites and frozen_branches.untested_site(
-            self.reference, self._example, sites, self._reads
-        ):
-            self._unless_allowed(
-                CannotShip(
-                    f"the trace froze a value that {site} reads from the input, and no validation "
-                    "row shows what another value would do",
-                    "Write that line with tensor operations, such as torch.where or torch.cond",
-                )
+    def _check_frozen_branches(self) -> None:
+        sites, reference = self.frozen_sites, self.reference
+        if sites and (site := untested_site(reference, self._example, sites, self._reads)):
+            self._refuse_unless_allowed(
+                f"the trace froze a value that {site} reads from the input, and no validation row "
+                "shows what another value would do",
+                "Write that line with tensor operations, such as torch.where or torch.cond",
             )
 
-    def _unless_allowed(self, refusal: CannotShip) -> None:
+    def _refuse_unless_allowed(self, problem: str, advice: str, inputs: Any = None) -> None:
         if not self.reference.settings.allow_frozen:
-            raise CannotShip(refusal.problem, f"{refusal.advice}. {_ALLOW_FROZEN}", refusal.inputs)
-        self.findings.notes.add(f"{refusal.problem}; export.allow_frozen lets it through")
+            raise CannotShip(problem, f"{advice}. {_ALLOW_FROZEN}", inputs)
+        self.findings.notes.add(f"{problem}; export.allow_frozen lets it through")
 
-    def _try_named_axes(self) -> None:
+    def _check_named_axes(self) -> None:
         """An axis that the recipe calls dynamic, and the data does not vary, is varied here."""
-        fixed = self.signature.named_only()
+        fixed = self.signature.unvaried_named_axes()
         trials = [[name] for name in fixed] + ([list(fixed)] if len(fixed) > 1 else [])
         untried = set(fixed)
         for names in trials:
-            for inputs in self._stretched([pair for name in names for pair in fixed[name]]):
-                if (expected := self._answer(inputs)) is not None:
-                    self._compare(inputs, expected, [], self.runners)
-                    untried -= set(names)
+            for inputs, expected in self._resized([axis for name in names for axis in fixed[name]]):
+                self._compare(inputs, expected, [], self.runners)
+                untried -= set(names)
         if untried:
             raise CannotShip(
                 f"the PyTorch model runs at no other size of {', '.join(sorted(untried))}",
                 "Remove the axis from export.dynamic, or give axes that vary together one name",
             )
 
-    def _try_sizes_beyond_the_data(self) -> None:
+    def _check_sizes_beyond_the_data(self) -> None:
         """An exporter drops a branch on a size, and the data may stay on one side of it."""
         for axes in self.signature.varying_together():
-            for inputs in self._stretched(axes):
-                if (expected := self._answer(inputs)) is None:
-                    continue
+            for inputs, expected in self._resized(axes):
                 errors = dict(self.findings.errors)
                 try:
                     self._compare(inputs, expected, [], self.runners[:1])
                 except CannotShip as refusal:
-                    refusal.problem += ", a size that the data does not have"
+                    problem = f"{refusal.problem}, a size that the data does not have"
                     if refusal.inputs:
-                        self._unless_allowed(refusal)
-                    else:  # an error is no wrong answer
-                        self.findings.notes.add(f"the file {refusal.problem}")
+                        self._refuse_unless_allowed(problem, refusal.advice, refusal.inputs)
+                    else:  # a file that raises an error gives no wrong answer
+                        self.findings.notes.add(f"the file {problem}")
                     self.findings.errors = errors
 
-    def _stretched(self, axes: Sequence[tuple[int, int]]) -> Iterator[Inputs]:
-        return stretched(self.signature.unpadded(), axes, *self.signature.range_in_data(*axes[0]))
-
-    def _answer(self, inputs: Inputs) -> Any:
-        """None where the model has none: not every size suits every model."""
-        try:
-            return self.reference.outputs(inputs)
-        except Exception:
-            return None
+    def _resized(self, axes: Sequence[Axis]) -> Iterator[tuple[Inputs, Any]]:
+        """Inputs of other sizes on `axes`, each with the model's outputs."""
+        signature = self.signature
+        for inputs in resized(signature.longest_inputs(), axes, *signature.range_in_data(*axes[0])):
+            try:
+                expected = self.reference.outputs(inputs)
+            except Exception:  # not every size suits every model
+                continue
+            if expected is not None:
+                yield inputs, expected
 
     def _compare(
         self, inputs: Inputs, expected: Any, rows: Sequence[Row], runners: Sequence[Runner]
     ) -> tuple[Any, Any]:
-        """The model's outputs, and the file's in the same structure."""
+        """Check one batch. Returns the model's outputs, and the file's in the same structure."""
         signature, findings = self.signature, self.findings
         if rows:
-            signature.see_batch(inputs)
+            signature.observe_batch(inputs)
         if signature.input_axes() != self._axes:
             raise NewDynamicAxis
         wanted, given = tree.tensors(expected), tree.tensors(inputs)
-        signature.output_sizes.see(wanted)
+        signature.output_sizes.update(wanted)
         for number, runner in enumerate(runners):
             case = "inputs of shape " + ", ".join(str(list(each.shape)) for each in given)
             case += " without graph optimisation" if number else ""
@@ -223,13 +233,13 @@ class Gate:
                 actual = runner(given)
             except Exception as error:
                 advice = "Look for len(), int() or .item() of a size"
-                advice += f". {ONLY_ONE}" if len(rows) > 1 else ""
+                advice += f". {BATCH_OF_ONE_ADVICE}" if len(rows) > 1 else ""
                 raise CannotShip(f"fails on {case}: {last_line(error)}", advice) from error
             if len(actual) != len(wanted):
                 problem = f"gives {len(actual)} outputs, not {len(wanted)}, on {case}"
                 raise CannotShip(problem, "Return the same tensors for every input", inputs)
-            verdict = judge(signature, inputs, expected, actual, self.tolerance)
-            for name, found in zip(signature.served.outputs, verdict.differences, strict=True):
+            verdict = self.judge.verdict(inputs, expected, actual)
+            for name, found in zip(signature.interface.outputs, verdict.differences, strict=True):
                 findings.errors[name] = max(findings.errors[name], found.error)
             if verdict.wrong is not None:
                 raise self._refusal(verdict, verdict.wrong, inputs, rows, case)
@@ -239,19 +249,19 @@ class Gate:
             for axis, name in axes.items():
                 sizes = (tensor.shape[axis], *findings.sizes.get(name, ()))
                 findings.sizes[name] = min(sizes), max(sizes)
-        return verdict.reference, tree.with_tensors(expected, actual)
+        return verdict.expected, tree.with_tensors(expected, actual)
 
     def _refusal(
         self, verdict: BatchVerdict, index: int, inputs: Inputs, rows: Sequence[Row], case: str
     ) -> CannotShip:
-        found, name = verdict.differences[index], self.signature.served.outputs[index]
+        found, name = verdict.differences[index], self.signature.interface.outputs[index]
         by_row = found.row is not None and self.signature.batch_axis(index) is not None
         row = rows[(found.row or 0) % len(rows)] if len(rows) == 1 or (rows and by_row) else None
         size = f", an error of {found.error:.2g} of its scale where {self.tolerance:g} is allowed"
         advice = "Write the operation where they first diverge in another way"
-        if constants(inputs) != constants(self._example):
+        if non_tensors(inputs) != non_tensors(self._example):
             advice = "An input that is no tensor is fixed in the file, and yours vary; pass tensors"
-        elif found.error < ROUNDING_CAP:
+        elif found.error < compare.ROUNDING_CAP:
             advice += ", or raise export.tolerance"
         return CannotShip(
             f"{name} {found.detail}{size if math.isfinite(found.error) else ''}, "
@@ -261,5 +271,5 @@ class Gate:
         )
 
 
-def _some(rows: list[Row], count: int) -> list[Row]:
+def _take_cycling(rows: list[Row], count: int) -> list[Row]:
     return list(itertools.islice(itertools.cycle(rows), count))

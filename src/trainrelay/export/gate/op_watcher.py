@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _TORCH = str(Path(torch.__file__).parent)
+# The export package is what calls the model, so its frames are never the model's own code.
 _OURS = str(Path(__file__).parents[1])
 
 
@@ -28,7 +29,7 @@ class CallSite(NamedTuple):
 
 
 class OpWatcher(TorchFunctionMode):
-    """A `Watch`: called with the inputs before each pass."""
+    """A `Watcher` that passes the result of each torch operation to `observe`."""
 
     def __call__(self, inputs: Sequence[Tensor]) -> Self:
         self._repeats: Counter[tuple[str, int, str]] = Counter()

@@ -12,22 +12,23 @@ import torch
 from torch import nn
 
 from trainrelay import tree
+from trainrelay.artifact.schema import Metrics
+from trainrelay.checkpoint.format.manifest import finite
 from trainrelay.evaluation import evidence as recorded
 from trainrelay.evaluation.evaluator import Evaluator
 from trainrelay.evaluation.evidence import Evidence
 from trainrelay.evaluation.strategy import InferenceStrategy
 from trainrelay.export.errors import CannotShip
 from trainrelay.export.gate import compare
-from trainrelay.export.gate.judge import ROUNDING_CAP
 from trainrelay.export.reference_model import ReferenceModel, nudged_outputs
 from trainrelay.reproducibility.preserve import preserved
 
 log = logging.getLogger(__name__)
 
-Sketch = list[dict[str, Any]]
+SampledOutputs = list[dict[str, Any]]
 
-# A difference is put down to rounding if it is less than this many times what a nudge causes.
-_ROUNDING_FACTOR = 10
+# Another device or batch size moves a metric by less than this.
+_DRIFT = 0.01
 
 
 class RebuiltModelCheck:
@@ -37,13 +38,13 @@ class RebuiltModelCheck:
         self.evidence = evidence
         self.matches = False
         """Whether the evidence shows that training's metrics hold for the rebuilt model."""
-        self.metrics: dict[str, float] | None = None
+        self._metrics: dict[str, float] | None = None
         """The rebuilt model's own, where they are needed and the gate will not measure them."""
         self._inputs: Any = None
         self._refusal: CannotShip | None = None
 
     def before_prepare(self, reference: ReferenceModel) -> None:
-        model, settings = reference.model, reference.settings
+        model, recipe = reference.model, reference.builder.recipe
         built_on = recorded.device_of(model)
         model.to(reference.device)
         if self.evidence:
@@ -53,12 +54,9 @@ class RebuiltModelCheck:
             )
             if digest == self.evidence["inputs"]:
                 self._compare(reference, self.evidence)
-        is_open = not (self.matches or self._refusal)
-        if (
-            is_open
-            and reference.builder.recipe.data.val
-            and (settings.prepare or settings.max_rows)
-        ):
+        undecided = not (self.matches or self._refusal)
+        # With either setting, the gate's own pass gives no metrics of this model on all the rows.
+        if undecided and recipe.data.val and (recipe.export.prepare or recipe.export.max_rows):
             self._score(reference)
         model.to(built_on)
 
@@ -70,6 +68,16 @@ class RebuiltModelCheck:
             self._compare(reference, self.evidence)
         if self._refusal:
             raise refusal
+
+    def own_metrics(
+        self, reference: ReferenceModel, trained: Metrics, measured: Metrics
+    ) -> Metrics | None:
+        """The rebuilt model's metrics, or None if those of training are known to hold for it."""
+        if self.matches and (reference.settings.prepare or not _drifts(trained, measured)):
+            return None
+        if reference.builder.recipe.data.val is None:
+            return None
+        return measured if self._metrics is None else finite(self._metrics)
 
     def _compare(self, reference: ReferenceModel, evidence: Evidence) -> None:
         model, seed = reference.model, reference.builder.recipe.seed
@@ -83,12 +91,12 @@ class RebuiltModelCheck:
         is_coarse = rounding > compare.FP32_TOLERANCE
         if found.error <= (compare.FP16_TOLERANCE if is_coarse else compare.FP32_TOLERANCE):
             self.matches, self._refusal = not evidence.get("changed_after_validation"), None
-        elif not (is_coarse and found.error <= ROUNDING_CAP):
+        elif not (is_coarse and found.error <= compare.ROUNDING_CAP):
             noise = self._noise(model, own, seed, rounding if is_coarse else 100 * rounding)
-            if found.error > _ROUNDING_FACTOR * noise:
+            if found.error > compare.ROUNDING_FACTOR * noise:
                 self._refusal = _refusal(found, evidence)
 
-    def _noise(self, model: nn.Module, own: Sketch, seed: int, share: float) -> float:
+    def _noise(self, model: nn.Module, own: SampledOutputs, seed: int, share: float) -> float:
         """How far another seed, or weights that differ by rounding, move the outputs."""
         others = [
             recorded.summarize_outputs(recorded.run_in_eval_mode(model, self._inputs, seed + 1)[0])
@@ -106,14 +114,37 @@ class RebuiltModelCheck:
         try:
             with preserved(model):
                 evaluator = Evaluator(recipe, data, objective, InferenceStrategy(device))
-                self.metrics = evaluator.evaluate(model)
+                self._metrics = evaluator.evaluate(model)
         except Exception as error:
             if recipe.export.prepare is None:
                 raise
             log.debug("the rebuilt model cannot be scored before export.prepare: %r", error)
 
 
-def _difference(expected: Sketch, actual: Sketch) -> compare.Difference:
+def drift_notes(trained: Metrics, measured: Metrics, own: Metrics | None) -> list[str]:
+    """What the report says if the metrics here are not those of training."""
+    if own is None:
+        cause = "export.prepare alters it, or the data has changed"
+        return [f"PyTorch's {drift}: {cause}" for drift in _drifts(trained, measured)]
+    if not (drifts := _drifts(trained, own)):
+        return []
+    return [
+        f"the rebuilt model's {', and its '.join(drifts)}, so its own metrics are reported: the "
+        "code or the data has changed, or the checkpoint lacks some state"
+    ]
+
+
+def _drifts(trained: Metrics, now: Metrics) -> list[str]:
+    numbers = {name: math.nan if value is None else value for name, value in now.items()}
+    return [
+        f"{name} is {value:.4g} here and was {before:.4g} in training"
+        for name, value in numbers.items()
+        if (before := trained.get(name)) is not None
+        and not compare.metrics_agree(before, value, _DRIFT)
+    ]
+
+
+def _difference(expected: SampledOutputs, actual: SampledOutputs) -> compare.Difference:
     shapes = [[each["shape"] for each in side] for side in (expected, actual)]
     if shapes[0] != shapes[1]:
         detail = f"its outputs have the shapes {shapes[1]}, and had {shapes[0]} in training"

@@ -5,14 +5,15 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from trainrelay import tree
-from trainrelay.export.signature.interface import Inputs
+from trainrelay.export.reference_model import Inputs
+from trainrelay.export.signature.data_stats import Axis
 
-# Attention grows with the square of a length, so only small inputs are stretched far.
+# Attention grows with the square of a length, so only small inputs are made much longer.
 _FAR_SIZE, _FAR_BYTES, _MAX_BYTES = 1024, 1 << 20, 32 << 20
 
 
 def sizes_beyond(low: int, high: int, inputs: Inputs) -> list[int]:
-    """Sizes outside `low` to `high`. A model may take only multiples, which halves stay."""
+    """Sizes outside `low` to `high`. Halves and doubles suit a model that takes only multiples."""
     size = sum(each.nbytes for each in tree.tensors(inputs))
     sizes = {1 if low <= 8 else low // 2, low - 1, high + 1}
     if low == high:
@@ -24,10 +25,8 @@ def sizes_beyond(low: int, high: int, inputs: Inputs) -> list[int]:
     return sorted(each for each in sizes if each > 0 and not low <= each <= high)
 
 
-def stretched(
-    inputs: Inputs, axes: Sequence[tuple[int, int]], low: int, high: int
-) -> Iterator[Inputs]:
-    """`inputs` cut short or repeated on `axes`, the first of which has `low` to `high` in data."""
+def resized(inputs: Inputs, axes: Sequence[Axis], low: int, high: int) -> Iterator[Inputs]:
+    """`inputs` cut short or repeated on `axes`. In the data, the first spans `low` to `high`."""
     original, generator = tree.tensors(inputs), torch.Generator().manual_seed(0)
     if not all(original[index].shape[axis] for index, axis in axes):
         return

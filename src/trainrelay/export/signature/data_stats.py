@@ -7,6 +7,8 @@ from torch import Tensor
 
 from trainrelay.export.reference_model import Row
 
+Axis = tuple[int, int]
+"""The index of a tensor in a list, and one of that tensor's axes."""
 Shapes = tuple[tuple[int, ...], ...]
 
 
@@ -20,14 +22,14 @@ class SizeRanges:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.dtypes = [each.dtype for each in tensors]
         self.ranges = [[(size, size) for size in each.shape] for each in tensors]
-        self._histories: dict[tuple[int, int], int] = {}
+        self._histories: dict[Axis, int] = {}
 
     def fits(self, tensors: Sequence[Tensor]) -> bool:
         return [(each.dtype, each.ndim) for each in tensors] == [
             (dtype, len(ranges)) for dtype, ranges in zip(self.dtypes, self.ranges, strict=True)
         ]
 
-    def see(self, tensors: Sequence[Tensor]) -> None:
+    def update(self, tensors: Sequence[Tensor]) -> None:
         for index, (ranges, tensor) in enumerate(zip(self.ranges, tensors, strict=False)):
             if len(ranges) == tensor.ndim:
                 pairs = zip(ranges, tensor.shape, strict=True)
@@ -35,8 +37,7 @@ class SizeRanges:
                 for axis, size in enumerate(tensor.shape):
                     self._histories[index, axis] = hash((self._histories.get((index, axis)), size))
 
-    def varying(self) -> set[tuple[int, int]]:
-        """Pairs of a tensor's index and an axis."""
+    def varying(self) -> set[Axis]:
         return {
             (index, axis)
             for index, ranges in enumerate(self.ranges)
@@ -44,11 +45,11 @@ class SizeRanges:
             if low != high
         }
 
-    def varying_together(self) -> list[list[tuple[int, int]]]:
+    def varying_together(self) -> list[list[Axis]]:
         """The varying axes, in groups that have always had one size, such as tokens and a mask."""
-        groups: dict[int, list[tuple[int, int]]] = {}
-        for pair in sorted(self.varying()):
-            groups.setdefault(self._histories[pair], []).append(pair)
+        groups: dict[int, list[Axis]] = {}
+        for axis in sorted(self.varying()):
+            groups.setdefault(self._histories[axis], []).append(axis)
         return list(groups.values())
 
 
@@ -58,7 +59,7 @@ class ExtremeRows:
     def __init__(self) -> None:
         self._records: dict[tuple[Any, ...], tuple[float, Row]] = {}
 
-    def see(self, row: Row, tensors: Sequence[Tensor]) -> None:
+    def update(self, row: Row, tensors: Sequence[Tensor]) -> None:
         for name, value in _measures(tensors):
             for sign in (1, -1):
                 record = self._records.get((name, sign))

@@ -6,61 +6,63 @@ from typing import Any
 from torch import Tensor
 
 from trainrelay import tree
+from trainrelay.artifact.schema import BATCH, TensorInfo, TensorSignature
 from trainrelay.errors import suggestion
 from trainrelay.export.errors import CannotShip
-from trainrelay.export.gate import compare
-from trainrelay.export.reference_model import ReferenceModel, Row
-from trainrelay.export.signature.data_stats import ExtremeRows, SizeRanges
-from trainrelay.export.signature.interface import FlatInterface, Inputs, as_array
+from trainrelay.export.reference_model import Inputs, ReferenceModel, Row
+from trainrelay.export.signature.data_stats import Axis, ExtremeRows, SizeRanges
+from trainrelay.export.signature.interface import FlatInterface
 
-BATCH = "batch"
-ONLY_ONE = "If the model can serve only one sample at a time, set export.batch_size: 1"
+BATCH_OF_ONE_ADVICE = "If the model can serve only one sample at a time, set export.batch_size: 1"
 
-Axes = list[dict[int, str]]
+DynamicAxes = list[dict[int, str]]
 """For each tensor, the names of its dynamic axes."""
 
 _FIRST_ROWS = 64
 
 
 class Signature:
-    """Starts from the first rows. The gate shows it the rest, which may add dynamic axes."""
+    """It starts from the first rows. The gate shows it the rest, which may add dynamic axes."""
 
     def __init__(self, reference: ReferenceModel) -> None:
         self.reference, self.batched = reference, reference.settings.batch_size is None
         limit = min(_FIRST_ROWS, reference.settings.max_rows or _FIRST_ROWS)
-        self.rows = [row for group in reference.groups(limit) for row in group]
-        first = reference.inputs_of(self.rows[:1])
-        self._single = SizeRanges(tree.tensors(first))
+        self.first_rows = [row for group in reference.groups(limit) for row in group]
+        first = reference.inputs_of(self.first_rows[:1])
+        self._row_sizes = SizeRanges(tree.tensors(first))
         self.extremes = ExtremeRows()
-        for row in self.rows:
-            self.see(row)
-        self._batch_inputs: set[tuple[int, int]] = set()
-        self._batch_outputs: set[tuple[int, int]] = set()
-        self._grown: set[tuple[int, int]] = set()
-        self.open_outputs: set[tuple[int, int]] = set()
-        """Axes whose size the values of an input decide, even if the data never shows it."""
+        for row in self.first_rows:
+            self.observe_row(row)
+        self._batch_inputs: set[Axis] = set()
+        self._batch_outputs: set[Axis] = set()
+        self._padded_axes: set[Axis] = set()
+        self.open_outputs: set[Axis] = set()
+        """The axes whose size the values of an input decide, even if the data never shows it."""
         if self.batched:
             self._find_batch_axes()
         example = self.example()
         outputs = reference.outputs(example)
-        self.served = FlatInterface(reference.model, example, outputs, reference.settings)
+        self.interface = FlatInterface(reference.model, example, outputs, reference.settings)
         self.output_sizes = SizeRanges(tree.tensors(outputs))
-        self.named = self._named_axes()
-        self.typical = self._typical_scales()
+        self._named = self._named_axes()
 
-    def see(self, row: Row) -> Inputs:
+    def observe_row(self, row: Row) -> Inputs:
         """Take note of a row, and return its inputs as a batch of one."""
         inputs = self.reference.inputs_of([row])
-        tensors = self._checked(inputs, f"row {row.number}", "Every row needs the same inputs")
-        self._single.see(tensors)
-        self.extremes.see(row, tensors)
+        tensors = self._checked_tensors(
+            inputs, f"row {row.number}", "Every row needs the same inputs"
+        )
+        self._row_sizes.update(tensors)
+        self.extremes.update(row, tensors)
         return inputs
 
-    def see_batch(self, inputs: Inputs) -> None:
+    def observe_batch(self, inputs: Inputs) -> None:
         """A collate function may give a batch sizes that no row has alone."""
-        for index, tensor in enumerate(self._checked(inputs, "a batch", ONLY_ONE)):
-            sizes = zip(tensor.shape, self._single.ranges[index], strict=True)
-            self._grown |= {
+        for index, tensor in enumerate(
+            self._checked_tensors(inputs, "a batch", BATCH_OF_ONE_ADVICE)
+        ):
+            sizes = zip(tensor.shape, self._row_sizes.ranges[index], strict=True)
+            self._padded_axes |= {
                 (index, axis) for axis, (size, (low, _)) in enumerate(sizes) if size != low
             }
 
@@ -68,57 +70,57 @@ class Signature:
         """What to trace with: padded if the data ever is, and with each dynamic axis above 1."""
         return self.reference.inputs_of(self.extremes.longest_and_shortest()[: 1 + self.batched])
 
-    def unpadded(self) -> Inputs:
+    def longest_inputs(self) -> Inputs:
         """The longest row, which leaves no mask empty when it is cut short."""
         return self.reference.inputs_of(self._longest() * (1 + self.batched))
 
     def one_row(self) -> Inputs:
         """What latency is measured on: the first row, unless the model cannot take it alone."""
         try:
-            self.reference.outputs(inputs := self.reference.inputs_of(self.rows[:1]))
+            self.reference.outputs(inputs := self.reference.inputs_of(self.first_rows[:1]))
         except Exception:
             return self.reference.inputs_of(self._longest())
         return inputs
 
-    def input_axes(self) -> Axes:
-        dynamic = self._single.varying() | self._grown | self._batch_inputs
-        axes = _axes(self.served.inputs, dynamic, self._batch_inputs)
-        return [found | named for found, named in zip(axes, self.named, strict=True)]
+    def input_axes(self) -> DynamicAxes:
+        dynamic = self._row_sizes.varying() | self._padded_axes | self._batch_inputs
+        axes = _name_axes(self.interface.inputs, dynamic, self._batch_inputs)
+        return [found | named for found, named in zip(axes, self._named, strict=True)]
 
-    def named_only(self) -> dict[str, list[tuple[int, int]]]:
+    def unvaried_named_axes(self) -> dict[str, list[Axis]]:
         """The axes of each name in `export.dynamic` that has one which the data does not vary."""
-        axes: dict[str, list[tuple[int, int]]] = {}
-        for index, named in enumerate(self.named):
+        axes: dict[str, list[Axis]] = {}
+        for index, named in enumerate(self._named):
             for axis, name in named.items():
                 axes.setdefault(name, []).append((index, axis))
-        varied = self._single.varying() | self._grown
+        varied = self._row_sizes.varying() | self._padded_axes
         return {name: pairs for name, pairs in axes.items() if not varied.issuperset(pairs)}
 
-    def varying_together(self) -> list[list[tuple[int, int]]]:
-        return self._single.varying_together()
+    def varying_together(self) -> list[list[Axis]]:
+        return self._row_sizes.varying_together()
 
     def range_in_data(self, index: int, axis: int) -> tuple[int, int]:
-        return self._single.ranges[index][axis]
+        return self._row_sizes.ranges[index][axis]
 
-    def output_axes(self) -> Axes:
+    def output_axes(self) -> DynamicAxes:
         dynamic = self.output_sizes.varying() | self._batch_outputs | self.open_outputs
-        return _axes(self.served.outputs, dynamic, self._batch_outputs)
+        return _name_axes(self.interface.outputs, dynamic, self._batch_outputs)
 
     def batch_axis(self, output: int) -> int | None:
         return min((axis for index, axis in self._batch_outputs if index == output), default=None)
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> TensorSignature:
         return {
-            "inputs": _described(self.served.inputs, self._single, self.input_axes()),
-            "outputs": _described(self.served.outputs, self.output_sizes, self.output_axes()),
+            "inputs": _describe(self.interface.inputs, self._row_sizes, self.input_axes()),
+            "outputs": _describe(self.interface.outputs, self.output_sizes, self.output_axes()),
         }
 
     def _longest(self) -> list[Row]:
         return self.extremes.longest_and_shortest()[:1]
 
-    def _checked(self, inputs: Inputs, what: str, advice: str) -> list[Tensor]:
+    def _checked_tensors(self, inputs: Inputs, what: str, advice: str) -> list[Tensor]:
         tensors = tree.tensors(inputs)
-        if not self._single.fits(tensors):
+        if not self._row_sizes.fits(tensors):
             found = ", ".join(f"{each.dtype}{list(each.shape)}" for each in tensors)
             raise CannotShip(
                 f"the inputs of {what} ({found}) differ in number, type or rank from those of the "
@@ -128,31 +130,31 @@ class Signature:
         return tensors
 
     def _find_batch_axes(self) -> None:
-        """Wherever they are: those whose size follows the number of copies of one row."""
+        """A batch axis may be anywhere. Its size follows the number of copies of one row."""
         try:
             inputs = [self.reference.inputs_of(self._longest() * count) for count in (2, 3)]
             for each in inputs:
-                self.see_batch(each)
+                self.observe_batch(each)
             outputs = [self.reference.outputs(each) for each in inputs]
         except CannotShip:
             raise
         except Exception as error:
             problem = f"the PyTorch model fails on a small batch: {type(error).__name__}: {error}"
-            raise CannotShip(problem, ONLY_ONE) from error
+            raise CannotShip(problem, BATCH_OF_ONE_ADVICE) from error
         if len(tree.tensors(outputs[0])) != len(tree.tensors(outputs[1])):
             raise CannotShip(
-                "the number of the model's outputs depends on the batch size", ONLY_ONE
+                "the number of the model's outputs depends on the batch size", BATCH_OF_ONE_ADVICE
             )
-        self._batch_inputs, self._batch_outputs = _two_then_three(inputs), _two_then_three(outputs)
+        self._batch_inputs, self._batch_outputs = _batch_axes(inputs), _batch_axes(outputs)
 
-    def _named_axes(self) -> Axes:
-        names, builder = self.served.inputs, self.reference.builder
-        named: Axes = [{} for _ in names]
+    def _named_axes(self) -> DynamicAxes:
+        names, builder = self.interface.inputs, self.reference.builder
+        named: DynamicAxes = [{} for _ in names]
         for name, axes in self.reference.settings.dynamic.items():
             if name not in names:
                 problem = f": the model has no input {name}{suggestion(name, names)}"
                 raise builder.error(("export", "dynamic", name), problem)
-            rank = len(self._single.ranges[names.index(name)])
+            rank = len(self._row_sizes.ranges[names.index(name)])
             if not all(-rank <= axis < rank for axis in axes):
                 raise builder.error(("export", "dynamic", name), f": {name} has only {rank} axes")
             index = names.index(name)
@@ -164,20 +166,9 @@ class Signature:
             }
         return named
 
-    def _typical_scales(self) -> list[float]:
-        size = self.reference.data.batch_size
-        groups = [self.rows[start : start + size] for start in range(0, len(self.rows), size)][:8]
-        passes = [tree.tensors(self.reference.outputs(self.reference.inputs_of(g))) for g in groups]
-        return [
-            compare.typical_scale(
-                [as_array(each[index]) for each in passes if index < len(each)],
-                self.batch_axis(index),
-            )
-            for index in range(len(self.served.outputs))
-        ]
 
-
-def _two_then_three(pair: Sequence[Any]) -> set[tuple[int, int]]:
+def _batch_axes(pair: Sequence[Any]) -> set[Axis]:
+    """`pair` is a batch of two and a batch of three."""
     return {
         (index, axis)
         for index, (two, three) in enumerate(zip(*map(tree.tensors, pair), strict=True))
@@ -186,14 +177,14 @@ def _two_then_three(pair: Sequence[Any]) -> set[tuple[int, int]]:
     }
 
 
-def _axes(names: list[str], dynamic: set[tuple[int, int]], batch: set[tuple[int, int]]) -> Axes:
-    axes: Axes = [{} for _ in names]
+def _name_axes(names: list[str], dynamic: set[Axis], batch: set[Axis]) -> DynamicAxes:
+    axes: DynamicAxes = [{} for _ in names]
     for index, axis in sorted(dynamic):
         axes[index][axis] = BATCH if (index, axis) in batch else f"{names[index]}_{axis}"
     return axes
 
 
-def _described(names: list[str], sizes: SizeRanges, axes: Axes) -> list[dict[str, Any]]:
+def _describe(names: list[str], sizes: SizeRanges, axes: DynamicAxes) -> list[TensorInfo]:
     return [
         {
             "name": name,

@@ -140,7 +140,7 @@ def fingerprint_with_own_code(context: RunContext, choices: Sequence[Values]) ->
     """The job of a process that has the champion's code. It takes the first values that work."""
     builder = context.builder()
     if re.search(r"\$(?!data)", str(builder.recipe.objective.args)):
-        ReferenceModel(builder, None, 0)
+        ReferenceModel.untrained(builder)
     found = (or_none(take_fingerprint, _with_values(builder, values)) for values in choices)
     return next(filter(None, found), None)
 

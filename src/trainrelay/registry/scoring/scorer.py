@@ -118,7 +118,7 @@ class Scorer:
     def reference(self) -> ReferenceModel:
         """Its model has no weights. It only shows what structure the objective expects."""
         checkpoint = self.context.outage_retry(self.model.tags, self.version).get(CHECKPOINT_TAG)
-        return ReferenceModel(self.context.builder(stage_of(self.context, checkpoint)), None, 0)
+        return ReferenceModel.untrained(self.context.builder(stage_of(self.context, checkpoint)))
 
     def monitor(self) -> dict[str, str] | None:
         if not self.context.recipe.data.val:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.export import data, models
-from trainrelay.export.formats import exporters
+from trainrelay.export.formats.onnx import OnnxFormat
 
 HUGE_ROW = torch.tensor([[90.0, 1, 2, 3, 4, 5]])
 
@@ -172,7 +172,7 @@ def test_a_model_that_rounds_badly_in_pytorch_too_passes_with_a_note(ship, monke
 
 def alter_outputs(monkeypatch, change, runner=None):
     """As a fault of the runtime would: in every way to run the file, or in one."""
-    load = exporters.load
+    load = OnnxFormat.load
 
     def altered(*args):
         return [
@@ -180,7 +180,7 @@ def alter_outputs(monkeypatch, change, runner=None):
             for number, run in enumerate(load(*args))
         ]
 
-    monkeypatch.setattr(exporters, "load", altered)
+    monkeypatch.setattr(OnnxFormat, "load", altered)
 
 
 @pytest.mark.parametrize(

@@ -1,27 +1,34 @@
-"""Providers. The tests marked `gpu` have never been run."""
+"""The gate runs an ONNX file on the provider that was asked for, or says why it cannot."""
 
 import pytest
 import torch
 
-from trainrelay.artifact import runtime
-from trainrelay.export.errors import CannotShip
+from trainrelay.artifact import runner
+from trainrelay.export.formats.base import create_format
+from trainrelay.recipe.schema import ExportConfig
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs CUDA not to work")
 NAMES_THE_CAUSE = r"fell back to the CPU: .*(cannot open shared object|CUDA failure|no CUDA build)"
 
 
+def chosen_provider(setting):
+    format = create_format("onnx", ExportConfig(provider=setting))
+    format.choose_provider()
+    return format.provider
+
+
 @without_gpu
 def test_auto_is_the_cpu_where_torch_sees_no_gpu(ship):
-    assert ship("Linear", only="trace", provider="auto").report["provider"] == runtime.CPU
+    assert ship("Linear", only="trace", provider="auto").report["provider"] == runner.CPU
 
 
 @without_gpu
 @pytest.mark.parametrize("setting", ["auto", "cuda"])
 def test_falling_back_to_the_cpu_is_a_failure_that_names_the_cause(monkeypatch, setting):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: setting == "auto")
-    with pytest.raises(CannotShip, match=NAMES_THE_CAUSE):
-        runtime.choose_provider(setting)
-    assert runtime.choose_provider("cpu") == runtime.CPU
+    with pytest.raises(runner.ProviderUnavailable, match=NAMES_THE_CAUSE):
+        chosen_provider(setting)
+    assert chosen_provider("cpu") == runner.CPU
 
 
 @without_gpu
@@ -35,10 +42,10 @@ def test_nothing_ships_when_cuda_was_asked_for_and_is_missing(ship):
 def test_a_cuda_session_with_every_operation_on_the_cpu_is_a_failure(monkeypatch):
     import onnxruntime
 
-    providers = [runtime.CUDA, runtime.CPU]
+    providers = [runner.CUDA, runner.CPU]
     monkeypatch.setattr(onnxruntime.InferenceSession, "get_providers", lambda _: providers)
-    with pytest.raises(CannotShip, match="every operation on the CPU"):
-        runtime.choose_provider("cuda")
+    with pytest.raises(runner.ProviderUnavailable, match="every operation on the CPU"):
+        chosen_provider("cuda")
 
 
 @without_gpu
@@ -67,12 +74,12 @@ def test_torchs_own_formats_say_that_they_were_checked_on_the_cpu(ship):
 )
 def test_common_models_pass_on_cuda(ship, model, data, collate, fp16):
     shipped = ship(model, data, collate=collate, provider="auto", fp16=fp16)
-    assert shipped.report["provider"] == runtime.CUDA
+    assert shipped.report["provider"] == runner.CUDA
     shipped.assert_right(tolerance=1e-2 if fp16 else 1e-4)
 
 
 @pytest.mark.gpu
 def test_a_wrong_file_is_refused_on_cuda(ship):
     shipped = ship("SumPool", ("Rows", {"shape": [1, 4, 4]}), provider="cuda")
-    assert shipped.report["provider"] == runtime.CUDA
+    assert shipped.report["provider"] == runner.CUDA
     assert not shipped.passed and "avg_pool2d" in shipped.text

@@ -1,13 +1,9 @@
-"""Interfaces, formats and their settings."""
+"""The names, types and shapes of a file's inputs and outputs, whichever exporter wrote it."""
 
-import zipfile
-
-import onnx
 import pytest
 import torch
 
 from trainrelay.errors import RecipeError
-from trainrelay.export.formats import onnx_file
 
 WAYS = [
     ("onnx", "dynamo"),
@@ -67,16 +63,6 @@ def test_clashing_names_repeated_outputs_and_an_unused_input(ship, format, only)
     assert list(shipped.shapes("outputs")) == [
         *("relu", "weight", "class_output", "input_left_output")
     ]
-
-
-@pytest.mark.parametrize(
-    ("model", "exporter"), [("Linear", "script"), ("Asserts", "trace")], ids=["script", "trace"]
-)
-def test_torchscript_is_scripted_or_else_traced(ship, model, exporter):
-    shipped = ship(model, format="torchscript")
-    shipped.assert_right()
-    assert (shipped.metadata["exporter"], shipped.metadata["returns"]) == (exporter, "tensor")
-    assert shipped.module()(x=torch.zeros(2, 6)).shape == (2, 3)
 
 
 def test_the_recipe_may_give_the_names(ship):
@@ -149,81 +135,3 @@ def test_a_count_of_boxes_is_dynamic_though_the_data_never_varies_it(ship, only)
     shipped = ship(("Spots", {"threshold": -5.0}), ("Rows", {"shape": [3, 32, 32]}), **options)
     assert shipped.shapes("outputs") == {"boxes": ["boxes_0", 4], "scores": ["scores_0"]}
     shipped.assert_right(sizes=[1])
-
-
-@pytest.mark.parametrize("opset", [13, 21])
-def test_the_file_has_the_opset_that_was_asked_for(ship, opset):
-    shipped = ship("Pooled", SQUARES, opset=opset)
-    shipped.assert_right()
-    imports = onnx.load(shipped.folder / "model.onnx").opset_import
-    assert [each.version for each in imports if not each.domain] == [opset]
-    assert shipped.metadata["opset"] == opset
-
-
-def test_an_opset_that_nothing_can_write_is_refused(ship):
-    shipped = ship("Linear", opset=99)
-    assert not shipped.passed
-    assert "export.opset" in shipped.text
-
-
-@pytest.mark.parametrize("only", ["dynamo", "trace"])
-def test_weights_are_in_the_file_or_above_the_limit_beside_it(ship, monkeypatch, tmp_path, only):
-    wide = ("Linear", {"features": 500}), ("Rows", {"shape": [500]})
-    assert list(ship(*wide, only=only).report["files"]) == ["metadata.json", "model.onnx"]
-    monkeypatch.setattr(onnx_file, "ONE_FILE_BYTES", 5000)
-    (tmp_path / "model.onnx.data").write_text("an older export in the user's folder")
-    shipped = ship(*wide, only=only)
-    assert list(shipped.metadata["files"]) == ["model.onnx", "model.onnx.data"]
-    assert (shipped.folder / "model.onnx").stat().st_size < 2000 < 6000 < shipped.report["bytes"]
-    shipped.folder = shipped.folder.rename(tmp_path / "moved")
-    shipped.assert_right()
-
-
-@pytest.mark.parametrize("only", ["dynamo", "trace"])
-def test_fp16_halves_the_weights_and_keeps_the_interface(ship, only):
-    shipped = ship(("Linear", {"features": 500}), ("Rows", {"shape": [500]}), fp16=True, only=only)
-    shipped.assert_right(tolerance=1e-2)
-    assert 3000 < shipped.report["bytes"] < 4500
-    assert shipped.report["tolerance"] == 1e-2 and shipped.metadata["fp16"]
-    assert "says nothing of fp16 on a GPU" in shipped.text
-
-
-def test_fp16_that_overflows_is_refused(ship):
-    shipped = ship(("Scaled", {"inner": "Linear", "scale": 1e8}), fp16=True, only="trace")
-    assert not shipped.passed
-    assert "export.fp16" in shipped.text
-
-
-def test_prepare_may_change_the_model_in_place(ship):
-    prepare = {"target": "tests.export.models:double_the_head", "args": {"factor": 3}}
-    shipped = ship("Linear", prepare=prepare, only="trace")
-    shipped.model.head.weight.data *= 3
-    shipped.assert_right()
-
-
-def test_prepare_may_return_a_part_that_the_objective_cannot_score(ship):
-    shipped = ship("Linear", prepare={"target": "tests.export.models:only_the_head"}, only="trace")
-    assert shipped.run([torch.zeros(5, 6)])[0].shape == (15,)
-    assert "cannot score the prepared model" in shipped.text
-
-
-def test_prepare_must_return_a_module(ship):
-    with pytest.raises(RecipeError, match=r"export.prepare should return a torch.nn.Module"):
-        ship("Linear", prepare={"target": "torch.nn:Module.state_dict"})
-
-
-@pytest.mark.parametrize(("format", "only"), [*WAYS, ("onnx", "script"), ("torchscript", "script")])
-def test_no_shipped_file_holds_a_path_of_this_machine(ship, tmp_path, request, format, only):
-    options = {"output": str(tmp_path / "out"), "preprocessing": {"table": str(tmp_path / "t.txt")}}
-    shipped = ship(
-        "Masked", "Sentences", collate="pad_with_mask", format=format, only=only, **options
-    )
-    contents = [(shipped.folder / name).read_bytes() for name in shipped.report["files"]]
-    if format != "onnx":
-        with zipfile.ZipFile(shipped.folder / shipped.report["file"]) as archive:
-            # TorchScript names a member for each module, which is no path: __torch__/…/models.py.
-            contents = [each.replace(b"__torch__/tests/export/models.py", b"") for each in contents]
-            contents += map(archive.read, archive.namelist())
-    assert len(contents) >= 2
-    for path in (tmp_path.parent.name, request.config.rootpath, "site-packages", "models.py"):
-        assert not any(str(path).encode() in content for content in contents), path

@@ -75,10 +75,8 @@ def test_an_encoder_ships_for_other_lengths_though_validation_has_batches_of_one
 
 def test_a_traced_encoder_does_not_ship_for_one_length_only(ship):
     shipped = ship("Encoder", "Sentences", collate="pad", only="trace")
-    if shipped.passed:
-        shipped.assert_right(shortest=1, longest=30)
-    else:
-        assert "fails on inputs of shape" in shipped.text
+    assert not shipped.passed
+    assert "fails on inputs of shape" in shipped.text
 
 
 def test_faster_rcnn_ships_for_one_image_when_the_recipe_says_so(ship):

@@ -1,0 +1,171 @@
+"""An ONNX graph, which ONNX Runtime checks on the provider that will serve it."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import chdir, contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from google.protobuf.message import Message
+from onnx_ir.passes.common import NameFixPass
+from onnxscript import TracedOnnxFunction
+from torch import Tensor, nn
+
+from trainrelay.artifact import runner
+from trainrelay.export import compat
+from trainrelay.export.errors import CannotShip
+from trainrelay.export.formats.base import Example, Exporter, ExportFormat, Runner
+from trainrelay.export.gate.compare import FP16_TOLERANCE
+from trainrelay.export.signature.data_stats import Axis
+from trainrelay.export.signature.signature import Signature
+from trainrelay.recipe.export_formats import FormatSpec
+from trainrelay.recipe.schema import ExportConfig
+
+ONE_FILE_BYTES = 2_000_000_000
+"""Protocol buffers stop at 2 GiB, so a larger model keeps its weights in a second file."""
+
+# Without this, every export parses the source of onnxscript's 500 operators again.
+TracedOnnxFunction.function_ir = property(cache(TracedOnnxFunction.function_ir.__get__))  # type: ignore[method-assign, assignment]
+
+
+def _write_dynamo(module: nn.Module, example: Example, signature: Signature, path: Path) -> None:
+    axes = tuple(each or None for each in signature.input_axes())
+    options = _options(signature)
+    options["dynamic_shapes"] = axes if any(axes) else None
+    with _draft_for(path, example, signature) as draft:
+        program: Any = torch.onnx.export(module, example, dynamo=True, **options)
+        # It names values after their operations, and an output may be `embedding` or `mean` too.
+        NameFixPass()(program.model)
+        program.save(draft, external_data=True)
+
+
+def _write_traced(module: nn.Module, example: Example, signature: Signature, path: Path) -> None:
+    names = [*signature.interface.inputs, *signature.interface.outputs]
+    axes = dict(zip(names, [*signature.input_axes(), *signature.output_axes()], strict=True))
+    with _draft_for(path, example, signature) as draft:
+        options = _options(signature)
+        torch.onnx.export(module, example, str(draft), dynamo=False, dynamic_axes=axes, **options)
+
+
+def _write_scripted(module: nn.Module, example: Example, signature: Signature, path: Path) -> None:
+    _write_traced(compat.trace(module, example), example, signature, path)
+
+
+class OnnxFormat(ExportFormat):
+    exporters = (
+        Exporter("dynamo", _write_dynamo),
+        Exporter("trace", _write_traced, traces=True),
+        Exporter("script", _write_scripted, scripts=True),
+    )
+    provider = runner.CPU
+    always_returns_tuple = True
+
+    def __init__(self, spec: FormatSpec, settings: ExportConfig) -> None:
+        super().__init__(spec, settings)
+        if settings.fp16:
+            self.tolerance = settings.tolerance or FP16_TOLERANCE
+            self.advice = "Try without export.fp16, which stops at 65504. "
+
+    def load(self, path: Path, signature: Signature) -> list[Runner]:
+        """Graph optimisation can change results, so the file must be right with it and without."""
+        names, threads = signature.interface.inputs, torch.get_num_threads()
+        return [
+            partial(_run, runner.OnnxRunner(path, names, self.provider, threads, optimise))
+            for optimise in (True, False)
+        ]
+
+    def choose_provider(self) -> None:
+        self.provider = runner.choose_provider(self.settings.provider, torch.cuda.is_available())
+        if self.settings.fp16 and self.settings.provider == "auto" and self.provider == runner.CPU:
+            raise CannotShip(
+                "there is no GPU here, and the CPU computes much of an fp16 model in fp32",
+                "Export on a machine with a GPU, or set export.provider: cpu if it is served on "
+                "CPUs",
+            )
+
+    def open_output_axes(self, path: Path) -> set[Axis]:
+        return {
+            (index, axis)
+            for index, output in enumerate(onnx.load(path, load_external_data=False).graph.output)
+            for axis, dimension in enumerate(output.type.tensor_type.shape.dim)
+            if not dimension.HasField("dim_value")
+        }
+
+    def notes(self) -> list[str]:
+        note = "checked on the CPU, which says nothing of fp16 on a GPU"
+        return [note] if self.settings.fp16 and self.provider == runner.CPU else []
+
+    def metadata(self, signature: Signature) -> dict[str, Any]:
+        return {"opset": self.settings.opset, "fp16": self.settings.fp16}
+
+
+def _run(session: runner.OnnxRunner, inputs: Sequence[Tensor]) -> list[Tensor]:
+    return list(map(torch.from_numpy, session([each.contiguous().numpy() for each in inputs])))
+
+
+def _options(signature: Signature) -> dict[str, Any]:
+    return {
+        "input_names": signature.interface.inputs,
+        "output_names": signature.interface.outputs,
+        "opset_version": signature.reference.settings.opset,
+        "verbose": False,
+    }
+
+
+@contextmanager
+def _draft_for(path: Path, example: Example, signature: Signature) -> Iterator[Path]:
+    """Gives the exporter a place for its draft, and then turns that into the file at `path`."""
+    settings = signature.reference.settings
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        yield (draft := Path(scratch, path.name))
+        model = onnx.load(draft)
+        size = sum(file.stat().st_size for file in Path(scratch).iterdir())
+    opset = next((each.version for each in model.opset_import if not each.domain), settings.opset)
+    if opset != settings.opset:
+        raise CannotShip(f"wrote opset {opset}, not {settings.opset}", "Try another export.opset")
+    _strip_notes(model)
+    _restore_inputs(model.graph, example, signature)
+    for output, axes in zip(model.graph.output, signature.output_axes(), strict=False):
+        for axis, dimension in enumerate(output.type.tensor_type.shape.dim):
+            if axis in axes:
+                dimension.dim_param = axes[axis]
+    if settings.fp16:
+        model, size = _to_fp16(model), size // 2
+    external = size > ONE_FILE_BYTES
+    # onnx refuses a name that is taken in the working directory, which is the user's.
+    with chdir(path.parent):
+        onnx.save(model, path, save_as_external_data=external, location=f"{path.name}.data")
+
+
+def _strip_notes(message: Any) -> None:
+    """The exporters keep stack traces in these notes, with this machine's paths."""
+    for field in message.DESCRIPTOR.fields:
+        if field.name in ("doc_string", "metadata_props"):
+            message.ClearField(field.name)
+        elif field.message_type and not isinstance(value := getattr(message, field.name), Message):
+            for item in value:
+                _strip_notes(item)
+        elif field.message_type and message.HasField(field.name):
+            _strip_notes(value)
+
+
+def _restore_inputs(graph: onnx.GraphProto, example: Example, signature: Signature) -> None:
+    """A tracer drops an input that the model ignores, but callers go by the signature."""
+    present = {each.name for each in graph.input}
+    for index, spec in enumerate(signature.as_json()["inputs"]):
+        if spec["name"] not in present:
+            kind = onnx.helper.np_dtype_to_tensor_dtype(example[index].numpy().dtype)
+            unused = onnx.helper.make_tensor_value_info(spec["name"], kind, spec["shape"])
+            graph.input.insert(index, unused)
+
+
+def _to_fp16(model: onnx.ModelProto) -> Any:
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    converted = OnnxModel(model)
+    converted.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
+    converted.topological_sort()
+    return converted.model
