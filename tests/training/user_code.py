@@ -387,7 +387,7 @@ class FlushAndKill:
         if (training.attempt, training.step) == (1, self.step):
             [losses] = [each for each in gc.get_objects() if type(each) is LossLogger]
             losses.read()
-            losses.curves.flush()
+            losses.metric_logger.flush()
             os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -46,7 +46,7 @@ class StepBatches(NamedTuple):
     """One for each micro-batch."""
     sizes: list[int]
     """0 for one that only keeps this rank in step with the others."""
-    after: DataPosition
+    next_position: DataPosition
     total: int
     """The samples of all ranks."""
 
@@ -60,8 +60,11 @@ class TrainingData:
         comm: Communicator = SINGLE_PROCESS,
     ) -> None:
         self.samples, self.sampler, self.comm = samples, sampler, comm
-        self.size, self.drop_last = recipe.data.batch_size, recipe.data.drop_last
-        self.parts, self.workers = recipe.train.accumulate * comm.world_size, recipe.data.workers
+        self.batch_size, self.drop_last = recipe.data.batch_size, recipe.data.drop_last
+        self.micro_batches, self.workers = (
+            recipe.train.accumulate * comm.world_size,
+            recipe.data.workers,
+        )
         self._sampler_generators = generators_in(
             {"sampler": sampler}, enters=lambda value: value is not samples.dataset
         )
@@ -86,12 +89,18 @@ class TrainingData:
         return filter(None, child.with_heartbeats(steps))
 
     def _steps_in(self, samples: int) -> int:
-        steps = samples // self.size if self.drop_last else math.ceil(samples / self.size)
+        steps = (
+            samples // self.batch_size if self.drop_last else math.ceil(samples / self.batch_size)
+        )
         if steps == 0:
             raise DataError(
                 f"{'data.train has' if self.sampler is None else 'data.sampler gave'} "
                 f"{samples} samples"
-                + (f", fewer than a batch of {self.size}, and drop_last is set" if samples else "")
+                + (
+                    f", fewer than a batch of {self.batch_size}, and drop_last is set"
+                    if samples
+                    else ""
+                )
             )
         return steps
 
@@ -124,7 +133,7 @@ class TrainingData:
             order = self.order(epoch)
             steps = self._steps_in(len(order))
             for batch in range(start.batch if epoch == start.epoch else 0, steps):
-                indices = order[batch * self.size : (batch + 1) * self.size]
+                indices = order[batch * self.batch_size : (batch + 1) * self.batch_size]
                 after = (
                     DataPosition(epoch, batch + 1) if batch + 1 < steps else DataPosition(epoch + 1)
                 )
@@ -135,11 +144,11 @@ class TrainingData:
                 )
 
     def _load(self, job: tuple[DataPosition, list[Any], DataPosition]) -> StepBatches:
-        place, indices, after = job
-        parts, sizes = self._own(indices)
+        position, indices, after = job
+        parts, sizes = self._own_micro_batches(indices)
 
         def load(number: int, part: list[Any]) -> Any:
-            self.samples.seek(place.epoch, place.batch, number)
+            self.samples.seek(position.epoch, position.batch, number)
             return self.samples.collate(self.samples.fetch(part))
 
         batches = [self.samples.collating(partial(load, *each)) for each in parts]
@@ -163,9 +172,9 @@ class TrainingData:
             for step in self._stream_epoch(epoch, 0, replay):
                 yield step
             if step is None:
-                raise DataError(self._why_dry(epoch, replay))
+                raise DataError(self._why_empty(epoch, replay))
 
-    def _why_dry(self, epoch: int, replay: int) -> str:
+    def _why_empty(self, epoch: int, replay: int) -> str:
         if replay:
             return (
                 f"data.train has changed: epoch {epoch + 1} had more than {replay} batches, and "
@@ -177,7 +186,8 @@ class TrainingData:
                 "start again each time that it is iterated over"
             )
         if self.drop_last:
-            return f"data.train has fewer samples than a batch of {self.size}, and drop_last is set"
+            size = self.batch_size
+            return f"data.train has fewer samples than a batch of {size}, and drop_last is set"
         return "data.train has no samples"
 
     def _stream_epoch(self, epoch: int, first: int, replay: int) -> Iterator[StepBatches | None]:
@@ -187,13 +197,13 @@ class TrainingData:
         waiting: StepBatches | None = None
         for batch in itertools.count(first):
             self.samples.seek(epoch, batch)
-            rows = list(itertools.islice(items, self.size))
-            if len(rows) < (self.size if self.drop_last else 1):
+            rows = list(itertools.islice(items, self.batch_size))
+            if len(rows) < (self.batch_size if self.drop_last else 1):
                 break
             if batch < replay:
                 yield None
                 continue
-            parts, sizes = self._own(rows)
+            parts, sizes = self._own_micro_batches(rows)
             after = DataPosition(epoch, batch + 1, self._stream_state())
             # A stream that has just resumed may have drawn more numbers than one that ran on.
             position = (epoch, batch) if self.comm.is_rank_zero else (epoch, batch, self.comm.rank)
@@ -203,7 +213,7 @@ class TrainingData:
                 yield waiting
             waiting = step
         if waiting:
-            yield waiting._replace(after=DataPosition(epoch + 1, 0, self._stream_state()))
+            yield waiting._replace(next_position=DataPosition(epoch + 1, 0, self._stream_state()))
 
     def _collated(self, parts: list[tuple[int, list[Any]]], position: Sequence[int]) -> list[Any]:
         self.samples.seek_collate(*position)
@@ -213,7 +223,9 @@ class TrainingData:
         dataset = self.samples.dataset
         return copy.deepcopy(dataset.state_dict()) if hasattr(dataset, "state_dict") else None
 
-    def _own(self, items: Sequence[Any]) -> tuple[list[tuple[int, list[Any]]], list[int]]:
+    def _own_micro_batches(
+        self, items: Sequence[Any]
+    ) -> tuple[list[tuple[int, list[Any]]], list[int]]:
         """This rank's micro-batches with their numbers in the step, and their sizes."""
         parts = self.split(items)
         numbers = list(split_among_ranks(range(len(parts)), self.comm))
@@ -222,6 +234,6 @@ class TrainingData:
 
     def split(self, items: Sequence[Any]) -> list[list[Any]]:
         """Nearly equal micro-batches. A short batch gets fewer: batch norm fails on tiny ones."""
-        parts = min(math.ceil(self.parts * len(items) / self.size), len(items))
+        parts = min(math.ceil(self.micro_batches * len(items) / self.batch_size), len(items))
         edges = [len(items) * number // parts for number in range(parts + 1)]
         return [list(items[start:end]) for start, end in itertools.pairwise(edges)]

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trainrelay import tree
-from trainrelay.checkpoint.format.shard_file import is_plain
+from trainrelay.checkpoint.format.shard_file import is_plain, tensor_bytes
 from trainrelay.data.loading import stream_in_worker
 from trainrelay.data.validation import ValidationData
 from trainrelay.evaluation.memory import micro_batch_size
@@ -57,9 +57,8 @@ class EvidenceRecorder:
         self._as_built = _plain_state(model)
         device, workers = strategy.device, recipe.data.workers
         self.inputs, self._digest = load_first_inputs(data, self.rows, objective, device, workers)
-        if any(
-            strategy.comm.all_reduce_max(self.inputs is None)
-        ):  # Ranks must call the model together.
+        # Ranks must call the model together.
+        if any(strategy.comm.all_reduce_max(self.inputs is None)):
             self.inputs = None
 
     def record(self, model: nn.Module) -> Evidence | None:
@@ -115,7 +114,7 @@ def run_in_eval_mode(model: nn.Module, inputs: Any, seed: int) -> tuple[list[Ten
     """The outputs in eval mode, and the relative size of one rounding on the way to them."""
     device = device_of(model)
     args, kwargs = tree.map_tensors(lambda each: each.to(device, copy=True), inputs)
-    with _settled(seed, device), undone(model) as writes, watching(writes):
+    with _as_in_the_gate(seed, device), undone(model) as writes, watching(writes):
         model.eval()
         outputs = [each.clone() for each in tree.tensors(model(*args, **kwargs))]
     types = writes.dtypes & {torch.float16, torch.bfloat16} | {torch.float32}
@@ -129,13 +128,16 @@ def run_in_eval_mode(model: nn.Module, inputs: Any, seed: int) -> tuple[list[Ten
 def summarize_outputs(outputs: list[Tensor]) -> list[dict[str, Any]]:
     """Each output's shape and a few of its values, so that a manifest stays small."""
     return [
-        {"shape": list(each.shape), "values": base64.b64encode(_few(each).tobytes()).decode()}
+        {
+            "shape": list(each.shape),
+            "values": base64.b64encode(_sample_values(each).tobytes()).decode(),
+        }
         for each in outputs[:_MOST_OUTPUTS]
     ]
 
 
-def summary_values(sketched: dict[str, Any]) -> NDArray[np.float32]:
-    return np.frombuffer(base64.b64decode(sketched["values"]), "<f4")
+def summary_values(summary: dict[str, Any]) -> NDArray[np.float32]:
+    return np.frombuffer(base64.b64decode(summary["values"]), "<f4")
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -148,10 +150,7 @@ def _digest(inputs: Any) -> str:
     for path, leaf in tree.leaves(inputs):
         if isinstance(leaf, Tensor):
             hasher.update(f"{path} {leaf.dtype} {list(leaf.shape)}".encode())
-            leaf = leaf.detach().to_dense().cpu().resolve_conj().flatten()
-            hasher.update(
-                leaf.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data
-            )
+            hasher.update(tensor_bytes(leaf.detach().to_dense()))
         elif isinstance(leaf, np.ndarray):
             hasher.update(leaf.tobytes())
         else:
@@ -159,7 +158,7 @@ def _digest(inputs: Any) -> str:
     return hasher.hexdigest()
 
 
-def _few(output: Tensor) -> NDArray[np.float32]:
+def _sample_values(output: Tensor) -> NDArray[np.float32]:
     flat = (torch.view_as_real(output) if output.is_complex() else output.to_dense()).flatten()
     if (count := len(flat)) > _MOST_VALUES:
         # Even steps could land on the same class in every row. The extremes of each stretch show
@@ -172,7 +171,7 @@ def _few(output: Tensor) -> NDArray[np.float32]:
 
 
 @contextmanager
-def _settled(seed: int, device: torch.device) -> Iterator[None]:
+def _as_in_the_gate(seed: int, device: torch.device) -> Iterator[None]:
     """Seeded, and without the fused attention that zeroes padded positions, as the gate runs it."""
     states = random.getstate(), np.random.get_state()
     is_fused = torch.backends.mha.get_fastpath_enabled()

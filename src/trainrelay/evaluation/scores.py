@@ -115,4 +115,4 @@ def _set_to_sum(metrics: _Metrics, states: Sequence[_State]) -> None:
                 setattr(metric, key, dim_zero_cat(values))
             else:
                 setattr(metric, key, (reduce or torch.as_tensor)(torch.stack(values)))
-        metric._computed = None
+        metric._computed, metric._update_count = None, len(states)

@@ -38,6 +38,10 @@ def build_optimizer(builder: Builder, model: nn.Module) -> torch.optim.Optimizer
     return optimizer
 
 
+def optimized_parameters(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
 def _lay_out_as_parameters(optimizer: torch.optim.Optimizer) -> None:
     """Stored state is contiguous. A fused optimizer would misread it beside channels_last."""
     parameter: Any

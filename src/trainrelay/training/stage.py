@@ -1,10 +1,8 @@
-"""One attempt at one stage: the job of the training process."""
+"""One attempt at one stage: restores or initialises the model, and trains it."""
 
 import logging
 import os
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -16,7 +14,6 @@ from trainrelay.checkpoint.restore import load_state, read_weights
 from trainrelay.distributed.communicator import SINGLE_PROCESS, Communicator
 from trainrelay.distributed.process_group import (
     GlooCommunicator,
-    init_process_group,
     losing_peers,
 )
 from trainrelay.distributed.rank import ONLY_RANK, RankInfo
@@ -28,13 +25,13 @@ from trainrelay.runs import exports
 from trainrelay.runs.context import RunContext
 from trainrelay.store.base import Run
 from trainrelay.training.callbacks.checkpoint import CheckpointCallback
-from trainrelay.training.callbacks.metric_logger import MetricLogger
 from trainrelay.training.custom_loop.stage import train_by_function
 from trainrelay.training.device import choose_device
-from trainrelay.training.imported import save_imported
+from trainrelay.training.import_weights import import_weights
 from trainrelay.training.preflight.checks import check_trainer
+from trainrelay.training.strategies import start_strategy
 from trainrelay.training.strategies.base import Strategy
-from trainrelay.training.trainer import Trainer
+from trainrelay.training.trainer import Trainer, build_model_and_data, previous_result
 from trainrelay.warm_start.initialize import warm_start
 
 log = logging.getLogger(__name__)
@@ -46,36 +43,23 @@ def train(context: RunContext, index: int, rank: RankInfo = ONLY_RANK) -> record
     run, stage = context.run, context.loaded.stages[index]
     recipe = stage.recipe
     context.outage_retry.on_wait = child.heartbeat
-    strategy = _strategy(Builder(context.loaded, stage), rank)
+    device = choose_device(Builder(context.loaded, stage), rank)
+    strategy = start_strategy(recipe.train.strategy, device, rank)
     _use_first_threads(run, rank, strategy.comm)
     awaited = partial(exports.awaited_steps, run, recipe.export)
+    # Saves run in another thread, so they need a process group of their own.
     comm = GlooCommunicator() if rank.world_size > 1 else SINGLE_PROCESS
     attempt = Attempt(run, context.attempt, recipe.checkpoint.keep, awaited, comm)
     manager = CheckpointManager(attempt, index, recipe.checkpoint, context.outage_retry)
     if recipe.train.function:
         return records.record_result(run, index, train_by_function(context, stage, manager))
     if recipe.trains:
-        _train(context, stage, manager, strategy)
+        _train_in_loop(context, stage, manager, strategy)
     elif manager.resume() is None:
-        save_imported(context, context.builder(stage), manager)
+        import_weights(context, context.builder(stage), manager)
     child.step = None
     result = attempt.finish()
     return strategy.comm.on_rank_zero(lambda: records.record_result(run, index, result))
-
-
-def _strategy(builder: Builder, rank: RankInfo) -> Strategy:
-    device = choose_device(builder, rank)
-    if rank.world_size == 1:
-        return Strategy(device)
-    init_process_group(rank, device)
-    # Imported here, because one process has no use for them.
-    if builder.recipe.train.strategy == "fsdp":
-        from trainrelay.training.strategies.fsdp import FSDPStrategy
-
-        return FSDPStrategy(device, rank)
-    from trainrelay.training.strategies.ddp import DDPStrategy
-
-    return DDPStrategy(device, rank)
 
 
 def _use_first_threads(run: Run, rank: RankInfo, comm: Communicator) -> None:
@@ -87,74 +71,65 @@ def _use_first_threads(run: Run, rank: RankInfo, comm: Communicator) -> None:
     torch.set_num_threads(first)
 
 
-def _train(
+def _train_in_loop(
     context: RunContext, stage: Stage, manager: CheckpointManager, strategy: Strategy
 ) -> None:
-    trainer, resumed = _restored(context, stage, manager, strategy)
-    settings, ranks = stage.recipe.train, strategy.comm.world_size
-    pids = ", ".join(map(str, strategy.comm.all_gather(os.getpid())))
-    log.info(
-        "%sattempt %d %s step %d on %s, in %s",
-        f"stage {stage.name}: " if len(context.loaded.stages) > 1 else "",
-        manager.attempt.number,
-        "resumes from" if resumed else "starts at",
-        trainer.training.step,
-        trainer.training.device,
-        f"processes {pids} ({settings.strategy})" if ranks > 1 else f"process {pids}",
-    )
-    flush = trainer.losses.curves.flush
-    manager.track(trainer.objects, trainer.weights, flush, ["model"], trainer.ALIKE)
-    saving = CheckpointCallback(
-        manager, stage, trainer.losses, trainer.validation, trainer.evidence
-    )
+    attempt = manager.attempt
+    # Built before a checkpoint is read, so that the weights are read straight into the model.
+    trainer = _blank_trainer(context, stage, strategy) if manager.has_checkpoint() else None
+    saved = manager.resume(trainer.objects if trainer else None)
+    if not (trainer and saved):
+        del trainer  # There was one if all of this stage's checkpoints were damaged.
+        trainer = _initialised_trainer(context, stage, strategy)
+    checks = check_trainer(context, attempt, trainer)
+    if saved:
+        load_state(trainer.objects, saved, attempt.live[-1].step)
+    _log_start(context, trainer, "resumes from" if saved else "starts at")
+    del saved  # It holds a copy of the optimizer's state.
     try:
-        trainer.run(saving.after_step)
+        trainer.run([*checks, CheckpointCallback(manager, trainer)])
     finally:
-        manager.drain()  # what was saved before a failure is sound, and the retry starts from it
+        manager.drain()  # What was saved before a failure is sound, and the retry starts from it.
     manager.wait()
 
 
-def _restored(
-    context: RunContext, stage: Stage, manager: CheckpointManager, strategy: Strategy
-) -> tuple[Trainer, bool]:
-    """From this stage's newest checkpoint, or the last stage's best, or else `warm_start`."""
-    run, settings = context.run, stage.recipe.warm_start
-    previous = records.results(run.info().records).get(stage.index - 1)
-    comm, first_step = strategy.comm, previous.step if previous else 0
-    attempt = manager.attempt
-
-    def build(initialise: Callable[[torch.nn.Module], None]) -> Trainer:
-        builder, curves = context.builder(stage), MetricLogger(run, silent=not comm.is_rank_zero)
-        return Trainer(builder, strategy, curves, attempt.number, first_step, initialise)
-
-    # Built before a checkpoint is read, so that the weights are read straight into the model.
-    blank = build(lambda _: None) if manager.has_checkpoint() else None
-    if (state := manager.resume(blank.objects if blank else None)) and blank:
-        check_trainer(context, attempt, blank)
-        load_state(blank.objects, state, attempt.live[-1].step)
-        return blank, True
-    blank, started = None, []  # there was one if all of this stage's checkpoints were damaged
-
-    def initialise(model: torch.nn.Module) -> None:
-        if previous:
-            load_state({"model": model}, {"model": _best_weights(run, previous)}, previous.best)
-        elif settings:
-            started.append(
-                strategy.in_turn(lambda: warm_start(context, settings, model, comm.is_rank_zero))
-            )
-
-    trainer = build(initialise)
-    if started and settings and settings.state:
-        trainer.take_over(*started[0])
-    check_trainer(context, attempt, trainer)
-    return trainer, False
+def _blank_trainer(context: RunContext, stage: Stage, strategy: Strategy) -> Trainer:
+    return Trainer(context, build_model_and_data(context.builder(stage), strategy), strategy)
 
 
-def _best_weights(run: Run, previous: records.StageResult) -> dict[str, Any]:
+def _initialised_trainer(context: RunContext, stage: Stage, strategy: Strategy) -> Trainer:
+    """It starts from the previous stage's best weights, or else from `warm_start`."""
+    built, config = build_model_and_data(context.builder(stage), strategy), stage.recipe.warm_start
+    if previous := previous_result(context.run, stage):
+        _load_best_weights(built.model, context.run, previous)
+    if previous or not config:
+        return Trainer(context, built, strategy)
+    with strategy.rank_zero_first():
+        source, report = warm_start(context, config, built.model, strategy.comm.is_rank_zero)
+    trainer = Trainer(context, built, strategy)
+    if config.state:
+        trainer.take_over(source, report)
+    return trainer
+
+
+def _log_start(context: RunContext, trainer: Trainer, verb: str) -> None:
+    stage, state = trainer.builder.stage, trainer.state
+    pids = ", ".join(map(str, trainer.loop.train_step.strategy.comm.all_gather(os.getpid())))
+    several = f"processes {pids} ({stage.recipe.train.strategy})"
+    log.info(
+        "%sattempt %d %s step %d on %s, in %s",
+        f"stage {stage.name}: " if len(context.loaded.stages) > 1 else "",
+        *(state.attempt, verb, state.step, state.device),
+        several if state.processes > 1 else f"process {pids}",
+    )
+
+
+def _load_best_weights(model: torch.nn.Module, run: Run, previous: records.StageResult) -> None:
     try:
-        return read_weights(run.files, read_history(run).choose(previous.best))
+        weights = read_weights(run.files, read_history(run).choose(previous.best))
     except Damaged as damage:
         raise Damaged(
             f"this stage starts from the last one's best checkpoint, at step {previous.best}, "
             f"which is damaged: {damage}. Restore it from a backup, or start again under a new id"
         ) from None
+    load_state({"model": model}, {"model": weights}, previous.best)

@@ -1,36 +1,36 @@
-"""Puts one stage's parts together around the loop."""
+"""Builds one stage's optimizer, loop and callbacks around a model, and runs them."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import torch
+from torch import nn
 
 from trainrelay.build import build_model, build_objective, build_training_data, with_lengths
-from trainrelay.data.training import DataPosition
-from trainrelay.data.validation import ValidationData
-from trainrelay.distributed.communicator import Communicator
+from trainrelay.checkpoint.protocol import records
+from trainrelay.data.training import DataPosition, TrainingData
 from trainrelay.errors import RecipeError
-from trainrelay.evaluation.evidence import Evidence, EvidenceRecorder
 from trainrelay.evaluation.monitor import resolve_monitor
 from trainrelay.recipe.code.builder import Builder
+from trainrelay.recipe.load import Stage
 from trainrelay.reproducibility.generators import HeldGenerators
 from trainrelay.reproducibility.side_effects import detach_cached
-from trainrelay.training.callbacks.ema import MovingAverage
-from trainrelay.training.callbacks.hooks import Hooks
+from trainrelay.runs.context import RunContext
+from trainrelay.store.base import Run
+from trainrelay.training.callbacks.base import Callback
+from trainrelay.training.callbacks.eval_weights import EvalWeights
+from trainrelay.training.callbacks.evidence import EvidenceCallback, build_recorder
+from trainrelay.training.callbacks.hooks import UserHooks
 from trainrelay.training.callbacks.loss_logger import LossLogger
 from trainrelay.training.callbacks.lr_scheduler import SchedulerCallback
 from trainrelay.training.callbacks.metric_logger import MetricLogger
-from trainrelay.training.callbacks.schedule_free import EvalPoint, is_schedule_free
-from trainrelay.training.callbacks.validation import ValidationCallback
-from trainrelay.training.loop import Action, Loop
+from trainrelay.training.callbacks.validation import EarlyStopping, ValidationCallback
+from trainrelay.training.loop import Loop
 from trainrelay.training.optimizer import build_optimizer, freeze
-from trainrelay.training.preflight.probe import readable
+from trainrelay.training.preflight.same_data import DataFingerprints
 from trainrelay.training.state import TrainState
 from trainrelay.training.strategies.base import Strategy
+from trainrelay.training.train_step import TrainStep
 from trainrelay.warm_start.report import LoadReport
 from trainrelay.warm_start.trainer_state import take_over
 from trainrelay.warm_start.weights import Weights
@@ -38,225 +38,130 @@ from trainrelay.warm_start.weights import Weights
 log = logging.getLogger(__name__)
 
 
+class ModelAndData(NamedTuple):
+    """What is built first, so that the model can get its initial weights before the optimizer."""
+
+    builder: Builder
+    model: nn.Module
+    data: TrainingData
+
+
+def build_model_and_data(builder: Builder, strategy: Strategy) -> ModelAndData:
+    with strategy.rank_zero_first():
+        data = build_training_data(builder, strategy.comm)
+    builder = with_lengths(builder, data)
+    model = build_model(builder).train()
+    return ModelAndData(builder.with_values(model=model), model, data)
+
+
+class Callbacks(NamedTuple):
+    """In the order in which they get each event."""
+
+    loss_logger: LossLogger
+    eval_weights: EvalWeights
+    early_stopping: EarlyStopping | None
+    scheduler: SchedulerCallback | None
+    evidence: EvidenceCallback
+    hooks: UserHooks
+    validation: ValidationCallback | None
+
+
 class Trainer:
-    """`initialise` gives the model the weights that the stage starts from."""
+    def __init__(self, context: RunContext, built: ModelAndData, strategy: Strategy) -> None:
+        self.data = built.data
+        self.metric_logger = MetricLogger(context.run, silent=not strategy.comm.is_rank_zero)
+        self.loop = _build_loop(context, built, strategy)
+        self.state = state = self.loop.state
+        state._log = lambda values: self.metric_logger.add(state.step, values)
+        self.builder = built.builder.with_values(optimizer=state.optimizer)
+        self.callbacks = self._build_callbacks()
+        self.objects = self._stateful()
+        """Everything that affects the future, by its name in a checkpoint."""
+        # Before any state is restored, so that whatever a hook changes is changed only once.
+        self.callbacks.hooks.on_start()
+        holders = {"model": state.model, "objective": self.loop.train_step.objective}
+        self.loop.generators = HeldGenerators(holders | {"hooks": self.callbacks.hooks.hooks})
 
-    ALIKE = ("model", "optimizer", "ema", "ema_residuals", "eval_point")
-    """The objects that are the same in every process."""
-
-    def __init__(
-        self,
-        builder: Builder,
-        strategy: Strategy,
-        curves: MetricLogger,
-        attempt: int,
-        first_step: int,
-        initialise: Callable[[torch.nn.Module], None],
-    ) -> None:
-        recipe, device, comm = builder.recipe, strategy.device, strategy.comm
-        self.data = strategy.in_turn(lambda: build_training_data(builder, comm))
-        builder = with_lengths(builder, self.data)
-        model = build_model(builder).train()
-        builder = builder.with_values(model=model)
-        initialise(model)
-        freeze(builder, model)
-        if recipe.train.ema:
-            detach_cached(model)
-        strategy.place(builder, model)
-        objective = build_objective(builder, device)
-        steps = builder.values.get("total_steps")
-        optimizer = build_optimizer(builder, model)
-        self.builder = builder = builder.with_values(optimizer=optimizer)
-        training = TrainState(
-            model, optimizer, device, attempt, first_step, steps and first_step + steps
-        )
-        training.rank, training.processes = comm.rank, comm.world_size
-        training._log = lambda values: curves.add(training.step, values)
-        self.training, self.loop = training, Loop(training, objective, recipe, strategy)
-        self.losses = LossLogger(self.loop, curves, builder.stage.name)
-        self.objects: dict[str, Any] = {"model": model, "optimizer": optimizer, "loop": self.loop}
-        """Everything that affects the future."""
-        self.objects["losses"] = self.losses
-        self.after_step: list[Action] = [self.losses.after_step]
-        if self.loop.scaler.is_enabled():
-            self.objects["scaler"] = self.loop.scaler
-        if hasattr(objective, "state_dict"):
-            self.objects["objective"] = objective
-        self._attach(builder)
-
-    def _attach(self, builder: Builder) -> None:
-        loop, training, recipe = self.loop, self.training, builder.recipe
-        monitor = resolve_monitor(builder, loop.objective)
-        self.validation = (
-            ValidationCallback(builder, self.losses, monitor, self._shipped) if monitor else None
-        )
-        listeners = self.validation.listeners if self.validation else []
-        self._attach_shipped(builder)
-        if self.validation:
-            self.validation.evaluator.start_workers()
-        self.schedule = schedule = (
-            SchedulerCallback(builder, loop.objective, monitor) if recipe.train.scheduler else None
-        )
-        if schedule:
-            training.scheduler = self.objects["scheduler"] = schedule.scheduler
-            self.after_step.append(
-                lambda: schedule.after_step(loop.stage_step, loop.finished_epoch)
-            )
-            listeners.append(schedule.after_validation)
-        self.hooks = hooks = Hooks(builder, training, loop.strategy.comm)
-        self.objects |= hooks.stateful()
-        self.after_step.append(partial(hooks.call, "after_step"))
-        self._validated: tuple[int, Evidence | None] = (-1, None)
-        if recipe.train.hooks:
-            listeners.append(self._before_late_hooks)
-        listeners.append(lambda _: hooks.call("after_validation"))
-        if self.validation:
-            self.objects["ranking"] = self.validation.ranking
-            self.after_step.append(self.validation.after_step)
-        self.after_step.append(self._end_if_stopping)
-        fingerprints = {"data.train": self.data.samples.fingerprint()}
-        if self.validation:
-            fingerprints["data.val"] = self.validation.fingerprint
-        self.objects["data"] = _SameData(fingerprints, loop.strategy.comm)
-        # Before any state is restored, so that whatever it changes is changed only once.
-        hooks.call("on_start")
-        loop.generators = HeldGenerators(
-            {"model": training.model, "objective": loop.objective, "hooks": hooks.hooks}
-        )
-        if training.stopping:
-            raise builder.error(("train", "hooks"), ": stop() in on_start leaves no step to save")
-
-    def _attach_shipped(self, builder: Builder) -> None:
-        """What stands between the model that trains and the one that is validated and exported."""
-        training, strategy, recipe = self.training, self.loop.strategy, builder.recipe
-        model, optimizer, self._ema = training.model, training.optimizer, None
-        self._eval_point = EvalPoint(model, optimizer) if is_schedule_free(optimizer) else None
-        if recipe.train.ema:
-            self._ema = MovingAverage(model, strategy.twin(model), recipe.train.ema)
-            training.ema = self.objects["ema"] = self._ema.average
-            if self._ema.residuals.halves:
-                self.objects["ema_residuals"] = self._ema.residuals
-            self.after_step.append(partial(self._average, self._ema))
-        elif self._eval_point:
-            self.objects["eval_point"] = self._eval_point
-        shipped = model if training.ema is None else training.ema
-        with self._evidence_rows() as data:
-            self._recorder = EvidenceRecorder(recipe, data, self.loop.objective, shipped, strategy)
-
-    @contextmanager
-    def _evidence_rows(self) -> Iterator[ValidationData | None]:
-        """Without `data.val`, the training rows as the gate reads them."""
-        if self.validation:
-            yield self.validation.data
+    def run(self, more_callbacks: Sequence[Callback]) -> None:
+        if self.state.stopping:
             return
-        own = self.data.samples
-        with readable(self.builder, "train", own.collate) as samples:
-            if samples is None:
-                yield None
-            else:
-                rows = replace(samples, purpose="load validation", rebuilt=own.rebuilt)
-                yield ValidationData(rows, self.builder.recipe.val_batch_size)
+        steps = self.data.steps(self.loop.position, pin=self.state.device.type == "cuda")
+        self.metric_logger.start()
+        self.loop.run(steps, [*filter(None, self.callbacks), *more_callbacks])
 
-    def _average(self, ema: MovingAverage) -> None:
-        may_ship = self.validation.is_due() if self.validation else self.training.stopping
-        with self._eval_point.applied() if self._eval_point else nullcontext():
-            ema.update(self.loop.stage_step, exact=may_ship)
-        if self.hooks.hooks:  # They may read the average at any step, or write to it.
-            ema.copy_unaveraged()
+    def _build_callbacks(self) -> Callbacks:
+        builder, loop, recipe = self.builder, self.loop, self.builder.recipe
+        monitor = resolve_monitor(builder, loop.train_step.objective)
+        loss_logger = LossLogger(loop, self.metric_logger, builder.stage.name)
+        weights, validation, stopping = EvalWeights(loop, recipe), None, None
+        if monitor:
+            validation = ValidationCallback(builder, loop, monitor, weights, loss_logger)
+            stopping = EarlyStopping(loop.state, validation, recipe.monitor.patience)
+        recorder = build_recorder(
+            builder, loop, weights, validation.data if validation else self.data
+        )
+        if validation:
+            validation.evaluator.start_workers()
+        scheduler = SchedulerCallback(builder, loop, monitor) if recipe.train.scheduler else None
+        hooks = UserHooks(builder, loop.state, loop.train_step.strategy.comm)
+        evidence = EvidenceCallback(loop.state, recorder, weights, hooks)
+        return Callbacks(loss_logger, weights, stopping, scheduler, evidence, hooks, validation)
 
-    @contextmanager
-    def _shipped(self) -> Iterator[torch.nn.Module]:
-        if self._ema:
-            if not self.hooks.hooks:
-                self._ema.copy_unaveraged()
-            yield self._ema.average
-        else:
-            with self._eval_point.applied() if self._eval_point else nullcontext():
-                yield self.training.model
-
-    def _end_if_stopping(self) -> None:
-        if self.training.stopping:
-            if self._eval_point:
-                self._eval_point.finish()
-            self.hooks.call("on_end")
-
-    def _before_late_hooks(self, _: object) -> None:
-        late = ("after_validation", "on_end") if self.training.stopping else ("after_validation",)
-        if any(hasattr(hook, event) for hook in self.hooks.hooks for event in late):
-            self._validated = self.training.step, self._record()
-
-    def _record(self) -> Evidence | None:
-        with self._shipped() as model:
-            return self._recorder.record(model)
-
-    def evidence(self) -> Evidence | None:
-        """For the checkpoint that is about to be taken."""
-        found, (step, validated) = self._record(), self._validated
-        if found and validated and step == self.training.step:
-            found["changed_after_validation"] = found["outputs"] != validated["outputs"]
-        return found
-
-    @property
-    def weights(self) -> str:
-        """The object that is validated and exported."""
-        return next(name for name in ("ema", "eval_point", "model") if name in self.objects)
+    def _stateful(self) -> dict[str, Any]:
+        state, step = self.state, self.loop.train_step
+        objects: dict[str, Any] = {"model": state.model, "optimizer": state.optimizer}
+        objects |= {"loop": self.loop, "losses": self.callbacks.loss_logger}
+        if step.scaler.is_enabled():
+            objects["scaler"] = step.scaler
+        if hasattr(step.objective, "state_dict"):
+            objects["objective"] = step.objective
+        for callback in filter(None, self.callbacks):
+            objects |= callback.stateful()
+        fingerprints = {"data.train": self.data.samples.fingerprint()}
+        if validation := self.callbacks.validation:
+            fingerprints["data.val"] = validation.fingerprint
+        return objects | {"data": DataFingerprints(fingerprints, step.strategy.comm)}
 
     def take_over(self, weights: Weights, report: LoadReport) -> None:
         """Go on from another job's optimizer, EMA, step and best value."""
-        training, per_epoch = self.training, self.data.steps_per_epoch
-        step, best = take_over(
-            weights, report, training.model, training.optimizer, training.ema, per_epoch
-        )
-        if self._eval_point and weights.optimizer:
-            self._eval_point.take_over(weights.optimizer)
-        place = (
-            DataPosition(*divmod(step, per_epoch))
-            if per_epoch
-            else DataPosition(weights.epoch or 0)
-        )
-        training.step, training.epoch, self.loop.place = step, place.epoch, place
-        if self.loop.is_at_end():
+        state, per_epoch = self.state, self.data.steps_per_epoch
+        step, best = take_over(weights, report, state.model, state.optimizer, state.ema, per_epoch)
+        if (eval_point := self.callbacks.eval_weights.eval_point) and weights.optimizer:
+            eval_point.take_over(weights.optimizer)
+        epoch, batch = divmod(step, per_epoch) if per_epoch else (weights.epoch or 0, 0)
+        self.loop.move_to(step, DataPosition(epoch, batch))
+        if state.stopping:
             raise RecipeError(
-                f"warm_start.state: the source is at step {step}, with {place.epoch} epochs done, "
+                f"warm_start.state: the source is at step {step}, with {epoch} epochs done, "
                 "so this recipe has nothing left to train; train.epochs and train.steps count "
                 "from the source's start"
             )
-        if self.schedule:
-            self.schedule.advance(step, per_epoch)
-        if self.validation and best is not None:
-            metric, mode = self.validation.monitor["metric"], self.validation.monitor["mode"]
+        if scheduler := self.callbacks.scheduler:
+            scheduler.advance(step, per_epoch)
+        if (validation := self.callbacks.validation) and best is not None:
+            metric, mode = validation.monitor["metric"], validation.monitor["mode"]
             if weights.best_mode in (None, mode) and weights.best_metric in (None, metric):
-                self.validation.ranking.inherited = best
+                validation.ranking.inherited = best
             else:
                 log.warning("the source's best value is of another metric, so it is not taken over")
 
-    def run(self, save: Action) -> None:
-        if self.training.stopping:
-            return
-        steps = self.data.steps(self.loop.place, pin=self.training.device.type == "cuda")
-        self.losses.curves.start()
-        before: list[Action] = [partial(self.hooks.call, "before_step"), self.losses.before_step]
-        self.loop.run(steps, before, [*self.after_step, save])
+
+def previous_result(run: Run, stage: Stage) -> records.StageResult | None:
+    return records.results(run.info().records).get(stage.index - 1) if stage.index else None
 
 
-class _SameData:
-    def __init__(self, fingerprints: dict[str, str], comm: Communicator) -> None:
-        self.fingerprints = fingerprints
-        for key, leads in comm.broadcast(fingerprints).items():
-            if fingerprints[key] != leads:
-                raise RecipeError(
-                    f"{key} differs between the processes: rank 0 has {leads}, and rank "
-                    f"{comm.rank} has {fingerprints[key]}. Each must see the same, whole data set"
-                )
-
-    def state_dict(self) -> dict[str, str]:
-        return self.fingerprints
-
-    def load_state_dict(self, state: dict[str, str]) -> None:
-        for key, now in self.fingerprints.items():
-            if state[key] != now:
-                raise RecipeError(
-                    f"{key} has changed since the checkpoint: it had {state[key]}, and now has "
-                    f"{now}. Restore the data, or start a new run. To pin a run's files, "
-                    "use data.prepare"
-                )
+def _build_loop(context: RunContext, built: ModelAndData, strategy: Strategy) -> Loop:
+    assert context.attempt is not None
+    builder, model, recipe = built.builder, built.model, built.builder.recipe
+    freeze(builder, model)
+    if recipe.train.ema:
+        detach_cached(model)
+    strategy.parallelize(builder, model)
+    objective = build_objective(builder, strategy.device)
+    optimizer = build_optimizer(builder, model)
+    previous, steps = previous_result(context.run, builder.stage), builder.values.get("total_steps")
+    first_step = previous.step if previous else 0
+    last_step = steps and first_step + steps
+    state = TrainState(model, optimizer, strategy.device, context.attempt, first_step, last_step)
+    state.rank, state.processes = strategy.comm.rank, strategy.comm.world_size
+    return Loop(state, TrainStep(state, objective, recipe, strategy), recipe.train)

@@ -1,4 +1,4 @@
-"""The user's hooks."""
+"""Passes the loop's events on to the hooks in `train.hooks`."""
 
 import difflib
 import inspect
@@ -13,14 +13,15 @@ from trainrelay.errors import suggestion
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.object_graph import attributes_of, codes_in, is_users, reachable
 from trainrelay.reproducibility.seeding import reseed
+from trainrelay.training.callbacks.base import Callback
 from trainrelay.training.state import TrainState
 
 EVENTS = ("on_start", "before_step", "after_step", "after_validation", "on_end")
 
 
-class Hooks:
-    def __init__(self, builder: Builder, training: TrainState, comm: Communicator) -> None:
-        self.training, self.seed, self.comm = training, builder.recipe.seed, comm
+class UserHooks(Callback):
+    def __init__(self, builder: Builder, state: TrainState, comm: Communicator) -> None:
+        self.builder, self.state, self.comm = builder, state, comm
         count = len(builder.recipe.train.hooks)
         self.hooks = [build_seeded(builder, "train", "hooks", index) for index in range(count)]
         for index, hook in enumerate(self.hooks):
@@ -33,13 +34,35 @@ class Hooks:
                 problem = " has state_dict but no load_state_dict, so a resume would lose its state"
                 raise builder.error(("train", "hooks", index), problem)
 
-    def call(self, event: str) -> None:
+    def has(self, event: str) -> bool:
+        return any(hasattr(hook, event) for hook in self.hooks)
+
+    def on_start(self) -> None:
+        self._call("on_start")
+        if self.state.stopping:
+            raise self.builder.error(
+                ("train", "hooks"), ": stop() in on_start leaves no step to save"
+            )
+
+    def before_step(self) -> None:
+        self._call("before_step")
+
+    def after_step(self) -> None:
+        self._call("after_step")
+
+    def after_validation(self) -> None:
+        self._call("after_validation")
+
+    def on_end(self) -> None:
+        self._call("on_end")
+
+    def _call(self, event: str) -> None:
         for index, hook in enumerate(self.hooks):
             if method := getattr(hook, event, None):
-                reseed(self.seed, event, self.training.step, index)
-                method(self.training)
-        if self.hooks and event.startswith("after_"):  # a hook may have stopped only its own rank
-            self.training.stopping = any(self.comm.all_reduce_max(self.training.stopping))
+                reseed(self.builder.recipe.seed, event, self.state.step, index)
+                method(self.state)
+        if self.hooks and event.startswith("after_"):  # A hook may have stopped only its own rank.
+            self.state.stopping = any(self.comm.all_reduce_max(self.state.stopping))
 
     def stateful(self) -> dict[str, Any]:
         return {

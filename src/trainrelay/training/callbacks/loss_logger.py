@@ -1,6 +1,5 @@
-"""Watches the loss: for the curves, for the progress bar, and for NaN."""
+"""Reads each step's loss, to log it, to report progress, and to stop if it is not finite."""
 
-import logging
 import math
 import statistics
 import time
@@ -10,43 +9,44 @@ from typing import Any
 import torch
 
 from trainrelay.errors import Diverged
+from trainrelay.process import events
+from trainrelay.training.callbacks.base import Callback
 from trainrelay.training.callbacks.metric_logger import MetricLogger
 from trainrelay.training.device import Readback
 from trainrelay.training.loop import Loop
-
-progress_log = logging.getLogger("trainrelay.progress")
 
 _READ_SECONDS = 0.2
 # A gradient scaler skips a step that overflowed, but it cannot mend one that always does.
 _SKIPS_ALLOWED = 25
 _SMALLEST_SCALE = 1e-4
 
-_Step = tuple[int, dict[str, torch.Tensor], float | torch.Tensor]
+_StepLosses = tuple[int, dict[str, torch.Tensor], float | torch.Tensor]
 """Its number, losses and learning rate."""
 
 
-class LossLogger:
-    def __init__(self, loop: Loop, curves: MetricLogger, label: str) -> None:
-        self.loop, self.curves, self.label = loop, curves, label
-        planned = (loop.training.total_steps or math.inf) - loop.first_step
+class LossLogger(Callback):
+    def __init__(self, loop: Loop, metric_logger: MetricLogger, stage_name: str) -> None:
+        self.state, self.train_step = loop.state, loop.train_step
+        self.metric_logger, self.stage_name = metric_logger, stage_name
+        planned = (loop.state.total_steps or math.inf) - loop.first_step
         self.window = int(min(50, max(1, planned / 200)))
         """Steps whose mean is one point of the curve."""
-        self._unread: list[_Step] = []
-        self._coming: deque[Readback[tuple[list[_Step], float | torch.Tensor]]] = deque()
+        self._unread: list[_StepLosses] = []
+        self._in_transit: deque[Readback[tuple[list[_StepLosses], float | torch.Tensor]]] = deque()
         self._window: dict[str, list[float]] = defaultdict(list)
         self._read_at = 0.0
         self._skips = 0
         self._rate: float | torch.Tensor = 0.0
         self._loss, self._finished = math.nan, False
 
-    def before_step(self) -> None:
-        rate = self.loop.training.optimizer.param_groups[0].get("lr")
+    def before_forward(self) -> None:
+        rate = self.state.optimizer.param_groups[0].get("lr")
         self._rate = rate.detach().clone() if isinstance(rate, torch.Tensor) else float(rate or 0)
 
     def after_step(self) -> None:
-        self._unread.append((self.loop.training.step, self.loop.losses, self._rate))
+        self._unread.append((self.state.step, self.train_step.losses, self._rate))
         if time.monotonic() - self._read_at > _READ_SECONDS:
-            self.read(wait=self.loop.training.stopping)
+            self.read(wait=self.state.stopping)
 
     def read(self, wait: bool = True) -> None:
         """Raises `Diverged`. Call it before anything is saved.
@@ -54,14 +54,16 @@ class LossLogger:
         Without `wait`, what a GPU has yet to compute is left for the next call.
         """
         self._read_at = time.monotonic()
-        training, scaler = self.loop.training, self.loop.scaler
+        state, scaler = self.state, self.train_step.scaler
         # Unlike get_scale, this does not wait for a GPU.
-        asked = scaler.scale(torch.ones((), device=training.device)) if scaler.is_enabled() else 1.0
-        self._coming.append(Readback((self._unread, asked), training.device))
+        scale_now = (
+            scaler.scale(torch.ones((), device=state.device)) if scaler.is_enabled() else 1.0
+        )
+        self._in_transit.append(Readback((self._unread, scale_now), state.device))
         self._unread, unread, seen = [], [], []
         scale: float | torch.Tensor = 1.0
-        while self._coming and (wait or self._coming[0].has_arrived()):
-            steps, scale = self._coming.popleft().wait()
+        while self._in_transit and (wait or self._in_transit[0].has_arrived()):
+            steps, scale = self._in_transit.popleft().wait()
             unread += steps
         for step, losses, rate in unread:
             values = {name: loss.item() for name, loss in losses.items()}
@@ -71,28 +73,21 @@ class LossLogger:
                     self._window[name].append(value)
             if step % self.window == 0:
                 self._add_point(step, float(rate))
-        if training.stopping and self._window:
-            self._add_point(training.step, float(self._rate))
+        if state.stopping and self._window:
+            self._add_point(state.step, float(self._rate))
         if scale < _SMALLEST_SCALE:
             raise Diverged(
-                f"the gradients are NaN or infinite at every scale by step {training.step}, so "
+                f"the gradients are NaN or infinite at every scale by step {state.step}, so "
                 "fp16 skips each update; the earlier checkpoints are kept. Start a run with "
                 "train.precision: bf16 or fp32"
             )
         if unread:
             self._loss = statistics.fmean(seen or [math.nan])
         # Early stopping comes after the step's losses have been read.
-        if unread or training.stopping != self._finished:
-            self._finished = training.stopping
-            progress = {
-                "stage": self.label,
-                "attempt": training.attempt,
-                "step": training.step,
-                "total": training.total_steps,
-                "loss": self._loss,
-                "finished": training.stopping,
-            }
-            progress_log.debug("step %d", training.step, extra={"progress": progress})
+        if unread or state.stopping != self._finished:
+            self._finished = state.stopping
+            where = self.stage_name, state.attempt, state.step, state.total_steps
+            events.emit(events.TrainProgress(*where, self._loss, state.stopping))
 
     def state_dict(self) -> dict[str, Any]:
         return {"window": dict(self._window), "skips": self._skips}
@@ -102,12 +97,12 @@ class LossLogger:
 
     def _add_point(self, step: int, rate: float) -> None:
         means = {f"train/{name}": sum(seen) / len(seen) for name, seen in self._window.items()}
-        self.curves.add(step, means | {"train/lr": rate})
+        self.metric_logger.add(step, means | {"train/lr": rate})
         self._window.clear()
 
     def _is_finite(self, loss: float, step: int) -> bool:
         self._skips = 0 if math.isfinite(loss) else self._skips + 1
-        if self._skips > (_SKIPS_ALLOWED if self.loop.scaler.is_enabled() else 0):
+        if self._skips > (_SKIPS_ALLOWED if self.train_step.scaler.is_enabled() else 0):
             raise Diverged(
                 f"the loss is {loss} in step {step}; the earlier checkpoints are kept. Look for "
                 "bad samples, or start a run with a lower learning rate or with train.clip_norm"

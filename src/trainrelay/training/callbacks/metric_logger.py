@@ -14,7 +14,7 @@ _FLUSH_SECONDS = 5
 
 class MetricLogger:
     def __init__(self, run: Run, silent: bool = False) -> None:
-        """All ranks but the lead are `silent`."""
+        """All ranks but rank 0 are `silent`."""
         self._run, self._silent = without_retry(run), silent
         # A resume repeats steps, and MLflow would show both points.
         self._logged = {} if silent else run.logged()
@@ -38,5 +38,5 @@ class MetricLogger:
     def _keep_flushing(self) -> None:
         while True:
             time.sleep(_FLUSH_SECONDS)
-            with suppress(Outage):  # the points stay, and the next save reports the outage
+            with suppress(Outage):  # The points stay, and the next save reports the outage.
                 self.flush()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from trainrelay.checkpoint import non_persistent
 from trainrelay.checkpoint.stateful import OptionalState
 from trainrelay.reproducibility.side_effects import undone, watching
+from trainrelay.training.optimizer import optimized_parameters
 
 # Where the schedulefree library keeps its mode, and how far its average has come.
 _PROGRESS = ("train_mode", "k", "weight_sum", "lr_max")
@@ -31,8 +32,8 @@ class EvalPoint(OptionalState):
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        optimizer = self.optimizer
-        with undone(optimizer, *self._optimized(), *optimizer.state.values()) as writes:
+        optimizer, optimized = self.optimizer, optimized_parameters(self.optimizer)
+        with undone(optimizer, *optimized, *optimizer.state.values()) as writes:
             if not self._is_final:
                 with watching(writes):
                     optimizer.eval()
@@ -54,7 +55,8 @@ class EvalPoint(OptionalState):
 
     def state_dict(self) -> Any:
         variables = self.model.state_dict(keep_vars=True)
-        unmoved = set(map(id, self.model.parameters())) - set(map(id, self._optimized()))
+        optimized = optimized_parameters(self.optimizer)
+        unmoved = set(map(id, self.model.parameters())) - set(map(id, optimized))
         copies: dict[int, Tensor] = {}  # Tied weights stay tied.
         with self.applied():
             state = non_persistent.state_dict_of(self.model)
@@ -65,6 +67,3 @@ class EvalPoint(OptionalState):
 
     def load_state_dict(self, _: Any) -> None:
         """It follows from the model and the optimizer."""
-
-    def _optimized(self) -> list[Tensor]:
-        return [each for group in self.optimizer.param_groups for each in group["params"]]

@@ -1,67 +1,71 @@
 """Validation during training, and early stopping."""
 
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-
-from torch import nn
+from dataclasses import dataclass
+from typing import Any
 
 from trainrelay.build import build_validation_data
-from trainrelay.checkpoint.protocol import policy
 from trainrelay.evaluation.evaluator import Evaluator
 from trainrelay.evaluation.monitor import Ranking, get_metric
 from trainrelay.evaluation.scores import format_metrics
 from trainrelay.recipe.code.builder import Builder
+from trainrelay.training.callbacks.base import Callback
+from trainrelay.training.callbacks.eval_weights import EvalWeights
 from trainrelay.training.callbacks.loss_logger import LossLogger
+from trainrelay.training.loop import Loop
+from trainrelay.training.state import TrainState
 
 log = logging.getLogger(__name__)
 
 
-class ValidationCallback:
+class ValidationCallback(Callback):
     def __init__(
         self,
         builder: Builder,
-        losses: LossLogger,
+        loop: Loop,
         monitor: dict[str, str],
-        shipped: Callable[[], AbstractContextManager[nn.Module]],
+        weights: EvalWeights,
+        loss_logger: LossLogger,
     ) -> None:
-        """`shipped` gives the model as it would be exported."""
-        self.shipped = shipped
-        self.builder, self.losses, self.monitor = builder, losses, monitor
-        self.loop, self.recipe = losses.loop, builder.recipe
-        self.ranking = Ranking(monitor["mode"], self.recipe.checkpoint.keep.best)
-        self.listeners: list[Callable[[dict[str, float]], None]] = []
-        self.data = self.loop.strategy.in_turn(lambda: build_validation_data(builder))
-        self.fingerprint = self.data.samples.fingerprint()
-        self.evaluator = Evaluator(
-            self.recipe,
-            self.data,
-            self.loop.objective,
-            self.loop.strategy,
-            self.recipe.data.workers,
+        self.builder, self.loop, self.monitor = builder, loop, monitor
+        self.weights, self.loss_logger = weights, loss_logger
+        recipe, objective, strategy = (
+            builder.recipe,
+            loop.train_step.objective,
+            loop.train_step.strategy,
         )
-
-    def is_due(self) -> bool:
-        loop, training, every = self.loop, self.loop.training, self.recipe.monitor.every
-        return training.stopping or policy.period_ends(every, training.step, loop.finished_epoch)
+        self.ranking = Ranking(monitor["mode"], recipe.checkpoint.keep.best)
+        with strategy.rank_zero_first():
+            self.data = build_validation_data(builder)
+        self.fingerprint = self.data.samples.fingerprint()
+        self.evaluator = Evaluator(recipe, self.data, objective, strategy, recipe.data.workers)
 
     def after_step(self) -> None:
-        training, settings = self.loop.training, self.recipe.monitor
-        if not self.is_due():
+        state = self.loop.state
+        if not (state.stopping or self.loop.period_ends(self.builder.recipe.monitor.every)):
             return
-        self.losses.read()
-        with self.shipped() as model:
+        self.loss_logger.read()
+        with self.weights.applied() as model:
             metrics = self.evaluator.evaluate(model)
-        name = self.monitor["metric"]
-        self.ranking.add(
-            get_metric(self.builder, metrics, name, ("monitor", "metric")), training.step
-        )
-        training.metrics = metrics
-        training.log({f"val/{key}": value for key, value in metrics.items()})
+        value = get_metric(self.builder, metrics, self.monitor["metric"], ("monitor", "metric"))
+        self.ranking.add(value, state.step)
+        state.metrics, self.loop.validated = metrics, True
+        state.log({f"val/{key}": value for key, value in metrics.items()})
         mark = "" if self.ranking.stale else " (best)"
-        log.info("step %d: validation %s%s", training.step, format_metrics(metrics), mark)
-        if settings.patience and self.ranking.stale >= settings.patience and not training.stopping:
-            log.info("stopping early: no better %s in %d validations", name, self.ranking.stale)
-            training.stop()
-        for listener in self.listeners:
-            listener(metrics)
+        log.info("step %d: validation %s%s", state.step, format_metrics(metrics), mark)
+
+    def stateful(self) -> dict[str, Any]:
+        return {"ranking": self.ranking}
+
+
+@dataclass
+class EarlyStopping(Callback):
+    state: TrainState
+    validation: ValidationCallback
+    patience: int | None
+
+    def after_validation(self) -> None:
+        metric, stale = self.validation.monitor["metric"], self.validation.ranking.stale
+        if self.patience and stale >= self.patience and not self.state.stopping:
+            log.info("stopping early: no better %s in %d validations", metric, stale)
+            self.state.stop()

@@ -10,19 +10,20 @@ from trainrelay.errors import RecipeError, suggestion
 from trainrelay.evaluation.memory import micro_batch_size
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.runs.context import RunContext
+from trainrelay.training.callbacks.base import Callback
 from trainrelay.training.callbacks.hooks import EVENTS, misspelt_events
+from trainrelay.training.loss_weights import is_from_zoo
 from trainrelay.training.preflight import same_data
-from trainrelay.training.preflight.cutting import Difference, Finding, try_cutting
-from trainrelay.training.preflight.split import refuse_shared_rows
+from trainrelay.training.preflight.data_split import refuse_shared_rows
+from trainrelay.training.preflight.micro_batches import CutResult, LossMismatch, compare_cut_loss
 from trainrelay.training.preflight.stray_parameters import StrayParameters
 from trainrelay.training.trainer import Trainer
-from trainrelay.training.weighting import is_zoos
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Record:
+class _PreflightRecord:
     refuses: bool = True
     """False for a run that began before these checks existed, which must be able to finish."""
     data: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -31,37 +32,37 @@ class _Record:
     weighted: bool = True
 
 
-def check_trainer(context: RunContext, attempt: Attempt, trainer: Trainer) -> None:
-    """Call it before a checkpoint is restored, because hooks may then change the data set."""
-    builder, loop = trainer.builder, trainer.loop
-    comm = loop.strategy.comm
+def check_trainer(context: RunContext, attempt: Attempt, trainer: Trainer) -> list[Callback]:
+    """Returns the checks that go on during training.
+
+    Call it before a checkpoint is restored, because hooks may then change the data set.
+    """
+    builder, step, hooks = trainer.builder, trainer.loop.train_step, trainer.callbacks.hooks.hooks
+    recipe, comm = builder.recipe, step.strategy.comm
     record = comm.on_rank_zero(lambda: _check_data(context, attempt, builder))
-    _check_events(builder, trainer.hooks.hooks, record.refuses)
-    cut = [loop.settings.accumulate, comm.world_size, int(loop.settings.local_loss)]
-    if loop.is_cut and record.cut != cut:
+    _check_events(builder, hooks, record.refuses)
+    cut = [recipe.train.accumulate, comm.world_size, int(recipe.train.local_loss)]
+    if step.cuts_batches and record.cut != cut:
         record.cut, record.weighted = cut, _check_cut(trainer, record.refuses)
     if not record.weighted:
-        loop.weight = None
-    if record.refuses:
-        trainer.after_step.append(StrayParameters(builder, loop, trainer.hooks.hooks).after_step)
-    elif validation := trainer.validation:
-        # The figures that it has ranked so far came from batches of this size.
-        validation.data.batch_size = builder.recipe.data.val_batch_size or micro_batch_size(
-            builder.recipe
-        )
+        step.weight = None
+    if not record.refuses and (validation := trainer.callbacks.validation):
+        # The metrics that it has ranked so far came from batches of this size.
+        validation.data.batch_size = recipe.data.val_batch_size or micro_batch_size(recipe)
         validation.evaluator.start_workers()
-    comm.on_rank_zero(lambda: _store(context, attempt, record))
+    comm.on_rank_zero(lambda: _store_record(context, attempt, record))
+    return [StrayParameters(builder, step, hooks)] if record.refuses else []
 
 
 def check_data(context: RunContext, attempt: Attempt, builder: Builder) -> None:
     """What can be checked for `train.function`, once its data sets are built."""
-    _store(context, attempt, _check_data(context, attempt, builder))
+    _store_record(context, attempt, _check_data(context, attempt, builder))
 
 
-def _check_data(context: RunContext, attempt: Attempt, builder: Builder) -> _Record:
-    before = _stored(context, attempt)
+def _check_data(context: RunContext, attempt: Attempt, builder: Builder) -> _PreflightRecord:
+    before = _load_record(context, attempt)
     trained = [each for each in attempt.live if each.stage == builder.stage.index]
-    record = before if trained else _Record(before.refuses)
+    record = before if trained else _PreflightRecord(before.refuses)
     keys = list(builder.datasets)
     if record.refuses and not trained and len(keys) == 2:
         refuse_shared_rows(builder)
@@ -87,23 +88,23 @@ def _check_events(builder: Builder, hooks: list[Any], refuses: bool) -> None:
 
 def _check_cut(trainer: Trainer, refuses: bool) -> bool:
     """Whether the objective's `weight` is to be used."""
-    builder, loop = trainer.builder, trainer.loop
-    refuses = refuses and not loop.settings.local_loss
+    builder, step = trainer.builder, trainer.loop.train_step
+    refuses = refuses and not step.config.local_loss
     # A subclass of the zoo's objective has its `weight`, which may not suit the subclass's loss.
-    is_inherited = is_zoos(loop.weight) and not is_zoos(loop.objective.loss)
+    is_inherited = is_from_zoo(step.weight) and not is_from_zoo(step.objective.loss)
     if not (refuses or is_inherited):
         return True
-    found, weighted = try_cutting(builder, trainer.data, loop, loop.weight), True
-    if is_inherited and found is not Finding.SAME:
-        by_samples = try_cutting(builder, trainer.data, loop, None)
-        if found is Finding.UNKNOWN or not isinstance(by_samples, Difference):
+    found, weighted = compare_cut_loss(builder, trainer.data, step, step.weight), True
+    if is_inherited and found is not CutResult.SAME:
+        by_samples = compare_cut_loss(builder, trainer.data, step, None)
+        if found is CutResult.UNKNOWN or not isinstance(by_samples, LossMismatch):
             found, weighted = by_samples, False
-    if refuses and isinstance(found, Difference):
-        raise _cut_error(builder, found, has_weight=bool(loop.weight) and not is_inherited)
+    if refuses and isinstance(found, LossMismatch):
+        raise _cut_error(builder, found, has_weight=bool(step.weight) and not is_inherited)
     return weighted
 
 
-def _cut_error(builder: Builder, found: Difference, has_weight: bool) -> RecipeError:
+def _cut_error(builder: Builder, found: LossMismatch, has_weight: bool) -> RecipeError:
     key = "accumulate" if builder.recipe.train.accumulate > 1 else "processes"
     counts = (
         "The objective's weight(batch) must count the items that its loss is the mean of"
@@ -121,19 +122,19 @@ def _cut_error(builder: Builder, found: Difference, has_weight: bool) -> RecipeE
     )
 
 
-def _stored(context: RunContext, attempt: Attempt) -> _Record:
+def _load_record(context: RunContext, attempt: Attempt) -> _PreflightRecord:
     """That of the attempt whose checkpoint this one goes on from."""
     if not attempt.live:
-        return _Record()
+        return _PreflightRecord()
     path = _path(attempt.live[-1].attempt)
     try:
-        return _Record(**json.loads(context.run.files.get(path) or '{"refuses": false}'))
+        return _PreflightRecord(**json.loads(context.run.files.get(path) or '{"refuses": false}'))
     except (ValueError, TypeError):
         log.warning("%s is damaged, so the data's samples are not compared", path)
-        return _Record(refuses=False)
+        return _PreflightRecord(refuses=False)
 
 
-def _store(context: RunContext, attempt: Attempt, record: _Record) -> None:
+def _store_record(context: RunContext, attempt: Attempt, record: _PreflightRecord) -> None:
     context.run.files.put(_path(attempt.number), json.dumps(asdict(record)).encode())
 
 

@@ -17,7 +17,7 @@ from trainrelay.reproducibility.preserve import preserved_data
 T = TypeVar("T")
 
 
-def aside(work: Callable[[], Iterator[T]], builder: Builder) -> Iterator[T]:
+def read_in_worker(work: Callable[[], Iterator[T]], builder: Builder) -> Iterator[T]:
     """What `work` yields until it fails, in a loader worker if training has those.
 
     A data set may start threads at its first read, which would hang workers forked after that.
@@ -32,7 +32,7 @@ def aside(work: Callable[[], Iterator[T]], builder: Builder) -> Iterator[T]:
     )
 
 
-def samples_of(builder: Builder, dataset: Any, collate: Any = list) -> SeededSamples | None:
+def as_samples(builder: Builder, dataset: Any, collate: Any = list) -> SeededSamples | None:
     """None for what is no data set, which `train.function` may be given."""
     dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
     if hasattr(dataset, "__iter__") or all(hasattr(dataset, n) for n in ("__len__", "__getitem__")):
@@ -42,9 +42,9 @@ def samples_of(builder: Builder, dataset: Any, collate: Any = list) -> SeededSam
 
 
 @contextmanager
-def readable(builder: Builder, key: str, collate: Any = list) -> Iterator[SeededSamples | None]:
+def open_samples(builder: Builder, key: str, collate: Any = list) -> Iterator[SeededSamples | None]:
     """`data.KEY`, to be read without a trace. None where that cannot be done."""
-    samples = samples_of(builder, builder.datasets[key].dataset, collate)
+    samples = as_samples(builder, builder.datasets[key].dataset, collate)
     if samples is None:
         yield None
         return
@@ -56,18 +56,18 @@ def readable(builder: Builder, key: str, collate: Any = list) -> Iterator[Seeded
             with suppress(Exception):
                 second = stack.enter_context(rebuilt(builder, key))
                 if not _share_a_position(first, second):
-                    samples = samples_of(builder, second, collate)
+                    samples = as_samples(builder, second, collate)
         yield samples
 
 
-def read(samples: SeededSamples, index: Any, *position: int) -> Any:
+def read_sample(samples: SeededSamples, index: Any, *position: int) -> Any:
     """One sample, with its augmentation seeded by `position`."""
     samples.seek(0, *position)
     fetched = samples.fetch([index])
     return fetched[0] if isinstance(fetched, list) else fetched
 
 
-def stream(samples: SeededSamples) -> Iterator[Any]:
+def read_stream(samples: SeededSamples) -> Iterator[Any]:
     samples.seek(0)
     rows: Iterator[Any] = iter(samples.dataset)
     return rows

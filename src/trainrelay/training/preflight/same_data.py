@@ -9,22 +9,52 @@ import numpy as np
 from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
 from trainrelay.data.loading import SeededSamples
+from trainrelay.distributed.communicator import Communicator
 from trainrelay.errors import RecipeError
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.seeding import seed_for
+from trainrelay.training.loss_weights import is_from_zoo
 from trainrelay.training.preflight import probe
-from trainrelay.training.preflight.digests import Sketch, sketch
-from trainrelay.training.weighting import is_zoos
+from trainrelay.training.preflight.sample_digests import SampleSummary, summarize_sample
 
 SAMPLES = 16
 
 
+class DataFingerprints:
+    """Each data set's length and `fingerprint()`, which all ranks and attempts must share."""
+
+    def __init__(self, fingerprints: dict[str, str], comm: Communicator) -> None:
+        self.fingerprints = fingerprints
+        for key, first in comm.broadcast(fingerprints).items():
+            if fingerprints[key] != first:
+                raise RecipeError(
+                    f"{key} differs between the processes: rank 0 has {first}, and rank "
+                    f"{comm.rank} has {fingerprints[key]}. Each must see the same, whole data set"
+                )
+
+    def state_dict(self) -> dict[str, str]:
+        return self.fingerprints
+
+    def load_state_dict(self, state: dict[str, str]) -> None:
+        for key, now in self.fingerprints.items():
+            if state[key] != now:
+                raise RecipeError(
+                    f"{key} has changed since the checkpoint: it had {state[key]}, and now has "
+                    f"{now}. Restore the data, or start a new run. To pin a run's files, "
+                    "use data.prepare"
+                )
+
+
 def describe(builder: Builder, key: str) -> dict[str, Any]:
-    """The `fingerprint` of `data.KEY`, and sketches of a few of its `samples` by their index."""
-    with probe.readable(builder, key) as samples:
+    """The `fingerprint` of `data.KEY`, and summaries of a few of its `samples` by their index."""
+    with probe.open_samples(builder, key) as samples:
         if samples is None:
             return {}
-        found = () if _vouches(samples) else probe.aside(lambda: _sketches(samples), builder)
+        found = (
+            ()
+            if _has_own_fingerprint(samples)
+            else probe.read_in_worker(lambda: _summaries(samples), builder)
+        )
         return {"fingerprint": samples.fingerprint(), "samples": dict(found)}
 
 
@@ -51,30 +81,34 @@ def refuse_changed(builder: Builder, key: str, then: dict[str, Any], now: dict[s
 def _differing(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
     ours, theirs = one.get("samples", {}), other["samples"]
     shared = ours.keys() & theirs.keys()
-    return {index for index in shared if not Sketch(*ours[index]).matches(Sketch(*theirs[index]))}
+    return {
+        index
+        for index in shared
+        if not SampleSummary(*ours[index]).matches(SampleSummary(*theirs[index]))
+    }
 
 
-def _vouches(samples: SeededSamples) -> bool:
+def _has_own_fingerprint(samples: SeededSamples) -> bool:
     """Whether a `fingerprint` of the user's stands for all of it. The zoo's covers only names."""
     wrappers = Subset, ConcatDataset, ChainDataset
     inner = [each for each in samples.layers if not isinstance(each, wrappers)]
     return any(
-        all(hasattr(each, "fingerprint") and not is_zoos(each.fingerprint) for each in layers)
+        all(hasattr(each, "fingerprint") and not is_from_zoo(each.fingerprint) for each in layers)
         for layers in ([samples.dataset], inner)
     )
 
 
-def _sketches(samples: SeededSamples) -> Iterator[tuple[str, Sketch]]:
+def _summaries(samples: SeededSamples) -> Iterator[tuple[str, SampleSummary]]:
     if samples.is_stream:
-        for index, sample in enumerate(islice(probe.stream(samples), SAMPLES)):
-            yield str(index), sketch(sample)
+        for index, sample in enumerate(islice(probe.read_stream(samples), SAMPLES)):
+            yield str(index), summarize_sample(sample)
         return
-    for index in _chosen(samples.length or 0, samples.seed):
+    for index in _choose_indices(samples.length or 0, samples.seed):
         with suppress(Exception):  # It is for training to report, if it ever needs this one.
-            yield str(index), sketch(probe.read(samples, index, index))
+            yield str(index), summarize_sample(probe.read_sample(samples, index, index))
 
 
-def _chosen(length: int, seed: int) -> list[int]:
+def _choose_indices(length: int, seed: int) -> list[int]:
     """One from each of as many equal stretches, so that a replaced part is found too."""
     generator = np.random.RandomState(seed_for(seed, "probe", "numpy"))
     edges = sorted({length * number // SAMPLES for number in range(SAMPLES + 1)})

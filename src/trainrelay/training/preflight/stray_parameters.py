@@ -1,4 +1,4 @@
-"""An objective's own parameter that gathers gradients, and that nothing trains."""
+"""Refuses an objective's own parameter that gathers gradients, and that nothing trains."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,21 +8,23 @@ from torch import Tensor, nn
 
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.object_graph import reachable
-from trainrelay.training.loop import Loop
+from trainrelay.training.callbacks.base import Callback
+from trainrelay.training.optimizer import optimized_parameters
+from trainrelay.training.train_step import TrainStep
 
 
-class StrayParameters:
+class StrayParameters(Callback):
     """It looks at the gradients that the steps have left, so it runs none of the user's code."""
 
-    def __init__(self, builder: Builder, loop: Loop, hooks: Sequence[Any]) -> None:
-        self.builder, self.loop, self.hooks = builder, loop, hooks
+    def __init__(self, builder: Builder, step: TrainStep, hooks: Sequence[Any]) -> None:
+        self.builder, self.step, self.hooks = builder, step, hooks
         self._watched: dict[Tensor, tuple[str, nn.Module | None, float]] = {}
         """Each one's name, the module that it belongs to, and a sum that shows a change."""
         self._steps = 0
         self._waited_for: set[Tensor] = set()
         self._find(Tensor)
 
-    def after_step(self) -> None:
+    def on_step_done(self) -> None:
         self._steps += 1
         if self._steps == 1:  # The first loss may have made more.
             self._find(nn.Parameter)
@@ -43,12 +45,12 @@ class StrayParameters:
         """The objective may update a plain tensor itself, in its next call."""
         has_waited = tensor in self._waited_for
         self._waited_for.add(tensor)
-        return has_waited or isinstance(tensor, nn.Parameter) or self.loop.training.stopping
+        return has_waited or isinstance(tensor, nn.Parameter) or self.step.state.stopping
 
     def _find(self, kind: type[Tensor]) -> None:
-        model = self.loop.training.model
+        model = self.step.state.model
         modules = {id(each) for each in model.modules()}
-        found = list(reachable({"": self.loop.objective}, lambda each: id(each) not in modules))
+        found = list(reachable({"": self.step.objective}, lambda each: id(each) not in modules))
         owners = {
             parameter: value
             for _, value in found
@@ -65,14 +67,13 @@ class StrayParameters:
 
     def _is_optimized(self, tensor: Tensor) -> bool:
         """The objective or a hook may have an optimizer of its own."""
-        loop = self.loop
-        roots = {"own": loop.training.optimizer, "objective": loop.objective, "hooks": self.hooks}
+        step = self.step
+        roots = {"own": step.state.optimizer, "objective": step.objective, "hooks": self.hooks}
         return any(
             parameter is tensor
             for _, value in reachable(roots)
             if issubclass(type(value), torch.optim.Optimizer)
-            for group in value.param_groups
-            for parameter in group["params"]
+            for parameter in optimized_parameters(value)
         )
 
 

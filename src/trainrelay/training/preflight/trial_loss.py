@@ -19,8 +19,8 @@ from trainrelay.reproducibility.generators import generators_in, reseed_generato
 from trainrelay.reproducibility.preserve import SMALL_BYTES, Undo, keep_copy, preserved
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.reproducibility.side_effects import CopyOnWrite
-from trainrelay.training.loop import Loop, named_losses
-from trainrelay.training.weighting import weight_of
+from trainrelay.training.loss_weights import call_weight
+from trainrelay.training.train_step import TrainStep, named_losses
 
 _DROPOUTS = {
     getattr(functional, name)
@@ -29,7 +29,7 @@ _DROPOUTS = {
 _GAUSSIAN = {torch.randn, torch.randn_like, Tensor.normal_}
 
 
-class Conditions(NamedTuple):
+class _LossConditions(NamedTuple):
     autocast: bool
     gradients: bool
     """Some losses differentiate the model themselves."""
@@ -37,7 +37,7 @@ class Conditions(NamedTuple):
     """A detector gives its losses only in training mode."""
 
 
-class Observer(TorchFunctionMode):
+class _CallObserver(TorchFunctionMode):
     """Turns off dropout and batch statistics that eval mode leaves on, and notes what runs."""
 
     def __init__(self) -> None:
@@ -74,17 +74,19 @@ class Observer(TorchFunctionMode):
 class TrialLoss:
     """Every process makes the same calls with the same batches, and gets the same answers."""
 
-    def __init__(self, loop: Loop, model: nn.Module, objective: Any, writes: CopyOnWrite) -> None:
-        self.loop, self.model, self.objective, self._writes = loop, model, objective, writes
-        self.conditions, self.observer = Conditions(False, False, False), Observer()
+    def __init__(
+        self, step: TrainStep, model: nn.Module, objective: Any, writes: CopyOnWrite
+    ) -> None:
+        self.step, self.model, self.objective, self._writes = step, model, objective, writes
+        self.conditions, self.observer = _LossConditions(False, False, False), _CallObserver()
         self.restore: Undo = lambda: None
         self._generators = generators_in({"model": model, "objective": objective})
 
-    def settle(self, batch: Any) -> bool:
+    def find_conditions(self, batch: Any) -> bool:
         """Find the plainest conditions under which the loss can be computed, if there are any."""
-        autocasts = {False, self.loop.settings.precision != "fp32"}
+        autocasts = {False, self.step.config.precision != "fp32"}
         for each in itertools.product(sorted(autocasts), (False, True), (False, True)):
-            self.conditions, self.observer = Conditions(*each), Observer()
+            self.conditions, self.observer = _LossConditions(*each), _CallObserver()
             if self(batch, None, 0) is not None:
                 # Only now, since what the first call draws may be kept in a cache for training.
                 self.observer.mutes_noise = True
@@ -94,43 +96,43 @@ class TrialLoss:
     def __call__(self, batch: Any, weight: Any, *position: int) -> tuple[float, float] | None:
         """The loss and the batch's weight, which is 1 without that method. None if either fails."""
         child.heartbeat()
-        loop, found = self.loop, []
+        step, found = self.step, []
         # A loss may change its batch in place, and a batch may share the data set's memory.
         with suppress(Exception):
             batch = copy.deepcopy(batch)
-        batch = loop.on_device(batch)
+        batch = step.to_device(batch)
 
         def compute() -> None:
             with suppress(Exception):  # If training fails alike, it says why.
-                count = weight_of(weight, batch) if weight else 1.0
+                count = call_weight(weight, batch) if weight else 1.0
                 found.append((self._loss(batch) if count else 0.0, count))
 
-        reseed(loop.seed, "trial", *position)
-        reseed_generators(self._generators, loop.seed, "trial", *position)
+        reseed(step.recipe.seed, "trial", *position)
+        reseed_generators(self._generators, step.recipe.seed, "trial", *position)
         for module in () if self.conditions.training else self.model.modules():
             module.training = False
         with torch.set_grad_enabled(self.conditions.gradients):
-            loop.strategy.with_full_weights(self.model, compute)
+            step.strategy.with_full_weights(self.model, compute)
         self.restore()
-        answers = loop.strategy.comm.all_gather(found)
+        answers = step.strategy.comm.all_gather(found)
         return answers[0][0] if all(answers) else None
 
     def _loss(self, batch: Any) -> float:
-        autocast = self.loop.autocast() if self.conditions.autocast else nullcontext()
+        autocast = self.step.autocast() if self.conditions.autocast else nullcontext()
         with autocast, self._writes, self.observer:
             loss = named_losses(self.objective.loss(self.model, batch))["loss"]
         return float(loss.detach())
 
 
 @contextmanager
-def trial_loss(loop: Loop) -> Iterator[TrialLoss | None]:
-    model, objective = loop.training.model, loop.objective
+def trial_loss(step: TrainStep) -> Iterator[TrialLoss | None]:
+    model, objective = step.state.model, step.objective
     writes = CopyOnWrite()
     with ExitStack() as stack:
         stack.enter_context(preserved(model, objective, keep=partial(_keep_all, writes)))
         # What the user has compiled must not see the trial's shapes.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.callback(loop.strategy.release, model)
+        stack.callback(step.strategy.release, model)
         if lazy := _lazy_tensors(model, objective):
             # Their first call draws their weights, and cannot be taken back.
             # A lazy buffer cannot copy itself.
@@ -140,10 +142,10 @@ def trial_loss(loop: Loop) -> Iterator[TrialLoss | None]:
             except (TypeError, RuntimeError, ValueError):
                 yield None
                 return
-        trial = TrialLoss(loop, model, objective, writes)
+        trial = TrialLoss(step, model, objective, writes)
         with writes:
-            _stir(model)
-        if model is loop.training.model:
+            _fill_zero_parameters(model)
+        if model is step.state.model:
             trial.restore = stack.enter_context(preserved(model, objective, keep=_keep_state))
         yield trial
 
@@ -154,7 +156,7 @@ def _lazy_tensors(*parts: Any) -> list[Any]:
     return list(filter(nn.parameter.is_lazy, tensors))
 
 
-def _stir(model: nn.Module) -> None:
+def _fill_zero_parameters(model: nn.Module) -> None:
     """Under a last layer of zeros every token has the same loss, however it is weighted."""
     generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():

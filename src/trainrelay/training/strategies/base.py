@@ -1,9 +1,8 @@
-"""Where the model lives and how a step's gradients come together. This is one process's way."""
+"""Places the model and combines a step's gradients. This base class is for one process."""
 
 import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,36 +10,33 @@ from torch import Tensor, nn
 from trainrelay.evaluation.strategy import InferenceStrategy
 from trainrelay.recipe.code.builder import Builder
 
-T = TypeVar("T")
-
 
 class Strategy(InferenceStrategy):
-    def in_turn(self, build: Callable[[], T]) -> T:
-        """For what may download or unpack files that the other processes will use too."""
-        return build()
+    def rank_zero_first(self) -> AbstractContextManager[object]:
+        """Wraps what may download or unpack files that the other processes will use too."""
+        return nullcontext()
 
-    def place(self, builder: Builder, model: nn.Module) -> None:
+    def parallelize(self, builder: Builder, model: nn.Module) -> None:
         model.to(self.device)
         if builder.recipe.train.channels_last:
             model.to(memory_format=torch.channels_last)
 
-    def twin(self, model: nn.Module) -> nn.Module:
-        """A copy of the model that was placed."""
+    def copy_model(self, model: nn.Module) -> nn.Module:
+        """A copy of the model that `parallelize` was given, for the EMA."""
         return copy.deepcopy(model)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """After the hooks, which may have changed what trains."""
+        """Runs after the hooks, which may have changed what trains."""
 
     def micro_batch(self, is_last: bool) -> AbstractContextManager[object]:
-        """Around one forward and backward pass."""
+        """Wraps one forward and backward pass."""
         return nullcontext()
 
-    def loss(self, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+    def forward(self, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         """`compute` calls the model, and gives `loss` and its parts."""
         return compute()
 
-    def add_up(self, number: float) -> float:
-        """The sum over the processes."""
+    def all_reduce_sum(self, number: float) -> float:
         return number
 
     def before_update(self) -> None:

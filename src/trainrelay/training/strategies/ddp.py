@@ -9,21 +9,21 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainrelay.evaluation.memory import is_out_of_memory
 from trainrelay.recipe.code.builder import Builder
-from trainrelay.training.strategies.distributed import DistributedStrategy, Root
+from trainrelay.training.strategies.distributed import DistributedStrategy, RootModule
 
 
 class DDPStrategy(DistributedStrategy):
     root: DistributedDataParallel
 
-    def place(self, builder: Builder, model: nn.Module) -> None:
-        self.adopt(builder, model)
-        super().place(builder, model)
+    def parallelize(self, builder: Builder, model: nn.Module) -> None:
+        self.set_model(builder, model)
+        super().parallelize(builder, model)
         self._trained: list[int] = []
-        self.follow_lead(list(self.parameters))  # in case they came from no seeded generator
+        self.broadcast_buffers(list(self.parameters))  # In case they came from no seeded generator.
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         """DDP knows only the parameters that trained when it was made."""
-        others = self.outsiders(optimizer)
+        others = self.extra_parameters(optimizer)
         trained = [id(each) for each in (*self.parameters, *others) if each.requires_grad]
         if trained == self._trained:
             return
@@ -31,7 +31,7 @@ class DDPStrategy(DistributedStrategy):
             self.root._remove_autograd_hooks()
         self._trained = trained
         self.root = DistributedDataParallel(
-            Root(self.model, others),
+            RootModule(self.model, others),
             broadcast_buffers=False,
             init_sync=False,
             # Without it, DDP lays its buckets out anew after a process's first step. That
@@ -52,3 +52,6 @@ class DDPStrategy(DistributedStrategy):
             raise
         if any(self.comm.all_reduce_max(False)):
             raise torch.OutOfMemoryError("another training process is out of memory")
+
+
+STRATEGY = DDPStrategy

@@ -1,7 +1,8 @@
 """What DDP and FSDP have in common."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,14 +13,13 @@ from torch.distributed.distributed_c10d import _get_default_group
 from trainrelay.distributed.process_group import GlooCommunicator
 from trainrelay.distributed.rank import RankInfo
 from trainrelay.recipe.code.builder import Builder
+from trainrelay.training.optimizer import optimized_parameters
 from trainrelay.training.strategies.base import Strategy
-
-T = TypeVar("T")
 
 _BROADCAST_BYTES = 64 << 20
 
 
-class Root(nn.Module):
+class RootModule(nn.Module):
     """What torch wraps. The objective gets the plain model, and may call any method of it."""
 
     def __init__(self, model: nn.Module, others: Iterable[nn.Parameter] = ()) -> None:
@@ -41,16 +41,16 @@ class DistributedStrategy(Strategy):
         self._turn = 0 if rank.global_rank == 0 else 1 if rank.local_rank == 0 else 2
         self._buffers: list[tuple[nn.Module, str]] = []
 
-    def in_turn(self, build: Callable[[], T]) -> T:
-        """The lead, then one process on each other machine, and then the rest."""
+    @contextmanager
+    def rank_zero_first(self) -> Iterator[None]:
+        """Rank 0, then one process on each other machine, and then the rest."""
         for _ in range(self._turn):
             self.comm.all_reduce_max(0)
-        built = build()
+        yield
         for _ in range(self._turn, 2):
             self.comm.all_reduce_max(0)
-        return built
 
-    def adopt(self, builder: Builder, model: nn.Module) -> None:
+    def set_model(self, builder: Builder, model: nn.Module) -> None:
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if nn.parameter.is_lazy(tensor):
                 problem = f": {name} is lazy, and several processes need its shape from the start"
@@ -64,12 +64,11 @@ class DistributedStrategy(Strategy):
             if id(buffer) in saved
         ]
 
-    def outsiders(self, optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
+    def extra_parameters(self, optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
         """The optimizer's parameters that are not the model's."""
-        optimized = (each for group in optimizer.param_groups for each in group["params"])
-        return [each for each in optimized if each not in self.parameters]
+        return [each for each in optimized_parameters(optimizer) if each not in self.parameters]
 
-    def loss(self, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+    def forward(self, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         losses: dict[str, Tensor] = {}
 
         def work() -> Tensor:
@@ -80,17 +79,17 @@ class DistributedStrategy(Strategy):
         losses["loss"] = self.root(work)
         return losses
 
-    def add_up(self, number: float) -> float:
+    def all_reduce_sum(self, number: float) -> float:
         return self.comm.all_reduce_sum(number)
 
     def after_update(self, loss: Tensor, share: float) -> Tensor:
-        self.follow_lead()
+        self.broadcast_buffers()
         total = loss.float() * share
         dist.all_reduce(total)
         return total.to(loss.dtype)
 
-    def follow_lead(self, more: Sequence[Tensor] = ()) -> None:
-        """Batch statistics are the lead's in every process, so that they are saved once."""
+    def broadcast_buffers(self, more: Sequence[Tensor] = ()) -> None:
+        """Batch statistics are rank 0's in every process, so that they are saved once."""
         if tensors := [*(getattr(module, name) for module, name in self._buffers), *more]:
             detached = [each.detach() for each in tensors]
             _broadcast_coalesced(_get_default_group(), detached, _BROADCAST_BYTES, 0)

@@ -18,30 +18,30 @@ from trainrelay.errors import RecipeError
 from trainrelay.evaluation.memory import is_out_of_memory
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
-from trainrelay.training.strategies.distributed import DistributedStrategy, Root
+from trainrelay.training.strategies.distributed import DistributedStrategy, RootModule
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 class FSDPStrategy(DistributedStrategy):
-    def place(self, builder: Builder, model: nn.Module) -> None:
+    def parallelize(self, builder: Builder, model: nn.Module) -> None:
         """The model goes to the device block by block, so it need not fit there."""
-        self.adopt(builder, model)
+        self.set_model(builder, model)
         for name, parameter in model.named_parameters():
             if parameter.ndim == 0:
                 problem = f" is fsdp, which cannot shard {name}, a scalar; give it the shape (1,)"
                 raise builder.error(("train", "strategy"), problem)
             parameter.data = parameter.data.contiguous()
         # A sharded module cannot be copied.
-        self._twin = copy.deepcopy(model) if builder.recipe.train.ema else None
+        self._copy = copy.deepcopy(model) if builder.recipe.train.ema else None
         mesh = DeviceMesh.from_group(_get_default_group(), self.device.type)
-        self._roots = {each: _shard(each, mesh) for each in (model, self._twin) if each is not None}
+        self._roots = {each: _shard(each, mesh) for each in (model, self._copy) if each is not None}
         self.root, self.parameters = self._roots[model], dict.fromkeys(model.parameters())
-        self._usage = _Usage(self.root)
-        self.follow_lead()
+        self._usage = _UsedParameters(self.root)
+        self.broadcast_buffers()
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if self.outsiders(optimizer):
+        if self.extra_parameters(optimizer):
             raise RecipeError(
                 "the optimizer has parameters that are not the model's, which train.strategy: fsdp "
                 "cannot train; move them into the model, or use ddp"
@@ -67,11 +67,11 @@ class FSDPStrategy(DistributedStrategy):
                 "halve them as it runs; set a smaller data.val_batch_size"
             ) from None
 
-    def twin(self, model: nn.Module) -> nn.Module:
-        assert self._twin is not None
-        for own, leads in zip(self._twin.buffers(), model.buffers(), strict=True):
-            own.copy_(leads)
-        return self._twin
+    def copy_model(self, model: nn.Module) -> nn.Module:
+        assert self._copy is not None
+        for own, broadcast in zip(self._copy.buffers(), model.buffers(), strict=True):
+            own.copy_(broadcast)
+        return self._copy
 
     def with_full_weights(self, model: nn.Module, work: Callable[[], None]) -> None:
         self._roots[model](work)
@@ -82,7 +82,10 @@ class FSDPStrategy(DistributedStrategy):
                 unit.reshard()
 
 
-class _Usage:
+STRATEGY = FSDPStrategy
+
+
+class _UsedParameters:
     """The sharded parameters whose gathered form has had a gradient on this rank."""
 
     def __init__(self, root: nn.Module) -> None:
@@ -104,7 +107,7 @@ class _Usage:
 
 def _shard(model: nn.Module, mesh: DeviceMesh) -> Any:
     uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
-    root: Any = Root(model)
+    root: Any = RootModule(model)
     for block in child.with_heartbeats(list(_blocks(model))):
         own = Counter(each for _, each in block.named_parameters(remove_duplicate=False))
         # Weights that are tied to others outside it stay with the root, which is always gathered.

@@ -14,10 +14,10 @@ from trainrelay.data.loading import SeededSamples
 from trainrelay.data.training import TrainingData
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.preserve import preserved_data
-from trainrelay.training.loop import Loop
+from trainrelay.training.loss_weights import is_from_zoo
 from trainrelay.training.preflight import probe
 from trainrelay.training.preflight.trial_loss import TrialLoss, trial_loss
-from trainrelay.training.weighting import is_zoos
+from trainrelay.training.train_step import TrainStep
 
 T = TypeVar("T")
 _Pair = tuple[list[Any], list[Any]]
@@ -31,40 +31,40 @@ _DRAWS = 16
 _TIMES_THE_NOISE = 25
 
 
-class Finding(Enum):
+class CutResult(Enum):
     SAME = auto()
     UNKNOWN = auto()
     """The loss could not be computed, or its noise hides whatever difference there is."""
 
 
-class Difference(NamedTuple):
+class LossMismatch(NamedTuple):
     samples: int
     whole: float
     cut: float
 
 
-class _Cut(NamedTuple):
+class _CutBatches(NamedTuple):
     sizes: list[int]
     batches: list[Any]
     """Two micro-batches together, and then each alone."""
 
 
-def try_cutting(
-    builder: Builder, data: TrainingData, loop: Loop, weight: Any
-) -> Finding | Difference:
+def compare_cut_loss(
+    builder: Builder, data: TrainingData, step: TrainStep, weight: Any
+) -> CutResult | LossMismatch:
     """Two micro-batches are compared with their union, since a whole batch may not fit."""
-    comm = loop.strategy.comm
+    comm = step.strategy.comm
     with (
-        probe.readable(builder, "train", data.samples.collate) as samples,
+        probe.open_samples(builder, "train", data.samples.collate) as samples,
         preserved_data(data.sampler),
-        trial_loss(loop) as loss,
+        trial_loss(step) as loss,
     ):
         if any(comm.all_reduce_max(samples is None)) or samples is None or loss is None:
-            return Finding.UNKNOWN
-        return _Trial(builder, data, samples, loss, weight).run()
+            return CutResult.UNKNOWN
+        return _CutTrial(builder, data, samples, loss, weight).run()
 
 
-class _Trial:
+class _CutTrial:
     def __init__(
         self,
         builder: Builder,
@@ -74,58 +74,60 @@ class _Trial:
         weight: Any,
     ) -> None:
         self.builder, self.data, self.samples = builder, data, samples
-        self.loss, self.weight, self.comm = loss, weight, loss.loop.strategy.comm
-        self.micro = math.ceil(data.size / data.parts)
+        self.loss, self.weight, self.comm = loss, weight, loss.step.strategy.comm
+        self.micro_size = math.ceil(data.batch_size / data.micro_batches)
         self.pairs = cache(self._read_pairs)
 
-    def run(self) -> Finding | Difference:
-        result: Finding | Difference = Finding.UNKNOWN
+    def run(self) -> CutResult | LossMismatch:
+        result: CutResult | LossMismatch = CutResult.UNKNOWN
         cuts = self._loaded(lambda: (self._cut(pair, 0) for pair in self.pairs()))
         for number, cut in enumerate(cuts):
-            if number == 0 and not self.loss.settle(cut.batches[1]):
-                return Finding.UNKNOWN
+            if number == 0 and not self.loss.find_conditions(cut.batches[1]):
+                return CutResult.UNKNOWN
             # Such a loss gathers the other ranks' samples itself.
-            if self.data.parts == self.comm.world_size and any(
+            if self.data.micro_batches == self.comm.world_size and any(
                 self.comm.all_reduce_max(self.loss.observer.communicates)
             ):
-                return Finding.UNKNOWN
+                return CutResult.UNKNOWN
             if self._is_detector():
-                result = Finding.UNKNOWN
+                result = CutResult.UNKNOWN
                 break
             losses = self._losses(cut, 0)
             if losses and not self._lie_apart([losses], 0):
-                result = Finding.SAME
+                result = CutResult.SAME
             elif losses:
                 result = self._in_many_draws(partial(self._pair, number), _TIMES_THE_NOISE)
                 break
-        return self._with_copies() if result is Finding.UNKNOWN else result
+        return self._with_copies() if result is CutResult.UNKNOWN else result
 
     def _is_detector(self) -> bool:
         """It averages over boxes that it picks itself, so no `weight` could count them."""
-        picks = self.loss.observer.shuffles or is_zoos(self.loss.objective.loss)
+        picks = self.loss.observer.shuffles or is_from_zoo(self.loss.objective.loss)
         return self.loss.conditions.training and any(self.comm.all_reduce_max(picks))
 
-    def _with_copies(self) -> Finding | Difference:
+    def _with_copies(self) -> CutResult | LossMismatch:
         """Blending, padding and counting do nothing to copies of a sample. Negatives do."""
-        for count in sorted({1, self.micro}):
+        for count in sorted({1, self.micro_size}):
             pair = partial(self._copies, count)
             if any(self._losses(cut, 0) for cut in self._drawn(pair, 1)):
                 return self._in_many_draws(pair, 0)
-        return Finding.UNKNOWN
+        return CutResult.UNKNOWN
 
-    def _in_many_draws(self, pair: Callable[[], _Pair], margin: float) -> Finding | Difference:
+    def _in_many_draws(self, pair: Callable[[], _Pair], margin: float) -> CutResult | LossMismatch:
         found = []
         for draw, cut in enumerate(self._drawn(pair, _DRAWS)):
             if losses := self._losses(cut, draw):
                 found.append(losses)
                 if not self._lie_apart(found, margin):
-                    return Finding.UNKNOWN
-        return Difference(sum(cut.sizes), *found[0]) if len(found) == _DRAWS else Finding.UNKNOWN
+                    return CutResult.UNKNOWN
+        return (
+            LossMismatch(sum(cut.sizes), *found[0]) if len(found) == _DRAWS else CutResult.UNKNOWN
+        )
 
-    def _drawn(self, pair: Callable[[], _Pair], draws: int) -> Iterator[_Cut]:
+    def _drawn(self, pair: Callable[[], _Pair], draws: int) -> Iterator[_CutBatches]:
         return self._loaded(lambda: (self._cut(pair(), draw) for draw in range(draws)))
 
-    def _losses(self, cut: _Cut, draw: int) -> tuple[float, float] | None:
+    def _losses(self, cut: _CutBatches, draw: int) -> tuple[float, float] | None:
         """The whole's, and the weighted mean of the parts'. None if they cannot be compared."""
         found = []
         for number, batch in enumerate(cut.batches):
@@ -144,25 +146,25 @@ class _Trial:
         if not (cuts := [cut for _, cut in losses if math.isfinite(cut)]):
             return True
         # A GPU's convolutions round to 10 bits, even in fp32.
-        rounding = 3e-3 if self.loss.loop.training.device.type == "cuda" else 1e-4
+        rounding = 3e-3 if self.loss.step.state.device.type == "cuda" else 1e-4
         if any(self.comm.all_reduce_max(self.loss.observer.is_half)):
             rounding = 3e-2
         gap = max(min(wholes) - max(cuts), min(cuts) - max(wholes))
         noise = np.ptp(wholes) + np.ptp(cuts)
         return bool(gap > 1e-6 + rounding * max(map(abs, wholes + cuts)) + margin * noise)
 
-    def _loaded(self, cuts: Callable[[], Iterator[_Cut]]) -> Iterator[_Cut]:
+    def _loaded(self, cuts: Callable[[], Iterator[_CutBatches]]) -> Iterator[_CutBatches]:
         """As far as every process can load them."""
-        loaded = probe.aside(cuts, self.builder)
+        loaded = probe.read_in_worker(cuts, self.builder)
         while not any(self.comm.all_reduce_max((cut := next(loaded, None)) is None)) and cut:
             yield cut
 
-    def _cut(self, pair: _Pair, draw: int) -> _Cut:
+    def _cut(self, pair: _Pair, draw: int) -> _CutBatches:
         batches = []
         for number, rows in enumerate((pair[0] + pair[1], *pair)):
             self.samples.seek_collate(draw, number)
             batches.append(self.samples.collate(_copied(rows)))
-        return _Cut([*map(len, pair)], batches)
+        return _CutBatches([*map(len, pair)], batches)
 
     def _pair(self, number: int) -> _Pair:
         return self.pairs()[number]
@@ -173,13 +175,13 @@ class _Trial:
 
     def _read_pairs(self) -> list[_Pair]:
         """Neighbouring micro-batches of the first epoch, from all through it."""
-        count, size = min(_MOST_PAIRS, max(2, _SAMPLES // self.micro)), self.data.size
+        count, size = min(_MOST_PAIRS, max(2, _SAMPLES // self.micro_size)), self.data.batch_size
         if self.samples.is_stream:
-            order = list(islice(probe.stream(self.samples), (count + 1) * self.micro))
+            order = list(islice(probe.read_stream(self.samples), (count + 1) * self.micro_size))
         else:
             order = self.data.order(0)
         steps = [order[at : at + size] for at in _spread(range(0, len(order), size), count)]
-        lists = [step if isinstance(step, list) else step.tolist() for step in steps]
+        lists = [each if isinstance(each, list) else each.tolist() for each in steps]
         pairs = _spread([each for step in lists for each in _ring(self.data.split(step))], count)
         if self.samples.is_stream:
             return pairs

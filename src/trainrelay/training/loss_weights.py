@@ -12,17 +12,17 @@ from trainrelay.errors import RecipeError
 from trainrelay.training.strategies.base import Strategy
 
 
-class Shares(NamedTuple):
+class WeightedBatches(NamedTuple):
     """What this process runs through the model in a step."""
 
-    batches: dict[int, Any]
-    """By their number in the step, which seeds the forward pass."""
+    by_number: dict[int, Any]
+    """The micro-batches, by their number in the step, which seeds the forward pass."""
     weights: Sequence[float]
     total: float
     """Over all processes."""
 
 
-def weight_method(objective: Any) -> Callable[[Any], Any] | None:
+def find_weight_method(objective: Any) -> Callable[[Any], Any] | None:
     """None if `weight` is something else, such as a loss's class weights."""
     method = getattr(objective, "weight", None)
     if not inspect.isroutine(method):
@@ -35,11 +35,11 @@ def weight_method(objective: Any) -> Callable[[Any], Any] | None:
     return method
 
 
-def is_zoos(method: Any) -> bool:
+def is_from_zoo(method: Any) -> bool:
     return str(getattr(method, "__module__", "")).startswith("trainrelay.")
 
 
-def weight_of(method: Callable[[Any], Any], batch: Any) -> float:
+def call_weight(method: Callable[[Any], Any], batch: Any) -> float:
     given = method(batch)
     try:
         weight = float(given)
@@ -54,24 +54,24 @@ def weight_of(method: Callable[[Any], Any], batch: Any) -> float:
     return weight
 
 
-def weighted(
+def weigh_batches(
     batches: Sequence[Any], sizes: Sequence[int], counts: Sequence[float], strategy: Strategy
-) -> Shares | None:
-    """None if the whole step has a weight of 0. A size of 0 marks a spare.
+) -> WeightedBatches | None:
+    """None if the whole step has a weight of 0. A size of 0 marks a spare batch.
 
     A micro-batch with a count of 0 never reaches the model, because its loss may be NaN.
     """
     weights = [count if size else 0 for count, size in zip(counts, sizes, strict=True)]
-    if not (total := strategy.add_up(sum(weights))):
+    if not (total := strategy.all_reduce_sum(sum(weights))):
         return None
     usable = {number: batch for number, batch in enumerate(batches) if counts[number]}
     if strategy.comm.world_size == 1:
-        return Shares(usable, [weights[number] for number in usable], total)
-    spare = _spare(list(usable.values()), strategy)
-    return Shares({n: usable.get(n, spare) for n in range(len(batches))}, weights, total)
+        return WeightedBatches(usable, [weights[number] for number in usable], total)
+    spare = _spare_batch(list(usable.values()), strategy)
+    return WeightedBatches({n: usable.get(n, spare) for n in range(len(batches))}, weights, total)
 
 
-def _spare(usable: list[Any], strategy: Strategy) -> Any:
+def _spare_batch(usable: list[Any], strategy: Strategy) -> Any:
     """Ranks must call the model equally often. One that has no usable batch borrows one."""
     comm = strategy.comm
     is_needed, lender = comm.all_reduce_max(not usable, comm.rank if usable else -1)

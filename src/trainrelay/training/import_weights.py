@@ -18,7 +18,7 @@ from trainrelay.warm_start.initialize import warm_start
 log = logging.getLogger(__name__)
 
 
-def save_imported(context: RunContext, builder: Builder, manager: CheckpointManager) -> None:
+def import_weights(context: RunContext, builder: Builder, manager: CheckpointManager) -> None:
     recipe = builder.recipe
     assert recipe.warm_start is not None
     if recipe.warm_start.optional:
@@ -33,9 +33,9 @@ def save_imported(context: RunContext, builder: Builder, manager: CheckpointMana
         evaluator = Evaluator(recipe, data, objective, InferenceStrategy(device), workers)
         metrics = evaluator.evaluate(model.to(device))
         log.info("validation %s", format_metrics(metrics))
-        curves = MetricLogger(context.run)
-        curves.add(0, {f"val/{name}": value for name, value in metrics.items()})
-        context.outage_retry(curves.flush)
+        metric_logger = MetricLogger(context.run)
+        metric_logger.add(0, {f"val/{name}": value for name, value in metrics.items()})
+        context.outage_retry(metric_logger.flush)
     manager.track({"model": model}, "model", finite=[])
     manager.save(CheckpointInfo(0, 0, finite(metrics), monitor, None))
     manager.wait()

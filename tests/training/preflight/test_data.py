@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from tests.harness.tiny import Points
-from tests.preflight.support import forget_checks, refusal, stop_at, stopped
+from tests.training.preflight.support import forget_checks, refusal, stop_at, stopped
 from tests.training.support import key, saved_steps
 from trainrelay.build import build_seeded
 from trainrelay.errors import CodeError
-from trainrelay.process import supervise
-from trainrelay.training.preflight.digests import sketch
+from trainrelay.process.job import Job
+from trainrelay.process.launch import run_job
+from trainrelay.training.preflight.sample_digests import summarize_sample
 
 FUNCTION = "train=null", "train={function: {target: 'my_splits:function'}, retries: 0}"
 
@@ -72,9 +73,9 @@ def rows_of(context, *keys):
 
 @pytest.mark.parametrize("name", ["at_import", "cached"])
 def test_a_split_that_is_drawn_once_gives_the_gate_the_rows_that_training_validated(project, name):
-    context, job = project.train(*split(name)), f"{__name__}:rows_of"
-    _, in_training = supervise.call(job, context, "train", "val", what="training")
-    assert supervise.call(job, context, "val", what="the gate") == [in_training]
+    context = project.train(*split(name))
+    _, in_training = run_job(Job(rows_of, context, "train", "val"), what="training")
+    assert run_job(Job(rows_of, context, "val"), what="the gate") == [in_training]
 
 
 def write(project, name, seed=0, change=lambda points, labels: (points, labels)):
@@ -129,9 +130,11 @@ def test_rounding_and_a_moved_folder_are_no_change(tmp_path):
     pixels = torch.rand(3, 64, 64)
     for folder in "ab":
         (tmp_path / folder / "cat.png").mkdir(parents=True)
-    before = sketch({"image": pixels, "file": tmp_path / "a/cat.png", "label": 1})
+    before = summarize_sample({"image": pixels, "file": tmp_path / "a/cat.png", "label": 1})
     rounded = pixels.nextafter(torch.ones(()))
-    assert before.matches(sketch({"image": rounded, "file": tmp_path / "b/cat.png", "label": 1}))
+    assert before.matches(
+        summarize_sample({"image": rounded, "file": tmp_path / "b/cat.png", "label": 1})
+    )
     for image, label in ((pixels.flip(2), 1), (pixels, 2)):
         other = {"image": image, "file": tmp_path / "a/cat.png", "label": label}
-        assert not before.matches(sketch(other))
+        assert not before.matches(summarize_sample(other))

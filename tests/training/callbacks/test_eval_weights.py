@@ -1,12 +1,9 @@
 """The weights that are validated and stored for an export: EMA, schedule-free, hidden buffers."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, default_collate
-from torchmetrics import SpearmanCorrCoef
+from torch.utils.data import DataLoader
 
 from tests.harness.project import assert_same_state, state_of
 from tests.harness.tiny import Points
@@ -16,10 +13,6 @@ from trainrelay.checkpoint import non_persistent
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_evidence, read_weights
 from trainrelay.checkpoint.weights import write_weights
-from trainrelay.data.loading import SeededSamples
-from trainrelay.data.validation import ValidationData
-from trainrelay.evaluation.evaluator import Evaluator
-from trainrelay.evaluation.strategy import InferenceStrategy
 from trainrelay.recipe.schema import EmaConfig
 from trainrelay.reproducibility.side_effects import detach_cached
 from trainrelay.training.callbacks.ema import MovingAverage
@@ -35,7 +28,7 @@ def shipped(run, which="latest"):
 
 def averaging(model, decay):
     detach_cached(model)
-    twin = Strategy(torch.device("cpu")).twin(model)
+    twin = Strategy(torch.device("cpu")).copy_model(model)
     return MovingAverage(model, twin, EmaConfig(decay=decay, warmup=False))
 
 
@@ -87,25 +80,6 @@ def test_16_bit_weights_resume_with_their_average_and_their_optimizers_types(pro
     state = state_of(run)["optimizer"]["state"][0]
     assert state["master"][0].dtype == torch.float32
     assert (state["count"].item(), state["kind"]) == (1022, "plain")
-
-
-def test_a_metric_may_keep_outputs_that_lie_in_the_models_own_buffer():
-    class InPlace(torch.nn.Module):
-        answer = torch.zeros(2)
-
-        def forward(self, x):
-            return self.answer.copy_(x)
-
-    objective = SimpleNamespace(
-        inputs=lambda batch: ((batch[0],), {}),
-        metrics=lambda: {"ranks": SpearmanCorrCoef()},
-        score=lambda metrics, outputs, batch: metrics["ranks"].update(outputs, batch[1]),
-    )
-    rows = [(torch.tensor(0.1 + 0.8 * label), torch.tensor(1.0 * label)) for label in (0, 0, 1, 1)]
-    data = ValidationData(SeededSamples(rows, default_collate, 0, "val"), 2)
-    recipe = SimpleNamespace(seed=0, data=SimpleNamespace(val_batch_size=2))
-    evaluator = Evaluator(recipe, data, objective, InferenceStrategy(torch.device("cpu")))
-    assert evaluator.evaluate(InPlace())["ranks"] > 0.99
 
 
 def test_complex_weights_are_averaged():

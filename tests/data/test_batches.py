@@ -34,7 +34,10 @@ def take(data, count, start=None):
 
 
 def content(steps):
-    return [([each.tolist() for each in tree.tensors(step.batches)], step.after) for step in steps]
+    return [
+        ([each.tolist() for each in tree.tensors(step.batches)], step.next_position)
+        for step in steps
+    ]
 
 
 def with_sampler(**settings):
@@ -64,14 +67,14 @@ KINDS = {
 def test_every_place_leads_to_the_same_batches(kind, settings):
     whole = take(KINDS[kind](**settings), 12)
     for done, step in enumerate(whole[:8], 1):
-        rest = take(KINDS[kind](**settings), 12 - done, step.after)
+        rest = take(KINDS[kind](**settings), 12 - done, step.next_position)
         assert content(rest) == content(whole[done:]), done
 
 
 def test_an_epoch_has_each_sample_once_and_a_new_order():
     steps = take(data_of(range(20)), 6)
     assert [step.sizes for step in steps] == [[8], [8], [4]] * 2
-    assert [step.after[:2] for step in steps[:3]] == [(0, 1), (0, 2), (1, 0)]
+    assert [step.next_position[:2] for step in steps[:3]] == [(0, 1), (0, 2), (1, 0)]
     order = torch.cat([step.batches[0] for step in steps]).tolist()
     assert sorted(order[:20]) == sorted(order[20:]) == list(range(20))
     assert order[:20] != order[20:]
@@ -80,7 +83,11 @@ def test_an_epoch_has_each_sample_once_and_a_new_order():
 def test_drop_last_leaves_out_the_short_batch():
     for dataset in (range(20), user_code.Stream(20)):
         steps = take(data_of(dataset, drop_last=True), 3)
-        assert [(step.sizes, step.after.epoch) for step in steps] == [([8], 0), ([8], 1), ([8], 1)]
+        assert [(step.sizes, step.next_position.epoch) for step in steps] == [
+            ([8], 0),
+            ([8], 1),
+            ([8], 1),
+        ]
 
 
 def test_a_short_batch_is_cut_into_fewer_parts():

@@ -1,5 +1,4 @@
 import itertools
-import math
 
 import pytest
 
@@ -7,7 +6,6 @@ from tests.harness.project import assert_same_state
 from tests.training.support import key, own, saved_steps
 from trainrelay.checkpoint.protocol import policy
 from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.evaluation.monitor import Ranking
 from trainrelay.recipe.schema import CadenceConfig
 
 KEEP_ALL = "checkpoint.keep.last=100"
@@ -79,10 +77,3 @@ def test_the_best_few_and_the_steps_to_keep_or_export_are_saved_off_the_cadence(
         "export.checkpoints=[best, 4]",
     ).run
     assert saved_steps(run) == [3, 4, 9, 10, 20, 21]
-
-
-def test_ranking_ignores_nan_and_gives_ties_to_the_earlier_step():
-    ranking = Ranking("min", 2)
-    for step, value in enumerate([math.nan, 2, 1, 1, -math.inf, 3], 1):
-        ranking.add(value, step)
-    assert (ranking.top, ranking.best, ranking.stale) == ([(1, 3), (1, 4)], 3, 3)

@@ -3,8 +3,6 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("tests.training.support")
-
 
 @pytest.fixture
 def project(project):

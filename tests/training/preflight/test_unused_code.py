@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.preflight.support import forget_checks, mine, refusal, stop_at, stopped
+from tests.training.preflight.support import forget_checks, mine, refusal, stop_at, stopped
 from tests.training.support import key, saved_steps
 from trainrelay.training.callbacks.hooks import misspelt_events
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.harness.project import assert_same_state, state_of
-from tests.preflight.support import forget_checks, mine, refusal, stop_at, stopped
+from tests.training.preflight.support import forget_checks, mine, refusal, stop_at, stopped
 from tests.training.support import key, saved_steps
 from trainrelay.model_zoo import objectives
 

@@ -16,27 +16,27 @@ _FOLD = 1021
 _ROUNDING = 1e-5
 
 
-class Sketch(NamedTuple):
+class SampleSummary(NamedTuple):
     exact: str
     """A digest of everything but the floating-point values."""
     norm: float
     projections: list[float]
     """Of those values, on fixed random directions. They change by about as much as the values."""
 
-    def matches(self, other: "Sketch") -> bool:
+    def matches(self, other: "SampleSummary") -> bool:
         pairs = zip(self.projections, other.projections, strict=True)
         limit = _ROUNDING * max(self.norm, other.norm)
         return self.exact == other.exact and all(abs(a - b) <= limit for a, b in pairs)
 
 
-def digest(sample: Any) -> bytes:
+def digest_sample(sample: Any) -> bytes:
     hasher = xxhash.xxh3_128()
     for value in _values(sample):
         hasher.update(_bytes(value))
     return hasher.digest()
 
 
-def sketch(sample: Any) -> Sketch:
+def summarize_sample(sample: Any) -> SampleSummary:
     hasher, floats = xxhash.xxh3_64(), [np.zeros(0)]
     for value in _values(sample):
         if isinstance(value, np.ndarray) and value.dtype.kind == "f":
@@ -48,7 +48,7 @@ def sketch(sample: Any) -> Sketch:
     values = np.concatenate(floats)
     folded = np.pad(values, (0, -len(values) % _FOLD)).reshape(-1, _FOLD).sum(0)
     projections = np.random.RandomState(0).standard_normal((2, _FOLD)) @ folded
-    return Sketch(hasher.hexdigest(), float(np.linalg.norm(values)), projections.tolist())
+    return SampleSummary(hasher.hexdigest(), float(np.linalg.norm(values)), projections.tolist())
 
 
 def _values(sample: Any, depth: int = 2) -> Iterator[np.ndarray | str | bytes]:

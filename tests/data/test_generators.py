@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import IterableDataset, default_collate
 
-from tests.training.test_batches import content, data_of, take
+from tests.data.test_batches import content, data_of, take
 from trainrelay.data.loading import SeededSamples
 from trainrelay.data.validation import ValidationData
 
@@ -133,7 +133,7 @@ KINDS = {
 def test_a_resume_draws_the_same_noise_and_no_two_samples_do(kind):
     whole = take(data_of(*KINDS[kind](), accumulate=2), 7)
     for done in (1, 3, 4):
-        rest = take(data_of(*KINDS[kind](), accumulate=2), 7 - done, whole[done - 1].after)
+        rest = take(data_of(*KINDS[kind](), accumulate=2), 7 - done, whole[done - 1].next_position)
         assert content(rest) == content(whole[done:])
     drawn = torch.cat([batch for step in whole for batch in step.batches])
     assert len(drawn.unique()) == len(drawn) == 48
@@ -147,7 +147,9 @@ def test_two_workers_draw_what_the_training_process_would(kind):
 
 def test_a_samplers_generator_gives_each_epoch_its_order():
     whole = take(data_of(range(20), Shuffler()), 6)
-    assert content(take(data_of(range(20), Shuffler()), 2, whole[3].after)) == content(whole[4:])
+    assert content(take(data_of(range(20), Shuffler()), 2, whole[3].next_position)) == content(
+        whole[4:]
+    )
     assert not torch.equal(whole[0].batches[0], whole[3].batches[0])
 
 

@@ -17,7 +17,7 @@ from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.object_graph import attributes_of
 from trainrelay.training.preflight import probe
-from trainrelay.training.preflight.digests import digest
+from trainrelay.training.preflight.sample_digests import digest_sample
 
 # For a data set whose rows can be told apart only by reading them.
 _MOST_ROWS = {"train": 50_000, "val": 5_000}
@@ -36,8 +36,8 @@ def refuse_shared_rows(builder: Builder) -> None:
     built = builder.datasets
     if not built["val"].is_drawn:
         return
-    with probe.readable(builder, "train") as train, probe.readable(builder, "val") as val:
-        found = train and val and _Split(builder, train, val).shared_by_seed()
+    with probe.open_samples(builder, "train") as train, probe.open_samples(builder, "val") as val:
+        found = train and val and _SplitCheck(builder, train, val).shared_by_seed()
     if found:
         raise builder.error(
             ("data", "val"),
@@ -48,7 +48,7 @@ def refuse_shared_rows(builder: Builder) -> None:
         )
 
 
-class _Split:
+class _SplitCheck:
     def __init__(self, builder: Builder, train: SeededSamples, val: SeededSamples) -> None:
         self.builder, self.train, self.val = builder, train, val
 
@@ -89,7 +89,7 @@ class _Split:
         for key in ("train", "val"):
             with suppress(Exception):  # It may have been possible to build it only once.
                 dataset = stack.enter_context(rebuilt(self.builder, key, seed_of="train"))
-                if samples := probe.samples_of(self.builder, dataset):
+                if samples := probe.as_samples(self.builder, dataset):
                     twins[key] = samples
         return twins if len(twins) == 2 else {}
 
@@ -100,9 +100,11 @@ class _Split:
 
         def compare() -> Iterator[bool]:
             for here, there in common[:8]:
-                yield digest(probe.read(self.val, here, 0)) == digest(probe.read(other, there, 0))
+                yield digest_sample(probe.read_sample(self.val, here, 0)) == digest_sample(
+                    probe.read_sample(other, there, 0)
+                )
 
-        equal = list(probe.aside(compare, self.builder))
+        equal = list(probe.read_in_worker(compare, self.builder))
         return bool(equal) and all(equal)
 
     def _columns(self, samples: SeededSamples) -> dict[str, Column]:
@@ -121,17 +123,17 @@ class _Split:
     def _read(self, samples: SeededSamples, key: str) -> Column:
         def digests() -> Iterator[list[bytes]]:
             indices = range(samples.length or 0)
-            indexed = (probe.read(samples, index, 0) for index in indices)
-            rows = probe.stream(samples) if samples.is_stream else indexed
+            indexed = (probe.read_sample(samples, index, 0) for index in indices)
+            rows = probe.read_stream(samples) if samples.is_stream else indexed
             found, deadline = [], time.monotonic() + _SECONDS
             for row in islice(rows, _MOST_ROWS[key]):
                 child.heartbeat()
-                found.append(digest(row))
+                found.append(digest_sample(row))
                 if time.monotonic() > deadline:
                     break
             yield found
 
-        return [each for found in probe.aside(digests, self.builder) for each in found]
+        return [each for found in probe.read_in_worker(digests, self.builder) for each in found]
 
 
 def _overlaps(vals: Sequence[Column], trains: Sequence[Column]) -> list[int]:
@@ -166,11 +168,17 @@ def _columns(
     elif is_rows and getattr(value, "ndim", None) != 0 and len(value) == length:
         is_flat = getattr(value, "ndim", None) == 1
         rows = value[list(places)].tolist() if is_flat else (value[place] for place in places)
-        yield "", [row if type(row) is int else digest(row) for row in child.with_heartbeats(rows)]
+        yield (
+            "",
+            [
+                row if type(row) is int else digest_sample(row)
+                for row in child.with_heartbeats(rows)
+            ],
+        )
     elif hasattr(type(value), "itertuples"):  # A pandas table.
         if len(value) == length:
             rows = value.iloc[list(places)].itertuples(index=False, name=None)
-            yield "", [digest(row) for row in child.with_heartbeats(rows)]
+            yield "", [digest_sample(row) for row in child.with_heartbeats(rows)]
     else:
         for key, part in _parts(value):
             for name, column in _columns(part, length, places, depth - 1):

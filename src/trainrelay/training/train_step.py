@@ -1,0 +1,169 @@
+"""One optimizer update: each micro-batch's forward and backward pass, clipping, and the step."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainrelay import tree
+from trainrelay.data.training import StepBatches
+from trainrelay.errors import RecipeError
+from trainrelay.recipe.schema import Recipe
+from trainrelay.reproducibility.seeding import reseed
+from trainrelay.training.device import DevicePrefetcher
+from trainrelay.training.loss_weights import (
+    WeightedBatches,
+    call_weight,
+    find_weight_method,
+    is_from_zoo,
+    weigh_batches,
+)
+from trainrelay.training.optimizer import optimized_parameters
+from trainrelay.training.state import TrainState
+from trainrelay.training.strategies.base import Strategy
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class TrainStep:
+    def __init__(
+        self, state: TrainState, objective: Any, recipe: Recipe, strategy: Strategy
+    ) -> None:
+        self.state, self.objective, self.strategy = state, objective, strategy
+        self.recipe, self.config = recipe, recipe.train
+        self.scaler = torch.GradScaler(state.device.type, enabled=self.config.precision == "fp16")
+        self.weight = find_weight_method(objective)
+        """With None, each micro-batch counts by its number of samples."""
+        self.cuts_batches = self.config.accumulate * state.processes > 1
+        self.losses: dict[str, Tensor] = {}
+        """The last step's `loss` and its parts."""
+        self._forward = _compile(state.model, self.config.compile)
+        self._prefetcher = DevicePrefetcher(state.device)
+
+    def to_device(self, batch: Any) -> Any:
+        batch = self._prefetcher(batch)
+        return tree.map_tensors(_channels_last, batch) if self.config.channels_last else batch
+
+    def zero_grad(self) -> None:
+        if self._optimizer_may_lack_parameters:
+            self.state.model.zero_grad()
+        self.state.optimizer.zero_grad()
+
+    def run(self, step: StepBatches) -> Tensor:
+        """Train on `state.batches`, which hooks may have made of `step`. Returns the loss."""
+        optimizer, scaler, strategy = self.state.optimizer, self.scaler, self.strategy
+        by_weight = self._weigh(step)
+        batches = by_weight or WeightedBatches(
+            dict(enumerate(self.state.batches)), step.sizes, step.total
+        )
+        strategy.before_step(optimizer)
+        losses = self._backward(batches, step.total)
+        strategy.before_update()
+        if not by_weight and self._has_zero_weight(losses["loss"]):
+            optimizer.zero_grad(set_to_none=False)
+            losses = {name: torch.zeros_like(loss) for name, loss in losses.items()}
+        if self.config.clip_norm:
+            scaler.unscale_(optimizer)
+            # Not the model's parameters: any that the optimizer lacks still have scaled gradients.
+            torch.nn.utils.clip_grad_norm_(optimized_parameters(optimizer), self.config.clip_norm)
+        scaler.step(optimizer)
+        scaler.update()
+        losses["loss"] = strategy.after_update(losses["loss"], sum(batches.weights) / batches.total)
+        self.losses = losses
+        return losses["loss"]
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        dtype = _DTYPES.get(self.config.precision)
+        return torch.autocast(self.state.device.type, dtype) if dtype else nullcontext()
+
+    @cached_property
+    def _optimizer_may_lack_parameters(self) -> bool:
+        """Walking the modules in every step is slow, and only such parameters need it."""
+        optimized = set(optimized_parameters(self.state.optimizer))
+        return bool(self.config.hooks) or not optimized.issuperset(self.state.model.parameters())
+
+    def _weigh(self, step: StepBatches) -> WeightedBatches | None:
+        if not (self.weight and self.cuts_batches):
+            return None
+        # Counting on the host does not wait for a GPU. A hook may have changed the batches, though.
+        on_host = is_from_zoo(self.weight) and not self.config.hooks
+        counted = step.batches if on_host else self.state.batches
+        counts = [call_weight(self.weight, batch) for batch in counted]
+        return weigh_batches(self.state.batches, step.sizes, counts, self.strategy)
+
+    def _backward(self, batches: WeightedBatches, samples: int) -> dict[str, Tensor]:
+        state, count, own_weight = self.state, len(batches.by_number), sum(batches.weights)
+        # The ranks' gradients are averaged, and their shares of the step may differ.
+        scale = own_weight * state.processes / batches.total
+        totals: dict[str, Tensor] = {}
+        for done, (number, batch) in enumerate(batches.by_number.items()):
+            reseed(self.recipe.seed, "forward", state.step, state.rank, number)
+            with self.strategy.micro_batch(is_last=done + 1 == count):
+                losses = self.strategy.forward(partial(self._compute_losses, batch, samples))
+                if count > 1 and own_weight:
+                    share = batches.weights[done] / own_weight
+                    losses = {name: loss * share for name, loss in losses.items()}
+                scaled = losses["loss"] if scale == 1 else losses["loss"] * scale
+                self.scaler.scale(scaled).backward()
+            for name, loss in losses.items():
+                totals[name] = totals[name] + loss.detach() if name in totals else loss.detach()
+        return totals
+
+    def _has_zero_weight(self, loss: Tensor) -> bool:
+        """For a step that `_weigh` did not weigh. The zoo's losses are already 0 at weight 0."""
+        if self.weight is None or self.cuts_batches:
+            return self.weight is not None
+        if is_from_zoo(self.weight) or loss.isfinite():
+            return False
+        return not call_weight(self.weight, self.state.batches[0])
+
+    def _compute_losses(self, batch: Any, samples: int) -> dict[str, Tensor]:
+        try:
+            with self.autocast():
+                losses = named_losses(self.objective.loss(self._forward, batch))
+            if not losses["loss"].requires_grad:
+                raise RecipeError(
+                    "the objective's loss has no gradient: it was detached, or it depends on no "
+                    "parameter that trains"
+                )
+            return losses
+        except Exception as error:
+            note = f"The batch of data.train holds {tree.described(batch)}"
+            if samples < self.recipe.data.batch_size:
+                note += ". It is an epoch's short last batch, which data.drop_last: true leaves out"
+            error.add_note(note)
+            raise
+
+
+def named_losses(loss: Any) -> dict[str, Tensor]:
+    """`loss` and its parts. A mapping without the key `loss` is summed."""
+    if isinstance(loss, Tensor) and loss.ndim == 0:
+        return {"loss": loss}
+    losses = dict(loss) if isinstance(loss, Mapping) else {"loss": loss}
+    if "loss" not in losses:
+        losses["loss"] = sum(losses.values())
+    if not isinstance(losses["loss"], Tensor) or losses["loss"].numel() != 1:
+        found = getattr(losses["loss"], "shape", type(losses["loss"]).__name__)
+        raise RecipeError(f"the objective's loss should be a tensor of one value, not {found}")
+    return {
+        name: torch.as_tensor(value).reshape(())
+        for name, value in losses.items()
+        if isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
+    }
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+def _compile(model: torch.nn.Module, options: bool | dict[str, Any]) -> Any:
+    if options is False:
+        return model
+    # Left to itself, torch.compile picks kernels by the shapes that the process has seen so far,
+    # and a resumed process has seen others.
+    torch._dynamo.config.recompile_limit = 64
+    arguments: dict[str, Any] = {"dynamic": False} | ({} if options is True else options)
+    return torch.compile(model, **arguments)
