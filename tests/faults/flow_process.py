@@ -11,7 +11,6 @@ import os
 import socket
 import sys
 from pathlib import Path
-from unittest import mock
 
 from trainrelay.cli.result import CommandResult, run_and_exit
 from trainrelay.flows.pipeline import run_pipeline
@@ -58,7 +57,7 @@ def become_flow(request, descriptors):
         os.dup2(descriptor, number)
         os.close(descriptor)
     for shared in descriptors[3:]:
-        fork_server._server = mock.Mock(), socket.socket(fileno=shared)
+        fork_server._server = fork_server.ForkServer(0, socket.socket(fileno=shared), None)
     os.chdir(request["cwd"])
     os.environ.clear()
     os.environ.update(request["env"], FLOW_PID=str(os.getpid()))

@@ -89,7 +89,7 @@ class Flow:
         (status, their_status), (their_stdin, stdin) = os.pipe(), os.pipe()
         files = [os.open(file, os.O_WRONLY | os.O_CREAT) for file in (self._out, self.log)]
         theirs = [their_status, their_stdin, *files]
-        shared = [] if own_fork_server else [fork_server.start().fileno()]
+        shared = [] if own_fork_server else [fork_server.start().requests.fileno()]
         socket.send_fds(_flow_starter()[0], [json.dumps(request).encode()], theirs + shared)
         for descriptor in theirs:
             os.close(descriptor)
@@ -162,7 +162,7 @@ def flip_a_bit(file):
 def processes_of(project):
     """Keepers are the fork server's children. All other processes work in the project's folders."""
     fork_server.start()
-    server = psutil.Process(fork_server._server[0].pid)
+    server = psutil.Process(fork_server.start().pid)
     found = set(server.children(recursive=True))
     for process in psutil.process_iter():
         with suppress(psutil.Error):

@@ -160,10 +160,10 @@ def own_fork_server(monkeypatch):
 
 def test_killed_fork_server_is_replaced(own_fork_server):
     call("surroundings")
-    first = fork_server._server[0]
+    first = fork_server._server.process
     first.kill()
     first.wait()
-    assert call("surroundings")[2] == 1 and fork_server._server[0] is not first
+    assert call("surroundings")[2] == 1 and fork_server._server.process is not first
 
 
 def test_job_that_ends_during_an_import_leaves_no_zombie(own_fork_server, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import wait
+from typing import NamedTuple
 
 import psutil
 
@@ -22,8 +23,11 @@ _RUN_IMPORTS = (
     "trainrelay.training.jobs",
     "torch._dynamo",
     "trainrelay.store.mlflow.runs",
-    "mlflow.store.tracking.sqlalchemy_store",
-    "mlflow.store.model_registry.sqlalchemy_store",
+    "mlflow.store.tracking.sqlalchemy_workspace_store",
+    "mlflow.store.model_registry.sqlalchemy_workspace_store",
+    "sqlalchemy.dialects.sqlite",
+    "alembic.command",
+    "alembic.config",
     "trainrelay.export.jobs",
     "trainrelay.export.formats.preload",
     "trainrelay.registry.jobs",
@@ -35,33 +39,57 @@ ENVIRONMENT = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }
 
+_MAIN = fork_server_main.__name__
+_LENT = "TRAINRELAY_FORK_SERVER"
+
+
+class ForkServer(NamedTuple):
+    pid: int
+    requests: socket.socket
+    process: subprocess.Popen[bytes] | None
+    """None if another process has lent it to this one."""
+
+
 _lock = threading.RLock()
-_server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+_server: ForkServer | None = None
 
 
-def start(import_ahead: Sequence[str] = _RUN_IMPORTS) -> socket.socket:
+def start(import_ahead: Sequence[str] = _RUN_IMPORTS) -> ForkServer:
     """Start the fork server unless it runs. It imports in the background, so call this early."""
     global _server
     with _lock:
+        telemetry.turn_off()
+        if lent := os.environ.pop(_LENT, None):
+            pid, descriptor = map(int, lent.split())
+            os.set_inheritable(descriptor, False)
+            _server = ForkServer(pid, socket.socket(fileno=descriptor), None)
         # It never writes, so a readable socket is a closed one. Unlike a wait for its process,
         # this works in a fork of this process too, which shares the fork server.
-        if _server is None or wait([_server[1]], 0):
+        if _server is None or wait([_server.requests], 0):
             stop()
-            telemetry.turn_off()
-            ours, theirs = socket.socketpair()
-            with theirs:
-                main = [sys.executable, "-Pum", fork_server_main.__name__]
-                process = subprocess.Popen(
-                    [*main, str(theirs.fileno()), *import_ahead],
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                    env=os.environ | ENVIRONMENT,
-                    start_new_session=True,
-                )
-            _server = process, ours
-        return _server[1]
+            _server = _spawn(import_ahead)
+        return _server
+
+
+def _spawn(import_ahead: Sequence[str]) -> ForkServer:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-Pum", _MAIN, str(theirs.fileno()), *import_ahead],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            env=os.environ | ENVIRONMENT,
+            start_new_session=True,
+        )
+    return ForkServer(process.pid, ours, process)
+
+
+def lend() -> tuple[dict[str, str], int]:
+    """The variable and the descriptor with which a new process uses this one's fork server."""
+    server = start()
+    return {_LENT: f"{server.pid} {server.requests.fileno()}"}, server.requests.fileno()
 
 
 @atexit.register
@@ -69,16 +97,16 @@ def stop() -> None:
     global _server
     with _lock:
         if _server is not None:
-            process, requests = _server
-            requests.close()
-            process.kill()
-            process.wait()
+            _server.requests.close()
+            if _server.process:
+                _server.process.kill()
+                _server.process.wait()
             _server = None
 
 
 def has_children() -> bool:
     with _lock, suppress(psutil.NoSuchProcess):
-        return _server is not None and bool(psutil.Process(_server[0].pid).children())
+        return _server is not None and bool(psutil.Process(_server.pid).children())
     return False
 
 
@@ -97,4 +125,4 @@ def _request(module: str, descriptors: Sequence[int]) -> None:
     request = module.encode().ljust(fork_server_main.REQUEST_BYTES)
     # If the server dies just now, the caller sees its descriptors close, as for any lost child.
     with _lock, suppress(ConnectionError):
-        socket.send_fds(start(), [request], descriptors)
+        socket.send_fds(start().requests, [request], descriptors)
