@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
-from trainrelay import tree
+from trainrelay import torch_compat, tree
 from trainrelay.build import build_objective, build_validation_data
 from trainrelay.evaluation.evidence import EvidenceRecorder
 from trainrelay.evaluation.strategy import InferenceStrategy
-from trainrelay.export import compat, report_text
+from trainrelay.export import report_text
 from trainrelay.export.export_model import SourceCheckpoint, export_model
 from trainrelay.export.formats.base import create_format
 from trainrelay.recipe.code.builder import Builder
@@ -47,7 +47,11 @@ class Shipped:
 
     def module(self):
         file = self.folder / self.metadata["file"]
-        return torch.export.load(file).module() if file.suffix == ".pt2" else compat.load(file)
+        return (
+            torch.export.load(file).module()
+            if file.suffix == ".pt2"
+            else torch_compat.jit_load(file)
+        )
 
     def run(self, tensors):
         if self.report["format"] != "onnx":

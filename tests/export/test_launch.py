@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from tests.harness.tiny import Net
+from trainrelay import torch_compat
 from trainrelay.artifact.model_artifact import ModelArtifact
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_weights
 from trainrelay.errors import Outage, Refused, TrainrelayError, UsageError
-from trainrelay.export import compat, launch, storage
+from trainrelay.export import launch, storage
 from trainrelay.export.metadata import digests
 from trainrelay.runs import exports, lifecycle
 from trainrelay.store.local_files import LocalFiles
@@ -85,7 +86,7 @@ def test_the_stored_file_computes_with_the_checkpoints_weights(project):
         model, x = Net().eval(), torch.randn(7, 6)
         model.load_state_dict(read_weights(context.run.files, checkpoint))
         file = context.run.files.local(f"{made.folder}/{made.file}")
-        torch.testing.assert_close(compat.load(file)(x), model(x))
+        torch.testing.assert_close(torch_compat.jit_load(file)(x), model(x))
         metadata = json.loads(file.with_name("metadata.json").read_text())
         assert (metadata["run_id"], metadata["step"]) == (context.run.run_id, checkpoint.step)
         assert metadata["checkpoint_sha256"] == checkpoint.sha256

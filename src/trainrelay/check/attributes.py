@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainrelay import torch_compat
+
 _DEPTH = 6
 _ITEMS = 64
 _TENSOR_BYTES = 1 << 20
@@ -62,8 +64,8 @@ def _children(value: Any) -> list[tuple[str, Any]]:
         return []
     fields = dict(getattr(value, "__dict__", {}))
     if isinstance(value, torch.nn.Module):
-        fields |= fields.pop("_modules") | fields.pop("_buffers")
-        del fields["_parameters"]
+        fields |= fields.pop(torch_compat.SUBMODULES) | fields.pop(torch_compat.BUFFERS)
+        del fields[torch_compat.PARAMETERS]
     return [(f".{name}", item) for name, item in fields.items()]
 
 

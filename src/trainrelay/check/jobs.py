@@ -97,7 +97,7 @@ class _Builder(Builder):
     def build(self, *path: str | int, first: Any = None, defaults: Any = None) -> Any:
         if path == ("train", "function"):
             if self.context.part is Part.SKIP:
-                first._restored = None
+                first._unrestored = None
                 return first.model
             _cue_function(first, saves=2 if self.context.part is Part.WHOLE else 1)
         made = super().build(*path, first=first, defaults=defaults)

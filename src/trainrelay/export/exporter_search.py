@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
-from trainrelay import tree
+from trainrelay import torch_compat, tree
 from trainrelay.artifact.runner import ProviderUnavailable, latency_ms
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import TrainrelayError
-from trainrelay.export import compat, full_disk, metadata
+from trainrelay.export import full_disk, metadata
 from trainrelay.export.errors import CannotShip, last_line
 from trainrelay.export.formats.base import Exporter, ExportFormat, Runner
 from trainrelay.export.gate import divergence, frozen_branches
@@ -120,7 +120,7 @@ class ExporterSearch:
             # The tracer warns of whatever might be wrong. The gate finds out what is.
             with torch.no_grad(), warnings.catch_warnings(action="ignore"):
                 model = self.reference.model
-                model = compat.script(model) if exporter.scripts else model
+                model = torch_compat.jit_script(model) if exporter.scripts else model
                 module = interface.wrap(model, example, as_tuple, watcher, recorded)
                 exporter.write(module, tensors, self.signature, path)
             child.heartbeat()

@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainrelay import tree
+from trainrelay import torch_compat, tree
 from trainrelay.distributed.dtensor import is_distributed, local
 from trainrelay.reproducibility.preserve import Undo, preserved
 
 
-class CopyOnWrite(TorchDispatchMode):
+class CopyOnWrite(torch_compat.TorchDispatchMode):
     """While it is entered, the memory of each watched tensor is copied before its first write."""
 
     supports_higher_order_operators = True
@@ -76,11 +75,12 @@ def detach_cached(model: nn.Module) -> None:
         for name, value in list(vars(module).items()):
             if isinstance(value, Tensor) and not value.is_leaf:
                 # In place, because a recurrent layer holds its weights in a list too.
-                vars(module)[name] = value.detach_() if value._base is None else value.detach()
+                is_view = torch_compat.view_base(value) is not None
+                vars(module)[name] = value.detach() if is_view else value.detach_()
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    if (schema := getattr(func, "_schema", None)) is None:
+    if (schema := torch_compat.operator_schema(func)) is None:
         return []
     is_batch_norm = "batch_norm" in schema.name
     if not (schema.is_mutable or is_batch_norm):

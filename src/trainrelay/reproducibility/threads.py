@@ -6,7 +6,9 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-_LIBRARIES = ctypes.CDLL(torch._C.__file__)
+from trainrelay import torch_compat
+
+_LIBRARIES = ctypes.CDLL(torch_compat.EXTENSION_FILE)
 
 
 @contextmanager

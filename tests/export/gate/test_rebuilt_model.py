@@ -8,8 +8,9 @@ from torch.nn.functional import cross_entropy
 
 from tests.harness.tiny import Points
 from tests.training.support import install_user_code, key, shipping
+from trainrelay import torch_compat
 from trainrelay.evaluation.evidence import run_in_eval_mode, summarize_outputs
-from trainrelay.export import compat, launch, report_text
+from trainrelay.export import launch, report_text
 from trainrelay.runs import lifecycle
 from trainrelay.runs.report import describe
 
@@ -29,7 +30,7 @@ class Exported:
         self.shown = describe(context.run)["metrics"]
         if made.passed:
             file, val = context.run.files.local(f"{made.folder}/{made.file}"), Points(30, 1)
-            self.loss = cross_entropy(compat.load(file)(val.points), val.labels).item()
+            self.loss = cross_entropy(torch_compat.jit_load(file)(val.points), val.labels).item()
             self.metadata = json.loads(file.with_name("metadata.json").read_text())
 
     def assert_as_trained(self):

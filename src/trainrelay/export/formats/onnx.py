@@ -14,8 +14,8 @@ from onnx_ir.passes.common import NameFixPass
 from onnxscript import TracedOnnxFunction
 from torch import Tensor, nn
 
+from trainrelay import torch_compat
 from trainrelay.artifact import runner
-from trainrelay.export import compat
 from trainrelay.export.errors import CannotShip
 from trainrelay.export.formats.base import Example, Exporter, ExportFormat, Runner
 from trainrelay.export.gate.compare import FP16_TOLERANCE
@@ -51,7 +51,7 @@ def _write_traced(module: nn.Module, example: Example, signature: Signature, pat
 
 
 def _write_scripted(module: nn.Module, example: Example, signature: Signature, path: Path) -> None:
-    _write_traced(compat.trace(module, example), example, signature, path)
+    _write_traced(torch_compat.jit_trace(module, example), example, signature, path)
 
 
 class OnnxFormat(ExportFormat):

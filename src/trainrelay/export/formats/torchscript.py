@@ -6,14 +6,14 @@ from pathlib import Path
 
 from torch import nn
 
-from trainrelay.export import compat
+from trainrelay import torch_compat
 from trainrelay.export.formats.base import Example, Exporter, ExportFormat, Runner, module_runner
 from trainrelay.export.signature.signature import Signature
 
 
 def _write(module: nn.Module, example: Example, _: Signature, path: Path) -> None:
     # It is saved in memory first, because torch's writer aborts the process when the disk is full.
-    draft = io.BytesIO(compat.trace(module, example).save_to_buffer())
+    draft = io.BytesIO(torch_compat.jit_trace(module, example).save_to_buffer())
     # The debug records hold this machine's paths and the model's source, and nothing needs them.
     with zipfile.ZipFile(draft) as original, zipfile.ZipFile(path, "w") as cleaned:
         for entry in original.infolist():
@@ -25,4 +25,4 @@ class TorchScriptFormat(ExportFormat):
     exporters = (Exporter("script", _write, scripts=True), Exporter("trace", _write, traces=True))
 
     def load(self, path: Path, signature: Signature) -> list[Runner]:
-        return [module_runner(compat.load(path))]
+        return [module_runner(torch_compat.jit_load(path))]

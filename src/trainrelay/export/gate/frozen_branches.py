@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainrelay import tree
+from trainrelay import torch_compat, tree
 from trainrelay.export.gate.op_watcher import CallSite, OpWatcher
 from trainrelay.export.reference_model import Inputs, ReferenceModel
 
@@ -53,8 +52,9 @@ class ValueReads(OpWatcher):
         for tensor in made:
             self._from_input[tensor] = None
             # A write to a slice is a write to the whole.
-            if tensor._base is not None and any(tensor is each for each in sources):
-                self._from_input[tensor._base] = None
+            base = torch_compat.view_base(tensor)
+            if base is not None and any(tensor is each for each in sources):
+                self._from_input[base] = None
         if operation in ("__len__", "__int__", "__float__", "item"):
             self.first_number = self.first_number or site
         if operation in _READS and len(self.values[site]) < 2:
@@ -95,7 +95,7 @@ def selects_by_value(reference: ReferenceModel, example: Inputs) -> bool:
     return torch.Tag.dynamic_output_shape in seen.tags
 
 
-class _TagRecorder(TorchDispatchMode):
+class _TagRecorder(torch_compat.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tags: set[torch.Tag] = set()

@@ -67,7 +67,7 @@ class _ElasticAgent(threading.Thread):
             self.failure = Killed(f"torchrun failed: {error}")
 
     def _run_ranks(self) -> None:
-        from torch._C._distributed_c10d import TCPStore
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
         from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
         from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 

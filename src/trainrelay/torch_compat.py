@@ -1,0 +1,118 @@
+"""Every private name of torch that trainrelay uses. Check them here before you upgrade torch."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.jit import _script, _serialization, _trace
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+EXTENSION_FILE = torch._C.__file__
+# The keys in `vars(module)` under which a module keeps these.
+PARAMETERS, BUFFERS, SUBMODULES = "_parameters", "_buffers", "_modules"
+FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+
+foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_
+rebuild_tensor: Any = torch._utils._rebuild_tensor
+# TorchScript's private names are the only ones that every supported torch still has.
+jit_script: Any = _script.script
+
+
+def jit_trace(module: nn.Module, example: tuple[Tensor, ...]) -> Any:
+    # The gate is a better check than the tracer's own. Without `strict`, a dict may be returned.
+    return _trace.trace(module, example, check_trace=False, strict=False)
+
+
+def jit_load(path: Path) -> Any:
+    with path.open("rb") as file:
+        return _serialization.load(file, map_location="cpu")
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def operator_schema(operator: Any) -> Any:
+    return getattr(operator, "_schema", None)
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own table. Writing to it runs no hook, and keeps a buffer's persistence."""
+    return module._buffers
+
+
+def non_persistent_names(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def state_metadata(state_dict: Any) -> Any:
+    """Where a module's `state_dict` has its layers' versions. None for any other value."""
+    return getattr(state_dict, "_metadata", None)
+
+
+def set_state_metadata(state_dict: Any, metadata: Any) -> None:
+    state_dict._metadata = metadata
+
+
+def customizes_loading(module: nn.Module) -> bool:
+    """Whether `load_state_dict` runs code for this module that is not torch's own."""
+    package = module._load_from_state_dict.__module__.partition(".")[0]
+    has_hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    return bool(has_hooks) or package not in ("torch", "torchvision")
+
+
+def compiled_original(value: Any) -> nn.Module | None:
+    """The module that `torch.compile` was given, if `value` is what it returned."""
+    return value._modules.get("_orig_mod") if isinstance(value, nn.Module) else None
+
+
+def forward_pre_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
+def pruned_tensor_name(pruning_hook: Any) -> str:
+    return str(pruning_hook._tensor_name)
+
+
+def spectral_norm_vectors(parametrization: Any) -> tuple[Tensor, Tensor] | None:
+    """None unless it is a spectral norm of a matrix."""
+    has_vectors = isinstance(parametrization, _SpectralNorm) and hasattr(parametrization, "_u")
+    return (parametrization._u, parametrization._v) if has_vectors else None
+
+
+def spectral_norm_matrix(parametrization: Any, weight: Tensor) -> Any:
+    return parametrization._reshape_weight_to_matrix(weight)
+
+
+def shut_down_workers(data_loader: Any) -> None:
+    if (iterator := getattr(data_loader, "_iterator", None)) is not None:
+        iterator._shutdown_workers()
+
+
+def set_recompile_limit(limit: int) -> None:
+    torch._dynamo.config.recompile_limit = limit
+
+
+def remove_ddp_hooks(ddp: Any) -> None:
+    ddp._remove_autograd_hooks()
+
+
+def broadcast_coalesced(tensors: list[Tensor], bucket_bytes: int) -> None:
+    """From rank 0 of the default process group."""
+    world: Any = torch.distributed.group.WORLD
+    torch._C._distributed_c10d._broadcast_coalesced(world, tensors, bucket_bytes, 0)
+
+
+def warm_up_exporters() -> None:
+    """Do the imports and build the tables that the first export of a process would."""
+    import torch._export.non_strict_utils
+    import torch.export._trace  # noqa: F401
+    from torch.onnx._internal.exporter import _compat, _registration  # noqa: F401
+
+    _registration.ONNXRegistry.from_torchlib()
