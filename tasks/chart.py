@@ -1,4 +1,4 @@
-"""Curves as one picture. Prefect's pages show pictures, but draw no charts."""
+"""Draws curves as one picture. Prefect's pages show pictures, but draw no charts."""
 
 import base64
 import math
@@ -10,10 +10,10 @@ Points = Sequence[tuple[float, float]]
 
 _WIDTH, _HEIGHT, _COLUMNS = 360, 210, 3
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 344, 36, 180
-_MOST_POINTS = 300
+_MAX_POINTS = 300
 
 
-def picture(curves: Mapping[str, Points]) -> str:
+def render_curves(curves: Mapping[str, Points]) -> str:
     """A `data:` address of an SVG with one panel for each curve. No curve may be empty."""
     width = _WIDTH * min(len(curves), _COLUMNS)
     height = _HEIGHT * math.ceil(len(curves) / _COLUMNS)
@@ -32,10 +32,10 @@ def picture(curves: Mapping[str, Points]) -> str:
 
 def _panel(name: str, points: Points) -> str:
     first, (last, newest) = points[0][0], points[-1]
-    shown = _thinned(points)
+    shown = _downsample(points)
     low, high = min(y for _, y in shown), max(y for _, y in shown)
     places = [
-        (_scaled(x, first, last, _LEFT, _RIGHT), _scaled(y, low, high, _BOTTOM, _TOP))
+        (_scale(x, first, last, _LEFT, _RIGHT), _scale(y, low, high, _BOTTOM, _TOP))
         for x, y in shown
     ]
     line = " ".join(f"{x:.1f},{y:.1f}" for x, y in places)
@@ -52,11 +52,11 @@ def _panel(name: str, points: Points) -> str:
     )
 
 
-def _thinned(points: Points) -> Points:
-    size = math.ceil(len(points) / _MOST_POINTS)
+def _downsample(points: Points) -> Points:
+    size = math.ceil(len(points) / _MAX_POINTS)
     groups = [points[start : start + size] for start in range(0, len(points), size)]
     return [(group[-1][0], statistics.mean(y for _, y in group)) for group in groups]
 
 
-def _scaled(value: float, low: float, high: float, start: float, end: float) -> float:
+def _scale(value: float, low: float, high: float, start: float, end: float) -> float:
     return start + (end - start) * ((value - low) / (high - low) if high > low else 0.5)

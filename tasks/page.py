@@ -26,9 +26,9 @@ log = logging.getLogger(__name__)
 
 _SEND_SECONDS = 2
 _CURVES_SECONDS = 10
-_MOST_CURVES = 9
+_MAX_CURVES = 9
 
-_current: ContextVar["Page | None"] = ContextVar("trainrelay.page", default=None)
+_current: ContextVar["FlowRunPage | None"] = ContextVar("trainrelay.page", default=None)
 
 
 class _Slot(NamedTuple):
@@ -38,7 +38,7 @@ class _Slot(NamedTuple):
     title: str | None = None
 
 
-class Page:
+class FlowRunPage:
     def __init__(self, run: MlflowRun | None) -> None:
         context = FlowRunContext.get()
         assert context is not None and context.flow_run is not None
@@ -80,17 +80,15 @@ class Page:
                     self._draw()
             try:
                 self._send()
-            except (
-                HTTPError,
-                PrefectException,
-            ) as error:  # what was not sent waits for the next round
+            except (HTTPError, PrefectException) as error:  # The next round sends it.
                 log.debug("cannot update the flow run's page: %s", error)
 
     def _draw(self) -> None:
         started, self._stale = time.monotonic(), False
-        curves = queries.curves(self.run, _MOST_CURVES) if self.run else {}
+        curves = queries.curves(self.run, _MAX_CURVES) if self.run else {}
         if curves := {name: points for name, points in curves.items() if points}:
-            self.put(_Slot("curves"), "image", chart.picture(curves), "Loss and metrics by step")
+            picture = chart.render_curves(curves)
+            self.put(_Slot("curves"), "image", picture, "Loss and metrics by step")
         # Reading the curves of a long run takes a while, and must stay a small share of the time.
         now = time.monotonic()
         self._draw_at = now + max(_CURVES_SECONDS, 50 * (now - started))
@@ -99,7 +97,7 @@ class Page:
         with self._lock:
             waiting = dict(self._waiting)
         for slot, artifact in waiting.items():
-            if known := self._ids.get(slot) or self._left_by_an_earlier_attempt(slot):
+            if known := self._ids.get(slot) or self._find_earlier_artifact(slot):
                 change = ArtifactUpdate(data=artifact.data, description=artifact.description)
                 self.client.update_artifact(known, change)
             self._ids[slot] = known or self.client.create_artifact(artifact).id
@@ -107,7 +105,7 @@ class Page:
                 if self._waiting[slot] is artifact:
                     del self._waiting[slot]
 
-    def _left_by_an_earlier_attempt(self, slot: _Slot) -> UUID | None:
+    def _find_earlier_artifact(self, slot: _Slot) -> UUID | None:
         wanted = {"flow_run_id": {"any_": [self.flow_run_id]}, "key": {"any_": [slot.key]}}
         found = self.client.read_artifacts(artifact_filter=ArtifactFilter.model_validate(wanted))
         return next((each.id for each in found if slot.title in (None, each.description)), None)
@@ -115,9 +113,9 @@ class Page:
 
 @contextmanager
 def showing(run: MlflowRun | None) -> Iterator[None]:
-    """Within it, the flow run's page follows `run`, and takes reports."""
-    page = Page(run)
-    # In the flow's context, which holds Prefect's settings.
+    """During the block, the flow run's page shows the progress of `run`, and takes reports."""
+    page = FlowRunPage(run)
+    # The thread needs the flow's context, which holds Prefect's settings.
     thread = threading.Thread(target=copy_context().run, args=[page.keep_sending], daemon=True)
     thread.start()
     token = _current.set(page)

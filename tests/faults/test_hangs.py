@@ -6,7 +6,7 @@ from tests.faults import scene
 from tests.faults.scene import Flow, at, at_write, hooks, resumed_from, troubled
 from trainrelay.errors import Hung
 
-IMPATIENT = "train.hang_timeout=3", "train.retries=20"
+IMPATIENT = "train.hang_timeout=1.5", "train.retries=20"
 
 HANGS = {
     "trainer": [hooks(at(12, "hang"))],
@@ -18,7 +18,7 @@ HANGS = {
 @pytest.mark.parametrize("what", HANGS)
 def test_hang_shows_its_stacks_and_is_retried(project, assert_unharmed, caplog, what):
     run = project.train(*HANGS[what], *IMPATIENT).run
-    assert "made no progress for 3 s, and was killed; trying again" in caplog.text
+    assert "made no progress for 1.5 s, and was killed; trying again" in caplog.text
     stacks = [each.message for each in caplog.records if each.levelname == "WARNING"]
     assert any("trouble.py" in line and line.endswith(" in hang") for line in stacks)
     assert_unharmed(run)

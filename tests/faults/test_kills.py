@@ -27,7 +27,11 @@ MOMENTS = {
 }
 
 
-@pytest.mark.parametrize("moment", MOMENTS)
+# A moment leaves the same files behind whether the trainer dies alone or with its whole tree, so
+# the next test covers the recovery from each. Here the flow survives, and must notice the death.
+@pytest.mark.parametrize(
+    "moment", ["before the first step", "with a shard unfinished", "in the last save"]
+)
 def test_killed_trainer_is_retried(project, assert_unharmed, caplog, moment):
     override, starts = MOMENTS[moment]
     run = project.train(override("kill")).run

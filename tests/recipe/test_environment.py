@@ -1,6 +1,6 @@
 import pytest
 
-from trainrelay.recipe.identity import differences, identity
+from trainrelay.recipe.identity import describe_differences, identity
 
 
 @pytest.mark.parametrize(
@@ -41,5 +41,5 @@ def test_a_path_from_a_variable_may_change_on_resume_but_a_rate_may_not(loaded, 
         return identity(loaded("", "model.args.root=${ROOT}", "train.optimizer.args.lr=${RATE}"))
 
     assert settings("/a", "0.1") == settings("/b", "0.1")
-    (changed,) = differences(settings("/a", "0.1"), settings("/a", "0.2"))
+    (changed,) = describe_differences(settings("/a", "0.1"), settings("/a", "0.2"))
     assert changed.startswith("train.optimizer.args.lr: was ${RATE}")

@@ -1,6 +1,6 @@
 import pytest
 
-from trainrelay.recipe.identity import differences, identity
+from trainrelay.recipe.identity import describe_differences, identity
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ from trainrelay.recipe.identity import differences, identity
     ],
 )
 def test_what_cannot_change_the_result_may_change(loaded, change):
-    assert differences(identity(loaded()), identity(loaded("", change))) == []
+    assert describe_differences(identity(loaded()), identity(loaded("", change))) == []
 
 
 @pytest.mark.parametrize(
@@ -34,4 +34,4 @@ def test_what_cannot_change_the_result_may_change(loaded, change):
     ],
 )
 def test_what_can_change_the_result_is_a_difference(loaded, change, difference):
-    assert differences(identity(loaded()), identity(loaded("", change))) == [difference]
+    assert describe_differences(identity(loaded()), identity(loaded("", change))) == [difference]

@@ -6,7 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainrelay import errors
+from trainrelay.recipe.load import load
+from trainrelay.registry.request import RunPromotion, VersionPromotion
 from trainrelay.runs import retries
+from trainrelay.runs.context import RunContext
 from trainrelay.runs.retries import Failure, RetryPolicy, retry_delay
 
 KILLED = errors.Killed("killed")
@@ -88,3 +91,15 @@ def test_retry_is_announced_in_one_line_and_waited_for(monkeypatch, caplog):
     ]
     assert caplog.messages == ["ValueError; trying again", "killed; trying again in 1 s"]
     assert slept == [0, 1]
+
+
+def test_task_takes_its_retries_from_its_stage_or_else_from_its_run(project):
+    stages = "stages=[{train: {retries: 7}}, {train: {retries: 5}}]"
+    context = RunContext(project.store.open("tiny", "one"), load(project.recipe, [stages]))
+    calls = [
+        (context, context.loaded.stages[0], print),
+        (context,),
+        (RunPromotion(context, 1),),
+        (VersionPromotion("tiny", 1),),
+    ]
+    assert [RetryPolicy.for_task(arguments).retries for arguments in calls] == [7, 5, 5, 3]

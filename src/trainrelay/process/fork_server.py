@@ -21,6 +21,7 @@ _RUN_IMPORTS = (
     "torch",
     "torchmetrics",
     "trainrelay.training.jobs",
+    "trainrelay.runs.pinned.hub_patches",
     "torch._dynamo",
     "trainrelay.store.mlflow.runs",
     "mlflow.store.tracking.sqlalchemy_workspace_store",

@@ -1,4 +1,4 @@
-"""Refuses a setting of a form that another setting, or the recipe's stages, would undo."""
+"""Refuses a value from a deployment's form that another value, or every stage, would override."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,14 +8,14 @@ from typing import Any
 from trainrelay.errors import RecipeError
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.merge import merge, override
-from trainrelay.recipe.reader import Document, KeyPath, read_value
+from trainrelay.recipe.reader import Document, KeyPath, children, read_value
 
 
 @dataclass(frozen=True)
 class Setting:
     label: str
     text: str
-    """As an override: key.path=value."""
+    """The value as an override, key.path=value."""
     replaces: str | None = None
     """A key that has no effect beside this one."""
 
@@ -63,11 +63,5 @@ def _stages(loaded: LoadedRecipe, settings: Sequence[Setting]) -> list[dict[str,
 def _holds(setting: Setting, stages: Sequence[dict[str, Any]]) -> bool:
     # One value may stand for a list of one.
     wanted = setting.value
-    found = [reduce(_child, setting.path, stage) for stage in stages]
+    found = [reduce(lambda data, key: children(data).get(key), setting.path, s) for s in stages]
     return any(each in (wanted, [wanted]) or [each] == wanted for each in found)
-
-
-def _child(data: Any, key: Any) -> Any:
-    if isinstance(data, list):
-        data = dict(enumerate(data))
-    return data.get(key) if isinstance(data, dict) else None

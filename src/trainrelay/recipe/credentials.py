@@ -28,7 +28,7 @@ def refuse_credentials(data: Any, path: KeyPath, places: Mapping[KeyPath, str]) 
 
 
 def mask_credentials(data: Any, path: KeyPath = ()) -> Any:
-    """A stored recipe may hold a credential, since it was not refused when it was stored."""
+    """A recipe that an earlier release stored may hold a credential, which must not be shown."""
     if isinstance(data, dict):
         return {key: mask_credentials(item, (*path, key)) for key, item in data.items()}
     if isinstance(data, list):

@@ -1,4 +1,4 @@
-"""`${NAME}` and `${NAME:-default}`."""
+"""Expands `${NAME}` and `${NAME:-default}` in a recipe."""
 
 import json
 import os
@@ -13,12 +13,12 @@ _VARIABLE = re.compile(r"(\$?)\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 _LITERAL = re.compile(r"true|false|null|-?(0|[1-9]\d{0,18})(\.\d+)?([eE][-+]?\d+)?")
 
 
-def expand(data: Any, where: Callable[[KeyPath], str], path: KeyPath = ()) -> Any:
+def expand_variables(data: Any, where: Callable[[KeyPath], str], path: KeyPath = ()) -> Any:
     """`data` with variables read. A value that is one variable may be a number or a boolean."""
     if isinstance(data, dict):
-        return {key: expand(value, where, (*path, key)) for key, value in data.items()}
+        return {key: expand_variables(value, where, (*path, key)) for key, value in data.items()}
     if isinstance(data, list):
-        return [expand(value, where, (*path, index)) for index, value in enumerate(data)]
+        return [expand_variables(value, where, (*path, index)) for index, value in enumerate(data)]
     if not isinstance(data, str):
         return data
 

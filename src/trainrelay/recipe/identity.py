@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from trainrelay.recipe.credentials import mask_credentials
 from trainrelay.recipe.load import LoadedRecipe
-from trainrelay.recipe.reader import KeyPath, dotted
+from trainrelay.recipe.reader import KeyPath, children, dotted
 from trainrelay.recipe.schema import EmaConfig, Recipe
 
 _MAY_CHANGE = {
@@ -34,16 +34,16 @@ _MAY_CHANGE = {
 
 
 def identity(loaded: LoadedRecipe) -> dict[str, str]:
-    """Each such setting that is not at its default, as text. What variables hold stays out."""
+    """Each such setting that is not at its default, as text. Variables are not expanded."""
     return _of_stages(loaded, as_written=True)
 
 
-def expanded(loaded: LoadedRecipe) -> dict[str, str]:
+def expanded_identity(loaded: LoadedRecipe) -> dict[str, str]:
     """As `identity`, but with what variables hold. It must be neither stored nor shown."""
     return _of_stages(loaded, as_written=False)
 
 
-def differences(before: dict[str, str], now: dict[str, str]) -> list[str]:
+def describe_differences(before: dict[str, str], now: dict[str, str]) -> list[str]:
     return [
         f"{key}: was {_shown(key, before)}, is now {_shown(key, now)}"
         for key in before | now
@@ -62,7 +62,7 @@ def is_data_argument(path: KeyPath) -> bool:
 
 @lru_cache(typed=True)
 def value_digest(value: str | float | None, salt: str) -> str:
-    """Short and slow to make, so that it tells a change and does not give the value away."""
+    """It is short and slow to compute, so it reveals a change but not the value."""
     return hashlib.scrypt(repr(value).encode(), salt=salt.encode(), n=2**12, r=8, p=1).hex()[:8]
 
 
@@ -76,7 +76,6 @@ def _of_stages(loaded: LoadedRecipe, as_written: bool) -> dict[str, str]:
 
 
 def _shown(key: str, settings: dict[str, str]) -> str:
-    """A stored recipe may hold a credential, since it was not refused when it was stored."""
     if (text := settings.get(key)) is None:
         return "not set"
     value = text.strip('"')
@@ -86,24 +85,21 @@ def _shown(key: str, settings: dict[str, str]) -> str:
 def _settings(value: Any, written: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
     if may_change(path):
         return
-    children: dict[Any, Any] = {}
+    items = children(value)
     if isinstance(value, BaseModel):
         # Defaults are left out, so that a key added by a later release changes no stored run.
         for name, field in type(value).model_fields.items():
             if isinstance(setting := getattr(value, name), BaseModel) or setting != field.default:
-                children[field.alias or name] = setting
+                items[field.alias or name] = setting
         if isinstance(value, EmaConfig) or (isinstance(value, Recipe) and not value.trains):
             yield (*path, "on" if path else "export_only"), "true"
-    elif isinstance(value, dict | list) and value:
-        children = dict(enumerate(value)) if isinstance(value, list) else value
-    else:
+    elif not items:
         yield path, _text(value, written, path)
-        return
-    for key, child in children.items():
-        yield from _settings(child, _child(written, key), (*path, key))
+    for key, child in items.items():
+        yield from _settings(child, _written_child(written, key), (*path, key))
 
 
-def _child(written: Any, key: Any) -> Any:
+def _written_child(written: Any, key: Any) -> Any:
     if isinstance(written, list):
         return written[key]
     if isinstance(written, dict):
@@ -115,7 +111,7 @@ def _text(value: Any, written: Any, path: KeyPath) -> str:
     if not (isinstance(written, str) and "${" in written):
         whole = isinstance(value, float) and value.is_integer()
         return json.dumps(int(value) if whole else value, ensure_ascii=False)
-    # Text and the data's arguments may be a path, a secret or a port, which `variables` tells.
+    # Such a variable may hold a path, a secret or a port. runs/pinned/variables.py pins those.
     if isinstance(value, str) or is_data_argument(path):
         return written
     return f"{written} (holding a value with the digest {value_digest(value, written)})"

@@ -1,18 +1,20 @@
-"""A recipe from a file, or from a run that stored it."""
+"""Loads a recipe from a file, or from a run that stored it."""
 
 import io
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
-from trainrelay.errors import RecipeError, suggestion
+from trainrelay.errors import Damaged, RecipeError, suggestion
 from trainrelay.recipe.code.code_files import locate
-from trainrelay.recipe.environment import expand
+from trainrelay.recipe.environment import expand_variables
 from trainrelay.recipe.merge import extend, merge, override
 from trainrelay.recipe.reader import Document, KeyPath, read_file
 from trainrelay.recipe.schema import Recipe
@@ -121,24 +123,21 @@ def load(recipe: str | Path, overrides: Sequence[str] = ()) -> LoadedRecipe:
     # A ready recipe has no code or data beside it. Its paths are the user's.
     own = [file.parent for file in files if file.parent != _configs()]
     folders = dict.fromkeys(own or [Path.cwd()])
-    return _overridden(document, overrides, list(folders), label)
+    return LoadedRecipe(reduce(override, overrides, document), list(folders), label)
 
 
 def load_stored(
     text: bytes, overrides: Sequence[str], folders: Sequence[Path], label: str
 ) -> LoadedRecipe:
     """Read what `LoadedRecipe.yaml` wrote, perhaps on a machine that lacks the recipe's folder."""
-    document = Document(YAML(typ="safe", pure=True).load(text), {})
+    data = None
+    with suppress(YAMLError):
+        data = YAML(typ="safe", pure=True).load(text)
+    if not isinstance(data, dict):
+        raise Damaged(f"{label} is damaged; run the command that started it again")
     working = folders[0] if folders[0].is_dir() else Path.cwd()
-    return _overridden(document, overrides, [working, *folders[1:]], label)
-
-
-def _overridden(
-    document: Document, overrides: Sequence[str], folders: Sequence[Path], label: str
-) -> LoadedRecipe:
-    for text in overrides:
-        document = override(document, text)
-    return LoadedRecipe(document, folders, label)
+    document = reduce(override, overrides, Document(data, {}))
+    return LoadedRecipe(document, [working, *folders[1:]], label)
 
 
 def _configs() -> Path:
@@ -168,7 +167,7 @@ def _with_bases(path: Path, label: str, above: tuple[Path, ...]) -> tuple[Docume
     place = document.places.get(("extends",), label)
     if not isinstance(name, str):
         raise RecipeError(f"{place}: extends should be the path or name of one recipe")
-    name = str(expand(name, lambda _: place, ("extends",)))
+    name = str(expand_variables(name, lambda _: place, ("extends",)))
     base_path, base_label = _find(name, path.parent, f"{place}: extends ")
     if base_path in (*above, path):
         raise RecipeError(f"{place}: extends goes in a circle, back to {base_label}")

@@ -8,8 +8,8 @@ from trainrelay.recipe.keys import is_unknown
 from trainrelay.recipe.reader import Document, KeyPath, dotted, read_value
 
 # Setting the first of a pair drops an inherited second.
-_RIVALS = [("target", "ref"), ("ref", "target"), ("ref", "args")]
-_LENGTHS = [("epochs", "steps"), ("steps", "epochs")]
+_EXCLUSIVE = [("target", "ref"), ("ref", "target"), ("ref", "args")]
+_EXCLUSIVE_IN_TRAIN = [("epochs", "steps"), ("steps", "epochs")]
 
 
 def merge(base: Any, change: Any, path: KeyPath = ()) -> Any:
@@ -23,12 +23,12 @@ def merge(base: Any, change: Any, path: KeyPath = ()) -> Any:
     if path[-1:] != ("args",):
         if "target" in merged and change.get("target", merged["target"]) != merged["target"]:
             merged.pop("args", None)
-        for key, rival in _RIVALS + (_LENGTHS if path[-1:] == ("train",) else []):
+        for key, other in _EXCLUSIVE + (_EXCLUSIVE_IN_TRAIN if path[-1:] == ("train",) else []):
             if change.get(key) is not None:
-                merged.pop(rival, None)
+                merged.pop(other, None)
     for key, value in change.items():
-        # With nothing to remove, null is Python's None in args, and a stage keeps it for later.
-        # An unknown key keeps it to be refused.
+        # A null with nothing to remove stays: in args as Python's None, in a stage until that is
+        # merged, and under an unknown key so that validation refuses the key.
         keeps_null = "args" in path or path[:1] == ("stages",) or is_unknown((*path, key))
         if value is None and (inherited.get(key) is not None or not keeps_null):
             merged.pop(key, None)

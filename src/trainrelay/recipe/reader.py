@@ -1,7 +1,7 @@
-"""YAML text to plain data, with the line that each key is on.
+"""Reads YAML text as plain data, and remembers the line that each key is on.
 
-Built from the parser's events, because a finished tree would already have paid for the nesting
-and the aliases that the limits are there to refuse.
+It works on the parser's events, so that it can refuse deep nesting and runaway aliases before any
+memory has been spent on them.
 """
 
 import copy
@@ -25,7 +25,7 @@ KeyPath = tuple[Any, ...]
 
 _TAG = "tag:yaml.org,2002:"
 _TYPED = {_TAG + name for name in ("null", "bool", "int", "float")}
-# Text in YAML 1.2, but most people who type them mean something else, and "no" is truthy.
+# YAML 1.2 reads these as text, but most people mean a boolean, and the text "no" is truthy.
 _AMBIGUOUS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
@@ -35,13 +35,19 @@ class Document:
     places: dict[KeyPath, str]
 
 
+def children(data: Any) -> dict[Any, Any]:
+    """The items of a map or a list, by key or index. Any other value has none."""
+    if isinstance(data, list):
+        return dict(enumerate(data))
+    return data if isinstance(data, dict) else {}
+
+
 def leaves(data: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """Each value that is no map or list, with the keys that lead to it."""
-    if isinstance(data, dict | list):
-        for key, item in data.items() if isinstance(data, dict) else enumerate(data):
-            yield from leaves(item, (*path, key))
-    else:
+    if not isinstance(data, dict | list):
         yield path, data
+    for key, item in children(data).items():
+        yield from leaves(item, (*path, key))
 
 
 def dotted(path: KeyPath) -> str:
@@ -56,7 +62,7 @@ def read_file(path: Path, label: str) -> Document:
         raise RecipeError(f"{label}: cannot read the recipe: {error.strerror}") from None
     if len(content) > MAX_BYTES:
         raise RecipeError(f"{label}: the recipe is over the limit of 1 MiB")
-    document = _Reader(label).read(content, ())
+    document = _YamlReader(label).read(content, ())
     if document.data is None:
         raise RecipeError(f"{label}:1: the recipe is empty; it needs name, model, data and train")
     if not isinstance(document.data, dict):
@@ -66,7 +72,7 @@ def read_file(path: Path, label: str) -> Document:
 
 def read_value(text: str, path: KeyPath, label: str) -> Document:
     """A value from the command line. Only a list, a map or a quoted text is parsed as YAML."""
-    reader = _Reader(label, numbered=False)
+    reader = _YamlReader(label, numbered=False)
     if len(path) > MAX_DEPTH:
         raise RecipeError(f"{label}: nested deeper than the limit of {MAX_DEPTH} levels")
     if text.lstrip().startswith(("[", "{", "'", '"')):
@@ -74,7 +80,7 @@ def read_value(text: str, path: KeyPath, label: str) -> Document:
     return Document(reader.plain(text.strip(), path, label), {path: label})
 
 
-class _Reader:
+class _YamlReader:
     def __init__(self, label: str, numbered: bool = True) -> None:
         self.label = label
         self.numbered = numbered

@@ -1,4 +1,4 @@
-"""Plain data to a `Recipe`, or to the one message that says what is wrong with it."""
+"""Turns plain data into a `Recipe`, or into one message that says what is wrong with it."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,17 +7,17 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from trainrelay.errors import RecipeError, suggestion
-from trainrelay.recipe.environment import expand
+from trainrelay.recipe.environment import expand_variables
 from trainrelay.recipe.export_formats import ONNX
 from trainrelay.recipe.keys import keys_at
-from trainrelay.recipe.reader import KeyPath, dotted
+from trainrelay.recipe.reader import KeyPath, children, dotted
 from trainrelay.recipe.schema import Recipe
 from trainrelay.recipe.sections.schedule import validate_with_champion
 
 
 def validate(data: dict[str, Any], where: Callable[[KeyPath], str]) -> Recipe:
     try:
-        recipe = validate_with_champion(Recipe, expand(data, where))
+        recipe = validate_with_champion(Recipe, expand_variables(data, where))
     except ValidationError as error:
         # A misspelt key is also reported as a missing one. The misspelling is the cause.
         first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
@@ -40,11 +40,10 @@ def _explain(error: ErrorDetails, data: dict[str, Any]) -> str:
     # The value is shown as it was written, so that a variable's content stays out of logs.
     written: Any = data
     for depth, key in enumerate(path):
-        children: Any = dict(enumerate(written)) if isinstance(written, list) else written
-        if not isinstance(children, dict) or key not in children:
+        if key not in children(written):
             path = path[:depth]
             break
-        written = children[key]
+        written = written[key]
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if kind in ("model_type", "dict_type"):
         keys = keys_at(path)
@@ -54,7 +53,7 @@ def _explain(error: ErrorDetails, data: dict[str, Any]) -> str:
 
 
 def _conflicts(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
-    """Keys that are each right, but not together."""
+    """The keys that are valid alone, but not together with the others."""
     data, export = recipe.data, recipe.export
     if "train" not in recipe.model_fields_set and not recipe.warm_start:
         yield ("train",), "is missing; a recipe needs train, warm_start or both"
@@ -62,9 +61,9 @@ def _conflicts(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
     if data.train is None and (loops or data.val is None):
         yield ("data", "train" if loops else "val"), "is missing"
     if recipe.train.processes > 1:
-        yield from _against_processes(recipe)
+        yield from _conflicts_with_processes(recipe)
     if recipe.train.function:
-        yield from _unused_by_function(recipe)
+        yield from _conflicts_with_function(recipe)
     for key in ("state", "optional"):
         if getattr(recipe.warm_start, key, False) and not recipe.trains:
             yield ("warm_start", key), "needs train"
@@ -81,7 +80,7 @@ def _conflicts(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
         yield ("export", "output", "name"), "needs {step}, since several checkpoints are exported"
 
 
-def _against_processes(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
+def _conflicts_with_processes(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
     train, size = recipe.train, recipe.data.batch_size
     if train.function:
         yield ("train", "processes"), "should be 1 with train.function, which has its own loop"
@@ -97,7 +96,7 @@ def _against_processes(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
         yield ("warm_start", "state"), problem
 
 
-def _unused_by_function(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
+def _conflicts_with_function(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
     still_apply = {"function", "device", "deterministic", "retries", "hang_timeout"}
     still_apply |= {"processes", "engine"}
     unused: list[KeyPath] = [("train", key) for key in recipe.train.model_fields_set - still_apply]

@@ -1,4 +1,4 @@
-"""What would stop an export, and can be known before a day of training."""
+"""Checks of `export` that need no model and no data, so that they fail before a run exists."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ from trainrelay.runs.extra_files import list_configured_files
 
 
 def check_export_settings(builder: Builder) -> None:
-    """In a child process."""
+    """This runs in a child process, since it may import ONNX Runtime."""
     settings = builder.recipe.export
     if not settings.formats:
         return
@@ -26,7 +26,7 @@ def check_export_settings(builder: Builder) -> None:
 
 
 def check_output_folder(loaded: LoadedRecipe) -> None:
-    """Apart from the rest, since `deploy` may run on a machine that cannot write there."""
+    """This check is separate, since `deploy` may run on a machine that cannot write there."""
     settings, key = loaded.recipe.export, ("export", "output")
     if settings.formats and settings.output:
         folder = loaded.folders[0] / Path(settings.output.folder).expanduser()

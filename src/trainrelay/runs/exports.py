@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from trainrelay.checkpoint.format.manifest import Checkpoint
-from trainrelay.recipe.schema import ExportConfig as Settings
+from trainrelay.recipe.schema import ExportConfig
 from trainrelay.store.base import Run, RunInfo
-
-METADATA, REPORT, WEIGHTS = "metadata.json", "report.json", "weights.safetensors"
 
 _TAG = "trainrelay.export."
 
@@ -22,10 +20,10 @@ class ExportRecord:
     passed: bool
     provider: str
     folder: str
-    """Among the run's files. It holds the report, and the export itself if it passed."""
+    """A folder of the run's files. It holds the report, and the export itself if it passed."""
     file: str | None
     metrics: dict[str, float | None] | None = None
-    """The exported model's own, where those of training are not known to hold for it."""
+    """The exported file's own metrics, if those of training may not hold for it."""
 
 
 def record_export(run: Run, export: ExportRecord) -> None:
@@ -37,14 +35,11 @@ def record_export(run: Run, export: ExportRecord) -> None:
 
 
 def recorded_exports(info: RunInfo) -> list[ExportRecord]:
-    return [
-        ExportRecord(**json.loads(info.tags[key]))
-        for key in sorted(info.tags)
-        if key.startswith(_TAG)
-    ]
+    keys = sorted(key for key in info.tags if key.startswith(_TAG))
+    return [ExportRecord(**json.loads(info.tags[key])) for key in keys]
 
 
-def awaited_steps(run: Run, settings: Settings, checkpoints: Sequence[Checkpoint]) -> set[int]:
+def awaited_steps(run: Run, settings: ExportConfig, checkpoints: Sequence[Checkpoint]) -> set[int]:
     """The steps that retention must keep for an export."""
     steps = {choice for choice in settings.checkpoints if isinstance(choice, int)}
     if "every" in settings.checkpoints:

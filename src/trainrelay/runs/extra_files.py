@@ -4,33 +4,23 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from trainrelay import secrets
+from trainrelay.artifact.schema import RESERVED
 from trainrelay.leaks import find_leak
 from trainrelay.recipe.code.builder import Builder
-from trainrelay.recipe.export_formats import FORMATS
-from trainrelay.runs.exports import METADATA, REPORT, WEIGHTS
-
-# The files of a registered version lie beside those of its ONNX export.
-RESERVED = {
-    *(name for spec in FORMATS.values() for name in (*spec.files, spec.metadata_file)),
-    *(METADATA, WEIGHTS, REPORT, "report.md"),
-    *("MLmodel", "requirements.txt", "conda.yaml", "python_env.yaml"),
-}
 
 
 def list_path(source: Path) -> tuple[dict[str, Path], list[str]]:
     """What a file or folder ships, by its name in the export, and what is left out of it."""
-    return (
-        list_folder(source, f"{source.resolve().name}/")
-        if source.is_dir()
-        else ({source.name: source}, [])
-    )
+    if source.is_dir():
+        return list_folder(source, f"{source.resolve().name}/")
+    return {source.name: source}, []
 
 
 def list_folder(folder: Path, prefix: str = "") -> tuple[dict[str, Path], list[str]]:
     """Hidden files and folders stay out, since .env and .git are where credentials are kept."""
     files, left_out = {}, []
     for name, path in _walk(folder, prefix, (folder.resolve(),)):
-        if _stays_out(path.name):
+        if _is_hidden(path.name):
             left_out.append(name)
         else:
             files[name] = path
@@ -72,7 +62,7 @@ def find_problem(added: Mapping[str, Path], present: Iterable[str]) -> str | Non
     return leak and f"{leak}, and would ship with the model; take it out"
 
 
-def _stays_out(name: str) -> bool:
+def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name.endswith(".env") or name == "__pycache__"
 
 
@@ -80,7 +70,7 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[tuple[
     """Links are followed, as a Hub snapshot is made of them."""
     for path in sorted(folder.iterdir()):
         name = path.name
-        if path.is_dir() and not _stays_out(name) and (real := path.resolve()) not in above:
+        if path.is_dir() and not _is_hidden(name) and (real := path.resolve()) not in above:
             yield from _walk(path, f"{prefix}{name}/", (*above, real))
         else:
             yield f"{prefix}{name}", path

@@ -7,9 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
-
 from trainrelay.errors import (
     CodeError,
     Damaged,
@@ -54,7 +51,7 @@ _RECIPE = "recipe.yaml"
 def check_code(loaded: LoadedRecipe) -> LoadedRecipe:
     """Refuse a recipe whose code does not import. The code runs in a child process."""
     if loaded.snapshot is None:
-        _check_with(loaded, {})
+        _check_snapshot(loaded, {})
     return loaded
 
 
@@ -95,7 +92,7 @@ def reopen(
 
     With `new_code`, this machine's Python files are used, however the run last ended.
     """
-    context = _with_stored_recipe(run_to_resume(store, reference), overrides)
+    context = _load_stored_recipe(run_to_resume(store, reference), overrides)
     check_output_folder(context.loaded)
     settings.refuse_changes(context)
     _choose_code(context, new_code)
@@ -107,7 +104,7 @@ def reopen_as_stored(store: Store, reference: str) -> RunContext:
 
     Its variables may have changed, since a model is scored as a file and on today's rows.
     """
-    context = _with_stored_recipe(find_run(store, reference), [])
+    context = _load_stored_recipe(find_run(store, reference), [])
     context.code_copy = copy = code.current_copy(context.run)
     assert copy is not None
     context.loaded.snapshot = code.StoredCode(context.run, copy, context.loaded.folders).as_stored()
@@ -126,7 +123,7 @@ def run_to_resume(store: Store, reference: str | None) -> Run:
 
 def adopt_recipe_and_code(context: RunContext) -> None:
     """Make the recipe and the code of an opened run its own, for later attempts too."""
-    settings.pin_variables(context)
+    settings.store_variable_pins(context)
     context.run.files.put(_RECIPE, context.loaded.yaml())
     code.make_current(context.run, store_code(context))
 
@@ -151,7 +148,7 @@ def prepare_data(context: RunContext) -> None:
     context.store_once(PREPARED, prepare)
 
 
-def _with_stored_recipe(run: Run, overrides: Sequence[str]) -> RunContext:
+def _load_stored_recipe(run: Run, overrides: Sequence[str]) -> RunContext:
     info = run.info()
     if FOLDERS_TAG not in info.tags:
         raise UsageError(
@@ -160,8 +157,6 @@ def _with_stored_recipe(run: Run, overrides: Sequence[str]) -> RunContext:
     label = f"{_RECIPE} of run {run.run_id}"
     if (text := run.files.get(_RECIPE)) is None:
         raise Damaged(f"{label} is missing; is its artifact folder mounted?")
-    if not _is_a_map(text):
-        raise Damaged(f"{label} is damaged; run the command that started it again")
     folders = [Path(folder) for folder in json.loads(info.tags[FOLDERS_TAG])]
     loaded = load_stored(text, overrides, folders, label)
     if loaded.recipe.name != info.name:
@@ -170,7 +165,7 @@ def _with_stored_recipe(run: Run, overrides: Sequence[str]) -> RunContext:
 
 
 def _choose_code(context: RunContext, new_code: bool) -> None:
-    """The run's stored code, or this machine's if that was asked for or may mend the run."""
+    """Use the run's stored code, or this machine's if that was asked for or may mend the run."""
     run, loaded = context.run, context.loaded
     if (copy := code.current_copy(run)) is None:
         check_code(loaded)
@@ -179,7 +174,7 @@ def _choose_code(context: RunContext, new_code: bool) -> None:
     may_be_mended = new_code or (error and error["kind"] in _CODE_MAY_MEND)
     if not (stored.edited and may_be_mended):
         try:
-            _check_with(loaded, stored.as_stored())
+            _check_snapshot(loaded, stored.as_stored())
         except (RecipeError, CodeError) as failure:
             if not stored.edited:
                 raise
@@ -194,22 +189,15 @@ def _choose_code(context: RunContext, new_code: bool) -> None:
                     run.run_id,
                 )
             return
-    _check_with(loaded, stored.with_edits())
+    _check_snapshot(loaded, stored.with_edits())
     for file in stored.edited.values():
         log.warning("%s has changed since the run last used it; it goes on with this one", file)
 
 
-def _check_with(loaded: LoadedRecipe, snapshot: dict[str, bytes]) -> None:
+def _check_snapshot(loaded: LoadedRecipe, snapshot: dict[str, bytes]) -> None:
     """Check the recipe with these files in the place of those on disk, and give them to it."""
     checked = loaded.snapshot
     if checked is None or not checked.items() <= snapshot.items():
         job = Job(jobs.check_code, loaded, snapshot)
         snapshot = run_job(job, what="importing the recipe's code", output_level=logging.DEBUG)
     loaded.snapshot = snapshot
-
-
-def _is_a_map(text: bytes) -> bool:
-    try:
-        return isinstance(YAML(typ="safe", pure=True).load(text), dict)
-    except YAMLError:
-        return False

@@ -4,6 +4,7 @@ import platform
 import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ _LIBRARIES = (
 )
 
 
+@cache
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for library in _LIBRARIES:

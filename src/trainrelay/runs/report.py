@@ -17,7 +17,7 @@ PROMOTION_TAG = "trainrelay.promotion"
 
 
 def empty_report() -> dict[str, Any]:
-    """The report where there is no run, with every key that one has."""
+    """The report of a command that has opened no run. It has every key of a full one."""
     names = "run_id id name started status step model version alias reason error"
     empty: dict[str, Any] = {"metrics": {}, "attempts": [], "checkpoints": [], "exports": []}
     return dict.fromkeys(names.split()) | empty | {"promoted": False, "unfreed": []}
@@ -49,8 +49,8 @@ def describe(
     best_step = history.best
     best = next((each for each in history.live if each.step == best_step), None)
     # Until a run has finished, files that no checkpoint names may be those of a save under way.
-    is_settled = read_status(info)[0] == "finished" and history.live and not history.unreadable
-    has_unfreed = is_settled and tags.deletes_refused(info.tags)
+    is_final = read_status(info)[0] == "finished" and history.live and not history.unreadable
+    has_unfreed = is_final and tags.deletes_refused(info.tags)
 
     def checkpoint(each: Checkpoint) -> dict[str, Any]:
         return {
@@ -83,7 +83,7 @@ def describe(
 
 
 def _metrics(best: Checkpoint, made: Sequence[ExportRecord]) -> dict[str, float | None]:
-    """Those of the file that ships, if it is not known to be the model that training scored."""
+    """The shipped file's own metrics if it has any, and otherwise those of training."""
     shipped = next((each for each in made if each.passed and each.checkpoint == best.sha256), None)
     return dict(best.metrics if shipped is None or shipped.metrics is None else shipped.metrics)
 

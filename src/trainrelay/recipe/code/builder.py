@@ -16,14 +16,15 @@ from pydantic import BaseModel
 
 from trainrelay.errors import RecipeError, TrainrelayError, suggestion
 from trainrelay.recipe.load import LoadedRecipe, Stage
-from trainrelay.recipe.reader import KeyPath, dotted
+from trainrelay.recipe.reader import KeyPath, children, dotted, leaves
 from trainrelay.recipe.schema import CodeConfig, TargetConfig
 
 _PLACEHOLDER = re.compile(r"(\$+)([A-Za-z_][\w.]*)")
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _LENGTHS = ("total_steps", "steps_per_epoch")
-# What has been built by the time each part of a recipe is. Every part sees $data.KEY.
-_VISIBLE: dict[str, tuple[str, ...]] = {
+# The placeholders that each section may use besides $data.KEY. To add one, list it here, and have
+# the code that builds the section pass its value to `Builder.with_values`.
+_PLACEHOLDERS_OF: dict[str, tuple[str, ...]] = {
     "data.sampler": ("dataset",),
     "model": _LENGTHS,
     "objective": (*_LENGTHS, "model"),
@@ -34,7 +35,7 @@ _VISIBLE: dict[str, tuple[str, ...]] = {
     "export.prepare": ("model",),
     "export.files": ("model", "collate"),
 }
-# These are handed one argument first, unless their args name a placeholder that stands for it.
+# These get a first positional argument, unless their args use one of these placeholders.
 _FIRST: dict[str, set[str]] = {
     "train.optimizer": {"model", "optimizer"},
     "train.scheduler": {"model", "optimizer"},
@@ -76,7 +77,7 @@ class Builder:
         spec: Any = self.recipe
         for key in path:
             spec = spec[key] if isinstance(key, int) else getattr(spec, key)
-        return spec and self._call(_plain(spec), path, first, defaults or {})
+        return spec and self._call(_as_dict(spec), path, first, defaults or {})
 
     def value(self, *path: str | int, written: Any) -> Any:
         """`written`, with its placeholders and targets resolved."""
@@ -84,7 +85,7 @@ class Builder:
 
     def check(self) -> None:
         """Refuse what would not import or could not be called."""
-        for path, spec in _parts(self.recipe):
+        for path, spec in _code_specs(self.recipe):
             self._check(spec, path)
 
     def error(self, path: KeyPath, problem: str) -> RecipeError:
@@ -97,7 +98,7 @@ class Builder:
         except TrainrelayError as error:
             raise self.error(path, f": cannot import {module}: {error}") from None
         except (Exception, SystemExit) as error:
-            problem = self._why_not(module, error)
+            problem = self._explain_import_error(module, error)
             raise self.error(path, f": cannot import {module}: {problem}") from None
         file = getattr(found, "__file__", None)
         for attribute in attributes.split("."):
@@ -156,17 +157,14 @@ class Builder:
             self._check_call(found, args, path)
             for key, item in args.items():
                 self._check(item, (*path, "args", key))
-        elif isinstance(value, dict):
-            name = value.get("target")
-            if isinstance(name, str) and ("args" in value or self._is_importable(name)):
-                raise self.error(path, " should have only target: module:name and args: {...}")
-            for key, item in value.items():
-                self._check(item, (*path, key))
-        elif isinstance(value, list):
-            for index, item in enumerate(value):
-                self._check(item, (*path, index))
         elif isinstance(value, str) and (match := _PLACEHOLDER.fullmatch(value)):
             self._check_placeholder(match, path)
+        else:
+            name = children(value).get("target")
+            if isinstance(name, str) and ("args" in value or self._is_importable(name)):
+                raise self.error(path, " should have only target: module:name and args: {...}")
+            for key, item in children(value).items():
+                self._check(item, (*path, key))
 
     def _is_importable(self, name: str) -> bool:
         """A user's own argument may be named target, and hold any other text."""
@@ -195,7 +193,7 @@ class Builder:
         if match[2].partition(".")[0] == "data":
             if self.recipe.data.prepare is None or path[:2] == ("data", "prepare"):
                 raise self.error(path, f": {match[0]} needs a data.prepare that has run before it")
-        elif match[2] not in (visible := _VISIBLE.get(_part(path), ())):
+        elif match[2] not in (visible := _PLACEHOLDERS_OF.get(_section_of(path), ())):
             known = ", ".join(f"${name}" for name in (*visible, "data.KEY"))
             raise self.error(
                 path,
@@ -203,7 +201,7 @@ class Builder:
                 f"For the text itself, write ${match[0]}",
             )
 
-    def _why_not(self, module: str, error: BaseException) -> str:
+    def _explain_import_error(self, module: str, error: BaseException) -> str:
         if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
             folder = self.loaded.folders[0]
             hint = suggestion(module, [file.stem for file in folder.glob("*.py")])
@@ -215,22 +213,22 @@ class Builder:
         return f"{place}{type(error).__name__}: {error}"
 
 
-def _plain(spec: CodeConfig | TargetConfig) -> dict[str, Any]:
+def _as_dict(spec: CodeConfig | TargetConfig) -> dict[str, Any]:
     if isinstance(spec, CodeConfig) and spec.ref:
         return {"ref": spec.ref}
     return {"target": spec.target, "args": spec.args}
 
 
-def _parts(section: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+def _code_specs(section: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """Every target and ref of a recipe that is not inside another's args."""
     if isinstance(section, CodeConfig | TargetConfig):
-        yield path, _plain(section)
+        yield path, _as_dict(section)
     elif isinstance(section, BaseModel | list):
         for key, value in enumerate(section) if isinstance(section, list) else section:
-            yield from _parts(value, (*path, key))
+            yield from _code_specs(value, (*path, key))
 
 
-def _part(path: KeyPath) -> str:
+def _section_of(path: KeyPath) -> str:
     return dotted(path[:1] if path[0] in ("model", "objective") else path[:2])
 
 
@@ -250,7 +248,7 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
 
 
 def _takes_first(function: Callable[..., Any], args: dict[str, Any], path: KeyPath) -> bool:
-    part = _part(path)
+    part = _section_of(path)
     signature = _signature(function)
     parameters = signature.parameters.values() if signature else ()
     first = next((p.name for p in parameters if p.kind in _POSITIONAL), None)
@@ -258,12 +256,4 @@ def _takes_first(function: Callable[..., Any], args: dict[str, Any], path: KeyPa
         return first not in args  # so that nested schedulers need not repeat $optimizer
     if part not in _FIRST or "args" in path:
         return False
-    return not _FIRST[part] & set(_placeholders(args))
-
-
-def _placeholders(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _placeholders(item)
-    elif isinstance(value, str) and value.startswith("$"):
-        yield value[1:]
+    return not any(value == f"${name}" for name in _FIRST[part] for _, value in leaves(args))

@@ -17,7 +17,7 @@ from typing import Any
 from trainrelay.recipe.code.code_files import locate, name_of, spellings
 
 Keep = Callable[[str, bytes], bytes]
-"""Is given the name and content of a file that the snapshot lacks, and returns what to run."""
+"""It is given the name and content of a file that the snapshot lacks, and returns what to run."""
 
 
 def install(
@@ -26,20 +26,20 @@ def install(
     """For the rest of this process's life. A file that `snapshot` lacks is added when imported."""
     if is_installed():
         return
-    importer, original = _Importer(snapshot, folders, keep), SourceFileLoader.get_code
+    importer, original = _SnapshotImporter(snapshot, folders, keep), SourceFileLoader.get_code
 
     def get_code(self: SourceFileLoader, fullname: str) -> CodeType | None:
         return importer.compiled(fullname, self.path) or original(self, fullname)
 
-    # The loader and not only a finder, because editable installs and `spec_from_file_location`
-    # come to their files in ways of their own.
+    # A finder alone is not enough: editable installs and `spec_from_file_location` bypass it, but
+    # they do use this loader.
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
     sys.meta_path.insert(sys.meta_path.index(PathFinder), importer)
-    sys.path.append(_Carrier(snapshot, folders))
+    sys.path.append(_SnapshotEntry(snapshot, folders))
 
 
 def is_installed() -> bool:
-    return any(isinstance(finder, _Importer) for finder in sys.meta_path)
+    return any(isinstance(finder, _SnapshotImporter) for finder in sys.meta_path)
 
 
 def follow_writes() -> Callable[[], dict[str, bytes]]:
@@ -47,7 +47,7 @@ def follow_writes() -> Callable[[], dict[str, bytes]]:
 
     Returns a function that gives those of them that differ from the snapshot's.
     """
-    importer = next(finder for finder in sys.meta_path if isinstance(finder, _Importer))
+    importer = next(finder for finder in sys.meta_path if isinstance(finder, _SnapshotImporter))
 
     def note(event: str, args: tuple[Any, ...]) -> None:
         if event == "os.rename" or (event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)):
@@ -69,15 +69,15 @@ def follow_writes() -> Callable[[], dict[str, bytes]]:
     return rewritten
 
 
-class _Importer:
+class _SnapshotImporter:
     def __init__(self, snapshot: dict[str, bytes], folders: Sequence[Path], keep: Keep) -> None:
         self.snapshot, self.folders, self.keep = snapshot, folders, keep
         self.contents = {locate(name, folders): content for name, content in snapshot.items()}
         self.written: set[Path] = set()
         self.parents = {parent for file in self.contents for parent in file.parents}
         self.stems = {path.stem for path in (*self.contents, *self.parents)}
-        self.libraries = {name.partition(".")[0] for name in list(sys.modules)}
-        """What was loaded before the user's code, such as a torch that is built from source."""
+        self.libraries = set(sys.modules)
+        """These were loaded before the user's code, as a torch that is built from source is."""
 
     def compiled(self, module: str, path: str) -> CodeType | None:
         if (content := self._content(module, _normal(path))) is None:
@@ -120,7 +120,7 @@ class _Importer:
         return self.contents.get(file)
 
 
-class _Carrier(str):
+class _SnapshotEntry(str):
     """An entry of `sys.path` that takes the snapshot to a process that multiprocessing spawns.
 
     Such a process inherits no hooks, but it unpickles its parent's `sys.path` before all else.
@@ -130,18 +130,18 @@ class _Carrier(str):
     snapshot: dict[str, bytes]
     folders: Sequence[Path]
 
-    def __new__(cls, snapshot: dict[str, bytes], folders: Sequence[Path]) -> "_Carrier":
+    def __new__(cls, snapshot: dict[str, bytes], folders: Sequence[Path]) -> "_SnapshotEntry":
         entry = super().__new__(cls, folders[0])
         entry.snapshot, entry.folders = snapshot, folders
         return entry
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self.snapshot, self.folders)
+        return _install_in_spawned, (self.snapshot, self.folders)
 
 
-def _arrive(snapshot: dict[str, bytes], folders: Sequence[Path]) -> _Carrier:
+def _install_in_spawned(snapshot: dict[str, bytes], folders: Sequence[Path]) -> _SnapshotEntry:
     install(snapshot, folders)
-    return _Carrier(snapshot, folders)
+    return _SnapshotEntry(snapshot, folders)
 
 
 def _normal(path: str) -> Path:

@@ -14,7 +14,7 @@ from trainrelay.errors import RecipeError, suggestion
 from trainrelay.recipe.reader import read_value
 from trainrelay.recipe.sections.base import Section
 
-# These reach an optimizer or a scheduler unchecked by the schema.
+# The schema does not check an optimizer's or a scheduler's arguments, so `_is_rate` does.
 _RATES = (
     "train.optimizer.args.lr",
     "train.optimizer.args.momentum",

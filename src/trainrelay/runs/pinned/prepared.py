@@ -15,8 +15,8 @@ MAX_REPEATED_VALUES = 10_000_000
 MAX_BYTES = 1 << 30
 
 _TOO_LONG = 10**MAX_DIGITS
-_MOST_SETTINGS = 50
-_NO_WORD = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\S{8,}")
+_MAX_SETTINGS = 50
+_LOOKS_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\S{8,}")
 _LOGIN_KEYS = {"host", "hostname", "server", "user", "username", "dbname", "database", "url"}
 _FOLDER_NAME = re.compile(r"/[\w-]+=")
 _ASSIGNED_NAME = re.compile(r"(?:^|[\s;])(\w+)=")
@@ -103,27 +103,27 @@ def _given_secrets(builder: Builder) -> set[str]:
 def _find_credential(data: Any, given: set[str]) -> KeyPath | None:
     distinctive = set().union(*map(secrets.spellings, secrets.distinctive_secrets()))
     for path, text, beside in _texts(data, (), {}):
-        if any(secret in text for secret in distinctive) or _spells_one_out(text):
+        if any(secret in text for secret in distinctive) or _has_inline_credential(text):
             return path
-        if beside and _is_named_as_one(path, text, beside, text in given):
+        if beside and _has_secret_name(path, text, beside, text in given):
             return path
     return None
 
 
-def _is_named_as_one(path: KeyPath, text: str, beside: Mapping[str, Any], is_given: bool) -> bool:
+def _has_secret_name(path: KeyPath, text: str, beside: Mapping[str, Any], is_given: bool) -> bool:
     """A name alone proves nothing: "password" and "token" are words of vocabularies too."""
     name = str(path[-1])
-    is_data = len(beside) > _MOST_SETTINGS or any(type(key) is int for key in path)
+    is_data = len(beside) > _MAX_SETTINGS or any(type(key) is int for key in path)
     if (is_data and not is_given) or not secrets.is_secret(name, text):
         return False
     if is_given or (secrets.is_password_name(name) and not _LOGIN_KEYS.isdisjoint(beside)):
         return True
-    # Under a name such as cache_key, only the value's look made it count, and that is a digest's.
-    return secrets.is_secret(name, "anything") and bool(_NO_WORD.fullmatch(text))
+    # A random-looking value under a harmless name, such as cache_key, is taken for a digest.
+    return secrets.is_secret(name, "anything") and bool(_LOOKS_RANDOM.fullmatch(text))
 
 
-def _spells_one_out(text: str) -> bool:
-    """In an address or a connection string. A folder may be named auth=google."""
+def _has_inline_credential(text: str) -> bool:
+    """Looks in addresses and connection strings. A folder may be named auth=google."""
     if "://" in text:
         return bool(secrets.credentials_in(_FOLDER_NAME.sub("/", text)))
     names = _ASSIGNED_NAME.findall(text) if "=" in text else []

@@ -3,11 +3,11 @@
 import pytest
 
 from trainrelay.errors import RecipeError
-from trainrelay.recipe import variables
 from trainrelay.recipe.identity import identity
 from trainrelay.recipe.load import load
 from trainrelay.runs import lifecycle
 from trainrelay.runs.context import verify_stored
+from trainrelay.runs.pinned import variables
 
 MODEL = "model={target: mine:make, args: {act: '${ACT:-ReLU}'}}"
 MINE = "import tiny\ndef make(act): return tiny.Net()\ndef listing(path): return path"
@@ -24,9 +24,9 @@ def changes(project, monkeypatch):
                 patch.delenv("PYTEST_CURRENT_TEST")  # it quotes the case, with its credentials
                 for name, value in (each.split("=", 1) for each in values.split(" & ") if each):
                     patch.setenv(name, value.replace("HERE", str(project.folder)))
-                return variables.pins(load(project.recipe, [setting]))
+                return variables.pin_variables(load(project.recipe, [setting]))
 
-        return variables.changes(pins(before), pins(now))
+        return variables.describe_changes(pins(before), pins(now))
 
     return changes
 
