@@ -61,7 +61,9 @@ def _stages(loaded: LoadedRecipe, settings: Sequence[Setting]) -> list[dict[str,
 
 
 def _holds(setting: Setting, stages: Sequence[dict[str, Any]]) -> bool:
-    # One value may stand for a list of one.
     wanted = setting.value
-    found = [reduce(lambda data, key: children(data).get(key), setting.path, s) for s in stages]
+    found: Sequence[Any] = stages
+    for key in setting.path:
+        found = [children(each).get(key) for each in found]
+    # One value may stand for a list of one.
     return any(each in (wanted, [wanted]) or [each] == wanted for each in found)
