@@ -1,4 +1,7 @@
-"""Each run is exported once. A test registers the runs that it needs under a model of its own."""
+"""Each run is exported once. A test registers the runs that it needs under a model of its own.
+
+The tests that need exports are in the xdist group "registry", so that one worker builds them.
+"""
 
 import itertools
 import json
@@ -14,6 +17,7 @@ from tests.harness.project import Project
 from trainrelay.export import launch as exporting
 from trainrelay.registry import launch
 from trainrelay.registry.alias import Alias
+from trainrelay.registry.request import RunPromotion, VersionPromotion
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 
@@ -47,6 +51,12 @@ def weight_of(run):
     return torch.cat([(1 - ERRORS[run]) * torch.eye(3), ERRORS[run] * torch.eye(3)], 1)
 
 
+def export(context):
+    [checkpoint] = exporting.chosen_checkpoints(context)
+    formats = context.recipe.export.formats
+    return [exporting.export(context, checkpoint, each)[0] for each in formats]
+
+
 class Registry:
     def __init__(self, project, exports):
         self.project, self.exports = project, exports
@@ -63,9 +73,7 @@ class Registry:
         if run in self.exports:
             return self.project.open(*own, id=run)
         context = self.project.train(*own, id=run)
-        [checkpoint] = exporting.chosen_checkpoints(context)
-        formats = context.recipe.export.formats
-        self.exports[run] = [exporting.export(context, checkpoint, each)[0] for each in formats]
+        self.exports[run] = export(context)
         return context
 
     def register(self, run, *overrides):
@@ -73,7 +81,10 @@ class Registry:
         return context, launch.register(context, self.exports[run])
 
     def ship(self, run, *overrides):
-        return launch.promote_once(*self.register(run, *overrides))
+        return launch.promote(RunPromotion(*self.register(run, *overrides)))
+
+    def promote(self, version, alias=None, force=False):
+        return launch.promote(VersionPromotion(self.name, version, alias, force))
 
     def night(self, id, weights, *overrides):
         """A run that is exported anew, for a test that changes its settings or its data."""
@@ -81,10 +92,7 @@ class Registry:
         safetensors.torch.save_file({"weight": weight_of(weights)}, file)
         own = f"warm_start.from={file.name}", f"promote.model={json.dumps(self.name)}"
         context = self.project.train(*own, *overrides, id=f"{self.name} {id}")
-        [checkpoint] = exporting.chosen_checkpoints(context)
-        formats = context.recipe.export.formats
-        exports = [exporting.export(context, checkpoint, each)[0] for each in formats]
-        return launch.promote_once(context, launch.register(context, exports))
+        return launch.promote(RunPromotion(context, launch.register(context, export(context))))
 
     def foreign(self):
         """A version that another tool registered."""
@@ -114,7 +122,7 @@ class Registry:
 
 
 @pytest.fixture(scope="session")
-def shelf(tmp_path_factory, request):
+def exported_runs(tmp_path_factory, request):
     project = Project(tmp_path_factory.mktemp("registry"), request.getfixturevalue)
     project.write("recipe.yaml", RECIPE)
     shutil.copy(Path(__file__).with_name("user_code.py"), project.folder)
@@ -122,8 +130,8 @@ def shelf(tmp_path_factory, request):
 
 
 @pytest.fixture
-def registry(shelf, monkeypatch):
-    project, exports = shelf
+def registry(exported_runs, monkeypatch):
+    project, exports = exported_runs
     monkeypatch.setenv("TRAINRELAY_HOME", str(project.home))
     monkeypatch.chdir(project.root)
     project.use_mlflow()

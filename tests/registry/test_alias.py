@@ -9,6 +9,7 @@ from mlflow.tracking._tracking_service.utils import _get_store
 from trainrelay.errors import Outage, UsageError
 from trainrelay.registry import launch
 from trainrelay.registry.alias import Alias, Move
+from trainrelay.registry.request import VersionPromotion
 from trainrelay.store.base import LEDGER_TAG
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 
@@ -192,4 +193,4 @@ def test_model_made_again_under_its_name_has_no_history(registry, alias):
 )
 def test_bad_arguments_are_named(registry, alias, name, version, given, message):
     with pytest.raises(UsageError, match=message):
-        launch.promote_version(name or registry.name, version, given, True)
+        launch.promote(VersionPromotion(name or registry.name, version, given, force=True))

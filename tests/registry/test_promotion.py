@@ -6,11 +6,14 @@ from functools import partial
 
 import pytest
 
-from tests.registry.deaths import kill_next_job
+from tests.registry.kills import kill_next_job
 from tests.registry.user_code import Points
 from trainrelay.errors import CodeError, Damaged, Killed, UsageError
 from trainrelay.registry import launch
+from trainrelay.registry.request import RunPromotion
 from trainrelay.runs.report import describe
+
+pytestmark = pytest.mark.xdist_group("registry")
 
 
 def accuracy(registry, run):
@@ -20,17 +23,17 @@ def accuracy(registry, run):
 
 
 def test_better_version_wins_and_the_decision_is_on_it(registry):
-    assert registry.ship("fair")["promoted"]
-    assert not registry.ship("poor")["promoted"]
+    assert registry.ship("fair").promoted
+    assert not registry.ship("poor").promoted
     outcome = registry.ship("best", "promote.require={size_mb: {max: 1}}", "promote.min_gain=0.01")
-    assert (outcome["version"], outcome["promoted"], registry.champion()) == (3, True, 3)
+    assert (outcome.version, outcome.promoted, registry.champion()) == (3, True, 3)
     assert [registry.outcome(each) for each in (1, 2, 3)] == ["promoted", "declined", "promoted"]
     decision = registry.decision(3)
     figures, theirs = decision.pop("figures"), decision.pop("champion_figures")
     assert decision == {
         "promoted": True,
         "forced": False,
-        "reason": outcome["reason"],
+        "reason": outcome.reason,
         "time": decision["time"],
         "champion": 1,
         "monitor": {"metric": "accuracy", "mode": "max"},
@@ -40,14 +43,15 @@ def test_better_version_wins_and_the_decision_is_on_it(registry):
     assert (figures["accuracy"], theirs["accuracy"]) == (1, accuracy(registry, "fair"))
     assert figures["size_mb"] == (registry.folder(3) / "model.onnx").stat().st_size / 1e6
     assert figures["latency_ms"] > 0
+    assert (outcome.champion, outcome.figures, outcome.champion_figures) == (1, figures, theirs)
 
 
 @pytest.mark.slow
 def test_both_are_scored_on_the_data_as_it_is_now(registry, monkeypatch):
     registry.ship("best")
-    assert not registry.ship("poor")["promoted"]
+    assert not registry.ship("poor").promoted
     monkeypatch.setenv("POINTS", "drifted")
-    assert launch.promote_version(registry.name, 2, None, False)["promoted"]
+    assert registry.promote(2).promoted
     decision = registry.decision(2)
     assert decision["figures"]["accuracy"] == accuracy(registry, "poor")
     assert decision["champion_figures"]["accuracy"] == accuracy(registry, "best")
@@ -56,10 +60,10 @@ def test_both_are_scored_on_the_data_as_it_is_now(registry, monkeypatch):
 
 def test_unmet_requirements_decline_until_the_recipe_changes(registry):
     bounds = "promote.require={accuracy: {min: 0.99}, latency_ms: {max: 0}, size_mb: {max: 0}}"
-    reason = registry.ship("fair", bounds)["reason"]
+    reason = registry.ship("fair", bounds).reason
     assert [part.split()[0] for part in reason.split("; ")] == ["accuracy", "latency_ms", "size_mb"]
     assert registry.champion() is None
-    assert registry.ship("fair")["promoted"]
+    assert registry.ship("fair").promoted
     assert registry.versions() == [registry.champion()]
 
 
@@ -68,10 +72,7 @@ def test_same_weights_tie(registry):
     tags, source = registry.model.tags(1), f"models:/{registry.name}/1"
     registry.client.create_model_version(registry.name, source, tags=tags)
     registry.model.set_alias("champion", 2)
-    assert (
-        "ties with version 2"
-        in launch.promote_version(registry.name, 1, "champion", False)["reason"]
-    )
+    assert "ties with version 2" in registry.promote(1, "champion").reason
     assert (registry.champion(), registry.outcome(1, "other")) == (2, "promoted")
 
 
@@ -82,14 +83,14 @@ def test_same_weights_tie(registry):
 def test_changed_contract_declines_and_force_is_recorded(registry, run, change):
     registry.ship("poor")
     declined = registry.ship(run)
-    assert change in declined["reason"]
-    assert (declined["promoted"], registry.champion()) == (False, 1)
-    forced = launch.promote_version(registry.name, 2, None, True)
-    assert forced["reason"] == f"forced, although {declined['reason']}"
+    assert change in declined.reason
+    assert (declined.promoted, registry.champion()) == (False, 1)
+    forced = registry.promote(2, force=True)
+    assert forced.reason == f"forced, although {declined['reason']}"
     assert (registry.champion(), registry.outcome(2)) == (2, "forced")
     assert registry.decision(2)["forced"]
     assert {"accuracy", "loss"} < registry.decision(2)["figures"].keys()
-    assert (registry.moves()[-1].kind, registry.moves()[-1].reason) == ("force", forced["reason"])
+    assert (registry.moves()[-1].kind, registry.moves()[-1].reason) == ("force", forced.reason)
 
 
 def test_champion_that_cannot_be_scored_stays(registry):
@@ -98,10 +99,10 @@ def test_champion_that_cannot_be_scored_stays(registry):
     folder = registry.folder(1)
 
     def reason():
-        outcome = launch.promote_version(registry.name, 2, None, False)
-        assert not outcome["promoted"]
+        outcome = registry.promote(2)
+        assert not outcome.promoted
         assert registry.champion() != 2
-        return outcome["reason"]
+        return outcome.reason
 
     (folder / "model.onnx").write_bytes((registry.folder(2) / "model.onnx").read_bytes())
     assert (
@@ -115,14 +116,14 @@ def test_champion_that_cannot_be_scored_stays(registry):
     registry.model.set_alias("champion", registry.foreign())
     assert reason() == "version 3 cannot be scored: it was not registered by trainrelay"
     registry.client.delete_model_version(registry.name, "3")  # its alias goes with it
-    assert launch.promote_version(registry.name, 2, None, False)["promoted"]
+    assert registry.promote(2).promoted
 
 
 def test_damaged_challenger_is_declined(registry):
     context, version = registry.register("best")
     (registry.folder(version) / "model.onnx").unlink()
-    outcome = launch.promote_once(context, version)
-    assert outcome["reason"] == "it cannot be scored: its model.onnx is missing"
+    outcome = launch.promote(RunPromotion(context, version))
+    assert outcome.reason == "it cannot be scored: its model.onnx is missing"
     assert registry.champion() is None
 
 
@@ -130,11 +131,11 @@ def test_failing_data_is_a_failure_and_no_verdict(registry, monkeypatch):
     context, version = registry.register("best")
     monkeypatch.setenv("POINTS", "unreachable")
     with pytest.raises(CodeError, match="out of reach"):
-        launch.promote_once(context, version)
-    forced = launch.promote_version(registry.name, version, "spare", True)
-    assert forced["reason"].endswith("cannot be scored: ConnectionError: the data is out of reach")
+        launch.promote(RunPromotion(context, version))
+    forced = registry.promote(version, "spare", force=True)
+    assert forced.reason.endswith("cannot be scored: ConnectionError: the data is out of reach")
     monkeypatch.delenv("POINTS")
-    assert launch.promote_once(context, version)["promoted"]
+    assert launch.promote(RunPromotion(context, version)).promoted
 
 
 def test_force_needs_neither_the_run_nor_its_code(registry):
@@ -142,8 +143,8 @@ def test_force_needs_neither_the_run_nor_its_code(registry):
     registry.client.delete_run(context.run.run_id)
     try:
         with pytest.raises(UsageError, match="add --force"):
-            launch.promote_version(registry.name, 1, None, False)
-        assert "no trainrelay run" in launch.promote_version(registry.name, 1, None, True)["reason"]
+            registry.promote(1)
+        assert "no trainrelay run" in registry.promote(1, force=True).reason
     finally:
         registry.client.restore_run(context.run.run_id)
     assert (registry.champion("live"), registry.outcome(1, "live")) == (1, "forced")
@@ -152,18 +153,18 @@ def test_force_needs_neither_the_run_nor_its_code(registry):
     original = code.read_text()
     try:
         code.write_text("import a_library_that_is_gone")
-        reason = launch.promote_version(registry.name, 1, "old", True)["reason"]
+        reason = registry.promote(1, "old", force=True).reason
         assert reason.startswith("accuracy 1,")  # by the code that its run stored
     finally:
         code.write_text(original)
     assert registry.champion("old") == 1
-    assert launch.promote_version(registry.name, registry.foreign(), None, True)["promoted"]
+    assert registry.promote(registry.foreign(), force=True).promoted
     assert (registry.champion(), registry.decision(2)["forced"]) == (2, True)
 
 
 def test_without_validation_data_a_version_is_registered_but_not_promoted(registry):
     outcome = registry.ship("blind")
-    assert (outcome["promoted"], outcome["reason"]) == (
+    assert (outcome.promoted, outcome.reason) == (
         False,
         "there is no data.val to score it on",
     )
@@ -182,7 +183,7 @@ def test_two_processes_that_promote_at_once_leave_the_better(
         hold.touch()
     with ThreadPoolExecutor() as pool:
         try:
-            jobs = {run: pool.submit(launch.promote_once, *runs[run]) for run in runs}
+            jobs = {run: pool.submit(launch.promote, RunPromotion(*runs[run])) for run in runs}
             while len(list(tmp_path.glob("*.waiting"))) < 2:
                 assert not any(job.done() for job in jobs.values())
                 time.sleep(0.02)
@@ -192,8 +193,8 @@ def test_two_processes_that_promote_at_once_leave_the_better(
         finally:
             for hold in holds.values():
                 hold.unlink(missing_ok=True)
-    assert jobs["best"].result()["promoted"]
-    fair_was_first = jobs["fair"].result()["promoted"]
+    assert jobs["best"].result().promoted
+    fair_was_first = jobs["fair"].result().promoted
     assert order is None or fair_was_first == (order[0] == "fair")
     assert registry.champion() == 1
     assert [move.to for move in registry.moves()] == ([2, 1] if fair_was_first else [1])
@@ -205,11 +206,11 @@ def test_mover_killed_between_the_entry_and_the_alias(registry, monkeypatch):
     context, version = registry.register("best")
     kill_next_job(monkeypatch, "before", "set_registered_model_alias")
     with pytest.raises(Killed):
-        launch.promote_once(context, version)
+        launch.promote(RunPromotion(context, version))
     assert (registry.champion(), registry.outcome(version)) == (1, None)
-    assert "is worse than version 2's" in registry.ship("fair")["reason"]
+    assert "is worse than version 2's" in registry.ship("fair").reason
     assert (registry.champion(), registry.outcome(version)) == (2, "promoted")
-    assert "beats version 1's" in launch.promote_once(context, version)["reason"]
+    assert "beats version 1's" in launch.promote(RunPromotion(context, version)).reason
     assert len(registry.moves()) == 2
 
 
@@ -218,19 +219,19 @@ def test_resume_does_not_undo_a_rollback(registry, monkeypatch):
     context, version = registry.register("best")
     kill_next_job(monkeypatch, "after", "set_registered_model_alias")
     with pytest.raises(Killed):
-        launch.promote_once(context, version)
+        launch.promote(RunPromotion(context, version))
     assert launch.roll_back(registry.name, "champion")["version"] == 1
     for overrides in [(), (), ("promote.min_gain=0.001",)]:
         registry.ship("best", *overrides)
         assert (registry.champion(), registry.versions()) == (1, [1, 2])
-    assert launch.promote_version(registry.name, 2, None, False)["promoted"]
+    assert registry.promote(2).promoted
     assert registry.champion() == 2
 
 
 def test_promotion_to_another_alias_leaves_the_runs_own_decision(registry):
     registry.ship("best")
     declined = registry.ship("fair")
-    assert launch.promote_version(registry.name, 2, "null", False)["promoted"]
+    assert registry.promote(2, "null").promoted
     registry.client.delete_registered_model_alias(registry.name, "champion")
     assert registry.ship("fair") == declined
     assert (registry.champion(), registry.champion("null")) == (None, 2)
@@ -241,11 +242,11 @@ def test_after_the_champion_is_deleted_the_holder_before_is_the_one_to_beat(regi
     registry.model.set_alias("champion", registry.foreign())
     registry.client.delete_model_version(registry.name, "2")
     declined = registry.ship("poor")
-    assert "is worse than version 1's" in declined["reason"]
+    assert "is worse than version 1's" in declined.reason
     assert (registry.champion(), registry.decision(3)["champion"]) == (None, 1)
-    assert "beats version 1's" in registry.ship("best")["reason"]
+    assert "beats version 1's" in registry.ship("best").reason
     registry.client.delete_model_version(registry.name, "4")
-    assert launch.promote_version(registry.name, 1, None, False)["promoted"]
+    assert registry.promote(1).promoted
 
 
 def test_rollback_installs_no_damaged_version(registry):

@@ -6,13 +6,15 @@ import safetensors.torch
 import torch
 from mlflow import MlflowClient
 
-from tests.registry.deaths import kill_next_job
+from tests.registry.kills import kill_next_job
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import Damaged, Killed, Refused
 from trainrelay.export.launch import verify_exports
 from trainrelay.registry import launch
 from trainrelay.store.mlflow.registered_model import CHECKPOINT_TAG
 from trainrelay.store.outage_retry import OutageRetry
+
+pytestmark = pytest.mark.xdist_group("registry")
 
 
 def test_version_holds_the_validated_bytes_and_the_weights(registry):
@@ -79,10 +81,10 @@ def test_deleted_version_does_not_come_back_unless_its_model_went_too(registry):
     registry.register("best")
     registry.client.delete_model_version(registry.name, "1")
     outcome = registry.ship("best")
-    assert (outcome["promoted"], outcome["reason"]) == (False, "it has been deleted")
+    assert (outcome.promoted, outcome.reason) == (False, "it has been deleted")
     assert registry.versions() == []
     registry.client.delete_registered_model(registry.name)
-    assert registry.ship("best")["promoted"]
+    assert registry.ship("best").promoted
     assert registry.champion() == 1
 
 

@@ -20,6 +20,8 @@ from mlflow.exceptions import MlflowException
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+pytestmark = pytest.mark.xdist_group("registry")
+
 X = np.random.default_rng(5).normal(size=(7, 6)).astype(np.float32)
 
 

@@ -31,6 +31,13 @@ def cluster(tmp_path_factory):
         yield SimpleNamespace(fronts=fronts, s3=s3, served=folder / "direct" / "artifacts")
 
 
+@pytest.fixture(scope="session")
+def shared_home(tmp_path_factory, empty_database):
+    """For tests that keep to an experiment of their own. Each new database costs a connection."""
+    shutil.copy(empty_database, home := tmp_path_factory.mktemp("shared-home"))
+    return home
+
+
 @pytest.fixture
 def use(request, tmp_path, monkeypatch):
     """Makes the store of a kind the one that the environment names."""
@@ -44,6 +51,9 @@ def use(request, tmp_path, monkeypatch):
             shutil.copy(request.getfixturevalue("empty_database"), home)
             monkeypatch.setenv("TRAINRELAY_HOME", str(home))
             return default_store()
+        if kind == "shared sqlite":
+            monkeypatch.setenv("TRAINRELAY_HOME", str(request.getfixturevalue("shared_home")))
+            return default_store()
         cluster = request.getfixturevalue("cluster")
         for proxy in (cluster.s3, *cluster.fronts.values()):
             request.addfinalizer(proxy.heal)
@@ -55,12 +65,12 @@ def use(request, tmp_path, monkeypatch):
     return store_of
 
 
-@pytest.fixture(params=["folder", "sqlite", *ON_SERVERS])
+@pytest.fixture(params=["folder", "shared sqlite", *ON_SERVERS])
 def store(request, use):
     return use(request.param)
 
 
-@pytest.fixture(params=["sqlite", *ON_SERVERS[1:]])
+@pytest.fixture(params=["shared sqlite", *ON_SERVERS[1:]])
 def mlflow_store(request, use):
     """One for each database."""
     return use(request.param)
@@ -76,10 +86,10 @@ def remote(request, use, cluster):
 
 @pytest.fixture
 def name():
-    """Tests share the servers, so each has an experiment of its own."""
+    """Tests share the stores, so each has an experiment of its own."""
     return f"test-{uuid.uuid4().hex}"
 
 
 @pytest.fixture
 def run(store, name):
-    return store.open(name, "one")
+    return store.open("shared by tests", name)

@@ -234,7 +234,7 @@ def test_a_local_store_syncs_a_checkpoint_before_it_deletes_another(use, monkeyp
     assert resume(run) == 3
 
 
-def test_patience_is_waiting_until_its_last_thread_has_an_answer():
+def test_the_retry_is_waiting_until_its_last_thread_has_an_answer():
     outage_retry, failed, answered = OutageRetry(600), threading.Event(), threading.Event()
     outage_retry.on_wait = failed.set
 
@@ -252,7 +252,7 @@ def test_patience_is_waiting_until_its_last_thread_has_an_answer():
     assert not outage_retry.waiting
 
 
-def test_patience_says_what_is_at_risk_and_when_the_store_is_back(caplog):
+def test_the_retry_says_what_is_at_risk_and_when_the_store_is_back(caplog):
     caplog.set_level(logging.INFO, "trainrelay")
     outage_retry, answers = OutageRetry(600), [Outage("no answer"), Outage("no answer"), None]
     outage_retry.at_risk = lambda: "; 7 steps are at risk"
@@ -269,7 +269,7 @@ def test_patience_says_what_is_at_risk_and_when_the_store_is_back(caplog):
     )
 
 
-def test_patience_ends_and_is_only_for_outages(use):
+def test_the_retry_ends_and_is_only_for_outages(use):
     run = with_retry(use("folder").open("name", "id"), OutageRetry(0.2))
     shutil.rmtree(without_retry(run).root)
     with pytest.raises(Outage, match="is it mounted"):

@@ -18,7 +18,7 @@ model: {target: torch.nn:Identity}
 train: {epochs: 1}
 data:
   train: {target: trainrelay.model_zoo.digits:Digits}
-  val: {target: tests.registry.test_same_rows:rows, args: {pair: $data.pair}}
+  val: {target: tests.registry.scoring.test_same_rows:rows, args: {pair: $data.pair}}
 """
 LABELS = {
     "random": lambda seed: torch.randint(3, (ROWS,), generator=generator(seed + 100)),
@@ -42,19 +42,20 @@ def night(labels, seed=0):
     return torch.randn(ROWS, 6, generator=generator(seed)) + 3 * y[:, None], y
 
 
-@pytest.fixture
-def changed(tmp_path):
-    (tmp_path / "recipe.yaml").write_text(RECIPE)
-    loaded = load(tmp_path / "recipe.yaml")
+@pytest.fixture(scope="module")
+def changed(tmp_path_factory):
+    (recipe := tmp_path_factory.mktemp("rows") / "recipe.yaml").write_text(RECIPE)
+    loaded, taken = load(recipe), {}
+
+    def fingerprint(pair):
+        key = tuple((each.shape, each.dtype, each.numpy().tobytes()) for each in pair)
+        if key not in taken:
+            taken[key] = take_fingerprint(Builder(loaded, loaded.stages[0], {"pair": pair}))
+        return taken[key]
 
     def changed(old, new, cause, **options):
-        pair = [
-            take_fingerprint(Builder(loaded, loaded.stages[0], {"pair": each}))
-            for each in (old, new)
-        ]
-        if cause == "time":
-            pair[0] = replace(pair[0], cells=None)
-        return changed_tensors(*pair, cause, **options)
+        before = replace(fingerprint(old), cells=None) if cause == "time" else fingerprint(old)
+        return changed_tensors(before, fingerprint(new), cause, **options)
 
     return changed
 

@@ -5,7 +5,7 @@ from trainrelay.store.base import Point
 
 @pytest.mark.parametrize("together", [True, False])
 def test_names_that_mlflow_would_merge_keep_a_curve_each(use, name, together):
-    store = use("sqlite")
+    store = use("shared sqlite")
     names = ["f1>0.5", "f1<0.5", "f1_0.5", "f1#0.5", "f1_gt_0.5", "x" * 300, "x" * 301, "acc@1"]
     for step, order in enumerate([names, names[::-1]]):
         run = store.open(name, "one")  # as a later attempt has it

@@ -23,11 +23,20 @@ def on_small_disk(tmp_path_factory, empty_database):
         pytest.skip("this system does not let a private namespace mount a tmpfs")
     store = MlflowStore(Connection(f"sqlite:///{shutil.copy(empty_database, home)}", home))
     store.open("name", "id").files.put("file", b"kept")
-    command = ["unshare", "-rm", sys.executable, "-m", "tests.store.on_small_disk", home, disk]
-    printed = subprocess.check_output(command, cwd=Path(__file__).parents[2])
+    command = [
+        "unshare",
+        "-rm",
+        sys.executable,
+        "-m",
+        "tests.store.mlflow.on_small_disk",
+        home,
+        disk,
+    ]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[3])
     return disk, json.loads(printed)
 
 
+@pytest.mark.xdist_group("small disk")
 def test_full_disk_is_named_whatever_is_written(on_small_disk):
     messages = on_small_disk[1]["full"]
     assert len(messages) == 11
@@ -35,6 +44,7 @@ def test_full_disk_is_named_whatever_is_written(on_small_disk):
         assert "No space left on device" in message and "\n" not in message
 
 
+@pytest.mark.xdist_group("small disk")
 def test_backup_on_a_read_only_disk_is_read_where_it_is(on_small_disk):
     disk, seen = on_small_disk
     assert Path(seen["read"][0]).is_relative_to(disk / "c") and seen["read"][1] == "kept"
@@ -43,7 +53,7 @@ def test_backup_on_a_read_only_disk_is_read_where_it_is(on_small_disk):
 
 @pytest.fixture
 def connection(use):
-    return use("sqlite").connection
+    return use("shared sqlite").connection
 
 
 def test_cause_that_a_server_quotes_is_found(connection):

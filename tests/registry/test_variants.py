@@ -9,24 +9,26 @@ from trainrelay.export import launch as exporting
 from trainrelay.registry import launch
 from trainrelay.runs import lifecycle
 
+pytestmark = pytest.mark.xdist_group("registry")
+
 
 def test_other_classes_or_files_make_a_version_that_must_earn_the_alias(registry):
     notes = registry.project.write("notes.txt", "one")
 
     def resume(*overrides):
         outcome = registry.night("one", "best", "export.files=[notes.txt]", *overrides)
-        return outcome["version"], outcome["promoted"]
+        return outcome.version, outcome.promoted
 
     assert resume() == resume("export.opset=18", "export.checkpoints=latest") == (1, True)
     assert resume("export.classes=[b, a, c]") == (2, False)
-    assert "classes[0] changed" in registry.decision(2)["reason"]
+    assert "classes[0] changed" in registry.decision(2).reason
     assert json.loads((registry.folder(2) / "metadata.json").read_text())["classes"][0] == "b"
     notes.write_text("two")
     assert resume() == resume() == (3, False)
     assert [(registry.folder(v) / "notes.txt").read_text() for v in (1, 3)] == ["one", "two"]
     assert (registry.champion(), registry.versions()) == (1, [1, 2, 3])
 
-    launch.promote_version(registry.name, 2, None, True)
+    registry.promote(2, force=True)
     notes.write_text("one")
     assert resume() == (1, False)
     assert (registry.champion(), registry.versions()) == (2, [1, 2, 3])
@@ -38,9 +40,9 @@ def test_run_that_was_rolled_back_is_promoted_again_only_by_promote(registry):
     registry.night("one", "best")
     launch.roll_back(registry.name, "champion")
     outcome = registry.night("one", "best", "export.formats=[onnx, torchscript]")
-    assert (outcome["version"], outcome["promoted"], registry.champion()) == (3, False, 1)
-    assert outcome["reason"].startswith("version 2 of this run was rolled back")
-    assert launch.promote_version(registry.name, 3, None, False)["promoted"]
+    assert (outcome.version, outcome.promoted, registry.champion()) == (3, False, 1)
+    assert outcome.reason.startswith("version 2 of this run was rolled back")
+    assert registry.promote(3).promoted
 
 
 @pytest.mark.parametrize("first", [(), ("export.classes=[c, b, a]",)])
