@@ -225,22 +225,3 @@ def _read_run_tag(context: RunContext, model: RegisteredModel, version: int) -> 
 
 def _write_run_tag(context: RunContext, facts: dict[str, Any]) -> None:
     context.run.set_tags({PROMOTION_TAG: json.dumps(facts, ensure_ascii=False)})
-
-
-def promote_once(context: RunContext, version: int, answer: Any = None) -> dict[str, Any]:
-    return promote(RunPromotion(context, version), answer).as_json()
-
-
-def promote_version(
-    name: str, version: int, alias: Any, force: bool, answer: Any = None, terms: Any = None
-) -> dict[str, Any]:
-    return promote(VersionPromotion(name, version, alias, force, terms), answer).as_json()
-
-
-def awaits_approval(outcome: dict[str, Any]) -> bool:
-    return "awaits_approval" in outcome
-
-
-def grounds(outcome: dict[str, Any]) -> dict[str, Any]:
-    model = RegisteredModel(Connection.from_environment(), outcome["model"])
-    return Alias(model, outcome["alias"]).last_decision(outcome["version"])
