@@ -1,7 +1,7 @@
 import pytest
 
 from trainrelay.check.launch import rehearse
-from trainrelay.check.plan import StageEndState, judge
+from trainrelay.check.verdict import StageEndState, judge_resume
 from trainrelay.recipe.load import load
 
 CODE = """
@@ -144,5 +144,5 @@ def test_it_exports_and_leaves_nothing(check, project):
 
 def test_runs_that_need_not_agree_are_no_failure():
     runs = [StageEndState(True, 6, {"model/w": digest}, {}) for digest in "abc"]
-    assert judge(*runs, repeatable=False).exact is None
-    assert judge(*runs, repeatable=True).exact is False
+    assert judge_resume(*runs, repeatable=False).exact is None
+    assert judge_resume(*runs, repeatable=True).exact is False

@@ -3,8 +3,9 @@ import socket
 import pytest
 import torch
 
-from trainrelay.doctor import devices, launch, stores
-from trainrelay.doctor.installs import installs
+from trainrelay.doctor import jobs, launch, stores
+from trainrelay.doctor.packages import check_packages
+from trainrelay.process.job import Job
 
 
 @pytest.fixture
@@ -28,36 +29,36 @@ def dead_address():
 def test_two_onnx_runtimes_clash(install):
     install("onnxruntime", "1.30.0")
     install("onnxruntime_gpu", "1.30.0")
-    [found] = installs()
+    [found] = check_packages()
     assert "overwrite each other's files" in found.text
     assert found.remedy.startswith("pip uninstall -y onnxruntime onnxruntime-gpu && pip install")
 
 
 def test_a_torch_that_torchvision_was_not_built_for_clashes(install):
     install("torch", "2.11.0")
-    texts = [each.text for each in installs() if each.remedy]
+    texts = [each.text for each in check_packages() if each.remedy]
     assert any(text.startswith("torchvision needs torch") for text in texts)
     assert any(text.startswith("torch is installed as 2.11.0 and") for text in texts)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA works here")
 def test_a_gpu_that_onnx_runtime_cannot_use_is_a_problem(monkeypatch):
-    assert [each.remedy for each in devices.providers()] == [None]
+    assert [each.remedy for each in jobs.check_onnx_runtime()] == [None]
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    assert "fell back to the CPU" in devices.providers()[1].text
+    assert "fell back to the CPU" in jobs.check_onnx_runtime()[1].text
 
 
 def test_a_broken_onnx_runtime_is_reported_with_its_remedy(tmp_path, monkeypatch):
     (tmp_path / "onnxruntime.py").write_text("import os; os.abort()")
     monkeypatch.syspath_prepend(tmp_path)
-    [found] = launch._in_child("providers", "onnxruntime")
+    [found] = launch.check_library("onnxruntime", Job(jobs.check_onnx_runtime))
     assert "SIGABRT" in found.text and "pip uninstall" in found.remedy
 
 
 def test_stores_that_answer(project, prefect_url, monkeypatch):
     project.use_mlflow()
     monkeypatch.setenv("PREFECT_API_URL", prefect_url)
-    for [found] in (stores.mlflow(), stores.prefect()):
+    for [found] in (stores.check_mlflow(), stores.check_prefect()):
         assert found.text.startswith("answers at ") and not found.remedy
 
 
@@ -67,12 +68,12 @@ def test_stores_that_do_not_answer(project, dead_address, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", dead_address)
     monkeypatch.setenv("PREFECT_API_URL", dead_address)
     with temporary_settings({PREFECT_API_URL: dead_address, PREFECT_CLIENT_MAX_RETRIES: 0}):
-        [mlflow], [prefect] = stores.mlflow(), stores.prefect()
+        [mlflow], [prefect] = stores.check_mlflow(), stores.check_prefect()
     assert "MLFLOW_TRACKING_URI" in mlflow.remedy and "PREFECT_API_URL" in prefect.remedy
     assert "hunter22" not in mlflow.text + prefect.text
 
 
 def test_a_home_that_cannot_be_made(project, monkeypatch):
     monkeypatch.setenv("TRAINRELAY_HOME", str(project.recipe / "home"))
-    [found] = stores.home()
+    [found] = stores.check_home()
     assert "Not a directory" in found.text and "TRAINRELAY_HOME" in found.remedy

@@ -1,7 +1,6 @@
 """The plain attributes of the user's objects, where state hides from `state_dict`."""
 
 import hashlib
-import random
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -11,17 +10,15 @@ import numpy as np
 import torch
 
 from trainrelay import torch_compat
+from trainrelay.check.verdict import Attribute
+from trainrelay.reproducibility.generators import is_generator, position_of
 
-_DEPTH = 6
-_ITEMS = 64
-_TENSOR_BYTES = 1 << 20
-
-
-Attribute = tuple[bool, str]
-"""Whether it is a generator, and its value or a digest of it."""
+_MAX_DEPTH = 6
+_MAX_ITEMS = 64
+_MAX_TENSOR_BYTES = 1 << 20
 
 
-def attributes(objects: Mapping[str, Any]) -> dict[str, Attribute]:
+def collect_attributes(objects: Mapping[str, Any]) -> dict[str, Attribute]:
     """Numbers, small tensors, lengths and generators by their path. A "cache" is no state."""
     seen: set[int] = set()
     return {path: found for name in objects for path, found in _walk(objects[name], name, 0, seen)}
@@ -36,18 +33,18 @@ def digest(value: Any) -> str:
 
 def _walk(value: Any, path: str, depth: int, seen: set[int]) -> Iterator[tuple[str, Attribute]]:
     if isinstance(value, int | float | np.number):
-        yield path, (False, str(value))
-    elif (state := _generator_state(value)) is not None:
-        yield path, (True, digest(state))
+        yield path, Attribute(False, str(value))
+    elif is_generator(value):
+        yield path, Attribute(True, digest(position_of(value)))
     elif isinstance(value, torch.Tensor | np.ndarray):
         # What a module kept of its last forward pass is the same after a resume's first step.
         plain = type(value) is np.ndarray or (type(value) is torch.Tensor and not value.is_sparse)
-        if plain and value.nbytes <= _TENSOR_BYTES and value.dtype != object:
-            yield path, (False, f"values {digest(value)[:6]}")
-    elif id(value) not in seen and depth < _DEPTH:
+        if plain and value.nbytes <= _MAX_TENSOR_BYTES and value.dtype != object:
+            yield path, Attribute(False, f"values {digest(value)[:6]}")
+    elif id(value) not in seen and depth < _MAX_DEPTH:
         seen.add(id(value))
         if isinstance(value, list | deque):
-            yield f"len({path})", (False, str(len(value)))
+            yield f"len({path})", Attribute(False, str(len(value)))
         for name, child in _children(value):
             if "cache" not in name.lower():
                 is_layer = isinstance(child, torch.nn.Module)
@@ -56,10 +53,12 @@ def _walk(value: Any, path: str, depth: int, seen: set[int]) -> Iterator[tuple[s
 
 def _children(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, list | tuple | deque):
-        return [(f"[{n}]", item) for n, item in enumerate(value)] if len(value) <= _ITEMS else []
+        return (
+            [(f"[{n}]", item) for n, item in enumerate(value)] if len(value) <= _MAX_ITEMS else []
+        )
     if isinstance(value, dict):
         named = [(f"[{key!r}]", item) for key, item in value.items() if isinstance(key, str)]
-        return named if len(value) <= _ITEMS else []
+        return named if len(value) <= _MAX_ITEMS else []
     if isinstance(value, type | types.ModuleType | types.FunctionType):
         return []
     fields = dict(getattr(value, "__dict__", {}))
@@ -67,13 +66,3 @@ def _children(value: Any) -> list[tuple[str, Any]]:
         fields |= fields.pop(torch_compat.SUBMODULES) | fields.pop(torch_compat.BUFFERS)
         del fields[torch_compat.PARAMETERS]
     return [(f".{name}", item) for name, item in fields.items()]
-
-
-def _generator_state(value: Any) -> Any:
-    if isinstance(value, torch.Generator):
-        return value.get_state()
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
-    if isinstance(value, np.random.RandomState):
-        return [np.asarray(part).tolist() for part in value.get_state()]
-    return value.getstate() if type(value) is random.Random else None

@@ -1,4 +1,4 @@
-"""The real training job, cut short and watched. It runs in a child process."""
+"""The real training job, cut short, with a record of the state that it ends in."""
 
 import copy
 import itertools
@@ -13,8 +13,8 @@ import torch
 from torch.utils.data import IterableDataset, Subset
 
 from trainrelay import tree
-from trainrelay.check.attributes import attributes, digest
-from trainrelay.check.plan import FUNCTION_SECONDS, HALF, VALIDATION_ROWS, Part, StageEndState
+from trainrelay.check.attributes import collect_attributes, digest
+from trainrelay.check.verdict import FUNCTION_SECONDS, RunPart, StageEndState
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_state
 from trainrelay.errors import Interrupted
@@ -28,42 +28,43 @@ from trainrelay.training import stage as training_stage
 from trainrelay.training.custom_loop.handle import FOLDER, MODEL, RunHandle
 from trainrelay.training.state import TrainState
 
+_HALF_STEPS = 3  # before the stop, and again after it
+_VALIDATION_ROWS = 64
 # An optimizer is compared through its state, and validation data affects no weight.
 _NOT_WATCHED = ("data.val", "data.val_collate", "train.function", "train.optimizer")
 
 
-def train(context: RunContext, index: int, part: Part) -> StageEndState | None:
-    rehearsed = _Context(context, index, part)
+def train(context: RunContext, index: int, part: RunPart) -> StageEndState:
+    shortened = _ShortenedContext(context, index, part)
     try:
-        training_stage.train(rehearsed, index, child.rank)
+        training_stage.train(shortened, index, child.rank)
         finished = True
     except Interrupted:
         finished = False
     signal.alarm(0)
     if child.rank.global_rank:
-        return None
+        return StageEndState(finished)
     live = [each for each in read_history(context.run).live if each.stage == index]
     state = read_state(context.run.files, live[-1]) if live else {}
     has_files = bool(state.pop(FOLDER, None))
     state.pop(MODEL, None)  # A copy for the export, which another trainer's resume does not read.
     digests = {"/".join(map(str, path)): digest(leaf) for path, leaf in tree.leaves(state)}
-    step, watched = live[-1].step if live else None, attributes(rehearsed.built | _globals(context))
-    return StageEndState(
-        finished, step, digests, watched, has_files, not torch.cuda.is_initialized()
-    )
+    attributes = collect_attributes(shortened.built | _module_variables(context))
+    step, on_cpu = live[-1].step if live else None, not torch.cuda.is_initialized()
+    return StageEndState(finished, step, digests, attributes, has_files, on_cpu)
 
 
 class StopHook:
-    """The hook that ends a stage early, and asks for a stop half-way if it is to."""
+    """The hook that ends a stage early, and with `stop` interrupts it half-way."""
 
     def __init__(self, stop: bool) -> None:
         self.stop, self.steps = stop, 0
 
     def after_step(self, training: TrainState) -> None:
         self.steps += 1
-        if self.steps == 2 * HALF:
+        if self.steps == 2 * _HALF_STEPS:
             training.stop()
-        elif self.stop and (self.steps == HALF or training.step + 1 == training.total_steps):
+        elif self.stop and (self.steps == _HALF_STEPS or training.step + 1 == training.total_steps):
             signal.raise_signal(signal.SIGTERM)
 
     def state_dict(self) -> int:
@@ -73,59 +74,59 @@ class StopHook:
         self.steps = steps
 
 
-class _Context(RunContext):
-    def __init__(self, context: RunContext, index: int, part: Part) -> None:
-        source = copy.copy(context.loaded)
-        source.stages = [
-            _short(each, part) if each.index == index else each for each in source.stages
+class _ShortenedContext(RunContext):
+    def __init__(self, context: RunContext, index: int, part: RunPart) -> None:
+        loaded = copy.copy(context.loaded)
+        loaded.stages = [
+            _shorten(each, part) if each.index == index else each for each in loaded.stages
         ]
-        super().__init__(context.run, source)
+        super().__init__(context.run, loaded)
         self.attempt, self.part = context.attempt, part
         self.built: dict[str, Any] = {}
 
     def builder(self, stage: Stage | None = None) -> Builder:
-        return _Builder(super().builder(stage), self)
+        return _RecordingBuilder(super().builder(stage), self)
 
 
-class _Builder(Builder):
+class _RecordingBuilder(Builder):
     """Remembers what it builds, and cuts the validation data and `train.function` short."""
 
-    def __init__(self, plain: Builder, context: _Context) -> None:
+    def __init__(self, plain: Builder, context: _ShortenedContext) -> None:
         super().__init__(plain.loaded, plain.stage, plain.values["data"])
         self.context = context
 
     def build(self, *path: str | int, first: Any = None, defaults: Any = None) -> Any:
         if path == ("train", "function"):
-            if self.context.part is Part.SKIP:
+            if self.context.part is RunPart.SKIP:
                 first._unrestored = None
                 return first.model
-            _cue_function(first, saves=2 if self.context.part is Part.WHOLE else 1)
+            _stop_function_after(first, saves=2 if self.context.part is RunPart.WHOLE else 1)
         made = super().build(*path, first=first, defaults=defaults)
         if dotted(path) not in _NOT_WATCHED and not isinstance(made, StopHook):
             self.context.built.setdefault(dotted(path), made)
-        return _head(made) if path == ("data", "val") and made is not None else made
+        return _first_rows(made) if path == ("data", "val") and made is not None else made
 
 
-def _short(stage: Stage, part: Part) -> Stage:
+def _shorten(stage: Stage, part: RunPart) -> Stage:
     """The length stays as it is, because schedules and `$total_steps` depend on it."""
     recipe = stage.recipe
     if not recipe.trains:
         return stage
-    cue = CodeConfig(target=f"{__name__}:StopHook", args={"stop": part is Part.FIRST_HALF})
+    stop_hook = CodeConfig(target=f"{__name__}:StopHook", args={"stop": part is RunPart.FIRST_HALF})
     changes = {
-        "train": recipe.train.model_copy(update={"hooks": [*recipe.train.hooks, cue]}),
+        "train": recipe.train.model_copy(update={"hooks": [*recipe.train.hooks, stop_hook]}),
         # What workers do to a data set cannot be seen from here.
         "data": recipe.data.model_copy(update={"workers": 0}),
-        # So that what a validation changes is at stake too.
+        # Validate often, so that state which a validation changes is compared too.
         "monitor": recipe.monitor.model_copy(
             update={"every": PeriodConfig(steps=2), "patience": None}
         ),
-        "checkpoint": CheckpointConfig(every=CadenceConfig(steps=HALF, epochs=1)),
+        "checkpoint": CheckpointConfig(every=CadenceConfig(steps=_HALF_STEPS, epochs=1)),
     }
     return replace(stage, recipe=recipe.model_copy(update=changes))
 
 
-def _cue_function(run: RunHandle, saves: int) -> None:
+def _stop_function_after(run: RunHandle, saves: int) -> None:
     counter = itertools.count(1)
 
     def after_save() -> None:
@@ -137,23 +138,23 @@ def _cue_function(run: RunHandle, saves: int) -> None:
     signal.alarm(FUNCTION_SECONDS)
 
 
-class _Stream(IterableDataset[Any]):
+class _StreamHead(IterableDataset[Any]):
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 
     def __iter__(self) -> Iterator[Any]:
-        return itertools.islice(self.dataset, VALIDATION_ROWS)
+        return itertools.islice(self.dataset, _VALIDATION_ROWS)
 
 
-def _head(dataset: Any) -> Any:
+def _first_rows(dataset: Any) -> Any:
     if isinstance(dataset, IterableDataset):
-        return _Stream(dataset)
+        return _StreamHead(dataset)
     if hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__"):
-        return Subset(dataset, range(min(len(dataset), VALIDATION_ROWS)))
+        return Subset(dataset, range(min(len(dataset), _VALIDATION_ROWS)))
     return dataset
 
 
-def _globals(context: RunContext) -> dict[str, Any]:
+def _module_variables(context: RunContext) -> dict[str, Any]:
     """The variables of the user's own modules."""
     files = set(map(str, context.loaded.code.values()))
     return {

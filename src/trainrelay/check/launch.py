@@ -1,4 +1,4 @@
-"""A rehearsal as the command's process sees it."""
+"""`trainrelay check`: trains a few steps with and without a resume, and exports the result."""
 
 import copy
 import logging
@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from trainrelay.artifact.schema import GateReport
-from trainrelay.check import plan
-from trainrelay.check.plan import Part, ResumeVerdict, StageEndState
+from trainrelay.check import verdict
+from trainrelay.check.verdict import ResumeVerdict, RunPart, StageEndState
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.export import launch as exporting
@@ -25,72 +25,74 @@ else:
 
 log = logging.getLogger(__name__)
 
+_GATE_ROWS = 256
+
 
 @dataclass(frozen=True)
 class Rehearsal:
     resumes: dict[str, ResumeVerdict]
     """By the stage's name."""
     exports: list[GateReport]
-    """The gate's reports."""
 
 
 def rehearse(loaded: LoadedRecipe) -> Rehearsal:
     loaded = _cut_down(lifecycle.check_code(loaded))
     with scratch_folder("check") as scratch:
-        store = FolderStore(scratch)
-        names = "whole", "resumed", "control"
-        runs = [RunContext(store.open(loaded.recipe.name, name), loaded) for name in names]
+        whole, resumed, control = (
+            RunContext(FolderStore(scratch).open(loaded.recipe.name, name), loaded)
+            for name in ("whole", "resumed", "control")
+        )
         if loaded.recipe.data.prepare:
-            lifecycle.prepare_data(runs[0])
-            for run in runs[1:]:
-                run.store_once(PREPARED, lambda: runs[0].stored(PREPARED))
-        resumes = {}
+            lifecycle.prepare_data(whole)
+            for run in (resumed, control):
+                run.store_once(PREPARED, lambda: whole.stored(PREPARED))
+        resumes, exports = {}, []
         for stage in loaded.stages:
             if stage.recipe.trains:
-                resumes[stage.name] = _resume(stage, *runs)
+                resumes[stage.name] = _check_resume(stage, whole, resumed, control)
             else:
-                _train(runs[0], stage, Part.WHOLE)
-        latest = read_history(runs[0].run).choose("latest")
-        formats = loaded.recipe.export.formats
-        return Rehearsal(resumes, [exporting.export(runs[0], latest, each)[1] for each in formats])
+                _train(whole, stage, RunPart.WHOLE)
+        latest = read_history(whole.run).choose("latest")
+        for format in loaded.recipe.export.formats:
+            log.info("exporting step %d as %s", latest.step, format)
+            exports.append(exporting.export(whole, latest, format)[1])
+        return Rehearsal(resumes, exports)
 
 
-def _resume(stage: Stage, *runs: RunContext) -> ResumeVerdict:
-    loaded, train = runs[0].loaded, stage.recipe.train
-    prefix = f"stage {stage.name}: " if len(loaded.stages) > 1 else ""
+def _check_resume(
+    stage: Stage, whole_run: RunContext, resumed_run: RunContext, control_run: RunContext
+) -> ResumeVerdict:
+    stages, train = whole_run.loaded.stages, stage.recipe.train
+    prefix = f"stage {stage.name}: " if len(stages) > 1 else ""
     log.info("%straining a few steps", prefix)
-    whole = _train(runs[0], stage, Part.WHOLE)
+    whole = control = _train(whole_run, stage, RunPart.WHOLE)
     log.info("%sagain, with a stop and a resume half-way", prefix)
-    half = resumed = _train(runs[1], stage, Part.FIRST_HALF)
-    if not half.finished and half.step is not None:
-        resumed = _train(runs[1], stage, Part.SECOND_HALF)
-    control = whole
-    is_last = stage is loaded.stages[-1]
-    if plan.differ(whole, resumed) or not is_last:
-        control = _train(runs[2], stage, Part.WHOLE)
-    for run, ending in zip(runs[: 1 if is_last else 3], (whole, resumed, control), strict=False):
-        if not ending.finished:
-            _train(run, stage, Part.SKIP)
-    if resumed is half and not train.function:
+    resumed = _train(resumed_run, stage, RunPart.FIRST_HALF)
+    if was_stopped := not resumed.finished and resumed.step is not None:
+        resumed = _train(resumed_run, stage, RunPart.SECOND_HALF)
+    is_last = stage is stages[-1]
+    if verdict.differ(whole, resumed) or not is_last:
+        control = _train(control_run, stage, RunPart.WHOLE)
+    # The next stage needs this one to have finished in each run, and the export needs it in one.
+    for run, end in ((whole_run, whole), (resumed_run, resumed), (control_run, control)):
+        if not end.finished and (run is whole_run or not is_last):
+            _train(run, stage, RunPart.SKIP)
+    if not was_stopped and not train.function:
         return ResumeVerdict(None, "it is too short to be stopped")
-    if resumed is half or resumed.step != whole.step:
-        seconds = plan.FUNCTION_SECONDS
-        return ResumeVerdict(
-            None, f"not tried: train.function saved too little, or not in {seconds} s"
-        )
-    return plan.judge(whole, resumed, control, whole.on_cpu or train.deterministic)
+    if not was_stopped or resumed.step != whole.step:
+        cause = f"train.function saved too little, or not in {verdict.FUNCTION_SECONDS} s"
+        return ResumeVerdict(None, f"not tried: {cause}")
+    return verdict.judge_resume(whole, resumed, control, whole.on_cpu or train.deterministic)
 
 
-def _train(context: RunContext, stage: Stage, part: Part) -> StageEndState:
+def _train(context: RunContext, stage: Stage, part: RunPart) -> StageEndState:
     context.claim()
-    state = run_training_job(Job(jobs.train, context, stage.index, part), stage, logging.DEBUG)
-    assert state is not None
-    return state
+    return run_training_job(Job(jobs.train, context, stage.index, part), stage, logging.DEBUG)
 
 
 def _cut_down(loaded: LoadedRecipe) -> LoadedRecipe:
     export = loaded.recipe.export
-    rows = min(export.max_rows or plan.GATE_ROWS, plan.GATE_ROWS)
+    rows = min(export.max_rows or _GATE_ROWS, _GATE_ROWS)
     export = export.model_copy(update={"max_rows": rows, "output": None, "checkpoints": ["latest"]})
     small = copy.copy(loaded)
     small.stages = []

@@ -1,13 +1,21 @@
-"""Every examination, in the order of the report."""
+"""`trainrelay doctor`: checks the packages, the devices and the stores."""
 
 import logging
 import os
+from typing import TYPE_CHECKING
 
 from trainrelay.doctor import stores
 from trainrelay.doctor.finding import Finding
-from trainrelay.doctor.installs import installs
+from trainrelay.doctor.packages import check_packages
 from trainrelay.errors import CodeError, Killed
-from trainrelay.process import fork_server, supervise
+from trainrelay.process import fork_server
+from trainrelay.process.job import Job, LazyJobs
+from trainrelay.process.launch import run_job
+
+if TYPE_CHECKING:
+    from trainrelay.doctor import jobs
+else:
+    jobs = LazyJobs(__name__)
 
 _REINSTALL = {
     "torch": "install torch again, in a new virtual environment if it stays broken",
@@ -16,24 +24,21 @@ _REINSTALL = {
 
 
 def examine() -> list[Finding]:
-    fork_server.start()
+    fork_server.start(import_ahead=["trainrelay.doctor.jobs"])
     os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "0")
     try:
-        packages, answers = installs(), [*stores.home(), *stores.mlflow(), *stores.prefect()]
-        devices = _in_child("devices", "torch") + _in_child("providers", "onnxruntime")
+        packages = check_packages()
+        answers = [*stores.check_home(), *stores.check_mlflow(), *stores.check_prefect()]
+        devices = check_library("torch", Job(jobs.check_devices))
+        providers = check_library("onnxruntime", Job(jobs.check_onnx_runtime))
     finally:
         fork_server.stop()
-    return [*packages, *devices, *answers]
+    return [*packages, *devices, *providers, *answers]
 
 
-def _in_child(job: str, library: str) -> list[Finding]:
+def check_library(library: str, job: Job[list[Finding]]) -> list[Finding]:
+    what = f"the process that tried {library}"
     try:
-        found: list[Finding] = supervise.call(
-            f"trainrelay.doctor.devices:{job}",
-            what=f"the process that tried {library}",
-            hang_timeout=120,
-            output_level=logging.DEBUG,
-        )
+        return run_job(job, what=what, hang_timeout=120, output_level=logging.DEBUG)
     except (CodeError, Killed) as error:
         return [Finding(library, str(error).partition("\n")[0], _REINSTALL[library])]
-    return found

@@ -13,7 +13,7 @@ from trainrelay.secrets import public_url
 _LOW_BYTES = 1 << 30
 
 
-def home() -> list[Finding]:
+def check_home() -> list[Finding]:
     if os.environ.get("MLFLOW_TRACKING_URI") and os.environ.get("PREFECT_API_URL"):
         return []
     folder, remedy = dirs.home(), "set TRAINRELAY_HOME to a writable folder with room"
@@ -27,7 +27,7 @@ def home() -> list[Finding]:
     return [Finding("home", text, remedy if free < _LOW_BYTES else None)]
 
 
-def mlflow() -> list[Finding]:
+def check_mlflow() -> list[Finding]:
     from trainrelay.store.mlflow.client import Connection
 
     connection = Connection.from_environment()
@@ -49,9 +49,9 @@ def mlflow() -> list[Finding]:
     return [Finding("mlflow", f"answers at {public_url(connection.uri)}")]
 
 
-def prefect() -> list[Finding]:
+def check_prefect() -> list[Finding]:
     if url := os.environ.get("PREFECT_API_URL"):
-        return [_prefect_server(public_url(url))]
+        return [_check_prefect_server(public_url(url))]
     if not (dirs.home() / "prefect").exists():
         return [Finding("prefect", "embedded; the first run creates it")]
     try:
@@ -63,7 +63,7 @@ def prefect() -> list[Finding]:
     return [Finding("prefect", "the embedded server starts and answers")]
 
 
-def _prefect_server(shown: str) -> Finding:
+def _check_prefect_server(shown: str) -> Finding:
     from prefect import get_client
 
     try:

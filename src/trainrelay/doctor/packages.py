@@ -1,4 +1,4 @@
-"""Packages that get in each other's way."""
+"""Finds installed packages that conflict with each other."""
 
 import platform
 from collections import defaultdict
@@ -11,17 +11,17 @@ from packaging.utils import canonicalize_name
 import trainrelay
 from trainrelay.doctor.finding import Finding
 
-_MAIN = ("trainrelay", "torch", "torchvision", "mlflow", "prefect", "onnx", "onnxscript")
+_MAIN_PACKAGES = ("trainrelay", "torch", "torchvision", "mlflow", "prefect", "onnx", "onnxscript")
 # Each of these writes the same files as the others.
-_RUNTIMES = ("", "-gpu", "-directml", "-openvino", "-qnn", "-rocm", "-training")
+_RUNTIME_SUFFIXES = ("", "-gpu", "-directml", "-openvino", "-qnn", "-rocm", "-training")
 
 
-def installs() -> list[Finding]:
+def check_packages() -> list[Finding]:
     versions: dict[str, set[str]] = defaultdict(set)
     for each in metadata.distributions():
         versions[canonicalize_name(each.name or "")].add(each.version)
-    problems = [*_runtimes(versions), *_requirements(versions)]
-    for name in _MAIN:
+    problems = [*_clashing_runtimes(versions), *_unmet_requirements(versions)]
+    for name in _MAIN_PACKAGES:
         if len(versions.get(name, ())) > 1:
             text = f"{name} is installed as {' and '.join(sorted(versions[name]))}"
             problems.append(Finding("packages", text, "use a new virtual environment"))
@@ -29,8 +29,8 @@ def installs() -> list[Finding]:
     return problems or [Finding("packages", f"{text}, no clashes")]
 
 
-def _runtimes(versions: dict[str, set[str]]) -> Iterator[Finding]:
-    present = [name for kind in _RUNTIMES if (name := f"onnxruntime{kind}") in versions]
+def _clashing_runtimes(versions: dict[str, set[str]]) -> Iterator[Finding]:
+    present = [name for kind in _RUNTIME_SUFFIXES if (name := f"onnxruntime{kind}") in versions]
     if len(present) > 1:
         wanted = '"onnxruntime-gpu[cuda,cudnn]"' if "onnxruntime-gpu" in present else present[0]
         yield Finding(
@@ -40,8 +40,8 @@ def _runtimes(versions: dict[str, set[str]]) -> Iterator[Finding]:
         )
 
 
-def _requirements(versions: dict[str, set[str]]) -> Iterator[Finding]:
-    for name in filter(versions.__contains__, _MAIN):
+def _unmet_requirements(versions: dict[str, set[str]]) -> Iterator[Finding]:
+    for name in filter(versions.__contains__, _MAIN_PACKAGES):
         for wanted in map(Requirement, metadata.requires(name) or ()):
             if wanted.marker and not wanted.marker.evaluate({"extra": ""}):
                 continue

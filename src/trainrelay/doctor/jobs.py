@@ -9,9 +9,9 @@ from trainrelay.artifact import runner
 from trainrelay.doctor.finding import Finding
 
 
-def devices() -> list[Finding]:
+def check_devices() -> list[Finding]:
     found = [Finding("cpu", f"torch {torch.__version__}, {torch.get_num_threads()} threads")]
-    found += [_gpu(index) for index in range(torch.cuda.device_count())]
+    found += [_check_gpu(index) for index in range(torch.cuda.device_count())]
     if torch.cuda.device_count():
         return found
     if not shutil.which("nvidia-smi"):
@@ -26,7 +26,7 @@ def devices() -> list[Finding]:
     return [*found, Finding("gpu", "NVIDIA's driver is installed, but torch sees no GPU", remedy)]
 
 
-def providers() -> list[Finding]:
+def check_onnx_runtime() -> list[Finding]:
     import onnxruntime
 
     text = '<ir_version: 8, opset_import: ["" : 18]> g (float[1] x) => (float[1] y) {y = Neg(x)}'
@@ -42,7 +42,7 @@ def providers() -> list[Finding]:
     return [found._replace(text=f"{found.text} and {runner.CUDA}")]
 
 
-def _gpu(index: int) -> Finding:
+def _check_gpu(index: int) -> Finding:
     try:
         facts = torch.cuda.get_device_properties(index)
         ones = torch.ones(2, 2, device=f"cuda:{index}")
