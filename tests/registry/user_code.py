@@ -108,6 +108,11 @@ class Sequences(Points):
         return x.repeat(self.length, 1), label
 
 
+class KnowsModel(Classification):
+    def __init__(self, model):
+        super().__init__()
+
+
 class Shifted(Classification):
     """Adds a fitted value to the first output, as a regressor's objective adds a mean."""
 

@@ -1,4 +1,4 @@
-"""Requests for approval, so that a version says that it waits only while a flow run does."""
+"""Tracks requests for approval. A version is shown as waiting only while a flow run waits."""
 
 import json
 
@@ -16,14 +16,14 @@ def open_request(model: RegisteredModel, version: int, request: ApprovalRequest)
 
 
 def close_request(model: RegisteredModel, version: int, request: ApprovalRequest) -> None:
-    """If nobody answered it and no other is open, the version and its run say so."""
+    """If it was the last one and nobody answered it, the version and its run say "cancelled"."""
     if request not in (requests := read_requests(model, version)):
         return
     others = [each for each in requests if each != request]
     if all(each.alias != request.alias for each in others):
         _cancel_on_run(model, version, request.alias)
         Alias(model, request.alias).cancel_approval(version)
-    # Last, so that whoever comes next finishes the work after a kill.
+    # This comes last, so that whoever comes next finishes the work after a kill.
     write_requests(model, version, others)
 
 

@@ -1,4 +1,4 @@
-"""The alias `candidate`, which asks for a promotion. It is polled: webhooks need a server."""
+"""Setting the alias `candidate` asks for a promotion. It is polled, as webhooks need a server."""
 
 from collections.abc import Callable
 

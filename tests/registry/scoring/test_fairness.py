@@ -54,12 +54,13 @@ def test_mean_that_the_data_set_finds_itself_declines(registry, monkeypatch):
 
 @pytest.mark.slow
 def test_changed_code_declines_although_the_rows_are_new_too(registry):
-    registry.night("one", "fair", *fitted())
+    objective = "objective={target: 'user_code:KnowsModel', args: {model: $model}}"
+    registry.night("one", "fair", *fitted(), objective)
     code = registry.project.folder / "user_code.py"
     original = code.read_text()
     try:
         code.write_text(original.replace("self.points = points\n", "self.points = points * 2\n"))
-        outcome = registry.night("two", "best", *fitted(first=90))
+        outcome = registry.night("two", "best", *fitted(first=90), objective)
     finally:
         code.write_text(original)
     assert outcome.reason == f"{OTHER_INPUTS}, since the code that loads them has changed"

@@ -23,6 +23,7 @@ from trainrelay.registry.scoring.fingerprint import (
     fingerprint_metric_inputs,
     stored_fingerprint,
     take_fingerprint,
+    with_recipe,
 )
 from trainrelay.registry.scoring.same_rows import Cause, Fingerprint, changed_tensors
 from trainrelay.registry.scoring.substitutions import (
@@ -30,7 +31,7 @@ from trainrelay.registry.scoring.substitutions import (
     Substitution,
     Values,
     find_substitutions,
-    recipe_with,
+    substitute,
     values_of,
 )
 from trainrelay.runs import lifecycle
@@ -64,9 +65,7 @@ class ChampionData:
             self.champion = self.reopened = reopened
         self.new = values_of(reference.builder.recipe, reference.builder.values["data"])
         stage = reopened and stage_of(reopened, metadata["checkpoint_sha256"])
-        self.old = values_of(
-            (stage or reference.builder.stage).recipe, self.champion.stored(PREPARED)
-        )
+        self.old = values_of((stage or reference.builder).recipe, self.champion.stored(PREPARED))
 
     def find_change(self, present: Fingerprint, sizes_may_differ: bool) -> str | None:
         """How the same rows now give other tensors than they gave the champion, if they do."""
@@ -121,14 +120,14 @@ class ChampionData:
             for new in filter(None, (present, stored_fingerprint(self.context))):
                 yield "something that the data set reads or fits has changed", then, new, "time"
 
-    def _rescales(self, each: Substitution) -> bool:
+    def _rescales(self, change: Substitution) -> bool:
         """Whether the metrics get other values, as when the objective scales the targets."""
         reference = self.reference
         batch = reference.batch(next(reference.groups()))
         outputs = reference.outputs(reference.inputs(batch))
         old, new = (
             fingerprint_metric_inputs(_with_values(reference.builder, values), outputs, batch)
-            for values in (each.into_new(self.new), self.new)
+            for values in (change.into_new(self.new), self.new)
         )
         return not np.allclose(old, new, atol=1e-4)
 
@@ -139,8 +138,8 @@ class ChampionData:
 def fingerprint_with_own_code(context: RunContext, choices: Sequence[Values]) -> Fingerprint | None:
     """The job of a process that has the champion's code. It takes the first values that work."""
     builder = context.builder()
-    if re.search(r"\$(?!data)", str(builder.recipe.objective.args)):
-        ReferenceModel.untrained(builder)
+    if re.search(r"\$(?!data)", str(builder.recipe.objective.args)):  # such as $model
+        builder = ReferenceModel.untrained(builder).builder
     found = (or_none(take_fingerprint, _with_values(builder, values)) for values in choices)
     return next(filter(None, found), None)
 
@@ -155,11 +154,7 @@ def _in_own_process(context: RunContext, choices: Sequence[Values]) -> Fingerpri
 
 
 def _with_values(builder: Builder, values: Values) -> Builder:
-    stage = replace(builder.stage, recipe=recipe_with(builder.recipe, values))
-    other = Builder(builder.loaded, stage)
-    other.values = {**builder.values, "data": values[DATA]}
-    other.datasets = builder.datasets
-    return other
+    return with_recipe(builder, substitute(builder.recipe, values)).with_values(data=values[DATA])
 
 
 def or_none(function: Callable[..., T], *arguments: Any) -> T | None:

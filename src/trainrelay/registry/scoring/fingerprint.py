@@ -14,6 +14,7 @@ from trainrelay.build import build_objective, build_validation_data
 from trainrelay.errors import Damaged
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
+from trainrelay.recipe.schema import Recipe
 from trainrelay.registry.scoring.same_rows import Fingerprint, Label, Table
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.runs.context import RunContext
@@ -30,9 +31,7 @@ _RECORD, _STORED_ROWS = "val_sketch", 256
 def take_fingerprint(builder: Builder) -> Fingerprint:
     """`builder` has built the model, if its objective needs one."""
     # One seed for every run, or a random transform would give each night other tensors.
-    stage = replace(builder.stage, recipe=builder.recipe.model_copy(update={"seed": 0}))
-    own = Builder(builder.loaded, stage)
-    own.values, own.datasets = builder.values, builder.datasets
+    own = with_recipe(builder, builder.recipe.model_copy(update={"seed": 0}))
     data, objective = build_validation_data(own), build_objective(own, torch.device("cpu"))
     data.batch_size = 1
     summaries: list[list[float]] = []
@@ -87,6 +86,12 @@ def fingerprint_metric_inputs(builder: Builder, outputs: Any, batch: Any) -> lis
     reseed(0, "sketch")
     objective.score(metrics, *tree.map_tensors(torch.clone, (outputs, batch)))
     return seen
+
+
+def with_recipe(builder: Builder, recipe: Recipe) -> Builder:
+    other = copy.copy(builder)
+    other.stage, other.recipe = replace(builder.stage, recipe=recipe), recipe
+    return other
 
 
 def _values(tensor: torch.Tensor) -> Table:

@@ -53,7 +53,7 @@ def values_of(recipe: Recipe, prepared: Any) -> Values:
     return {key: spec and spec.model_dump() for key, spec in specs.items()} | {DATA: prepared}
 
 
-def recipe_with(recipe: Recipe, values: Values) -> Recipe:
+def substitute(recipe: Recipe, values: Values) -> Recipe:
     specs = {key: (spec := values[f"data.{key}"]) and CodeConfig(**spec) for key in _SPECS}
     data = recipe.data.model_copy(update=specs)
     return recipe.model_copy(
