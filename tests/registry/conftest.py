@@ -14,7 +14,10 @@ import torch
 from mlflow import MlflowClient
 
 from tests.harness.project import Project
+from tests.registry.jobs import traced
 from trainrelay.export import launch as exporting
+from trainrelay.process.job import Job
+from trainrelay.process.launch import run_job
 from trainrelay.registry import launch
 from trainrelay.registry.alias import Alias
 from trainrelay.registry.request import RunPromotion, VersionPromotion
@@ -52,9 +55,19 @@ def weight_of(run):
 
 
 def export(context):
+    """By tracing, which is several times faster than the default exporter and as good here."""
     [checkpoint] = exporting.chosen_checkpoints(context)
     formats = context.recipe.export.formats
-    return [exporting.export(context, checkpoint, each)[0] for each in formats]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(exporting, "run_job", lambda job, **how: run_job(Job(traced, job), **how))
+        return [exporting.export(context, checkpoint, each)[0] for each in formats]
+
+
+def register(context, exports):
+    """In this process, since it runs no code of the user's. test_register.py covers the child."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "run_job", lambda job, **_: job.run())
+        return launch.register(context, exports)
 
 
 class Registry:
@@ -78,7 +91,7 @@ class Registry:
 
     def register(self, run, *overrides):
         context = self.open(run, *overrides)
-        return context, launch.register(context, self.exports[run])
+        return context, register(context, self.exports[run])
 
     def ship(self, run, *overrides):
         return launch.promote(RunPromotion(*self.register(run, *overrides)))
@@ -92,7 +105,7 @@ class Registry:
         safetensors.torch.save_file({"weight": weight_of(weights)}, file)
         own = f"warm_start.from={file.name}", f"promote.model={json.dumps(self.name)}"
         context = self.project.train(*own, *overrides, id=f"{self.name} {id}")
-        return launch.promote(RunPromotion(context, launch.register(context, export(context))))
+        return launch.promote(RunPromotion(context, register(context, export(context))))
 
     def foreign(self):
         """A version that another tool registered."""

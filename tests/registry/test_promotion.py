@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from tests.registry.kills import kill_next_job
+from tests.registry.jobs import kill_next_job
 from tests.registry.user_code import Points
 from trainrelay.errors import CodeError, Damaged, Killed, UsageError
 from trainrelay.registry import launch

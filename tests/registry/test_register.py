@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 from mlflow import MlflowClient
 
-from tests.registry.kills import kill_next_job
+from tests.registry.jobs import kill_next_job
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import Damaged, Killed, Refused
 from trainrelay.export.launch import verify_exports
@@ -18,7 +18,8 @@ pytestmark = pytest.mark.xdist_group("registry")
 
 
 def test_version_holds_the_validated_bytes_and_the_weights(registry):
-    context, version = registry.register("masked")
+    context = registry.open("masked")
+    version = launch.register(context, registry.exports["masked"])
     folder, (onnx, _) = registry.folder(version), registry.exports["masked"]
     assert {file.name for file in folder.iterdir()} == {
         *("MLmodel", "conda.yaml", "python_env.yaml", "requirements.txt", "report.json"),

@@ -21,7 +21,7 @@ def test_other_classes_or_files_make_a_version_that_must_earn_the_alias(registry
 
     assert resume() == resume("export.opset=18", "export.checkpoints=latest") == (1, True)
     assert resume("export.classes=[b, a, c]") == (2, False)
-    assert "classes[0] changed" in registry.decision(2).reason
+    assert "classes[0] changed" in registry.decision(2)["reason"]
     assert json.loads((registry.folder(2) / "metadata.json").read_text())["classes"][0] == "b"
     notes.write_text("two")
     assert resume() == resume() == (3, False)
