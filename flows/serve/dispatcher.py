@@ -23,6 +23,7 @@ from trainrelay.flows.deployment import pause_button, recovery, scheduled_runs
 from trainrelay.flows.deployment.deployment_run import end_dead_tasks
 from trainrelay.flows.deployment.deployments import Deployment
 from trainrelay.flows.serve.flow_process import FlowProcess, note_stop, stopped_with_serve
+from trainrelay.process import fork_server
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.store.local_files import write_durably
 
@@ -34,6 +35,9 @@ _MAY_NEED_RECOVERY = {
     "name": {"any_": [recovery.UNRESPONSIVE]},
 }
 _READY_SECONDS = 15
+# A run that soon follows another, as after a crash, finds torch imported. A later one imports it
+# anew, so that an idle `serve` holds little memory and picks up upgraded libraries.
+_KEEP_FORK_SERVER_SECONDS = 60
 
 
 class Dispatcher:
@@ -50,6 +54,7 @@ class Dispatcher:
         self._ids = [each.id for each in deployments]
         self._exit_codes: dict[UUID, int] = {}
         self._ready_at = -float("inf")
+        self._busy_at = time.monotonic()
         # The host's name would not do, because a container changes it at each start.
         write_durably(dirs.make_home() / "serve.id", uuid4().hex.encode(), replace=False)
         self._serve_id = f"trainrelay-serve:{(dirs.home() / 'serve.id').read_text()}"
@@ -57,6 +62,10 @@ class Dispatcher:
 
     def poll(self) -> None:
         self._reap()
+        if self.running:
+            self._busy_at = time.monotonic()
+        elif time.monotonic() - self._busy_at > _KEEP_FORK_SERVER_SECONDS:
+            fork_server.stop()
         if self.running and self._must_stop(self.running.flow_run):
             self.running.stop()
         if self._take_lock():

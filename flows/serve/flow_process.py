@@ -28,9 +28,9 @@ class FlowProcess:
         _stop_note().unlink(missing_ok=True)
         self.flow_run = flow_run
         self._kill_at: float | None = None
-        self._process = start_tethered(
-            __name__, kind, recipe, str(flow_run), stdout=sys.stderr, pass_fds=[lock]
-        )
+        variables, server = fork_server.lend()
+        options = {"stdout": sys.stderr, "env": os.environ | variables, "pass_fds": [lock, server]}
+        self._process = start_tethered(__name__, kind, recipe, str(flow_run), **options)
 
     def stop(self, at_once: bool = False) -> None:
         """The first call asks it to save and stop. A call after the grace period kills it."""
@@ -74,7 +74,7 @@ def _stop_without_serve(flow_run: UUID) -> None:
 
 def _execute(kind: str, recipe: str, id: UUID) -> None:
     on_parent_exit(lambda: _stop_without_serve(id))
-    fork_server.start()  # torch loads while Prefect does
+    fork_server.start()  # This takes up the one that `serve` has lent.
     with gc_frozen():
         from prefect import get_client
         from prefect.exceptions import PrefectSignal
@@ -92,7 +92,6 @@ def _execute(kind: str, recipe: str, id: UUID) -> None:
     with suppress(PrefectSignal):
         run_flow(getattr(deployed, kind), flow_run, return_type="state")
     hosted_flow.flush()
-    fork_server.stop()
     os._exit(0)  # the libraries take seconds to tear themselves down, and the next run waits
 
 

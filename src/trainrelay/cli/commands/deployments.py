@@ -116,12 +116,9 @@ def _check(recipes: Sequence[LoadedRecipe], display: Display) -> None:
     from trainrelay.flows.deployment import deployments
 
     display.silence_libraries()
-    try:
-        deployments.check(recipes)
-        for loaded in recipes:
-            lifecycle.check_code(loaded)
-    finally:
-        fork_server.stop()
+    deployments.check(recipes)
+    for loaded in recipes:
+        lifecycle.check_code(loaded)
 
 
 @contextmanager
