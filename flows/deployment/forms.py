@@ -12,16 +12,11 @@ from trainrelay.recipe.contradictions import Setting, refuse_ignored
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.schema import Format
 from trainrelay.recipe.sections.triggers import check_overrides
-from trainrelay.secrets import is_secret_name
+from trainrelay.secrets import CREDENTIAL_WORDS, is_secret_name
 
 _RUN_FIELDS = ("epochs", "steps", "learning_rate", "seed", "formats", "promote", "overrides")
 FIELDS = (*_RUN_FIELDS, "run", "version")
 """The fields of all forms."""
-
-_CREDENTIAL_WORDS = (
-    "passw(or)?d|passphrase|pwd|pw|pass|secret|token|auth|credentials?|sig|signature"
-    "|(api|access|private)_?key"
-)
 
 
 class _FormField(NamedTuple):
@@ -154,7 +149,7 @@ def _credential_schema(loaded: LoadedRecipe) -> dict[str, Any]:
     """Prefect stores a flow run's parameters in the clear, unless its schema refuses them first."""
     plain = [key for key in loaded.recipe.trigger.allow if not is_secret_name(key.split(".")[-1])]
     # JSON Schema's patterns have no flag for ignoring case.
-    words = re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", _CREDENTIAL_WORDS)
+    words = re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", CREDENTIAL_WORDS)
     exempt = "|".join(key.replace(".", r"\.") for key in plain)
     unless = rf"^(?!\s*(stages\.\d+\.)?({exempt})\s*=[^=]*$)" if plain else "^"
     return {

@@ -214,6 +214,8 @@ def test_the_deployed_flows_take_every_field():
         ("password=hunter2", False),
         (" data.train.args.DB_Password = hunter2", False),
         ("model.args.apiKey=hunter2", False),
+        ("model.args.jwt=hunter2", False),
+        ("data.train.args.url=https://bucket/rows?compat=2", True),
         ("model.args.hf_token_read=hunter2", False),
         ("data.train.args.url=postgresql://me:hunter2@db/shop", False),
         ("data.train.args.url=https://bucket/rows?sig=hunter2", False),
