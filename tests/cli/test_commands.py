@@ -24,7 +24,7 @@ def cli(project, monkeypatch, capsys):
     logger = logging.getLogger("trainrelay")
     monkeypatch.setattr(logger, "propagate", logger.propagate)
     monkeypatch.setattr(logger, "level", logger.level)
-    monkeypatch.setattr(fork_server, "stop", lambda: None)  # the other tests share the nursery
+    monkeypatch.setattr(fork_server, "stop", lambda: None)  # the other tests share it
     monkeypatch.setattr(os, "_exit", sys.exit)
 
     def cli(*arguments):

@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from tests.harness import pages
+from tests.harness.commands import with_fork_server
 
 
 def eventually(condition, process):
@@ -40,12 +41,14 @@ def test_the_tutorial_ends_with_a_served_champion_and_a_nightly_schedule(tmp_pat
     check, first, worse, serve_model, ask, nightly = commands
 
     def shell(script):
-        return subprocess.run(["bash", "-ec", script], capture_output=True, **options)
+        """Only the first run imports torch for itself, as every command of a user's does."""
+        chosen = options if script == first else with_fork_server(options)
+        return subprocess.run(["bash", "-ec", script], capture_output=True, **chosen)
 
     @contextmanager
     def in_background(script):
         with (tmp_path / "out").open("w") as out:
-            process = psutil.Popen(["bash", "-ec", script], stdout=out, **options)
+            process = psutil.Popen(["bash", "-ec", script], stdout=out, **with_fork_server(options))
         try:
             yield process
         finally:

@@ -1,4 +1,4 @@
-"""A team's installation: recipes, long-lived commands, and Prefect's API as its UI uses it."""
+"""One site of a user's: recipes, long-lived commands, and Prefect's API as its UI uses it."""
 
 import json
 import os
@@ -15,7 +15,9 @@ import httpx
 import psutil
 
 from tests.harness import tiny
+from tests.harness.commands import with_fork_server
 from tests.harness.project import train_to_the_end
+from trainrelay.flows.serve import flow_process
 from trainrelay.recipe.load import load
 from trainrelay.runs import lifecycle
 from trainrelay.store.folder import FolderStore
@@ -55,8 +57,10 @@ class Site:
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         }
         self.environment.pop("PREFECT_API_AUTH_STRING", None)
-        self.prefect = self.mlflow = self.connection = self.auth = None
-        self._processes = []
+        self.server = self.prefect = self.mlflow = self.connection = self.auth = None
+        # No connection is kept, because the tests kill servers.
+        limits = httpx.Limits(max_keepalive_connections=0)
+        self._processes, self._http = [], httpx.Client(trust_env=False, timeout=60, limits=limits)
 
     def write(self, name, text):
         (self.folder / name).write_text(text)
@@ -70,9 +74,12 @@ class Site:
         finally:
             self.write(name, text)
 
-    def start(self, *command, cwd=None, env=None, stdout=None):
+    def start(self, *command, cwd=None, env=None, stdout=None, cold=False):
+        """A trainrelay command borrows the tests' fork server, unless it is to start `cold`."""
+        options = {"cwd": cwd or self.folder, "env": self.environment | (env or {})}
+        if command[0] == "trainrelay" and not cold:
+            options = with_fork_server(options)
         with self.log.open("a") as log:
-            options = {"cwd": cwd or self.folder, "env": self.environment | (env or {})}
             process = psutil.Popen(command, stdout=stdout or log, stderr=log, **options)
         self._processes.append(process)
         return process
@@ -81,12 +88,14 @@ class Site:
         process = self.start("trainrelay", *arguments, "--json", stdout=subprocess.PIPE)
         return json.loads(process.communicate(timeout=300)[0])
 
-    def serve(self, *recipes):
+    def serve(self, *recipes, cold=False):
         """At the addresses that it had before, if it has served."""
         ports = [url.rpartition(":")[2] if url else "0" for url in (self.prefect, self.mlflow)]
         options = ["--prefect-port", ports[0], "--mlflow-port", ports[1], "--json"]
         with (out := self.root / "addresses").open("w") as file:
-            self.server = self.start("trainrelay", "serve", *recipes, *options, stdout=file)
+            self.server = self.start(
+                "trainrelay", "serve", *recipes, *options, stdout=file, cold=cold
+            )
         self.eventually(lambda: out.read_text().endswith("}\n"))
         printed = json.loads(out.read_text())
         assert printed["error"] is None
@@ -99,6 +108,7 @@ class Site:
         for process in self._processes:
             kill_tree(process)
             process.wait()
+        self._http.close()
 
     def eventually(self, condition, seconds=240):
         deadline = time.monotonic() + seconds
@@ -107,15 +117,13 @@ class Site:
                 if found := condition():
                     return found
             assert time.monotonic() < deadline, self.log.read_text()[-4000:]
-            time.sleep(0.3)
+            time.sleep(0.2)
 
     def ask(self, method, path, body=None):
         """Like Prefect's client, it asks again if the server's SQLite was busy."""
         url = f"{self.prefect}/api{path}"
         for _ in range(20):
-            answer = httpx.request(
-                method, url, json=body, auth=self.auth, trust_env=False, timeout=60
-            )
+            answer = self._http.request(method, url, json=body, auth=self.auth)
             if answer.status_code != httpx.codes.SERVICE_UNAVAILABLE:
                 break
             time.sleep(0.1)
@@ -254,13 +262,15 @@ class Site:
         self.eventually(lambda: file.exists() and int(file.read_text()) != pid)
         return psutil.Process(int(file.read_text()))
 
+    def flow_of(self, trainer):
+        """The process of the flow. `serve` starts it beside the fork server, a worker above it."""
+        if self.server:
+            flows = (each for each in self.server.children() if _is_alive(each))
+            return next(each for each in flows if flow_process.__name__ in each.cmdline())
+        return next(each for each in trainer.parents() if each.cmdline() != trainer.cmdline())
+
     def gone(self, *processes):
         self.eventually(lambda: not any(map(_is_alive, processes)), 60)
-
-
-def flow_of(trainer):
-    """The process of the flow, which started the nursery that `trainer` was forked from."""
-    return next(each for each in trainer.parents() if each.cmdline() != trainer.cmdline())
 
 
 def kill_tree(process):

@@ -3,20 +3,21 @@
 import os
 import shutil
 import time
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from uuid import uuid4
 
 import pytest
 from prefect.client.orchestration import SyncPrefectClient
 
-from tests.flows.site import flow_of, kill_tree
+from tests.flows.site import kill_tree
 from tests.harness.project import assert_same_state
 from tests.harness.servers import mlflow_server, prefect_server
 from trainrelay.flows.deployment import automations, scheduled_runs
 from trainrelay.runs.report import describe
 from trainrelay.store.mlflow.client import Connection
 
-pytestmark = [pytest.mark.unattended, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.unattended, pytest.mark.timeout(900), pytest.mark.xdist_group("pool")]
 
 PASSWORD, TOKEN = "correct-horse-battery", "token-of-the-data-lake"
 RECIPE = """\
@@ -40,21 +41,22 @@ class Loud:
 
 @pytest.fixture(scope="module", autouse=True)
 def deployed(site):
-    with (
-        prefect_server(site.root / "prefect") as site.prefect,
-        mlflow_server(site.root / "mlflow", password=PASSWORD) as site.mlflow,
-        pytest.MonkeyPatch.context() as patch,
-    ):
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as servers:
+        patch.setenv("PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL", "0.5")
+        site.prefect = servers.enter_context(prefect_server(site.root / "prefect"))
+        site.environment["PREFECT_API_URL"] = f"{site.prefect}/api"
+        creating = site.start("prefect", "work-pool", "create", "gpu", "--type", "process")
+        site.mlflow = servers.enter_context(mlflow_server(site.root / "mlflow", password=PASSWORD))
         uri = site.mlflow.replace("://", f"://admin:{PASSWORD}@")
         settings = {"MLFLOW_TRACKING_URI": uri, "LAKE_TOKEN": TOKEN}
         for name, value in settings.items():
             patch.setenv(name, value)
         site.connection = Connection.from_environment()
-        site.environment |= settings | {"PREFECT_API_URL": f"{site.prefect}/api"}
+        site.environment |= settings
         site.write("pooled.yaml", RECIPE)
         site.write("asking.yaml", "extends: tiny.yaml\nname: asking\npromote: {approval: true}\n")
         site.write("loud.py", LOUD)
-        assert site.start("prefect", "work-pool", "create", "gpu", "--type", "process").wait() == 0
+        assert creating.wait() == 0
         printed = site.command("deploy", "pooled.yaml", "asking.yaml", "--pool", "gpu")
         assert (printed["error"], printed["queue"]) == (None, "trainrelay")
         # No worker has the recipe's folder.
@@ -79,10 +81,10 @@ def test_run_outlives_its_machine_and_its_process_and_leaks_no_secret(site):
         kill_tree(first)
         site.gone(trainer)
         shutil.rmtree(site.root / "first")
-        site.fall_silent(id)
         second = worker(site, "second")
+        site.fall_silent(id)
         trainer = site.trainer(other_than=trainer)
-        flow_of(trainer).kill()
+        site.flow_of(trainer).kill()
         site.gone(trainer)
     site.reaches(id, "COMPLETED")
     kill_tree(second)
@@ -113,7 +115,7 @@ def test_cancel_and_pause_save_and_an_approval_waits_until_it_is_cancelled(site)
     with site.holding():
         id = site.trigger("asking")
         trainer = site.trainer()
-        flow = flow_of(trainer)
+        flow = site.flow_of(trainer)
         site.press(id, "Cancel")
         site.reaches(id, "CANCELLED")
         site.gone(trainer, flow)
@@ -123,7 +125,7 @@ def test_cancel_and_pause_save_and_an_approval_waits_until_it_is_cancelled(site)
 
         site.press(id, "Retry")
         trainer = site.trainer(other_than=trainer)
-        flow = flow_of(trainer)
+        flow = site.flow_of(trainer)
         site.press(id, "Pause")
         site.gone(trainer, flow)
     paused_at = describe(site.run(id))["step"]

@@ -9,11 +9,10 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.flows.browser import chromium
-from tests.flows.site import flow_of
 from tests.harness.project import assert_same_state
 from trainrelay.runs.report import describe
 
-pytestmark = [pytest.mark.unattended, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.unattended, pytest.mark.timeout(600), pytest.mark.xdist_group("serve")]
 
 UNEXPORTED = "export: {formats: []}"
 RECIPES = {
@@ -23,6 +22,11 @@ RECIPES = {
     "asking": "promote: {approval: true}",
 }
 FILES = [f"{name}.yaml" for name in RECIPES]
+OPEN_WEBSOCKET = """url => new Promise(done => {
+    const socket = new WebSocket(url, "prefect");
+    socket.onopen = () => done(true);
+    socket.onerror = () => done(false);
+})"""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -41,7 +45,7 @@ def test_crash_in_the_second_stage_is_recovered_while_another_run_queues(site):
         id = site.trigger("staged")
         trainer = site.trainer()
         queued = site.trigger("plain", steps=3)
-        flow_of(trainer).kill()
+        site.flow_of(trainer).kill()
         site.gone(trainer)
         site.trainer(other_than=trainer)
         assert site.state(queued)["type"] == "SCHEDULED"
@@ -62,7 +66,7 @@ def test_cancel_saves_stops_and_is_not_retried(site):
     with site.holding():
         id = site.trigger("plain")
         trainer = site.trainer()
-        flow = flow_of(trainer)
+        flow = site.flow_of(trainer)
         site.press(id, "Cancel")
         site.reaches(id, "CANCELLED")
         site.gone(trainer, flow)
@@ -104,10 +108,11 @@ def test_restarts_of_prefect_and_of_serve_lose_no_run(site):
         assert site.server.wait(120) == 128 + signal.SIGTERM
         site.gone(trainer)
         assert site.status_in_mlflow(id) == "KILLED"
-        site.serve(*FILES)
+        site.serve(*FILES, cold=True)
         trainer = site.trainer(other_than=trainer)
 
         everyone = site.server.children(recursive=True)
+        assert trainer in everyone
         site.server.kill()
         site.gone(*everyone)
     site.serve(*FILES)
@@ -165,6 +170,17 @@ def test_approval_waits_through_silence_cancel_and_crash_and_the_alias_candidate
     assert {each["format"] for each in describe(site.run(id))["exports"]} == {"onnx", "torchscript"}
 
 
+def test_in_the_browser_the_printed_address_opens_prefects_websockets(site):
+    def opens():
+        return page.evaluate(OPEN_WEBSOCKET, f"{site.prefect.replace('http', 'ws')}/api/logs/out")
+
+    with chromium(site.prefect) as page:
+        page.goto(site.prefect)
+        assert not opens()
+        page.goto(f"{site.prefect}/api/health?token={site.token}")
+        assert opens() and site.token not in page.url
+
+
 def test_in_the_browser_a_run_is_started_paused_killed_retried_and_found_in_the_registry(site):
     def press(button, confirm):
         page.goto(f"{site.prefect}/v2/runs/flow-run/{id}")
@@ -186,7 +202,7 @@ def test_in_the_browser_a_run_is_started_paused_killed_retried_and_found_in_the_
             expect(page.get_by_text("scheduled to start now")).to_be_visible()
             trainer = site.trainer()
             (id,) = [run["id"] for run in site.flow_runs("fragile")]
-            flow = flow_of(trainer)
+            flow = site.flow_of(trainer)
             press("Pause", "Pause")
             site.gone(trainer, flow)
             site.stopped_cleanly(id)
@@ -196,7 +212,7 @@ def test_in_the_browser_a_run_is_started_paused_killed_retried_and_found_in_the_
             # An edit of the recipe does not cost the paused run.
             with site.edited("fragile.yaml", "seed: 5"):
                 press("Resume", "Resume")
-                flow_of(site.trainer(other_than=trainer)).kill()
+                site.flow_of(site.trainer(other_than=trainer)).kill()
             assert "Retry resumes it" in site.reaches(id, "FAILED")["message"]
             assert "RUNNING" not in {task["state_type"] for task in site.of(id, "task_runs")}
 

@@ -15,26 +15,22 @@ from prefect.settings import PREFECT_API_AUTH_STRING, temporary_settings
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from tests.flows.browser import chromium
 from tests.harness import pages
 from trainrelay.flows.server import addresses, login
+
+pytestmark = pytest.mark.xdist_group("login")
 
 WRITES = {
     "prefect": "/api/flows/",
     "mlflow": "/api/2.0/mlflow/registered-models/create",
 }
-_OPEN_WEBSOCKET = """url => new Promise(done => {
-    const socket = new WebSocket(url, "prefect");
-    socket.onopen = () => done(true);
-    socket.onerror = () => done(false);
-})"""
 
 
 @pytest.fixture(scope="module")
 def ui(site):
     with (out := site.root / "out").open("w") as file:
         options = ["--prefect-port", "0", "--mlflow-port", "0"]
-        site.server = site.start("trainrelay", "ui", *options, stdout=file)
+        site.server = site.start("trainrelay", "ui", *options, stdout=file, cold=True)
     site.eventually(lambda: "Ctrl-C" in out.read_text())
     site.printed = dict(zip(WRITES, re.findall(r"http\S+", out.read_text()), strict=True))
     site.prefect, site.mlflow = (url.partition("/?")[0] for url in site.printed.values())
@@ -109,18 +105,6 @@ def test_websockets_need_the_login_and_their_own_origin(ui, path):
         with pytest.raises(InvalidStatus, match="403"):
             opened(**options)
     assert opened(additional_headers=header, origin=ui.prefect)
-
-
-@pytest.mark.unattended
-def test_in_the_browser_the_printed_address_opens_prefects_websockets(ui):
-    def opens():
-        return page.evaluate(_OPEN_WEBSOCKET, f"{ui.prefect.replace('http', 'ws')}/api/logs/out")
-
-    with chromium(ui.prefect) as page:
-        page.goto(ui.prefect)
-        assert not opens()
-        page.goto(ui.printed["prefect"].replace("/?", "/api/health?"))
-        assert opens() and ui.token not in page.url
 
 
 def test_prefects_own_subscriber_logs_in_with_its_usual_setting(ui):
