@@ -3,10 +3,9 @@
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 from functools import wraps
 from pathlib import Path
-from typing import Any, NoReturn, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from prefect import Flow, get_client
 from prefect.context import FlowRunContext
@@ -19,19 +18,16 @@ from prefect.settings import (
     get_current_settings,
     temporary_settings,
 )
-from prefect.states import Cancelled
 
 from trainrelay.errors import TrainrelayError
 from trainrelay.flows.server import addresses, embedded_prefect, flow_run_log, login
 from trainrelay.process import fork_server
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.secrets import redacting, without_credentials
+from trainrelay.tasks import stops
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-# Prefect takes Ctrl-C and SIGTERM for crashes, so a call carries them around the flow's engine.
-_stops: ContextVar[list[BaseException] | None] = ContextVar("stops", default=None)
 
 
 class HostedFlow(Flow[P, T]):
@@ -46,34 +42,26 @@ class HostedFlow(Flow[P, T]):
                 stack.enter_context(connected_to(server.url, server.token))
             elif addresses.is_served("prefect", url) and FlowRunContext.get() is None:
                 stack.enter_context(connected_to(addresses.read()["prefect"], login.read_token()))
-            stops: list[BaseException] = []
-            stack.callback(_stops.reset, _stops.set(stops))
             try:
-                return super().__call__(*args, **kwargs)
-            except Abort as ending:  # someone has ended the flow run in Prefect
-                raise TrainrelayError(str(ending)) from None
-            finally:
-                if stops:
-                    _deliver(stops.pop())
+                with stops.reraised():
+                    return super().__call__(*args, **kwargs)
+            except Abort as abort:  # Someone has ended the flow run in Prefect.
+                raise TrainrelayError(str(abort)) from None
+            except TerminationSignal as stop:
+                # As in Prefect, SIGTERM goes on to the caller's handler, which may end the process.
+                flush()
+                signal.raise_signal(stop.signal)
+                raise
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         return super().serialize_parameters({k: _public(v) for k, v in parameters.items()})
 
 
-def _deliver(stop: BaseException) -> NoReturn:
-    """As in Prefect, SIGTERM goes on to the caller's own handler, which may end the process."""
-    if isinstance(stop, TerminationSignal):
-        flush()
-        signal.raise_signal(stop.signal)
-    raise stop
-
-
 def _public(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_public(item) for item in value]
-    return (
-        without_credentials(str(value)) if isinstance(value, str | LoadedRecipe | Path) else value
-    )
+    is_text = isinstance(value, str | LoadedRecipe | Path)
+    return without_credentials(str(value)) if is_text else value
 
 
 def flow(function: Callable[P, T]) -> HostedFlow[P, T]:
@@ -83,10 +71,7 @@ def flow(function: Callable[P, T]) -> HostedFlow[P, T]:
             with redacting():
                 return function(*args, **kwargs)
         except (KeyboardInterrupt, TerminationSignal) as stop:
-            if (stops := _stops.get()) is None:  # a worker started it, and will recover it
-                raise
-            stops.append(stop)
-            return Cancelled(message="It was asked to stop.")
+            return stops.hold(stop)
 
     name = f"{flow_run_log.FLOW_NAME_PREFIX}{function.__name__}"
     return HostedFlow(redacted, name=name, validate_parameters=False, persist_result=False)

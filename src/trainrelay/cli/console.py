@@ -15,7 +15,6 @@ from rich.text import Text
 
 from trainrelay.process.events import TrainProgress, subscribed
 from trainrelay.secrets import without_credentials
-from trainrelay.store.base import Run
 
 _LINE_SECONDS = 30
 
@@ -23,8 +22,6 @@ _LINE_SECONDS = 30
 class Display(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self.run: Run | None = None
-        """The run that the command has opened, once it has."""
         self.verbose = bool(os.environ.get("TRAINRELAY_DEBUG"))
         self._console = Console(stderr=True, highlight=False)
         self._terminal = sys.stderr.isatty() and not self._console.is_dumb_terminal
@@ -33,7 +30,6 @@ class Display(logging.Handler):
         self._first_at = self._line_at = 0.0
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.run = getattr(record, "run", self.run)
         if record.levelno >= logging.INFO or self.verbose:
             self._print(without_credentials(record.getMessage()), record.levelno >= logging.WARNING)
 

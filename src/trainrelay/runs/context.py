@@ -5,13 +5,14 @@ import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.history import MissingFile, read_by_digest
 from trainrelay.errors import Damaged, Interrupted, Outage, Superseded, TrainrelayError
-from trainrelay.process import child
+from trainrelay.process import child, events
 from trainrelay.recipe.code import importer
 from trainrelay.recipe.code.builder import Builder, enter_folders
 from trainrelay.recipe.load import LoadedRecipe, Stage
@@ -25,6 +26,11 @@ log = logging.getLogger(__name__)
 
 # The names of the values that a run stores once. VARIABLES is followed by a number.
 PREPARED, SETTINGS, WARM_START, VARIABLES = "prepared", "settings", "warm_start", "variables."
+
+
+@dataclass(frozen=True)
+class RunOpened(events.Event):
+    run: Run
 
 
 class RunContext:
@@ -63,7 +69,8 @@ class RunContext:
             records.check_newest(run or self.run, self.attempt)
 
     def announce(self) -> None:
-        log.info("run %s of %s", self.run.run_id, self.recipe.name, extra={"run": self.run})
+        log.info("run %s of %s", self.run.run_id, self.recipe.name)
+        events.emit(RunOpened(self.run))
 
     @contextmanager
     def tracked(self) -> Iterator[None]:

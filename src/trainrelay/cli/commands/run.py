@@ -15,8 +15,10 @@ from trainrelay.cli.result import CommandFailed, CommandResult, as_trainrelay_er
 from trainrelay.cli.startup import start_prefect, wait_for_prefect
 from trainrelay.cli.summary import format_run
 from trainrelay.errors import Refused, Superseded, TrainrelayError, UsageError
+from trainrelay.process.events import subscribed
 from trainrelay.recipe.load import load
 from trainrelay.runs import lifecycle, report
+from trainrelay.runs.context import RunOpened
 from trainrelay.store.base import Run
 from trainrelay.store.lookup import default_store, find_run
 from trainrelay.store.outage_retry import without_retry
@@ -77,11 +79,13 @@ def export(run: RunName, /, *overrides: Overrides, json: Json = False) -> Comman
 
 @contextmanager
 def _describing_failure() -> Iterator[Display]:
-    with console_display() as display:
+    opened: list[RunOpened] = []
+    with console_display() as display, subscribed(RunOpened, opened.append):
         try:
             yield display
         except BaseException as error:
-            raise CommandFailed(_describe(display.run, as_trainrelay_error(error))) from None
+            run = opened[-1].run if opened else None
+            raise CommandFailed(_describe(run, as_trainrelay_error(error))) from None
 
 
 def _describe(run: Run | None, error: TrainrelayError) -> CommandResult:
