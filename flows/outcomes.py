@@ -28,6 +28,16 @@ def outcome_of(state: State[Any]) -> RunOutcome:
     return RunOutcome.because("failed" if state.is_failed() else "interrupted", "killed", message)
 
 
+def end_flow_run(client: SyncPrefectClient, flow_run: UUID, state: State[Any]) -> None:
+    """Give up on a flow run that has crashed. Its run may already be recorded as interrupted."""
+    client.set_flow_run_state(flow_run, state)
+    store = default_store()
+    for info in store.search(str(flow_run)):
+        is_own = info.tags.get(FLOW_RUN_TAG) == str(flow_run)
+        if is_own and read_status(info).status in ("running", "interrupted"):
+            record_outcome(store.run(info), outcome_of(state))
+
+
 def record_killed_runs(client: SyncPrefectClient, stopped: UUID | None = None) -> None:
     """Record the outcome of each run that MLflow shows as running, and that nothing works on.
 

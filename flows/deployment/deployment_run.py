@@ -77,8 +77,7 @@ class DeploymentRun:
         state = recovery.state_after_crash(self._states, forgiven, int(retries))
         if state.is_final():
             log.error("%s", state.message)
-            self.client.set_flow_run_state(self.flow_run.id, state)
-            outcomes.record_killed_runs(self.client)
+            outcomes.end_flow_run(self.client, self.flow_run.id, state)
             raise Abort(state.message)
 
     def pinned_version(self, label: str, find: Callable[[], int]) -> int:
