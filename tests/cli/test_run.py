@@ -14,9 +14,14 @@ import safetensors.torch
 import torch
 
 from tests.harness import tiny
+from tests.harness.commands import with_fork_server
 from tests.harness.project import assert_same_state
 
 KILL = "train.hooks=[{target: trainrelay.model_zoo.faults:KillOnce, args: {step: 12}}]"
+
+
+def warm(project, *arguments):
+    return project.cli(*arguments, **with_fork_server({}))
 
 
 def commit_to_git(folder):
@@ -34,7 +39,7 @@ def test_a_users_recipe_goes_from_a_crash_to_the_champion_on_the_embedded_stores
     commit = commit_to_git(project.folder)
     overrides = [KILL, "export.formats=[onnx, torchscript]", "promote={}"]
     arguments = ["run", project.recipe, *overrides, "--id", "é 'one'", "--json"]
-    done = project.cli(*arguments, env={"PREFECT_API_URL": None})
+    done = project.cli(*arguments, **with_fork_server({"env": {"PREFECT_API_URL": None}}))
     assert done.code == 0, done.err
     report = done.json
     assert (report["status"], report["step"], report["error"]) == ("finished", 21, None)
@@ -89,7 +94,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_summary(project):
     ours, theirs = pty.openpty()
     process = project.start(
         *("run", project.recipe, "train.hooks=[{target: slow:Slow}]", "promote={}"),
-        env={"TERM": "xterm", "COLUMNS": "120"},
+        **with_fork_server({"env": {"TERM": "xterm", "COLUMNS": "120"}}),
         stdout=theirs,
         stderr=theirs,
     )
@@ -116,7 +121,7 @@ def test_a_refused_export_exits_3_and_resume_finishes_once_it_is_mended(project)
                 return super().forward(x) + torch.rand(3) * {}
     """
     project.write("noisy.py", code.format(1))
-    refused = project.cli("run", project.recipe, "model.target=noisy:Net", "promote={}", "--json")
+    refused = warm(project, "run", project.recipe, "model.target=noisy:Net", "promote={}", "--json")
     assert refused.code == 3, refused.err
     report = refused.json
     assert (report["status"], report["error"]["kind"]) == ("refused", "refused")
@@ -124,14 +129,14 @@ def test_a_refused_export_exits_3_and_resume_finishes_once_it_is_mended(project)
     assert f"trainrelay resume {report['run_id']}" in refused.err
 
     project.write("noisy.py", code.format(0).replace(" + torch.rand(3) * 0", ""))
-    mended = project.cli("resume", "--json")
+    mended = warm(project, "resume", "--json")
     assert mended.code == 0, mended.err
     assert mended.json["run_id"] == report["run_id"]
     assert (mended.json["version"], len(mended.json["attempts"])) == (1, 1)
 
 
 def test_a_target_that_does_not_import_leaves_no_run(project):
-    done = project.cli("run", project.recipe, "model.target=tiny:Nett", "--json")
+    done = warm(project, "run", project.recipe, "model.target=tiny:Nett", "--json")
     assert (done.code, done.json["error"]["kind"], done.json["run_id"]) == (2, "recipe", None)
     assert "tiny has no Nett; did you mean Net?" in done.json["error"]["message"]
     assert project.store.search() == []
