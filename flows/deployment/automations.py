@@ -21,6 +21,7 @@ HEARTBEAT = "prefect.flow-run.heartbeat"
 HEARTBEAT_SECONDS = 15
 
 _SILENCE = "Its heartbeats stopped. Is its machine gone?"
+_NEVER_STARTED = "It was taken up, but its process never reported."
 _ANYTHING = ["*"]
 _MOST_RECOVERIES_AN_HOUR = 20
 _LONGEST_WAIT_SECONDS = 365 * 24 * 3600
@@ -66,22 +67,15 @@ def _set_state(state: StateType, name: str, message: str) -> ChangeFlowRunState:
 # the state's event, and that event can be held back for 15 minutes. Prefect would crash a run in
 # any state, but it pauses only one that is running.
 _MARK_UNRESPONSIVE = _set_state(StateType.PAUSED, UNRESPONSIVE, _SILENCE)
-_CRASH_UNRESPONSIVE = _automation(
-    "crash unresponsive runs",
-    TAG,
-    _set_state(StateType.CRASHED, "Crashed", _SILENCE),
-    0,
-    [UNRESPONSIVE],
-)
+_MARK_CRASHED = _set_state(StateType.CRASHED, "Crashed", _SILENCE)
+_CRASH_UNRESPONSIVE = _automation("crash unresponsive runs", TAG, _MARK_CRASHED, 0, [UNRESPONSIVE])
 _NOTICE_SILENCE = _automation(
     "notice lost heartbeats", TAG, _MARK_UNRESPONSIVE, 120, _ANYTHING, ["heartbeat"]
 )
 
 
 def _for_every_run() -> list[AutomationCore]:
-    stuck = _set_state(
-        StateType.CRASHED, "Crashed", "It was taken up, but its process never reported."
-    )
+    stuck = _set_state(StateType.CRASHED, "Crashed", _NEVER_STARTED)
     return [
         _CRASH_UNRESPONSIVE,
         _NOTICE_SILENCE,

@@ -193,9 +193,8 @@ def _record_killed_runs(flow: Any, flow_run: FlowRun, state: Any) -> None:
     assert flow_run.deployment_id is not None
     with get_client(sync_client=True) as client, suppress(Outage):
         if not served_recipe:
-            recipe_bundle.use_deployed_store(
-                client.read_deployment(flow_run.deployment_id).labels or {}
-            )
+            labels = client.read_deployment(flow_run.deployment_id).labels
+            recipe_bundle.use_deployed_store(labels or {})
         outcomes.record_killed_runs(client, stopped=flow_run.id if state.is_cancelling() else None)
 
 

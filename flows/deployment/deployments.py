@@ -70,10 +70,8 @@ def create(
     automations.install(client, pooled=pool is not None)
     made = []
     for loaded in recipes:
-        labels = {
-            RETRIES_LABEL: loaded.recipe.train.retries,
-            **(recipe_bundle.upload(loaded) if pool else {}),
-        }
+        labels: dict[str, Any] = {RETRIES_LABEL: loaded.recipe.train.retries}
+        labels |= recipe_bundle.upload(loaded) if pool else {}
         terms = loaded.recipe.promote
         kinds = ["run", "export", *(["promote"] if terms else [])]
         made += [_create(client, loaded, kind, labels, pool) for kind in kinds]

@@ -27,11 +27,9 @@ def upload(loaded: LoadedRecipe) -> dict[str, str]:
     content = code.bundle(loaded)
     digest = hashlib.sha256(content).hexdigest()
     _files(loaded.recipe.name).put(_path(digest), content)
-    connection = Connection.from_environment()
-    where = (
-        {_HOME: str(connection.home)} if connection.home else {_STORE: public_url(connection.uri)}
-    )
-    return {_NAME: loaded.recipe.name, _DIGEST: digest} | where
+    store = Connection.from_environment()
+    labels = {_NAME: loaded.recipe.name, _DIGEST: digest}
+    return labels | ({_HOME: str(store.home)} if store.home else {_STORE: public_url(store.uri)})
 
 
 def use_deployed_store(labels: Mapping[str, Any]) -> None:

@@ -44,9 +44,7 @@ def _tolerating_outage(action: str) -> Iterator[None]:
 
 
 def serve_until_stopped(
-    deployments: Sequence[Deployment],
-    paths: dict[LoadedRecipe, str],
-    servers: UiServers,
+    deployments: Sequence[Deployment], paths: dict[LoadedRecipe, str], servers: UiServers
 ) -> None:
     """Raises `Interrupted` once a signal has come, and the run under way has saved and stopped."""
     signals: list[tuple[int, float]] = []

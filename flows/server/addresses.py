@@ -38,7 +38,7 @@ def write(urls: dict[str, str]) -> None:
 
 
 def is_served(name: str, url: str) -> bool:
-    """Whether this home's server is at `url` now. Once it has stopped, anyone's may be."""
+    """Whether this home's server is at `url` now. After it has stopped, anyone's may be there."""
     server = url.replace("//localhost:", f"//{HOST}:").rstrip("/").removesuffix("/api")
     if not url or server != _written().get(name):
         return False

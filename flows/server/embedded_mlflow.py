@@ -1,8 +1,6 @@
-"""MLflow's server over the embedded store. `mlflow server` takes no middleware."""
+"""MLflow's server over the embedded store. `mlflow server` cannot be put behind the login."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from trainrelay.flows.server.login_server import LoginServer, listen
 from trainrelay.process.gc_freeze import gc_frozen
@@ -13,9 +11,8 @@ from trainrelay.store.mlflow.client import Connection
 _STORE, _ARTIFACTS = "_MLFLOW_SERVER_FILE_STORE", "_MLFLOW_SERVER_ARTIFACT_ROOT"
 
 
-@contextmanager
-def mlflow_server(connection: Connection, port: int, token: str) -> Iterator[LoginServer]:
-    """Starts it on loopback, and returns before it is ready."""
+def start_mlflow_server(connection: Connection, port: int, token: str) -> LoginServer:
+    """Starts the server on loopback, and returns before it is ready."""
     assert connection.home is not None
     environment = os.environ | {
         _STORE: connection.uri,
@@ -26,11 +23,7 @@ def mlflow_server(connection: Connection, port: int, token: str) -> Iterator[Log
     with connection.to("create the store"):
         pass
     with reserve_port(port) as reserved:
-        server = LoginServer("MLflow", __name__, environment, reserved, log, token)
-    try:
-        yield server
-    finally:
-        server.stop()
+        return LoginServer("MLflow", __name__, environment, reserved, log, token)
 
 
 def _serve() -> None:

@@ -35,7 +35,7 @@ def prefect_home() -> Path:
 
 @contextmanager
 def prefect_server(ui: bool = False, port: int = 0, token: str = "") -> Iterator[LoginServer]:
-    """Starts it on loopback, and returns before it is ready. `token` is by default the home's."""
+    """Starts the server, and yields before it is ready. `token` is by default the home's."""
     home, token = prefect_home(), token or login.read_token()
     environment = {key: value for key, value in os.environ.items() if "PREFECT_" not in key}
     with dirs.full_disk_named(home), reserve_port(port) as reserved:
@@ -67,7 +67,7 @@ def prefect_server(ui: bool = False, port: int = 0, token: str = "") -> Iterator
 
 
 def point_at(server: LoginServer) -> None:
-    """For this process and its children. Prefect reads these once, when it is imported."""
+    """Make this process and its children use `server`. Call it before Prefect is imported."""
     os.environ["PREFECT_HOME"] = str(prefect_home())
     os.environ["PREFECT_API_URL"] = f"{server.url}/api"
     os.environ["PREFECT_API_AUTH_STRING"] = login.auth_string(server.token)

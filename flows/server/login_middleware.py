@@ -1,4 +1,4 @@
-"""A login in front of an embedded server. Whoever can write to one chooses what code runs."""
+"""The login of an embedded server. Without it, any local user could choose what code runs."""
 
 import asyncio
 import base64

@@ -1,4 +1,4 @@
-"""An embedded server behind its login: the parent's handle, and the loop in its own process."""
+"""Runs an embedded server behind the login. `listen` runs in the server's own process."""
 
 import os
 import socket
@@ -18,7 +18,7 @@ _TOKEN_VARIABLE = "TRAINRELAY_SERVER_TOKEN"
 
 
 class LoginServer(Server):
-    """`module` is run on the socket `reserved`, and is to call `listen`."""
+    """Runs `module`, which must call `listen`. That serves on the socket `reserved`."""
 
     def __init__(
         self,

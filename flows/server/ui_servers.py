@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from trainrelay.disk import dirs
 from trainrelay.errors import TrainrelayError, UsageError
 from trainrelay.flows.server import addresses, login
-from trainrelay.flows.server.embedded_mlflow import mlflow_server
+from trainrelay.flows.server.embedded_mlflow import start_mlflow_server
 from trainrelay.flows.server.embedded_prefect import prefect_server
 from trainrelay.flows.server.login_server import LoginServer
 from trainrelay.secrets import public_url
@@ -89,8 +89,9 @@ class UiServers(ExitStack):
 
     def _start(self, name: str, port: int) -> LoginServer:
         if name == "prefect":
-            starting = prefect_server(ui=True, port=port, token=self._token)
+            server = self.enter_context(prefect_server(ui=True, port=port, token=self._token))
         else:
-            starting = mlflow_server(self._connection, port, self._token)
-        self.started[name] = self.enter_context(starting)
-        return self.started[name]
+            server = start_mlflow_server(self._connection, port, self._token)
+            self.callback(server.stop)
+        self.started[name] = server
+        return server

@@ -16,20 +16,14 @@ class TrainrelayError(Exception):
 
     kind: ClassVar[str] = "failed"
     status: ClassVar[str] = "failed"
+    exit_code = 1
     fault: object = None
     """Equal for two errors that a child raised in the same place at the same step."""
-
-    @property
-    def exit_code(self) -> int:
-        return 1
 
 
 class UsageError(TrainrelayError):
     kind = "usage"
-
-    @property
-    def exit_code(self) -> int:
-        return 2
+    exit_code = 2
 
 
 class RecipeError(UsageError):
@@ -99,10 +93,7 @@ class CodeError(TrainrelayError):
 class Refused(TrainrelayError):
     kind = "refused"
     status = "refused"
-
-    @property
-    def exit_code(self) -> int:
-        return 3
+    exit_code = 3
 
 
 class Interrupted(TrainrelayError):
@@ -111,14 +102,10 @@ class Interrupted(TrainrelayError):
 
     def __init__(self, signum: int) -> None:
         super().__init__(signum)
-        self.signum = signum
+        self.signum, self.exit_code = signum, 128 + signum
 
     def __str__(self) -> str:
         return f"stopped by {signal.Signals(self.signum).name}"
-
-    @property
-    def exit_code(self) -> int:
-        return 128 + self.signum
 
 
 def headline(error: BaseException, when: str = "") -> str:

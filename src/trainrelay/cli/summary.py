@@ -14,24 +14,22 @@ from trainrelay.secrets import without_credentials
 
 
 def format_run(run: dict[str, Any], in_full: bool = False) -> str:
-    best = next((each["step"] for each in run["checkpoints"] if each["best"]), None)
+    checkpoints = run["checkpoints"]
+    best = next((each["step"] for each in checkpoints if each["best"]), None)
     figures = ", ".join(f"{name} {_number(value)}" for name, value in run["metrics"].items())
     rows = [("run", f"{run['run_id']} (id {run['id']})")]
     if figures:
-        stages = {each["step"]: each["stage"] for each in run["checkpoints"]}
+        stages = {each["step"]: each["stage"] for each in checkpoints}
         stage = f" (stage {stages[best] + 1})" if best in stages and any(stages.values()) else ""
         rows.append(("best", f"step {best}{stage}: {figures}"))
     if in_full or len(run["attempts"]) > 1:
         rows.append(("attempts", ", ".join(map(_attempt, run["attempts"])) or "none"))
     if in_full:
-        kept = [
-            f"step {each['step']} ({each['bytes'] / 1e6:.3g} MB)" for each in run["checkpoints"]
-        ]
+        kept = [f"step {each['step']} ({each['bytes'] / 1e6:.3g} MB)" for each in checkpoints]
         rows.append(("checkpoints", ", ".join(kept) or "none"))
     if run["unfreed"]:
-        rows.append(
-            ("not freed", f"{describe_unused(run['unfreed'])}, which the store did not delete")
-        )
+        files = describe_unused(run["unfreed"])
+        rows.append(("not freed", f"{files}, which the store did not delete"))
     for export in run["exports"]:
         verdict = f"validated on {export['provider']}" if export["passed"] else "refused"
         rows.append((export["format"], f"step {export['step']}, {verdict}"))
@@ -94,10 +92,8 @@ def _how_to_load(run: dict[str, Any], best: int | None) -> list[str]:
         text += ["", f"Download the {export['format']} export:"]
         text += [f"  mlflow artifacts download -u {folder} -d ."]
     if run["checkpoints"]:
-        text += [
-            "",
-            f"Get its weights:\n  trainrelay weights {run['run_id']} -o weights.safetensors",
-        ]
+        text += ["", "Get its weights:"]
+        text += [f"  trainrelay weights {run['run_id']} -o weights.safetensors"]
     return text
 
 

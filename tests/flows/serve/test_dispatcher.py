@@ -7,8 +7,7 @@ from trainrelay.process import fork_server
 
 def test_idle_serve_keeps_its_fork_server_only_for_a_while(project, prefect_url, monkeypatch):
     monkeypatch.setattr(fork_server, "_server", None)  # The other tests' one must stay.
-    fork_server.start(import_ahead=())
-    server = psutil.Process(fork_server._server[0].pid)
+    server = psutil.Process(fork_server.start(import_ahead=()).pid)
     with get_client(sync_client=True) as client:
         idle = dispatcher.Dispatcher(client, [], {})
         idle.poll()

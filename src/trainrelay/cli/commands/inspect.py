@@ -48,16 +48,11 @@ def weights(
 
 def verify(run: RunName, /, *, json: Json = False) -> CommandResult:
     found = find_run(default_store(), run)
-    checkpoints = verify_checkpoints(found)
-    damage = [f"step {each['step']}: {how}" for each in checkpoints for how in each["damage"]]
+    steps = verify_checkpoints(found)
+    damage = [f"step {each['step']}: {how}" for each in steps for how in each["damage"]]
     damage += [*verify_stored(found), *verify_exports(found)]
-    data = {
-        "run_id": found.run_id,
-        "intact": not damage,
-        "checkpoints": checkpoints,
-        "damage": damage,
-    }
-    intact = ", ".join(str(each["step"]) for each in checkpoints if not each["damage"]) or "none"
+    data = {"run_id": found.run_id, "intact": not damage, "checkpoints": steps, "damage": damage}
+    intact = ", ".join(str(each["step"]) for each in steps if not each["damage"]) or "none"
     if damage:
         error = Damaged("\n  ".join([f"run {found.run_id} is damaged:", *damage]))
         return CommandResult(data, f"Intact checkpoints: {intact}", error)
