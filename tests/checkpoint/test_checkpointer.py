@@ -1,8 +1,5 @@
 import json
 import runpy
-import signal
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,7 +9,9 @@ from tests.harness import pages
 from tests.harness.project import assert_same_state, state_of
 from trainrelay import Checkpointer
 from trainrelay.checkpoint.save import snapshot
-from trainrelay.errors import Diverged, StateError, Superseded, UsageError
+from trainrelay.errors import Diverged, Killed, StateError, Superseded, UsageError
+from trainrelay.process.job import Job
+from trainrelay.process.launch import run_job
 from trainrelay.runs.report import describe
 from trainrelay.store.folder import FolderStore
 
@@ -38,8 +37,8 @@ def test_documented_examples_resume_exactly_and_load_one_object(project):
     project.use_mlflow()
     gan, sample = pages.files("checkpointer.md").values()
     runpy.run_path(str(project.write("whole.py", gan.replace('"gan"', '"whole"'))))
-    killed = subprocess.run([sys.executable, project.write("killed.py", gan + KILL)])
-    assert killed.returncode == -signal.SIGKILL
+    with pytest.raises(Killed, match="SIGKILL"):
+        run_job(Job(runpy.run_path, str(project.write("killed.py", gan + KILL))), what="the script")
     runpy.run_path(str(project.write("gan.py", gan)))
 
     run = project.run("gan")

@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
@@ -136,8 +136,8 @@ def finite(metrics: Mapping[str, float]) -> dict[str, float | None]:
 
 def encode(info: CheckpointInfo, shards: list[Shard], **fields: Any) -> bytes:
     """The digest opens the file, and covers all of it with zeros in its own place."""
-    manifest = {"sha256": "0" * 64, "format": FORMAT, **asdict(info)}
-    manifest |= {"shards": [asdict(shard) for shard in shards], **fields}
+    manifest = {"sha256": "0" * 64, "format": FORMAT, **vars(info)}
+    manifest |= {"shards": [vars(shard) for shard in shards], **fields}
     content = bytearray(json.dumps(manifest, separators=(",", ":"), allow_nan=False).encode())
     content[_DIGEST] = hashlib.sha256(content).hexdigest().encode()
     return bytes(content)

@@ -4,8 +4,8 @@ import hashlib
 import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import xxhash
@@ -49,6 +49,7 @@ class Attempt:
         self.candidates: list[Checkpoint] = []
         """Those of `live` that retention must still look at, with the best and the newest."""
         self._needed, self._deleter, self._commits = needed, Deleter(run.files), 0
+        self._history: History | None = None
         self._chain: list[Position] = []
         self._permanent: set[int] = set()
         self._uses: Counter[str] = Counter()
@@ -58,11 +59,11 @@ class Attempt:
 
     def has_checkpoint(self, stage: int) -> bool:
         """Whether `resume` will find a checkpoint of `stage`. It may yet prove to be damaged."""
-        return any(each.stage == stage for each in self._history.live)
+        return any(each.stage == stage for each in self._read_history().live)
 
     def resume(self, read: Callable[[Checkpoint], T]) -> T | None:
         """What `read` makes of the newest checkpoint for which it does not raise `Damaged`."""
-        history = self._history
+        history = self._read_history()
         readable = {each.position: each for each in history.live}
         damage, point, restored = [], None, None
         for position in sorted([*readable, *history.unreadable], key=lambda each: -each.step):
@@ -134,10 +135,10 @@ class Attempt:
         self.comm.on_rank_zero(self._sweep)
         return result
 
-    @cached_property
-    def _history(self) -> History:
-        """What the store held before this attempt wrote anything."""
-        return self.comm.on_rank_zero(lambda: read_history(self.run))
+    def _read_history(self) -> History:
+        """What the store held before this attempt wrote anything. It is read only once."""
+        self._history = self._history or self.comm.on_rank_zero(lambda: read_history(self.run))
+        return self._history
 
     def _check_newest(self) -> None:
         self.comm.on_rank_zero(lambda: records.check_newest(self.run, self.number))
@@ -180,10 +181,10 @@ class Attempt:
         uploaded = sum(each.bytes for each in shards if each.path(self.number) not in self._uses)
         fields: dict[str, Any] = {"attempt": self.number, "revision": self._revision_for(info.step)}
         fields["uploaded_bytes"] = uploaded
-        draft = Checkpoint(**asdict(info), **fields, shards=tuple(shards), sha256="")
+        draft = Checkpoint(**vars(info), **fields, shards=tuple(shards), sha256="")
         kept = self._kept([*(each for each in self.candidates if each.step < draft.step), draft])
         fields["chain"] = [point.as_json() for point in self._chain]
-        fields["kept"] = asdict(policy.as_kept_steps(kept, self.keep))
+        fields["kept"] = vars(policy.as_kept_steps(kept, self.keep))
         path, text = draft.position.path, manifest.encode(info, shards, **fields, **content)
         self._put(path, text)
         if not self._commits:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import NamedTuple
 
 from trainrelay.checkpoint.format import stored_json
@@ -38,7 +37,7 @@ def earlier_best(tags: Tags, stage: int) -> EarlierBest | None:
 def set_kept(run: Run, found: KeptSteps) -> None:
     """For a finished run, whose last manifest may name more than is kept in the end."""
     # A tag holds no more. Without one, the manifest's longer list stands.
-    if len(text := json.dumps(asdict(found))) <= _MOST_CHARACTERS:
+    if len(text := json.dumps(vars(found))) <= _MOST_CHARACTERS:
         run.set_tags({_KEPT: text})
 
 

@@ -1,4 +1,3 @@
-import textwrap
 
 import pytest
 import torch
@@ -9,34 +8,6 @@ from trainrelay.checkpoint.protocol.verify import verify_checkpoints
 from trainrelay.disk import dirs
 from trainrelay.errors import Hung, Interrupted, RecipeError, StateError, UsageError
 from trainrelay.training.custom_loop.folder import FolderState, empty_folder
-
-RECIPE = """
-name: tiny
-model: {target: tiny:Net}
-data:
-  val: {target: tiny:Points}
-train:
-  function: {target: mine:train}
-"""
-HEAD = """\
-import os, signal, time, torch
-
-def die(run):
-    run._manager.wait()
-    os.kill(os.getpid(), signal.SIGKILL)
-
-def train(run):
-"""
-
-
-@pytest.fixture
-def train(project):
-    def train(body, *overrides):
-        project.write("recipe.yaml", RECIPE)
-        project.write("mine.py", HEAD + textwrap.indent(textwrap.dedent(body), "    "))
-        return project.train(*overrides).run
-
-    return train
 
 
 def steps(run):

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from greenlet import getcurrent, greenlet
 
-from tests.checkpoint.oracle import Oracle
+from tests.checkpoint.protocol.oracle import Oracle
 from trainrelay.checkpoint.format.manifest import CheckpointInfo
 from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.attempt import Attempt

@@ -1,7 +1,7 @@
 import logging
 from collections import Counter
 
-from tests.checkpoint.simulation import World
+from tests.checkpoint.protocol.simulation import World
 
 SCHEDULES = 1000
 
