@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from trainrelay import torch_compat
 from trainrelay.checkpoint.format.shard_file import is_plain
 
 KEY = "trainrelay.non_persistent"
@@ -70,7 +71,7 @@ def state_dict_of(stateful: Any) -> Any:
 
 
 def changes_in(state: Any) -> Changes:
-    return state._metadata.get(KEY, {}) if _has_metadata(state) else {}
+    return torch_compat.state_metadata(state).get(KEY, {}) if _has_metadata(state) else {}
 
 
 def tensors_in(state: Any) -> Iterator[Tensor]:
@@ -97,7 +98,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> list[str]:
         for name, buffer in _buffers(module).items():
             value = weights.get(key := f"{path}.{name}".lstrip("."))
             if buffer is not None and value is not None and value.shape == buffer.shape:
-                module._buffers[name] = value.to(buffer, copy=True)
+                torch_compat.own_buffers(module)[name] = value.to(buffer, copy=True)
                 filled.append(key)
     return filled
 
@@ -111,7 +112,7 @@ def load(model: nn.Module, state: Any) -> None:
         state.update({key: weights[key] for key in weights.keys() & model.state_dict().keys()})
     model.load_state_dict(state)
     # A state that says nothing of them leaves them as they are: a hook may have just set them.
-    if _has_metadata(state) and KEY in state._metadata:
+    if _has_metadata(state) and KEY in torch_compat.state_metadata(state):
         _apply(model, changed)
 
 
@@ -126,12 +127,14 @@ def _all(model: nn.Module) -> Changes:
 
 
 def _has_metadata(state: Any) -> bool:
-    return isinstance(state, OrderedDict) and hasattr(state, "_metadata")
+    return isinstance(state, OrderedDict) and torch_compat.state_metadata(state) is not None
 
 
 def _with_changes(state: Any, changed: Changes) -> Any:
     extended: Any = OrderedDict(state)
-    extended._metadata = OrderedDict(getattr(state, "_metadata", {}), **{KEY: changed})
+    torch_compat.set_state_metadata(
+        extended, OrderedDict(torch_compat.state_metadata(state) or {}, **{KEY: changed})
+    )
     return extended
 
 
@@ -149,8 +152,8 @@ def _apply(model: nn.Module, changed: Changes) -> None:
         if is_alike:
             vars(module).update(found["attributes"])
         for name, (how, value) in found["buffers"].items():
-            is_free = name in module._non_persistent_buffers_set or not hasattr(module, name)
-            present = module._buffers.get(name)
+            is_free = name in torch_compat.non_persistent_names(module) or not hasattr(module, name)
+            present = torch_compat.own_buffers(module).get(name)
             fits = present is not None and value is not None and present.shape == value.shape
             if not is_free or not (is_alike if how == _RESIZED else fits):
                 continue
@@ -203,18 +206,23 @@ def _reset(module: nn.Module) -> None:
         if how == _WRITTEN:
             present.data.copy_(first)
         elif name in built.values:
-            module._buffers[name] = _copy(first, _device(present, module))
+            torch_compat.own_buffers(module)[name] = _copy(first, _device(present, module))
 
 
 def _owners(model: nn.Module) -> dict[str, nn.Module]:
-    return {name: each for name, each in model.named_modules() if each._non_persistent_buffers_set}
+    return {
+        name: each
+        for name, each in model.named_modules()
+        if torch_compat.non_persistent_names(each)
+    }
 
 
 def _buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return {
         name: buffer
-        for name in sorted(module._non_persistent_buffers_set)
-        if name in module._buffers and _is_storable(buffer := module._buffers[name])
+        for name in sorted(torch_compat.non_persistent_names(module))
+        if name in torch_compat.own_buffers(module)
+        and _is_storable(buffer := torch_compat.own_buffers(module)[name])
     }
 
 

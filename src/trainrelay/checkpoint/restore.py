@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from trainrelay import torch_compat
 from trainrelay.checkpoint import non_persistent, optimizer_state
 from trainrelay.checkpoint.distributed.placements import placements
 from trainrelay.checkpoint.format import shard_file, tagged_json
@@ -188,8 +189,5 @@ def _only_copies(module: Any) -> bool:
     """Whether its loading is all torch's. Other code may change a tensor before it reads it."""
     loads = getattr(module.load_state_dict, "__func__", None)
     return loads is torch.nn.Module.load_state_dict and not any(
-        each._load_state_dict_pre_hooks
-        or each._load_state_dict_post_hooks
-        or each._load_from_state_dict.__module__.partition(".")[0] not in ("torch", "torchvision")
-        for each in module.modules()
+        torch_compat.customizes_loading(each) for each in module.modules()
     )

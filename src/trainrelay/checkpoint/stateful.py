@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
+from trainrelay import torch_compat
+
 
 class Stateful(Protocol):
     def state_dict(self) -> Any: ...
@@ -25,8 +27,8 @@ def unwrapped(stateful: Any) -> Any:
     while True:
         if isinstance(stateful, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
             stateful = stateful.module
-        elif isinstance(stateful, torch.nn.Module) and "_orig_mod" in stateful._modules:
-            stateful = stateful._orig_mod
+        elif (original := torch_compat.compiled_original(stateful)) is not None:
+            stateful = original
         else:
             return stateful
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainrelay import torch_compat
 from trainrelay.distributed.dtensor import is_distributed
 from trainrelay.errors import Damaged, StateError, headline
 
@@ -69,9 +70,9 @@ def _encode_other(value: Any, path: str, keep: Keep, depth: int) -> Any:
         return items(value)
     if kind is dict and all(type(key) is str and not key.startswith("$") for key in value):
         return {key: encode(item, f"{path}/{key}", keep, depth) for key, item in value.items()}
-    if kind is OrderedDict and hasattr(value, "_metadata"):
+    if kind is OrderedDict and torch_compat.state_metadata(value) is not None:
         # A module's state: layers read their version from `_metadata` when they load.
-        return {"$module": [pairs(value), inner(dict(value._metadata), path)]}
+        return {"$module": [pairs(value), inner(dict(torch_compat.state_metadata(value)), path)]}
     if kind in _TAGS:
         return {_TAGS[kind]: pairs(value) if _TAGS[kind] in _MAPS else items(value)}
     if kind is defaultdict and value.default_factory in _FACTORIES.values():
@@ -129,7 +130,7 @@ def _decode(value: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
             return float(content)
         case "$module":
             state: Any = OrderedDict(content[0])
-            state._metadata = OrderedDict(content[1])
+            torch_compat.set_state_metadata(state, OrderedDict(content[1]))
             return state
         case "$defaultdict":
             return defaultdict(_FACTORIES[content[0]], content[1])

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from trainrelay import torch_compat
 from trainrelay.checkpoint import non_persistent
 from trainrelay.checkpoint.format import shard_file, tagged_json
 from trainrelay.checkpoint.format.shard_file import is_plain
@@ -151,7 +152,7 @@ def take_snapshot(
 def _memory(tensor: torch.Tensor) -> tuple[Any, ...]:
     if dtensor.is_distributed(tensor):  # a rank may hold no row of it, and so have no address
         own = dtensor.local(tensor)
-        return own.untyped_storage()._cdata, own.storage_offset(), tensor.shape, tensor.stride()
+        return torch_compat.storage_id(own), own.storage_offset(), tensor.shape, tensor.stride()
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), *view
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from trainrelay import torch_compat
+
 Tensors = Mapping[str, Tensor]
 
 
@@ -75,4 +77,4 @@ def _copy(sources: Tensors, buffers: Tensors, non_blocking: bool = False) -> Non
         lists[source.dtype].append(name)
     for names in lists.values():
         targets = [buffers[name] for name in names]
-        torch._foreach_copy_(targets, [sources[name] for name in names], non_blocking)
+        torch_compat.foreach_copy_(targets, [sources[name] for name in names], non_blocking)
