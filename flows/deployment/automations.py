@@ -23,7 +23,6 @@ HEARTBEAT_SECONDS = 15
 _SILENCE = "Its heartbeats stopped. Is its machine gone?"
 _NEVER_STARTED = "It was taken up, but its process never reported."
 _ANYTHING = ["*"]
-_MOST_RECOVERIES_AN_HOUR = 20
 _LONGEST_WAIT_SECONDS = 365 * 24 * 3600
 
 
@@ -72,32 +71,26 @@ _CRASH_UNRESPONSIVE = _automation("crash unresponsive runs", TAG, _MARK_CRASHED,
 _NOTICE_SILENCE = _automation(
     "notice lost heartbeats", TAG, _MARK_UNRESPONSIVE, 120, _ANYTHING, ["heartbeat"]
 )
+_MARK_LOST = _set_state(StateType.CRASHED, "Crashed", _NEVER_STARTED)
+_FOR_EVERY_RUN = [
+    _CRASH_UNRESPONSIVE,
+    _NOTICE_SILENCE,
+    _automation("notice lost starts", TAG, _MARK_LOST, 3600, _ANYTHING, ["Pending", "Submitting"]),
+]
 
-
-def _for_every_run() -> list[AutomationCore]:
-    stuck = _set_state(StateType.CRASHED, "Crashed", _NEVER_STARTED)
-    return [
-        _CRASH_UNRESPONSIVE,
-        _NOTICE_SILENCE,
-        _automation("notice lost starts", TAG, stuck, 3600, _ANYTHING, ["Pending", "Submitting"]),
-    ]
-
-
-def _for_pools() -> list[AutomationCore]:
-    again = _set_state(StateType.SCHEDULED, RECOVERING, "It crashed, and will resume.")
+_RESCHEDULE = _set_state(StateType.SCHEDULED, RECOVERING, "It crashed, and will resume.")
+_GIVE_UP = _set_state(StateType.FAILED, "Failed", "It keeps crashing. See the worker's log.")
+_NOT_CRASHED = ["AwaitingRetry", "Scheduled", "Running", "Completed", "Failed", "Cancelled"]
+_FOR_POOLS = [
+    # It waits, because a worker reports a crash twice, and that would hit the new attempt.
+    _automation("resume crashed runs", POOL_TAG, _RESCHEDULE, 30, _NOT_CRASHED, ["Crashed"]),
     # The flow counts its own crashes. This is for a process that never gets as far as the flow.
-    given_up = _set_state(StateType.FAILED, "Failed", "It keeps crashing. See the worker's log.")
-    others = ["AwaitingRetry", "Scheduled", "Running", "Completed", "Failed", "Cancelled"]
-    limit = _MOST_RECOVERIES_AN_HOUR
-    return [
-        # It waits, because a worker reports a crash twice, and that would hit the new attempt.
-        _automation("resume crashed runs", POOL_TAG, again, 30, others, ["Crashed"]),
-        _automation("end crash loops", POOL_TAG, given_up, 3600, [RECOVERING], threshold=limit),
-    ]
+    _automation("end crash loops", POOL_TAG, _GIVE_UP, 3600, [RECOVERING], threshold=20),
+]
 
 
 def install(client: SyncPrefectClient, pooled: bool) -> None:
-    for automation in _for_every_run() + (_for_pools() if pooled else []):
+    for automation in _FOR_EVERY_RUN + (_FOR_POOLS if pooled else []):
         _create_if_missing(client, automation)
     upgrade(client)
 

@@ -3,8 +3,8 @@
 import contextvars
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import wraps
 from inspect import Parameter, Signature
 from typing import Any
@@ -140,12 +140,14 @@ def _run_unattended(work: _Work, parameters: dict[str, Any]) -> Any:
     # This is remembered, because a quick Resume may start the next attempt while this one saves.
     paused = threading.Event()
     try:
-        with _heartbeats(), ExitStack() as stack:
+        with ExitStack() as stack:
+            stack.callback((over := threading.Event()).set)
+            _in_background(_send_heartbeats, _current_flow_run(), over)
             deployment_run = DeploymentRun()
             # `serve` does all of this for its own runs. A second signal would stop them unsaved.
             if not served_recipe:
                 client, id = deployment_run.client, deployment_run.flow_run.id
-                stack.enter_context(pause_button.stopping_when_paused(client, id, paused))
+                _in_background(pause_button.stop_when_paused, client, id, paused, over)
                 recipe_bundle.use_deployed_store(deployment_run.labels)
                 with suppress(Outage):
                     approval.reconcile(client)
@@ -198,24 +200,12 @@ def _record_killed_runs(flow: Any, flow_run: FlowRun, state: Any) -> None:
         outcomes.record_killed_runs(client, stopped=flow_run.id if state.is_cancelling() else None)
 
 
-@contextmanager
-def _heartbeats() -> Iterator[None]:
+def _send_heartbeats(flow_run: FlowRun, over: threading.Event) -> None:
     """Prefect's own heartbeats are three minutes apart, by a setting of the worker's machine."""
-    flow_run, over = _current_flow_run(), threading.Event()
-    resource = {
-        "prefect.resource.id": f"prefect.flow-run.{flow_run.id}",
-        "prefect.resource.name": flow_run.name,
-    }
-
-    def beat() -> None:
-        while not over.wait(automations.HEARTBEAT_SECONDS):
-            emit_event(automations.HEARTBEAT, resource)
-
-    _in_background(beat)
-    try:
-        yield
-    finally:
-        over.set()
+    id = f"prefect.flow-run.{flow_run.id}"
+    resource = {"prefect.resource.id": id, "prefect.resource.name": flow_run.name}
+    while not over.wait(automations.HEARTBEAT_SECONDS):
+        emit_event(automations.HEARTBEAT, resource)
 
 
 def _current_flow_run() -> FlowRun:
@@ -225,5 +215,6 @@ def _current_flow_run() -> FlowRun:
     return context.flow_run
 
 
-def _in_background(function: Callable[[], None]) -> None:
-    threading.Thread(target=contextvars.copy_context().run, args=[function], daemon=True).start()
+def _in_background(function: Callable[..., None], *arguments: object) -> None:
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=[function, *arguments], daemon=True).start()

@@ -1,7 +1,8 @@
-"""Makes a recipe's deployments: one to run it, one to export and one to promote."""
+"""Makes a recipe's deployments: to run it, to export and to promote, for `serve` or a pool."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -14,21 +15,32 @@ from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
 from prefect.exceptions import ObjectNotFound
 from pydantic import ValidationError
 
-from trainrelay.errors import RecipeError, UsageError
+from trainrelay.errors import RecipeError, UsageError, suggestion
 from trainrelay.flows import deployed
 from trainrelay.flows.deployment import automations, forms, recipe_bundle
 from trainrelay.flows.deployment.deployment_run import RETRIES_LABEL
-from trainrelay.flows.deployment.pools import WorkPool
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.sections.schedule import ScheduleConfig
 from trainrelay.registry.candidate import CANDIDATE
+from trainrelay.secrets import without_credentials
+from trainrelay.store.mlflow.client import Connection
 
-_FORMS = {
+_REMOTE = ("http", "databricks", "postgresql", "mysql", "mssql")
+_FORMS: dict[str, Callable[[LoadedRecipe], forms.Form]] = {
     "run": forms.run_form,
     "export": forms.export_form,
     "promote": forms.promote_form,
-    "reconcile": forms.empty_form,
+    "reconcile": lambda loaded: forms.Form(loaded, {}),
 }
+
+
+@dataclass(frozen=True)
+class WorkPool:
+    name: str
+    queue: str
+    job_variables: Mapping[str, Any]
+    poll: int | None
+    """Seconds between looks at the alias `candidate`."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +70,29 @@ def check(recipes: Sequence[LoadedRecipe]) -> None:
             place, cron = loaded.where(("schedule", "cron")), loaded.recipe.schedule.cron
             problem = "should be a minute, an hour, a day, a month and a weekday"
             raise RecipeError(f"{place}: schedule.cron {problem}, not {cron!r}") from None
+
+
+def prepare_pool(client: SyncPrefectClient, pool: WorkPool) -> int | None:
+    """Check the pool, and make its queue unless it exists. Returns how many may run at once."""
+    pools = {each.name: each for each in client.read_work_pools()}
+    if (found := pools.get(pool.name)) is None:
+        raise UsageError(
+            f"Prefect has no work pool {pool.name}{suggestion(pool.name, pools)}\n"
+            "To make one: prefect work-pool create NAME --type process"
+        )
+    if found.type != "process" and not Connection.from_environment().uri.startswith(_REMOTE):
+        raise UsageError(
+            f"the jobs of a {found.type} pool cannot reach a store on this machine's disk; "
+            "set MLFLOW_TRACKING_URI to a server"
+        )
+    _check_job_variables(pool, found.base_job_template.get("variables", {}).get("properties", {}))
+    try:
+        return client.read_work_queue_by_name(pool.queue, pool.name).concurrency_limit
+    except ObjectNotFound:
+        # A queue's limit is counted from the runs' states. A deployment's own limit rests on
+        # leases, which a server forgets when it restarts, and it would crash the run.
+        client.create_work_queue(pool.queue, concurrency_limit=1, work_pool_name=pool.name)
+        return 1
 
 
 def create(
@@ -124,17 +159,27 @@ def _schedules(schedule: ScheduleConfig | None) -> list[DeploymentScheduleCreate
     return [DeploymentScheduleCreate(schedule=timing, slug="recipe")]
 
 
+def _check_job_variables(pool: WorkPool, known: Mapping[str, Any]) -> None:
+    for name, value in pool.job_variables.items():
+        if name not in known:  # Prefect would ignore it without a word
+            raise UsageError(
+                f"the pool {pool.name} has no job variable {name}{suggestion(name, known)}"
+            )
+        if without_credentials(str(value)) != str(value):
+            raise UsageError(
+                f"the job variable {name} holds a secret, which Prefect would store and show; "
+                "put it in the worker's environment, or in a secret of the cluster"
+            )
+
+
 def _refuse_pooled(client: SyncPrefectClient, loaded: LoadedRecipe) -> None:
     name = f"{deployed.run.name}/{_name(loaded)}"
-    try:
-        pool = client.read_deployment_by_name(name).work_pool_name
-    except ObjectNotFound:
-        return
-    if pool:
-        raise UsageError(
-            f"{name} is deployed to the work pool {pool}; to serve it here instead, "
-            "delete its deployments in Prefect first, or give the recipe another name"
-        )
+    with suppress(ObjectNotFound):
+        if pool := client.read_deployment_by_name(name).work_pool_name:
+            raise UsageError(
+                f"{name} is deployed to the work pool {pool}; to serve it here instead, "
+                "delete its deployments in Prefect first, or give the recipe another name"
+            )
 
 
 def _name(loaded: LoadedRecipe) -> str:

@@ -78,7 +78,7 @@ class Form:
 def run_form(loaded: LoadedRecipe) -> Form:
     recipe = loaded.recipe
     fields = _training_fields(loaded) if recipe.trains and not recipe.train.function else {}
-    seed = _field("Seed", f"Decides all that is random. {_unless_given(recipe.seed)}")
+    seed = _field("Seed", f"Decides all that is random. Leave it empty for {recipe.seed}.")
     fields |= {
         "seed": _FormField(int, seed, "seed"),
         "formats": _formats_field(recipe.export.formats),
@@ -104,10 +104,6 @@ def promote_form(loaded: LoadedRecipe) -> Form:
     return Form(loaded, {"version": _FormField(int, _field("Version", text, ge=1))})
 
 
-def empty_form(loaded: LoadedRecipe) -> Form:
-    return Form(loaded, {})
-
-
 def _training_fields(loaded: LoadedRecipe) -> dict[str, _FormField]:
     train, last = loaded.recipe.train, loaded.stages[-1]
     staged = "stages" in loaded.written
@@ -121,9 +117,9 @@ def _training_fields(loaded: LoadedRecipe) -> dict[str, _FormField]:
     rate_key = f"{at}.scheduler.args.max_lr" if peak else optimizers
     what = "The scheduler's peak rate" if peak else "The optimizer's rate"
     shown = rate if isinstance(rate, int | float) else "the recipe's"
-    epochs = _field("Epochs", f"Passes over the data{of}. {_unless_given(length)}", ge=1)
+    epochs = _field("Epochs", f"Passes over the data{of}. Leave it empty for {length}.", ge=1)
     steps = _field("Steps", f"Optimizer updates{of}, in place of epochs.", ge=1)
-    learning_rate = _field("Learning rate", f"{what}{of}. {_unless_given(shown)}", gt=0)
+    learning_rate = _field("Learning rate", f"{what}{of}. Leave it empty for {shown}.", gt=0)
     return {
         "epochs": _FormField(int, epochs, f"{at}.epochs"),
         "steps": _FormField(int, steps, f"{at}.steps"),
@@ -133,7 +129,7 @@ def _training_fields(loaded: LoadedRecipe) -> dict[str, _FormField]:
 
 def _formats_field(usual: Any) -> _FormField:
     shown = usual if isinstance(usual, str) else " and ".join(usual) or "none"
-    text = f"What to export. {_unless_given(shown)}"
+    text = f"What to export. Leave it empty for {shown}."
     return _FormField(list[Format], _field("Formats", text), "export.formats")
 
 
@@ -160,7 +156,3 @@ def _credential_schema(loaded: LoadedRecipe) -> dict[str, Any]:
 
 def _field(title: str, description: str, **bounds: Any) -> Any:
     return Field(None, title=title, description=description, **bounds)
-
-
-def _unless_given(value: object) -> str:
-    return f"Leave it empty for {value}."

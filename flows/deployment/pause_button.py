@@ -2,11 +2,10 @@
 
 import os
 import signal
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import copy_context
+from collections.abc import Sequence
+from contextlib import suppress
 from itertools import takewhile
+from threading import Event
 from typing import Any
 from uuid import UUID
 
@@ -49,23 +48,11 @@ def notice_pause(client: SyncPrefectClient, flow_run: UUID) -> bool:
     return True
 
 
-@contextmanager
-def stopping_when_paused(
-    client: SyncPrefectClient, flow_run: UUID, paused: threading.Event
-) -> Iterator[None]:
-    """Within the block, a pause sets `paused` and sends this process SIGTERM to stop it."""
-    over = threading.Event()
-
-    def watch() -> None:
-        while not over.wait(_POLL_SECONDS):
-            with suppress(HTTPError, PrefectException):
-                if notice_pause(client, flow_run) and not over.is_set():
-                    paused.set()
-                    os.kill(os.getpid(), signal.SIGTERM)
-                    return
-
-    threading.Thread(target=copy_context().run, args=[watch], daemon=True).start()
-    try:
-        yield
-    finally:
-        over.set()
+def stop_when_paused(client: SyncPrefectClient, flow_run: UUID, paused: Event, over: Event) -> None:
+    """Until `over`, a pause sets `paused` and sends this process SIGTERM, so it saves and stops."""
+    while not over.wait(_POLL_SECONDS):
+        with suppress(HTTPError, PrefectException):
+            if notice_pause(client, flow_run) and not over.is_set():
+                paused.set()
+                os.kill(os.getpid(), signal.SIGTERM)
+                return

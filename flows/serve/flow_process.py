@@ -6,7 +6,6 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 from uuid import UUID
 
 from trainrelay.disk import dirs
@@ -18,6 +17,7 @@ _GRACE_SECONDS = 300
 """How long a run may take to save and stop."""
 
 _REPORT_SECONDS = 10
+_STOP_NOTE = "serve.stopped"
 # `serve` says once that Prefect is away. These would say it for every event, with a traceback.
 _NOISY = ("FlowRunSuspendingObserver", "events.clients", "_internal")
 
@@ -25,7 +25,7 @@ _NOISY = ("FlowRunSuspendingObserver", "events.clients", "_internal")
 class FlowProcess:
     def __init__(self, kind: str, recipe: str, flow_run: UUID, lock: int) -> None:
         """`lock` is a locked descriptor, which the process holds for as long as it lives."""
-        _stop_note().unlink(missing_ok=True)
+        (dirs.home() / _STOP_NOTE).unlink(missing_ok=True)
         self.flow_run = flow_run
         self._kill_at: float | None = None
         variables, server = fork_server.lend()
@@ -48,15 +48,12 @@ class FlowProcess:
 
 def note_stop(flow_run: UUID) -> None:
     """The note is on disk, because by now the Prefect server may have stopped too."""
-    _stop_note().write_text(str(flow_run))
+    (dirs.home() / _STOP_NOTE).write_text(str(flow_run))
 
 
 def stopped_with_serve(flow_run: UUID) -> bool:
-    return _stop_note().exists() and _stop_note().read_text() == str(flow_run)
-
-
-def _stop_note() -> Path:
-    return dirs.home() / "serve.stopped"
+    note = dirs.home() / _STOP_NOTE
+    return note.exists() and note.read_text() == str(flow_run)
 
 
 def _stop_without_serve(flow_run: UUID) -> None:

@@ -10,7 +10,7 @@ from trainrelay.disk import dirs
 from trainrelay.process.tether import HOST
 from trainrelay.store.local_files import write_durably
 
-USUAL_PORTS = {"prefect": 4200, "mlflow": 5000}
+_USUAL = {"prefect": f"http://{HOST}:4200", "mlflow": f"http://{HOST}:5000"}
 
 apis_without_ui: set[str] = set()
 """The API addresses of this process's embedded Prefect servers that serve no pages."""
@@ -24,7 +24,7 @@ def lock_file() -> Path:
 
 
 def read() -> dict[str, str]:
-    return {name: f"http://{HOST}:{port}" for name, port in USUAL_PORTS.items()} | _written()
+    return _USUAL | _written()
 
 
 def _written() -> dict[str, str]:

@@ -7,7 +7,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from prefect import Flow, get_client
+from prefect import Flow
 from prefect.context import FlowRunContext
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import Abort, TerminationSignal
@@ -85,12 +85,6 @@ def connected_to(url: str, token: str) -> Iterator[None]:
             yield
         finally:
             flush()
-
-
-def connection_error() -> Exception | None:
-    """Why Prefect's server does not answer, or None if it does."""
-    with get_client(sync_client=True) as client:
-        return client.api_healthcheck()
 
 
 def flush() -> None:

@@ -50,7 +50,7 @@ class LoginMiddleware:
         request, send = HTTPConnection(scope), _never_framed(send)
         if problem := _why_foreign(request):
             answer: ASGIApp = PlainTextResponse(problem, HTTPStatus.FORBIDDEN)
-        elif scope.get("method") == "GET" and self._is_token(request.query_params.get("token")):
+        elif scope.get("method") == "GET" and _same(request.query_params.get("token"), self._token):
             answer = self._log_in(request)
         elif self._is_logged_in(request):
             await self.app(scope, receive, send)
@@ -109,10 +109,7 @@ class LoginMiddleware:
         await self.app(socket.scope, replay, already_accepted)
 
     def _is_pair(self, user_and_password: str) -> bool:
-        return self._is_token(user_and_password.partition(":")[2])
-
-    def _is_token(self, given: str | None) -> bool:
-        return _same(given, self._token)
+        return _same(user_and_password.partition(":")[2], self._token)
 
     def _derive(self, purpose: str) -> str:
         return hmac.new(self._token.encode(), f"cookie {purpose}".encode(), "sha256").hexdigest()

@@ -19,18 +19,16 @@ COMMANDS = {
     ),
     "inspect:verify": "Check every stored byte of a run against its digest.",
     "run:export": "Export and validate again, with no training.",
-    "registry:promote": "Score a version against the champion, and move the alias if it is better.",
-    "registry:rollback": "Move the alias back to the version that had it before.",
-    "deployments:deploy": (
-        "Hand recipes and their code to a Prefect work pool, with their schedules."
-    ),
-    "deployments:serve": (
+    "run:promote": "Score a version against the champion, and move the alias if it is better.",
+    "rollback:rollback": "Move the alias back to the version that had it before.",
+    "serve:deploy": "Hand recipes and their code to a Prefect work pool, with their schedules.",
+    "serve:serve": (
         "Run recipes on their schedules and from Prefect's UI, on this machine, until Ctrl-C."
     ),
-    "ui:ui": "Serve the Prefect and MLflow pages of the embedded stores, until Ctrl-C.",
+    "serve:ui": "Serve the Prefect and MLflow pages of the embedded stores, until Ctrl-C.",
     "init:init": "Write a starter recipe, its Python file, and a JSON Schema for editors.",
     "check:check": "Rehearse a few steps, a resume and the exports, and store nothing.",
-    "doctor:doctor": "Try the devices, ONNX Runtime, the installed packages and both stores.",
+    "check:doctor": "Try the devices, ONNX Runtime, the installed packages and both stores.",
 }
 
 app = App(

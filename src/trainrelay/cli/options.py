@@ -11,5 +11,4 @@ RecipeName = Annotated[
     str, Parameter(help="A recipe's path, or a ready one's name, such as digits.")
 ]
 RunName = Annotated[str, Parameter(help="An MLflow run id, or an --id.")]
-PrefectPort = Annotated[int, Parameter(help="By default 4200, or a free one.")]
-MlflowPort = Annotated[int, Parameter(help="By default 5000, or a free one.")]
+ModelName = Annotated[str, Parameter(help="The registered model.")]

@@ -1,8 +1,7 @@
-"""Runs, promotions and findings as text for the terminal."""
+"""Runs and promotions as text for the terminal."""
 
 import os
 import shlex
-import textwrap
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
@@ -58,16 +57,6 @@ def format_promotion(outcome: dict[str, Any]) -> str:
         return f"{version}, not yet scored"
     verdict = f"promoted to {outcome['alias']}" if outcome["promoted"] else "not promoted"
     return f"{version}, {verdict}: {outcome['reason']}"
-
-
-def format_findings(rows: Sequence[tuple[bool | None, str, str]]) -> str:
-    """Each row says whether it is in order, what it is about, and what was found."""
-    marks = {True: "ok", False: "FAILED", None: "note"}
-    width = max((len(topic) for _, topic, _ in rows), default=0)
-    return "\n".join(
-        f"{marks[ok]:<6}  {topic:<{width}}  {textwrap.indent(text, ' ' * (width + 10)).lstrip()}"
-        for ok, topic, text in rows
-    )
 
 
 def _how_to_load(run: dict[str, Any], best: int | None) -> list[str]:

@@ -45,12 +45,16 @@ class RunOutcome(NamedTuple):
 
 
 def mark_running(run: Run) -> None:
-    _write(run, RunOutcome("running"))
+    record_outcome(run, RunOutcome("running"))
 
 
 def record_outcome(run: Run, outcome: RunOutcome) -> None:
     """Every ending of a run is stored here, whether its own process saw it or Prefect did."""
-    _write(run, outcome)
+    status, error = outcome
+    stored = json.dumps(error and {**error, "message": _shorten(error["message"])})
+    process = json.dumps([*_this_machine(), os.getpid()])
+    run.set_tags({_STATUS: status, _ERROR: stored, _PROCESS: process})
+    run.set_status(status)
 
 
 def record_own_outcome(
@@ -71,14 +75,6 @@ def read_status(info: RunInfo) -> RunOutcome:
     if status == "running" and machine == _this_machine() and not psutil.pid_exists(pid):
         return RunOutcome.because("interrupted", "killed", f"its process {pid} is gone")
     return RunOutcome(status, json.loads(info.tags.get(_ERROR, "null")))
-
-
-def _write(run: Run, outcome: RunOutcome) -> None:
-    status, error = outcome
-    stored = json.dumps(error and {**error, "message": _shorten(error["message"])})
-    process = json.dumps([*_this_machine(), os.getpid()])
-    run.set_tags({_STATUS: status, _ERROR: stored, _PROCESS: process})
-    run.set_status(status)
 
 
 def _this_machine() -> list[str]:

@@ -1,21 +1,26 @@
-"""`trainrelay run`, `resume` and `export`: each calls a flow, and describes its run."""
+"""The commands that call a flow: `trainrelay run`, `resume`, `export` and `promote`."""
 
+import logging
+import os
 import re
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from trainrelay import flows
 from trainrelay.cli.console import Display, console_display
-from trainrelay.cli.options import Json, Overrides, RecipeName, RunName
+from trainrelay.cli.options import Json, ModelName, Overrides, RecipeName, RunName
 from trainrelay.cli.result import CommandFailed, CommandResult, as_trainrelay_error
-from trainrelay.cli.startup import start_prefect, wait_for_prefect
-from trainrelay.cli.summary import format_run
-from trainrelay.errors import Refused, Superseded, TrainrelayError, UsageError
+from trainrelay.cli.summary import format_promotion, format_run
+from trainrelay.errors import Outage, Refused, Superseded, TrainrelayError, UsageError
+from trainrelay.flows.server import embedded_prefect
+from trainrelay.flows.server.login_server import LoginServer
+from trainrelay.process import fork_server
 from trainrelay.process.events import subscribed
+from trainrelay.process.gc_freeze import gc_frozen
 from trainrelay.recipe.load import load
 from trainrelay.runs import lifecycle, report
 from trainrelay.runs.context import RunOpened
@@ -23,6 +28,8 @@ from trainrelay.store.base import Run
 from trainrelay.store.lookup import default_store, find_run
 from trainrelay.store.outage_retry import without_retry
 from trainrelay.store.status import read_status
+
+log = logging.getLogger(__name__)
 
 _OVERRIDE = re.compile(r"\w+(\.\w+)+=|(export|promote|checkpoint)=")
 
@@ -36,10 +43,10 @@ def run(
 ) -> CommandResult:
     with _describing_failure() as display:
         loaded = load(recipe, overrides)
-        with start_prefect(display) as server:
+        with _start_prefect(display) as server:
             # While the server starts, and before there is a flow run that would fail.
             lifecycle.check_code_unless_stored(default_store(), loaded, id)
-            wait_for_prefect(server)
+            _wait_for_prefect(server)
             data = flows.run(loaded, list(overrides), id)
     return CommandResult(data, format_run(data))
 
@@ -58,8 +65,8 @@ def resume(
         run = None
     with _describing_failure() as display:
         run_id = lifecycle.run_to_resume(default_store(), run).run_id
-        with start_prefect(display) as server:
-            wait_for_prefect(server)
+        with _start_prefect(display) as server:
+            _wait_for_prefect(server)
             data = flows.resume(run_id, list(overrides), new_code)
     return CommandResult(data, format_run(data))
 
@@ -67,14 +74,29 @@ def resume(
 def export(run: RunName, /, *overrides: Overrides, json: Json = False) -> CommandResult:
     with _describing_failure() as display:
         found = find_run(default_store(), run)
-        with start_prefect(display) as server:
-            wait_for_prefect(server)
+        with _start_prefect(display) as server:
+            _wait_for_prefect(server)
             data = flows.export(found.run_id, list(overrides))
     text = format_run(data)
     if read_status(found.info()).status != "finished":
         command = shlex.join(["trainrelay", "resume", found.run_id, *overrides])
         text += f"\n\nNothing was registered. To finish the run with these settings:\n  {command}"
     return CommandResult(data, text)
+
+
+def promote(
+    name: ModelName,
+    version: Annotated[int, Parameter(help="The challenger.")],
+    /,
+    *,
+    alias: Annotated[str | None, Parameter(help="By default the recipe's.")] = None,
+    force: Annotated[bool, Parameter(help="Promote it whatever the figures say.")] = False,
+    json: Json = False,
+) -> CommandResult:
+    with console_display() as display, _start_prefect(display) as server:
+        _wait_for_prefect(server)
+        data = flows.promote(name, version, alias, force)
+    return CommandResult(data, format_promotion(data))
 
 
 @contextmanager
@@ -101,3 +123,33 @@ def _describe(run: Run | None, error: TrainrelayError) -> CommandResult:
     else:
         advice = "" if isinstance(error, Superseded | UsageError) else f"To continue: {command}"
     return CommandResult(data, error=error, advice=advice)
+
+
+@contextmanager
+def _start_prefect(display: Display) -> Iterator[LoginServer | None]:
+    """The fork server, Prefect's server and its client each take seconds, so they load at once."""
+    log.info("starting")
+    fork_server.start()
+    with ExitStack() as stack:
+        stack.callback(fork_server.stop)
+        server = None
+        if not os.environ.get("PREFECT_API_URL"):
+            server = stack.enter_context(embedded_prefect.prefect_server())
+            embedded_prefect.point_at(server)
+        with gc_frozen():
+            from trainrelay.flows.server import hosted_flow
+
+        display.silence_libraries()
+        stack.callback(hosted_flow.flush)
+        yield server
+
+
+def _wait_for_prefect(server: LoginServer | None) -> None:
+    from prefect import get_client
+
+    if server:
+        server.wait_until_ready()
+        return
+    with get_client(sync_client=True) as client:
+        if problem := client.api_healthcheck():
+            raise Outage(f"cannot reach Prefect at {os.environ['PREFECT_API_URL']}: {problem}")

@@ -1,8 +1,9 @@
-"""`trainrelay serve` and `deploy`, which make a recipe's deployments."""
+"""`trainrelay serve`, `ui` and `deploy`: the embedded servers, and a recipe's deployments."""
 
 import logging
 import re
 import shlex
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from json import loads
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 from trainrelay.cli.console import Display, console_display
-from trainrelay.cli.options import Json, MlflowPort, PrefectPort, RecipeName
+from trainrelay.cli.options import Json, RecipeName
 from trainrelay.cli.result import CommandResult
 from trainrelay.errors import Outage, UsageError
 from trainrelay.flows.server import embedded_prefect
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MoreRecipes = Annotated[str, Parameter(help="More recipes.")]
+PrefectPort = Annotated[int, Parameter(help="By default 4200, or a free one.")]
+MlflowPort = Annotated[int, Parameter(help="By default 5000, or a free one.")]
 
 
 def serve(
@@ -63,6 +66,25 @@ def serve(
             loop.serve_until_stopped(made, paths, servers)
 
 
+def ui(
+    *, prefect_port: PrefectPort = 4200, mlflow_port: MlflowPort = 5000, json: Json = False
+) -> Iterator[CommandResult]:
+    from trainrelay.flows.server.ui_servers import AlreadyServed, UiServers
+
+    with UiServers(prefect_port, mlflow_port) as servers:
+        try:
+            servers.start()
+            note = "\nCtrl-C stops them." if servers.started else ""
+        except AlreadyServed:
+            note = "\nAnother command is serving them already."
+        servers.wait_until_ready()
+        yield CommandResult(servers.as_json(), servers.as_text() + note)
+        with console_display():
+            while servers.started:
+                time.sleep(0.5)
+                servers.restart_dead()
+
+
 def deploy(
     recipe: RecipeName,
     /,
@@ -92,7 +114,7 @@ def deploy(
         with gc_frozen():
             from prefect.settings import get_current_settings
 
-            from trainrelay.flows.deployment import deployments, pools
+            from trainrelay.flows.deployment import deployments
 
         if not get_current_settings().api.url:
             raise UsageError(
@@ -100,9 +122,9 @@ def deploy(
                 "for this machine alone, use `trainrelay serve`"
             )
         _check(loaded, display)
-        work_pool = pools.WorkPool(pool, queue, variables, poll)
+        work_pool = deployments.WorkPool(pool, queue, variables, poll)
         with _prefect_client() as client:
-            limit = pools.prepare(client, work_pool)
+            limit = deployments.prepare_pool(client, work_pool)
             made = deployments.create(client, loaded, work_pool)
     lines = [_as_text(made), "", f"The queue {queue} runs {limit or 'any number'} at a time."]
     if not poll and any(each.takes_candidates for each in made):

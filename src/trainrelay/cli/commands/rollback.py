@@ -1,0 +1,22 @@
+"""`trainrelay rollback`."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from trainrelay.cli.options import Json, ModelName
+from trainrelay.cli.result import CommandResult
+
+
+def rollback(
+    name: ModelName,
+    /,
+    *,
+    alias: Annotated[str, Parameter(help="By default champion.")] = "champion",
+    json: Json = False,
+) -> CommandResult:
+    from trainrelay.registry.launch import roll_back
+
+    data = roll_back(name, alias)
+    text = f"{name}@{alias} is version {data['version']} again, in place of {data['previous']}"
+    return CommandResult(data, text)
