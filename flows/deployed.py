@@ -1,6 +1,6 @@
 """The flows behind deployments. Their parameters are data: none names a file or runs code.
 
-Deployments name these by their import paths, which therefore stay.
+Deployments name these by their import paths, so those must never change.
 """
 
 import logging
@@ -68,7 +68,9 @@ def promote(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> dict[s
         pass_on_candidate(deployment_run.client, model, deployment_run.deployment.id)
         return None
     if version is None:
-        version = deployment_run.pinned_version(_CANDIDATE_LABEL, partial(_candidate, model))
+        version = deployment_run.pinned_version(
+            _CANDIDATE_LABEL, partial(_candidate_version, model)
+        )
     return public.promote_in_flow(VersionPromotion(model.name, version, terms.alias, terms=terms))
 
 
@@ -79,9 +81,8 @@ def reconcile(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> None
 
 
 def model_of(recipe: Recipe) -> RegisteredModel:
-    return RegisteredModel(
-        Connection.from_environment(), (recipe.promote or PromoteConfig()).model or recipe.name
-    )
+    name = (recipe.promote or PromoteConfig()).model or recipe.name
+    return RegisteredModel(Connection.from_environment(), name)
 
 
 def pass_on_candidate(client: SyncPrefectClient, model: RegisteredModel, deployment: UUID) -> None:
@@ -132,7 +133,7 @@ def _champion_overrides(deployment_run: DeploymentRun, loaded: LoadedRecipe) -> 
     return champion_overrides(written, replaced.source if replaced else None, model.name, version)
 
 
-def _candidate(model: RegisteredModel) -> int:
+def _candidate_version(model: RegisteredModel) -> int:
     if not (version := _retrying(model.aliased, candidate.CANDIDATE)):
         raise UsageError(f"give a version, since none of {model.name} has the alias candidate")
     return int(version)

@@ -18,16 +18,16 @@ from trainrelay.runs import lifecycle
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.report import describe
 from trainrelay.store.lookup import default_store
-from trainrelay.tasks import export as export_tasks
-from trainrelay.tasks import page, registry, training
+from trainrelay.tasks import page
+from trainrelay.tasks import pipeline_tasks as tasks
 
 PREFECT_TASKS = TaskSet(
-    prepare_data=training.prepare_data,
+    prepare_data=tasks.prepare_data,
     try_export_settings=try_export_settings,
-    train=training.train,
-    export=export_tasks.export,
-    register=registry.register,
-    promote=registry.promote,
+    train=tasks.train,
+    export=tasks.export,
+    register=tasks.register,
+    promote=tasks.promote,
 )
 
 
@@ -88,4 +88,4 @@ def export_in_flow(run: str, overrides: Sequence[str]) -> dict[str, Any]:
 
 def promote_in_flow(request: VersionPromotion) -> dict[str, Any]:
     with page.showing(None):
-        return wait_for_approval(request, registry.promote(request)).as_json()
+        return wait_for_approval(request, tasks.promote(request)).as_json()

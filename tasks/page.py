@@ -45,15 +45,14 @@ class FlowRunPage:
         self.run, self.flow_run_id = run, context.flow_run.id
         self.client: Any = context.client
         self.closing = threading.Event()
-        self._waiting: dict[_Slot, ArtifactCreate] = {}
-        self._ids: dict[_Slot, UUID] = {}
-        self._lock = threading.Lock()
+        self._latest: dict[_Slot, ArtifactCreate] = {}
+        self._sent: dict[_Slot, tuple[UUID, ArtifactCreate]] = {}
         self._draw_at = time.monotonic() + _CURVES_SECONDS / 2
         self._stale = True
 
     def put(self, slot: _Slot, type: str, data: Any, description: str) -> None:
         task = TaskRunContext.get()
-        artifact = ArtifactCreate(
+        self._latest[slot] = ArtifactCreate(
             key=slot.key,
             type=type,
             data=data,
@@ -61,8 +60,6 @@ class FlowRunPage:
             flow_run_id=self.flow_run_id,
             task_run_id=task.task_run.id if task else None,
         )
-        with self._lock:
-            self._waiting[slot] = artifact
 
     def progress(self, event: events.TrainProgress) -> None:
         step, total = event.step, event.total
@@ -94,16 +91,14 @@ class FlowRunPage:
         self._draw_at = now + max(_CURVES_SECONDS, 50 * (now - started))
 
     def _send(self) -> None:
-        with self._lock:
-            waiting = dict(self._waiting)
-        for slot, artifact in waiting.items():
-            if known := self._ids.get(slot) or self._find_earlier_artifact(slot):
+        for slot, artifact in self._latest.copy().items():  # Other threads go on adding to it.
+            id, sent = self._sent.get(slot, (None, None))
+            if sent is artifact:
+                continue
+            if id := id or self._find_earlier_artifact(slot):
                 change = ArtifactUpdate(data=artifact.data, description=artifact.description)
-                self.client.update_artifact(known, change)
-            self._ids[slot] = known or self.client.create_artifact(artifact).id
-            with self._lock:
-                if self._waiting[slot] is artifact:
-                    del self._waiting[slot]
+                self.client.update_artifact(id, change)
+            self._sent[slot] = id or self.client.create_artifact(artifact).id, artifact
 
     def _find_earlier_artifact(self, slot: _Slot) -> UUID | None:
         wanted = {"flow_run_id": {"any_": [self.flow_run_id]}, "key": {"any_": [slot.key]}}

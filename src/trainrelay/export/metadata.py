@@ -46,7 +46,7 @@ def describe_data(reference: ReferenceModel) -> dict[str, Any]:
 def _description(reference: ReferenceModel, name: str) -> Any:
     if (written := getattr(reference.settings, name)) is None:
         return reference.data.samples.attribute(name)
-    return reference.builder.value("export", name, written=written)
+    return reference.builder.resolve(written, ("export", name))
 
 
 def _credential_in(value: Any, known: Mapping[str, str]) -> str | None:

@@ -27,7 +27,7 @@ def try_settings(builder: Builder) -> None:
     settings = builder.recipe.export
     for path, value in leaves(builder.stage.written.get("export"), ("export",)):
         if isinstance(value, str) and value.startswith("$data.") and builder.recipe.data.prepare:
-            builder.value(*path, written=value)
+            builder.resolve(value, path)
     if settings.fp16 or settings.provider == "cuda":
         _try_provider(builder)
     if steps := [choice for choice in settings.checkpoints if isinstance(choice, int)]:

@@ -14,7 +14,7 @@ def free_checkpoints(context: RunContext) -> None:
         records.record_optimizer_dropped(run)
     history = read_history(run)
     if history.unreadable or not history.live:
-        return  # damage is for `verify` to show, and for the user to mend
+        return  # A damaged run is left as it is, for `verify` to show and the user to mend.
     needed = exports.awaited_steps(run, recipe.export, history.live) | {history.choose("best").step}
     needed |= {result.best for result in records.results(history.records).values()}
     kept = policy.kept(history.live, recipe.checkpoint.keep, needed)

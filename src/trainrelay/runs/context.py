@@ -99,11 +99,10 @@ class RunContext:
         return self.stored(name)
 
     def stored(self, name: str) -> Any:
-        digest = self.run.info().records.get(name)
+        if (digest := self.run.info().records.get(name)) is None:
+            return None
         try:
-            return digest and json.loads(
-                read_by_digest(self.run.files, _path(name, digest), digest)
-            )
+            return json.loads(read_by_digest(self.run.files, _path(name, digest), digest))
         except MissingFile as missing:
             raise Damaged(f"{missing}; is the run's artifact folder mounted?") from None
 

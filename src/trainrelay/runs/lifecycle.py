@@ -7,17 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainrelay.errors import (
-    CodeError,
-    Damaged,
-    DataError,
-    Diverged,
-    Outage,
-    RecipeError,
-    Refused,
-    StateError,
-    UsageError,
-)
+from trainrelay import errors
+from trainrelay.errors import CodeError, Damaged, Outage, RecipeError, UsageError
 from trainrelay.process.job import Job, LazyJobs
 from trainrelay.process.launch import run_job
 from trainrelay.recipe.load import LoadedRecipe, load_stored
@@ -41,10 +32,8 @@ FIRST_CONTACT_SECONDS = 20
 """A store that has not answered yet is more likely a wrong address than an outage."""
 
 # An edit of the code may mend these errors. A kill, a signal or an outage leaves nothing to mend.
-_CODE_MAY_MEND = {
-    error.kind
-    for error in (CodeError, Refused, Diverged, DataError, StateError, RecipeError, UsageError)
-}
+_CODE_MAY_MEND = {error.kind for error in (CodeError, RecipeError, UsageError, errors.Refused)}
+_CODE_MAY_MEND |= {errors.Diverged.kind, errors.DataError.kind, errors.StateError.kind}
 _RECIPE = "recipe.yaml"
 
 
@@ -171,27 +160,32 @@ def _choose_code(context: RunContext, new_code: bool) -> None:
         check_code(loaded)
         return
     stored, error = code.StoredCode(run, copy, loaded.folders), read_status(run.info()).error
-    may_be_mended = new_code or (error and error["kind"] in _CODE_MAY_MEND)
-    if not (stored.edited and may_be_mended):
-        try:
-            _check_snapshot(loaded, stored.as_stored())
-        except (RecipeError, CodeError) as failure:
-            if not stored.edited:
-                raise
-            log.info("the run's stored code fails: %s", str(failure).partition("\n")[0])
-        else:
-            context.code_copy = copy
-            if stored.edited:
-                log.warning(
-                    "the run keeps its stored code, without the changes to %s. To use them, start "
-                    "a new run, or: trainrelay resume %s --new-code",
-                    ", ".join(map(str, stored.edited.values())),
-                    run.run_id,
-                )
-            return
-    _check_snapshot(loaded, stored.with_edits())
-    for file in stored.edited.values():
-        log.warning("%s has changed since the run last used it; it goes on with this one", file)
+    wants_edits = stored.edited and (new_code or (error and error["kind"] in _CODE_MAY_MEND))
+    if wants_edits or not _try_stored_code(loaded, stored):
+        _check_snapshot(loaded, stored.with_edits())
+        for file in stored.edited.values():
+            log.warning("%s has changed since the run last used it; it goes on with this one", file)
+        return
+    context.code_copy = copy
+    if stored.edited:
+        log.warning(
+            "the run keeps its stored code, without the changes to %s. To use them, start "
+            "a new run, or: trainrelay resume %s --new-code",
+            ", ".join(map(str, stored.edited.values())),
+            run.run_id,
+        )
+
+
+def _try_stored_code(loaded: LoadedRecipe, stored: code.StoredCode) -> bool:
+    """Returns False if it fails and this machine has edits that may work in its place."""
+    try:
+        _check_snapshot(loaded, stored.as_stored())
+    except (RecipeError, CodeError) as failure:
+        if not stored.edited:
+            raise
+        log.info("the run's stored code fails: %s", str(failure).partition("\n")[0])
+        return False
+    return True
 
 
 def _check_snapshot(loaded: LoadedRecipe, snapshot: dict[str, bytes]) -> None:

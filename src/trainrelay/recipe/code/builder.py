@@ -8,6 +8,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -79,10 +80,6 @@ class Builder:
             spec = spec[key] if isinstance(key, int) else getattr(spec, key)
         return spec and self._call(_as_dict(spec), path, first, defaults or {})
 
-    def value(self, *path: str | int, written: Any) -> Any:
-        """`written`, with its placeholders and targets resolved."""
-        return self._resolve(written, path)
-
     def check(self) -> None:
         """Refuse what would not import or could not be called."""
         for path, spec in _code_specs(self.recipe):
@@ -118,20 +115,19 @@ class Builder:
             return self.import_object(spec["ref"], (*path, "ref"))
         function = self.import_object(spec["target"], (*path, "target"))
         given = spec.get("args") or {}
-        args = {key: self._resolve(value, (*path, "args", key)) for key, value in given.items()}
-        if not _takes_first(function, given, path):
-            return function(**{**defaults, **args})
-        return function(
-            self.values["optimizer"] if first is None else first, **{**defaults, **args}
-        )
+        args = {key: self.resolve(value, (*path, "args", key)) for key, value in given.items()}
+        if _takes_first(function, given, path):
+            function = partial(function, self.values["optimizer"] if first is None else first)
+        return function(**{**defaults, **args})
 
-    def _resolve(self, value: Any, path: KeyPath) -> Any:
+    def resolve(self, value: Any, path: KeyPath) -> Any:
+        """`value`, with its placeholders replaced and its targets called."""
         if _is_code(value):
             return self._call(value, path, None, {})
         if isinstance(value, dict):
-            return {key: self._resolve(item, (*path, key)) for key, item in value.items()}
+            return {key: self.resolve(item, (*path, key)) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._resolve(item, (*path, index)) for index, item in enumerate(value)]
+            return [self.resolve(item, (*path, index)) for index, item in enumerate(value)]
         if not isinstance(value, str) or not (match := _PLACEHOLDER.fullmatch(value)):
             return value
         if match[1] != "$":
@@ -176,16 +172,15 @@ class Builder:
         if not (signature := _signature(function)):
             return
         first = [None] if _takes_first(function, args, path) else []
+        where = (*path, "args")
         try:
             signature.bind(*first, **args)
         except TypeError as error:
             open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
             for key in () if open_ended else args.keys() - signature.parameters.keys():
                 hint = suggestion(str(key), signature.parameters)
-                raise self.error(
-                    (*path, "args", key), f": the target takes no {key}{hint}"
-                ) from None
-            raise self.error((*path, "args"), f": {error}") from None
+                raise self.error((*where, key), f": the target takes no {key}{hint}") from None
+            raise self.error(where, f": {error}") from None
 
     def _check_placeholder(self, match: re.Match[str], path: KeyPath) -> None:
         if match[1] != "$":

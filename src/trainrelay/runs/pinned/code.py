@@ -1,8 +1,8 @@
 """The copies of the user's Python files that a run keeps, and that its processes import.
 
 The first copy is in the folder `code`, and later ones in `code-2`, `code-3` and so on. None is ever
-changed, except that a file joins a copy when a process first imports it. A deployment has
-no run yet, so its recipe and code travel as one file, a bundle.
+changed, except that a file joins a copy when a process first imports it. A deployment has no run
+yet, so its recipe and code travel as one file, a bundle.
 """
 
 import hashlib
@@ -38,7 +38,7 @@ class StoredCode:
     """A copy, compared with the files of this machine."""
 
     def __init__(self, run: Run, copy: CodeCopy, folders: Sequence[Path]) -> None:
-        self._run, self._copy = run, copy
+        self._files, self._folder = run.files, copy.folder
         listed = _read_manifest(run, copy)
         joined = _read_folder(run, copy.folder, but=listed)
         self._digests = listed | {name: _sha256(content) for name, content in joined.items()}
@@ -65,9 +65,7 @@ class StoredCode:
 
     def _read(self, name: str) -> bytes:
         try:
-            return read_by_digest(
-                self._run.files, f"{self._copy.folder}/{name}", self._digests[name]
-            )
+            return read_by_digest(self._files, f"{self._folder}/{name}", self._digests[name])
         except Damaged as damage:
             raise Damaged(
                 f"the run's stored code is damaged: {damage}. Restore it from a backup, or put "
@@ -179,9 +177,8 @@ def _claim_copy(run: Run, snapshot: Mapping[str, bytes], digest: str) -> CodeCop
 
 def _history(run: Run) -> list[CodeCopy]:
     records = run.info().records
-    return [
-        CodeCopy(**json.loads(records[key])) for key in sorted(records) if key.startswith(_CURRENT)
-    ]
+    keys = sorted(key for key in records if key.startswith(_CURRENT))
+    return [CodeCopy(**json.loads(records[key])) for key in keys]
 
 
 def _names(run: Run, folder: str) -> set[str]:
