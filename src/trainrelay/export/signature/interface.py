@@ -95,7 +95,7 @@ def _choose_names(
     plain = all(n.isidentifier() and n.isascii() and not keyword.iskeyword(n) for n in given)
     if len({*given} - {*taken, "self"}) != len(names) or len(given) != len(names) or not plain:
         raise RecipeError(
-            f"export.{kind}_choose_names should be {len(names)} different identifiers, "
+            f"export.{kind}_names should be {len(names)} different identifiers, "
             f"in place of {', '.join(names)}"
         )
     return given
