@@ -161,7 +161,6 @@ def flip_a_bit(file):
 
 def processes_of(project):
     """Keepers are the fork server's children. All other processes work in the project's folders."""
-    fork_server.start()
     server = psutil.Process(fork_server.start().pid)
     found = set(server.children(recursive=True))
     for process in psutil.process_iter():

@@ -11,6 +11,7 @@ from prefect import get_client
 
 from tests.faults import scene
 from tests.faults.scene import at, hooks, resumed_from
+from tests.harness.commands import with_fork_server
 from trainrelay.store.lookup import default_store, find_run
 
 NO_EXPORT = "export.formats=[]"
@@ -21,7 +22,7 @@ def test_ctrl_c_then_sigterm_then_sigkill_of_everything(project, assert_unharmed
     stops = hooks(at(3, "await_sigterm"), at(9, "await_sigterm"), at(17, "pause", saved=15))
     command = "run", project.recipe, stops, NO_EXPORT, "data.workers=1", "--id", "one", "--json"
     for number, step in ((signal.SIGINT, 3), (signal.SIGTERM, 9)):
-        process = project.start(*command, start_new_session=True)
+        process = project.start(*command, **with_fork_server({"start_new_session": True}))
         scene.paused_trainer(project)
         os.killpg(process.pid, number)  # as a terminal does
         out, err = process.communicate(timeout=scene.DEADLINE)
@@ -51,9 +52,9 @@ def test_ctrl_c_then_sigterm_then_sigkill_of_everything(project, assert_unharmed
 def test_four_runs_start_at_once_in_an_empty_home(project, assert_unharmed, monkeypatch):
     home = project.root / "empty"
     environment = {"TRAINRELAY_HOME": str(home), "PREFECT_API_URL": None}
+    options = with_fork_server({"env": environment})
     processes = [
-        project.start("run", project.recipe, NO_EXPORT, "--id", id, env=environment)
-        for id in "abcd"
+        project.start("run", project.recipe, NO_EXPORT, "--id", id, **options) for id in "abcd"
     ]
     for process in processes:
         _, err = process.communicate()
