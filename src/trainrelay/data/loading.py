@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, IterableDataset, Subset
 
+from trainrelay import torch_compat
 from trainrelay.data.generators import DataGenerators, Rebuilt, ReplayedGenerators, SavedGenerators
 from trainrelay.distributed.communicator import Communicator
 from trainrelay.errors import TrainrelayError
@@ -224,8 +225,7 @@ def _loader(dataset: Any, workers: int, pin: bool, **options: Any) -> DataLoader
 
 def _stop_workers(loader: Callable[[], Any]) -> None:
     """The garbage collector would close their queues first, and then wait 10 s for them."""
-    if (iterator := getattr(loader(), "_iterator", None)) is not None:
-        iterator._shutdown_workers()
+    torch_compat.shut_down_workers(loader())
 
 
 def _ignore_signals() -> None:

@@ -15,7 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from trainrelay import tree
+from trainrelay import torch_compat, tree
 from trainrelay.checkpoint.format.shard_file import is_plain, tensor_bytes
 from trainrelay.data.loading import stream_in_worker
 from trainrelay.data.validation import ValidationData
@@ -35,7 +35,10 @@ _ROWS, _ROWS_IF_LARGE, _LARGE_PARAMETERS = 8, 2, 1_000_000
 _MOST_OUTPUTS, _MOST_VALUES, _MOST_NAMES = 16, 256, 8
 _GOLDEN = (5**0.5 - 1) / 2
 # What torch keeps in every module, but for the hooks that can change an answer.
-_TORCHS_OWN = vars(nn.Module()).keys() - {"_forward_hooks", "_forward_pre_hooks"}
+_TORCHS_OWN = vars(nn.Module()).keys() - {
+    torch_compat.FORWARD_HOOKS,
+    torch_compat.FORWARD_PRE_HOOKS,
+}
 
 
 class EvidenceRecorder:

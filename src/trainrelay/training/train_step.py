@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainrelay import tree
+from trainrelay import torch_compat, tree
 from trainrelay.data.training import StepBatches
 from trainrelay.errors import RecipeError
 from trainrelay.recipe.schema import Recipe
@@ -164,6 +164,6 @@ def _compile(model: torch.nn.Module, options: bool | dict[str, Any]) -> Any:
         return model
     # Left to itself, torch.compile picks kernels by the shapes that the process has seen so far,
     # and a resumed process has seen others.
-    torch._dynamo.config.recompile_limit = 64
+    torch_compat.set_recompile_limit(64)
     arguments: dict[str, Any] = {"dynamic": False} | ({} if options is True else options)
     return torch.compile(model, **arguments)

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
-from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 
+from trainrelay import torch_compat
 from trainrelay.checkpoint import non_persistent
 from trainrelay.checkpoint.stateful import OptionalState
 from trainrelay.distributed.dtensor import is_distributed, placed_like
@@ -34,9 +34,9 @@ class MovingAverage:
             pair for pair in pairs if type(pair[0]).get_extra_state is not nn.Module.get_extra_state
         ]
         self._masks = [
-            (module, f"{hook._tensor_name}_mask")
+            (module, f"{torch_compat.pruned_tensor_name(hook)}_mask")
             for module in twin.modules()
-            for hook in module._forward_pre_hooks.values()
+            for hook in torch_compat.forward_pre_hooks(module)
             if isinstance(hook, BasePruningMethod)
         ]
 
@@ -71,7 +71,7 @@ class MovingAverage:
             else:
                 old.copy_(_lerp(old, new, 1 - decay))
         if moving:
-            torch._foreach_lerp_(moving, present, 1 - decay)
+            torch_compat.foreach_lerp_(moving, present, 1 - decay)
         for own, its in self._normalised:
             if its.training:
                 for matrix, (u, v) in zip(_matrices(own), _vectors(own), strict=True):
@@ -133,20 +133,18 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
 def _parts(module: nn.Module) -> list[Any]:
     """torch has spectral norm both as a parametrization and as a hook."""
     is_list = isinstance(module, ParametrizationList)
-    return list(module.children() if is_list else module._forward_pre_hooks.values())
+    return list(module.children() if is_list else torch_compat.forward_pre_hooks(module))
 
 
 def _is_spectral(part: Any) -> bool:
-    return isinstance(part, SpectralNorm) or (
-        isinstance(part, _SpectralNorm) and hasattr(part, "_u")
-    )
+    return isinstance(part, SpectralNorm) or (torch_compat.spectral_norm_vectors(part) is not None)
 
 
-def _vectors(module: nn.Module) -> list[tuple[Tensor, Tensor]]:
+def _vectors(module: nn.Module) -> list[Any]:
     return [
         (getattr(module, f"{part.name}_u"), getattr(module, f"{part.name}_v"))
         if isinstance(part, SpectralNorm)
-        else (part._u, part._v)
+        else torch_compat.spectral_norm_vectors(part)
         for part in filter(_is_spectral, _parts(module))
     ]
 
@@ -161,7 +159,7 @@ def _matrices(module: Any) -> Iterator[Tensor]:
     given = [_whole(getattr(module, name)) for name in names]
     for part in _parts(module):
         if _is_spectral(part):
-            yield part._reshape_weight_to_matrix(given[0])
+            yield torch_compat.spectral_norm_matrix(part, given[0])
         given = [part(*given)]
 
 

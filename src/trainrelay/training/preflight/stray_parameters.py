@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainrelay import torch_compat
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.object_graph import reachable
 from trainrelay.training.callbacks.base import Callback
@@ -62,7 +63,11 @@ class StrayParameters(Callback):
             if not issubclass(type(value), kind) or nn.parameter.is_lazy(value):
                 continue
             if value.is_leaf and value.requires_grad and value not in known:
-                name = path.replace("._modules", "").replace("._parameters", "").lstrip(".")
+                name = (
+                    path.replace(f".{torch_compat.SUBMODULES}", "")
+                    .replace(f".{torch_compat.PARAMETERS}", "")
+                    .lstrip(".")
+                )
                 self._watched[value] = name, owners.get(value), _total(value)
 
     def _is_optimized(self, tensor: Tensor) -> bool:

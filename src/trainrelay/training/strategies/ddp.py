@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from trainrelay import torch_compat
 from trainrelay.evaluation.memory import is_out_of_memory
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.training.strategies.distributed import DistributedStrategy, RootModule
@@ -28,7 +29,7 @@ class DDPStrategy(DistributedStrategy):
         if trained == self._trained:
             return
         if self._trained:
-            self.root._remove_autograd_hooks()
+            torch_compat.remove_ddp_hooks(self.root)
         self._trained = trained
         self.root = DistributedDataParallel(
             RootModule(self.model, others),

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._C._distributed_c10d import _broadcast_coalesced
-from torch.distributed.distributed_c10d import _get_default_group
 
+from trainrelay import torch_compat
 from trainrelay.distributed.process_group import GlooCommunicator
 from trainrelay.distributed.rank import RankInfo
 from trainrelay.recipe.code.builder import Builder
@@ -92,4 +91,4 @@ class DistributedStrategy(Strategy):
         """Batch statistics are rank 0's in every process, so that they are saved once."""
         if tensors := [*(getattr(module, name) for module, name in self._buffers), *more]:
             detached = [each.detach() for each in tensors]
-            _broadcast_coalesced(_get_default_group(), detached, _BROADCAST_BYTES, 0)
+            torch_compat.broadcast_coalesced(detached, _BROADCAST_BYTES)

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.distributed_c10d import _get_default_group
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
-from trainrelay import tree
+from trainrelay import torch_compat, tree
 from trainrelay.errors import RecipeError
 from trainrelay.evaluation.memory import is_out_of_memory
 from trainrelay.process import child
@@ -34,7 +33,8 @@ class FSDPStrategy(DistributedStrategy):
             parameter.data = parameter.data.contiguous()
         # A sharded module cannot be copied.
         self._copy = copy.deepcopy(model) if builder.recipe.train.ema else None
-        mesh = DeviceMesh.from_group(_get_default_group(), self.device.type)
+        world: Any = torch.distributed.group.WORLD
+        mesh = DeviceMesh.from_group(world, self.device.type)
         self._roots = {each: _shard(each, mesh) for each in (model, self._copy) if each is not None}
         self.root, self.parameters = self._roots[model], dict.fromkeys(model.parameters())
         self._usage = _UsedParameters(self.root)
@@ -145,4 +145,4 @@ def _without_views(module: nn.Module, args: Any, output: Any) -> Any:
 
 
 def _is_view(tensor: Tensor) -> bool:
-    return tensor.requires_grad and tensor._base is not None
+    return tensor.requires_grad and torch_compat.view_base(tensor) is not None
