@@ -90,9 +90,8 @@ def spectral_norm_matrix(parametrization: Any, weight: Tensor) -> Any:
     return parametrization._reshape_weight_to_matrix(weight)
 
 
-def shut_down_workers(data_loader: Any) -> None:
-    if (iterator := getattr(data_loader, "_iterator", None)) is not None:
-        iterator._shutdown_workers()
+def shut_down_workers(loader_iterator: Any) -> None:
+    loader_iterator._shutdown_workers()
 
 
 def set_recompile_limit(limit: int) -> None:

@@ -1,6 +1,7 @@
 """The order and content of batches, with no model and no store."""
 
 import itertools
+import multiprocessing
 import random
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.utils.data import ChainDataset, Subset, default_collate
 from tests.harness.tiny import Points
 from tests.training import user_code
 from trainrelay import tree
+from trainrelay.data import loading
 from trainrelay.data.loading import SeededSamples
 from trainrelay.data.training import DataPosition, TrainingData
 from trainrelay.data.validation import ValidationData
@@ -156,3 +158,13 @@ def test_seeds_stay_what_stored_runs_were_trained_with():
     drawn = random.getrandbits(16), np.random.randint(2**16), torch.initial_seed()
     assert drawn == (47877, 17448, 2350349287)
     assert take(data_of(range(8)), 1)[0].batches[0].tolist() == [5, 3, 4, 0, 2, 6, 1, 7]
+
+
+def test_workers_that_an_errors_traceback_keeps_alive_are_stopped_at_exit():
+    before = set(multiprocessing.active_children())
+    steps = data_of(user_code.Unreadable(), workers=1).steps(DataPosition())
+    with pytest.raises(DataError):
+        next(steps)
+    [worker] = set(multiprocessing.active_children()) - before
+    loading._stop_workers()
+    assert not worker.is_alive()

@@ -20,6 +20,9 @@ from trainrelay.reproducibility.threads import one_thread
 
 T = TypeVar("T")
 
+# Not their loaders, because an error's traceback can keep an iterator alive after its loader.
+_worker_iterators: weakref.WeakSet[Any] = weakref.WeakSet()
+
 
 @dataclass
 class SeededSamples:
@@ -182,7 +185,10 @@ class _Loaded:
     items: Iterable[Any]
 
     def __iter__(self) -> Iterator[Any]:
-        return map(_unless_error, self.items)
+        iterator = iter(self.items)
+        if isinstance(self.items, DataLoader):
+            _worker_iterators.add(iterator)
+        return map(_unless_error, iterator)
 
 
 def _unless_error(item: Any) -> Any:
@@ -206,7 +212,8 @@ def stream_in_worker(make: Callable[[], Iterator[Any]], workers: int, pin: bool)
 
 
 def _loader(dataset: Any, workers: int, pin: bool, **options: Any) -> DataLoader[Any]:
-    loader: DataLoader[Any] = DataLoader(
+    atexit.register(_stop_workers)
+    return DataLoader(
         dataset,
         batch_size=None,
         collate_fn=lambda item: item,
@@ -219,13 +226,12 @@ def _loader(dataset: Any, workers: int, pin: bool, **options: Any) -> DataLoader
         generator=torch.Generator(),
         **options,
     )
-    atexit.register(_stop_workers, weakref.ref(loader))
-    return loader
 
 
-def _stop_workers(loader: Callable[[], Any]) -> None:
+def _stop_workers() -> None:
     """The garbage collector would close their queues first, and then wait 10 s for them."""
-    torch_compat.shut_down_workers(loader())
+    for iterator in _worker_iterators:
+        torch_compat.shut_down_workers(iterator)
 
 
 def _ignore_signals() -> None:
