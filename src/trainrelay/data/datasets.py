@@ -1,4 +1,4 @@
-"""Builds `data.train` and `data.val`, and notes whether chance went into them."""
+"""Builds `data.train` and `data.val`, and notes whether that drew random numbers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -53,7 +53,7 @@ def _build(builder: Builder, key: str, seed_of: str | None = None) -> BuiltData:
 
 
 def _val_as_in_training(builder: Builder) -> BuiltData:
-    """For the gate and promotion, which have no use for `data.train`.
+    """Builds `data.val` for the gate and promotion, which have no use for `data.train`.
 
     A split that is made once, at import or behind a cache, was drawn under the seed of whatever
     training built first. Under another, it would put training rows into validation.

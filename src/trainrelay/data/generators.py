@@ -1,4 +1,4 @@
-"""When to seed each generator that a data set or its collate function holds."""
+"""Seeds the random generators that a data set or its collate function holds."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -23,7 +23,7 @@ Rebuilt = Callable[[], AbstractContextManager[Any]]
 
 
 class DataGenerators:
-    """For a data set with indices, each is seeded before every batch."""
+    """For a data set with indices, whose generators are all seeded before every batch."""
 
     def __init__(self, dataset: Any, collate: Any, seed: int) -> None:
         self.dataset, self.collate, self.seed = dataset, collate, seed
@@ -64,7 +64,8 @@ class DataGenerators:
 class ReplayedGenerators(DataGenerators):
     """A resume replays the pass, so a stream's generators are seeded only at its start.
 
-    One that the user has seeded keeps that seed for the first pass, which may be the only one.
+    A generator that the user has seeded keeps that seed for the first pass, which may be the
+    only one.
     """
 
     def __init__(self, dataset: Any, collate: Any, seed: int, rebuilt: Rebuilt) -> None:

@@ -65,7 +65,7 @@ class SeededSamples:
     def seek(self, epoch: int, *position: int) -> None:
         """Put every source of randomness where it belongs for the batch at this position.
 
-        Without one, it is the start of a stream's pass.
+        Without a position, it prepares the start of a stream's pass.
         """
         if epoch != self._epoch or (self._generators.rewinds and not position):
             # Each worker enters an epoch at another batch, and set_epoch may draw numbers.
@@ -92,7 +92,7 @@ class SeededSamples:
             return self.fetch(indices)
         return samples
 
-    def collating(self, load: Callable[[], T]) -> T:
+    def load_collated(self, load: Callable[[], T]) -> T:
         """The result of `load`, which seeks and collates.
 
         A collate function may make its generator in its first call. That call is then repeated.
@@ -110,17 +110,18 @@ class SeededSamples:
         return bool(told)
 
     def _reseed(self, purpose: str, *position: int) -> None:
-        """It comes after the generators' own seeding, so that the user's `reseed` decides."""
+        """Call it after seeding the data's generators, so that the user's `reseed` decides."""
         reseed(self.seed, purpose, *position)
         for number, layer in enumerate(self.layers):
             if hasattr(layer, "reseed"):
                 layer.reseed(seed_for(self.seed, purpose, "data", number, *position))
 
 
-def split_among_ranks(items: Iterable[T], comm: Communicator) -> Iterator[tuple[T, bool]]:
+def shard_by_rank(items: Iterable[T], comm: Communicator) -> Iterator[tuple[T, bool]]:
     """This rank's items, each with whether it is a spare.
 
-    Ranks must call the model equally often. One that comes up short repeats the first item.
+    Ranks must call the model equally often, so one that comes up short gets the first item as a
+    spare, whose result is not used.
     """
     first: list[T] = []
     count = 0
@@ -179,7 +180,7 @@ class _IteratorDataset(IterableDataset[Any]):
 
 
 @dataclass
-class _Loaded:
+class _RaisingLoader:
     """Our errors arrive as items, because a DataLoader would bury their message in a traceback."""
 
     items: Iterable[Any]
@@ -202,13 +203,17 @@ def map_in_workers(
 ) -> Iterable[Any]:
     """`load` of each job, in order."""
     if workers == 0:
-        return stream_in_worker(lambda: map(load, jobs), workers, pin)
-    return _Loaded(_loader(_JobDataset(load), workers, pin, sampler=jobs))
+        return stream_in_worker(lambda: map(load, jobs))
+    return _RaisingLoader(_loader(_JobDataset(load), workers, pin, sampler=jobs))
 
 
-def stream_in_worker(make: Callable[[], Iterator[Any]], workers: int, pin: bool) -> Iterable[Any]:
-    """What `make` yields. One worker at most reads it, or their number would set its order."""
-    return _Loaded(_loader(_IteratorDataset(make), 1, pin) if workers else _IteratorDataset(make))
+def stream_in_worker(
+    make: Callable[[], Iterator[Any]], workers: int = 0, pin: bool = False
+) -> Iterable[Any]:
+    """What `make` yields. At most one worker reads it, or their number would change its order."""
+    return _RaisingLoader(
+        _loader(_IteratorDataset(make), 1, pin) if workers else _IteratorDataset(make)
+    )
 
 
 def _loader(dataset: Any, workers: int, pin: bool, **options: Any) -> DataLoader[Any]:

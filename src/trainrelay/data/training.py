@@ -11,13 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from trainrelay.data.loading import (
-    SeededSamples,
-    length_of,
-    map_in_workers,
-    split_among_ranks,
-    stream_in_worker,
-)
+from trainrelay.data import loading
+from trainrelay.data.loading import SeededSamples
 from trainrelay.distributed.communicator import SINGLE_PROCESS, Communicator
 from trainrelay.errors import DataError
 from trainrelay.process import child
@@ -45,7 +40,7 @@ class StepBatches(NamedTuple):
     batches: list[Any]
     """One for each micro-batch."""
     sizes: list[int]
-    """0 for one that only keeps this rank in step with the others."""
+    """The samples in each. It is 0 for a spare, which only keeps this rank in step."""
     next_position: DataPosition
     total: int
     """The samples of all ranks."""
@@ -61,22 +56,20 @@ class TrainingData:
     ) -> None:
         self.samples, self.sampler, self.comm = samples, sampler, comm
         self.batch_size, self.drop_last = recipe.data.batch_size, recipe.data.drop_last
-        self.micro_batches, self.workers = (
-            recipe.train.accumulate * comm.world_size,
-            recipe.data.workers,
-        )
+        self.micro_batches = recipe.train.accumulate * comm.world_size
+        self.workers = recipe.data.workers
         self._sampler_generators = generators_in(
             {"sampler": sampler}, enters=lambda value: value is not samples.dataset
         )
         if samples.length == 0:
             raise DataError("data.train has no samples")
-        length = samples.length if sampler is None else length_of(sampler)
+        length = samples.length if sampler is None else loading.length_of(sampler)
         self.steps_per_epoch = None if length is None else self._steps_in(length)
 
     def steps(self, start: DataPosition, pin: bool = False) -> Iterator[StepBatches]:
         """Every step from `start` on, without end."""
         if not self.samples.is_stream:
-            return iter(map_in_workers(self._load, self._jobs(start), self.workers, pin))
+            return iter(loading.map_in_workers(self._load, self._jobs(start), self.workers, pin))
         if self.workers > 1:
             log.info("data.train is iterable, so one worker reads it, which keeps its order fixed")
         if start.batch and start.stream is None:
@@ -85,24 +78,16 @@ class TrainingData:
                 "%d batches are read again",
                 start.batch,
             )
-        steps = iter(stream_in_worker(lambda: self._stream(start), self.workers, pin))
+        steps = iter(loading.stream_in_worker(lambda: self._stream(start), self.workers, pin))
         return filter(None, child.with_heartbeats(steps))
 
     def _steps_in(self, samples: int) -> int:
-        steps = (
-            samples // self.batch_size if self.drop_last else math.ceil(samples / self.batch_size)
-        )
-        if steps == 0:
-            raise DataError(
-                f"{'data.train has' if self.sampler is None else 'data.sampler gave'} "
-                f"{samples} samples"
-                + (
-                    f", fewer than a batch of {self.batch_size}, and drop_last is set"
-                    if samples
-                    else ""
-                )
-            )
-        return steps
+        size = self.batch_size
+        if steps := samples // size if self.drop_last else math.ceil(samples / size):
+            return steps
+        source = "data.train has" if self.sampler is None else "data.sampler gave"
+        too_few = f", fewer than a batch of {size}, and drop_last is set" if samples else ""
+        raise DataError(f"{source} {samples} samples{too_few}")
 
     def order(self, epoch: int) -> Any:
         """The indices of an epoch's samples."""
@@ -128,34 +113,29 @@ class TrainingData:
             raise DataError("data.sampler does not end; it should give the indices of one epoch")
         return order
 
-    def _jobs(self, start: DataPosition) -> Iterator[tuple[DataPosition, list[Any], DataPosition]]:
+    def _jobs(self, start: DataPosition) -> Iterator[tuple[DataPosition, Any, bool]]:
+        """Each step's position, its indices, and whether it ends the epoch."""
         for epoch in itertools.count(start.epoch):
             order = self.order(epoch)
             steps = self._steps_in(len(order))
             for batch in range(start.batch if epoch == start.epoch else 0, steps):
                 indices = order[batch * self.batch_size : (batch + 1) * self.batch_size]
-                after = (
-                    DataPosition(epoch, batch + 1) if batch + 1 < steps else DataPosition(epoch + 1)
-                )
-                yield (
-                    DataPosition(epoch, batch),
-                    indices if isinstance(indices, list) else indices.tolist(),
-                    after,
-                )
+                yield DataPosition(epoch, batch), indices, batch + 1 == steps
 
-    def _load(self, job: tuple[DataPosition, list[Any], DataPosition]) -> StepBatches:
-        position, indices, after = job
-        parts, sizes = self._own_micro_batches(indices)
+    def _load(self, job: tuple[DataPosition, Any, bool]) -> StepBatches:
+        (epoch, batch, _), indices, is_last = job
+        parts, sizes = self._own_parts(indices if isinstance(indices, list) else indices.tolist())
 
         def load(number: int, part: list[Any]) -> Any:
-            self.samples.seek(position.epoch, position.batch, number)
+            self.samples.seek(epoch, batch, number)
             return self.samples.collate(self.samples.fetch(part))
 
-        batches = [self.samples.collating(partial(load, *each)) for each in parts]
+        batches = [self.samples.load_collated(partial(load, *each)) for each in parts]
+        after = DataPosition(epoch + 1) if is_last else DataPosition(epoch, batch + 1)
         return StepBatches(batches, sizes, after, len(indices))
 
     def _stream(self, start: DataPosition) -> Iterator[StepBatches | None]:
-        """None for each batch that is replayed, since only the reader can report progress."""
+        """Yields None for each replayed batch, so that the training process sees progress."""
         if start.stream is not None:
             self.samples.seek(start.epoch)
             self.samples.dataset.load_state_dict(start.stream)
@@ -203,11 +183,11 @@ class TrainingData:
             if batch < replay:
                 yield None
                 continue
-            parts, sizes = self._own_micro_batches(rows)
+            parts, sizes = self._own_parts(rows)
             after = DataPosition(epoch, batch + 1, self._stream_state())
             # A stream that has just resumed may have drawn more numbers than one that ran on.
             position = (epoch, batch) if self.comm.is_rank_zero else (epoch, batch, self.comm.rank)
-            batches = self.samples.collating(partial(self._collated, parts, position))
+            batches = self.samples.load_collated(partial(self._collated, parts, position))
             step = StepBatches(batches, sizes, after, len(rows))
             if waiting:
                 yield waiting
@@ -223,12 +203,10 @@ class TrainingData:
         dataset = self.samples.dataset
         return copy.deepcopy(dataset.state_dict()) if hasattr(dataset, "state_dict") else None
 
-    def _own_micro_batches(
-        self, items: Sequence[Any]
-    ) -> tuple[list[tuple[int, list[Any]]], list[int]]:
+    def _own_parts(self, items: Sequence[Any]) -> tuple[list[tuple[int, list[Any]]], list[int]]:
         """This rank's micro-batches with their numbers in the step, and their sizes."""
         parts = self.split(items)
-        numbers = list(split_among_ranks(range(len(parts)), self.comm))
+        numbers = list(loading.shard_by_rank(range(len(parts)), self.comm))
         own = [(number, parts[number]) for number, _ in numbers]
         return own, [0 if is_spare else len(parts[number]) for number, is_spare in numbers]
 

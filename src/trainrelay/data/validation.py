@@ -5,12 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import count, islice, starmap
 from typing import Any, NamedTuple
 
-from trainrelay.data.loading import (
-    SeededSamples,
-    map_in_workers,
-    split_among_ranks,
-    stream_in_worker,
-)
+from trainrelay.data.loading import SeededSamples, map_in_workers, shard_by_rank, stream_in_worker
 from trainrelay.distributed.communicator import SINGLE_PROCESS, Communicator
 
 
@@ -30,12 +25,12 @@ class ValidationData:
 
     def groups(self) -> Iterable[list[Any]]:
         """The samples of each batch, not yet collated."""
-        return stream_in_worker(self._groups, workers=0, pin=False)
+        return stream_in_worker(self._groups)
 
     def batches(
         self, workers: int = 0, pin: bool = False, comm: Communicator = SINGLE_PROCESS
     ) -> Iterable[Any]:
-        """This rank's, which is every batch for one process."""
+        """This rank's batches, which for a single process are all of them."""
 
         def collated(group: list[Any], is_spare: bool) -> Any:
             batch = self.samples.collate(group)
@@ -43,13 +38,11 @@ class ValidationData:
 
         if self.samples.is_stream:
             # Not in a worker: it would read ahead, and the next pass could start from there.
-            return stream_in_worker(
-                lambda: starmap(collated, split_among_ranks(self._groups(), comm)), 0, pin=False
-            )
-        jobs = list(split_among_ranks(self._starts(), comm))
+            return stream_in_worker(lambda: starmap(collated, shard_by_rank(self._groups(), comm)))
+        jobs = list(shard_by_rank(self._starts(), comm))
 
         def load(job: tuple[int, bool]) -> Any:
-            return self.samples.collating(lambda: collated(self._group(job[0]), job[1]))
+            return self.samples.load_collated(lambda: collated(self._group(job[0]), job[1]))
 
         return map_in_workers(load, jobs, workers, pin)
 
@@ -58,9 +51,8 @@ class ValidationData:
 
     def _group(self, start: int) -> list[Any]:
         self.samples.seek(0, start)
-        return self.samples.fetch(
-            range(start, min(start + self.batch_size, len(self.samples.dataset)))
-        )
+        end = min(start + self.batch_size, len(self.samples.dataset))
+        return self.samples.fetch(range(start, end))
 
     def _groups(self) -> Iterator[list[Any]]:
         if not self.samples.is_stream:

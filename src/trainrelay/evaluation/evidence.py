@@ -42,7 +42,7 @@ _TORCHS_OWN = vars(nn.Module()).keys() - {
 
 
 class EvidenceRecorder:
-    """It never stops training, nor changes its result: a model that fails here has no evidence."""
+    """It never stops training or changes its result. A model that fails here has no evidence."""
 
     def __init__(
         self,
@@ -101,8 +101,8 @@ def load_first_inputs(
     few = copy.copy(data)
     few.batch_size = rows
     try:
-        # In a worker if there are any: those forked later would share a file that this opens.
-        [batch] = stream_in_worker(lambda: itertools.islice(few.batches(), 1), workers, pin=False)
+        # In a worker if there are any, or those forked later would share a file that this opens.
+        [batch] = stream_in_worker(lambda: itertools.islice(few.batches(), 1), workers)
         with undone(objective) as writes, watching(writes):
             reseed(data.samples.seed, "evidence inputs")
             args, kwargs = objective.inputs(tree.to_device(batch, device))

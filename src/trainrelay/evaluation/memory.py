@@ -23,12 +23,12 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def micro_batch_size(recipe: Recipe) -> int:
-    """So many samples fit in memory, with their gradients."""
+    """This many samples are known to fit in memory, even with their gradients."""
     return max(1, recipe.data.batch_size // (recipe.train.accumulate * recipe.train.processes))
 
 
 def validation_batch_size(recipe: Recipe) -> int:
-    """What validation starts from."""
+    """The size that validation tries first."""
     train = recipe.train
     # FSDP's ranks cannot go on once one has run out of memory in the middle of a forward pass.
     is_tight = train.strategy == "fsdp" and train.processes > 1 and torch.cuda.is_initialized()

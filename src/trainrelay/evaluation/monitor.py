@@ -1,4 +1,4 @@
-"""The metric that ranks checkpoints, the best so far, and patience."""
+"""Chooses the metric that ranks checkpoints, and keeps the best values so far."""
 
 import math
 from collections.abc import Mapping

@@ -54,7 +54,7 @@ class DevicePrefetcher:
             pinned = tensor if tensor.is_pinned() else _pinned(tensor)
             with torch.cuda.stream(self._stream):
                 moved = pinned.to(self.device, non_blocking=True)
-            moved.record_stream(main)  # or the next batch could get its memory while it is in use
+            moved.record_stream(main)  # Or the next batch could get its memory too early.
             return moved
 
         moved: T = tree.map_tensors(move, batch)
@@ -68,7 +68,7 @@ def _pinned(tensor: Tensor) -> Tensor:
 
 
 class Readback(Generic[T]):
-    """Tensors in any containers, which are asked for now and looked at once they are here."""
+    """Starts copying nested tensors to the CPU, so that they can be read later without a wait."""
 
     def __init__(self, values: T, device: torch.device) -> None:
         self._values, self._event = values, None

@@ -18,6 +18,7 @@ from trainrelay.training.train_step import TrainStep
 class Loop:
     def __init__(self, state: TrainState, train_step: TrainStep, config: TrainConfig) -> None:
         self.state, self.train_step, self.config = state, train_step, config
+        self.objective, self.strategy = train_step.objective, train_step.strategy
         self.first_step = state.step
         self.position = DataPosition()
         self.generators = HeldGenerators({})

@@ -1,4 +1,4 @@
-"""Each micro-batch's part in a step: the number of items that its loss is the mean of."""
+"""Weights each micro-batch by the number of items that its loss is the mean of."""
 
 import inspect
 import math
@@ -19,11 +19,11 @@ class WeightedBatches(NamedTuple):
     """The micro-batches, by their number in the step, which seeds the forward pass."""
     weights: Sequence[float]
     total: float
-    """Over all processes."""
+    """The sum of the weights over all processes."""
 
 
 def find_weight_method(objective: Any) -> Callable[[Any], Any] | None:
-    """None if `weight` is something else, such as a loss's class weights."""
+    """None if the objective's `weight` is something else, such as a loss's class weights."""
     method = getattr(objective, "weight", None)
     if not inspect.isroutine(method):
         of_class = getattr(type(objective), "weight", None)

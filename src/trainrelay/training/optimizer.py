@@ -49,7 +49,7 @@ def _lay_out_as_parameters(optimizer: torch.optim.Optimizer) -> None:
         for name, value in state.items():
             fits = isinstance(value, torch.Tensor) and value.shape == parameter.shape
             if fits and is_distributed(parameter) and not is_distributed(value):
-                # Of a parameter that a hook gave to the optimizer only as it was restored.
+                # A hook added this parameter to the optimizer only during the restore.
                 state[name] = torch.distributed.tensor.distribute_tensor(
                     value, parameter.device_mesh, parameter.placements, src_data_rank=None
                 )

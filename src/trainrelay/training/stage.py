@@ -114,7 +114,7 @@ def _initialised_trainer(context: RunContext, stage: Stage, strategy: Strategy) 
 
 def _log_start(context: RunContext, trainer: Trainer, verb: str) -> None:
     stage, state = trainer.builder.stage, trainer.state
-    pids = ", ".join(map(str, trainer.loop.train_step.strategy.comm.all_gather(os.getpid())))
+    pids = ", ".join(map(str, trainer.loop.strategy.comm.all_gather(os.getpid())))
     several = f"processes {pids} ({stage.recipe.train.strategy})"
     log.info(
         "%sattempt %d %s step %d on %s, in %s",

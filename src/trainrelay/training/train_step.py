@@ -13,14 +13,9 @@ from trainrelay.data.training import StepBatches
 from trainrelay.errors import RecipeError
 from trainrelay.recipe.schema import Recipe
 from trainrelay.reproducibility.seeding import reseed
+from trainrelay.training import loss_weights
 from trainrelay.training.device import DevicePrefetcher
-from trainrelay.training.loss_weights import (
-    WeightedBatches,
-    call_weight,
-    find_weight_method,
-    is_from_zoo,
-    weigh_batches,
-)
+from trainrelay.training.loss_weights import WeightedBatches, call_weight, is_from_zoo
 from trainrelay.training.optimizer import optimized_parameters
 from trainrelay.training.state import TrainState
 from trainrelay.training.strategies.base import Strategy
@@ -35,7 +30,7 @@ class TrainStep:
         self.state, self.objective, self.strategy = state, objective, strategy
         self.recipe, self.config = recipe, recipe.train
         self.scaler = torch.GradScaler(state.device.type, enabled=self.config.precision == "fp16")
-        self.weight = find_weight_method(objective)
+        self.weight = loss_weights.find_weight_method(objective)
         """With None, each micro-batch counts by its number of samples."""
         self.cuts_batches = self.config.accumulate * state.processes > 1
         self.losses: dict[str, Tensor] = {}
@@ -56,9 +51,8 @@ class TrainStep:
         """Train on `state.batches`, which hooks may have made of `step`. Returns the loss."""
         optimizer, scaler, strategy = self.state.optimizer, self.scaler, self.strategy
         by_weight = self._weigh(step)
-        batches = by_weight or WeightedBatches(
-            dict(enumerate(self.state.batches)), step.sizes, step.total
-        )
+        by_samples = WeightedBatches(dict(enumerate(self.state.batches)), step.sizes, step.total)
+        batches = by_weight or by_samples
         strategy.before_step(optimizer)
         losses = self._backward(batches, step.total)
         strategy.before_update()
@@ -92,7 +86,7 @@ class TrainStep:
         on_host = is_from_zoo(self.weight) and not self.config.hooks
         counted = step.batches if on_host else self.state.batches
         counts = [call_weight(self.weight, batch) for batch in counted]
-        return weigh_batches(self.state.batches, step.sizes, counts, self.strategy)
+        return loss_weights.weigh_batches(self.state.batches, step.sizes, counts, self.strategy)
 
     def _backward(self, batches: WeightedBatches, samples: int) -> dict[str, Tensor]:
         state, count, own_weight = self.state, len(batches.by_number), sum(batches.weights)

@@ -79,7 +79,7 @@ class Trainer:
         """Everything that affects the future, by its name in a checkpoint."""
         # Before any state is restored, so that whatever a hook changes is changed only once.
         self.callbacks.hooks.on_start()
-        holders = {"model": state.model, "objective": self.loop.train_step.objective}
+        holders = {"model": state.model, "objective": self.loop.objective}
         self.loop.generators = HeldGenerators(holders | {"hooks": self.callbacks.hooks.hooks})
 
     def run(self, more_callbacks: Sequence[Callback]) -> None:
@@ -91,19 +91,18 @@ class Trainer:
 
     def _build_callbacks(self) -> Callbacks:
         builder, loop, recipe = self.builder, self.loop, self.builder.recipe
-        monitor = resolve_monitor(builder, loop.train_step.objective)
+        monitor = resolve_monitor(builder, loop.objective)
         loss_logger = LossLogger(loop, self.metric_logger, builder.stage.name)
         weights, validation, stopping = EvalWeights(loop, recipe), None, None
         if monitor:
             validation = ValidationCallback(builder, loop, monitor, weights, loss_logger)
             stopping = EarlyStopping(loop.state, validation, recipe.monitor.patience)
-        recorder = build_recorder(
-            builder, loop, weights, validation.data if validation else self.data
-        )
+        rows = validation.data if validation else self.data
+        recorder = build_recorder(builder, loop, weights, rows)
         if validation:
             validation.evaluator.start_workers()
         scheduler = SchedulerCallback(builder, loop, monitor) if recipe.train.scheduler else None
-        hooks = UserHooks(builder, loop.state, loop.train_step.strategy.comm)
+        hooks = UserHooks(builder, loop.state, loop.strategy.comm)
         evidence = EvidenceCallback(loop.state, recorder, weights, hooks)
         return Callbacks(loss_logger, weights, stopping, scheduler, evidence, hooks, validation)
 

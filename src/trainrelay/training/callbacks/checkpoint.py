@@ -16,11 +16,8 @@ _REPLICATED = ("model", "optimizer", "ema", "ema_residuals", "eval_point")
 class CheckpointCallback(Callback):
     def __init__(self, manager: CheckpointManager, trainer: Trainer) -> None:
         self.manager, self.stage, self.callbacks = manager, trainer.builder.stage, trainer.callbacks
-        self.loop, self.state, self.validation = (
-            trainer.loop,
-            trainer.state,
-            trainer.callbacks.validation,
-        )
+        self.loop, self.state = trainer.loop, trainer.state
+        self.validation = trainer.callbacks.validation
         weights, flush = trainer.callbacks.eval_weights.name, trainer.metric_logger.flush
         manager.track(trainer.objects, weights, flush, finite=["model"], replicated=_REPLICATED)
         manager.outage_retry.at_risk = self._at_risk
@@ -28,7 +25,7 @@ class CheckpointCallback(Callback):
         manager.catch_stop_signals()
 
     def on_step_done(self) -> None:
-        manager, comm, step = self.manager, self.loop.train_step.strategy.comm, self.state.step
+        manager, comm, step = self.manager, self.loop.strategy.comm, self.state.step
         wanted = self._must_save() or (
             comm.is_rank_zero and manager.is_due(step, self.loop.finished_epoch)
         )

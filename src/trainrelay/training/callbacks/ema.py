@@ -23,19 +23,19 @@ _LARGEST_EXACT = 2048
 
 
 class MovingAverage:
-    def __init__(self, model: nn.Module, twin: nn.Module, settings: EmaConfig) -> None:
+    def __init__(self, model: nn.Module, average: nn.Module, settings: EmaConfig) -> None:
         self.model, self.settings = model, settings
-        self.average = twin.eval()
-        non_persistent.share_initial(twin, model)
-        self.residuals = Residuals(twin)
-        pairs = list(zip(twin.modules(), model.modules(), strict=True))
+        self.average = average.eval()
+        non_persistent.share_initial(average, model)
+        self.residuals = Residuals(average)
+        pairs = list(zip(average.modules(), model.modules(), strict=True))
         self._normalised = [pair for pair in pairs if any(map(_is_spectral, _parts(pair[0])))]
         self._with_extra_state = [
             pair for pair in pairs if type(pair[0]).get_extra_state is not nn.Module.get_extra_state
         ]
         self._masks = [
             (module, f"{torch_compat.pruned_tensor_name(hook)}_mask")
-            for module in twin.modules()
+            for module in average.modules()
             for hook in torch_compat.forward_pre_hooks(module)
             if isinstance(hook, BasePruningMethod)
         ]
@@ -137,7 +137,7 @@ def _parts(module: nn.Module) -> list[Any]:
 
 
 def _is_spectral(part: Any) -> bool:
-    return isinstance(part, SpectralNorm) or (torch_compat.spectral_norm_vectors(part) is not None)
+    return isinstance(part, SpectralNorm) or torch_compat.spectral_norm_vectors(part) is not None
 
 
 def _vectors(module: nn.Module) -> list[Any]:

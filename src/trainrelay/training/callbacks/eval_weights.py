@@ -21,7 +21,7 @@ class EvalWeights(Callback):
         model, optimizer, self.ema = loop.state.model, loop.state.optimizer, None
         self.eval_point = EvalPoint(model, optimizer) if is_schedule_free(optimizer) else None
         if config := recipe.train.ema:
-            self.ema = MovingAverage(model, loop.train_step.strategy.copy_model(model), config)
+            self.ema = MovingAverage(model, loop.strategy.copy_model(model), config)
             loop.state.ema = self.ema.average
         self.model = self.ema.average if self.ema else model
         self.name = "ema" if self.ema else "eval_point" if self.eval_point else "model"

@@ -18,11 +18,7 @@ def build_recorder(
     builder: Builder, loop: Loop, weights: EvalWeights, data: ValidationData | TrainingData
 ) -> EvidenceRecorder:
     """Without `data.val` it takes training rows, and reads them as the gate will."""
-    recipe, objective, strategy = (
-        builder.recipe,
-        loop.train_step.objective,
-        loop.train_step.strategy,
-    )
+    recipe, objective, strategy = builder.recipe, loop.objective, loop.strategy
     if isinstance(data, ValidationData):
         return EvidenceRecorder(recipe, data, objective, weights.model, strategy)
     with open_samples(builder, "train", data.samples.collate) as samples:

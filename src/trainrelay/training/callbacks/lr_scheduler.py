@@ -23,11 +23,7 @@ class SchedulerCallback(Callback):
         mode = None
         if monitor:
             self.metric = config.metric or monitor["metric"]
-            mode = (
-                best_mode(loop.train_step.objective, self.metric)
-                if config.metric
-                else monitor["mode"]
-            )
+            mode = best_mode(loop.objective, self.metric) if config.metric else monitor["mode"]
         is_plateau = isinstance(made_by, type) and issubclass(made_by, ReduceLROnPlateau)
         defaults = {"mode": mode} if is_plateau and mode else {}
         self.scheduler = loop.state.scheduler = build_seeded(builder, *path, defaults=defaults)

@@ -29,11 +29,7 @@ class ValidationCallback(Callback):
     ) -> None:
         self.builder, self.loop, self.monitor = builder, loop, monitor
         self.weights, self.loss_logger = weights, loss_logger
-        recipe, objective, strategy = (
-            builder.recipe,
-            loop.train_step.objective,
-            loop.train_step.strategy,
-        )
+        recipe, objective, strategy = builder.recipe, loop.objective, loop.strategy
         self.ranking = Ranking(monitor["mode"], recipe.checkpoint.keep.best)
         with strategy.rank_zero_first():
             self.data = build_validation_data(builder)

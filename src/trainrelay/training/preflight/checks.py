@@ -123,7 +123,7 @@ def _cut_error(builder: Builder, found: LossMismatch, has_weight: bool) -> Recip
 
 
 def _load_record(context: RunContext, attempt: Attempt) -> _PreflightRecord:
-    """That of the attempt whose checkpoint this one goes on from."""
+    """The record of the attempt whose checkpoint this one resumes from."""
     if not attempt.live:
         return _PreflightRecord()
     path = _path(attempt.live[-1].attempt)

@@ -1,4 +1,4 @@
-"""`data.train` and `data.val` are built under two seeds, so a random split cuts them two ways."""
+"""Refuses a random split that leaks rows because `data.train` and `data.val` have two seeds."""
 
 import math
 import time
@@ -32,7 +32,7 @@ Column = Sequence[int | bytes]
 
 
 def refuse_shared_rows(builder: Builder) -> None:
-    """Rows that the two share whatever the seed are the user's choice."""
+    """Rows that the two data sets share under any seed are the user's choice, and pass."""
     built = builder.datasets
     if not built["val"].is_drawn:
         return
@@ -53,14 +53,14 @@ class _SplitCheck:
         self.builder, self.train, self.val = builder, train, val
 
     def shared_by_seed(self) -> tuple[int, int] | None:
-        """How many of how many rows."""
+        """The number of rows that are shared because of the seeds, and the number compared."""
         val, train = self._columns(self.val), self._columns(self.train)
         must_read = not all(any(map(_is_content, each.values())) for each in (val, train))
         if must_read:
             val[_READ], train[_READ] = self._read(self.val, "val"), self._read(self.train, "train")
         suspects = [(a, b) for a in val for b in train if not set(val[a]).isdisjoint(train[b])]
         with ExitStack() as stack:
-            if not suspects or not (twins := self._twins(stack)):
+            if not suspects or not (twins := self._rebuild_under_one_seed(stack)):
                 return None
             twin_val, twin_train = (self._columns(twins[key]) for key in ("val", "train"))
             if (_READ, _READ) in suspects:
@@ -80,8 +80,8 @@ class _SplitCheck:
                     return shared, count
         return None
 
-    def _twins(self, stack: ExitStack) -> dict[str, SeededSamples]:
-        """Both under `train`'s seed.
+    def _rebuild_under_one_seed(self, stack: ExitStack) -> dict[str, SeededSamples]:
+        """Builds both data sets again, under `train`'s seed.
 
         `train` too is built again, since its first build may have drawn more, for an import.
         """
@@ -94,7 +94,7 @@ class _SplitCheck:
         return twins if len(twins) == 2 else {}
 
     def _index_the_same_rows(self, ours: Column, other: SeededSamples, theirs: Column) -> bool:
-        """They do not where each data set has drawn its own rows before it split them."""
+        """Equal indices are other rows if each data set drew its own rows before the split."""
         places = {key: place for place, key in enumerate(theirs)}
         common = [(place, places[key]) for place, key in enumerate(ours) if key in places]
 
@@ -104,11 +104,11 @@ class _SplitCheck:
                     probe.read_sample(other, there, 0)
                 )
 
-        equal = list(probe.read_in_worker(compare, self.builder))
+        equal = list(probe.in_worker(compare, self.builder))
         return bool(equal) and all(equal)
 
     def _columns(self, samples: SeededSamples) -> dict[str, Column]:
-        """What it holds for each row, such as file names. Augmentation cannot disguise those."""
+        """What the data set holds for each row, such as file names, which augmentation keeps."""
         found: dict[str, Column] = {}
         length = samples.length or 0
         places = range(min(length, _MOST_HELD_ROWS))
@@ -133,7 +133,7 @@ class _SplitCheck:
                     break
             yield found
 
-        return [each for found in probe.read_in_worker(digests, self.builder) for each in found]
+        return [each for found in probe.in_worker(digests, self.builder) for each in found]
 
 
 def _overlaps(vals: Sequence[Column], trains: Sequence[Column]) -> list[int]:

@@ -3,8 +3,9 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cache, partial
+from functools import cached_property, partial
 from itertools import islice, pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,7 +25,7 @@ _Pair = tuple[list[Any], list[Any]]
 """The samples of two micro-batches."""
 
 _SAMPLES, _MOST_PAIRS = 64, 32
-# Two sets of so many draws from one distribution lie apart 3 times in a billion.
+# Two sets of this many draws from one distribution fail to overlap 3 times in a billion.
 _DRAWS = 16
 # A difference between real samples counts only if it dwarfs the loss's noise, since cutting does
 # change a little what mixup blends.
@@ -43,7 +44,7 @@ class LossMismatch(NamedTuple):
     cut: float
 
 
-class _CutBatches(NamedTuple):
+class _PairBatches(NamedTuple):
     sizes: list[int]
     batches: list[Any]
     """Two micro-batches together, and then each alone."""
@@ -64,23 +65,21 @@ def compare_cut_loss(
         return _CutTrial(builder, data, samples, loss, weight).run()
 
 
+@dataclass
 class _CutTrial:
-    def __init__(
-        self,
-        builder: Builder,
-        data: TrainingData,
-        samples: SeededSamples,
-        loss: TrialLoss,
-        weight: Any,
-    ) -> None:
-        self.builder, self.data, self.samples = builder, data, samples
-        self.loss, self.weight, self.comm = loss, weight, loss.step.strategy.comm
-        self.micro_size = math.ceil(data.batch_size / data.micro_batches)
-        self.pairs = cache(self._read_pairs)
+    builder: Builder
+    data: TrainingData
+    samples: SeededSamples
+    loss: TrialLoss
+    weight: Any
+
+    def __post_init__(self) -> None:
+        self.comm = self.loss.step.strategy.comm
+        self.micro_size = math.ceil(self.data.batch_size / self.data.micro_batches)
 
     def run(self) -> CutResult | LossMismatch:
         result: CutResult | LossMismatch = CutResult.UNKNOWN
-        cuts = self._loaded(lambda: (self._cut(pair, 0) for pair in self.pairs()))
+        cuts = self._loaded(lambda: (self._cut(pair, 0) for pair in self.pairs))
         for number, cut in enumerate(cuts):
             if number == 0 and not self.loss.find_conditions(cut.batches[1]):
                 return CutResult.UNKNOWN
@@ -101,12 +100,12 @@ class _CutTrial:
         return self._with_copies() if result is CutResult.UNKNOWN else result
 
     def _is_detector(self) -> bool:
-        """It averages over boxes that it picks itself, so no `weight` could count them."""
+        """A detector averages over boxes that it picks itself, which no `weight` could count."""
         picks = self.loss.observer.shuffles or is_from_zoo(self.loss.objective.loss)
         return self.loss.conditions.training and any(self.comm.all_reduce_max(picks))
 
     def _with_copies(self) -> CutResult | LossMismatch:
-        """Blending, padding and counting do nothing to copies of a sample. Negatives do."""
+        """On copies of one sample, only in-batch negatives or a sum still change the loss."""
         for count in sorted({1, self.micro_size}):
             pair = partial(self._copies, count)
             if any(self._losses(cut, 0) for cut in self._drawn(pair, 1)):
@@ -120,15 +119,15 @@ class _CutTrial:
                 found.append(losses)
                 if not self._lie_apart(found, margin):
                     return CutResult.UNKNOWN
-        return (
-            LossMismatch(sum(cut.sizes), *found[0]) if len(found) == _DRAWS else CutResult.UNKNOWN
-        )
+        if len(found) < _DRAWS:
+            return CutResult.UNKNOWN
+        return LossMismatch(sum(cut.sizes), *found[0])
 
-    def _drawn(self, pair: Callable[[], _Pair], draws: int) -> Iterator[_CutBatches]:
+    def _drawn(self, pair: Callable[[], _Pair], draws: int) -> Iterator[_PairBatches]:
         return self._loaded(lambda: (self._cut(pair(), draw) for draw in range(draws)))
 
-    def _losses(self, cut: _CutBatches, draw: int) -> tuple[float, float] | None:
-        """The whole's, and the weighted mean of the parts'. None if they cannot be compared."""
+    def _losses(self, cut: _PairBatches, draw: int) -> tuple[float, float] | None:
+        """The loss of the whole, and the weighted mean of the parts' losses, or None."""
         found = []
         for number, batch in enumerate(cut.batches):
             if (result := self.loss(batch, self.weight, draw, number)) is None:
@@ -153,27 +152,29 @@ class _CutTrial:
         noise = np.ptp(wholes) + np.ptp(cuts)
         return bool(gap > 1e-6 + rounding * max(map(abs, wholes + cuts)) + margin * noise)
 
-    def _loaded(self, cuts: Callable[[], Iterator[_CutBatches]]) -> Iterator[_CutBatches]:
-        """As far as every process can load them."""
-        loaded = probe.read_in_worker(cuts, self.builder)
+    def _loaded(self, cuts: Callable[[], Iterator[_PairBatches]]) -> Iterator[_PairBatches]:
+        """The batches of `cuts`, for as long as every process can load them."""
+        loaded = probe.in_worker(cuts, self.builder)
         while not any(self.comm.all_reduce_max((cut := next(loaded, None)) is None)) and cut:
             yield cut
 
-    def _cut(self, pair: _Pair, draw: int) -> _CutBatches:
+    def _cut(self, pair: _Pair, draw: int) -> _PairBatches:
         batches = []
         for number, rows in enumerate((pair[0] + pair[1], *pair)):
             self.samples.seek_collate(draw, number)
-            batches.append(self.samples.collate(_copied(rows)))
-        return _CutBatches([*map(len, pair)], batches)
+            # Copies, because a collate function may take its samples apart.
+            batches.append(self.samples.collate([copy.deepcopy(row) for row in rows]))
+        return _PairBatches([*map(len, pair)], batches)
 
     def _pair(self, number: int) -> _Pair:
-        return self.pairs()[number]
+        return self.pairs[number]
 
     def _copies(self, count: int) -> _Pair:
-        rows = self.pairs()[0][0][:1] * count
+        rows = self.pairs[0][0][:1] * count
         return rows, rows
 
-    def _read_pairs(self) -> list[_Pair]:
+    @cached_property
+    def pairs(self) -> list[_Pair]:
         """Neighbouring micro-batches of the first epoch, from all through it."""
         count, size = min(_MOST_PAIRS, max(2, _SAMPLES // self.micro_size)), self.data.batch_size
         if self.samples.is_stream:
@@ -193,15 +194,10 @@ class _CutTrial:
 
 
 def _ring(parts: list[T]) -> list[tuple[T, T]]:
-    """Each with the next, and the last with the first."""
+    """Pairs each part with the next, and the last with the first."""
     return list(pairwise(parts + parts[:1] if len(parts) > 2 else parts))
 
 
 def _spread(items: Sequence[T], count: int) -> list[T]:
     count = min(count, len(items))
     return [items[len(items) * number // count] for number in range(count)]
-
-
-def _copied(rows: list[Any]) -> list[Any]:
-    """A collate function may take its samples apart."""
-    return [copy.deepcopy(row) for row in rows]

@@ -17,7 +17,7 @@ from trainrelay.reproducibility.preserve import preserved_data
 T = TypeVar("T")
 
 
-def read_in_worker(work: Callable[[], Iterator[T]], builder: Builder) -> Iterator[T]:
+def in_worker(work: Callable[[], Iterator[T]], builder: Builder) -> Iterator[T]:
     """What `work` yields until it fails, in a loader worker if training has those.
 
     A data set may start threads at its first read, which would hang workers forked after that.
@@ -27,13 +27,11 @@ def read_in_worker(work: Callable[[], Iterator[T]], builder: Builder) -> Iterato
         with suppress(Exception):  # It is for training to report, with the step.
             yield from work()
 
-    return child.with_heartbeats(
-        stream_in_worker(until_failure, builder.recipe.data.workers, pin=False)
-    )
+    return child.with_heartbeats(stream_in_worker(until_failure, builder.recipe.data.workers))
 
 
 def as_samples(builder: Builder, dataset: Any, collate: Any = list) -> SeededSamples | None:
-    """None for what is no data set, which `train.function` may be given."""
+    """None if it is no data set, since `train.function` may be given any object."""
     dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
     if hasattr(dataset, "__iter__") or all(hasattr(dataset, n) for n in ("__len__", "__getitem__")):
         with suppress(TypeError):
@@ -43,7 +41,7 @@ def as_samples(builder: Builder, dataset: Any, collate: Any = list) -> SeededSam
 
 @contextmanager
 def open_samples(builder: Builder, key: str, collate: Any = list) -> Iterator[SeededSamples | None]:
-    """`data.KEY`, to be read without a trace. None where that cannot be done."""
+    """`data.KEY`, such that reading it does not affect training. None if that is impossible."""
     samples = as_samples(builder, builder.datasets[key].dataset, collate)
     if samples is None:
         yield None

@@ -50,11 +50,8 @@ def describe(builder: Builder, key: str) -> dict[str, Any]:
     with probe.open_samples(builder, key) as samples:
         if samples is None:
             return {}
-        found = (
-            ()
-            if _has_own_fingerprint(samples)
-            else probe.read_in_worker(lambda: _summaries(samples), builder)
-        )
+        skips = _has_own_fingerprint(samples)
+        found = () if skips else probe.in_worker(lambda: _summaries(samples), builder)
         return {"fingerprint": samples.fingerprint(), "samples": dict(found)}
 
 
@@ -81,11 +78,8 @@ def refuse_changed(builder: Builder, key: str, then: dict[str, Any], now: dict[s
 def _differing(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
     ours, theirs = one.get("samples", {}), other["samples"]
     shared = ours.keys() & theirs.keys()
-    return {
-        index
-        for index in shared
-        if not SampleSummary(*ours[index]).matches(SampleSummary(*theirs[index]))
-    }
+    pairs = {at: (SampleSummary(*ours[at]), SampleSummary(*theirs[at])) for at in shared}
+    return {index for index, (then, now) in pairs.items() if not then.matches(now)}
 
 
 def _has_own_fingerprint(samples: SeededSamples) -> bool:
@@ -109,7 +103,7 @@ def _summaries(samples: SeededSamples) -> Iterator[tuple[str, SampleSummary]]:
 
 
 def _choose_indices(length: int, seed: int) -> list[int]:
-    """One from each of as many equal stretches, so that a replaced part is found too."""
+    """One index from each of `SAMPLES` equal stretches, so that a replaced part is found too."""
     generator = np.random.RandomState(seed_for(seed, "probe", "numpy"))
     edges = sorted({length * number // SAMPLES for number in range(SAMPLES + 1)})
     return [int(generator.randint(*edges[n : n + 2])) for n in range(len(edges) - 1)]

@@ -13,6 +13,8 @@ from trainrelay.training.callbacks.base import Callback
 from trainrelay.training.optimizer import optimized_parameters
 from trainrelay.training.train_step import TrainStep
 
+_HIDDEN = (torch_compat.SUBMODULES, torch_compat.PARAMETERS)
+
 
 class StrayParameters(Callback):
     """It looks at the gradients that the steps have left, so it runs none of the user's code."""
@@ -63,11 +65,7 @@ class StrayParameters(Callback):
             if not issubclass(type(value), kind) or nn.parameter.is_lazy(value):
                 continue
             if value.is_leaf and value.requires_grad and value not in known:
-                name = (
-                    path.replace(f".{torch_compat.SUBMODULES}", "")
-                    .replace(f".{torch_compat.PARAMETERS}", "")
-                    .lstrip(".")
-                )
+                name = ".".join(part for part in path.split(".") if part not in _HIDDEN).lstrip(".")
                 self._watched[value] = name, owners.get(value), _total(value)
 
     def _is_optimized(self, tensor: Tensor) -> bool:

@@ -157,7 +157,7 @@ def _lazy_tensors(*parts: Any) -> list[Any]:
 
 
 def _fill_zero_parameters(model: nn.Module) -> None:
-    """Under a last layer of zeros every token has the same loss, however it is weighted."""
+    """With a last layer of zeros, every token has the same loss, however it is weighted."""
     generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():
         if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
@@ -181,5 +181,5 @@ def _keep_all(writes: CopyOnWrite, tensor: Tensor) -> Undo:
 
 
 def _keep_state(tensor: Tensor) -> Undo:
-    """Between two calls. The weights are too large for that, and are restored at the end."""
+    """For restoring between two calls. The weights are too large, and are restored at the end."""
     return (lambda: None) if isinstance(tensor, nn.Parameter) else keep_copy(tensor)
