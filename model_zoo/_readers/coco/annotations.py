@@ -1,7 +1,6 @@
 """What a COCO JSON file says about each of its images."""
 
 import functools
-import hashlib
 import json
 import math
 import re
@@ -23,6 +22,7 @@ from pydantic import (
     ValidationError,
 )
 
+from trainrelay.disk.checksum import file_sha256
 from trainrelay.errors import DataError
 from trainrelay.model_zoo._readers.files import check_size, json_problem, read_text, reading
 from trainrelay.model_zoo._readers.spelling import to_nfc
@@ -116,8 +116,8 @@ def read_coco(
     """
     if only is None:
         check_size(path, _MAX_GIGABYTES, "a COCO file")
-    with reading(path), path.open("rb") as opened:
-        file = _parse(path, hashlib.file_digest(opened, "sha256").digest())
+    with reading(path):
+        file = _parse(path, file_sha256(path))
     names = {category.id: category.name for category in file.categories}
     entries = [each for each in file.images if only is None or each.file_name in only]
     by_id = {entry.id: CocoImage(entry) for entry in entries}
@@ -147,7 +147,7 @@ def read_coco(
 
 
 @functools.lru_cache(maxsize=1)
-def _parse(path: Path, digest: bytes) -> _CocoFile:
+def _parse(path: Path, digest: str) -> _CocoFile:
     """The two splits of a file share its entries and annotations, so nothing may change them."""
     try:
         return TypeAdapter(_CocoFile).validate_python(json.loads(read_text(path)))

@@ -25,14 +25,13 @@ def adapt_state(
     key_of = {id(parameter): key for key, parameter in model.named_parameters()}
     own = optimizer.state_dict()
     slots = {}
+    groups: list[list[str]] = []
     for group, numbered in zip(optimizer.param_groups, own["param_groups"], strict=True):
+        groups.append([])
         for parameter, index in zip(group["params"], numbered["params"], strict=True):
-            if id(parameter) in key_of:
-                slots[key_of[id(parameter)]] = index, group, parameter
-    groups = [
-        [key_of[id(parameter)] for parameter in group["params"] if id(parameter) in key_of]
-        for group in optimizer.param_groups
-    ]
+            if (key := key_of.get(id(parameter))) is not None:
+                slots[key] = index, group, parameter
+                groups[-1].append(key)
     owners = _by_name(weights, report, model) or _by_position(weights, report, model, groups)
 
     state = {}

@@ -17,6 +17,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from trainrelay import torch_compat
 from trainrelay.errors import DataError
 from trainrelay.warm_start.readers import limits
 from trainrelay.warm_start.readers.base import ZIP_MAGIC, to_tensor
@@ -185,6 +186,6 @@ _PLAIN_STAND_INS: dict[str, Callable[..., Any]] = {
     "_codecs.encode": lambda text, _: text.encode("latin1"),
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "torch._utils._rebuild_tensor_v2": lambda storage, offset, size, stride, *_: (
-        torch._utils._rebuild_tensor(storage, offset, size, stride)
+        torch_compat.rebuild_tensor(storage, offset, size, stride)
     ),
 }
