@@ -14,16 +14,15 @@ from torch.utils.data import Dataset
 
 from trainrelay.errors import DataError, RecipeError, suggestion
 from trainrelay.extras import needs_extra, require
-from trainrelay.model_zoo._readers import duplicates, image_io, spelling, splits
-from trainrelay.model_zoo._readers.coco import box_checks
-from trainrelay.model_zoo._readers.coco.annotations import (
-    Annotation,
-    Category,
-    CocoImage,
-    ImageEntry,
-    RunLengths,
-    read_coco,
+from trainrelay.model_zoo._readers import (
+    coco_boxes,
+    coco_file,
+    duplicates,
+    image_io,
+    spelling,
+    splits,
 )
+from trainrelay.model_zoo._readers.coco_file import Annotation, CocoImage, ImageEntry, RunLengths
 from trainrelay.model_zoo._readers.files import as_path
 
 with needs_extra("vision"):
@@ -61,7 +60,7 @@ def prepare(
     sources = [(annotations, images)]
     if val_annotations:
         sources.append((val_annotations, val_images or images))
-    files = [read_coco(root / file) for file, _ in sources]
+    files = [coco_file.read(root / file) for file, _ in sources]
     listings = [listed for listed, _ in files]
     classes = _classes(root / annotations, files[0][1], listings)
     masks = masks and any(each.segmentation for _, each in _objects(listings[0]))
@@ -71,7 +70,7 @@ def prepare(
         infos.append(duplicates.inspect_images(root / folder, [*listed]))
         corrections = _find_corrections(root / file, listed, infos[-1], crowds, orientation)
         if check_boxes:
-            box_checks.check(root / file, listed)
+            coco_boxes.check(root / file, listed)
         pins.append({"annotations": file, "images": folder, "masks": masks, **corrections})
     train, val = sorted(listings[0]), sorted(listings[-1])
     if val_annotations:
@@ -81,7 +80,12 @@ def prepare(
     else:
         train, val = duplicates.split(root / annotations, infos[0], [train], val_fraction)
     for at, names, purpose in ((0, train, "train on"), (-1, val, "validate on")):
-        _check_something_to_find(root / sources[at][0], listings[at], names, purpose)
+        objects = (each for name in names for _, each in listings[at][name].objects)
+        if not any(min(each.bbox[2:]) > 0 and not each.iscrowd for each in objects):
+            raise DataError(
+                f"{root / sources[at][0]}: the {len(names)} images to {purpose} have no object "
+                "that has an area and is not `iscrowd`; label more images, or change the split"
+            )
     summary = splits.describe(root / annotations, classes, len(train), len(val))
     _warn_of_many_objects(root / annotations, listings[0] | listings[-1])
     return summary | {
@@ -104,7 +108,7 @@ class Coco(Dataset[Sample]):
     ) -> None:
         root = as_path(root)
         self._file, self._folder = root / samples["annotations"], root / samples["images"]
-        listed, _ = read_coco(self._file, only=set(samples["files"]))
+        listed, _ = coco_file.read(self._file, only=set(samples["files"]))
         if gone := [name for name in samples["files"] if name not in listed]:
             raise DataError(
                 f"{self._file} no longer lists {gone[0]}; put it back, or start a new run"
@@ -184,7 +188,7 @@ def _objects(listed: Mapping[str, CocoImage]) -> list[tuple[str, Annotation]]:
 
 
 def _classes(
-    file: Path, categories: list[Category], listings: list[dict[str, CocoImage]]
+    file: Path, categories: list[coco_file.Category], listings: list[dict[str, CocoImage]]
 ) -> list[str]:
     """A category that labels nothing yet is a class, so that its first box changes no index.
 
@@ -232,10 +236,10 @@ def _find_corrections(
     if crowds is None:
         _check_crowds(file, _objects(listed))
     corrections: dict[str, Any] = {"crowds": False} if crowds is False else {}
-    if box_checks.are_rotated(file, listed):
+    if coco_boxes.are_rotated(file, listed):
         corrections["rotated"] = True
     _correct(corrections, listed)
-    turns = box_checks.orientations(file, listed, infos, orientation)
+    turns = coco_boxes.orientations(file, listed, infos, orientation)
     _correct(turns, listed)
     return corrections | turns
 
@@ -245,7 +249,7 @@ def _correct(corrections: Mapping[str, Any], listed: Mapping[str, CocoImage]) ->
         if annotation.iscrowd and not corrections.get("crowds", True):
             annotation = replace(annotation, iscrowd=False)
         is_rotated = annotation.rotation and corrections.get("rotated")
-        return box_checks.make_upright(annotation) if is_rotated else annotation
+        return coco_boxes.make_upright(annotation) if is_rotated else annotation
 
     upright = set(corrections.get("upright", ()))
     for file, sample in listed.items():
@@ -277,28 +281,12 @@ def _check_crowds(file: Path, objects: list[tuple[str, Annotation]]) -> None:
     )
 
 
-def _check_something_to_find(
-    file: Path, listed: Mapping[str, CocoImage], names: list[str], purpose: str
-) -> None:
-    objects = (each for name in names for _, each in listed[name].objects)
-    if not any(min(each.bbox[2:]) > 0 and not each.iscrowd for each in objects):
-        raise DataError(
-            f"{file}: the {len(names)} images to {purpose} have no object that has an area and is "
-            "not `iscrowd`; label more images, or change the split"
-        )
-
-
 def _warn_of_many_objects(file: Path, listed: Mapping[str, CocoImage]) -> None:
     fullest = max(listed.values(), key=lambda sample: len(sample.objects))
-    if len(fullest.objects) > _USUAL_DETECTIONS:
-        log.warning(
-            "%s: %s has %d objects. torchvision's detectors give at most %d, unless "
-            "model.args.box_detections_per_img is higher",
-            file,
-            fullest.entry.file_name,
-            len(fullest.objects),
-            _USUAL_DETECTIONS,
-        )
+    if (count := len(fullest.objects)) > _USUAL_DETECTIONS:
+        limit = f"at most {_USUAL_DETECTIONS}, unless model.args.box_detections_per_img is higher"
+        found = f"{fullest.entry.file_name} has {count} objects"
+        log.warning("%s: %s. torchvision's detectors give %s", file, found, limit)
 
 
 def _check_objects(file: Path, sample: CocoImage, classes: list[str], masks: bool) -> None:

@@ -237,7 +237,8 @@ def _is_saved_again(one: ImageInfo, other: ImageInfo) -> bool:
         return False
     scale = min(0.5, _COMPARE_SIDE / max(small))
     size = max(1, round(small[0] * scale)), max(1, round(small[1] * scale))
-    first, second = (_reduced(info.path, size) for info in (one, other))
+    images = (image_io.read_image(info.path) for info in (one, other))
+    first, second = (image.resize(size, Image.Resampling.BILINEAR) for image in images)
     light = np.asarray(first.convert("L"), np.float32)
     difference = np.abs(light - np.asarray(second.convert("L")))
     # JPEG keeps colour at half the resolution, and roughly.
@@ -250,7 +251,3 @@ def _is_saved_again(one: ImageInfo, other: ImageInfo) -> bool:
         and np.abs(colours[0] - colours[1]).max() <= _MAX_ARTEFACT
         and np.abs((colours[0] - colours[1]).mean((0, 1))).max() <= _MAX_COLOR_SHIFT
     )
-
-
-def _reduced(path: Path, size: tuple[int, int]) -> Image.Image:
-    return image_io.read_image(path).resize(size, Image.Resampling.BILINEAR)

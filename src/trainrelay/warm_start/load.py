@@ -12,10 +12,9 @@ from trainrelay.checkpoint import non_persistent
 from trainrelay.errors import DataError, RecipeError
 from trainrelay.recipe.sections.warm_start import WarmStartConfig
 from trainrelay.warm_start import advice, keys
-from trainrelay.warm_start.layout import convert
 from trainrelay.warm_start.matching import match_keys
 from trainrelay.warm_start.report import LoadReport, Shape, ShapeMismatch
-from trainrelay.warm_start.weights import Weights
+from trainrelay.warm_start.weights import Weights, convert_layout
 
 
 def load_into(model: nn.Module, weights: Weights, settings: WarmStartConfig) -> LoadReport:
@@ -29,7 +28,7 @@ def load_into(model: nn.Module, weights: Weights, settings: WarmStartConfig) -> 
     values: dict[object, tuple[str, Any]] = {}
     other_shape = {}
     for key, source in found.sources.items():
-        value = convert(weights.tensors[source], layout, model, key)
+        value = convert_layout(weights.tensors[source], layout, model, key)
         has, needs = _shape(source, value), _shape(key, own[key])
         if has == (1,) and needs == ():  # as PyTorch wrote scalars before 0.4
             has = needs

@@ -34,7 +34,14 @@ def match_keys(
     into = _checked_module(settings.into, model_keys, "into", "the model")
     wanted = {name: key for name, key in model_keys.items() if within(name, into)}
     file_keys, idle_rules = _rename(keys.unwrapped(file), settings.rename)
-    modules = _checked_modules(settings, file_keys, wanted)
+    owner = f"the model's {settings.into}" if settings.into else "the model"
+    modules = {
+        _checked_module(source, file_keys, "modules", "the file"): [
+            _checked_module(target, wanted, "modules", owner)
+            for target in ([targets] if isinstance(targets, str) else targets)
+        ]
+        for source, targets in settings.modules.items()
+    }
 
     found, free = _by_module(file_keys, modules, wanted)
     for scope in (into, ""):
@@ -71,19 +78,6 @@ def _checked_module(module: str, names: Collection[str], setting: str, owner: st
             f"warm_start.{setting}: {owner} has no tensors under {module}{suggestion(name, known)}"
         )
     return name
-
-
-def _checked_modules(
-    settings: WarmStartConfig, file: Collection[str], model: Collection[str]
-) -> dict[str, list[str]]:
-    owner = f"the model's {settings.into}" if settings.into else "the model"
-    return {
-        _checked_module(source, file, "modules", "the file"): [
-            _checked_module(target, model, "modules", owner)
-            for target in ([targets] if isinstance(targets, str) else targets)
-        ]
-        for source, targets in settings.modules.items()
-    }
 
 
 def _rename(file: dict[str, str], rules: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:

@@ -1,17 +1,22 @@
 """`warm_start.state`: continuing from another trainer's optimizer, EMA, step and best value."""
 
-from torch import nn
-from torch.optim import Optimizer
+import copy
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer, SparseAdam
 from torch.optim.swa_utils import AveragedModel
 
 from trainrelay.checkpoint.optimizer_state import restore_types
 from trainrelay.errors import DataError, RecipeError
 from trainrelay.warm_start import keys
-from trainrelay.warm_start.layout import convert
 from trainrelay.warm_start.load import assign
-from trainrelay.warm_start.optimizer_state import WEIGHTS_ONLY, adapt_state
 from trainrelay.warm_start.report import LoadReport
-from trainrelay.warm_start.weights import Weights
+from trainrelay.warm_start.weights import Weights, convert_layout
+
+_WEIGHTS_ONLY = "remove warm_start.state to take only the weights"
 
 
 def take_over(
@@ -24,14 +29,14 @@ def take_over(
 ) -> tuple[int, float | None]:
     """Load the trainer's state after `load_into`, and return the step and the best value."""
     if weights.optimizer is None:
-        raise RecipeError(f"warm_start.state: the source has no optimizer state; {WEIGHTS_ONLY}")
+        raise RecipeError(f"warm_start.state: the source has no optimizer state; {_WEIGHTS_ONLY}")
     if weights.ema is not None and ema is None:
         raise RecipeError(
             "warm_start.state: the source has averaged weights, which the recipe would drop; "
-            f"set train.ema, or {WEIGHTS_ONLY}"
+            f"set train.ema, or {_WEIGHTS_ONLY}"
         )
-    step = _step(weights, steps_per_epoch)
-    state = adapt_state(weights, report, model, optimizer)
+    step = _finished_steps(weights, steps_per_epoch)
+    state = _optimizer_state(weights, report, model, optimizer)
     if ema is not None:
         _load_ema(weights, report, model, ema, step)
     optimizer.load_state_dict(state)
@@ -39,7 +44,7 @@ def take_over(
     return step, weights.best
 
 
-def _step(weights: Weights, steps_per_epoch: int | None) -> int:
+def _finished_steps(weights: Weights, steps_per_epoch: int | None) -> int:
     if weights.step is not None:
         return weights.step
     states = (weights.optimizer or {})["state"].values()
@@ -55,7 +60,7 @@ def _step(weights: Weights, steps_per_epoch: int | None) -> int:
         if weights.epoch is None
         else "records only an epoch, and the training data has no length"
     )
-    raise RecipeError(f"warm_start.state: the source {cause}; add `step` to it, or {WEIGHTS_ONLY}")
+    raise RecipeError(f"warm_start.state: the source {cause}; add `step` to it, or {_WEIGHTS_ONLY}")
 
 
 def _load_ema(
@@ -71,12 +76,13 @@ def _load_ema(
             value = averaged.get(names[source])
             if value is None and key not in trained:
                 continue
-            if value is None or _shape(value) != _shape(weights.tensors[source]):
+            shape = getattr(weights.tensors[source], "shape", None)
+            if value is None or getattr(value, "shape", None) != shape:
                 raise DataError(
                     f"warm_start.state: the source's averaged weights have no {source} of the "
-                    f"model's shape; {WEIGHTS_ONLY}"
+                    f"model's shape; {_WEIGHTS_ONLY}"
                 )
-            values[key] = convert(value, report.layout, model, key)
+            values[key] = convert_layout(value, report.layout, model, key)
     if isinstance(ema, AveragedModel):
         ema.n_averaged.fill_(step)  # at 0, its next update would overwrite the average
         ema = ema.module
@@ -84,5 +90,142 @@ def _load_ema(
     assign(ema, {own[name]: values[key] for name, key in keys.unwrapped(values).items()})
 
 
-def _shape(value: object) -> object:
-    return getattr(value, "shape", None)
+def _optimizer_state(
+    weights: Weights, report: LoadReport, model: nn.Module, optimizer: Optimizer
+) -> dict[str, Any]:
+    """A state dict with the source's state of each parameter, and the recipe's settings."""
+    assert weights.optimizer is not None
+    key_of = {id(parameter): key for key, parameter in model.named_parameters()}
+    own = optimizer.state_dict()
+    slots = {}
+    groups: list[list[str]] = []
+    for group, numbered in zip(optimizer.param_groups, own["param_groups"], strict=True):
+        groups.append([])
+        for parameter, index in zip(group["params"], numbered["params"], strict=True):
+            if (key := key_of.get(id(parameter))) is not None:
+                slots[key] = index, group, parameter
+                groups[-1].append(key)
+    owners = _by_name(weights, report, model) or _by_position(weights, report, model, groups)
+
+    state = {}
+    for saved_id, saved in weights.optimizer["state"].items():
+        values = {name: value for name, value in saved.items() if value is not None}
+        for key in owners.get(saved_id, ()):
+            if not values or key not in report.loaded:
+                continue  # a new head starts with no history
+            if key not in slots:
+                raise _misfit(f"it trained {key}, which the recipe does not; train that too")
+            index, group, parameter = slots[key]
+            shape = weights.tensors[report.loaded[key]].shape
+            state[index] = {
+                name: convert_layout(value, report.layout, model, key).clone(
+                    memory_format=torch.contiguous_format
+                )
+                if isinstance(value, Tensor) and value.shape == shape
+                else copy.deepcopy(value)
+                for name, value in values.items()
+            }
+            needed = _first_state(optimizer, group, parameter)
+            _check(key, state[index], needed, optimizer)
+            state[index] = {name: _cast(state[index][name], each) for name, each in needed.items()}
+    if not state and weights.step != 0:
+        for key, (_, group, parameter) in slots.items():
+            _check(key, {}, _first_state(optimizer, group, parameter), optimizer)
+    return {"state": state, "param_groups": own["param_groups"]}
+
+
+def _by_name(weights: Weights, report: LoadReport, model: nn.Module) -> dict[Any, list[str]]:
+    """The model's keys for each parameter of the source, if its optimizer kept their names."""
+    names = {}
+    for group in (weights.optimizer or {})["param_groups"]:
+        for saved_id, name in zip(
+            group["params"], group.get("param_names", group["params"]), strict=True
+        ):
+            if not isinstance(name, str):
+                return {}
+            names[saved_id] = keys.without_wrappers(name)
+    if not set(names.values()) <= {keys.without_wrappers(key) for key in weights.tensors}:
+        return {}  # the optimizer was given a sub-module, whose names are not the file's
+    filled = defaultdict(list)
+    for key, _ in model.named_parameters():
+        if key in report.loaded:
+            filled[keys.without_wrappers(report.loaded[key])].append(key)
+    return {saved_id: filled[name] for saved_id, name in names.items()}
+
+
+def _by_position(
+    weights: Weights, report: LoadReport, model: nn.Module, groups: list[list[str]]
+) -> dict[Any, list[str]]:
+    """The model's key for each parameter of the source, whose optimizer only numbered them."""
+    saved = [group["params"] for group in (weights.optimizer or {})["param_groups"]]
+    sources = report.loaded | {key: other.source for key, other in report.other_shape.items()}
+    everything = [key for key, _ in model.named_parameters() if key in sources]
+    groups = [[key for key in group if key in sources] for group in groups]
+    in_file_order = everything
+    if weights.ordered:
+        position = {source: index for index, source in enumerate(weights.tensors)}
+        in_file_order = sorted(everything, key=lambda key: position[sources[key]])
+    if in_file_order != everything:  # the two models define their layers in different orders
+        groups = [sorted(group, key=in_file_order.index) for group in groups]
+
+    trained = {key for group in groups for key in group}
+    sizes = [len(group) for group in saved]
+    orders = []
+    if [size for size in sizes if size] == [len(group) for group in groups if group]:
+        orders.append([key for group in groups for key in group])
+    if len(saved) == 1 or set(sizes) == {1}:  # model.parameters(), or a group for each of them
+        orders += [[key for key in in_file_order if key in trained], in_file_order]
+    for order in orders:
+        if len(order) == sum(sizes):
+            saved_ids = [saved_id for group in saved for saved_id in group]
+            return {saved_id: [key] for saved_id, key in zip(saved_ids, order, strict=True)}
+    raise _misfit(
+        f"its groups have {sizes} parameters, and the recipe's have "
+        f"{[len(group) for group in groups]} from the source; group and freeze them as it did"
+    )
+
+
+def _first_state(optimizer: Optimizer, group: dict[str, Any], like: Tensor) -> dict[str, Any]:
+    """What `optimizer` keeps for such a parameter. A copy of it takes a step to find out."""
+    parameter = nn.Parameter(torch.ones_like(like))
+    gradient = torch.ones_like(like)
+    parameter.grad = gradient.to_sparse() if isinstance(optimizer, SparseAdam) else gradient
+    probe = object.__new__(type(optimizer))
+    vars(probe).update(
+        vars(optimizer),
+        state=defaultdict(dict),
+        param_groups=[{**group, "params": [parameter]}],
+        _optimizer_step_pre_hooks={},
+        _optimizer_step_post_hooks={},
+    )
+    # Through the class, because a scheduler binds the instance's `step` to the real optimizer.
+    type(optimizer).step(probe)
+    return {name: value for name, value in probe.state[parameter].items() if value is not None}
+
+
+def _cast(value: Any, like: Any) -> Any:
+    """In the type that the recipe's optimizer keeps, which need not be its parameter's."""
+    are_tensors = isinstance(value, Tensor) and isinstance(like, Tensor)
+    return value.to(like.dtype) if are_tensors else value
+
+
+def _check(key: str, found: dict[str, Any], needed: dict[str, Any], optimizer: Optimizer) -> None:
+    if found.keys() != needed.keys():
+        raise _misfit(
+            f"it keeps {', '.join(found) or 'nothing'} for {key}, but the recipe's "
+            f"{type(optimizer).__name__} keeps {', '.join(needed) or 'nothing'}; "
+            "use the source's kind of optimizer"
+        )
+    for name, value in needed.items():
+        has, needs = (list(getattr(item, "shape", ())) for item in (found[name], value))
+        if has != needs:
+            raise _misfit(
+                f"its {name} for {key} has the shape {has}, not {needs}; give the optimizer its "
+                "parameters in the source's order"
+            )
+
+
+def _misfit(cause: str) -> RecipeError:
+    return RecipeError(
+        f"warm_start.state: the source's optimizer does not fit: {cause}, or {_WEIGHTS_ONLY}"
+    )

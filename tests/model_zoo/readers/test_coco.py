@@ -324,7 +324,7 @@ def test_both_splits_share_one_parse_and_neither_changes_it(root, monkeypatch):
         for annotation in content["annotations"]:
             annotation["attributes"] = {"rotation": 90}
     data = prepare(root, val_annotations="annotations.json")
-    monkeypatch.setattr("trainrelay.model_zoo._readers.coco.annotations.read_text", None)
+    monkeypatch.setattr("trainrelay.model_zoo._readers.coco_file.read_text", None)
     for split in ("train", "val"):
         _, target = Coco(root, data[split], data["classes"], 64)[0]
         assert target["boxes"].tolist() == [[18, 10, 22, 30]]

@@ -2,7 +2,7 @@
 
 import hashlib
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,6 +22,10 @@ from trainrelay.warm_start.readers.tensorflow import TensorFlowReader
 from trainrelay.warm_start.weights import Weights
 
 HEAD_BYTES = 64
+USUAL_NAMES = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json", "variables/variables.index"),
+)
 
 
 def read(path: Path, settings: WarmStartConfig) -> Weights:
@@ -118,3 +122,21 @@ def _describe_unknown(head: bytes) -> str:
         "is in no known format; use safetensors, a PyTorch file, a Detectron .pkl, a Keras .h5 "
         "or .keras, or the .index of a TensorFlow checkpoint"
     )
+
+
+def choose_file(names: Collection[str], source: str) -> str:
+    """The weights among the `names` in a folder or repository."""
+    for name in USUAL_NAMES:
+        if name in names:
+            return name
+    endings = tuple(ending for reader in READERS for ending in reader.endings)
+    found = sorted(name for name in names if name.lower().endswith(endings))
+    found = [name for name in found if name.endswith(".index.json")] or found
+    if not found:
+        raise DataError(f"{source} has no weights file; name one in warm_start.from")
+    if len(found) > 1:
+        raise RecipeError(
+            f"{source} has several weights files: {', '.join(found)}. Name one in the recipe:\n"
+            f"warm_start:\n  from: {source.rstrip('/')}/{found[0]}"
+        )
+    return found[0]

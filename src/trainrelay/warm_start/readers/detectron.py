@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from trainrelay.recipe.sections.warm_start import WarmStartConfig
-from trainrelay.warm_start.readers import trainer_files, unpickle
+from trainrelay.warm_start.readers import pytorch, unpickle
 from trainrelay.warm_start.readers.base import FileHead, WeightsReader
 from trainrelay.warm_start.weights import Weights
 
@@ -53,7 +53,7 @@ class PickleReader(WeightsReader):
         return bool(re.match(rb"\x80[\x02-\x05]|\(d|\}|ccollections", head.first_bytes))
 
     def read(self, path: Path, settings: WarmStartConfig) -> Weights:
-        weights = trainer_files.unwrap(unpickle.load_plain(path), path, settings)
+        weights = pytorch.unwrap(unpickle.load_plain(path), path, settings)
         names = weights.tensors
         is_caffe2 = any(name.endswith("_w") for name in names) and "." not in "".join(names)
         return _from_caffe2(weights) if is_caffe2 else weights

@@ -12,12 +12,25 @@ from torch import Tensor
 from trainrelay.errors import DataError
 from trainrelay.extras import require
 from trainrelay.recipe.sections.warm_start import WarmStartConfig
-from trainrelay.warm_start.readers import base, limits, tf_names
+from trainrelay.warm_start.readers import base, limits
 from trainrelay.warm_start.readers.base import FileHead, WeightsReader, to_tensor
 from trainrelay.warm_start.weights import Weights
 
 _ARCHIVED_WEIGHTS = "model.weights.h5"
 _NOT_THE_MODEL = ("optimizer", "optimizer_weights", "metrics")
+_ROLES = {
+    **dict.fromkeys(("kernel", "weights", "gamma", "embeddings"), "weight"),
+    **dict.fromkeys(("depthwise_kernel", "depthwise_weights"), "weight"),
+    **dict.fromkeys(("biases", "beta"), "bias"),
+    "moving_mean": "running_mean",
+    "moving_variance": "running_var",
+}
+# One separable layer is two convolutions in PyTorch.
+_SEPARABLE_ROLES = {
+    **dict.fromkeys(("depthwise_kernel", "depthwise_weights"), "depthwise.weight"),
+    **dict.fromkeys(("pointwise_kernel", "pointwise_weights"), "pointwise.weight"),
+    **dict.fromkeys(("bias", "biases"), "pointwise.bias"),
+}
 
 
 class KerasReader(WeightsReader):
@@ -66,7 +79,7 @@ def _read_hdf5(source: Path | IO[bytes], path: Path) -> Weights:
             tensors = [variables[index] for index in sorted(variables)]
             for role, tensor in zip(_roles(tensors), tensors, strict=True):
                 named["/".join([*_layer_names(file, group), role])] = tensor
-    return tf_names.to_weights(named)
+    return from_variables(named)
 
 
 def _unpacked_bytes(dataset: Any) -> int:
@@ -114,3 +127,15 @@ def _roles(tensors: list[Tensor]) -> list[str]:
         case [1 | 2 | 3] | [1 | 2 | 3, 1] | [3, 2]:
             return ["kernel", "bias"][: len(tensors)]
     return [str(index) for index in range(len(tensors))]
+
+
+def from_variables(variables: dict[str, Tensor]) -> Weights:
+    """Keras's or TensorFlow's variables, which are named `layer/role`, under PyTorch's names."""
+    tensors = {}
+    for name, tensor in variables.items():
+        layer, slash, role = name.rpartition("/")
+        separable = any(f"{layer}/pointwise_{end}" in variables for end in ("kernel", "weights"))
+        role = (_SEPARABLE_ROLES if separable else _ROLES).get(role, role)
+        key = f"{layer}{slash}{role}".replace("/", ".")
+        tensors[name.replace("/", ".") if key in tensors else key] = tensor
+    return Weights(tensors, layout="hwio")

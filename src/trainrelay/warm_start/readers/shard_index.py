@@ -46,9 +46,8 @@ def _weight_map(index: Path) -> dict[str, str]:
     except (ValueError, KeyError, TypeError, AttributeError):
         raise DataError(f"{index} is not an index of shards: it has no valid weight_map") from None
     if outside:
-        raise DataError(
-            f"{index} names the shard {outside[0]!r:.200}, which is not in its own folder"
-        )
+        shard = f"{outside[0]!r:.200}"
+        raise DataError(f"{index} names the shard {shard}, which is not in its own folder")
     if nested := [name for name in listed.values() if name.endswith(".json")]:
         raise DataError(f"{index} names another index, {nested[0]}, as a shard")
     return listed

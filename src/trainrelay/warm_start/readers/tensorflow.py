@@ -9,7 +9,7 @@ from typing import Any
 from trainrelay.errors import DataError
 from trainrelay.extras import require
 from trainrelay.recipe.sections.warm_start import WarmStartConfig
-from trainrelay.warm_start.readers import limits, tf_names
+from trainrelay.warm_start.readers import keras, limits
 from trainrelay.warm_start.readers.base import FileHead, WeightsReader, to_tensor
 from trainrelay.warm_start.weights import Weights
 
@@ -57,7 +57,7 @@ def _read_checkpoint(index: Path, shards: list[Path]) -> Weights:
         name = own_names.get(key) if _BY_POSITION.search(key) else None
         name = name or re.sub(r"(^|/)_(?=\w+$)", r"\1", key.removesuffix(_VALUE))
         variables[name] = to_tensor(reader.get_tensor(key))
-    return tf_names.to_weights(variables)
+    return keras.from_variables(variables)
 
 
 def _own_names(reader: Any) -> dict[str, str]:

@@ -6,9 +6,8 @@ from pathlib import Path
 from trainrelay.errors import DataError
 from trainrelay.recipe.sections.warm_start import WarmStartConfig, hub_address
 from trainrelay.secrets import public_url
-from trainrelay.warm_start.readers import digest, read
+from trainrelay.warm_start.readers import USUAL_NAMES, choose_file, digest, read
 from trainrelay.warm_start.sources import hub, url
-from trainrelay.warm_start.sources.folder import USUAL_NAMES, choose_file
 from trainrelay.warm_start.weights import Weights
 
 

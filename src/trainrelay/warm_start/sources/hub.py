@@ -7,8 +7,7 @@ from trainrelay.errors import DataError, TrainrelayError
 from trainrelay.extras import require
 from trainrelay.recipe.sections.warm_start import HubAddress
 from trainrelay.secrets import without_credentials
-from trainrelay.warm_start.readers import reader_for
-from trainrelay.warm_start.sources.folder import USUAL_NAMES, choose_file
+from trainrelay.warm_start.readers import USUAL_NAMES, choose_file, reader_for
 
 
 def download(address: HubAddress) -> tuple[Path, dict[str, str]]:

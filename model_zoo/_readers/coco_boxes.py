@@ -6,12 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainrelay.errors import DataError
-from trainrelay.model_zoo._readers.coco.annotations import (
-    Annotation,
-    CocoImage,
-    ImageEntry,
-    RunLengths,
-)
+from trainrelay.model_zoo._readers.coco_file import Annotation, CocoImage, ImageEntry, RunLengths
 from trainrelay.model_zoo._readers.duplicates import ImageInfo
 from trainrelay.model_zoo._readers.image_io import Box
 

@@ -107,7 +107,7 @@ class CocoImage:
     objects: list[tuple[str, Annotation]] = field(default_factory=list)
 
 
-def read_coco(
+def read(
     path: Path, only: Container[str] | None = None
 ) -> tuple[dict[str, CocoImage], list[Category]]:
     """The images by file name, and the categories.
