@@ -9,11 +9,12 @@ import psutil
 from benchmarks.bench import savers, states
 from benchmarks.bench.results import timed
 from trainrelay import Checkpointer
-from trainrelay.process import supervise
+from trainrelay.process.job import Job
+from trainrelay.process.launch import run_job
 
 
 def apart(function, *arguments):
-    return supervise.call(f"{function.__module__}:{function.__name__}", *arguments, what="a job")
+    return run_job(Job(function, *arguments), what="a job")
 
 
 @contextmanager

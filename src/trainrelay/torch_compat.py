@@ -108,6 +108,11 @@ def broadcast_coalesced(tensors: list[Tensor], bucket_bytes: int) -> None:
     torch._C._distributed_c10d._broadcast_coalesced(world, tensors, bucket_bytes, 0)
 
 
+def warm_up_optimizers() -> None:
+    """Do the import that the first optimizer of a process would, which takes seconds."""
+    import torch._dynamo  # noqa: F401
+
+
 def warm_up_exporters() -> None:
     """Do the imports and build the tables that the first export of a process would."""
     import torch._export.non_strict_utils

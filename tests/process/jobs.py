@@ -98,3 +98,12 @@ def sleep(file):
 
 def string_hash():
     return hash("text"), os.environ["PYTHONHASHSEED"]
+
+
+def has_imported(module):
+    return module in sys.modules
+
+
+def report_rank():
+    events.emit(events.CheckpointSaved(child.rank.global_rank))
+    return child.rank.global_rank, child.rank.world_size

@@ -131,7 +131,7 @@ def test_exit_handlers_run_as_in_a_script(tmp_path):
 
 
 def test_job_that_beats_may_outlast_the_hang_timeout():
-    assert call("beat_for", 4, hang_timeout=3) == "done"
+    assert call("beat_for", 2.5, hang_timeout=2) == "done"
 
 
 def test_a_hang_asks_no_other_program_for_its_stacks(caplog):
@@ -151,14 +151,30 @@ def test_children_of_other_threads_can_be_stopped(tmp_path):
 
 @pytest.fixture
 def own_fork_server(monkeypatch):
-    """One that imports nothing, since the other tests need theirs."""
+    """Sets aside the fork server of the other tests, which would take seconds to start again."""
     monkeypatch.setattr(fork_server, "_server", None)
-    fork_server.start(import_ahead=())
     yield
     fork_server.stop()
 
 
+def test_preloaded_module_is_imported_before_a_child_starts(own_fork_server):
+    fork_server.start(import_ahead=())
+    assert not call("has_imported", "wave")
+    fork_server.preload("wave")
+    assert call("has_imported", "wave")
+
+
+def test_lent_fork_server_is_used_and_left_running(own_fork_server):
+    server = fork_server.start(import_ahead=())
+    variable, descriptor = fork_server.lend()
+    code = "from trainrelay.process import fork_server; print(fork_server.start().pid)"
+    options = {"env": os.environ | variable, "pass_fds": [descriptor]}
+    assert int(subprocess.check_output([sys.executable, "-c", code], **options)) == server.pid
+    assert fork_server.start() is server
+
+
 def test_killed_fork_server_is_replaced(own_fork_server):
+    fork_server.start(import_ahead=())
     call("surroundings")
     first = fork_server._server.process
     first.kill()
@@ -171,6 +187,7 @@ def test_job_that_ends_during_an_import_leaves_no_zombie(own_fork_server, tmp_pa
     code += "while psutil.Process().children()[0].status() != 'zombie': time.sleep(0.05)"
     (tmp_path / "slow.py").write_text(code.format(str(tmp_path / "importing")))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    fork_server.start(import_ahead=())
     with ThreadPoolExecutor() as pool:
         pool.submit(call, "sleep", tmp_path / "pid")
         pid = wait_until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())

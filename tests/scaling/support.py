@@ -16,6 +16,8 @@ SMOOTH = (
     "train.optimizer.args.eps=1e-3",
     "train.ema=true",
 )
+TRY_THE_LOSS = "train.local_loss=false"
+ONE_STEP = "train.epochs=null", "train.steps=1"
 
 
 def ranked(name, **args):

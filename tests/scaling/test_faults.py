@@ -4,7 +4,7 @@ import pytest
 
 from tests.faults import scene
 from tests.faults.scene import EVERY_FIFTH, Flow, at, at_write, hooks, resumed_from
-from tests.scaling.support import notes, only, ranked
+from tests.scaling.support import ONE_STEP, notes, only, ranked
 from trainrelay.errors import CodeError, Diverged, Interrupted
 
 # What goes wrong, what is said of it, and the steps that the next attempt may start from.
@@ -19,7 +19,7 @@ FAULTS = {
         "the training process of rank 2 was killed by SIGKILL",
         {5},
     ),
-    "the lead is killed before the manifest": (
+    "rank 0 is killed before the manifest": (
         only(0, at_write("rename step-", 2)),
         "the training process of rank 0 was killed by SIGKILL",
         {5},
@@ -45,8 +45,8 @@ def test_a_fault_changes_nothing(project, assert_unharmed, caplog, three, fault)
 
 def test_a_frozen_rank_is_a_hang(project, assert_unharmed, caplog, three):
     frozen = hooks(only(1, at(12, "freeze", saved=10)))
-    run = project.train(*three, frozen, "train.hang_timeout=4").run
-    assert "made no progress for 4 s, and was killed" in caplog.text
+    run = project.train(*three, frozen, "train.hang_timeout=3").run
+    assert "made no progress for 3 s, and was killed" in caplog.text
     assert resumed_from(run)[-1] >= 10
     assert_unharmed(run, *three)
 
@@ -89,7 +89,7 @@ def test_all_fall_back_when_one_sees_damage(project, assert_unharmed, caplog, th
 
 
 def test_a_part_that_rots_after_the_last_save_is_noticed(project, assert_unharmed, caplog, three):
-    run = project.train(*three, hooks(only(2, at(21, "rot_when_verified", event="on_end")))).run
+    run = project.train(*three, hooks(only(2, at(14, "rot_when_verified", event="on_end")))).run
     assert "the last checkpoint was damaged after it was saved" in caplog.text
     assert_unharmed(run, *three)
 
@@ -109,5 +109,5 @@ def test_a_bad_batch_in_one_rank_stops_all_before_it_is_saved(project, three):
 
 
 def test_every_rank_runs_its_exit_handlers(project):
-    project.train("train.processes=3", hooks(ranked("AtExit")))
+    project.train(*ONE_STEP, "train.processes=3", hooks(ranked("AtExit")))
     assert len({each["pid"] for each in notes(project, "exits")}) == 3

@@ -24,7 +24,7 @@ from trainrelay.recipe.load import Stage
 from trainrelay.recipe.reader import dotted
 from trainrelay.recipe.schema import CadenceConfig, CheckpointConfig, CodeConfig, PeriodConfig
 from trainrelay.runs.context import RunContext
-from trainrelay.training import stage as training_stage
+from trainrelay.training import jobs as training_jobs
 from trainrelay.training.custom_loop.handle import FOLDER, MODEL, RunHandle
 from trainrelay.training.state import TrainState
 
@@ -37,7 +37,7 @@ _NOT_WATCHED = ("data.val", "data.val_collate", "train.function", "train.optimiz
 def train(context: RunContext, index: int, part: RunPart) -> StageEndState:
     shortened = _ShortenedContext(context, index, part)
     try:
-        training_stage.train(shortened, index, child.rank)
+        training_jobs.train(shortened, index)
         finished = True
     except Interrupted:
         finished = False

@@ -1,4 +1,4 @@
-"""The processes that train one stage together, and how they come to agree."""
+"""The processes that train one stage together, and the collectives between them."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Communicator:
-    """For one process. Among several, every rank makes the same calls in the same order."""
+    """This base class is for one process. With several, all make the same calls in order."""
 
     rank = 0
     world_size = 1
@@ -23,11 +23,11 @@ class Communicator:
         return [value]
 
     def gather(self, value: T) -> list[T]:
-        """Each rank's value on the lead, and nothing on the others."""
+        """Each rank's value on rank 0, and nothing on the others."""
         return [value]
 
     def broadcast(self, value: T) -> T:
-        """The lead's value."""
+        """Rank 0's value."""
         return value
 
     def all_reduce_max(self, *numbers: int) -> list[int]:
@@ -54,7 +54,7 @@ class Communicator:
         return result
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """The result or the error of `work`, which only the lead does."""
+        """The result or the error of `work`, which only rank 0 does."""
         result: Any = self.on_each_rank(work if self.is_rank_zero else lambda: None)
         return self.broadcast(result)  # type: ignore[no-any-return]
 

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from trainrelay.distributed.rank import ONLY_RANK, RankInfo
 from trainrelay.errors import CodeError, Killed, TrainrelayError, headline
-from trainrelay.process import channel, events
+from trainrelay.process import channel
 from trainrelay.process.channel import Failure, Heartbeat, LogLine, Result
 
 T = TypeVar("T")
@@ -110,8 +110,6 @@ def run_exit_handlers() -> None:
 
 class _LogToParent(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if hasattr(record, "progress"):  # TRANSITION
-            events.emit(events.TrainProgress(**record.progress))
         sent = channel.send(LogLine(record.name, record.levelno, record.getMessage()))
         if not sent and record.levelno > logging.DEBUG:
             print(record.getMessage(), file=sys.stderr)

@@ -22,7 +22,6 @@ _RUN_IMPORTS = (
     "torchmetrics",
     "trainrelay.training.jobs",
     "trainrelay.runs.pinned.hub_patches",
-    "torch._dynamo",
     "trainrelay.store.mlflow.runs",
     "mlflow.store.tracking.sqlalchemy_workspace_store",
     "mlflow.store.model_registry.sqlalchemy_workspace_store",
@@ -32,6 +31,9 @@ _RUN_IMPORTS = (
     "trainrelay.export.jobs",
     "trainrelay.export.formats.preload",
     "trainrelay.registry.jobs",
+    "torch.distributed.launcher.api",
+    "trainrelay.training.strategies.ddp",
+    "trainrelay.training.strategies.fsdp",
 )
 ENVIRONMENT = {
     # The order of a set of strings must be the same in the process that resumes.

@@ -27,7 +27,7 @@ output_log = logging.getLogger("trainrelay.output")
 
 R = TypeVar("R")
 
-_TICK = 0.25
+_POLL_SECONDS = 0.25
 # Wrappers such as `timeout` and `uv run` deliver one request to stop as two signals.
 _ECHO_SECONDS = 1
 _DUMP_SECONDS = 3.0
@@ -74,12 +74,6 @@ def supervise(
     if process.exit_code in (-signal.SIGINT, -signal.SIGTERM):
         raise Interrupted(-process.exit_code)
     raise Killed(f"{what} {describe_exit(process.exit_code)}")
-
-
-def call(name: str, *arguments: Any, **options: Any) -> Any:  # TRANSITION
-    job = Job(call, *arguments)
-    job.module, job.name = name.split(":")
-    return supervise(job, preload=job.module, **options)
 
 
 @contextmanager
@@ -146,11 +140,13 @@ class _ChildProcess:
             self.channel: self._read_channel,
             self.lifeline: self._read_lifeline,
         }
-        # Once the keeper has gone, only what is already waiting is read: a daemon that the user's
-        # code started may hold the pipes open for ever.
-        while (ready := wait(list(readers), _TICK if self.lifeline in readers else 0)) or (
-            self.lifeline in readers
-        ):
+        while True:
+            # Once the keeper has gone, only what is already waiting is read: a daemon that the
+            # user's code started may hold the pipes open for ever.
+            is_running = self.lifeline in readers and self.exit_code is None
+            ready = wait(list(readers), _POLL_SECONDS if is_running else 0)
+            if not (ready or is_running):
+                break
             for source in [each for each in readers if each in ready]:
                 try:
                     readers[source]()
@@ -165,7 +161,7 @@ class _ChildProcess:
                 self.terminated = True
                 self._signal(signal.SIGTERM)
             self._pass_signals_on()
-            self._check_progress(hang_timeout)
+            self._kill_if_hung(hang_timeout)
         self._log_output(self.unfinished_line)
 
     def _read_lifeline(self) -> None:
@@ -187,12 +183,6 @@ class _ChildProcess:
             case events.Event():
                 events.emit(message)
                 self.on_event(message)
-                if (
-                    isinstance(message, events.TrainProgress) and not child.is_supervised()
-                ):  # TRANSITION
-                    logging.getLogger("trainrelay.progress").debug(
-                        "", extra={"progress": vars(message)}
-                    )
             case Result() | Failure():
                 self.outcome = message
 
@@ -218,12 +208,12 @@ class _ChildProcess:
         if insisted or self.abandoned:
             self._signal(signal.SIGKILL)
 
-    def _check_progress(self, hang_timeout: float | None) -> None:
+    def _kill_if_hung(self, hang_timeout: float | None) -> None:
         if self.pid is None or hang_timeout is None or self.hung:
             return
         # Time for which this process was itself frozen or asleep is not held against the child.
         before, self.clock = self.clock, time.monotonic()
-        self.quiet_seconds += min(self.clock - before, 2 * _TICK)
+        self.quiet_seconds += min(self.clock - before, 2 * _POLL_SECONDS)
         if self.quiet_seconds > hang_timeout and self.outcome is None and self.exit_code is None:
             self.hung = True
             log.warning("no progress for %g s", hang_timeout)
@@ -240,10 +230,12 @@ class _ChildProcess:
                 return
             process.send_signal(child.DUMP_STACKS)
             log.warning("the stacks of process %d:", process.pid)
+            if process.status() == psutil.STATUS_STOPPED:  # it cannot answer
+                return
             seconds, deadline = _DUMP_SECONDS, time.monotonic() + _DUMP_SECONDS
             while self.output.poll(seconds):
                 self._read_output()
-                if (seconds := min(_TICK, deadline - time.monotonic())) < 0:
+                if (seconds := min(_POLL_SECONDS, deadline - time.monotonic())) < 0:
                     break
 
     def _signal(self, number: int) -> None:

@@ -3,7 +3,7 @@
 from trainrelay.checkpoint.protocol.records import StageResult
 from trainrelay.process import child
 from trainrelay.runs.context import SETTINGS, RunContext
-from trainrelay.training import stage
+from trainrelay.training import preload, stage  # noqa: F401
 
 
 def train(context: RunContext, index: int) -> StageResult:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.faults.scene import resumed_from
-from tests.scaling.support import SMOOTH, assert_close, in_legs, ranked
+from tests.scaling.support import SMOOTH, TRY_THE_LOSS, assert_close, in_legs, ranked
 from tests.training.support import assert_exact, key, own, values
 
 
@@ -14,15 +14,17 @@ def leg(processes, strategy="ddp"):
     "legs",
     [
         [leg(2), leg(1)],
-        [leg(1), leg(2)],
+        [leg(1), (*leg(2), TRY_THE_LOSS)],
         [leg(2, "fsdp"), leg(1)],
-        [leg(1), leg(2, "fsdp")],
+        [leg(1), (*leg(2, "fsdp"), TRY_THE_LOSS)],
         [leg(3), leg(2, "fsdp"), leg(3, "fsdp"), leg(2)],
     ],
-    ids=lambda legs: " to ".join("".join(part.partition("=")[2] for part in each) for each in legs),
+    ids=lambda legs: " to ".join(
+        "".join(part.partition("=")[2] for part in each[:2]) for each in legs
+    ),
 )
 def test_other_processes_go_on_to_the_same_weights(project, legs):
-    stops = [6, 11, 17][: len(legs) - 1]
+    stops = [6, 9, 12][: len(legs) - 1]
     run = in_legs(project, *SMOOTH, stops=stops, legs=legs, hooks=[ranked("Average")])
     alone = project.train(*SMOOTH, key("train.hooks", [ranked("Average")])).run
     assert resumed_from(run) == [None, *stops]

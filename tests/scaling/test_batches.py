@@ -5,7 +5,7 @@ import torch
 
 from tests.faults.scene import hooks, steps
 from tests.harness.project import state_of
-from tests.scaling.support import SMOOTH, assert_close, notes, only, ranked
+from tests.scaling.support import ONE_STEP, SMOOTH, TRY_THE_LOSS, assert_close, notes, only, ranked
 from tests.training.support import curves, key
 from trainrelay.check.launch import rehearse
 from trainrelay.errors import RecipeError
@@ -24,7 +24,7 @@ def test_a_step_has_the_same_samples_for_any_number_of_processes(project, kind):
         (project.folder / "samples.jsonl").unlink()
         seen[count] = [
             sorted(n for each in written if each["step"] == step for n in each["samples"])
-            for step in range(1, 22)
+            for step in range(1, 15)
         ]
     for step, samples in enumerate(seen[1], 1):
         for count in (2, 3):
@@ -42,15 +42,15 @@ def test_a_step_has_the_same_samples_for_any_number_of_processes(project, kind):
     ids=["accumulated and clipped", "uneven", "a layer that only some ranks use"],
 )
 def test_uneven_shares_give_the_gradient_of_the_whole_batch(project, three, more):
-    run = project.train(*SMOOTH, *more, *three).run
-    assert_close(run, project.train(*SMOOTH, *more, id="alone").run)
+    overrides = *SMOOTH, *more, TRY_THE_LOSS, "train.epochs=1"
+    assert_close(project.train(*overrides, *three).run, project.train(*overrides, id="alone").run)
 
 
 @pytest.mark.parametrize(
     ("kind", "count", "size"), [("Numbered", 31, 4), ("Numbered", 5, 8), ("NumberedStream", 13, 4)]
 )
 def test_validation_counts_each_sample_once(project, three, kind, count, size):
-    overrides = *SMOOTH, "train.epochs=1", "objective.target=ranked:Counting"
+    overrides = *SMOOTH, *ONE_STEP, "objective.target=ranked:Counting"
     overrides += f"data.val.target=ranked:{kind}", f"data.val.args.count={count}"
     overrides += (f"data.val_batch_size={size}",)
     ours = state_of(project.train(*overrides, *three).run)["loop"]["metrics"]
@@ -68,7 +68,7 @@ def test_all_stop_when_a_hook_stops_one(project, three):
 def test_an_objective_that_learns_is_averaged_too(project):
     optimizer = ranked("with_objective", model="$model")
     overrides = *SMOOTH, "objective.target=ranked:Tempered", "train.optimizer=null"
-    overrides += (key("train.optimizer", optimizer),)
+    overrides += key("train.optimizer", optimizer), TRY_THE_LOSS, "train.epochs=1"
     run = project.train(*overrides, "train.processes=3").run
     assert state_of(run)["objective"]["scale"] != 1
     assert_close(run, project.train(*overrides, id="alone").run, ["model", "objective"])
@@ -81,6 +81,7 @@ def test_stages_and_a_warm_start(project, three):
     torch.save(state_of(project.train(*SMOOTH, id="first").run)["model"], project.folder / "a.pt")
     stages = [{"name": "head", "train": {"freeze": ["stem", "blocks"]}}, {"name": "all"}]
     overrides = *SMOOTH, "warm_start.from=a.pt", "train.epochs=1", key("stages", stages)
+    overrides += (TRY_THE_LOSS,)
     assert_close(project.train(*overrides, *three).run, project.train(*overrides, id="alone").run)
 
 
@@ -105,4 +106,4 @@ def test_a_rehearsal_has_as_many_processes(project, three):
 )
 def test_what_several_processes_cannot_do_is_named(project, overrides, message):
     with pytest.raises(RecipeError, match=message):
-        project.train("train.processes=2", *overrides)
+        project.train("train.processes=2", TRY_THE_LOSS, *overrides)

@@ -12,7 +12,7 @@ import sys
 from tiny import Net
 
 mkl = sys.modules.get("trainrelay.reproducibility.mkl")
-with open("settled.txt", "a") as file:
+with open("warm.txt", "a") as file:
     print(bool(mkl and mkl.warm_up_mkl.cache_info().currsize), file=file)
 """
 
@@ -34,16 +34,18 @@ print(json.dumps(calls))
 """
 
 
-def test_every_child_rank_and_gate_is_settled_before_it_imports_the_users_code(project):
+def test_every_child_rank_and_gate_is_warmed_up_before_it_imports_the_users_code(project):
     project.write("witness.py", WITNESS)
-    context = project.train("model.target=witness:Net", "train.epochs=1", "train.processes=2")
+    context = project.train(
+        "model.target=witness:Net", "train.epochs=1", "train.processes=2", "train.local_loss=true"
+    )
     exporting.export(context, read_history(context.run).choose("best"), "onnx")
-    answers = (project.folder / "settled.txt").read_text().split()
+    answers = (project.folder / "warm.txt").read_text().split()
     assert len(answers) >= 4
     assert set(answers) == {"True"}
 
 
-def test_a_script_is_settled_once_it_has_imported_the_checkpointer():
+def test_a_script_is_warmed_up_once_it_has_imported_the_checkpointer():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, check=True)
     calls = json.loads(done.stdout)
     for name in ("sqrt", "exp", "log", "tanh", "erf"):

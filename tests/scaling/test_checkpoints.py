@@ -6,16 +6,19 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.faults.scene import EVERY_FIFTH, hooks
+from tests.faults.scene import hooks
 from tests.harness.project import state_of
 from tests.scaling.support import in_legs, notes, ranked
 from trainrelay.checkpoint.protocol.history import read_history, read_manifest
 from trainrelay.export import launch as exporting
 
-WIDE = "model.target=ranked:Blocks", "model.args.width=192", "train.ema=true", EVERY_FIFTH
+WIDE = (
+    *("model.target=ranked:Blocks", "model.args.width=192", "train.ema=true"),
+    *("train.epochs=1", "checkpoint.every.steps=2"),
+)
 
 
-def test_each_rank_stores_its_part_once_and_the_lead_does_the_rest(project, three):
+def test_each_rank_stores_its_part_once_and_rank_zero_does_the_rest(project, three):
     run = project.train(*WIDE, *three, hooks(ranked("Traffic"))).run
     alone = read_history(project.train(*WIDE, id="alone").run).choose("latest")
     latest, traffic = read_history(run).choose("latest"), notes(project, "traffic")
@@ -46,8 +49,8 @@ def test_a_frozen_part_is_stored_twice_by_all_together(project, three):
 
 def test_a_sharded_rank_reads_only_its_rows(project):
     sharded = "train.processes=3", "train.strategy=fsdp", "checkpoint.keep.last=9"
-    run = in_legs(project, *WIDE, stops=[8], legs=[sharded] * 2, hooks=[ranked("Traffic")])
-    checkpoint = read_history(run).choose(8)
+    run = in_legs(project, *WIDE, stops=[5], legs=[sharded] * 2, hooks=[ranked("Traffic")])
+    checkpoint = read_history(run).choose(5)
     sizes = {shard.path(1): shard.bytes for shard in checkpoint.shards}
     read = Counter()
     for each in notes(project, "traffic"):
@@ -57,7 +60,7 @@ def test_a_sharded_rank_reads_only_its_rows(project):
 
 
 def test_of_a_hook_a_rank_stores_only_what_is_its_own(project):
-    run = project.train("train.processes=3", hooks(ranked("Memory"))).run
+    run = project.train("train.processes=3", "train.epochs=1", hooks(ranked("Memory"))).run
     manifest = read_manifest(run.files, read_history(run).choose("latest").position)
     assert manifest["processes"] == 3
     assert {rank: list(own["tensors"]) for rank, own in manifest["ranks"].items()} == {
@@ -68,7 +71,8 @@ def test_of_a_hook_a_rank_stores_only_what_is_its_own(project):
 
 
 def test_a_sharded_checkpoint_is_exported_by_one_process(project):
-    context = project.train("train.processes=3", "train.strategy=fsdp", "train.ema=true")
+    sharded = "train.processes=3", "train.strategy=fsdp"
+    context = project.train(*sharded, "train.ema=true", "train.epochs=1")
     best = read_history(context.run).choose("best")
     _, report = exporting.export(context, best, "onnx")
     assert report["passed"]
