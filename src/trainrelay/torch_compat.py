@@ -1,5 +1,7 @@
 """Every private name of torch that trainrelay uses. Check them here before you upgrade torch."""
 
+from collections.abc import Callable
+from operator import attrgetter, methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,11 @@ EXTENSION_FILE = torch._C.__file__
 PARAMETERS, BUFFERS, SUBMODULES = "_parameters", "_buffers", "_modules"
 FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 
+view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter(BUFFERS)
+non_persistent_names: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+pruned_tensor_name: Callable[[Any], str] = attrgetter("_tensor_name")
+remove_ddp_hooks: Callable[[nn.Module], None] = methodcaller("_remove_autograd_hooks")
 foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_
 rebuild_tensor: Any = torch._utils._rebuild_tensor
 # TorchScript's private names are the only ones that every supported torch still has.
@@ -30,25 +37,12 @@ def jit_load(path: Path) -> Any:
         return _serialization.load(file, map_location="cpu")
 
 
-def view_base(tensor: Tensor) -> Tensor | None:
-    return tensor._base
-
-
 def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
 def operator_schema(operator: Any) -> Any:
     return getattr(operator, "_schema", None)
-
-
-def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    """The module's own table. Writing to it runs no hook, and keeps a buffer's persistence."""
-    return module._buffers
-
-
-def non_persistent_names(module: nn.Module) -> set[str]:
-    return module._non_persistent_buffers_set
 
 
 def state_metadata(state_dict: Any) -> Any:
@@ -76,10 +70,6 @@ def forward_pre_hooks(module: nn.Module) -> list[Any]:
     return list(module._forward_pre_hooks.values())
 
 
-def pruned_tensor_name(pruning_hook: Any) -> str:
-    return str(pruning_hook._tensor_name)
-
-
 def spectral_norm_vectors(parametrization: Any) -> tuple[Tensor, Tensor] | None:
     """None unless it is a spectral norm of a matrix."""
     has_vectors = isinstance(parametrization, _SpectralNorm) and hasattr(parametrization, "_u")
@@ -96,10 +86,6 @@ def shut_down_workers(loader_iterator: Any) -> None:
 
 def set_recompile_limit(limit: int) -> None:
     torch._dynamo.config.recompile_limit = limit
-
-
-def remove_ddp_hooks(ddp: Any) -> None:
-    ddp._remove_autograd_hooks()
 
 
 def broadcast_coalesced(tensors: list[Tensor], bucket_bytes: int) -> None:

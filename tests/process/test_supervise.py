@@ -192,7 +192,7 @@ def test_job_that_ends_during_an_import_leaves_no_zombie(own_fork_server, tmp_pa
         pool.submit(call, "sleep", tmp_path / "pid")
         pid = wait_until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
         keeper = psutil.Process(int(pid)).parent()
-        slow = pool.submit(supervise.supervise, Job(int), what="the job", preload="slow")
+        slow = pool.submit(supervise.Supervisor("the job").run, Job(int), preload="slow")
         wait_until((tmp_path / "importing").exists)
         os.kill(int(pid), signal.SIGKILL)
         assert slow.result() == 0

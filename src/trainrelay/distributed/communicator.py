@@ -39,11 +39,9 @@ class Communicator:
         try:
             result = work()
         except Exception as error:
-            told = (
-                error
-                if isinstance(error, TrainrelayError)
-                else RankLost(f"rank {self.rank} failed: {error!r}")
-            )
+            told = error
+            if not isinstance(error, TrainrelayError):
+                told = RankLost(f"rank {self.rank} failed: {error!r}")
             first = next(filter(None, self.all_gather(told)))
             # Ranks that catch an error must all catch the same one.
             if told is error and type(first) is not type(error):

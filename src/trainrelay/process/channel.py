@@ -3,8 +3,9 @@
 import os
 import signal
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from trainrelay.errors import TrainrelayError
 
@@ -40,32 +41,24 @@ class Exited(Message):
     """A rank's last message to its launcher, once it has run its exit handlers."""
 
 
-class Sender(Protocol):
-    def send(self, message: Message, /) -> None: ...
-
-
-_sender: Sender | None = None
+parent: Callable[[Message], None] | None = None
 _owner_pid = 0
 _lock = threading.RLock()  # a finalizer or a signal handler may log while a message is being sent
 
 
-def connect(sender: Sender) -> None:
-    global _sender, _owner_pid, _lock
-    _sender, _owner_pid, _lock = sender, os.getpid(), threading.RLock()
-
-
-def is_connected() -> bool:
-    return _sender is not None
+def connect(send: Callable[[Message], None]) -> None:
+    global parent, _owner_pid, _lock
+    parent, _owner_pid, _lock = send, os.getpid(), threading.RLock()
 
 
 def send(message: Message) -> bool:
     """Returns whether this process has a parent to send to."""
     # DataLoader workers inherit the channel, but two writers would garble it.
-    if _sender is None or _owner_pid != os.getpid():
+    if parent is None or _owner_pid != os.getpid():
         return False
     try:
         with _lock:
-            _sender.send(message)
+            parent(message)
     except OSError:  # the parent is gone
         os.killpg(0, signal.SIGKILL)
     return True

@@ -12,10 +12,10 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from trainrelay.distributed.rank import ONLY_RANK, RankInfo
 from trainrelay.errors import CodeError, Killed, TrainrelayError, headline
@@ -37,17 +37,8 @@ step: int | None = None
 _last_heartbeat = 0.0
 
 
-class Request(NamedTuple):
-    """The parent's surroundings, and the pickled `Job`, which may need them to be unpickled."""
-
-    environment: dict[str, str]
-    folder: Path
-    path: list[str]
-    job: bytes
-
-
 def is_supervised() -> bool:
-    return channel.is_connected()
+    return channel.parent is not None
 
 
 def heartbeat() -> None:
@@ -71,7 +62,7 @@ def main(parent: Connection) -> None:
     # A file that is mended within a second of its last change would run from stale bytecode.
     sys.dont_write_bytecode = True
     warnings.showwarning = _show_warning
-    connect(parent)
+    connect(parent.send)
     environment, folder, sys.path[:], job = parent.recv()
     os.environ.clear()
     os.environ.update(environment)
@@ -79,9 +70,9 @@ def main(parent: Connection) -> None:
     run_exit_handlers()
 
 
-def connect(parent: channel.Sender) -> None:
-    """From now on, this process's heartbeats, events and log go to `parent`."""
-    channel.connect(parent)
+def connect(send: Callable[[channel.Message], None]) -> None:
+    """From now on, this process's heartbeats, events and log go to its parent through `send`."""
+    channel.connect(send)
     logger = logging.getLogger("trainrelay")
     logger.handlers, logger.propagate = [_LogToParent()], False
     logger.setLevel(logging.DEBUG)

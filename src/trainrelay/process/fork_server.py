@@ -116,15 +116,11 @@ def has_children() -> bool:
 def preload(*modules: str) -> None:
     """Have the fork server import `modules` now, so that no later child imports them again."""
     for module in modules:
-        _request(module, ())
+        fork(module, ())
 
 
 def fork(module: str, descriptors: Sequence[int]) -> None:
-    """Have the fork server import `module`, and start a child with these descriptors."""
-    _request(module, descriptors)
-
-
-def _request(module: str, descriptors: Sequence[int]) -> None:
+    """Have the fork server import `module` and, if there are descriptors, start a child."""
     request = module.encode().ljust(fork_server_main.REQUEST_BYTES)
     # If the server dies just now, the caller sees its descriptors close, as for any lost child.
     with _lock, suppress(ConnectionError):

@@ -32,15 +32,13 @@ class Resources:
     device: str = "auto"
 
 
+ONE_LOCAL_PROCESS = Resources()
+
+
 class LazyJobs:
-    """Stands in for the `jobs.py` beside `module`, so that `Job` can name its functions unimported.
+    """Stands in for the `jobs.py` beside `module`, so that `Job` can name a function unimported.
 
-    mypy sees the real module, and so checks the arguments and the result:
-
-        if TYPE_CHECKING:
-            from trainrelay.export import jobs
-        else:
-            jobs = LazyJobs(__name__)
+    mypy sees the real module under `TYPE_CHECKING`, and checks the arguments and the result.
     """
 
     def __init__(self, module: str) -> None:

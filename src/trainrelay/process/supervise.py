@@ -9,10 +9,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import psutil
 
@@ -20,12 +21,10 @@ from trainrelay.errors import Hung, Interrupted, Killed
 from trainrelay.process import child, events, fork_server
 from trainrelay.process.channel import Failure, LogLine, Result
 from trainrelay.process.fork_server_main import kill_group
-from trainrelay.process.job import Job
+from trainrelay.process.job import Job, R
 
 log = logging.getLogger(__name__)
 output_log = logging.getLogger("trainrelay.output")
-
-R = TypeVar("R")
 
 _POLL_SECONDS = 0.25
 # Wrappers such as `timeout` and `uv run` deliver one request to stop as two signals.
@@ -38,42 +37,6 @@ _stopping = threading.Event()
 class _Signal(NamedTuple):
     number: int
     time: float
-
-
-def supervise(
-    job: Job[R],
-    *,
-    what: str,
-    preload: str,
-    hang_timeout: float | None = None,
-    output_level: int = logging.INFO,
-    on_event: Callable[[events.Event], None] = lambda _: None,
-    stop: threading.Event | None = None,
-) -> R:
-    """Run `job` in a child of the fork server, which first imports the module `preload`.
-
-    SIGINT and SIGTERM reach the child as SIGTERM, and a later one as SIGKILL. They take their
-    usual effect here only once it has ended. Setting `stop` sends it SIGTERM too.
-    """
-    with _signals_held() as signals, ExitStack() as stack:
-        process = _ChildProcess(stack, job, preload, output_level, on_event, signals)
-        process.wait(hang_timeout, stop)
-        match process.outcome:
-            # The signal is what gets reported, and that would hide a last save that failed.
-            case Failure(error) if signals and not isinstance(error, Interrupted):
-                log.warning("%s failed as it stopped: %s", what, error)
-    if signals or process.abandoned:
-        raise Interrupted(signals[0].number if signals else signal.SIGTERM)
-    match process.outcome:
-        case Result(value):
-            return cast(R, value)
-        case Failure(error) if not process.hung:
-            raise error
-    if process.hung:
-        raise Hung(f"{what} made no progress for {hang_timeout:g} s, and was killed")
-    if process.exit_code in (-signal.SIGINT, -signal.SIGTERM):
-        raise Interrupted(-process.exit_code)
-    raise Killed(f"{what} {describe_exit(process.exit_code)}")
 
 
 @contextmanager
@@ -105,36 +68,60 @@ def _signals_held() -> Iterator[list[_Signal]]:
             signal.raise_signal(received[0].number)
 
 
-class _ChildProcess:
-    """Three pipes lead here: the child's messages, its output, and its keeper's lifeline."""
+@dataclass
+class Supervisor:
+    """Runs one job in a child of the fork server.
 
-    def __init__(
-        self,
-        stack: ExitStack,
-        job: Job[Any],
-        preload: str,
-        output_level: int,
-        on_event: Callable[[events.Event], None],
-        signals: list[_Signal],
-    ) -> None:
-        self.output_level, self.on_event, self.signals = output_level, on_event, signals
-        environment = os.environ | fork_server.ENVIRONMENT
-        # As plain text, or the entry that carries this process's code would bring it along.
-        path = list(map(str, sys.path))
-        self.request = child.Request(environment, Path.cwd(), path, pickle.dumps(job))
+    SIGINT and SIGTERM reach the child as SIGTERM, and a later one as SIGKILL. They take their
+    usual effect here only once it has ended.
+    """
+
+    what: str
+    """The name of the process in messages."""
+    hang_timeout: float | None = None
+    """It is killed after this many seconds without a heartbeat."""
+    output_level: int = logging.INFO
+    """The level at which what it prints is logged."""
+    on_event: Callable[[events.Event], None] | None = None
+    stop: threading.Event | None = None
+    """Setting it sends the child SIGTERM."""
+
+    def __post_init__(self) -> None:
         self.pid: int | None = None
         self.exit_code: int | None = None
         self.outcome: Result | Failure | None = None
         self.hung = self.terminated = self.abandoned = False
         self.quiet_seconds, self.clock = 0.0, time.monotonic()
         self.unfinished_line = b""
-        ours, theirs = zip(Pipe(), Pipe(duplex=False), Pipe(), strict=True)
-        self.channel, self.output, self.lifeline = map(stack.enter_context, ours)
-        with ExitStack() as handed_over:
-            descriptors = [handed_over.enter_context(end).fileno() for end in theirs]
-            fork_server.fork(preload, descriptors)
 
-    def wait(self, hang_timeout: float | None, stop: threading.Event | None) -> None:
+    def run(self, job: Job[R], preload: str) -> R:
+        """The fork server imports the module `preload` first, and keeps it for later children."""
+        # As plain text, or the entry that carries this process's code would bring it along.
+        path = list(map(str, sys.path))
+        self.request = os.environ | fork_server.ENVIRONMENT, Path.cwd(), path, pickle.dumps(job)
+        with _signals_held() as self.signals, ExitStack() as stack:
+            ours, theirs = zip(Pipe(), Pipe(duplex=False), Pipe(), strict=True)
+            self.channel, self.output, self.lifeline = map(stack.enter_context, ours)
+            with ExitStack() as sent:
+                fork_server.fork(preload, [sent.enter_context(end).fileno() for end in theirs])
+            self._wait()
+            match self.outcome:
+                # The signal is what gets reported, and that would hide a last save that failed.
+                case Failure(error) if self.signals and not isinstance(error, Interrupted):
+                    log.warning("%s failed as it stopped: %s", self.what, error)
+        if self.signals or self.abandoned:
+            raise Interrupted(self.signals[0].number if self.signals else signal.SIGTERM)
+        if isinstance(self.outcome, Result):
+            return cast(R, self.outcome.value)
+        if self.hung:
+            raise Hung(f"{self.what} made no progress for {self.hang_timeout:g} s, and was killed")
+        if self.outcome:
+            raise self.outcome.error
+        if self.exit_code in (-signal.SIGINT, -signal.SIGTERM):
+            raise Interrupted(-self.exit_code)
+        raise Killed(f"{self.what} {describe_exit(self.exit_code)}")
+
+    def _wait(self) -> None:
         readers: dict[Any, Callable[[], None]] = {
             self.output: self._read_output,
             self.channel: self._read_channel,
@@ -157,11 +144,8 @@ class _ChildProcess:
             self.abandoned |= _stopping.is_set()
             if (self.signals or self.abandoned) and self.pid is None:
                 return
-            if stop and stop.is_set() and self.pid and not self.terminated:
-                self.terminated = True
-                self._signal(signal.SIGTERM)
             self._pass_signals_on()
-            self._kill_if_hung(hang_timeout)
+            self._kill_if_hung()
         self._log_output(self.unfinished_line)
 
     def _read_lifeline(self) -> None:
@@ -182,7 +166,8 @@ class _ChildProcess:
                 logging.getLogger(name).log(level, "%s", text)
             case events.Event():
                 events.emit(message)
-                self.on_event(message)
+                if self.on_event:
+                    self.on_event(message)
             case Result() | Failure():
                 self.outcome = message
 
@@ -200,23 +185,25 @@ class _ChildProcess:
             output_log.log(logging.WARNING if self.hung else self.output_level, "%s", text)
 
     def _pass_signals_on(self) -> None:
-        if self.signals and not self.terminated:
+        is_asked = self.signals or (self.stop and self.stop.is_set())
+        if is_asked and self.pid and not self.terminated:
             self.terminated = True
             self._signal(signal.SIGTERM)
-            log.info("stopping; to stop at once, send the signal again")
+            if self.signals:
+                log.info("stopping; to stop at once, send the signal again")
         insisted = self.signals and self.signals[-1].time - self.signals[0].time > _ECHO_SECONDS
         if insisted or self.abandoned:
             self._signal(signal.SIGKILL)
 
-    def _kill_if_hung(self, hang_timeout: float | None) -> None:
-        if self.pid is None or hang_timeout is None or self.hung:
+    def _kill_if_hung(self) -> None:
+        if self.pid is None or self.hang_timeout is None or self.hung:
             return
         # Time for which this process was itself frozen or asleep is not held against the child.
         before, self.clock = self.clock, time.monotonic()
         self.quiet_seconds += min(self.clock - before, 2 * _POLL_SECONDS)
-        if self.quiet_seconds > hang_timeout and self.outcome is None and self.exit_code is None:
+        if self.quiet_seconds > self.hang_timeout and not self.outcome and self.exit_code is None:
             self.hung = True
-            log.warning("no progress for %g s", hang_timeout)
+            log.warning("no progress for %g s", self.hang_timeout)
             with suppress(psutil.Error):
                 stuck = psutil.Process(self.pid)
                 for process in (stuck, *stuck.children(recursive=True)):

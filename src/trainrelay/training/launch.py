@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from trainrelay.checkpoint.protocol import records
 from trainrelay.process import events, supervise
-from trainrelay.process.job import Job, LazyJobs, Resources
+from trainrelay.process.job import Job, LazyJobs, R, Resources
 from trainrelay.process.launch import run_job
 from trainrelay.recipe.load import Stage
 from trainrelay.runs.context import RunContext
@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from trainrelay.training import jobs
 else:
     jobs = LazyJobs(__name__)
-
-R = TypeVar("R")
 
 # DDP prints advice to turn this off, which the user cannot do, and exact resumes depend on it.
 supervise.output_log.addFilter(
@@ -29,30 +27,25 @@ def train_stage(
     context: RunContext, stage: Stage, on_save: Callable[[int], None] = lambda _: None
 ) -> records.StageResult:
     """One attempt at `stage`, in a child process, unless the stage has finished."""
-    competition.record_earlier_best(context, stage)
-    result = records.results(context.run.info().records).get(stage.index)
-    result = result or _attempt(context, stage, on_save)
-    if stage.index == len(context.loaded.stages) - 1:
-        competition.verify_winner(context)
-    return result
 
-
-def _attempt(
-    context: RunContext, stage: Stage, on_save: Callable[[int], None]
-) -> records.StageResult:
     def on_event(event: events.Event) -> None:
         if isinstance(event, events.CheckpointSaved):
             on_save(event.step)
 
-    context.claim()
-    return run_training_job(Job(jobs.train, context, stage.index), stage, on_event=on_event)
+    competition.record_earlier_best(context, stage)
+    if not (result := records.results(context.run.info().records).get(stage.index)):
+        context.claim()
+        result = run_training_job(Job(jobs.train, context, stage.index), stage, on_event=on_event)
+    if stage.index == len(context.loaded.stages) - 1:
+        competition.verify_winner(context)
+    return result
 
 
 def run_training_job(
     job: Job[R],
     stage: Stage,
     output_level: int = logging.INFO,
-    on_event: Callable[[events.Event], None] = lambda _: None,
+    on_event: Callable[[events.Event], None] | None = None,
 ) -> R:
     """Run `job` in each of the processes that the stage's `train` section asks for."""
     train = stage.recipe.train

@@ -15,10 +15,14 @@ POLL_SECONDS = 0.1
 # After one rank has failed, the others have this long to report their own errors.
 _GRACE_SECONDS = 8
 
+RankMessage = tuple[int, Message]
+
 
 class RankReports:
-    def __init__(self, world_size: int) -> None:
+    def __init__(self, world_size: int, launcher_error: TrainrelayError) -> None:
         self.world_size = world_size
+        self.launcher_error = launcher_error
+        """What the launcher knows of ranks that ended without a report."""
         self._outcomes: dict[int, Result | Failure] = {}
         self._exited: set[int] = set()
         self._failed_at: float | None = None
@@ -43,14 +47,14 @@ class RankReports:
         overdue = self._failed_at and time.monotonic() - self._failed_at > _GRACE_SECONDS
         return len(self._exited) == self.world_size or bool(overdue)
 
-    def result(self, silent_rank_error: TrainrelayError) -> Any:
+    def result(self) -> Any:
         """Return rank 0's result, or else raise the first error that another did not cause."""
         if isinstance(outcome := self._outcomes.get(0), Result):
             return outcome.value
         errors = [each.error for each in self._outcomes.values() if isinstance(each, Failure)]
         # A launcher stops the survivors with SIGTERM, which they take for a request to stop.
         raise min(
-            [*errors, silent_rank_error] if len(errors) < self.world_size else errors,
+            [*errors, self.launcher_error] if len(errors) < self.world_size else errors,
             key=lambda error: isinstance(error, RankLost) * 2 + isinstance(error, Interrupted),
         )
 

@@ -7,7 +7,7 @@ import threading
 import time
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from trainrelay import __version__, extras
 from trainrelay.disk.scratch import scratch_folder
@@ -18,10 +18,8 @@ from trainrelay.process.launchers.ray_worker import Mailbox, WorkerRequest, run_
 
 log = logging.getLogger(__name__)
 
-R = TypeVar("R")
 
-
-def launch(job: Job[R], resources: Resources) -> R:
+def launch(job: Job[Any], resources: Resources) -> Any:
     """The workers belong to this process's Ray job, so Ray ends them when it ends."""
     with ExitStack() as stack:
         ray = _connect(resources, stack)
@@ -30,8 +28,10 @@ def launch(job: Job[R], resources: Resources) -> R:
         mailbox = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
         environment = {k: v for k, v in os.environ.items() if k.startswith("MLFLOW_")}
         request = WorkerRequest(pickle.dumps(job), job.module, environment, node, __version__)
-        fit = _FitThread(_trainer(ray, resources, partial(run_worker, request, mailbox), stack))
-        reports, stop_signals = RankReports(resources.processes), catch_stop_signals()
+        trainer = _trainer(ray, resources, partial(run_worker, request, mailbox), stack)
+        reports = RankReports(resources.processes, RankLost("a Ray worker ended without a word"))
+        stop_signals = catch_stop_signals()
+        fit = threading.Thread(target=_fit, args=(trainer, reports), daemon=True)
         fit.start()
         has_begun = has_ended = False
         while not (reports.complete or has_ended):
@@ -42,7 +42,7 @@ def launch(job: Job[R], resources: Resources) -> R:
                 reports.add(rank, message)
             if stop_signals and not has_begun:
                 raise Interrupted(stop_signals[0])
-        return cast(R, reports.result(fit.failure))
+        return reports.result()
 
 
 def without_dashboard() -> Any:
@@ -112,14 +112,8 @@ def _trainer(ray: Any, resources: Resources, function: Any, stack: ExitStack) ->
     )
 
 
-class _FitThread(threading.Thread):
-    def __init__(self, trainer: Any) -> None:
-        super().__init__(name="trainrelay-ray", daemon=True)
-        self.trainer = trainer
-        self.failure: TrainrelayError = RankLost("a Ray worker ended without a word")
-
-    def run(self) -> None:
-        try:
-            self.trainer.fit()
-        except Exception as error:
-            self.failure = Killed(f"a Ray worker was lost\n{error}")
+def _fit(trainer: Any, reports: RankReports) -> None:
+    try:
+        trainer.fit()
+    except Exception as error:
+        reports.launcher_error = Killed(f"a Ray worker was lost\n{error}")

@@ -6,9 +6,8 @@ a process that can fork loader workers.
 
 import os
 import pickle
-import threading
 from collections import deque
-from collections.abc import Callable
+from threading import Event, Thread
 from typing import Any, NamedTuple
 
 from trainrelay import __version__
@@ -16,10 +15,8 @@ from trainrelay.distributed.rank import RankInfo
 from trainrelay.errors import UsageError
 from trainrelay.process import channel, child, fork_server
 from trainrelay.process.job import Job
-from trainrelay.process.launchers.rank_reports import POLL_SECONDS
-from trainrelay.process.supervise import supervise
-
-RankMessage = tuple[int, channel.Message]
+from trainrelay.process.launchers.rank_reports import POLL_SECONDS, RankMessage
+from trainrelay.process.supervise import Supervisor
 
 
 class WorkerRequest(NamedTuple):
@@ -52,23 +49,30 @@ def run_worker(request: WorkerRequest, mailbox: Any) -> None:
     import ray.train.torch
 
     rank = RankInfo.from_environment(gpu=ray.train.torch.get_device().index or 0)
-    sender = _MailboxSender(rank.global_rank, lambda batch: ray.get(mailbox.put.remote(batch)))
-    child.connect(sender)
-    sender.start()
+    outbox: deque[RankMessage] = deque()
+    child.connect(lambda message: outbox.append((rank.global_rank, message)))
     child.heartbeat()
+    stop, node = Event(), ray.get_runtime_context().get_node_id()
+    supervisor = Thread(target=_supervise_rank, args=(request, rank, node, stop))
+    supervisor.start()
+    while supervisor.is_alive() or outbox:
+        supervisor.join(POLL_SECONDS)
+        if ray.get(mailbox.put.remote([outbox.popleft() for _ in range(len(outbox))])):
+            stop.set()
+
+
+def _supervise_rank(request: WorkerRequest, rank: RankInfo, node: str, stop: Event) -> None:
     try:
-        _check_node(request, rank, ray.get_runtime_context().get_node_id())
+        _check_node(request, rank, node)
         os.environ.update(request.environment)
         fork_server.start(import_ahead=())
-        job = Job(_run_rank, request.job, rank)
-        what = f"the training process of rank {rank.global_rank}"
-        result = supervise(job, what=what, preload=request.job_module, stop=sender.stop)
+        supervisor = Supervisor(f"the training process of rank {rank.global_rank}", stop=stop)
+        result = supervisor.run(Job(_run_rank, request.job, rank), preload=request.job_module)
         channel.send(channel.Result(result))
     except BaseException as error:
         channel.send(child.as_failure(error))
     fork_server.stop()
     channel.send(channel.Exited())
-    sender.close()
 
 
 def _check_node(request: WorkerRequest, rank: RankInfo, node: str) -> None:
@@ -88,27 +92,3 @@ def _check_node(request: WorkerRequest, rank: RankInfo, node: str) -> None:
 def _run_rank(job: bytes, rank: RankInfo) -> Any:
     child.rank = rank
     return pickle.loads(job).run()
-
-
-class _MailboxSender(threading.Thread):
-    """Takes a rank's messages to the mailbox, and brings back a request to stop."""
-
-    def __init__(self, rank: int, put: Callable[[list[RankMessage]], bool]) -> None:
-        super().__init__(name="trainrelay-mailbox", daemon=True)
-        self.rank, self.put = rank, put
-        self.stop, self._closed = threading.Event(), threading.Event()
-        self._waiting: deque[RankMessage] = deque()
-
-    def send(self, message: channel.Message) -> None:
-        self._waiting.append((self.rank, message))
-
-    def run(self) -> None:
-        is_last = False
-        while not is_last:
-            is_last = self._closed.wait(POLL_SECONDS)
-            if self.put([self._waiting.popleft() for _ in range(len(self._waiting))]):
-                self.stop.set()
-
-    def close(self) -> None:
-        self._closed.set()
-        self.join()

@@ -9,25 +9,26 @@ import socket
 import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
-from typing import TypeVar, cast
+from typing import Any
 
 from trainrelay.distributed.rank import RankInfo
-from trainrelay.errors import Interrupted, Killed, RankLost, TrainrelayError
+from trainrelay.errors import Interrupted, Killed, RankLost
 from trainrelay.process import channel, child
 from trainrelay.process.job import Job, Resources
 from trainrelay.process.launchers.rank_reports import POLL_SECONDS, RankReports, catch_stop_signals
 from trainrelay.process.supervise import describe_exit
 from trainrelay.process.tether import HOST, reserve_port
 
-R = TypeVar("R")
 
-
-def launch(job: Job[R], resources: Resources) -> R:
+def launch(job: Job[Any], resources: Resources) -> Any:
     """The ranks are forks of this process and stay in its process group, so they end with it."""
     pipes = [multiprocessing.Pipe(duplex=False) for _ in range(resources.processes)]
-    agent = _ElasticAgent(pickle.dumps(job), [sender for _, sender in pipes])
     ranks = {receiver: rank for rank, (receiver, _) in enumerate(pipes)}
-    reports, stop_signals, terminated = RankReports(len(ranks)), catch_stop_signals(), set()
+    reports = RankReports(len(ranks), RankLost("a training process ended without a word"))
+    stop_signals, terminated = catch_stop_signals(), set()
+    # In a thread the agent installs no signal handlers. Its own would kill the ranks unsaved.
+    arguments = pickle.dumps(job), [sender for _, sender in pipes], reports
+    agent = threading.Thread(target=_run_agent, args=arguments, daemon=True)
     agent.start()
     while not reports.complete:
         has_ended = not agent.is_alive()
@@ -40,52 +41,30 @@ def launch(job: Job[R], resources: Resources) -> R:
             if process not in terminated:
                 terminated.add(process)
                 process.terminate()
-    return cast(R, reports.result(agent.failure))
+    return reports.result()
 
 
-class _ElasticAgent(threading.Thread):
-    """In a thread, where it installs no signal handlers: its own would kill the ranks unsaved."""
+def _run_agent(job: bytes, senders: list[Connection], reports: RankReports) -> None:
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    def __init__(self, job: bytes, senders: list[Connection]) -> None:
-        super().__init__(name="trainrelay-torchrun", daemon=True)
-        self.job, self.senders = job, senders
-        self.failure: TrainrelayError = RankLost("a training process ended without a word")
-
-    def run(self) -> None:
-        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
-        try:
-            self._run_ranks()
-        except ChildFailedError as error:
-            rank, failure = error.get_first_failure()
-            if failure.exitcode in (-signal.SIGINT, -signal.SIGTERM):
-                self.failure = Interrupted(-failure.exitcode)
-            else:
-                how = describe_exit(failure.exitcode)
-                self.failure = Killed(f"the training process of rank {rank} {how}")
-        except Exception as error:
-            self.failure = Killed(f"torchrun failed: {error}")
-
-    def _run_ranks(self) -> None:
-        from torch.distributed import TCPStore  # type: ignore[attr-defined]
-        from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
-        from torch.distributed.launcher.api import LaunchConfig, elastic_launch
-
-        logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-        logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.CRITICAL)
-        loopback = socket.if_indextoname(1)
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
-        # The agent shares this store. One of its own would listen on every address.
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.CRITICAL)
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, socket.if_indextoname(1))  # loopback
+    try:
+        # The agent shares this store while it lives. One of its own would listen on every address.
         reserved = reserve_port()
         port = reserved.getsockname()[1]
-        self._store = TCPStore(
+        _store = TCPStore(
             HOST, port, is_master=True, multi_tenant=True, master_listen_fd=reserved.detach()
         )
         config = LaunchConfig(
             min_nodes=1,
             max_nodes=1,
-            nproc_per_node=len(self.senders),
+            nproc_per_node=len(senders),
             run_id="trainrelay",
             rdzv_backend="static",
             rdzv_endpoint=f"{HOST}:{port}",
@@ -96,14 +75,23 @@ class _ElasticAgent(threading.Thread):
             start_method="fork",
             logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
         )
-        elastic_launch(config, _run_rank)(self.job, self.senders)
+        elastic_launch(config, _run_rank)(job, senders)
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        if failure.exitcode in (-signal.SIGINT, -signal.SIGTERM):
+            reports.launcher_error = Interrupted(-failure.exitcode)
+        else:
+            how = describe_exit(failure.exitcode)
+            reports.launcher_error = Killed(f"the training process of rank {rank} {how}")
+    except Exception as error:
+        reports.launcher_error = Killed(f"torchrun failed: {error}")
 
 
 def _run_rank(job: bytes, senders: list[Connection]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     child.rank = RankInfo.from_environment()
-    child.connect(senders[child.rank.global_rank])
+    child.connect(senders[child.rank.global_rank].send)
     child.run_and_report(job)
     with suppress(Exception):
         child.run_exit_handlers()
