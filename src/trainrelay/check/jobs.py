@@ -104,7 +104,7 @@ class _RecordingBuilder(Builder):
         made = super().build(*path, first=first, defaults=defaults)
         if dotted(path) not in _NOT_WATCHED and not isinstance(made, StopHook):
             self.context.built.setdefault(dotted(path), made)
-        return _first_rows(made) if path == ("data", "val") and made is not None else made
+        return _first_rows(made) if path == ("data", "val") else made
 
 
 def _shorten(stage: Stage, part: RunPart) -> Stage:

@@ -2,8 +2,8 @@
 
 import copy
 import logging
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainrelay.artifact.schema import GateReport
 from trainrelay.check import verdict
@@ -28,8 +28,7 @@ log = logging.getLogger(__name__)
 _GATE_ROWS = 256
 
 
-@dataclass(frozen=True)
-class Rehearsal:
+class Rehearsal(NamedTuple):
     resumes: dict[str, ResumeVerdict]
     """By the stage's name."""
     exports: list[GateReport]

@@ -1,7 +1,6 @@
 """Whether a resume is exact, decided from how the runs of a rehearsal ended."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -27,21 +26,19 @@ class Attribute(NamedTuple):
     """The value as text, or a digest of it."""
 
 
-@dataclass(frozen=True)
-class StageEndState:
+class StageEndState(NamedTuple):
     finished: bool
     step: int | None = None
     """That of the stage's newest checkpoint."""
-    state: dict[str, str] = field(default_factory=dict)
+    state: dict[str, str] = {}
     """A digest of each value in that checkpoint."""
-    attributes: Mapping[str, Attribute] = field(default_factory=dict)
+    attributes: Mapping[str, Attribute] = {}
     """Those of the user's objects, by path."""
     has_files: bool = False
     on_cpu: bool = True
 
 
-@dataclass(frozen=True)
-class ResumeVerdict:
+class ResumeVerdict(NamedTuple):
     exact: bool | None
     """None where that cannot be told."""
     text: str
@@ -68,12 +65,10 @@ def judge_resume(
         return ResumeVerdict(None, text)
     if not changed and not lost:
         if whole.has_files and not whole.state:
-            return ResumeVerdict(
-                None, "it resumes from its folder, as exactly as its own trainer does"
-            )
-        return ResumeVerdict(
-            True, f"stopped and resumed, it reaches the same state at step {whole.step}"
-        )
+            text = "it resumes from its folder, as exactly as its own trainer does"
+            return ResumeVerdict(None, text)
+        text = f"stopped and resumed, it reaches the same state at step {whole.step}"
+        return ResumeVerdict(True, text)
     if is_random:
         lines = ["two uninterrupted runs differ, so something random is not seeded"]
     elif changed:

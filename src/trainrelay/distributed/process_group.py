@@ -37,16 +37,12 @@ def losing_peers() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if dist.is_initialized() and _is_transport(error):
-            raise RankLost(
-                f"a training process lost the others: {error}".partition("\n")[0]
-            ) from None
+        # gloo raises a plain RuntimeError, which names the file of its transport.
+        is_transport = isinstance(error, dist.DistError) or "gloo/transport" in str(error)
+        if dist.is_initialized() and is_transport:
+            cause = str(error).partition("\n")[0]
+            raise RankLost(f"a training process lost the others: {cause}") from None
         raise
-
-
-def _is_transport(error: RuntimeError) -> bool:
-    # gloo raises a plain RuntimeError, which names the file of its transport.
-    return isinstance(error, dist.DistError) or "gloo/transport" in str(error)
 
 
 class GlooCommunicator(Communicator):

@@ -10,9 +10,7 @@ class RankInfo(NamedTuple):
     global_rank: int = 0
     world_size: int = 1
     local_rank: int = 0
-    """Its number on its machine."""
     local_world_size: int = 1
-    """The ranks on its machine, with itself."""
     gpu: int = 0
     host: str = ""
     port: int = 0

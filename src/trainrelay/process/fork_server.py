@@ -42,7 +42,6 @@ ENVIRONMENT = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }
 
-_MAIN = fork_server_main.__name__
 _LENT = "TRAINRELAY_FORK_SERVER"
 
 
@@ -76,9 +75,10 @@ def start(import_ahead: Sequence[str] = _RUN_IMPORTS) -> ForkServer:
 
 def _spawn(import_ahead: Sequence[str]) -> ForkServer:
     ours, theirs = socket.socketpair()
+    arguments = str(theirs.fileno()), *import_ahead
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-Pum", _MAIN, str(theirs.fileno()), *import_ahead],
+            [sys.executable, "-Pum", fork_server_main.__name__, *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

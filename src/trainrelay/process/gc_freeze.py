@@ -1,4 +1,4 @@
-"""Heavy imports, without the garbage collector's passes over all that they have made so far."""
+"""Speeds up heavy imports, during which the garbage collector would scan every object often."""
 
 import gc
 from collections.abc import Iterator

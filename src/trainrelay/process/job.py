@@ -2,9 +2,8 @@
 
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -23,8 +22,7 @@ class Job(Generic[R]):
         return function(*self.args, **self.kwargs)
 
 
-@dataclass(frozen=True)
-class Resources:
+class Resources(NamedTuple):
     """Where a job runs. Each of the `processes` runs all of it, and rank 0's result counts."""
 
     launcher: str = "local"

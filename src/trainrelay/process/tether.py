@@ -20,11 +20,12 @@ from trainrelay.errors import TrainrelayError
 HOST = "127.0.0.1"
 
 _GRACE_SECONDS = 10
+_PYTHON_M = sys.executable, "-Pm"
 
 
 def start_tethered(module: str, *arguments: str, **popen_options: Any) -> subprocess.Popen[bytes]:
     """Run `python -m module` in a session of its own. The module calls `on_parent_exit`."""
-    command = [sys.executable, "-Pm", module, *arguments]
+    command = [*_PYTHON_M, module, *arguments]
     return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, **popen_options)
 
 
@@ -97,8 +98,7 @@ def reserve_port(preferred: int = 0) -> socket.socket:
 
 def _run_server(command: Sequence[str]) -> None:
     """Stand between the parent and a server that knows nothing of the tether."""
-    python = [sys.executable, "-Pm"]
-    server = subprocess.Popen([*python, *command], stdin=subprocess.DEVNULL, close_fds=False)
+    server = subprocess.Popen([*_PYTHON_M, *command], stdin=subprocess.DEVNULL, close_fds=False)
 
     def stop() -> None:
         server.terminate()

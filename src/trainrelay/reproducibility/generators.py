@@ -67,7 +67,7 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def rewinder(generators: Iterable[Any]) -> Callable[[], None]:
-    """A function that puts them back to where they are now."""
+    """Returns a function that puts them back into their present state."""
     states = [(each, get_state(each)) for each in generators]
 
     def rewind() -> None:
@@ -83,9 +83,9 @@ def position_of(generator: Any) -> Any:
 
 
 class HeldGenerators:
-    """Those of the model, the objective and the hooks. They run on, and a checkpoint saves them.
+    """The generators of the model, the objective and the hooks, which a checkpoint saves.
 
-    Unlike the data's they are in the training process, so the user's own seed can stay.
+    The data's are reseeded instead. These live in the training process, so the user's seed stays.
     """
 
     def __init__(self, holders: Mapping[str, Any]) -> None:

@@ -5,7 +5,7 @@ import sys
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -27,37 +27,32 @@ Undo = Callable[[], object]
 
 
 @contextmanager
-def preserved(*roots: Any, keep: Callable[[Tensor], Undo] | None = None) -> Iterator[Undo]:
+def preserved(
+    *roots: Any, keep: Callable[[Tensor], Undo] | None = None, most_arrays: float = math.inf
+) -> Iterator[Undo]:
     """Afterwards the tensors, attributes, variables and generators of `roots` are as they were.
 
     Calling what it yields restores them sooner. `keep` notes a tensor's state, by default as a
     copy in the host's memory. A library's other objects, such as an open file, are left alone:
     half of their state is out of Python's sight.
     """
-    restore = _snapshot(roots, keep or keep_copy)
+    restore = _snapshot(roots, keep or keep_copy, most_arrays)
     try:
         yield restore
     finally:
         restore()
 
 
-@contextmanager
-def preserved_data(*roots: Any) -> Iterator[None]:
-    restore = snapshot_data(*roots)
-    try:
-        yield
-    finally:
-        restore()
+def preserved_data(*roots: Any) -> AbstractContextManager[Undo]:
+    """Enough for a counter or a running mean. A data set's own tensors may fill the memory."""
+    return preserved(*roots, keep=_keep_if_small, most_arrays=_MOST_DATA_ARRAYS)
 
 
 def snapshot_data(*roots: Any) -> Undo:
-    """Enough for a counter or a running mean. A data set's own tensors may fill the memory."""
     return _snapshot(roots, _keep_if_small, _MOST_DATA_ARRAYS)
 
 
-def _snapshot(
-    roots: Sequence[Any], keep: Callable[[Tensor], Undo], most_arrays: float = math.inf
-) -> Undo:
+def _snapshot(roots: Sequence[Any], keep: Callable[[Tensor], Undo], most_arrays: float) -> Undo:
     held = [value for _, value in reachable(_numbered(roots))]
     # A package that a recipe names is the user's, even if it is installed.
     packages = {_package(root) for root in roots} - {"torch", *sys.stdlib_module_names}

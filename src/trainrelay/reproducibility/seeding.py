@@ -8,7 +8,7 @@ import torch
 
 
 def seed_for(seed: int, purpose: str, library: str, *position: int) -> int:
-    """32 bits, which every library takes. Given one seed, torch and NumPy draw the same numbers."""
+    """A 32-bit seed for each library, since torch and NumPy draw the same numbers from one."""
     text = " ".join(map(str, (seed, purpose, library, *position)))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=4).digest(), "little")
 

@@ -44,9 +44,8 @@ class CopyOnWrite(torch_compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in _written(func, args, kwargs or {}):
-            if (
-                storage := self._watched.pop(id(local(tensor).untyped_storage()), None)
-            ) is not None:
+            storage = self._watched.pop(id(local(tensor).untyped_storage()), None)
+            if storage is not None:
                 self._copies[id(storage)] = storage.clone()
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor):

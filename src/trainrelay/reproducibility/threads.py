@@ -1,4 +1,4 @@
-"""Has torch compute on one thread, as in a loader worker. Rounding depends on their number."""
+"""Makes torch use one thread, as a DataLoader worker does, since the count affects rounding."""
 
 import ctypes
 from collections.abc import Iterator
