@@ -121,8 +121,8 @@ class Classification(Supervised):
         if logits.ndim < 2 or (floats and (labels.shape != logits.shape or logits.shape[1] == 1)):
             raise DataError(
                 f"{type(self).__name__} needs an output for each class, and labels that are whole "
-                f"numbers or a probability for each class. The output is {tree.described(logits)}, "
-                f"and the labels are {tree.described(labels)}. To predict numbers, or a yes or no "
+                f"numbers or a probability for each class. The output is {tree.describe(logits)}, "
+                f"and the labels are {tree.describe(labels)}. To predict numbers, or a yes or no "
                 "for each output, add `objective: {target: trainrelay.model_zoo.objectives:"
                 "Regression}`, or MultiLabel"
             )

@@ -107,7 +107,7 @@ def _default_collate(key: str, samples: list[Any]) -> Any:
     try:
         return default_collate(samples)
     except (RuntimeError, TypeError, KeyError) as error:
-        kinds = list(dict.fromkeys(map(tree.described, samples)))
+        kinds = list(dict.fromkeys(map(tree.describe, samples)))
         found = f"one holds {kinds[0]}" + (f"; another holds {kinds[1]}" if kinds[1:] else "")
         raise DataError(
             f"the samples of data.{key} cannot be stacked into a batch ({error}): {found}. "

@@ -53,7 +53,7 @@ def to_device(tree: Any, device: torch.device) -> Any:
     return map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"), tree)
 
 
-def described(tree: Any) -> str:
+def describe(tree: Any) -> str:
     """The type and shape of each leaf, for a message."""
     found = [
         f"{'.'.join(map(str, path)) + ': ' if path else ''}{_kind(leaf)}"

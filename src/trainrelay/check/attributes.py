@@ -11,7 +11,7 @@ import torch
 
 from trainrelay import torch_compat
 from trainrelay.check.verdict import Attribute
-from trainrelay.reproducibility.generators import is_generator, position_of
+from trainrelay.reproducibility.generators import comparable_state, is_generator
 
 _MAX_DEPTH = 6
 _MAX_ITEMS = 64
@@ -35,7 +35,7 @@ def _walk(value: Any, path: str, depth: int, seen: set[int]) -> Iterator[tuple[s
     if isinstance(value, int | float | np.number):
         yield path, Attribute(False, str(value))
     elif is_generator(value):
-        yield path, Attribute(True, digest(position_of(value)))
+        yield path, Attribute(True, digest(comparable_state(value)))
     elif isinstance(value, torch.Tensor | np.ndarray):
         # What a module kept of its last forward pass is the same after a resume's first step.
         plain = type(value) is np.ndarray or (type(value) is torch.Tensor and not value.is_sparse)

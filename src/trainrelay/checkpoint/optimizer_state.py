@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainrelay.distributed.dtensor import placed_like
+from trainrelay.distributed.dtensor import distribute_like
 
 
 def restore_types(stateful: Any, saved: Any) -> None:
@@ -39,7 +39,7 @@ def _typed(loaded: Any, saved: Any) -> Any:
     if isinstance(loaded, Tensor) and isinstance(saved, Tensor):
         if loaded.dtype == saved.dtype or loaded.shape != saved.shape:
             return loaded
-        return torch.empty_like(loaded, dtype=saved.dtype).copy_(placed_like(saved, loaded))
+        return torch.empty_like(loaded, dtype=saved.dtype).copy_(distribute_like(saved, loaded))
     if isinstance(saved, str):
         return saved
     if isinstance(loaded, dict) and isinstance(saved, dict):

@@ -7,7 +7,12 @@ from typing import Any, NamedTuple
 
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
-from trainrelay.reproducibility.generators import GLOBAL, generators_in, position_of, rewinder
+from trainrelay.reproducibility.generators import (
+    GLOBAL_GENERATORS,
+    comparable_state,
+    generators_in,
+    snapshot_generators,
+)
 from trainrelay.reproducibility.object_graph import reachable
 from trainrelay.reproducibility.preserve import preserved_data, snapshot_data
 from trainrelay.reproducibility.seeding import reseed
@@ -36,7 +41,7 @@ def rebuilt(builder: Builder, key: str, seed_of: str | None = None) -> Iterator[
     """A second `data.KEY`, under its own seed or another key's. It leaves the first as it was."""
     target = _imported(builder, "data", key)
     with preserved_data(builder.datasets[key].dataset, target):
-        rewind = rewinder(generators_in({"": target}).values())
+        rewind = snapshot_generators(generators_in({"": target}).values())
         with one_thread():
             dataset = _build(builder, key, seed_of).dataset
         rewind()
@@ -46,10 +51,13 @@ def rebuilt(builder: Builder, key: str, seed_of: str | None = None) -> Iterator[
 def _build(builder: Builder, key: str, seed_of: str | None = None) -> BuiltData:
     child.heartbeat()
     reseed(builder.recipe.seed, f"build data {seed_of or key}")
-    generators = [*GLOBAL, *generators_in({"": _imported(builder, "data", key)}).values()]
-    before = [*map(position_of, generators)]
+    generators = [
+        *GLOBAL_GENERATORS,
+        *generators_in({"": _imported(builder, "data", key)}).values(),
+    ]
+    before = [*map(comparable_state, generators)]
     dataset = builder.build("data", key)
-    return BuiltData(dataset, [*map(position_of, generators)] != before)
+    return BuiltData(dataset, [*map(comparable_state, generators)] != before)
 
 
 def _val_as_in_training(builder: Builder) -> BuiltData:
@@ -64,7 +72,7 @@ def _val_as_in_training(builder: Builder) -> BuiltData:
         reseed(builder.recipe.seed, " ".join(("build", *path)))
         imported = _imported(builder, *path)
         if path == train:
-            target, rewind = imported, rewinder(GLOBAL)
+            target, rewind = imported, snapshot_generators(GLOBAL_GENERATORS)
     restore = snapshot_data(target)
     first = _build(builder, "val")
     if not (first.is_drawn and builder.recipe.trains) or _draws_again(builder):

@@ -9,14 +9,14 @@ from torch import nn
 from trainrelay import tree
 from trainrelay.reproducibility.generators import (
     Generators,
+    comparable_state,
     generators_in,
     get_state,
     is_generator,
-    position_of,
     reseed_generators,
     set_state,
 )
-from trainrelay.reproducibility.object_graph import attributes_of, is_users, reachable
+from trainrelay.reproducibility.object_graph import attributes_of, is_user_code, reachable
 
 Rebuilt = Callable[[], AbstractContextManager[Any]]
 """Gives a second data set of the same recipe, or None."""
@@ -76,7 +76,7 @@ class ReplayedGenerators(DataGenerators):
         with rebuilt() as second:
             for path, twin in generators_in({"dataset": second}).items():
                 own = self.of_dataset.get(path, twin)
-                if own is not twin and position_of(own) == position_of(twin):
+                if own is not twin and comparable_state(own) == comparable_state(twin):
                     self._seeded[path] = get_state(own)
 
     def enter_epoch(self, purpose: str, epoch: int, set_epoch: Callable[[], bool]) -> None:
@@ -104,14 +104,16 @@ class SavedGenerators(DataGenerators):
     def enter_epoch(self, purpose: str, epoch: int, set_epoch: Callable[[], bool]) -> None:
         found = self._find()
         reseed_generators(found, self.seed, purpose, epoch)
-        before = {path: position_of(each) for path, each in found.items()}
+        before = {path: comparable_state(each) for path, each in found.items()}
         set_epoch()
         # What set_epoch has seeded may decide the order, which a resume must draw again.
-        self.of_dataset = {k: v for k, v in found.items() if position_of(v) == before[k]}
+        self.of_dataset = {k: v for k, v in found.items() if comparable_state(v) == before[k]}
 
     def _find(self) -> Generators:
         roots = {"dataset": self.dataset}
-        found = generators_in(roots, lambda value: is_users(value) or not _is_saved_stream(value))
+        found = generators_in(
+            roots, lambda value: is_user_code(value) or not _is_saved_stream(value)
+        )
         own = {
             id(attribute)
             for _, value in reachable(roots if found else {})
@@ -135,7 +137,7 @@ class SavedGenerators(DataGenerators):
         except Exception:  # A stream need have no state before its first batch.
             return []
         return [
-            position_of(leaf) if is_generator(leaf) else repr(_listed(leaf))
+            comparable_state(leaf) if is_generator(leaf) else repr(_listed(leaf))
             for _, leaf in tree.leaves(state)
         ]
 

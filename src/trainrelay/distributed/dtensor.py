@@ -20,7 +20,7 @@ def local(tensor: Any) -> torch.Tensor:
     return tensor.detach().to_local() if is_distributed(tensor) else tensor  # type: ignore[no-any-return]
 
 
-def placed_like(tensor: torch.Tensor, like: Any) -> torch.Tensor:
+def distribute_like(tensor: torch.Tensor, like: Any) -> torch.Tensor:
     """A whole `tensor`, which every rank has, spread over the ranks as `like` is."""
     if is_distributed(tensor) or not is_distributed(like):
         return tensor

@@ -32,7 +32,7 @@ def init_process_group(rank: RankInfo, device: torch.device) -> None:
 
 
 @contextmanager
-def losing_peers() -> Iterator[None]:
+def report_lost_peers() -> Iterator[None]:
     """A rank that fails only because another has gone says so, and is not taken for the cause."""
     try:
         yield

@@ -92,7 +92,7 @@ class _ModelPredictor(Predictor):
             # The objective may call the model again as it scores.
             self.strategy.with_full_weights(self.model, partial(super().score, batch, scores))
         except Exception as error:
-            error.add_note(f"The batch of data.val holds {tree.described(batch.data)}")
+            error.add_note(f"The batch of data.val holds {tree.describe(batch.data)}")
             raise
 
 

@@ -22,8 +22,8 @@ from trainrelay.data.validation import ValidationData
 from trainrelay.evaluation.memory import micro_batch_size
 from trainrelay.evaluation.strategy import InferenceStrategy
 from trainrelay.recipe.schema import Recipe
+from trainrelay.reproducibility.copy_on_write import track_writes, undo_writes
 from trainrelay.reproducibility.seeding import reseed
-from trainrelay.reproducibility.side_effects import undone, watching
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ def load_first_inputs(
     try:
         # In a worker if there are any, or those forked later would share a file that this opens.
         [batch] = stream_in_worker(lambda: itertools.islice(few.batches(), 1), workers)
-        with undone(objective) as writes, watching(writes):
+        with undo_writes(objective) as writes, track_writes(writes):
             reseed(data.samples.seed, "evidence inputs")
             args, kwargs = objective.inputs(tree.to_device(batch, device))
             inputs = tree.map_tensors(torch.clone, (tuple(args), dict(kwargs)))
@@ -117,7 +117,7 @@ def run_in_eval_mode(model: nn.Module, inputs: Any, seed: int) -> tuple[list[Ten
     """The outputs in eval mode, and the relative size of one rounding on the way to them."""
     device = device_of(model)
     args, kwargs = tree.map_tensors(lambda each: each.to(device, copy=True), inputs)
-    with _as_in_the_gate(seed, device), undone(model) as writes, watching(writes):
+    with _as_in_the_gate(seed, device), undo_writes(model) as writes, track_writes(writes):
         model.eval()
         outputs = [each.clone() for each in tree.tensors(model(*args, **kwargs))]
     types = writes.dtypes & {torch.float16, torch.bfloat16} | {torch.float32}

@@ -26,7 +26,7 @@ from trainrelay.evaluation.evidence import device_of
 from trainrelay.evaluation.memory import micro_batch_size, within_memory
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
-from trainrelay.reproducibility.side_effects import detach_cached
+from trainrelay.reproducibility.copy_on_write import detach_cached_weights
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 """The positional and the keyword arguments of a forward pass."""
@@ -76,7 +76,7 @@ class ReferenceModel:
         if prepared is not None and not isinstance(prepared, nn.Module):
             raise builder.error(("export", "prepare"), " should return a torch.nn.Module")
         self.model = (model if prepared is None else prepared).cpu().eval()
-        detach_cached(self.model)
+        detach_cached_weights(self.model)
         self.builder = builder.with_values(model=self.model)
         # This comes last, because the user's code may ask for TF32 as it is imported.
         torch.backends.cudnn.allow_tf32 = False

@@ -10,9 +10,13 @@ import torch
 from trainrelay.reproducibility.object_graph import reachable
 from trainrelay.reproducibility.seeding import seed_for
 
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_GENERATOR_TYPES = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 # `reseed` has seeded these, and a seed of their own would change what they give.
-GLOBAL = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
+GLOBAL_GENERATORS = (
+    vars(random)["_inst"],
+    vars(np.random.mtrand)["_rand"],
+    torch.default_generator,
+)
 
 Generators = dict[str, Any]
 """By the path that leads to each."""
@@ -20,7 +24,7 @@ Generators = dict[str, Any]
 
 def is_generator(value: Any) -> bool:
     kind = type(value)
-    return issubclass(kind, GENERATORS) and not issubclass(kind, random.SystemRandom)
+    return issubclass(kind, _GENERATOR_TYPES) and not issubclass(kind, random.SystemRandom)
 
 
 def generators_in(
@@ -30,7 +34,7 @@ def generators_in(
     return {
         path: value
         for path, value in found
-        if is_generator(value) and not any(value is each for each in GLOBAL)
+        if is_generator(value) and not any(value is each for each in GLOBAL_GENERATORS)
     }
 
 
@@ -66,7 +70,7 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def rewinder(generators: Iterable[Any]) -> Callable[[], None]:
+def snapshot_generators(generators: Iterable[Any]) -> Callable[[], None]:
     """Returns a function that puts them back into their present state."""
     states = [(each, get_state(each)) for each in generators]
 
@@ -77,7 +81,7 @@ def rewinder(generators: Iterable[Any]) -> Callable[[], None]:
     return rewind
 
 
-def position_of(generator: Any) -> Any:
+def comparable_state(generator: Any) -> Any:
     """Its state, in a form that `==` compares."""
     return _plain(get_state(generator))
 
@@ -90,16 +94,16 @@ class HeldGenerators:
 
     def __init__(self, holders: Mapping[str, Any]) -> None:
         self._found = {
-            f"{path} {type(each).__name__}": (each, position_of(each))
+            f"{path} {type(each).__name__}": (each, comparable_state(each))
             for path, each in generators_in(holders).items()
         }
 
     def moved(self) -> dict[str, Any]:
         """The states of those that have been drawn from. An unused one may have no seed."""
         return {
-            name: each.get_state() if isinstance(each, torch.Generator) else position_of(each)
+            name: each.get_state() if isinstance(each, torch.Generator) else comparable_state(each)
             for name, (each, first) in self._found.items()
-            if position_of(each) != first
+            if comparable_state(each) != first
         }
 
     def restore(self, states: Mapping[str, Any]) -> None:

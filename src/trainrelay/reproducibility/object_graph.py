@@ -41,7 +41,7 @@ def reachable(
             )
 
 
-def is_users(value: Any) -> bool:
+def is_user_code(value: Any) -> bool:
     """Whether a function, class or module, or an object's class, is from no installed library."""
     # Not isinstance, which would run a proxy object's own code.
     if issubclass(type(value), types.ModuleType):
@@ -59,12 +59,12 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
     """A function's code, and that of its lambdas, comprehensions and inner functions."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from codes_in(constant)
+            yield from nested_code(constant)
 
 
 @cache
@@ -94,7 +94,7 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
     elif issubclass(kind, partial):
         yield from {"func": value.func, "args": value.args, "keywords": value.keywords}.items()
     elif issubclass(kind, type | types.ModuleType):
-        if is_users(value):
+        if is_user_code(value):
             yield from ((k, v) for k, v in vars(value).items() if k != "__builtins__")
             yield from ((base.__name__, base) for base in getattr(value, "__bases__", ()))
     else:
@@ -109,7 +109,7 @@ def _object_parts(value: Any) -> Iterator[tuple[str, Any]]:
             yield name, slot.__get__(value)
         except AttributeError:
             continue
-    if is_users(value):
+    if is_user_code(value):
         yield "__class__", type(value)
 
 
@@ -127,9 +127,9 @@ def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
             yield name, cell.cell_contents
         except ValueError:  # The variable has no value yet.
             continue
-    if is_users(function):
+    if is_user_code(function):
         yield "__defaults__", function.__defaults__
         yield "__kwdefaults__", function.__kwdefaults__
-        for name in (name for each in codes_in(code) for name in each.co_names):
+        for name in (name for each in nested_code(code) for name in each.co_names):
             if name in function.__globals__:
                 yield name, function.__globals__[name]

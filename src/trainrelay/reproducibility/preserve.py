@@ -14,8 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from trainrelay.distributed.dtensor import is_distributed, local
-from trainrelay.reproducibility.generators import is_generator, rewinder
-from trainrelay.reproducibility.object_graph import attributes_of, codes_in, is_users, reachable
+from trainrelay.reproducibility.generators import is_generator, snapshot_generators
+from trainrelay.reproducibility.object_graph import (
+    attributes_of,
+    is_user_code,
+    nested_code,
+    reachable,
+)
 
 _HOLDERS = (nn.Module, torch.optim.Optimizer, torch.utils.data.Dataset, types.SimpleNamespace)
 _CONTAINERS = (OrderedDict, dict, list, set, deque)
@@ -36,7 +41,7 @@ def preserved(
     copy in the host's memory. A library's other objects, such as an open file, are left alone:
     half of their state is out of Python's sight.
     """
-    restore = _snapshot(roots, keep or keep_copy, most_arrays)
+    restore = _snapshot(roots, keep or snapshot_tensor, most_arrays)
     try:
         yield restore
     finally:
@@ -62,7 +67,7 @@ def _snapshot(roots: Sequence[Any], keep: Callable[[Tensor], Undo], most_arrays:
 
     def is_own(value: Any) -> bool:
         is_plain = not issubclass(type(value), type | types.ModuleType)
-        return is_users(value) or (is_plain and _package(value) in packages)
+        return is_user_code(value) or (is_plain and _package(value) in packages)
 
     found = reachable(_numbered([*roots, *filter(is_own, held)]), is_entered)
     undos: list[Undo] = []
@@ -72,7 +77,7 @@ def _snapshot(roots: Sequence[Any], keep: Callable[[Tensor], Undo], most_arrays:
         arrays += is_array
         if not is_array or arrays <= most_arrays:
             undos += _undos(value, is_entered(value), keep)
-    undos.append(rewinder(filter(is_generator, held)))
+    undos.append(snapshot_generators(filter(is_generator, held)))
 
     def restore() -> None:
         for undo in undos:
@@ -82,7 +87,7 @@ def _snapshot(roots: Sequence[Any], keep: Callable[[Tensor], Undo], most_arrays:
 
 
 def _keep_if_small(tensor: Tensor) -> Undo:
-    return keep_copy(tensor) if tensor.nbytes <= SMALL_BYTES else lambda: None
+    return snapshot_tensor(tensor) if tensor.nbytes <= SMALL_BYTES else lambda: None
 
 
 def _numbered(values: Sequence[Any]) -> dict[str, Any]:
@@ -107,11 +112,13 @@ def _undos(value: Any, is_entered: bool, keep: Callable[[Tensor], Undo]) -> Iter
     elif issubclass(kind, _CONTAINERS):
         yield _container_undo(value)
     elif kind is types.FunctionType:
-        yield from _variable_undos(value) if is_users(value) else ()
+        yield from _variable_undos(value) if is_user_code(value) else ()
     elif issubclass(kind, type):
         # Not their subclasses, since an enum's members cannot be assigned.
         numbers = {k: v for k, v in vars(value).items() if type(v) in (bool, int, float)}
-        yield from (partial(setattr, value, *each) for each in numbers.items() if is_users(value))
+        yield from (
+            partial(setattr, value, *each) for each in numbers.items() if is_user_code(value)
+        )
     elif is_entered and kind is not types.ModuleType:
         yield _container_undo(attributes_of(value))
 
@@ -142,7 +149,7 @@ def _container_undo(container: Any) -> Undo:
 
 def _variable_undos(function: types.FunctionType) -> Iterator[Undo]:
     variables = function.__globals__
-    names = {name for code in codes_in(function.__code__) for name in code.co_names}
+    names = {name for code in nested_code(function.__code__) for name in code.co_names}
     yield partial(variables.update, {name: variables[name] for name in names & variables.keys()})
     for cell in function.__closure__ or ():
         try:
@@ -151,7 +158,7 @@ def _variable_undos(function: types.FunctionType) -> Iterator[Undo]:
             continue
 
 
-def keep_copy(tensor: Tensor) -> Undo:
+def snapshot_tensor(tensor: Tensor) -> Undo:
     # `data` is another tensor on the same memory, so it outlasts a `tensor.data = ...`.
     memory = local(tensor).data
     values, trains = memory.to("cpu", copy=True), tensor.requires_grad

@@ -1,9 +1,16 @@
 """The job of a training process."""
 
+import torchmetrics
+
+from trainrelay import torch_compat
 from trainrelay.checkpoint.protocol.records import StageResult
 from trainrelay.process import child
 from trainrelay.runs.context import SETTINGS, RunContext
-from trainrelay.training import preload, stage  # noqa: F401
+from trainrelay.training import stage
+
+# The fork server imports this module, and so does once what each training process would repeat.
+torch_compat.warm_up_optimizers()
+torchmetrics.MeanMetric()  # The first metric reads the versions of the installed packages.
 
 
 def train(context: RunContext, index: int) -> StageResult:

@@ -46,7 +46,7 @@ def call_weight(method: Callable[[Any], Any], batch: Any) -> float:
     except (TypeError, ValueError, RuntimeError):
         weight = math.nan
     if not 0 <= weight < math.inf:
-        found = repr(given) if isinstance(given, int | float | None) else tree.described(given)
+        found = repr(given) if isinstance(given, int | float | None) else tree.describe(given)
         raise RecipeError(
             f"the objective's weight(batch) gave {found}; it should give one number, 0 or more: "
             "the count of the items that the batch's loss is the mean of"

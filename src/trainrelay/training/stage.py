@@ -14,7 +14,7 @@ from trainrelay.checkpoint.restore import load_state, read_weights
 from trainrelay.distributed.communicator import SINGLE_PROCESS, Communicator
 from trainrelay.distributed.process_group import (
     GlooCommunicator,
-    losing_peers,
+    report_lost_peers,
 )
 from trainrelay.distributed.rank import ONLY_RANK, RankInfo
 from trainrelay.errors import Damaged
@@ -37,7 +37,7 @@ from trainrelay.warm_start.initialize import warm_start
 log = logging.getLogger(__name__)
 
 
-@losing_peers()
+@report_lost_peers()
 def train(context: RunContext, index: int, rank: RankInfo = ONLY_RANK) -> records.StageResult:
     assert context.attempt is not None
     run, stage = context.run, context.loaded.stages[index]

@@ -125,7 +125,7 @@ class TrainStep:
                 )
             return losses
         except Exception as error:
-            note = f"The batch of data.train holds {tree.described(batch)}"
+            note = f"The batch of data.train holds {tree.describe(batch)}"
             if samples < self.recipe.data.batch_size:
                 note += ". It is an epoch's short last batch, which data.drop_last: true leaves out"
             error.add_note(note)

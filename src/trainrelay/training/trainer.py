@@ -13,8 +13,8 @@ from trainrelay.errors import RecipeError
 from trainrelay.evaluation.monitor import resolve_monitor
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.load import Stage
+from trainrelay.reproducibility.copy_on_write import detach_cached_weights
 from trainrelay.reproducibility.generators import HeldGenerators
-from trainrelay.reproducibility.side_effects import detach_cached
 from trainrelay.runs.context import RunContext
 from trainrelay.store.base import Run
 from trainrelay.training.callbacks.base import Callback
@@ -154,7 +154,7 @@ def _build_loop(context: RunContext, built: ModelAndData, strategy: Strategy) ->
     builder, model, recipe = built.builder, built.model, built.builder.recipe
     freeze(builder, model)
     if recipe.train.ema:
-        detach_cached(model)
+        detach_cached_weights(model)
     strategy.parallelize(builder, model)
     objective = build_objective(builder, strategy.device)
     optimizer = build_optimizer(builder, model)

@@ -14,7 +14,7 @@ from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_evidence, read_weights
 from trainrelay.checkpoint.weights import write_weights
 from trainrelay.recipe.schema import EmaConfig
-from trainrelay.reproducibility.side_effects import detach_cached
+from trainrelay.reproducibility.copy_on_write import detach_cached_weights
 from trainrelay.training.callbacks.ema import MovingAverage
 from trainrelay.training.strategies.base import Strategy
 
@@ -27,7 +27,7 @@ def shipped(run, which="latest"):
 
 
 def averaging(model, decay):
-    detach_cached(model)
+    detach_cached_weights(model)
     twin = Strategy(torch.device("cpu")).copy_model(model)
     return MovingAverage(model, twin, EmaConfig(decay=decay, warmup=False))
 

@@ -14,7 +14,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from trainrelay import torch_compat
 from trainrelay.checkpoint import non_persistent
 from trainrelay.checkpoint.stateful import OptionalState
-from trainrelay.distributed.dtensor import is_distributed, placed_like
+from trainrelay.distributed.dtensor import distribute_like, is_distributed
 from trainrelay.recipe.schema import EmaConfig
 
 _HALF = (torch.bfloat16, torch.float16)
@@ -112,7 +112,7 @@ class Residuals(OptionalState):
         self._lost = {}
         for name, saved in state.items():
             like = self.halves[name]
-            self._lost[name] = _zeros(like).copy_(placed_like(saved, like))
+            self._lost[name] = _zeros(like).copy_(distribute_like(saved, like))
 
 
 def _zeros(like: Tensor) -> Tensor:

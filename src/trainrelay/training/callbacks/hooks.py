@@ -11,7 +11,12 @@ from trainrelay.build import build_seeded
 from trainrelay.distributed.communicator import Communicator
 from trainrelay.errors import suggestion
 from trainrelay.recipe.code.builder import Builder
-from trainrelay.reproducibility.object_graph import attributes_of, codes_in, is_users, reachable
+from trainrelay.reproducibility.object_graph import (
+    attributes_of,
+    is_user_code,
+    nested_code,
+    reachable,
+)
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.training.callbacks.base import Callback
 from trainrelay.training.state import TrainState
@@ -74,7 +79,9 @@ def misspelt_events(hook: Any, hooks: Sequence[Any]) -> Iterator[str]:
     """Its methods that are named like an event, and that neither the loop nor any hook calls."""
     kinds = type(hook).__mro__
     package = kinds[0].__module__.partition(".")[0]
-    own = [each for each in kinds if is_users(each) or each.__module__.partition(".")[0] == package]
+    own = [
+        each for each in kinds if is_user_code(each) or each.__module__.partition(".")[0] == package
+    ]
     # A method that overrides a library's belongs to that library's trainer.
     inherited = {name for each in kinds if each not in own for name in vars(each)}
     names = {name for each in own for name in vars(each)} | attributes_of(hook).keys()
@@ -106,6 +113,9 @@ def _names_in_code(hooks: Sequence[Any]) -> set[Any]:
     around += [member for kind in kinds for member in vars(kind).values()]
     found = reachable({str(number): each for number, each in enumerate(around)})
     codes = [
-        code for _, each in found if type(each) is FunctionType for code in codes_in(each.__code__)
+        code
+        for _, each in found
+        if type(each) is FunctionType
+        for code in nested_code(each.__code__)
     ]
     return {name for code in codes for name in (*code.co_names, *code.co_consts)}

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from trainrelay.checkpoint import non_persistent
 from trainrelay.checkpoint.stateful import OptionalState
-from trainrelay.reproducibility.side_effects import undone, watching
+from trainrelay.reproducibility.copy_on_write import track_writes, undo_writes
 from trainrelay.training.optimizer import optimized_parameters
 
 # Where the schedulefree library keeps its mode, and how far its average has come.
@@ -33,9 +33,9 @@ class EvalPoint(OptionalState):
     @contextmanager
     def applied(self) -> Iterator[None]:
         optimizer, optimized = self.optimizer, optimized_parameters(self.optimizer)
-        with undone(optimizer, *optimized, *optimizer.state.values()) as writes:
+        with undo_writes(optimizer, *optimized, *optimizer.state.values()) as writes:
             if not self._is_final:
-                with watching(writes):
+                with track_writes(writes):
                     optimizer.eval()
             yield
 

@@ -11,7 +11,7 @@ from trainrelay.data.datasets import rebuilt
 from trainrelay.data.loading import SeededSamples, stream_in_worker
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
-from trainrelay.reproducibility.object_graph import is_users, reachable
+from trainrelay.reproducibility.object_graph import is_user_code, reachable
 from trainrelay.reproducibility.preserve import preserved_data
 
 T = TypeVar("T")
@@ -73,7 +73,7 @@ def read_stream(samples: SeededSamples) -> Iterator[Any]:
 
 def _share_a_position(first: Any, second: Any) -> bool:
     held = {id(value): value for _, value in reachable({"": first})}
-    return (first is second and not is_users(first)) or any(
+    return (first is second and not is_user_code(first)) or any(
         id(value) in held and issubclass(type(value), Iterator | queue.Queue)
         for _, value in reachable({"": second})
     )

@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 from trainrelay.distributed.dtensor import is_distributed, local
 from trainrelay.process import child
+from trainrelay.reproducibility.copy_on_write import CopyOnWrite
 from trainrelay.reproducibility.generators import generators_in, reseed_generators
-from trainrelay.reproducibility.preserve import SMALL_BYTES, Undo, keep_copy, preserved
+from trainrelay.reproducibility.preserve import SMALL_BYTES, Undo, preserved, snapshot_tensor
 from trainrelay.reproducibility.seeding import reseed
-from trainrelay.reproducibility.side_effects import CopyOnWrite
 from trainrelay.training.loss_weights import call_weight
 from trainrelay.training.train_step import TrainStep, named_losses
 
@@ -170,7 +170,7 @@ def _keep_all(writes: CopyOnWrite, tensor: Tensor) -> Undo:
     """A second copy of the weights may not fit. FSDP moves its shards out of `writes`' sight."""
     is_large = isinstance(tensor, nn.Parameter) and tensor.nbytes > SMALL_BYTES
     if not is_large or is_distributed(tensor):
-        return keep_copy(tensor)
+        return snapshot_tensor(tensor)
     undo, trains, gradient = writes.watch(tensor), tensor.requires_grad, tensor.grad
 
     def restore() -> None:
@@ -182,4 +182,4 @@ def _keep_all(writes: CopyOnWrite, tensor: Tensor) -> Undo:
 
 def _keep_state(tensor: Tensor) -> Undo:
     """For restoring between two calls. The weights are too large, and are restored at the end."""
-    return (lambda: None) if isinstance(tensor, nn.Parameter) else keep_copy(tensor)
+    return (lambda: None) if isinstance(tensor, nn.Parameter) else snapshot_tensor(tensor)

@@ -54,21 +54,21 @@ class CopyOnWrite(torch_compat.TorchDispatchMode):
 
 
 @contextmanager
-def undone(*roots: Any) -> Iterator[CopyOnWrite]:
-    """Afterwards `roots` are as they were, if their tensors were written to only in `watching`."""
+def undo_writes(*roots: Any) -> Iterator[CopyOnWrite]:
+    """Restores `roots` at the end. Their tensors may be written to only within `track_writes`."""
     writes = CopyOnWrite()
     with preserved(*roots, keep=writes.watch):
         yield writes
 
 
 @contextmanager
-def watching(writes: CopyOnWrite) -> Iterator[None]:
+def track_writes(writes: CopyOnWrite) -> Iterator[None]:
     # A compiled kernel writes unseen, and another batch size would be compiled anew.
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), writes:
         yield
 
 
-def detach_cached(model: nn.Module) -> None:
+def detach_cached_weights(model: nn.Module) -> None:
     """Let `deepcopy` take a model that keeps a computed weight, as the classic weight_norm does."""
     for module in model.modules():
         for name, value in list(vars(module).items()):
