@@ -11,7 +11,6 @@ from trainrelay.flows.server import addresses
 from trainrelay.runs.context import RunContext
 from trainrelay.secrets import public_url
 from trainrelay.store.base import ID_TAG
-from trainrelay.store.mlflow import queries
 from trainrelay.store.mlflow.runs import MlflowRun
 from trainrelay.store.outage_retry import without_retry
 from trainrelay.tasks import page
@@ -40,7 +39,7 @@ def showing_run(context: RunContext) -> Iterator[None]:
     server = addresses.read()["mlflow"] if run.connection.home else public_url(uri).rstrip("/")
     text = f"Run {run.run_id} of {escape_markdown(context.recipe.name)}"
     if server.startswith(("http://", "https://")):
-        text = f"[{text} in MLflow]({queries.run_url(run, server)})"
+        text = f"[{text} in MLflow]({run.url(server)})"
     with page.showing(run):
         page.report("mlflow-run", "MLflow run", text)
         yield

@@ -15,8 +15,8 @@ from prefect.states import Crashed
 
 from trainrelay.flows.links import FLOW_RUN_TAG
 from trainrelay.store.lookup import default_store
-from trainrelay.store.mlflow import queries
 from trainrelay.store.mlflow.client import Connection
+from trainrelay.store.mlflow.runs import MlflowStore
 from trainrelay.store.status import RunOutcome, read_status, record_outcome
 
 _IDLE = {StateType.FAILED, StateType.CRASHED, StateType.CANCELLED, StateType.SCHEDULED}
@@ -43,7 +43,7 @@ def record_killed_runs(client: SyncPrefectClient, stopped: UUID | None = None) -
 
     `stopped` is a flow run whose process is known to be gone, whatever its state says.
     """
-    for info in queries.find_running_runs(Connection.from_environment(), FLOW_RUN_TAG):
+    for info in MlflowStore(Connection.from_environment()).search_running(FLOW_RUN_TAG):
         try:
             flow_run = client.read_flow_run(UUID(info.tags[FLOW_RUN_TAG]))
         except (ObjectNotFound, ValueError):  # It belongs to another Prefect server.

@@ -18,7 +18,6 @@ from prefect.exceptions import PrefectException
 from trainrelay.errors import Outage
 from trainrelay.process import events
 from trainrelay.secrets import without_credentials
-from trainrelay.store.mlflow import queries
 from trainrelay.store.mlflow.runs import MlflowRun
 from trainrelay.tasks import chart
 
@@ -82,7 +81,7 @@ class FlowRunPage:
 
     def _draw(self) -> None:
         started, self._stale = time.monotonic(), False
-        curves = queries.curves(self.run, _MAX_CURVES) if self.run else {}
+        curves = self.run.curves(_MAX_CURVES) if self.run else {}
         if curves := {name: points for name, points in curves.items() if points}:
             picture = chart.render_curves(curves)
             self.put(_Slot("curves"), "image", picture, "Loss and metrics by step")

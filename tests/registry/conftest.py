@@ -14,7 +14,7 @@ import torch
 from mlflow import MlflowClient
 
 from tests.harness.project import Project
-from tests.registry.jobs import traced
+from tests.registry.jobs import RUN_JOB, traced
 from trainrelay.export import launch as exporting
 from trainrelay.process.job import Job
 from trainrelay.process.launch import run_job
@@ -59,14 +59,14 @@ def export(context):
     [checkpoint] = exporting.chosen_checkpoints(context)
     formats = context.recipe.export.formats
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(exporting, "run_job", lambda job, **how: run_job(Job(traced, job), **how))
+        patch.setattr(RUN_JOB, lambda job, **how: run_job(Job(traced, job), **how))
         return [exporting.export(context, checkpoint, each)[0] for each in formats]
 
 
 def register(context, exports):
     """In this process, since it runs no code of the user's. test_register.py covers the child."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launch, "run_job", lambda job, **_: job.run())
+        patch.setattr(RUN_JOB, lambda job, **_: job.run())
         return launch.register(context, exports)
 
 

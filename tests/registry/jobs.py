@@ -7,18 +7,19 @@ from mlflow import MlflowClient
 
 from trainrelay.export.formats.onnx import OnnxFormat
 from trainrelay.process.job import Job
-from trainrelay.registry import launch
+from trainrelay.process.launch import run_job
+
+RUN_JOB = "trainrelay.runs.context.run_job"
 
 
 def kill_next_job(monkeypatch, when, method):
-    """A real kill of a registry job's process, just before or after one call to MLflow."""
-    run_job = launch.run_job
+    """A real kill of the next job's process, just before or after one call to MLflow."""
 
     def doomed(job, **options):
-        monkeypatch.setattr(launch, "run_job", run_job)
+        monkeypatch.setattr(RUN_JOB, run_job)
         return run_job(Job(_dying, when, method, job), **options)
 
-    monkeypatch.setattr(launch, "run_job", doomed)
+    monkeypatch.setattr(RUN_JOB, doomed)
 
 
 def traced(job):

@@ -7,14 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from trainrelay.artifact.schema import (
-    METADATA,
-    REPORT,
-    RESERVED,
-    GateReport,
-    ModelMetadata,
-    TensorSignature,
-)
+from trainrelay.artifact import schema
+from trainrelay.artifact.schema import METADATA, REPORT, RESERVED
 from trainrelay.disk.checksum import file_sha256
 from trainrelay.errors import Damaged, NewerFormat
 from trainrelay.store.base import Files
@@ -25,7 +19,7 @@ class ModelArtifact:
     files: Files
     folder: str
     """Its place among `files`. It is empty if they hold nothing else, as a version's do."""
-    report: GateReport
+    report: schema.GateReport
     _verified: dict[str, Path] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -58,14 +52,14 @@ class ModelArtifact:
         return {name: digest for name, digest in self.digests.items() if name not in RESERVED}
 
     @cached_property
-    def metadata(self) -> ModelMetadata:
-        metadata: ModelMetadata = json.loads(self.file(METADATA).read_bytes())
+    def metadata(self) -> schema.ModelMetadata:
+        metadata: schema.ModelMetadata = json.loads(self.file(METADATA).read_bytes())
         if metadata["metadata_version"] > 1:
             raise NewerFormat("a newer trainrelay made it")
         return metadata
 
     @property
-    def signature(self) -> TensorSignature:
+    def signature(self) -> schema.TensorSignature:
         return self.metadata["signature"]
 
     def file(self, name: str) -> Path:

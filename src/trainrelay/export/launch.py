@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from trainrelay.artifact.model_artifact import ModelArtifact
 from trainrelay.artifact.schema import METADATA, REPORT, GateReport
@@ -15,7 +15,6 @@ from trainrelay.errors import Damaged, Refused
 from trainrelay.export import report_text, storage
 from trainrelay.export.output_folder import copy_out
 from trainrelay.process.job import Job, LazyJobs
-from trainrelay.process.launch import run_job
 from trainrelay.recipe.schema import ExportConfig
 from trainrelay.runs import exports, extra_files
 from trainrelay.runs.context import RunContext
@@ -27,8 +26,6 @@ if TYPE_CHECKING:
     from trainrelay.export import jobs
 else:
     jobs = LazyJobs(__name__)
-
-R = TypeVar("R")
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +46,7 @@ def try_export_settings(context: RunContext) -> None:
     if records.has_committed(context.run.info().records):
         return  # a run that is under way must be able to finish its training
     job, what = Job(jobs.try_settings, context), "the trial of the export's settings"
-    RetryPolicy(recipe.train.retries).call(_run, context, job, what)
+    RetryPolicy(recipe.train.retries).call(context.run_quiet_job, job, what)
 
 
 def _has_something_to_try(settings: ExportConfig) -> bool:
@@ -87,7 +84,7 @@ def export(
     else:
         log.info("exporting step %d as %s", checkpoint.step, format)
         job = Job(jobs.export, context, checkpoint, format, folder)
-        made, report = _run(context, job, f"the {format} export's process")
+        made, report = context.run_quiet_job(job, f"the {format} export's process")
         context.check_newest()
         artifact = ModelArtifact(context.run.files, made.folder, report)
     if made.passed:
@@ -121,11 +118,6 @@ def verify_exports(run: Run) -> Iterator[str]:
         for export in exports.recorded_exports(run.info()):
             if export.passed and (report := f"{export.folder}/{REPORT}") not in paths:
                 yield f"{report} is missing"
-
-
-def _run(context: RunContext, job: Job[R], what: str) -> R:
-    hang_timeout = max(context.recipe.train.hang_timeout, 1800)
-    return run_job(job, what=what, hang_timeout=hang_timeout, output_level=logging.DEBUG)
 
 
 def _folder(context: RunContext, checkpoint: Checkpoint, format: str) -> str:

@@ -15,7 +15,7 @@ _OTHER_FIGURES = 40
 _WAITS, _CANCELLED = "it waits for approval", "the request for approval was cancelled"
 
 
-@dataclass(frozen=True)
+@dataclass
 class ScoredVersion:
     version: int
     metadata: Mapping[str, Any] = field(default_factory=dict)
@@ -74,22 +74,20 @@ def decide(
 ) -> Decision:
     needed = [monitor["metric"], *settings.require, *sorted(FILE_FIGURES)] if monitor else []
 
-    def figures(scored: ScoredVersion) -> Metrics:
+    def figures(found: Metrics) -> Metrics:
         # A tag is small, and an objective may have a metric for each of a thousand classes.
-        names = [*needed, *list(scored.figures)[:_OTHER_FIGURES]]
-        return {name: scored.figures[name] for name in names if name in scored.figures}
+        names = [*needed, *list(found)[:_OTHER_FIGURES]]
+        return {name: found[name] for name in names if name in found}
 
     details = {
         "monitor": monitor and dict(monitor),
         "require": {name: b.model_dump(exclude_none=True) for name, b in settings.require.items()},
         "min_gain": settings.min_gain,
-        "figures": figures(challenger),
-        "champion_figures": figures(champion) if champion else {},
+        "figures": figures(challenger.figures),
+        "champion_figures": figures(champion.figures) if champion else {},
     }
     if champion and champion.challenger_figures is not None:
-        details["compared_figures"] = figures(
-            replace(challenger, figures=champion.challenger_figures)
-        )
+        details["compared_figures"] = figures(champion.challenger_figures)
     return replace(_verdict(challenger, champion, monitor, settings), details=details)
 
 
@@ -126,7 +124,7 @@ def _verdict(
     noise = _ROUNDING * max(abs(value), abs(other))
     if abs(gain) <= noise:
         return Decision(False, f"{name} {value:.4g} ties with {to_beat}'s {other:.4g}")
-    ours, theirs = _format_distinct(value, other)
+    ours, theirs = _distinguish(value, other)
     if gain < 0:
         return Decision(False, f"{name} {ours} is worse than {to_beat}'s {theirs}")
     if gain < settings.min_gain - noise:
@@ -137,18 +135,14 @@ def _verdict(
 
 def breaking_changes(new: Mapping[str, Any], old: Mapping[str, Any]) -> list[str]:
     """How a version's contract with its callers differs from an older one's."""
-    found = [
-        f"the signature's {side} changed from {_format_tensors(before)} to {_format_tensors(after)}"
-        for side in ("inputs", "outputs")
-        if not _is_compatible(
-            after := new["signature"][side], before := old["signature"][side], side
-        )
-    ]
-    return found + [
-        _first_difference(key, new[key], old[key])
-        for key in ("classes", "preprocessing")
-        if new[key] != old[key]
-    ]
+    found = []
+    for side in ("inputs", "outputs"):
+        before, after = old["signature"][side], new["signature"][side]
+        if not _is_compatible(after, before, side):
+            change = f"from {_format_tensors(before)} to {_format_tensors(after)}"
+            found.append(f"the signature's {side} changed {change}")
+    changed = [key for key in ("classes", "preprocessing") if new[key] != old[key]]
+    return found + [_first_difference(key, new[key], old[key]) for key in changed]
 
 
 def _first_difference(where: str, new: Any, old: Any) -> str:
@@ -172,11 +166,9 @@ def _unmet_bounds(figures: Metrics, settings: PromoteConfig) -> Iterator[str]:
         if (value := figures.get(name)) is None:
             yield f"{name} is required, but has no finite value"
         elif bounds.min is not None and value < bounds.min - _ROUNDING * abs(bounds.min):
-            yield "{} {} is below the required {}".format(
-                name, *_format_distinct(value, bounds.min)
-            )
+            yield "{} {} is below the required {}".format(name, *_distinguish(value, bounds.min))
         elif bounds.max is not None and value > bounds.max + _ROUNDING * abs(bounds.max):
-            yield "{} {} is above the allowed {}".format(name, *_format_distinct(value, bounds.max))
+            yield "{} {} is above the allowed {}".format(name, *_distinguish(value, bounds.max))
 
 
 def _is_compatible(new: list[TensorInfo], old: list[TensorInfo], side: str) -> bool:
@@ -204,7 +196,7 @@ def _format_value(value: Any) -> str:
     return text if len(text) <= 200 else f"{text[:200]}..."
 
 
-def _format_distinct(one: float, other: float) -> tuple[str, str]:
+def _distinguish(one: float, other: float) -> tuple[str, str]:
     """Both, with as many digits as it takes to see that they differ."""
     digits = next((n for n in range(4, 18) if f"{one:.{n}g}" != f"{other:.{n}g}"), 4)
     return f"{one:.{digits}g}", f"{other:.{digits}g}"

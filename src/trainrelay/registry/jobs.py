@@ -6,13 +6,7 @@ from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.process import child
 from trainrelay.recipe.schema import PromoteConfig
 from trainrelay.registry.alias import Alias
-from trainrelay.registry.decision import (
-    Decision,
-    ScoredVersion,
-    against_former,
-    decide,
-    with_approval,
-)
+from trainrelay.registry.decision import Decision, against_former, decide, with_approval
 from trainrelay.registry.package import store_version
 from trainrelay.registry.request import Approval
 from trainrelay.registry.scoring.scorer import Scorer
@@ -53,8 +47,7 @@ def promote(
     scorer = Scorer(context, alias.model, version)
     while (state := retry(alias.state)).holder != version:
         champion = retry(alias.version_to_beat, state, version)
-        monitor = scorer.monitor()
-        scored = scorer.score(champion) if monitor else (ScoredVersion(version), None)
+        monitor, scored = scorer.monitor(), scorer.score(champion)
         context.check_newest()
         decision = decide(*scored, monitor, settings)
         if champion != state.holder:

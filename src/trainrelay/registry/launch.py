@@ -4,25 +4,18 @@ import json
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import CodeError, Interrupted, Outage, Refused, TrainrelayError, UsageError
 from trainrelay.process.job import Job, LazyJobs
-from trainrelay.process.launch import run_job
 from trainrelay.recipe.export_formats import ONNX
 from trainrelay.recipe.schema import PromoteConfig
 from trainrelay.registry.alias import Alias, rolled_back
 from trainrelay.registry.decision import Decision
-from trainrelay.registry.request import (
-    Approval,
-    PromotionRequest,
-    PromotionResult,
-    RunPromotion,
-    VersionPromotion,
-)
+from trainrelay.registry.request import Approval, PromotionResult, RunPromotion, VersionPromotion
 from trainrelay.registry.variants import variant_of
 from trainrelay.runs import lifecycle
 from trainrelay.runs.context import RunContext
@@ -42,7 +35,7 @@ else:
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+_PROMOTING = "the process that was to promote the version"
 
 
 def register(context: RunContext, exports: Sequence[ExportRecord]) -> int:
@@ -61,14 +54,17 @@ def register(context: RunContext, exports: Sequence[ExportRecord]) -> int:
         # A model that was deleted and made again gives its numbers out anew.
         _write_run_tag(context, {})
         root = _mlflow_run(context).artifact_uri
-        version = _run(Job(jobs.register, context, model, best, shipped, variant, root), context)
+        job = Job(jobs.register, context, model, best, shipped, variant, root)
+        version = context.run_quiet_job(job, "the process that was to register the version")
     log.info("step %d is version %d of %s", best.step, version, model.name)
     if not _read_run_tag(context, model, version):
         _write_run_tag(context, {"model": model.name, "version": version})
     return version
 
 
-def promote(request: PromotionRequest, answer: Approval | None = None) -> PromotionResult:
+def promote(
+    request: RunPromotion | VersionPromotion, answer: Approval | None = None
+) -> PromotionResult:
     """Score a version against the champion, and move the alias to it if it wins."""
     if isinstance(request, RunPromotion):
         return _promote_for_run(request.context, request.version, answer)
@@ -89,7 +85,8 @@ def _promote_for_run(context: RunContext, version: int, answer: Approval | None)
         return _result(alias, version, Decision(earlier["promoted"], earlier["reason"]))
     decision = context.outage_retry(_decide_from_history, alias, context.run.run_id, version)
     if decision is None:
-        decision = _run(Job(jobs.promote, context, alias, version, settings, answer), context)
+        job = Job(jobs.promote, context, alias, version, settings, answer)
+        decision = context.run_quiet_job(job, _PROMOTING)
     result = _logged(_result(alias, version, decision))
     _record_on_run(context, result, settings)
     return result
@@ -106,7 +103,7 @@ def _promote_version(request: VersionPromotion, answer: Approval | None) -> Prom
         settings = request.terms or context.recipe.promote or PromoteConfig()
         settings = settings.model_copy(update={"alias": alias.name})
         job = Job(jobs.promote, context, alias, version, settings, answer, request.force)
-        decision = _run(job, context)
+        decision = context.run_quiet_job(job, _PROMOTING)
     except (Outage, Interrupted):
         raise
     except TrainrelayError as error:
@@ -196,15 +193,6 @@ def _valid_alias(alias: str) -> str:
     except ValidationError as error:
         problem = error.errors()[0]["msg"].removeprefix("Value error, ")
         raise UsageError(f"the alias {alias!r} {problem}") from None
-
-
-def _run(job: Job[T], context: RunContext) -> T:
-    return run_job(
-        job,
-        what=f"the process that was to {job.name} the version",
-        hang_timeout=max(context.recipe.train.hang_timeout, 1800),
-        output_level=logging.DEBUG,
-    )
 
 
 def _settings_key(settings: PromoteConfig) -> str:

@@ -70,7 +70,8 @@ def _write_mlflow_files(folder: Path, metadata: ModelMetadata, provider: str) ->
     (folder / "requirements.txt").write_text("\n".join(requirements) + "\n")
     YAML().dump(_mlflow_conda_env(additional_pip_deps=requirements), folder / "conda.yaml")
     _PythonEnv.current().to_yaml(folder / "python_env.yaml")
-    inputs, outputs = (_schema(metadata["signature"][side]) for side in ("inputs", "outputs"))
+    signature = metadata["signature"]["inputs"], metadata["signature"]["outputs"]
+    inputs, outputs = (Schema([_mlflow_spec(each) for each in side]) for side in signature)
     model = Model(
         run_id=metadata["run_id"],
         signature=ModelSignature(inputs, outputs),
@@ -89,14 +90,6 @@ def _write_mlflow_files(folder: Path, metadata: ModelMetadata, provider: str) ->
     model.save(str(folder / "MLmodel"))
 
 
-def _schema(specs: list[TensorInfo]) -> Schema:
-    return Schema(
-        [
-            TensorSpec(
-                np.dtype(spec["dtype"]),
-                [size if isinstance(size, int) else -1 for size in spec["shape"]],
-                spec["name"],
-            )
-            for spec in specs
-        ]
-    )
+def _mlflow_spec(tensor: TensorInfo) -> TensorSpec:
+    shape = [size if isinstance(size, int) else -1 for size in tensor["shape"]]
+    return TensorSpec(np.dtype(tensor["dtype"]), shape, tensor["name"])

@@ -6,13 +6,15 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.history import MissingFile, read_by_digest
 from trainrelay.errors import Damaged, Interrupted, Outage, Superseded, TrainrelayError
 from trainrelay.process import child, events
+from trainrelay.process.job import Job
+from trainrelay.process.launch import run_job
 from trainrelay.recipe.code import importer
 from trainrelay.recipe.code.builder import Builder, enter_folders
 from trainrelay.recipe.load import LoadedRecipe, Stage
@@ -23,6 +25,8 @@ from trainrelay.store.outage_retry import OutageRetry, with_retry, without_retry
 from trainrelay.store.status import mark_running, record_own_outcome
 
 log = logging.getLogger(__name__)
+
+R = TypeVar("R")
 
 # The names of the values that a run stores once. VARIABLES is followed by a number.
 PREPARED, SETTINGS, WARM_START, VARIABLES = "prepared", "settings", "warm_start", "variables."
@@ -105,6 +109,11 @@ class RunContext:
             return json.loads(read_by_digest(self.run.files, _path(name, digest), digest))
         except MissingFile as missing:
             raise Damaged(f"{missing}; is the run's artifact folder mounted?") from None
+
+    def run_quiet_job(self, job: Job[R], what: str) -> R:
+        """Run a job that may be silent for long, and whose output is logged only for debugging."""
+        hang_timeout = max(self.recipe.train.hang_timeout, 1800)
+        return run_job(job, what=what, hang_timeout=hang_timeout, output_level=logging.DEBUG)
 
     def set_up_child(self) -> None:
         """Move this child process to the recipe's folder, and use what the run has pinned."""

@@ -151,7 +151,7 @@ def test_each_changed_value_that_validation_uses_is_substituted_alone():
     old = values({"train": [1], "val": [2], "stats": {"mean": 0, "std": 1}, "words": {"a": 0}})
     new = {"train": [3], "val": [4], "stats": {"mean": 1, "std": 1}, "words": {"b": 0}}
     new = values(new, scale=2)
-    found = {str(each): each for each in substitutions.find_substitutions(old, new)}
+    found = {str(each): each for each in substitutions.find(old, new)}
     assert {name: each.cause(rows=1) for name, each in found.items()} == {
         "data.val.args.scale": "setting",
         "$data.val": "source",

@@ -16,24 +16,12 @@ from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import Interrupted, Killed, Outage
 from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.process.job import Job
-from trainrelay.process.launch import run_job
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.load import Stage
-from trainrelay.registry.scoring.fingerprint import (
-    fingerprint_metric_inputs,
-    stored_fingerprint,
-    take_fingerprint,
-    with_recipe,
-)
+from trainrelay.registry.scoring import fingerprint, substitutions
+from trainrelay.registry.scoring.fingerprint import stored_fingerprint, take_fingerprint
 from trainrelay.registry.scoring.same_rows import Cause, Fingerprint, changed_tensors
-from trainrelay.registry.scoring.substitutions import (
-    DATA,
-    Substitution,
-    Values,
-    find_substitutions,
-    substitute,
-    values_of,
-)
+from trainrelay.registry.scoring.substitutions import DATA, Substitution, Values, values_of
 from trainrelay.runs import lifecycle
 from trainrelay.runs.context import PREPARED, RunContext
 from trainrelay.store.lookup import default_store
@@ -66,6 +54,7 @@ class ChampionData:
         self.new = values_of(reference.builder.recipe, reference.builder.values["data"])
         stage = reopened and stage_of(reopened, metadata["checkpoint_sha256"])
         self.old = values_of((stage or reference.builder).recipe, self.champion.stored(PREPARED))
+        self.substitutions = substitutions.find(self.old, self.new)
 
     def find_change(self, present: Fingerprint, sizes_may_differ: bool) -> str | None:
         """How the same rows now give other tensors than they gave the champion, if they do."""
@@ -79,14 +68,14 @@ class ChampionData:
                 break
             if what := changed(old, new, cause, is_random=again.summaries != present.summaries):
                 return f"the same validation rows now give other {what}, since {why}"
-        for each in self._substitutions:
+        for each in self.substitutions:
             if each.is_fitted_for_objective(self.new) and or_none(self._rescales, each):
                 return f"the objective now reads the outputs otherwise, since {each} has changed"
         return None
 
     def references(self) -> Iterator[ReferenceModel]:
         """Copies of the challenger's, whose data is built with some of the champion's values."""
-        for each in self._substitutions:
+        for each in self.substitutions:
             builder = _with_values(self.reference.builder, each.into_new(self.new))
             if data := or_none(build_validation_data, builder):
                 reference = copy.copy(self.reference)
@@ -97,13 +86,9 @@ class ChampionData:
     def _second_fingerprint(self) -> Fingerprint:
         return take_fingerprint(self.reference.builder)
 
-    @cached_property
-    def _substitutions(self) -> list[Substitution]:
-        return find_substitutions(self.old, self.new)
-
     def _pairs(self, present: Fingerprint) -> Iterator[tuple[str, Fingerprint, Fingerprint, Cause]]:
         """What may be the same rows, as the champion has them and as the challenger does."""
-        for each in self._substitutions:
+        for each in self.substitutions:
             why, cause = f"{each} has changed", each.cause(self.reference.data.samples.length)
             if old := self._fingerprint(each.into_new(self.new)):
                 yield why, old, present, cause
@@ -114,7 +99,9 @@ class ChampionData:
                 yield why, old, new, cause
         if self.reopened and self.reopened.code_digest != self.context.code_digest:
             choices = [self.new, self.old | {DATA: self.new[DATA]}, self.old]
-            if old := or_none(_in_own_process, self.reopened, choices):
+            job = Job(fingerprint_with_own_code, self.reopened, choices)
+            what = "the process that was to load the champion's validation data"
+            if old := or_none(self.reopened.run_quiet_job, job, what):
                 yield "the code that loads them has changed", old, present, "setting"
         if then := stored_fingerprint(self.champion):
             for new in filter(None, (present, stored_fingerprint(self.context))):
@@ -126,7 +113,7 @@ class ChampionData:
         batch = reference.batch(next(reference.groups()))
         outputs = reference.outputs(reference.inputs(batch))
         old, new = (
-            fingerprint_metric_inputs(_with_values(reference.builder, values), outputs, batch)
+            fingerprint.metric_inputs(_with_values(reference.builder, values), outputs, batch)
             for values in (change.into_new(self.new), self.new)
         )
         return not np.allclose(old, new, atol=1e-4)
@@ -144,17 +131,9 @@ def fingerprint_with_own_code(context: RunContext, choices: Sequence[Values]) ->
     return next(filter(None, found), None)
 
 
-def _in_own_process(context: RunContext, choices: Sequence[Values]) -> Fingerprint | None:
-    return run_job(
-        Job(fingerprint_with_own_code, context, choices),
-        what="the process that was to load the champion's validation data",
-        hang_timeout=max(context.recipe.train.hang_timeout, 1800),
-        output_level=logging.DEBUG,
-    )
-
-
 def _with_values(builder: Builder, values: Values) -> Builder:
-    return with_recipe(builder, substitute(builder.recipe, values)).with_values(data=values[DATA])
+    recipe = substitutions.apply(builder.recipe, values)
+    return fingerprint.with_recipe(builder, recipe).with_values(data=values[DATA])
 
 
 def or_none(function: Callable[..., T], *arguments: Any) -> T | None:

@@ -71,7 +71,7 @@ def stored_fingerprint(context: RunContext) -> Fingerprint | None:
     return None
 
 
-def fingerprint_metric_inputs(builder: Builder, outputs: Any, batch: Any) -> list[float]:
+def metric_inputs(builder: Builder, outputs: Any, batch: Any) -> list[float]:
     """A number for what the objective hands to each metric but the losses. It ignores scale."""
     objective = build_objective(builder, torch.device("cpu"))
     metrics, seen = copy.deepcopy(objective.metrics()), []

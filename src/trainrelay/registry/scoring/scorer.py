@@ -1,8 +1,8 @@
 """Scores the ONNX files of two versions side by side, in one pass over the validation data."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import copy
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 
 from trainrelay import tree
 from trainrelay.artifact.runner import OnnxRunner, choose_provider, latency_ms
-from trainrelay.artifact.schema import BATCH, WEIGHTS, Metrics
+from trainrelay.artifact.schema import BATCH, WEIGHTS
 from trainrelay.artifact.versions import open_version
 from trainrelay.checkpoint.format.manifest import finite
 from trainrelay.errors import Outage, TrainrelayError
@@ -32,16 +32,13 @@ class VersionPredictor(Predictor):
     """A version's ONNX file while it is scored. It drops out at its first fault."""
 
     def __init__(self, version: int, seed: int) -> None:
-        self.version, self.seed = version, seed
-        self.metadata: Mapping[str, Any] = {}
-        self.figures: Metrics = {}
-        self.unscored: str | None = None
+        self.result, self.seed = ScoredVersion(version), seed
         self.met_other_shape = False
 
     def fetch(self, model: RegisteredModel) -> None:
-        self.artifact = open_version(model, self.version)
+        self.artifact = open_version(model, self.result.version)
         self.files = self.artifact.onnx_files()
-        self.metadata = self.artifact.metadata
+        self.result.metadata = self.artifact.metadata
 
     def start(self, provider: str) -> None:
         names = [each["name"] for each in self.artifact.signature["inputs"]]
@@ -55,20 +52,17 @@ class VersionPredictor(Predictor):
     def score(self, batch: Batch, scores: Scores) -> None:
         self.met_other_shape |= not self._takes(batch.shared[0])
         reseed(self.seed, "score", batch.number)
-        if not self.unscored:
+        if not self.result.unscored:
             with self.dropping_out():
                 super().score(batch, scores)
 
     def finish(self, scores: Scores, one_row: Sequence[torch.Tensor]) -> None:
-        if not self.unscored:
+        if not self.result.unscored:
             with self.dropping_out():
                 figures = scores.compute()
                 figures["latency_ms"] = latency_ms(lambda: self._run(one_row))
                 figures["size_mb"] = sum(file.stat().st_size for file in self.files) / 1e6
-                self.figures = finite(figures)
-
-    def result(self) -> ScoredVersion:
-        return ScoredVersion(self.version, self.metadata, self.figures, self.unscored)
+                self.result.figures = finite(figures)
 
     @contextmanager
     def dropping_out(self) -> Iterator[None]:
@@ -78,7 +72,8 @@ class VersionPredictor(Predictor):
         except Outage:
             raise
         except Exception as error:
-            self.unscored = str(error) if isinstance(error, TrainrelayError) else last_line(error)
+            is_plain = isinstance(error, TrainrelayError)
+            self.result.unscored = str(error) if is_plain else last_line(error)
 
     @property
     def shapes(self) -> list[list[int | str]]:
@@ -127,19 +122,19 @@ class Scorer:
 
     def score(self, to_beat: int | None) -> tuple[ScoredVersion, ScoredVersion | None]:
         """A fault of a version's own leaves it unscored. A fault of the data is raised."""
+        if not self.context.recipe.data.val:
+            return ScoredVersion(self.version), None
         challenger = self._fetch(self.version)
-        if not challenger.unscored:
+        if not challenger.result.unscored:
             with challenger.dropping_out():  # serving does not need the weights, which are large
                 self.context.outage_retry(challenger.artifact.verify, leaving_out=[WEIGHTS])
-        if challenger.unscored:
-            return challenger.result(), None
+        if challenger.result.unscored:
+            return challenger.result, None
         store_fingerprint(self.context, self._fingerprint)
         champion = None if to_beat is None else self._fetch(to_beat)
-        usable = champion and not champion.unscored
-        if champion and usable and not breaking_changes(challenger.metadata, champion.metadata):
-            return self._compare(challenger, champion)
-        _measure([challenger], self.reference, self.reference.groups())
-        return challenger.result(), champion.result() if champion else None
+        if champion is None or not self._compare(challenger, champion):
+            _measure([challenger], self.reference, self.reference.groups())
+        return challenger.result, champion.result if champion else None
 
     @cached_property
     def _fingerprint(self) -> Fingerprint:
@@ -151,29 +146,30 @@ class Scorer:
             self.context.outage_retry(predictor.fetch, self.model)
         return predictor
 
-    def _compare(
-        self, challenger: VersionPredictor, champion: VersionPredictor
-    ) -> tuple[ScoredVersion, ScoredVersion]:
-        wider, reference = challenger.dynamic_axes > champion.dynamic_axes, self.reference
+    def _compare(self, challenger: VersionPredictor, champion: VersionPredictor) -> bool:
+        """Score both. False, with neither scored, if the champion cannot be given the same data."""
+        new, old, reference = challenger.result, champion.result, self.reference
+        if old.unscored or breaking_changes(new.metadata, old.metadata):
+            return False
+        wider = challenger.dynamic_axes > champion.dynamic_axes
         with champion.dropping_out():
             data = ChampionData(self.context, reference, champion.artifact.metadata)
-        change = None if champion.unscored else data.find_change(self._fingerprint, wider)
-        if champion.unscored or change:
-            _measure([challenger], reference, reference.groups())
-            return challenger.result(), replace(champion.result(), data_change=change)
+        old.data_change = None if old.unscored else data.find_change(self._fingerprint, wider)
+        if old.unscored or old.data_change:
+            return False
         _measure([challenger, champion], reference, reference.groups())
-        on_all_rows = challenger.result()
-        if challenger.unscored or not (wider and champion.met_other_shape):
-            return on_all_rows, champion.result()
+        if new.unscored or not (wider and champion.met_other_shape):
+            return True
         # The champion's callers send only what it takes, so that is what both are compared on.
         reference = max([reference, *data.references()], key=champion.count_rows_that_fit)
         if not champion.count_rows_that_fit(reference):
-            champion.unscored = "no row of data.val has the shape that it takes"
-            return on_all_rows, champion.result()
-        champion.unscored = None
-        _measure([challenger, champion], reference, champion.groups_that_fit(reference))
-        on_shared_rows = {} if challenger.unscored else challenger.figures
-        return on_all_rows, replace(champion.result(), challenger_figures=on_shared_rows)
+            old.unscored = "no row of data.val has the shape that it takes"
+            return True
+        old.unscored, again = None, copy.copy(challenger)
+        again.result = ScoredVersion(new.version)
+        _measure([again, champion], reference, champion.groups_that_fit(reference))
+        old.challenger_figures = again.result.figures
+        return True
 
 
 def _measure(

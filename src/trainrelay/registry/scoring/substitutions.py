@@ -53,15 +53,14 @@ def values_of(recipe: Recipe, prepared: Any) -> Values:
     return {key: spec and spec.model_dump() for key, spec in specs.items()} | {DATA: prepared}
 
 
-def substitute(recipe: Recipe, values: Values) -> Recipe:
+def apply(recipe: Recipe, values: Values) -> Recipe:
     specs = {key: (spec := values[f"data.{key}"]) and CodeConfig(**spec) for key in _SPECS}
     data = recipe.data.model_copy(update=specs)
-    return recipe.model_copy(
-        update={"data": data, "objective": ObjectiveConfig(**values["objective"])}
-    )
+    objective = ObjectiveConfig(**values["objective"])
+    return recipe.model_copy(update={"data": data, "objective": objective})
 
 
-def find_substitutions(old: Values, new: Values) -> list[Substitution]:
+def find(old: Values, new: Values) -> list[Substitution]:
     """Each changed value alone, since the rows may have changed too, and then all together."""
     specs = [new[key] for key in new if key != DATA]
     found = [

@@ -1,12 +1,12 @@
 """Runs in MLflow: records are parameters, and files are artifacts."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import starmap
 from typing import Any
 
-from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.utils import chunk_list
@@ -73,6 +73,19 @@ class MlflowRun:
             data = client.get_run(self.run_id).data
         return LastSteps({metric.key: metric.step for metric in data.to_proto().metrics}, data.tags)
 
+    def curves(self, most: int) -> dict[str, list[tuple[int, float]]]:
+        """The finite points of the training loss, and then of the validation metrics."""
+        names = sorted(n for n in self.logged() if n == "train/loss" or n.startswith("val/"))
+        with self.connection.to("read the curves") as client:
+            found = {name: client.get_metric_history(self.run_id, name) for name in names[:most]}
+        return {
+            name: sorted((p.step, p.value) for p in points if math.isfinite(p.value))
+            for name, points in found.items()
+        }
+
+    def url(self, server: str) -> str:
+        return f"{server}/#/experiments/{self.experiment_id}/runs/{self.run_id}"
+
     def set_status(self, status: str) -> None:
         with self.connection.to("write the status") as client:
             if status == "running":
@@ -120,15 +133,28 @@ class MlflowStore:
             return _make_folder(self._run(ledger, name))
 
     def search(self, reference: str | None = None) -> list[RunInfo]:
-        if self.connection.is_empty:
-            return []
         queries = [f"tags.`{_KEY_TAG}` != ''"]
         if reference is not None:
             by_id = f"tags.`{_KEY_TAG}` = '{key_of(reference)}'"
             by_run_id = f"{queries[0]} AND attributes.run_id = '{reference}'"
             queries = [by_run_id, by_id] if re.fullmatch("[0-9a-f]{32}", reference) else [by_id]
-        with self.connection.to("search for runs") as client:
-            return search_runs(client, *queries)
+        return self._search("runs", *queries)
+
+    def search_running(self, tag: str) -> list[RunInfo]:
+        """The runs that have `tag` and that MLflow's pages show as running."""
+        return self._search("running runs", f"attributes.status = 'RUNNING' AND tags.`{tag}` != ''")
+
+    def _search(self, what: str, *queries: str) -> list[RunInfo]:
+        """The runs in trainrelay's experiments that match the first query to find any."""
+        if self.connection.is_empty:
+            return []
+        with self.connection.to(f"search for {what}") as client:
+            ours = _all_pages(client.search_experiments, filter_string=f"tags.`{LEDGER_TAG}` != ''")
+            names = {each.experiment_id: each.name for each in ours}
+            for query in queries if names else ():
+                if runs := _all_pages(client.search_runs, list(names), query):
+                    return [_info(run, names[run.info.experiment_id]) for run in runs]
+        return []
 
     def _experiment(self, name: str) -> tuple[str, Any]:
         """The experiment's id, and its ledger. Both are created if they do not exist."""
@@ -155,16 +181,6 @@ class MlflowStore:
     def _run(self, run: Any, name: str) -> MlflowRun:
         info = run.info
         return MlflowRun(self.connection, info.run_id, info.experiment_id, name, info.artifact_uri)
-
-
-def search_runs(client: MlflowClient, *queries: str) -> list[RunInfo]:
-    """The runs in trainrelay's experiments that match the first query to find any."""
-    experiments = _all_pages(client.search_experiments, filter_string=f"tags.`{LEDGER_TAG}` != ''")
-    names = {each.experiment_id: each.name for each in experiments}
-    for query in queries if names else ():
-        if runs := _all_pages(client.search_runs, list(names), query):
-            return [_info(run, names[run.info.experiment_id]) for run in runs]
-    return []
 
 
 def _info(run: Any, name: str) -> RunInfo:

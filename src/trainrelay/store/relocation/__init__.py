@@ -4,42 +4,45 @@ MLflow stores absolute paths and has no call to change them, so its database is 
 Those paths also tell where the home was, so a home needs no marker.
 """
 
+import json
 import logging
 import os
 import shutil
-import sqlite3
-from contextlib import closing
 from pathlib import Path
+from sqlite3 import Connection
 
 from trainrelay.disk.dirs import DATABASE
 from trainrelay.disk.scratch import scratch_folder
-from trainrelay.store.relocation import mlflow_tables
-from trainrelay.store.relocation.deployments import move_deployments
-from trainrelay.store.relocation.path_map import PathMap, find_old_homes, local_path, map_paths
+from trainrelay.store.base import FOLDERS_TAG, LEDGER_TAG
+from trainrelay.store.relocation import path_map
+from trainrelay.store.relocation.deployments import move_deployments, open_database
+from trainrelay.store.relocation.path_map import ExperimentRow, PathMap, local_path
 
 log = logging.getLogger(__name__)
 
-_LOCK_SECONDS = 60
+_ADDRESS_COLUMNS = {
+    *("artifact_location", "artifact_uri", "source", "storage_location"),
+    *("default_artifact_root", "trace_archival_location"),
+}
 
 
 def relocate(home: Path) -> None:
     """Point every path at `home`. Where they all do already, this only reads."""
     if not (os.access(home, os.W_OK) and os.access(home / DATABASE, os.W_OK)):
         return  # A backup on a read-only disk is read through `in_home`.
-    connection = sqlite3.connect(home / DATABASE, timeout=_LOCK_SECONDS, isolation_level=None)
-    with closing(connection) as database:
-        if not find_old_homes(mlflow_tables.experiments(database), home):
+    with open_database(home / DATABASE) as database:
+        if not path_map.find_old_homes(_experiments(database), home):
             return
         database.execute("BEGIN IMMEDIATE")
         # They are read again, because another command may have done it while this one waited.
-        paths = map_paths(mlflow_tables.experiments(database), home)
+        paths = path_map.map_paths(_experiments(database), home)
         if not paths.old_homes:
             return
         # The commit ends the move, so it comes last: after a kill, all of this is done again.
-        for address in (folders := mlflow_tables.artifact_folders(database)):
+        for address in (folders := _artifact_folders(database)):
             _copy_if_left_behind(address, paths)
         move_deployments(paths)
-        mlflow_tables.rewrite(database, paths)
+        _rewrite(database, paths)
         database.execute("COMMIT")
     if folders:
         log.info("the home %s was at %s; its paths are now up to date", home, paths.old_homes[0])
@@ -53,3 +56,47 @@ def _copy_if_left_behind(address: str, paths: PathMap) -> None:
         with scratch_folder("relocation", new.parent) as scratch:
             shutil.copytree(old, scratch / "copy")
             (scratch / "copy").rename(new)
+
+
+def _experiments(database: Connection) -> list[ExperimentRow]:
+    if "experiments" not in _tables(database):  # MLflow has yet to fill this file
+        return []
+    query = """
+        SELECT name, artifact_location,
+            experiment_id IN (SELECT experiment_id FROM experiment_tags WHERE key = ?)
+        FROM experiments
+    """
+    return [ExperimentRow(*row) for row in database.execute(query, [LEDGER_TAG])]
+
+
+def _artifact_folders(database: Connection) -> list[str]:
+    """Those of the runs, and then those of the versions, which usually lie inside."""
+    queries = "SELECT artifact_uri FROM runs", "SELECT storage_location FROM model_versions"
+    return [address for query in queries for (address,) in database.execute(query) if address]
+
+
+def _rewrite(database: Connection, paths: PathMap) -> None:
+    def folders(listed: str) -> str:
+        return json.dumps([paths.recipe_folder(folder) for folder in json.loads(listed)])
+
+    def update(table: str, column: str, function: str) -> None:
+        is_local = f"{column} LIKE '/%' OR {column} LIKE 'file:%'"
+        database.execute(f'UPDATE "{table}" SET {column} = {function}({column}) WHERE {is_local}')
+
+    database.create_function("address", 1, paths.address)
+    database.create_function("tag", 1, paths.tag)
+    database.create_function("folders", 1, folders)
+    # Columns are found by name, so that the tables of a later MLflow are covered too.
+    for table in _tables(database):
+        columns = database.execute("SELECT name FROM pragma_table_info(?)", [table]).fetchall()
+        for (column,) in columns:
+            if column in _ADDRESS_COLUMNS:
+                update(table, column, "address")
+            elif column == "value" and table.endswith("tags"):
+                update(table, column, "tag")
+    database.execute("UPDATE tags SET value = folders(value) WHERE key = ?", [FOLDERS_TAG])
+
+
+def _tables(database: Connection) -> list[str]:
+    found = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
+    return [name for (name,) in found]

@@ -16,7 +16,10 @@ from trainrelay.store.local_files import write_durably
 from trainrelay.store.relocation.path_map import PathMap
 
 _HOME, _STORE, _DIGEST = "trainrelay.home", "trainrelay.store", "trainrelay.digest"
-_LOCK_SECONDS = 60
+
+
+def open_database(file: Path) -> closing[sqlite3.Connection]:
+    return closing(sqlite3.connect(file, timeout=60, isolation_level=None))
 
 
 def move_deployments(paths: PathMap) -> None:
@@ -25,8 +28,7 @@ def move_deployments(paths: PathMap) -> None:
     # Until it is marked as migrated, the database may lack its tables, and has no deployment.
     if not ((folder / "migrated").exists() and (folder / "prefect.db").exists()):
         return
-    connection = sqlite3.connect(folder / "prefect.db", timeout=_LOCK_SECONDS, isolation_level=None)
-    with closing(connection) as database:
+    with open_database(folder / "prefect.db") as database:
         database.execute("BEGIN IMMEDIATE")
         query = "SELECT id, labels FROM deployment WHERE instr(labels, ?)"
         for id, text in database.execute(query, [_DIGEST]).fetchall():

@@ -19,7 +19,6 @@ _RUN_FILES = re.compile(rf".*/(artifacts/{_EXPERIMENT_FOLDER}/[0-9a-f]{{32}}/art
 
 
 class ExperimentRow(NamedTuple):
-    id: int
     name: str
     location: str | None
     is_ours: bool
