@@ -18,7 +18,6 @@ from benchmarks.bench.results import Result, interleaved, part, timed
 from benchmarks.bench.workloads import Images, recipe
 from tests.harness.servers import mlflow_server
 from trainrelay.checkpoint import manager
-from trainrelay.checkpoint.distributed.merge import merge_ranks
 from trainrelay.checkpoint.format import manifest
 from trainrelay.checkpoint.save.snapshot import ShardPlacement, Snapshot
 from trainrelay.distributed import dtensor
@@ -116,7 +115,7 @@ def _seal(ranks, tensors):
         shards = [manifest.Shard("0" * 64, 1 << 26, "model", "0" * 32)] * 21
         messages.append(pickle.dumps((shards, content | {"own": {"tensors": {}}})))
     started = time.perf_counter()
-    shards, content = merge_ranks(list(map(pickle.loads, messages)))
+    shards, content = manifest.merge_ranks(list(map(pickle.loads, messages)))
     text = manifest.encode(manifest.CheckpointInfo(1, 0, {}, None, None), shards, **content)
     manifest.decode(text, "")
     return {"seconds": time.perf_counter() - started, "bytes": len(text)}

@@ -1,32 +1,18 @@
 """Checks what the user's own loop passes to a checkpointer."""
 
 import operator
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, SupportsFloat
 
 import pydantic
 import torch
 
 from trainrelay.checkpoint.metric_names import is_loss
-from trainrelay.checkpoint.stateful import Stateful
-from trainrelay.errors import UsageError, suggestion
+from trainrelay.errors import UsageError
 from trainrelay.recipe.schema import KeepConfig
 
 # MLflow holds a step in 64 bits, and a stage adds the steps of those before it.
 _STEP_LIMIT = 10**18
-
-
-def check_stateful(name: str, stateful: Any) -> None:
-    if not (hasattr(stateful, "state_dict") and hasattr(stateful, "load_state_dict")):
-        raise UsageError(f"{name} cannot be saved: it lacks state_dict or load_state_dict")
-
-
-def select(objects: Mapping[str, Stateful], only: Collection[str] | None) -> dict[str, Stateful]:
-    names = [only] if isinstance(only, str) else objects if only is None else only
-    for name in names:
-        if name not in objects:
-            raise UsageError(f"no object {name}{suggestion(name, objects)}")
-    return {name: objects[name] for name in names}
 
 
 def parse_step(step: Any) -> int:

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, SupportsFloat
 
@@ -12,12 +12,12 @@ from trainrelay import telemetry
 from trainrelay.checkpoint import arguments
 from trainrelay.checkpoint.format.manifest import CheckpointInfo, finite
 from trainrelay.checkpoint.manager import CheckpointManager
-from trainrelay.checkpoint.metric_names import misspelling
+from trainrelay.checkpoint.metric_names import find_misspelling
 from trainrelay.checkpoint.protocol import policy, records
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import load_checkpoint, load_state
-from trainrelay.checkpoint.stateful import Stateful, modules_in
+from trainrelay.checkpoint.stateful import Stateful, check_stateful, modules_in, select
 from trainrelay.errors import UsageError, suggestion
 from trainrelay.recipe.schema import CheckpointConfig
 from trainrelay.reproducibility import seeding
@@ -60,30 +60,26 @@ class Checkpointer:
         if not isinstance(objects, Mapping) or not objects:
             raise UsageError('objects should map names to what is saved, as {"model": model} does')
         for key, stateful in objects.items():
-            arguments.check_stateful(key, stateful)
+            check_stateful(key, stateful)
             if not isinstance(key, str) or ":" in key:
                 raise UsageError(f"{key!r} cannot name an object; use text without a colon")
         self._objects, self._seed = dict(objects), seed
         self._monitor = arguments.parse_monitor(monitor, mode)
-        self._config = CheckpointConfig(
-            keep=arguments.parse_keep(keep or {}), overlap=bool(overlap)
-        )
+        retention = arguments.parse_keep(keep or {})
+        self._config = CheckpointConfig(keep=retention, overlap=bool(overlap))
         self._manager: CheckpointManager | None = None
         self._outage_retry = OutageRetry(self._config.outage)
         telemetry.turn_off()
         store = FolderStore(Path(folder).expanduser().resolve()) if folder else default_store()
         self._run: Run = with_retry(store.open(name, id), self._outage_retry)
-
-    @property
-    def run_id(self) -> str:
-        return self._run.run_id
+        self.run_id = self._run.run_id
 
     def restore(self, only: Collection[str] | None = None) -> int:
         """Take over the run, load its newest intact checkpoint, and return the step to go on from.
 
         With `only`, the other objects stay as they are.
         """
-        objects = arguments.select(self._objects, only)
+        objects = select(self._objects, only)
         self.wait()
         self._manager = None  # After a restore that fails, nothing may be saved.
         run, config = self._run, self._config
@@ -106,13 +102,13 @@ class Checkpointer:
 
     def load(self, which: str | int = "best", only: Collection[str] | None = None) -> int:
         """Load `best`, `latest` or a step into the objects, without taking over the run."""
-        objects = arguments.select(self._objects, only)
+        objects = select(self._objects, only)
         self.wait()
         history = read_history(self._run)
         if which == "best" and self._monitor and history.live:
             self._check_measured(history.live)
             if history.live[-1].monitor != self._monitor:
-                best = policy.best([replace(each, monitor=self._monitor) for each in history.live])
+                best = policy.best_by(self._monitor, history.live)
                 which = best.step if best else "latest"
         checkpoint = history.choose(which)
         load_checkpoint(self._run.files, checkpoint, objects)
@@ -168,9 +164,8 @@ class Checkpointer:
             error = failure
             raise
         finally:
-            record_own_outcome(
-                self._run, error, lambda run: records.check_newest(run, attempt.number)
-            )
+            check_newest = partial(records.check_newest, attempt=attempt.number)
+            record_own_outcome(self._run, error, check_newest)
 
     def _flush_curves(self) -> None:
         without_retry(self._run).log(self._points)
@@ -181,7 +176,7 @@ class Checkpointer:
         if self._monitor is None or (metric := self._monitor["metric"]) in names:
             return None
         beside = {name for each in earlier if metric in each.metrics for name in each.metrics}
-        name = misspelling(metric, set(names) - beside)
+        name = find_misspelling(metric, set(names) - beside)
         return name and f"monitor is {metric}, but save() was given {name}; spell them alike"
 
     def _unmeasured(self, checkpoints: Sequence[CheckpointInfo]) -> list[str]:
@@ -191,12 +186,8 @@ class Checkpointer:
 
     def _best_by_other_metrics(self, checkpoints: Sequence[CheckpointInfo]) -> set[int]:
         """Until the monitored metric has been seen, any other may be the one that was meant."""
-        steps: set[int] = set()
-        for name in self._unmeasured(checkpoints):
-            monitor = {**(self._monitor or {}), "metric": name}
-            ranked = policy.ranked([replace(each, monitor=monitor) for each in checkpoints])
-            steps.update(each.step for each in ranked[:1])
-        return steps
+        monitors = ({**(self._monitor or {}), "metric": m} for m in self._unmeasured(checkpoints))
+        return {best.step for each in monitors if (best := policy.best_by(each, checkpoints))}
 
     def _check_measured(self, checkpoints: Sequence[CheckpointInfo]) -> None:
         if self._monitor and (names := self._unmeasured(checkpoints)):

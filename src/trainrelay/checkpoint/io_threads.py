@@ -1,8 +1,9 @@
-"""Several shards at once. Hashing, copying and I/O all release the interpreter's lock."""
+"""The threads that save and read. Hashing, copying and I/O all release the interpreter's lock."""
 
-import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from threading import Thread, local
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -11,12 +12,38 @@ R = TypeVar("R")
 THREADS = 4
 _BYTES_A_THREAD = 8 << 20
 
-_helped = threading.local()
+_delegated = local()
+
+
+class BackgroundThread:
+    """Runs one piece of work at a time. What it raises is raised by the next call but `drain`."""
+
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(1, "trainrelay-save")
+        self._pending: Future[None] | None = None
+
+    def submit(self, work: Callable[..., None], *arguments: Any) -> None:
+        self.wait()
+        self._pending = self._executor.submit(work, *arguments)
+
+    def is_busy(self) -> bool:
+        if self._pending and self._pending.done():
+            self.wait()
+        return self._pending is not None
+
+    def drain(self, seconds: float | None = None) -> None:
+        wait([self._pending] if self._pending else [], seconds)
+
+    def wait(self) -> None:
+        self.drain()
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
 
 
 def processor_seconds() -> float:
-    """This thread's, with those of the threads that `in_threads` has run for it."""
-    return time.thread_time() + getattr(_helped, "seconds", 0.0)
+    """The processor time of this thread, and of those that `in_threads` has run for it."""
+    return time.thread_time() + getattr(_delegated, "seconds", 0.0)
 
 
 def threads_for(size: int) -> int:
@@ -28,14 +55,14 @@ def in_threads(work: Callable[[T], R], items: Sequence[T], threads: int) -> list
 
     An executor would refuse the work once the script has ended, which its last save may outlast.
     """
-    if min(threads, len(items)) <= 1:
+    if (threads := min(threads, len(items))) <= 1:
         return list(map(work, items))
     results: list[Any] = [None] * len(items)
     errors: dict[int, BaseException] = {}
     numbers = iter(range(len(items)))
     spent: list[float] = []
 
-    def drain() -> None:
+    def work_on() -> None:
         while not errors and (number := next(numbers, None)) is not None:
             try:
                 results[number] = work(items[number])
@@ -43,16 +70,15 @@ def in_threads(work: Callable[[T], R], items: Sequence[T], threads: int) -> list
                 errors[number] = error
         spent.append(processor_seconds())
 
-    comm = [threading.Thread(target=drain, name="trainrelay-shard") for _ in items[:threads]]
+    workers = [Thread(target=work_on, name="trainrelay-shard", daemon=True) for _ in range(threads)]
     try:
-        for thread in comm:
-            thread.daemon = True
+        for thread in workers:
             thread.start()
-        for thread in comm:
+        for thread in workers:
             thread.join()
     except BaseException as interruption:
         errors[-1] = interruption
-    _helped.seconds = getattr(_helped, "seconds", 0.0) + sum(spent)
+    _delegated.seconds = getattr(_delegated, "seconds", 0.0) + sum(spent)
     if errors:
         raise errors[min(errors)]
     return results

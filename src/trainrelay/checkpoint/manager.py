@@ -1,28 +1,38 @@
 """Restores and saves one stage. The loop, `train.function` and `Checkpointer` all go through it."""
 
+import logging
 import signal
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
-
+from trainrelay.checkpoint import non_persistent
+from trainrelay.checkpoint.distributed.planner import SavePlanner
 from trainrelay.checkpoint.format.manifest import Checkpoint, CheckpointInfo
+from trainrelay.checkpoint.format.shard_file import is_plain
+from trainrelay.checkpoint.io_threads import BackgroundThread, processor_seconds
 from trainrelay.checkpoint.protocol import policy
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.restore import read_state
 from trainrelay.checkpoint.save.finite_check import FiniteCheck
 from trainrelay.checkpoint.save.repeated import merge_repeated_save
-from trainrelay.checkpoint.save.saver import BackgroundSaver
-from trainrelay.checkpoint.save.snapshot import Snapshot
-from trainrelay.checkpoint.stateful import Stateful, modules_in
+from trainrelay.checkpoint.save.snapshot import Snapshot, take_snapshot
+from trainrelay.checkpoint.save.staging import StagingBuffers
+from trainrelay.checkpoint.stateful import Stateful, modules_in, select
 from trainrelay.errors import Interrupted
+from trainrelay.process import events
 from trainrelay.recipe.schema import CheckpointConfig
 from trainrelay.store.outage_retry import OutageRetry
 
+log = logging.getLogger(__name__)
+
 # Prefect and most schedulers follow SIGTERM with SIGKILL after 30 s.
 _OUTAGE_SECONDS_WHEN_STOPPING = 10
+# A guess at the cost of a save, until one has been timed.
+_LEAST_SECONDS, _BYTES_A_SECOND = 0.04, 200e6
+# Background work takes the interpreter's lock, and a core that all of torch's threads wait for.
+_BACKGROUND_WEIGHT = 2
 
 
 class CheckpointManager:
@@ -42,7 +52,7 @@ class CheckpointManager:
         self.stop_signal: int | None = None
         self.defers_stop = False
         """Set by a caller that looks for `stop_signal`. Until then, a signal raises at once."""
-        self._saver = BackgroundSaver(attempt, {})
+        self._background = BackgroundThread()
 
     def has_checkpoint(self) -> bool:
         """Ask before `resume`, to build the objects that it is to read into."""
@@ -82,9 +92,17 @@ class CheckpointManager:
         """
         self.wait()
         self.objects, self.weights, self._flush_curves = objects, weights, flush_curves
-        checked = modules_in(objects) if finite is None else {key: objects[key] for key in finite}
-        self._finite_check = FiniteCheck(checked)
-        self._saver = BackgroundSaver(self.attempt, objects, self.config.overlap, replicated)
+        modules, comm = modules_in(objects), self.attempt.comm
+        for module in modules.values():
+            non_persistent.record_initial(module)
+        self._finite_check = FiniteCheck(modules if finite is None else select(modules, finite))
+        self._buffers = StagingBuffers(self.config.overlap)
+        self._planner = SavePlanner(comm, replicated) if comm.world_size > 1 else None
+        # Adam keeps two more numbers for each that trains.
+        parameters = [p for module in modules.values() for p in module.parameters() if is_plain(p)]
+        size = sum(p.nbytes * (3 if p.requires_grad else 1) for p in parameters)
+        self.save_cost = _LEAST_SECONDS + size / comm.world_size / _BYTES_A_SECOND
+        """Seconds that the last save took from training, by blocking it or by running beside it."""
         self._saved_at = time.monotonic()
 
     def must_save(self, step: int) -> bool:
@@ -93,13 +111,13 @@ class CheckpointManager:
 
     def is_due(self, step: int, finished_epoch: int | None) -> bool:
         """Whether `checkpoint.every` asks for a save. During an outage it asks for none."""
-        cadence, saver = self.config.every, self._saver
+        cadence, background = self.config.every, self._background
         if policy.period_ends(cadence, step, finished_epoch):
-            while saver.is_busy() and not self.outage_retry.waiting:
-                saver.drain(0.05)
-            return not saver.is_busy()
+            while background.is_busy() and not self.outage_retry.waiting:
+                background.drain(0.05)
+            return not background.is_busy()
         elapsed = time.monotonic() - self._saved_at
-        return not saver.is_busy() and policy.time_is_up(cadence, elapsed, saver.cost)
+        return not background.is_busy() and policy.time_is_up(cadence, elapsed, self.save_cost)
 
     def is_best(self, info: CheckpointInfo) -> bool:
         return policy.best([self.best, info] if self.best else [info]) is info
@@ -119,33 +137,29 @@ class CheckpointManager:
         self,
         info: CheckpointInfo,
         evidence: Callable[[], dict[str, Any] | None] = lambda: None,
-        extra: Mapping[str, torch.nn.Module] | None = None,
+        extra: Mapping[str, Stateful] | None = None,
     ) -> None:
         """Copy the state, with that of `extra`, and commit it in the background.
 
         `evidence` gives the manifest's key of that name. Its time counts as the save's.
         """
-
-        def before_commit(snapshot: Snapshot) -> None:
-            self._finite_check.check(snapshot, info.step)
-            # Otherwise a kill would leave a gap in the curves, before the step that is resumed.
-            self.outage_retry(self._flush_curves)
-
         self.wait()
-        started = time.perf_counter()
+        started, planner = time.perf_counter(), self._planner
         fields = {"weights": self.weights, "evidence": evidence()}
-        self._saver.save(info, {**self.objects, **(extra or {})}, fields, before_commit, started)
+        objects = {**self.objects, **(extra or {})}
+        snapshot = take_snapshot(objects, self._buffers, planner.assign if planner else None)
+        self._background.submit(self._commit, info, snapshot, fields, time.perf_counter() - started)
         self.newest_step, self._saved_at = info.step, time.monotonic()
         if self.is_best(info):
             self.best = info
 
     def wait(self) -> None:
         """Return once every save is committed. Raises what a save raised."""
-        self._saver.wait()
+        self._background.wait()
 
     def drain(self) -> None:
         """Let a save that is under way end, and raise nothing. For use after another error."""
-        self._saver.drain()
+        self._background.drain()
 
     def catch_stop_signals(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -161,3 +175,18 @@ class CheckpointManager:
         if self.stop_signal:
             self.wait()
             raise Interrupted(self.stop_signal)
+
+    def _commit(
+        self, info: CheckpointInfo, snapshot: Snapshot, fields: dict[str, Any], blocked: float
+    ) -> None:
+        attempt, planner, started = self.attempt, self._planner, processor_seconds()
+        self._buffers.finish_copy()
+        attempt.comm.on_each_rank(lambda: self._finite_check.check(snapshot, info.step))
+        # Otherwise a kill would leave a gap in the curves, before the step that is resumed.
+        attempt.comm.on_each_rank(lambda: self.outage_retry(self._flush_curves))
+        copy = attempt.copy_for(info.step)
+        shards, content = planner.pack(snapshot, copy) if planner else snapshot.pack(copy)
+        attempt.commit(info, shards, fields | content)
+        self.save_cost = blocked + _BACKGROUND_WEIGHT * (processor_seconds() - started)
+        log.debug("saved step %d", info.step)
+        events.emit(events.CheckpointSaved(info.step))

@@ -36,20 +36,20 @@ def is_validation(name: str) -> bool:
     return not _VALIDATION.isdisjoint(_words(name))
 
 
-def misspelling(metric: str, names: Collection[str]) -> str | None:
-    """The one of `names` that is all but `metric`. Other numbers, as in top1 and top5, differ."""
+def find_misspelling(metric: str, names: Collection[str]) -> str | None:
+    """The one of `names` that is nearly `metric`. top1 and top5 do not count as near."""
     numbers = re.findall(r"\d+", metric)
     spellings = {name.lower(): name for name in names if re.findall(r"\d+", name) == numbers}
     close = difflib.get_close_matches(metric.lower(), spellings, n=1, cutoff=0.85)
     return spellings[close[0]] if close else None
 
 
-def reported(metric: str, names: Collection[str]) -> str | None:
+def find_reported(metric: str, names: Collection[str]) -> str | None:
     """The one of `names` under which a trainer reports `metric`, as val_acc is for accuracy."""
     if metric in names:
         return metric
     alike = (name for name in names if _core(name) == _core(metric))
-    return next(alike, None) or misspelling(metric, names)
+    return next(alike, None) or find_misspelling(metric, names)
 
 
 def _core(name: str) -> list[str]:

@@ -16,11 +16,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from trainrelay import torch_compat
 from trainrelay.checkpoint.format.shard_file import is_plain
+from trainrelay.torch_compat import non_persistent_names, own_buffers, state_metadata
 
 KEY = "trainrelay.non_persistent"
 
 Changes = dict[str, dict[str, Any]]
-"""By a module's name. docs/checkpoints.md has the format."""
+"""The changed buffers of each submodule, by its name. docs/checkpoints.md has the format."""
 
 _WRITTEN, _REPLACED, _RESIZED = "written", "replaced", "resized"
 _SCALARS = {bool, int, float, str, type(None), torch.dtype}
@@ -28,7 +29,7 @@ _OF_EVERY_MODULE = vars(nn.Module()).keys()
 
 
 @dataclass
-class _Built:
+class _Initial:
     """One module, without its children, as its constructor left it."""
 
     originals: dict[str, Tensor | None]
@@ -37,20 +38,20 @@ class _Built:
 
     @property
     def settings(self) -> list[Any]:
-        """Tells a module that was built with other arguments. Text may be a path of one machine."""
+        """These differ if it was built with other arguments. Text may be a path, so is left out."""
         return [each for each in self.attributes.values() if type(each) in (bool, int, float)]
 
 
-_BUILT = WeakIdKeyDictionary()
+_INITIAL = WeakIdKeyDictionary()
 
 
 def record_initial(model: nn.Module) -> None:
-    """Take the present values for the constructor's, unless that has been done."""
+    """Record the buffers as the constructor has left them. A second call changes nothing."""
     for module in model.modules():
-        if module not in _BUILT:
+        if module not in _INITIAL:
             buffers = _buffers(module)
             values = {name: _copy(each) for name, each in buffers.items()}
-            _BUILT[module] = _Built(buffers, values, _attributes(module))
+            _INITIAL[module] = _Initial(buffers, values, _attributes(module))
 
 
 def share_initial(copy: nn.Module, model: nn.Module) -> None:
@@ -59,31 +60,27 @@ def share_initial(copy: nn.Module, model: nn.Module) -> None:
     modules = dict(model.named_modules())
     for name, own in copy.named_modules():
         if name in modules:
-            _BUILT[own] = _BUILT[modules[name]]
+            _INITIAL[own] = _INITIAL[modules[name]]
 
 
 def state_dict_of(stateful: Any) -> Any:
     """Its `state_dict`, which for a module holds the buffers that have changed, too."""
     state = stateful.state_dict()
     if isinstance(stateful, nn.Module) and isinstance(state, dict) and _owners(stateful):
-        return _with_changes(state, _all(stateful))
+        return _with_changes(state, _all_changes(stateful))
     return state
 
 
-def changes_in(state: Any) -> Changes:
-    return torch_compat.state_metadata(state).get(KEY, {}) if _has_metadata(state) else {}
-
-
 def tensors_in(state: Any) -> Iterator[Tensor]:
-    for found in changes_in(state).values():
+    for found in _metadata(state).get(KEY, {}).values():
         yield from (value for _, value in found["buffers"].values() if value is not None)
 
 
 def as_weights(state: Any) -> dict[str, Tensor]:
-    """By key, those in `state` that have kept their shape. The others are taken for caches."""
+    """The changed buffers that have kept their shape, by key. The others are taken for caches."""
     return {
         f"{path}.{name}".lstrip("."): value
-        for path, found in changes_in(state).items()
+        for path, found in _metadata(state).get(KEY, {}).items()
         for name, (how, value) in found["buffers"].items()
         if how != _RESIZED
     }
@@ -98,7 +95,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> list[str]:
         for name, buffer in _buffers(module).items():
             value = weights.get(key := f"{path}.{name}".lstrip("."))
             if buffer is not None and value is not None and value.shape == buffer.shape:
-                torch_compat.own_buffers(module)[name] = value.to(buffer, copy=True)
+                own_buffers(module)[name] = value.to(buffer, copy=True)
                 filled.append(key)
     return filled
 
@@ -106,35 +103,33 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> list[str]:
 def load(model: nn.Module, state: Any) -> None:
     """`load_state_dict`, and with it the buffers as they were when `state` was taken."""
     record_initial(model)
-    changed = changes_in(state)
+    changed = _metadata(state).get(KEY, {})
     if weights := as_weights(state):  # The code may have made one of them persistent since.
         state = _with_changes(state, changed)
         state.update({key: weights[key] for key in weights.keys() & model.state_dict().keys()})
     model.load_state_dict(state)
     # A state that says nothing of them leaves them as they are: a hook may have just set them.
-    if _has_metadata(state) and KEY in torch_compat.state_metadata(state):
+    if KEY in _metadata(state):
         _apply(model, changed)
 
 
 def copy_buffers(copy: nn.Module, model: nn.Module) -> None:
     """Give a copy of the model the buffers that the model has now."""
-    _apply(copy, _all(model))
+    _apply(copy, _all_changes(model))
 
 
-def _all(model: nn.Module) -> Changes:
-    """The tensors are the model's own."""
+def _all_changes(model: nn.Module) -> Changes:
+    """The tensors in the result are the model's own, and not copies."""
     return {name: found for name, module in _owners(model).items() if (found := _changes(module))}
 
 
-def _has_metadata(state: Any) -> bool:
-    return isinstance(state, OrderedDict) and torch_compat.state_metadata(state) is not None
+def _metadata(state: Any) -> Any:
+    return (state_metadata(state) if isinstance(state, OrderedDict) else None) or {}
 
 
 def _with_changes(state: Any, changed: Changes) -> Any:
-    extended: Any = OrderedDict(state)
-    torch_compat.set_state_metadata(
-        extended, OrderedDict(torch_compat.state_metadata(state) or {}, **{KEY: changed})
-    )
+    metadata = OrderedDict(state_metadata(state) or {}, **{KEY: changed})
+    torch_compat.set_state_metadata(extended := OrderedDict(state), metadata)
     return extended
 
 
@@ -148,12 +143,12 @@ def _apply(model: nn.Module, changed: Changes) -> None:
     for path in changed.keys() & modules.keys():
         module, found = modules[path], changed[path]
         # A cache fits only a module that was built alike, and only along with its noted length.
-        is_alike = module not in _BUILT or _BUILT[module].settings == found["settings"]
+        is_alike = module not in _INITIAL or _INITIAL[module].settings == found["settings"]
         if is_alike:
             vars(module).update(found["attributes"])
         for name, (how, value) in found["buffers"].items():
-            is_free = name in torch_compat.non_persistent_names(module) or not hasattr(module, name)
-            present = torch_compat.own_buffers(module).get(name)
+            is_free = name in non_persistent_names(module) or not hasattr(module, name)
+            present = own_buffers(module).get(name)
             fits = present is not None and value is not None and present.shape == value.shape
             if not is_free or not (is_alike if how == _RESIZED else fits):
                 continue
@@ -166,11 +161,11 @@ def _apply(model: nn.Module, changed: Changes) -> None:
 
 
 def _changes(module: nn.Module) -> dict[str, Any] | None:
-    built = _BUILT.get(module) or _Built({}, {}, _attributes(module))
+    initial = _INITIAL.get(module) or _Initial({}, {}, _attributes(module))
     buffers = {
         name: (how, buffer)
         for name, buffer in _buffers(module).items()
-        if (how := _how_changed(built, name, buffer))
+        if (how := _how_changed(initial, name, buffer))
     }
     if not buffers:
         return None
@@ -178,56 +173,46 @@ def _changes(module: nn.Module) -> dict[str, Any] | None:
     attributes = {
         name: value
         for name, value in _attributes(module).items()
-        if name not in built.attributes or built.attributes[name] != value
+        if name not in initial.attributes or initial.attributes[name] != value
     }
-    return {"buffers": buffers, "attributes": attributes, "settings": built.settings}
+    return {"buffers": buffers, "attributes": attributes, "settings": initial.settings}
 
 
-def _how_changed(built: _Built, name: str, buffer: Tensor | None) -> str | None:
-    first = built.values.get(name)
+def _how_changed(initial: _Initial, name: str, buffer: Tensor | None) -> str | None:
+    first = initial.values.get(name)
     if first is None or buffer is None:
         return None if first is buffer else _RESIZED
     if first.shape != buffer.shape:
         return _RESIZED
-    first = built.values[name] = first.to(buffer.device)
+    first = initial.values[name] = first.to(buffer.device)
     if torch.equal(first.to(buffer.dtype), buffer):  # `model.half()` changes no buffer's meaning
         return None
-    return _WRITTEN if buffer is built.originals[name] else _REPLACED
+    return _WRITTEN if buffer is initial.originals[name] else _REPLACED
 
 
 @torch.no_grad()
 def _reset(module: nn.Module) -> None:
-    if (built := _BUILT.get(module)) is None or not (found := _changes(module)):
+    if (initial := _INITIAL.get(module)) is None or not (found := _changes(module)):
         return
-    for name in found["attributes"].keys() & built.attributes.keys():
-        vars(module)[name] = built.attributes[name]
+    for name in found["attributes"].keys() & initial.attributes.keys():
+        vars(module)[name] = initial.attributes[name]
     for name, (how, present) in found["buffers"].items():
-        first = built.values.get(name)
+        first = initial.values.get(name)
         if how == _WRITTEN:
             present.data.copy_(first)
-        elif name in built.values:
-            torch_compat.own_buffers(module)[name] = _copy(first, _device(present, module))
+        elif name in initial.values:
+            own_buffers(module)[name] = _copy(first, _device(present, module))
 
 
 def _owners(model: nn.Module) -> dict[str, nn.Module]:
-    return {
-        name: each
-        for name, each in model.named_modules()
-        if torch_compat.non_persistent_names(each)
-    }
+    return {name: each for name, each in model.named_modules() if non_persistent_names(each)}
 
 
 def _buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    return {
-        name: buffer
-        for name in sorted(torch_compat.non_persistent_names(module))
-        if name in torch_compat.own_buffers(module)
-        and _is_storable(buffer := torch_compat.own_buffers(module)[name])
-    }
-
-
-def _is_storable(buffer: Tensor | None) -> bool:
-    return buffer is None or (type(buffer) is Tensor and is_plain(buffer))
+    """The module's own non-persistent buffers, without those that cannot be stored."""
+    own = own_buffers(module)
+    pairs = ((name, own[name]) for name in sorted(own.keys() & non_persistent_names(module)))
+    return {name: t for name, t in pairs if t is None or (type(t) is Tensor and is_plain(t))}
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:

@@ -29,11 +29,11 @@ def read_state(
     into: Mapping[str, Stateful] | None = None,
     comm: Communicator = SINGLE_PROCESS,
 ) -> dict[str, Any]:
-    """Each object's state, on the CPU: a GPU that held the training may not hold this as well.
+    """Each object's state. It is on the CPU, since the GPU may have no room for a second copy.
 
-    The modules among `into` lend their own tensors, so that their weights are not held twice.
-    Damage then leaves them half overwritten. Of what `into` has sharded, only this rank's rows
-    are read, and onto its device.
+    The modules among `into` lend their tensors to be read into, so that no weight is held twice.
+    Damage then leaves them half overwritten. Of a tensor that `into` has sharded, only this rank's
+    rows are read, straight onto its device.
     """
     manifest = read_manifest(files, checkpoint.position)
     if manifest.get("processes") == comm.world_size:
@@ -41,7 +41,7 @@ def read_state(
             manifest[key] |= own
     for name, placement in placements(into or {}, manifest).items():
         manifest["tensors"][name]["placement"] = placement
-    return _read(files, checkpoint, manifest, only, dict(_lent(into or {}, manifest)))
+    return _read(files, checkpoint, manifest, only, dict(_read_targets(into or {}, manifest)))
 
 
 def read_weights(files: Files, checkpoint: Checkpoint, name: str | None = None) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def _read(
     checkpoint: Checkpoint,
     manifest: dict[str, Any],
     only: Collection[str] | None,
-    lent: Mapping[str, torch.Tensor],
+    targets: Mapping[str, torch.Tensor],
 ) -> dict[str, Any]:
     tensors: dict[str, torch.Tensor] = {}
     pieces = defaultdict(list)
@@ -119,7 +119,7 @@ def _read(
     def to_fill(name: str) -> torch.Tensor:
         if name not in tensors:
             entry = manifest["tensors"][name]
-            tensors[name] = lent[name] if name in lent else _empty(entry)
+            tensors[name] = targets[name] if name in targets else _empty(entry)
             place = dtensor.local(tensors[name])
             for piece, offset in _pieces_in(tensors[name], entry):
                 pieces[piece["shard"]].append((piece["key"], place, offset))
@@ -166,7 +166,7 @@ def _empty(entry: Mapping[str, Any]) -> torch.Tensor:
     return torch.empty_permuted(entry["shape"], order, dtype=dtype, device="cpu")
 
 
-def _lent(
+def _read_targets(
     objects: Mapping[str, Stateful], manifest: Mapping[str, Any]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """The modules' tensors, each with the name of the stored one that would be copied into it."""
@@ -186,7 +186,7 @@ def _lent(
 
 
 def _only_copies(module: Any) -> bool:
-    """Whether its loading is all torch's. Other code may change a tensor before it reads it."""
+    """Whether only torch's code loads it. Other code may change a tensor before it reads it."""
     loads = getattr(module.load_state_dict, "__func__", None)
     return loads is torch.nn.Module.load_state_dict and not any(
         torch_compat.customizes_loading(each) for each in module.modules()

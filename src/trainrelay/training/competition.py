@@ -16,32 +16,31 @@ log = logging.getLogger(__name__)
 
 
 def competes(earlier: Stage, later: Stage) -> bool:
-    """As far as the recipe tells. Their checkpoints must also be ranked by the same metric."""
+    """Whether the recipe lets them compete. They must also be ranked by the same metric."""
     before, after = earlier.recipe, later.recipe
     # The first stage has none before it, so its `compete: false` can only be about the second.
     withdrawn = not (earlier.index or before.compete or "compete" in after.model_fields_set)
     if withdrawn or not after.compete or before.train.function or after.train.function:
         return False
-    return _terms(before) == _terms(after)
+    return _scoring_settings(before) == _scoring_settings(after)
 
 
 def record_earlier_best(context: RunContext, stage: Stage, damaged: Collection[int] = ()) -> None:
-    """Note the checkpoint that `stage` must match, for all who read the run without its recipe."""
+    """Store the checkpoint that `stage` must match, for those who read the run without a recipe."""
     if not stage.index:
         return
     history = read_history(context.run)
     history.check_not_lost()
-    rivals = _rivals(history, context.loaded.stages, stage)
-    rival = None
-    for best in policy.ranked([each for each in rivals if each.step not in damaged], 0)[:1]:
+    bests, found = _earlier_bests(history, context.loaded.stages, stage), None
+    if best := policy.best([each for each in bests if each.step not in damaged], 0):
         assert best.score is not None
-        rival = tags.EarlierBest(rivals[-1].stage, best.step, best.score, best.monitor)
-    if rival != tags.earlier_best(history.tags, stage.index):
-        tags.set_earlier_best(context.run, stage.index, rival)
+        found = tags.EarlierBest(bests[-1].stage, best.step, best.score, best.monitor)
+    if found != tags.earlier_best(history.tags, stage.index):
+        tags.set_earlier_best(context.run, stage.index, found)
 
 
 def verify_winner(context: RunContext) -> None:
-    """After the last stage, which has verified only its own: verify an earlier stage's winner."""
+    """Verify the run's best if it is an earlier stage's. The last stage verifies only its own."""
     stages, damaged = context.loaded.stages, set()
     while stages[1:] and (history := read_history(context.run)).best != history.stage_best:
         best, dropped = history.choose("best"), records.dropped_groups(history.records)
@@ -58,23 +57,23 @@ def verify_winner(context: RunContext) -> None:
         record_earlier_best(context, stages[-1], damaged)
 
 
-def _rivals(history: History, stages: Sequence[Stage], stage: Stage) -> list[Checkpoint]:
+def _earlier_bests(history: History, stages: Sequence[Stage], stage: Stage) -> list[Checkpoint]:
     """The best of each stage in the unbroken row that leads to `stage`, the latest first."""
     results, live = records.results(history.records), {each.step: each for each in history.live}
-    rivals: list[Checkpoint] = []
+    bests: list[Checkpoint] = []
     for index in reversed(range(stage.index)):
         if not competes(stages[index], stages[index + 1]):
             break
         if (best := live.get(results[index].best)) is None:
             log.warning("stage %s cannot compete: its best checkpoint is gone", stages[index].name)
-        elif rivals and best.monitor != rivals[0].monitor:
+        elif bests and best.monitor != bests[0].monitor:
             break
         else:
-            rivals.append(best)
-    return rivals
+            bests.append(best)
+    return bests
 
 
-def _terms(recipe: Recipe) -> dict[str, Any]:
+def _scoring_settings(recipe: Recipe) -> dict[str, Any]:
     """What must be equal for two scores to say which of two models is better."""
     parts: Any = {"model": True, "objective": True, "data": {"val"}, "train": {"hooks"}}
     return recipe.model_dump(include=parts)

@@ -19,7 +19,6 @@ from trainrelay.checkpoint.format import shard_file
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import load_state, read_state
 from trainrelay.checkpoint.save import snapshot
-from trainrelay.checkpoint.save.saver import BackgroundSaver
 from trainrelay.checkpoint.save.staging import StagingBuffers
 from trainrelay.errors import Damaged, Outage
 from trainrelay.store.local_files import LocalFiles
@@ -165,9 +164,14 @@ def test_a_fall_back_overwrites_what_was_read_of_the_damaged_one(start, run, har
 
 
 def test_a_large_state_is_expected_to_cost_more_before_its_first_save(start):
-    attempt, large = start().attempt, nn.Linear(4096, 4096)
-    costs = [BackgroundSaver(attempt, {"model": model}).cost for model in (nn.LazyLinear(1), large)]
-    frozen = BackgroundSaver(attempt, {"model": large.requires_grad_(False)}).cost
+    manager, large = start().manager, nn.Linear(4096, 4096)
+
+    def cost(model):
+        manager.track({"model": model}, None, finite=[])
+        return manager.save_cost
+
+    costs = [cost(nn.LazyLinear(1)), cost(large)]
+    frozen = cost(large.requires_grad_(False))
     assert costs[0] < frozen < costs[1]
 
 

@@ -1,6 +1,6 @@
 """Which of a checkpoint's tensors a rank of an FSDP run restores as distributed ones.
 
-The checkpoint may be from any strategy, so the objects have a say besides the manifest.
+The checkpoint may be from any strategy, so the objects are consulted as well as the manifest.
 """
 
 from collections.abc import Iterator, Mapping
@@ -25,7 +25,7 @@ def placements(objects: Mapping[str, Any], manifest: Mapping[str, Any]) -> dict[
     index = manifest["tensors"]
     kinds = {name: entry.get("distributed") for name, entry in index.items()}
     for owner, stateful in objects.items():
-        for name, like in _models_for(owner, stateful, manifest["state"].get(owner)):
+        for name, like in _templates_for(owner, stateful, manifest["state"].get(owner)):
             if name in index and tuple(index[name]["shape"]) == like.shape:
                 kinds[name] = placement(like, name) or kinds[name]
     how = {ROWS: Shard(0), REPLICATED: Replicate()}
@@ -33,8 +33,8 @@ def placements(objects: Mapping[str, Any], manifest: Mapping[str, Any]) -> dict[
     return {n: {"device_mesh": mesh, "placements": [how[k]]} for n, k in kinds.items() if k}
 
 
-def _models_for(owner: str, stateful: Any, stored: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """Names of stored tensors, each with a tensor that it is placed like if it has its shape."""
+def _templates_for(owner: str, stateful: Any, stored: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """The name of each stored tensor, with a live one whose placement it takes if shapes match."""
     if isinstance(stateful, torch.optim.Optimizer):  # it has no state before its first step
         numbered = dict(enumerate(p for group in stateful.param_groups for p in group["params"]))
         for number, values in stored.get("state", {}).get("$dict", ()):

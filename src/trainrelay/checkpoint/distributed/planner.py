@@ -29,7 +29,7 @@ class SavePlanner:
         self._per_rank: list[str] = []
 
     def assign(self, tensors: Mapping[str, torch.Tensor], groups: Mapping[str, str]) -> list[str]:
-        """The names of those that this rank is to copy. It asks no other rank."""
+        """The names of the tensors that this rank is to copy. It asks no other rank."""
         sharded = {
             name for name, each in tensors.items() if dtensor.placement(each, name) == dtensor.ROWS
         }

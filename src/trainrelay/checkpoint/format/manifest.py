@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from trainrelay.checkpoint.format import stored_json
 from trainrelay.errors import Damaged, NewerFormat
 
 FORMAT = 1
@@ -51,7 +50,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class CheckpointInfo:
-    """Where a checkpoint stands in its run."""
+    """What ranking and retention need to know of a checkpoint."""
 
     step: int
     stage: int
@@ -114,6 +113,7 @@ class Checkpoint(CheckpointInfo):
 
 
 _CHECKPOINT = TypeAdapter(Checkpoint)
+Written = tuple[list[Shard], dict[str, Any]]
 
 
 def folder(attempt: int) -> str:
@@ -143,6 +143,24 @@ def encode(info: CheckpointInfo, shards: list[Shard], **fields: Any) -> bytes:
     return bytes(content)
 
 
+def merge_ranks(by_rank: list[Written]) -> Written:
+    """Joins the shards that each rank has stored, and its index of them, into one."""
+    (shards, content), *others = by_rank
+    ranks = {}
+    for rank, (their_shards, theirs) in enumerate(others, 1):
+        own = theirs["own"]
+        for entry in (*theirs["tensors"].values(), *own["tensors"].values()):
+            for piece in entry["pieces"]:
+                piece["shard"] += len(shards)
+        for name, entry in theirs["tensors"].items():
+            known = content["tensors"].setdefault(name, entry | {"pieces": []})
+            known["pieces"] += entry["pieces"]
+        if any(own.values()):
+            ranks[str(rank)] = own
+        shards = shards + their_shards
+    return shards, content | ({"processes": len(by_rank), "ranks": ranks} if others else {})
+
+
 def digest(hasher: Any, parts: Iterable[bytes | memoryview]) -> str:
     for part in parts:
         hasher.update(part)
@@ -154,8 +172,20 @@ def is_intact(content: bytes) -> bool:
     return hashlib.sha256(zeroed).hexdigest().encode() == content[_DIGEST]
 
 
+def parse_json(content: bytes | str, name: str) -> Any:
+    """For JSON from the store, which anyone with access to the store may have written."""
+    try:
+        return json.loads(content)
+    except RecursionError:
+        raise Damaged(f"{name} cannot be read: its JSON is nested too deep") from None
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise Damaged(f"{name} cannot be read as JSON: {error}") from None
+    except ValueError:
+        raise Damaged(f"{name} cannot be read: it holds a number with too many digits") from None
+
+
 def decode(content: bytes, path: str) -> dict[str, Any]:
-    manifest = stored_json.parse(content, path)
+    manifest = parse_json(content, path)
     if not (isinstance(manifest, dict) and isinstance(manifest.get("format"), int)):
         raise Damaged(f"{path} is no manifest: it names no format")
     if manifest["format"] > FORMAT:

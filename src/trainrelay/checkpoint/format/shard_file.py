@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from trainrelay.checkpoint.format import stored_json
+from trainrelay.checkpoint.format.manifest import parse_json
 from trainrelay.store.base import Parts
 
 
@@ -35,7 +35,7 @@ def encode(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> 
 class Reader:
     def __init__(self, content: bytes) -> None:
         start = 8 + int.from_bytes(content[:8], "little")
-        self._header = stored_json.parse(content[8:start], "a shard's header")
+        self._header = parse_json(content[8:start], "a shard's header")
         self._data = np.frombuffer(content, np.uint8)[start:]
 
     def copy(self, key: str, whole: torch.Tensor, offset: list[int]) -> None:

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import xxhash
 
-from trainrelay.checkpoint.distributed.merge import merge_ranks
 from trainrelay.checkpoint.format import manifest
 from trainrelay.checkpoint.format.manifest import Checkpoint, CheckpointInfo, Position, Shard
 from trainrelay.checkpoint.io_threads import in_threads, threads_for
@@ -115,7 +114,7 @@ class Attempt:
         """
         comm = self.comm
         stored = comm.gather((comm.on_each_rank(lambda: self._put_shards(shards)), content))
-        checkpoint, kept = comm.on_rank_zero(lambda: self._put_manifest(info, *merge_ranks(stored)))
+        checkpoint, kept = comm.on_rank_zero(lambda: self._put_manifest(info, stored))
         self._commits += not checkpoint.revision
         # Every rank must know which files are in use, so that it never writes one of them again.
         self._add(checkpoint)
@@ -175,9 +174,10 @@ class Attempt:
         return in_threads(put_shard, shards, threads_for(size))
 
     def _put_manifest(
-        self, info: CheckpointInfo, shards: list[Shard], content: dict[str, Any]
+        self, info: CheckpointInfo, by_rank: list[manifest.Written]
     ) -> tuple[Checkpoint, set[Position]]:
         """Returns the new checkpoint, and the positions that retention keeps."""
+        shards, content = manifest.merge_ranks(by_rank)
         uploaded = sum(each.bytes for each in shards if each.path(self.number) not in self._uses)
         fields: dict[str, Any] = {"attempt": self.number, "revision": self._revision_for(info.step)}
         fields["uploaded_bytes"] = uploaded

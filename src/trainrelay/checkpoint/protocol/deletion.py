@@ -22,13 +22,13 @@ class Deleter:
         self._proven: set[str] = set()
         """The folders from which a file has been seen to go."""
         self._refused: dict[str, int] = {}
-        """For each folder that refuses, how many files it was to lose."""
+        """For each folder that refuses, the number of files that it was last asked to delete."""
 
     def delete(self, paths: Collection[str]) -> set[str]:
         """Returns those that may still be there."""
         left: set[str] = set()
         for folder, own in _by_folder(paths):
-            # Ever more rarely, so that asking in vain does not slow a long run.
+            # A folder that refuses is asked less and less often, so that a long run stays fast.
             is_due = len(own) >= 2 * self._refused.get(folder, 0)
             if not (is_due and self._try(folder, own)):
                 left.update(own)

@@ -16,7 +16,7 @@ from trainrelay.errors import Damaged, UsageError
 from trainrelay.process import child
 from trainrelay.store.base import Files, Run, RunInfo
 
-_READS = 4
+_MOST_READS = 4
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,9 @@ class History:
         """The last stage's best step, unless an earlier stage that it competes with did better."""
         step = self.stage_best
         own = next((each for each in self.live if each.step == step), None)
-        if own and (rival := self._rival(own)) and (own.score is None or rival.score > own.score):
-            return rival.step
+        earlier = self._earlier_best(own) if own else None
+        if own and earlier and (own.score is None or earlier.score > own.score):
+            return earlier.step
         return step
 
     @property
@@ -51,13 +52,12 @@ class History:
 
     def best_of(self, checkpoints: Sequence[Checkpoint]) -> Checkpoint:
         """The best of some of `live`, or else the latest of them."""
-        rival = self._rival(checkpoints[-1])
-        ranked = policy.ranked(checkpoints, rival.first_stage if rival else None)
-        return ranked[0] if ranked else checkpoints[-1]
+        earlier = self._earlier_best(checkpoints[-1])
+        return policy.best(checkpoints, earlier.first_stage if earlier else None) or checkpoints[-1]
 
-    def _rival(self, checkpoint: Checkpoint) -> EarlierBest | None:
-        rival = tags.earlier_best(self.tags, checkpoint.stage)
-        return rival if rival and rival.monitor == checkpoint.monitor else None
+    def _earlier_best(self, checkpoint: Checkpoint) -> EarlierBest | None:
+        earlier = tags.earlier_best(self.tags, checkpoint.stage)
+        return earlier if earlier and earlier.monitor == checkpoint.monitor else None
 
     def unused(self, kept: Sequence[Checkpoint]) -> list[str]:
         """The attempts' files that `kept` does not need."""
@@ -100,9 +100,9 @@ class History:
 
 def read_history(run: Run, known: Collection[Checkpoint] = ()) -> History:
     """Manifests never change, so those in `known` are not read again."""
-    for _ in range(_READS):
-        history, overtaken = _read_history(run, known)
-        if not overtaken:
+    for _ in range(_MOST_READS):
+        history, was_pruned = _read_history(run, known)
+        if not was_pruned:
             break
         known = [*known, *history.live]
     return history
@@ -110,12 +110,12 @@ def read_history(run: Run, known: Collection[Checkpoint] = ()) -> History:
 
 def _read_history(run: Run, known: Collection[Checkpoint]) -> tuple[History, bool]:
     """The history, and whether a run that is still training has pruned it meanwhile."""
-    # Records first: a commit that they note is then sure to be in the listing.
+    # Records first: a commit that they record is then sure to be in the listing.
     info = run.info()
     files = run.files.list(manifest.ROOT)
     cached = {each.position: each for each in known}
     live: list[Checkpoint] = []
-    unreadable, overtaken = {}, False
+    unreadable, was_pruned = {}, False
     kept, named = tags.kept(info.tags), set()
     for position in _newest_first(info, files):
         # A store that refuses deletes, or a late upload, leaves manifests that were pruned.
@@ -124,7 +124,7 @@ def _read_history(run: Run, known: Collection[Checkpoint]) -> tuple[History, boo
         try:
             checkpoint = cached.get(position) or _read_summary(run.files, position)
         except MissingFile:
-            overtaken = True
+            was_pruned = True
         except Damaged as damage:
             unreadable[position] = str(damage)
         else:
@@ -134,7 +134,7 @@ def _read_history(run: Run, known: Collection[Checkpoint]) -> tuple[History, boo
     history = History(info.records, files, live[::-1], unreadable, info.tags)
     head = max(records.chain(info.records), default=0)
     newer = max(filter(None, map(manifest.attempt_of, files)), default=0) > head
-    return history, overtaken or newer or history.is_lost
+    return history, was_pruned or newer or history.is_lost
 
 
 def _newest_first(info: RunInfo, files: list[str]) -> list[Position]:
@@ -153,7 +153,7 @@ def _read_summary(files: Files, position: Position) -> Checkpoint:
 
 
 class MissingFile(Damaged):
-    pass
+    """The file is absent, which may also mean that it has just been pruned."""
 
 
 def read_manifest(files: Files, position: Position) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """When to save and what to keep, as pure functions."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from trainrelay.checkpoint.format.manifest import CheckpointInfo, KeptSteps
@@ -41,13 +42,17 @@ def best(checkpoints: Sequence[S], first_stage: int | None = None) -> S | None:
     return next(iter(ranked(checkpoints, first_stage)), None)
 
 
+def best_by(monitor: Mapping[str, str], checkpoints: Sequence[S]) -> S | None:
+    return best([replace(each, monitor=monitor) for each in checkpoints])
+
+
 def top(checkpoints: Sequence[S], keep: KeepConfig) -> list[S]:
     """The `keep.best` best, and at least the best one."""
     return ranked(checkpoints)[: max(1, keep.best)]
 
 
 def kept(checkpoints: Sequence[S], keep: KeepConfig, needed: Collection[int] = ()) -> list[S]:
-    """Those to keep of `checkpoints`, which are in order of step."""
+    """The ones to keep. `checkpoints` are in order of step."""
     steps = {each.step for each in [*checkpoints[-keep.last :], *ranked(checkpoints)[: keep.best]]}
     steps |= permanent_steps(checkpoints, keep) | set(needed)
     # A fall-back to any of them must still find the best that it remembers.

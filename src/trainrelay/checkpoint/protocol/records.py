@@ -5,8 +5,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from trainrelay.checkpoint.format import stored_json
-from trainrelay.checkpoint.format.manifest import Position
+from trainrelay.checkpoint.format.manifest import Position, parse_json
 from trainrelay.errors import Superseded
 from trainrelay.store.base import Run
 
@@ -96,7 +95,7 @@ def _numbered(records: Records, kind: str) -> dict[int, str]:
 
 def _parsed(records: Records, kind: str) -> dict[int, Any]:
     texts = sorted(_numbered(records, kind).items())
-    return {n: stored_json.parse(text, f"the run's record {kind}.{n:04d}") for n, text in texts}
+    return {n: parse_json(text, f"the run's record {kind}.{n:04d}") for n, text in texts}
 
 
 def _superseded(attempt: int, newer: int) -> Superseded:

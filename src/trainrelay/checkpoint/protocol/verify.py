@@ -18,23 +18,23 @@ def verify_checkpoints(run: Run) -> list[dict[str, Any]]:
     """The `step` and `damage` of each checkpoint. A shard that several share is read once."""
     history = read_history(run)
     history.check_not_lost()
-    verdicts: dict[str, str | None] = {}
+    problems: dict[str, str | None] = {}
     found = {position.step: [how] for position, how in history.unreadable.items()}
     for checkpoint in history.live:
         for shard in checkpoint.shards:
             path = shard.path(checkpoint.attempt)
-            if path in verdicts or shard.group in records.dropped_groups(history.records):
+            if path in problems or shard.group in records.dropped_groups(history.records):
                 continue
             try:
                 read_by_digest(run.files, path, shard.sha256)
-                verdicts[path] = None
+                problems[path] = None
             except Damaged as damage:
                 if isinstance(damage, MissingFile) and _was_pruned(run, checkpoint):
                     break
-                verdicts[path] = str(damage)
+                problems[path] = str(damage)
         else:
-            found[checkpoint.step] = list(filter(None, map(verdicts.get, checkpoint.shard_paths)))
-    for step in _promised(history) - {each.step for each in history.live} - found.keys():
+            found[checkpoint.step] = list(filter(None, map(problems.get, checkpoint.shard_paths)))
+    for step in _required_steps(history) - {each.step for each in history.live} - found.keys():
         found[step] = [f"the manifest of step {step} is missing"]
     return [{"step": step, "damage": found[step]} for step in sorted(found)]
 
@@ -44,7 +44,7 @@ def _was_pruned(run: Run, checkpoint: Checkpoint) -> bool:
     return run.files.get(checkpoint.position.path) is None
 
 
-def _promised(history: History) -> set[int]:
+def _required_steps(history: History) -> set[int]:
     """The steps that must have a checkpoint, whatever the retention."""
     newest_stage = history.live[-1].stage if history.live else 0
     result = records.results(history.records).get(newest_stage)

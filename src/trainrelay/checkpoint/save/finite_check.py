@@ -39,7 +39,7 @@ class FiniteCheck:
 def _is_finite(tensor: torch.Tensor) -> bool:
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return True
-    # Through NumPy, because torch would start a second team of threads beside the trainer's.
+    # Through NumPy, because torch would start a second pool of threads beside the trainer's.
     tensor = local(tensor)
     chunks = tensor.detach().flatten().split(_CHUNK) if tensor.numel() > _CHUNK else [tensor]
     arrays = ((each if each.itemsize >= 4 else each.float()).numpy(force=True) for each in chunks)

@@ -28,8 +28,8 @@ class StagingBuffers:
     def fill(self, sources: Tensors) -> None:
         """Once this returns, the sources may change. Call `finish_copy` before reading `host`."""
         on_gpu = {name: each for name, each in sources.items() if each.is_cuda}
-        self.host = _reuse_or_make(self.host, sources, _on_host)
-        self._spare = _reuse_or_make(self._spare, on_gpu if self.overlap else {}, torch.empty_like)
+        self.host = _reuse(self.host, sources, _on_host)
+        self._spare = _reuse(self._spare, on_gpu if self.overlap else {}, torch.empty_like)
         _copy({name: each for name, each in sources.items() if name not in on_gpu}, self.host)
         _copy(on_gpu, self._spare or self.host, non_blocking=True)
         self._copied = {
@@ -55,23 +55,19 @@ def _on_host(like: Tensor) -> Tensor:
     return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
 
 
-def _reuse_or_make(
-    kept: Tensors, sources: Tensors, make: Callable[[Tensor], Tensor]
-) -> dict[str, Tensor]:
-    fitted = {}
-    for name, source in sources.items():
-        fitted[name] = kept[name] if name in kept and _fits(kept[name], source) else make(source)
-    return fitted
+def _reuse(old: Tensors, sources: Tensors, make: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+    return {key: old[key] if _fits(old.get(key), t) else make(t) for key, t in sources.items()}
 
 
-def _fits(buffer: Tensor, source: Tensor) -> bool:
-    alike = buffer.shape == source.shape and buffer.dtype == source.dtype
-    return alike and (buffer.is_cpu or buffer.device == source.device)
+def _fits(buffer: Tensor | None, source: Tensor) -> bool:
+    if buffer is None or (buffer.shape, buffer.dtype) != (source.shape, source.dtype):
+        return False
+    return buffer.is_cpu or buffer.device == source.device
 
 
 @torch.no_grad()
 def _copy(sources: Tensors, buffers: Tensors, non_blocking: bool = False) -> None:
-    # On a GPU, a list of one type is copied by a few kernels, and a mixed one by one a tensor.
+    # On a GPU, a list of one type is copied by a few kernels, but a mixed one by one per tensor.
     lists = defaultdict(list)
     for name, source in sources.items():
         lists[source.dtype].append(name)

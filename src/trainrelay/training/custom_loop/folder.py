@@ -13,7 +13,7 @@ from trainrelay.errors import StateError, TrainrelayError
 
 
 class FolderState:
-    """Its state is each file as a tensor of bytes, so it is stored and verified like a model."""
+    """Its state has each file as a tensor of bytes, so it is stored and verified like a model."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -35,7 +35,7 @@ class FolderState:
 
 @contextmanager
 def empty_folder(run_id: str, attempt: int) -> Iterator[FolderState]:
-    """At the same path in every attempt, because trainers write that path into their files."""
+    """Its path is the same in every attempt, because trainers write that path into their files."""
     root = dirs.cache().resolve() / "work"
     path = root / run_id
     with ExitStack() as stack:

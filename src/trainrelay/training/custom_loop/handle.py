@@ -13,10 +13,10 @@ from trainrelay.checkpoint import arguments
 from trainrelay.checkpoint.format.manifest import CheckpointInfo, finite
 from trainrelay.checkpoint.format.shard_file import is_plain
 from trainrelay.checkpoint.manager import CheckpointManager
-from trainrelay.checkpoint.metric_names import is_validation, reported
+from trainrelay.checkpoint.metric_names import find_reported, is_validation
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import load_checkpoint, load_state
-from trainrelay.checkpoint.stateful import Stateful, unwrapped
+from trainrelay.checkpoint.stateful import Stateful, check_stateful, select, unwrapped
 from trainrelay.errors import StateError, UsageError
 from trainrelay.process import child, events
 from trainrelay.recipe.code.builder import Builder
@@ -73,7 +73,7 @@ class RunHandle:
         for name, stateful in objects.items():
             if not isinstance(name, str) or ":" in name or name in (FOLDER, RETURNED, MODEL):
                 raise UsageError(f"{name!r} cannot name an object here; choose another name")
-            arguments.check_stateful(name, stateful)
+            check_stateful(name, stateful)
         self._has_checkpointer = True
         weights = next((k for k, each in objects.items() if unwrapped(each) is self.model), None)
         self._manager.track({**objects, FOLDER: self._folder}, weights, self._curves.flush)
@@ -140,7 +140,7 @@ class RunHandle:
     def _info(self, step: int, metrics: Mapping[str, SupportsFloat] | None) -> CheckpointInfo:
         logged = self._validated.get(int(step), {})
         values = logged if metrics is None else arguments.parse_metrics(metrics)
-        if self._monitor and (name := reported(self._monitor["metric"], values)):
+        if self._monitor and (name := find_reported(self._monitor["metric"], values)):
             values = {**values, self._monitor["metric"]: values[name]}
         stored = self._first_step + int(step)
         return CheckpointInfo(stored, self._stage.index, finite(values), self._monitor, None)
@@ -157,7 +157,7 @@ class BoundCheckpointer:
         self.run_id = self._manager.attempt.run.run_id
 
     def restore(self, only: Collection[str] | None = None) -> int:
-        handle, objects = self._handle, arguments.select(self._objects, only)
+        handle, objects = self._handle, select(self._objects, only)
         if (state := handle._unrestored) is not None:
             wanted = {key: state[key] for key in state if only is None or key in objects}
             load_state(objects, wanted, handle.step)
@@ -168,7 +168,7 @@ class BoundCheckpointer:
 
     def load(self, which: str | int = "best", only: Collection[str] | None = None) -> int:
         self.wait()
-        objects = arguments.select(self._objects, only)
+        objects = select(self._objects, only)
         run, first = self._manager.attempt.run, self._handle._first_step
         checkpoint = read_history(run).choose(which + first if isinstance(which, int) else which)
         if checkpoint.stage != self._manager.stage:

@@ -22,6 +22,7 @@ from trainrelay.training.custom_loop.handle import FOLDER, MODEL, RETURNED, RunH
 from trainrelay.training.custom_loop.result import save_result
 from trainrelay.training.device import choose_device
 from trainrelay.training.preflight.checks import check_data
+from trainrelay.training.trainer import previous_result
 from trainrelay.warm_start.initialize import warm_start
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ def _train(
     context: RunContext, stage: Stage, manager: CheckpointManager, state: dict[str, Any]
 ) -> None:
     builder, curves, attempt = context.builder(stage), MetricLogger(context.run), manager.attempt
-    previous = records.results(context.run.info().records).get(stage.index - 1)
+    previous = previous_result(context.run, stage)
     first_step = previous.step if previous else 0
     manager.catch_stop_signals()
     device = choose_device(builder)
