@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trainrelay.artifact.runner import CUDA, ProviderUnavailable
-from trainrelay.artifact.schema import GateReport
+from trainrelay.artifact.schema import GateReport, Metrics
 from trainrelay.checkpoint.format.manifest import finite
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.evaluation.evidence import Evidence
@@ -31,7 +31,7 @@ class SourceCheckpoint(NamedTuple):
     run_id: str
     step: int
     checkpoint_sha256: str
-    metrics: Mapping[str, float | None]
+    metrics: Metrics
 
 
 def export_model(
@@ -73,12 +73,11 @@ def export_model(
         shutil.copytree(extra_folder, folder, dirs_exist_ok=True)
 
     measured = {} if report["capped"] else report["metrics"].get("pytorch", {})
-    trained = dict(source.metrics)
-    own = report["rebuilt_metrics"] = rebuilt.own_metrics(reference, trained, measured)
+    own = report["rebuilt_metrics"] = rebuilt.own_metrics(reference, source.metrics, measured)
     notes += format.notes()
     if left_out := signature.interface.left_out:
         notes.append(f"outputs that are no tensors are left out: {', '.join(left_out[:10])}")
-    report["notes"] += [*notes, *drift_notes(trained, measured, own)]
+    report["notes"] += [*notes, *drift_notes(source.metrics, measured, own)]
     facts = {
         "name": builder.recipe.name,
         "format": format_name,
@@ -88,7 +87,7 @@ def export_model(
         "signature": signature.as_json(),
         "checked_sizes": report["checked_sizes"],
         **source._asdict(),
-        "metrics": trained if own is None else own,
+        "metrics": source.metrics if own is None else own,
         "versions": provenance.versions(),
     }
     report["files"] = metadata.write(folder, facts | description, digests)

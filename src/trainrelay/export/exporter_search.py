@@ -101,7 +101,12 @@ class ExporterSearch:
             signature.open_outputs = stated_open
 
     def _measure_latency(self, runner: Runner) -> dict[str, float]:
-        inputs = self.signature.one_row()
+        """On the first row, or on the longest if the model cannot take the first alone."""
+        try:
+            inputs = self.reference.inputs_of(self.signature.first_rows[:1])
+            self.reference.outputs(inputs)
+        except Exception:
+            inputs = self.signature.longest_row(1)
         return {
             "export": latency_ms(lambda: runner(tree.tensors(inputs))),
             "pytorch": latency_ms(lambda: self.reference.outputs(inputs)),

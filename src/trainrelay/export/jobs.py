@@ -23,9 +23,8 @@ def export(
     context.outage_retry.on_wait = child.heartbeat
     files = context.run.files
     builder = context.builder(context.loaded.stages[checkpoint.stage])
-    source = SourceCheckpoint(
-        context.run.run_id, checkpoint.step, checkpoint.sha256, checkpoint.metrics
-    )
+    metrics = dict(checkpoint.metrics)
+    source = SourceCheckpoint(context.run.run_id, checkpoint.step, checkpoint.sha256, metrics)
     # Mended code may well answer otherwise than the code that trained.
     evidence = None if context.code_changed_since(checkpoint) else read_evidence(files, checkpoint)
     with working_folder("export") as scratch:

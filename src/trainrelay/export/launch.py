@@ -15,6 +15,7 @@ from trainrelay.errors import Damaged, Refused
 from trainrelay.export import report_text, storage
 from trainrelay.export.output_folder import copy_out
 from trainrelay.process.job import Job, LazyJobs
+from trainrelay.recipe.export_formats import FORMATS
 from trainrelay.recipe.schema import ExportConfig
 from trainrelay.runs import exports, extra_files
 from trainrelay.runs.context import RunContext
@@ -41,7 +42,7 @@ class ExportRefused(Refused):
 def try_export_settings(context: RunContext) -> None:
     """Call this only on the machine that will export: `deploy` may run on one without a GPU."""
     recipe = context.recipe
-    if not (recipe.trains and _has_something_to_try(recipe.export)):
+    if not (recipe.trains and recipe.export.formats and _has_something_to_try(recipe.export)):
         return
     if records.has_committed(context.run.info().records):
         return  # a run that is under way must be able to finish its training
@@ -50,14 +51,13 @@ def try_export_settings(context: RunContext) -> None:
 
 
 def _has_something_to_try(settings: ExportConfig) -> bool:
-    return bool(settings.formats) and any(
-        (
-            settings.fp16 or settings.provider == "cuda",
-            settings.input_names or settings.output_names or settings.dynamic,
-            any(isinstance(choice, int) for choice in settings.checkpoints),
-            any(not isinstance(entry, str) for entry in settings.files),
-            "$data." in str(settings),
-        )
+    return bool(
+        settings.fp16
+        or settings.provider == "cuda"
+        or (settings.input_names or settings.output_names or settings.dynamic)
+        or any(isinstance(choice, int) for choice in settings.checkpoints)
+        or any(not isinstance(entry, str) for entry in settings.files)
+        or "$data." in str(settings)
     )
 
 
@@ -129,7 +129,7 @@ def _folder(context: RunContext, checkpoint: Checkpoint, format: str) -> str:
 
 def _passed_before(context: RunContext, folder: str) -> ModelArtifact | None:
     artifact = ModelArtifact.find(context.run.files, folder)
-    if not (artifact and artifact.passed and _has_present_files(context, artifact)):
+    if not (artifact and artifact.passed and _is_current(context, artifact)):
         return None
     try:
         artifact.verify()
@@ -139,7 +139,7 @@ def _passed_before(context: RunContext, folder: str) -> ModelArtifact | None:
     return artifact
 
 
-def _has_present_files(context: RunContext, artifact: ModelArtifact) -> bool:
+def _is_current(context: RunContext, artifact: ModelArtifact) -> bool:
     """Whether an export holds what the paths in `export.files` hold now."""
     entries = context.recipe.export.files
     paths = [_resolved(context, each) for each in entries if isinstance(each, str)]
@@ -161,19 +161,15 @@ def _has_present_files(context: RunContext, artifact: ModelArtifact) -> bool:
 def _copy_out(context: RunContext, checkpoint: Checkpoint, artifact: ModelArtifact) -> None:
     if (output := context.recipe.export.output) is None:
         return
-
-    def is_current(format: str, metadata_digest: str) -> bool:
-        other = ModelArtifact.find(context.run.files, _folder(context, checkpoint, format))
-        if other is None or other.digests.get(METADATA) != metadata_digest:
-            return False
-        return _has_present_files(context, other)
-
     run_id, format = context.run.run_id, artifact.report["format"]
+    folders = [_folder(context, checkpoint, other) for other in FORMATS if other != format]
+    others = filter(None, (ModelArtifact.find(context.run.files, folder) for folder in folders))
+    keep = {each.digests[METADATA] for each in others if each.passed and _is_current(context, each)}
     name = output.name.format(
         name=context.recipe.name, run=run_id, step=checkpoint.step, format=format
     )
     root = _resolved(context, output.folder)
-    log.info("copied it to %s", copy_out(artifact, run_id, root, name, is_current))
+    log.info("copied it to %s", copy_out(artifact, run_id, root, name, keep))
 
 
 def _resolved(context: RunContext, path: str) -> Path:

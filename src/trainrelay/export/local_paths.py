@@ -8,7 +8,8 @@ from typing import Any
 
 from trainrelay.secrets import without_credentials
 
-# After the start, a separator, the `:-` of a variable's default, or the `://` of a file's address.
+# A path may begin the text, or follow a separator, the `:-` of a variable's default, or the `://`
+# of a file's address.
 _PATH = re.compile(
     r"""(?:^|(?<=[\s'"=(\[,])|(?<=:-)|(?<=:(?://))|(?<=:///))"""
     r"""((?:~\w*(?=/)|/[^/\s'"(){},]+))((?:/[^/\n'"{}]*(?=/))*)(?:/([^/\s'"(){},]*))?"""
@@ -18,7 +19,8 @@ _PATH = re.compile(
 def without_paths(value: Any, elsewhere_too: bool = False) -> Any:
     """`value` with each absolute path cut down to its last part, and no credentials.
 
-    Text such as "/255" is no path. So its first folder must exist here, unless `elsewhere_too`.
+    Text such as "/255" is no path, so a path's first folder must exist here. `elsewhere_too` also
+    cuts longer paths that do not, since a recipe may have been written on another machine.
     """
 
     def cut(match: re.Match[str]) -> str:
@@ -44,7 +46,7 @@ def without_paths(value: Any, elsewhere_too: bool = False) -> Any:
 def without_own_paths(value: Any, folders: Sequence[Path]) -> Any:
     """The user's JSON data, in which only the path of something inside `folders` is cut down.
 
-    Any other text may be data, such as the token /usr/bin in a vocabulary. Keys always are.
+    Any other text may be data, such as the token /usr/bin in a vocabulary. Keys are never cut.
     """
     if isinstance(value, dict):
         return {key: without_own_paths(item, folders) for key, item in value.items()}

@@ -123,7 +123,7 @@ def write(folder: Path, facts: dict[str, Any], files: dict[str, str]) -> dict[st
 
 
 def digests(folder: Path) -> dict[str, str]:
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    files = sorted(filter(Path.is_file, folder.rglob("*")))
     return {path.relative_to(folder).as_posix(): file_sha256(path) for path in files}
 
 

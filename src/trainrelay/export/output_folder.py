@@ -3,7 +3,7 @@
 import fcntl
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,34 +16,32 @@ from trainrelay.errors import UsageError
 from trainrelay.recipe.export_formats import FORMATS
 from trainrelay.store.local_files import write_durably
 
-IsCurrent = Callable[[str, str], bool]
-"""It is given a format and its metadata's digest. True if that export goes with the new one."""
 
+def copy_out(
+    export: ModelArtifact, run_id: str, root: Path, name: str, keep: Container[str]
+) -> Path:
+    """Returns where it went: to `name`, or beside it if that folder holds another's files.
 
-def copy_out(export: ModelArtifact, run_id: str, root: Path, name: str, current: IsCurrent) -> Path:
-    """Returns where it went: to `name`, or beside it if that folder holds another's files."""
+    An earlier export in the folder stays only if the digest of its metadata is in `keep`.
+    """
     export.verify()
     folder = root / name
     beside = root / run_id if folder == root else folder.with_name(f"{folder.name}-{run_id}")
     for target in (folder, beside):
         try:
             with _locked(target):
-                if _try_copy(export, run_id, target, current):
+                if _try_copy(export, run_id, target, keep):
                     return target
         except OSError as error:
             raise UsageError(f"export.output: cannot write to {target}: {error.strerror}") from None
     raise UsageError(f"export.output: {target} holds files that are not this run's; move them")
 
 
-def _try_copy(export: ModelArtifact, run_id: str, folder: Path, is_current: IsCurrent) -> bool:
+def _try_copy(export: ModelArtifact, run_id: str, folder: Path, keep: Container[str]) -> bool:
     format, earlier = export.report["format"], _exports_in(folder)
     if any(each["run_id"] != run_id for each in earlier.values()):
         return False
-    kept = {
-        name: each
-        for name, each in earlier.items()
-        if each["format"] != format and is_current(each["format"], file_sha256(folder / name))
-    }
+    kept = {name: each for name, each in earlier.items() if file_sha256(folder / name) in keep}
     ours, obsolete = _names(earlier), _names(earlier) - _names(kept)
     # Formats may share a folder, and the first one's metadata then keeps the plain name.
     taken = (folder / METADATA).exists() and METADATA not in obsolete

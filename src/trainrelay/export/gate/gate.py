@@ -19,9 +19,9 @@ from trainrelay.export.gate.judge import BatchVerdict, Judge
 from trainrelay.export.gate.op_watcher import CallSite
 from trainrelay.export.gate.resize import resized
 from trainrelay.export.reference_model import Inputs, Row
-from trainrelay.export.signature.data_stats import Axis, Shapes, shapes_of
+from trainrelay.export.signature.data_stats import Axis, Shapes
 from trainrelay.export.signature.interface import non_tensors
-from trainrelay.export.signature.signature import BATCH_OF_ONE_ADVICE
+from trainrelay.export.signature.signature import UNBATCHED_ADVICE
 
 _BATCH_SIZES = (1, 2, 3, 7)
 # A batch larger than any that validation uses is tried too, if its inputs stay under this.
@@ -86,34 +86,31 @@ class Gate:
         self._model_errors: dict[int, str] = {}
 
     def check(self) -> None:
-        sizes = _BATCH_SIZES if self.signature.batched else (1,)
+        signature = self.signature
+        sizes = _BATCH_SIZES if signature.batched else (1,)
         for size in sizes:
-            self._compare_rows(_take_cycling(self.signature.first_rows, size), self.runners)
+            self._compare_sample(signature.first_rows, size)
         self._compare_all_rows()
-        extremes = self.signature.extremes.rows()
+        extremes = signature.extremes.rows()
         for size in sizes:
             for start in range(0, len(extremes), size):
-                self._compare_rows(
-                    _take_cycling(extremes[start:] + extremes[:start], size), self.runners
-                )
-        for size in sorted(set(sizes) - self.findings.batch_sizes):
+                self._compare_sample(extremes[start:] + extremes[:start], size)
+        if size := min(set(sizes) - self.findings.batch_sizes, default=0):
             problem = f"the PyTorch model fails on a batch of {size}: {self._model_errors[size]}"
-            raise CannotShip(
-                problem, BATCH_OF_ONE_ADVICE if size > 1 else "Look for squeeze() with no axis"
-            )
+            advice = UNBATCHED_ADVICE if size > 1 else "Look for squeeze() with no axis"
+            raise CannotShip(problem, advice)
         large = 2 * self.reference.data.batch_size + 1
         example_bytes = sum(each.nbytes for each in tree.tensors(self._example))
-        if self.signature.batched and large * example_bytes <= 2 * _LARGE_BATCH_BYTES:
-            self._compare_rows(_take_cycling(self.signature.first_rows, large), self.runners)
+        if signature.batched and large * example_bytes <= 2 * _LARGE_BATCH_BYTES:
+            self._compare_sample(signature.first_rows, large)
         self._check_frozen_branches()
         self._check_named_axes()
         self._check_sizes_beyond_the_data()
 
     def _compare_all_rows(self) -> None:
         validated = self.reference.builder.recipe.data.val is not None
-        limit = self.reference.settings.max_rows or (
-            None if validated else _ROWS_WITHOUT_VALIDATION
-        )
+        default_limit = None if validated else _ROWS_WITHOUT_VALIDATION
+        limit = self.reference.settings.max_rows or default_limit
         sides = [_ComparedOutputs(side, self) for side in (0, 1) if validated]
         scores = score_predictors(sides, self._compared_batches(limit), self.reference.objective)
         if sides and not any(side.failed for side in sides):
@@ -126,7 +123,7 @@ class Gate:
                 findings.capped = bool(group.pop())
             if not group:
                 break
-            shapes = [shapes_of(tree.tensors(self.signature.observe_row(row))) for row in group]
+            shapes = [self.signature.observe_row(row) for row in group]
             batch = reference.batch(group)
             inputs = reference.inputs(batch)
             outputs = self._compare(inputs, self._expected(inputs), group, self.runners[:1])
@@ -150,6 +147,9 @@ class Gate:
 
     def _expected(self, inputs: Inputs) -> Any:
         return self.reference.outputs(inputs, self._reads if self.frozen_sites else nullcontext)
+
+    def _compare_sample(self, rows: list[Row], size: int) -> None:
+        self._compare_rows(list(itertools.islice(itertools.cycle(rows), size)), self.runners)
 
     def _compare_rows(self, rows: list[Row], runners: Sequence[Runner]) -> None:
         try:
@@ -191,7 +191,7 @@ class Gate:
 
     def _check_sizes_beyond_the_data(self) -> None:
         """An exporter drops a branch on a size, and the data may stay on one side of it."""
-        for axes in self.signature.varying_together():
+        for axes in self.signature.row_sizes.varying_together():
             for inputs, expected in self._resized(axes):
                 errors = dict(self.findings.errors)
                 try:
@@ -206,8 +206,9 @@ class Gate:
 
     def _resized(self, axes: Sequence[Axis]) -> Iterator[tuple[Inputs, Any]]:
         """Inputs of other sizes on `axes`, each with the model's outputs."""
-        signature = self.signature
-        for inputs in resized(signature.longest_inputs(), axes, *signature.range_in_data(*axes[0])):
+        signature, (index, axis) = self.signature, axes[0]
+        longest = signature.longest_row(2 if signature.batched else 1)
+        for inputs in resized(longest, axes, *signature.row_sizes.ranges[index][axis]):
             try:
                 expected = self.reference.outputs(inputs)
             except Exception:  # not every size suits every model
@@ -220,11 +221,11 @@ class Gate:
     ) -> tuple[Any, Any]:
         """Check one batch. Returns the model's outputs, and the file's in the same structure."""
         signature, findings = self.signature, self.findings
+        wanted, given = tree.tensors(expected), tree.tensors(inputs)
         if rows:
-            signature.observe_batch(inputs)
+            signature.observe_batch(given)
         if signature.input_axes() != self._axes:
             raise NewDynamicAxis
-        wanted, given = tree.tensors(expected), tree.tensors(inputs)
         signature.output_sizes.update(wanted)
         for number, runner in enumerate(runners):
             case = "inputs of shape " + ", ".join(str(list(each.shape)) for each in given)
@@ -233,7 +234,7 @@ class Gate:
                 actual = runner(given)
             except Exception as error:
                 advice = "Look for len(), int() or .item() of a size"
-                advice += f". {BATCH_OF_ONE_ADVICE}" if len(rows) > 1 else ""
+                advice += f". {UNBATCHED_ADVICE}" if len(rows) > 1 else ""
                 raise CannotShip(f"fails on {case}: {last_line(error)}", advice) from error
             if len(actual) != len(wanted):
                 problem = f"gives {len(actual)} outputs, not {len(wanted)}, on {case}"
@@ -269,7 +270,3 @@ class Gate:
             advice,
             inputs,
         )
-
-
-def _take_cycling(rows: list[Row], count: int) -> list[Row]:
-    return list(itertools.islice(itertools.cycle(rows), count))

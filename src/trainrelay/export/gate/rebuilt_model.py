@@ -16,7 +16,7 @@ from trainrelay.artifact.schema import Metrics
 from trainrelay.checkpoint.format.manifest import finite
 from trainrelay.evaluation import evidence as recorded
 from trainrelay.evaluation.evaluator import Evaluator
-from trainrelay.evaluation.evidence import Evidence
+from trainrelay.evaluation.evidence import Evidence, run_in_eval_mode, summarize_outputs
 from trainrelay.evaluation.strategy import InferenceStrategy
 from trainrelay.export.errors import CannotShip
 from trainrelay.export.gate import compare
@@ -25,7 +25,7 @@ from trainrelay.reproducibility.preserve import preserved
 
 log = logging.getLogger(__name__)
 
-SampledOutputs = list[dict[str, Any]]
+OutputSummaries = list[dict[str, Any]]
 
 # Another device or batch size moves a metric by less than this.
 _DRIFT = 0.01
@@ -47,13 +47,11 @@ class RebuiltModelCheck:
         model, recipe = reference.model, reference.builder.recipe
         built_on = recorded.device_of(model)
         model.to(reference.device)
-        if self.evidence:
-            rows, cpu = self.evidence["rows"], torch.device("cpu")
-            self._inputs, digest = recorded.load_first_inputs(
-                reference.data, rows, reference.objective, cpu
-            )
-            if digest == self.evidence["inputs"]:
-                self._compare(reference, self.evidence)
+        if evidence := self.evidence:
+            data, rows, cpu = reference.data, evidence["rows"], torch.device("cpu")
+            self._inputs, digest = recorded.load_first_inputs(data, rows, reference.objective, cpu)
+            if digest == evidence["inputs"]:
+                self._compare(reference, evidence)
         undecided = not (self.matches or self._refusal)
         # With either setting, the gate's own pass gives no metrics of this model on all the rows.
         if undecided and recipe.data.val and (recipe.export.prepare or recipe.export.max_rows):
@@ -82,11 +80,11 @@ class RebuiltModelCheck:
     def _compare(self, reference: ReferenceModel, evidence: Evidence) -> None:
         model, seed = reference.model, reference.builder.recipe.seed
         try:
-            outputs, rounding = recorded.run_in_eval_mode(model, self._inputs, seed)
+            outputs, rounding = run_in_eval_mode(model, self._inputs, seed)
         except Exception as error:  # It may run here only once export.prepare has changed it.
             log.debug("the rebuilt model fails on the evidence's rows: %r", error)
             return
-        own, rounding = recorded.summarize_outputs(outputs), max(rounding, evidence["rounding"])
+        own, rounding = summarize_outputs(outputs), max(rounding, evidence["rounding"])
         found = _difference(evidence["outputs"], own)
         is_coarse = rounding > compare.FP32_TOLERANCE
         if found.error <= (compare.FP16_TOLERANCE if is_coarse else compare.FP32_TOLERANCE):
@@ -96,14 +94,12 @@ class RebuiltModelCheck:
             if found.error > compare.ROUNDING_FACTOR * noise:
                 self._refusal = _refusal(found, evidence)
 
-    def _noise(self, model: nn.Module, own: SampledOutputs, seed: int, share: float) -> float:
+    def _noise(self, model: nn.Module, own: OutputSummaries, seed: int, share: float) -> float:
         """How far another seed, or weights that differ by rounding, move the outputs."""
-        others = [
-            recorded.summarize_outputs(recorded.run_in_eval_mode(model, self._inputs, seed + 1)[0])
-        ]
+        others = [summarize_outputs(run_in_eval_mode(model, self._inputs, seed + 1)[0])]
         with preserved(model):
-            for outputs in nudged_outputs(model, self._inputs, (share / 10, share, share)):
-                others.append(recorded.summarize_outputs(tree.tensors(outputs)))
+            nudged = nudged_outputs(model, self._inputs, (share / 10, share, share))
+            others += [summarize_outputs(tree.tensors(outputs)) for outputs in nudged]
         return max(_difference(own, each).error for each in others)
 
     def _score(self, reference: ReferenceModel) -> None:
@@ -144,7 +140,7 @@ def _drifts(trained: Metrics, now: Metrics) -> list[str]:
     ]
 
 
-def _difference(expected: SampledOutputs, actual: SampledOutputs) -> compare.Difference:
+def _difference(expected: OutputSummaries, actual: OutputSummaries) -> compare.Difference:
     shapes = [[each["shape"] for each in side] for side in (expected, actual)]
     if shapes[0] != shapes[1]:
         detail = f"its outputs have the shapes {shapes[1]}, and had {shapes[0]} in training"

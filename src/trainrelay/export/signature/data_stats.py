@@ -12,10 +12,6 @@ Axis = tuple[int, int]
 Shapes = tuple[tuple[int, ...], ...]
 
 
-def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
-    return tuple(tuple(each.shape) for each in tensors)
-
-
 class SizeRanges:
     """The smallest and largest size seen on each axis of each of a list of tensors."""
 

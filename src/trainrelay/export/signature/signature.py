@@ -10,10 +10,10 @@ from trainrelay.artifact.schema import BATCH, TensorInfo, TensorSignature
 from trainrelay.errors import suggestion
 from trainrelay.export.errors import CannotShip
 from trainrelay.export.reference_model import Inputs, ReferenceModel, Row
-from trainrelay.export.signature.data_stats import Axis, ExtremeRows, SizeRanges
+from trainrelay.export.signature.data_stats import Axis, ExtremeRows, Shapes, SizeRanges
 from trainrelay.export.signature.interface import FlatInterface
 
-BATCH_OF_ONE_ADVICE = "If the model can serve only one sample at a time, set export.batch_size: 1"
+UNBATCHED_ADVICE = "If the model can serve only one sample at a time, set export.batch_size: 1"
 
 DynamicAxes = list[dict[int, str]]
 """For each tensor, the names of its dynamic axes."""
@@ -29,7 +29,7 @@ class Signature:
         limit = min(_FIRST_ROWS, reference.settings.max_rows or _FIRST_ROWS)
         self.first_rows = [row for group in reference.groups(limit) for row in group]
         first = reference.inputs_of(self.first_rows[:1])
-        self._row_sizes = SizeRanges(tree.tensors(first))
+        self.row_sizes = SizeRanges(tree.tensors(first))
         self.extremes = ExtremeRows()
         for row in self.first_rows:
             self.observe_row(row)
@@ -46,22 +46,19 @@ class Signature:
         self.output_sizes = SizeRanges(tree.tensors(outputs))
         self._named = self._named_axes()
 
-    def observe_row(self, row: Row) -> Inputs:
-        """Take note of a row, and return its inputs as a batch of one."""
-        inputs = self.reference.inputs_of([row])
-        tensors = self._checked_tensors(
-            inputs, f"row {row.number}", "Every row needs the same inputs"
-        )
-        self._row_sizes.update(tensors)
+    def observe_row(self, row: Row) -> Shapes:
+        """Take note of a row, and return the shapes of its inputs in a batch of one."""
+        tensors = tree.tensors(self.reference.inputs_of([row]))
+        self._check_structure(tensors, f"row {row.number}", "Every row needs the same inputs")
+        self.row_sizes.update(tensors)
         self.extremes.update(row, tensors)
-        return inputs
+        return tuple(tuple(each.shape) for each in tensors)
 
-    def observe_batch(self, inputs: Inputs) -> None:
+    def observe_batch(self, tensors: Sequence[Tensor]) -> None:
         """A collate function may give a batch sizes that no row has alone."""
-        for index, tensor in enumerate(
-            self._checked_tensors(inputs, "a batch", BATCH_OF_ONE_ADVICE)
-        ):
-            sizes = zip(tensor.shape, self._row_sizes.ranges[index], strict=True)
+        self._check_structure(tensors, "a batch", UNBATCHED_ADVICE)
+        for index, tensor in enumerate(tensors):
+            sizes = zip(tensor.shape, self.row_sizes.ranges[index], strict=True)
             self._padded_axes |= {
                 (index, axis) for axis, (size, (low, _)) in enumerate(sizes) if size != low
             }
@@ -70,20 +67,12 @@ class Signature:
         """What to trace with: padded if the data ever is, and with each dynamic axis above 1."""
         return self.reference.inputs_of(self.extremes.longest_and_shortest()[: 1 + self.batched])
 
-    def longest_inputs(self) -> Inputs:
-        """The longest row, which leaves no mask empty when it is cut short."""
-        return self.reference.inputs_of(self._longest() * (1 + self.batched))
-
-    def one_row(self) -> Inputs:
-        """What latency is measured on: the first row, unless the model cannot take it alone."""
-        try:
-            self.reference.outputs(inputs := self.reference.inputs_of(self.first_rows[:1]))
-        except Exception:
-            return self.reference.inputs_of(self._longest())
-        return inputs
+    def longest_row(self, copies: int) -> Inputs:
+        """A batch without padding, so that no mask is empty when it is cut short."""
+        return self.reference.inputs_of(self.extremes.longest_and_shortest()[:1] * copies)
 
     def input_axes(self) -> DynamicAxes:
-        dynamic = self._row_sizes.varying() | self._padded_axes | self._batch_inputs
+        dynamic = self.row_sizes.varying() | self._padded_axes | self._batch_inputs
         axes = _name_axes(self.interface.inputs, dynamic, self._batch_inputs)
         return [found | named for found, named in zip(axes, self._named, strict=True)]
 
@@ -93,14 +82,8 @@ class Signature:
         for index, named in enumerate(self._named):
             for axis, name in named.items():
                 axes.setdefault(name, []).append((index, axis))
-        varied = self._row_sizes.varying() | self._padded_axes
+        varied = self.row_sizes.varying() | self._padded_axes
         return {name: pairs for name, pairs in axes.items() if not varied.issuperset(pairs)}
-
-    def varying_together(self) -> list[list[Axis]]:
-        return self._row_sizes.varying_together()
-
-    def range_in_data(self, index: int, axis: int) -> tuple[int, int]:
-        return self._row_sizes.ranges[index][axis]
 
     def output_axes(self) -> DynamicAxes:
         dynamic = self.output_sizes.varying() | self._batch_outputs | self.open_outputs
@@ -111,40 +94,34 @@ class Signature:
 
     def as_json(self) -> TensorSignature:
         return {
-            "inputs": _describe(self.interface.inputs, self._row_sizes, self.input_axes()),
+            "inputs": _describe(self.interface.inputs, self.row_sizes, self.input_axes()),
             "outputs": _describe(self.interface.outputs, self.output_sizes, self.output_axes()),
         }
 
-    def _longest(self) -> list[Row]:
-        return self.extremes.longest_and_shortest()[:1]
-
-    def _checked_tensors(self, inputs: Inputs, what: str, advice: str) -> list[Tensor]:
-        tensors = tree.tensors(inputs)
-        if not self._row_sizes.fits(tensors):
+    def _check_structure(self, tensors: Sequence[Tensor], what: str, advice: str) -> None:
+        if not self.row_sizes.fits(tensors):
             found = ", ".join(f"{each.dtype}{list(each.shape)}" for each in tensors)
             raise CannotShip(
                 f"the inputs of {what} ({found}) differ in number, type or rank from those of the "
                 "first row alone",
                 advice,
             )
-        return tensors
 
     def _find_batch_axes(self) -> None:
         """A batch axis may be anywhere. Its size follows the number of copies of one row."""
         try:
-            inputs = [self.reference.inputs_of(self._longest() * count) for count in (2, 3)]
+            inputs = [self.longest_row(count) for count in (2, 3)]
             for each in inputs:
-                self.observe_batch(each)
+                self.observe_batch(tree.tensors(each))
             outputs = [self.reference.outputs(each) for each in inputs]
         except CannotShip:
             raise
         except Exception as error:
             problem = f"the PyTorch model fails on a small batch: {type(error).__name__}: {error}"
-            raise CannotShip(problem, BATCH_OF_ONE_ADVICE) from error
+            raise CannotShip(problem, UNBATCHED_ADVICE) from error
         if len(tree.tensors(outputs[0])) != len(tree.tensors(outputs[1])):
-            raise CannotShip(
-                "the number of the model's outputs depends on the batch size", BATCH_OF_ONE_ADVICE
-            )
+            problem = "the number of the model's outputs depends on the batch size"
+            raise CannotShip(problem, UNBATCHED_ADVICE)
         self._batch_inputs, self._batch_outputs = _batch_axes(inputs), _batch_axes(outputs)
 
     def _named_axes(self) -> DynamicAxes:
@@ -154,10 +131,10 @@ class Signature:
             if name not in names:
                 problem = f": the model has no input {name}{suggestion(name, names)}"
                 raise builder.error(("export", "dynamic", name), problem)
-            rank = len(self._row_sizes.ranges[names.index(name)])
+            index = names.index(name)
+            rank = len(self.row_sizes.ranges[index])
             if not all(-rank <= axis < rank for axis in axes):
                 raise builder.error(("export", "dynamic", name), f": {name} has only {rank} axes")
-            index = names.index(name)
             # Consumers find the batch axis by its name.
             named[index] = {
                 axis % rank: label
@@ -185,13 +162,8 @@ def _name_axes(names: list[str], dynamic: set[Axis], batch: set[Axis]) -> Dynami
 
 
 def _describe(names: list[str], sizes: SizeRanges, axes: DynamicAxes) -> list[TensorInfo]:
-    return [
-        {
-            "name": name,
-            "dtype": str(dtype).removeprefix("torch."),
-            "shape": [dynamic.get(axis, low) for axis, (low, _) in enumerate(ranges)],
-        }
-        for name, dtype, ranges, dynamic in zip(
-            names, sizes.dtypes, sizes.ranges, axes, strict=True
-        )
-    ]
+    infos = []
+    for name, dtype, ranges, dynamic in zip(names, sizes.dtypes, sizes.ranges, axes, strict=True):
+        shape: list[int | str] = [dynamic.get(axis, low) for axis, (low, _) in enumerate(ranges)]
+        infos.append(TensorInfo(name=name, dtype=str(dtype).removeprefix("torch."), shape=shape))
+    return infos
