@@ -1,8 +1,10 @@
 """Exports in this process, and runs what ships as a consumer would."""
 
+import gc
 import inspect
 import itertools
 import json
+from functools import cached_property
 
 import pytest
 import torch
@@ -39,12 +41,14 @@ class Shipped:
         [found] = [each for each in self.report["refusals"] if each["exporter"] == exporter]
         return found
 
+    @cached_property
     def session(self):
         import onnxruntime
 
         file = self.folder / self.metadata["file"]
         return onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
 
+    @cached_property
     def module(self):
         file = self.folder / self.metadata["file"]
         return (
@@ -55,9 +59,9 @@ class Shipped:
 
     def run(self, tensors):
         if self.report["format"] != "onnx":
-            return tree.tensors(self.module()(*tensors))
+            return tree.tensors(self.module(*tensors))
         feed = dict(zip(self.shapes("inputs"), (each.numpy() for each in tensors), strict=True))
-        return list(map(torch.from_numpy, self.session().run(list(self.shapes("outputs")), feed)))
+        return list(map(torch.from_numpy, self.session.run(list(self.shapes("outputs")), feed)))
 
     @torch.no_grad()
     def assert_right_on(self, *args, tolerance=1e-4, **kwargs):
@@ -115,6 +119,7 @@ def ship(tmp_path, monkeypatch):
         only=None,
         metrics=None,
         evidence=EvidenceRecorder.record,
+        scanned=None,
         **export,
     ):
         """`only` leaves out the other exporters, where they add nothing but seconds."""
@@ -143,12 +148,15 @@ def ship(tmp_path, monkeypatch):
                 kept = [each for each in format_class.exporters if each.name in only.split()]
                 patch.setattr(format_class, "exporters", kept)
             report = export_model(
-                builder, trained.state_dict(), origin, format, folder, recorded, {}
+                builder, trained.state_dict(), origin, format, folder, recorded, scanned or {}
             )
         torch.backends.mha.set_fastpath_enabled(True)
         return Shipped(builder, trained, json.loads(json.dumps(report, allow_nan=False)), folder)
 
+    # An exporter makes so many objects that the collector would walk every library again and again.
+    gc.freeze()
     yield ship
+    gc.unfreeze()
     torch.backends.mha.set_fastpath_enabled(True)
     torch.backends.cudnn.allow_tf32 = tf32
 

@@ -242,7 +242,9 @@ def test_output_holds_one_checkpoint_with_one_set_of_settings(project):
     readme = project.write("out/served/README", "the user's own")
     output = "export.output={folder: out, name: served}"
     both = "export.formats=[torchscript, pt2]"
-    export_chosen(project.train(both, output, "export.files=[assets]", "export.checkpoints=[3]"))
+    context = project.train(both, output, "export.files=[assets]", "export.checkpoints=[3]")
+    export_chosen(context)
+    assert list(context.scanned_files) == ["assets/old.txt"]
     assert {"model.pt", "model.pt2", "assets/old.txt"} < contents(readme.parent).keys()
 
     (project.folder / "assets/old.txt").rename(project.folder / "assets/new.txt")

@@ -4,6 +4,7 @@ import pytest
 from torch import nn
 
 from tests.export import data, models
+from trainrelay.disk.checksum import file_sha256
 from trainrelay.errors import RecipeError
 
 TOKEN = "hf_Zq81mXk27LpWv04Tr59BnYc3"
@@ -42,7 +43,7 @@ def test_a_model_that_keeps_a_token_ships_without_it(ship, keeps_token):
     shipped = ship(keeps_token, format="torchscript")
     shipped.assert_right()
     assert TOKEN.encode() not in shipped_bytes(shipped)
-    assert not hasattr(shipped.module(), "token")
+    assert not hasattr(shipped.module, "token")
 
 
 def test_hidden_files_in_a_folder_stay_out_and_the_report_says_so(ship, tmp_path):
@@ -61,6 +62,18 @@ def test_a_credential_that_a_target_writes_is_refused(ship, monkeypatch):
     )
     with pytest.raises(RecipeError, match=r"hub\.json holds the credential in the variable GITHUB"):
         ship("Linear", only="trace", files=[{"target": "tests.export.models:write"}])
+
+
+def test_a_file_that_was_scanned_is_scanned_again_only_if_it_has_changed(
+    ship, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("GITHUB_PAT", TOKEN)
+    (file := tmp_path / "hub.json").write_text(TOKEN)
+    options = {"only": "trace", "files": ["hub.json"], "scanned": {"hub.json": file_sha256(file)}}
+    assert ship("Linear", **options).passed
+    file.write_text(f"{TOKEN} ")
+    with pytest.raises(RecipeError, match=r"hub\.json holds the credential"):
+        ship("Linear", **options)
 
 
 def test_preprocessing_ships_as_it_was_given(ship, monkeypatch):

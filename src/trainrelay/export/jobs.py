@@ -29,6 +29,8 @@ def export(
     evidence = None if context.code_changed_since(checkpoint) else read_evidence(files, checkpoint)
     with working_folder("export") as scratch:
         weights = read_weights(files, checkpoint)
-        report = export_model(builder, weights, source, format, scratch, evidence, {})
+        report = export_model(
+            builder, weights, source, format, scratch, evidence, context.scanned_files
+        )
         context.check_newest()
         return storage.store(context.run, checkpoint.sha256, report, scratch, target), report

@@ -87,6 +87,7 @@ def export(
         made, report = context.run_quiet_job(job, f"the {format} export's process")
         context.check_newest()
         artifact = ModelArtifact(context.run.files, made.folder, report)
+        context.scanned_files |= artifact.extra_digests
     if made.passed:
         log.info("%s", report_text.summary(artifact.report))
         _copy_out(context, checkpoint, artifact)

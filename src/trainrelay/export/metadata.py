@@ -73,7 +73,7 @@ def add_extra_files(
     touch the file that has passed the gate.
     """
     builder = reference.builder
-    files, left_out = extra_files.list_configured_files(builder)
+    files, left_out = extra_files.list_configured_files(builder, scanned)
     _copy(files, folder)
     for index, entry in enumerate(reference.settings.files):
         if isinstance(entry, str):

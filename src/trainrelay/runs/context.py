@@ -45,6 +45,8 @@ class RunContext:
         self.run = with_retry(run, self.outage_retry)
         self.loaded = loaded
         self.attempt: int | None = None
+        self.scanned_files: dict[str, str] = {}
+        """The digests, by name, of the `export.files` that were found to hold no credential."""
         self.code_copy: code.CodeCopy | None = None
         """Where the run keeps the code in use. It is None until that code has been stored."""
 

@@ -1,6 +1,6 @@
 """The files that `export.files` adds to an export. Nothing here imports torch."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from trainrelay import secrets
@@ -27,7 +27,9 @@ def list_folder(folder: Path, prefix: str = "") -> tuple[dict[str, Path], list[s
     return files, left_out
 
 
-def list_configured_files(builder: Builder) -> tuple[dict[str, Path], list[str]]:
+def list_configured_files(
+    builder: Builder, scanned: Container[str] = ()
+) -> tuple[dict[str, Path], list[str]]:
     """As `list_path`, for every entry that is a path. Refuses one that cannot ship."""
     files: dict[str, Path] = {}
     left_out: list[str] = []
@@ -39,7 +41,7 @@ def list_configured_files(builder: Builder) -> tuple[dict[str, Path], list[str]]
                 problem: str | None = f"there is no file {entry}"
             else:
                 added, hidden = list_path(source)
-                problem = find_problem(added, files)
+                problem = find_problem(added, files, scanned)
                 files, left_out = files | added, left_out + hidden
         except OSError as error:
             problem = f"cannot read {error.filename}: {error.strerror}"
@@ -48,7 +50,9 @@ def list_configured_files(builder: Builder) -> tuple[dict[str, Path], list[str]]
     return files, left_out
 
 
-def find_problem(added: Mapping[str, Path], present: Iterable[str]) -> str | None:
+def find_problem(
+    added: Mapping[str, Path], present: Iterable[str], scanned: Container[str] = ()
+) -> str | None:
     """What keeps `added` from shipping beside the files that are named `present`."""
     files = set(present)
     folders = {str(folder) for name in files for folder in Path(name).parents}
@@ -58,7 +62,8 @@ def find_problem(added: Mapping[str, Path], present: Iterable[str]) -> str | Non
             return f"the name {name} is taken; put it in a folder"
         if not path.is_file():
             return f"{name} is no file: it is a link that leads nowhere or in a circle, or a device"
-    leak = find_leak(added, secrets.distinctive_secrets())
+    unscanned = {name: path for name, path in added.items() if name not in scanned}
+    leak = find_leak(unscanned, secrets.distinctive_secrets())
     return leak and f"{leak}, and would ship with the model; take it out"
 
 

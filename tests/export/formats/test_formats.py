@@ -50,7 +50,7 @@ def test_torchscript_is_scripted_or_else_traced(ship, model, exporter):
     shipped = ship(model, format="torchscript")
     shipped.assert_right()
     assert (shipped.metadata["exporter"], shipped.metadata["returns"]) == (exporter, "tensor")
-    assert shipped.module()(x=torch.zeros(2, 6)).shape == (2, 3)
+    assert shipped.module(x=torch.zeros(2, 6)).shape == (2, 3)
 
 
 @pytest.mark.parametrize(("format", "only"), EXPORTERS)

@@ -39,10 +39,10 @@ def test_keyword_inputs_and_dict_outputs_keep_their_names(ship, format, only):
     }
     assert shipped.metadata["checked_sizes"]["attention_mask_1"] == [1, 36]
     if format == "onnx":
-        assert fixed(stated(shipped.session().get_outputs())) == fixed(shipped.shapes("outputs"))
+        assert fixed(stated(shipped.session.get_outputs())) == fixed(shipped.shapes("outputs"))
     else:
         tokens = torch.ones(2, 4, dtype=torch.int64)
-        assert list(shipped.module()(tokens, tokens > 0)) == ["logits", "hidden"]
+        assert list(shipped.module(tokens, tokens > 0)) == ["logits", "hidden"]
         assert shipped.metadata["returns"] == "dict"
 
 
@@ -69,7 +69,7 @@ def test_the_recipe_may_give_the_names(ship):
     names = {"input_names": ["pixels"], "output_names": ["scores", "map"]}
     shipped = ship("Pooled", SQUARES, only="trace", **names)
     shipped.assert_right()
-    assert stated(shipped.session().get_inputs()) == {"pixels": ["batch", 1, 6, 6]}
+    assert stated(shipped.session.get_inputs()) == {"pixels": ["batch", 1, 6, 6]}
     assert list(shipped.shapes("outputs")) == ["scores", "map"]
 
 
@@ -90,7 +90,7 @@ def test_axes_that_the_recipe_names_are_dynamic_and_tried(ship, format, only):
     assert shipped.metadata["checked_sizes"]["width"] == [1, 24]
     shipped.assert_right_on(torch.randn(7, 1, 11, 4))
     if format == "onnx":
-        assert fixed(stated(shipped.session().get_outputs())) == fixed(shipped.shapes("outputs"))
+        assert fixed(stated(shipped.session.get_outputs())) == fixed(shipped.shapes("outputs"))
 
 
 def test_an_axis_that_the_model_cannot_vary_is_refused(ship):
