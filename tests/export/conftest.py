@@ -5,6 +5,7 @@ import inspect
 import itertools
 import json
 from functools import cached_property
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from trainrelay.build import build_objective, build_validation_data
 from trainrelay.evaluation.evidence import EvidenceRecorder
 from trainrelay.evaluation.strategy import InferenceStrategy
 from trainrelay.export import report_text
-from trainrelay.export.export_model import SourceCheckpoint, export_model
+from trainrelay.export.export_model import ExportSource, export_model
 from trainrelay.export.formats.base import create_format
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.load import load
@@ -141,15 +142,14 @@ def ship(tmp_path, monkeypatch):
         trained = builder.build("model").eval()
         (folder := tmp_path / f"export-{next(numbers)}").mkdir()
         recorded = evidence(recorder_for(builder, trained), trained)
-        origin = SourceCheckpoint("a-run", 5, "f" * 64, metrics or {})
+        checkpoint = SimpleNamespace(step=5, sha256="f" * 64, metrics=metrics or {})
+        source = ExportSource("a-run", checkpoint, trained.state_dict(), recorded)
         with monkeypatch.context() as patch:
             if only:
                 format_class = type(create_format(format, builder.recipe.export))
                 kept = [each for each in format_class.exporters if each.name in only.split()]
                 patch.setattr(format_class, "exporters", kept)
-            report = export_model(
-                builder, trained.state_dict(), origin, format, folder, recorded, scanned or {}
-            )
+            report = export_model(builder, source, format, folder, scanned or {})
         torch.backends.mha.set_fastpath_enabled(True)
         return Shipped(builder, trained, json.loads(json.dumps(report, allow_nan=False)), folder)
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainrelay.artifact.runner import CUDA, ProviderUnavailable
-from trainrelay.artifact.schema import GateReport, Metrics
-from trainrelay.checkpoint.format.manifest import finite
+from trainrelay.artifact.runner import CUDA
+from trainrelay.artifact.schema import GateReport, Refusal
+from trainrelay.checkpoint.format.manifest import Checkpoint, finite
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.evaluation.evidence import Evidence
 from trainrelay.export import metadata
@@ -25,36 +25,26 @@ from trainrelay.recipe.code.builder import Builder
 from trainrelay.runs import provenance
 
 
-class SourceCheckpoint(NamedTuple):
-    """The checkpoint that an export is made from, under the keys of metadata.json."""
-
+class ExportSource(NamedTuple):
     run_id: str
-    step: int
-    checkpoint_sha256: str
-    metrics: Metrics
+    checkpoint: Checkpoint
+    weights: Any
+    evidence: Evidence | None
+    """What training recorded of `weights`, if the code is still the one that it ran."""
 
 
 def export_model(
-    builder: Builder,
-    weights: Any,
-    source: SourceCheckpoint,
-    format_name: str,
-    folder: Path,
-    evidence: Evidence | None,
-    scanned: Mapping[str, str],
+    builder: Builder, source: ExportSource, name: str, folder: Path, scanned: Mapping[str, str]
 ) -> GateReport:
-    """Of what is in `folder` afterwards, only the report's `files` ship.
-
-    `evidence` is what training recorded of `weights`, if the code is still the one that it ran.
-    `scanned` has the digests of the `export.files` that are known to hold no credential.
-    """
-    format, rebuilt = create_format(format_name, builder.recipe.export), RebuiltModelCheck(evidence)
+    """Export in the format `name`. Of what is then in `folder`, only the report's `files` ship."""
+    format, rebuilt = create_format(name, builder.recipe.export), RebuiltModelCheck(source.evidence)
+    step, trained = source.checkpoint.step, dict(source.checkpoint.metrics)
     with scratch_folder("files") as extra_folder:
         try:
             format.choose_provider()
             on_gpu = format.provider == CUDA and torch.cuda.is_available()
             device = torch.device("cuda" if on_gpu else "cpu")
-            reference = ReferenceModel(builder, weights=weights, step=source.step, device=device)
+            reference = ReferenceModel(builder, weights=source.weights, step=step, device=device)
             rebuilt.before_prepare(reference)
             reference.prepare()
             rebuilt.after_prepare(reference)
@@ -63,9 +53,9 @@ def export_model(
             digests, notes = metadata.add_extra_files(reference, extra_folder, scanned)
             signature = Signature(reference)
             results = ExporterSearch(signature, format).run(folder)
-        except (CannotShip, ProviderUnavailable) as refusal:
-            results = [ExporterResult(None, refusal.problem, refusal.advice)]
-        report = _report(format, source.step, results, rebuilt.matches)
+        except CannotShip as refusal:
+            results = [ExporterResult(None, refusal)]
+        report = _report(format, step, results, rebuilt.matches)
         if not report["passed"]:
             return report
         report["bytes"] = sum(file.stat().st_size for file in folder.iterdir())
@@ -73,21 +63,23 @@ def export_model(
         shutil.copytree(extra_folder, folder, dirs_exist_ok=True)
 
     measured = {} if report["capped"] else report["metrics"].get("pytorch", {})
-    own = report["rebuilt_metrics"] = rebuilt.own_metrics(reference, source.metrics, measured)
+    own = report["rebuilt_metrics"] = rebuilt.own_metrics(reference, trained, measured)
     notes += format.notes()
     if left_out := signature.interface.left_out:
         notes.append(f"outputs that are no tensors are left out: {', '.join(left_out[:10])}")
-    report["notes"] += [*notes, *drift_notes(source.metrics, measured, own)]
+    report["notes"] += [*notes, *drift_notes(trained, measured, own)]
     facts = {
         "name": builder.recipe.name,
-        "format": format_name,
+        "format": name,
         "file": report["file"],
         "exporter": report["exporter"],
         **format.metadata(signature),
         "signature": signature.as_json(),
         "checked_sizes": report["checked_sizes"],
-        **source._asdict(),
-        "metrics": source.metrics if own is None else own,
+        "run_id": source.run_id,
+        "step": step,
+        "checkpoint_sha256": source.checkpoint.sha256,
+        "metrics": trained if own is None else own,
         "versions": provenance.versions(),
     }
     report["files"] = metadata.write(folder, facts | description, digests)
@@ -98,14 +90,14 @@ def _report(
     format: ExportFormat, step: int, results: list[ExporterResult], matches_training: bool
 ) -> GateReport:
     """Its figures are those of the file that passed, or else of the first that was compared."""
-    passed = results[-1].problem is None
+    passed = results[-1].refusal is None
     shown = results[-1] if passed else next((r for r in results if r.findings), results[-1])
     found = shown.findings or GateFindings({})
     excuses = [f"in {count} comparisons the outputs {how}" for how, count in found.excuses.items()]
     refusals = [
-        {key: getattr(result, key) for key in ("exporter", "problem", "diverges_at", "advice")}
-        for result in results
-        if result.problem
+        Refusal(exporter=name, problem=why.problem, diverges_at=why.diverges_at, advice=why.advice)
+        for name, why, _ in results
+        if why
     ]
     return GateReport(
         format=format.spec.name,
@@ -119,7 +111,7 @@ def _report(
         files={},
         errors=finite(found.errors),
         metrics={side: finite(values) for side, values in found.metrics.items()},
-        latency_ms=shown.latency_ms,
+        latency_ms=found.latency_ms,
         rows=found.rows,
         capped=found.capped,
         batch_sizes=sorted(found.batch_sizes),

@@ -4,17 +4,18 @@ import logging
 import shutil
 import warnings
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from trainrelay import torch_compat, tree
-from trainrelay.artifact.runner import ProviderUnavailable, latency_ms
+from trainrelay.artifact.runner import latency_ms
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import TrainrelayError
-from trainrelay.export import full_disk, metadata
-from trainrelay.export.errors import CannotShip, last_line
+from trainrelay.export import metadata
+from trainrelay.export.errors import CannotShip, last_line, raise_if_full
 from trainrelay.export.formats.base import Exporter, ExportFormat, Runner
 from trainrelay.export.gate import divergence, frozen_branches
 from trainrelay.export.gate.gate import Gate, GateFindings, NewDynamicAxis
@@ -26,18 +27,14 @@ from trainrelay.process import child
 
 log = logging.getLogger(__name__)
 
+_FP16_ADVICE = "Try without export.fp16, which stops at 65504"
 
-@dataclass
-class ExporterResult:
+
+class ExporterResult(NamedTuple):
     exporter: str | None
     """None where no exporter was tried, because none could be right."""
-    problem: str | None = None
-    advice: str | None = None
-    diverges_at: str | None = None
+    refusal: CannotShip | None
     findings: GateFindings | None = None
-    latency_ms: dict[str, float] = field(default_factory=dict)
-    wrong_on: Inputs | None = None
-    """The batch on which the file gave a wrong answer."""
 
 
 class ExporterSearch:
@@ -46,24 +43,23 @@ class ExporterSearch:
         self.judge = Judge(signature, format.tolerance)
 
     def run(self, folder: Path) -> list[ExporterResult]:
-        """If the last result has no problem, its file is in `folder`."""
-        if problem := divergence.find_randomness(self.signature, self.format.tolerance):
-            return [ExporterResult(None, *problem)]
+        """If the last result has no refusal, its file is in `folder`."""
+        divergence.refuse_randomness(self.signature, self.format.tolerance)
         results = []
         for exporter in self.format.exporters:
             results.append(result := self._try(exporter, folder))
-            if result.problem is None:
+            if result.refusal is None:
                 return results
-            log.debug("%s exporter: %s", exporter.name, result.problem)
-        for exporter, result in zip(self.format.exporters, results, strict=True):
-            if result.wrong_on and not exporter.scripts:
-                result.diverges_at = self._locate_divergence(exporter, result.wrong_on)
-                if result.diverges_at:
+            log.debug("%s exporter: %s", exporter.name, result.refusal.problem)
+        for exporter, (_, refusal, _) in zip(self.format.exporters, results, strict=True):
+            if refusal and refusal.inputs and not exporter.scripts:
+                refusal.diverges_at = self._locate_divergence(exporter, refusal.inputs)
+                if refusal.diverges_at:
                     break
         return results
 
     def _try(self, exporter: Exporter, folder: Path) -> ExporterResult:
-        result, path = ExporterResult(exporter.name), folder / self.format.spec.file
+        findings, path = None, folder / self.format.spec.file
         while True:
             shutil.rmtree(folder)
             folder.mkdir()
@@ -74,20 +70,20 @@ class ExporterSearch:
                 runners = self._write_and_load(exporter, example, path, watcher)
                 sites = frozen_branches.frozen_sites(self.reference, example, traced)
                 gate = Gate(self.judge, runners, sites)
-                result.findings = gate.findings
+                findings = gate.findings
                 gate.check()
                 self._check_stated_sizes(path, output_axes)
             except NewDynamicAxis:
                 continue
-            except (CannotShip, ProviderUnavailable) as refusal:
-                result.problem, result.wrong_on = refusal.problem, getattr(refusal, "inputs", None)
-                result.advice = (self.format.advice if result.findings else "") + refusal.advice
-                if result.findings and not result.wrong_on and (site := traced.first_number):
-                    cause = f"where {site.operation} gives the trace a constant"
-                    result.diverges_at = f"{site}, {cause}"
-                return result
-            result.latency_ms = self._measure_latency(runners[0])
-            return result
+            except CannotShip as refusal:
+                if findings and self.format.fp16:
+                    refusal.advice = f"{_FP16_ADVICE}. {refusal.advice}"
+                if findings and not refusal.inputs and (at := traced.first_number):
+                    refusal.diverges_at = f"{at}, where {at.operation} gives the trace a constant"
+                # A copy has no traceback, which would keep this exporter's sessions in memory.
+                return ExporterResult(exporter.name, replace(refusal), findings)
+            findings.latency_ms = self._measure_latency(runners[0])
+            return ExporterResult(exporter.name, None, findings)
 
     def _check_stated_sizes(self, path: Path, exported_with: DynamicAxes) -> None:
         """Neither the file nor the signature may state a size for an output that can vary."""
@@ -134,7 +130,7 @@ class ExporterSearch:
         except (CannotShip, TrainrelayError):
             raise
         except Exception as error:
-            full_disk.raise_if_full(error, path.parent)
+            raise_if_full(error, path.parent)
             log.debug("%s", error)
             place = f" {line}" if (line := failing_line(error)) else ""
             raise CannotShip(f"cannot export{place}: {last_line(error)}") from error

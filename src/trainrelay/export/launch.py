@@ -16,7 +16,6 @@ from trainrelay.export import report_text, storage
 from trainrelay.export.output_folder import copy_out
 from trainrelay.process.job import Job, LazyJobs
 from trainrelay.recipe.export_formats import FORMATS
-from trainrelay.recipe.schema import ExportConfig
 from trainrelay.runs import exports, extra_files
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
@@ -41,17 +40,8 @@ class ExportRefused(Refused):
 
 def try_export_settings(context: RunContext) -> None:
     """Call this only on the machine that will export: `deploy` may run on one without a GPU."""
-    recipe = context.recipe
-    if not (recipe.trains and recipe.export.formats and _has_something_to_try(recipe.export)):
-        return
-    if records.has_committed(context.run.info().records):
-        return  # a run that is under way must be able to finish its training
-    job, what = Job(jobs.try_settings, context), "the trial of the export's settings"
-    RetryPolicy(recipe.train.retries).call(context.run_quiet_job, job, what)
-
-
-def _has_something_to_try(settings: ExportConfig) -> bool:
-    return bool(
+    recipe, settings = context.recipe, context.recipe.export
+    has_something_to_try = (
         settings.fp16
         or settings.provider == "cuda"
         or (settings.input_names or settings.output_names or settings.dynamic)
@@ -59,6 +49,12 @@ def _has_something_to_try(settings: ExportConfig) -> bool:
         or any(not isinstance(entry, str) for entry in settings.files)
         or "$data." in str(settings)
     )
+    if not (recipe.trains and settings.formats and has_something_to_try):
+        return
+    if records.has_committed(context.run.info().records):
+        return  # a run that is under way must be able to finish its training
+    job, what = Job(jobs.try_settings, context), "the trial of the export's settings"
+    RetryPolicy(recipe.train.retries).call(context.run_quiet_job, job, what)
 
 
 def chosen_checkpoints(context: RunContext) -> list[Checkpoint]:

@@ -69,8 +69,8 @@ def add_extra_files(
 ) -> tuple[dict[str, str], list[str]]:
     """Fill `folder` with what `export.files` names. Returns the digests, and notes for the report.
 
-    This comes before the export, so that a fault here does not cost one, and so that nothing can
-    touch the file that has passed the gate.
+    `scanned` has the digests of files that are known to hold no credential. This comes before the
+    export, so that a fault here costs none, and nothing can touch a file that has passed the gate.
     """
     builder = reference.builder
     files, left_out = extra_files.list_configured_files(builder, scanned)

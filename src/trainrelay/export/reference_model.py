@@ -119,8 +119,9 @@ class ReferenceModel:
 
     def double_outputs(self, inputs: Inputs) -> list[Tensor]:
         """The outputs in double precision, or none if the model insists on float32 somewhere."""
+        doubled = tree.map_tensors(lambda x: x.double() if x.is_floating_point() else x, inputs)
         try:
-            return tree.tensors(call(self._double_model, tree.map_tensors(_double, inputs)))
+            return tree.tensors(call(self._double_model, doubled))
         except Exception:
             return []
 
@@ -167,7 +168,3 @@ def nudged_outputs(model: nn.Module, inputs: Inputs, shares: Sequence[float]) ->
 
 def _with_weights(model: nn.Module, weights: dict[str, Tensor], /, *args: Any, **kw: Any) -> Any:
     return torch.func.functional_call(model, weights, args, kw)
-
-
-def _double(tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor

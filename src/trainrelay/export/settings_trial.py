@@ -7,7 +7,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from trainrelay.artifact.runner import ProviderUnavailable
 from trainrelay.build import build_model, build_training_data, build_validation_data, with_lengths
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import RecipeError, headline
@@ -46,7 +45,7 @@ def _try_provider(builder: Builder) -> None:
     try:
         for name in settings.formats:
             create_format(name, settings).choose_provider()
-    except (CannotShip, ProviderUnavailable) as refusal:
+    except CannotShip as refusal:
         raise builder.error(
             ("export", "provider" if settings.provider == "cuda" else "fp16"),
             f": {refusal.problem}. {refusal.advice}. To train here and export elsewhere, "

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from trainrelay.artifact import runner
+from trainrelay.export.errors import CannotShip
 from trainrelay.export.formats.base import create_format
 from trainrelay.recipe.schema import ExportConfig
 
@@ -26,7 +27,7 @@ def test_auto_is_the_cpu_where_torch_sees_no_gpu(ship):
 @pytest.mark.parametrize("setting", ["auto", "cuda"])
 def test_falling_back_to_the_cpu_is_a_failure_that_names_the_cause(monkeypatch, setting):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: setting == "auto")
-    with pytest.raises(runner.ProviderUnavailable, match=NAMES_THE_CAUSE):
+    with pytest.raises(CannotShip, match=NAMES_THE_CAUSE):
         chosen_provider(setting)
     assert chosen_provider("cpu") == runner.CPU
 
@@ -44,7 +45,7 @@ def test_a_cuda_session_with_every_operation_on_the_cpu_is_a_failure(monkeypatch
 
     providers = [runner.CUDA, runner.CPU]
     monkeypatch.setattr(onnxruntime.InferenceSession, "get_providers", lambda _: providers)
-    with pytest.raises(runner.ProviderUnavailable, match="every operation on the CPU"):
+    with pytest.raises(CannotShip, match="every operation on the CPU"):
         chosen_provider("cuda")
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from trainrelay import tree
-from trainrelay.export.gate.compare import FP32_TOLERANCE
+from trainrelay.export.gate.compare import FP16_TOLERANCE, FP32_TOLERANCE
 from trainrelay.export.reference_model import call
 from trainrelay.export.signature.data_stats import Axis
 from trainrelay.export.signature.signature import Signature
@@ -38,12 +38,12 @@ class ExportFormat(ABC):
     """Where the gate runs the file. `choose_provider` may change it."""
     always_returns_tuple = False
     """Otherwise the file returns a tensor, a tuple or a dict, whichever is nearest the model's."""
-    advice = ""
-    """It goes before the gate's own advice when a file fails the comparison."""
+    supports_fp16 = False
 
     def __init__(self, spec: FormatSpec, settings: ExportConfig) -> None:
         self.spec, self.settings = spec, settings
-        self.tolerance = settings.tolerance or FP32_TOLERANCE
+        self.fp16 = settings.fp16 and self.supports_fp16
+        self.tolerance = settings.tolerance or (FP16_TOLERANCE if self.fp16 else FP32_TOLERANCE)
 
     @abstractmethod
     def load(self, path: Path, signature: Signature) -> list[Runner]:

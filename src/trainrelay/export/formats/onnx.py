@@ -18,11 +18,8 @@ from trainrelay import torch_compat
 from trainrelay.artifact import runner
 from trainrelay.export.errors import CannotShip
 from trainrelay.export.formats.base import Example, Exporter, ExportFormat, Runner
-from trainrelay.export.gate.compare import FP16_TOLERANCE
 from trainrelay.export.signature.data_stats import Axis
 from trainrelay.export.signature.signature import Signature
-from trainrelay.recipe.export_formats import FormatSpec
-from trainrelay.recipe.schema import ExportConfig
 
 ONE_FILE_BYTES = 2_000_000_000
 """Protocol buffers stop at 2 GiB, so a larger model keeps its weights in a second file."""
@@ -62,24 +59,20 @@ class OnnxFormat(ExportFormat):
     )
     provider = runner.CPU
     always_returns_tuple = True
-
-    def __init__(self, spec: FormatSpec, settings: ExportConfig) -> None:
-        super().__init__(spec, settings)
-        if settings.fp16:
-            self.tolerance = settings.tolerance or FP16_TOLERANCE
-            self.advice = "Try without export.fp16, which stops at 65504. "
+    supports_fp16 = True
 
     def load(self, path: Path, signature: Signature) -> list[Runner]:
         """Graph optimisation can change results, so the file must be right with it and without."""
         names, threads = signature.interface.inputs, torch.get_num_threads()
-        return [
-            partial(_run, runner.OnnxRunner(path, names, self.provider, threads, optimise))
-            for optimise in (True, False)
-        ]
+        create = partial(runner.OnnxRunner, path, names, self.provider, threads)
+        with _refusing_unavailable_provider():
+            return [partial(_run, create(optimise)) for optimise in (True, False)]
 
     def choose_provider(self) -> None:
-        self.provider = runner.choose_provider(self.settings.provider, torch.cuda.is_available())
-        if self.settings.fp16 and self.settings.provider == "auto" and self.provider == runner.CPU:
+        setting = self.settings.provider
+        with _refusing_unavailable_provider():
+            self.provider = runner.choose_provider(setting, torch.cuda.is_available())
+        if self.fp16 and setting == "auto" and self.provider == runner.CPU:
             raise CannotShip(
                 "there is no GPU here, and the CPU computes much of an fp16 model in fp32",
                 "Export on a machine with a GPU, or set export.provider: cpu if it is served on "
@@ -96,10 +89,18 @@ class OnnxFormat(ExportFormat):
 
     def notes(self) -> list[str]:
         note = "checked on the CPU, which says nothing of fp16 on a GPU"
-        return [note] if self.settings.fp16 and self.provider == runner.CPU else []
+        return [note] if self.fp16 and self.provider == runner.CPU else []
 
     def metadata(self, signature: Signature) -> dict[str, Any]:
-        return {"opset": self.settings.opset, "fp16": self.settings.fp16}
+        return {"opset": self.settings.opset, "fp16": self.fp16}
+
+
+@contextmanager
+def _refusing_unavailable_provider() -> Iterator[None]:
+    try:
+        yield
+    except runner.ProviderUnavailable as error:
+        raise CannotShip(error.problem, error.advice) from None
 
 
 def _run(session: runner.OnnxRunner, inputs: Sequence[Tensor]) -> list[Tensor]:

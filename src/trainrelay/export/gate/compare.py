@@ -1,8 +1,7 @@
 """Whether a file's output matches the model's, as pure functions of arrays."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +19,7 @@ ROUNDING_FACTOR, ROUNDING_CAP = 10, 0.05
 _OUTSIZED, _GAP = 1e3, 100
 
 
-@dataclass(frozen=True)
-class Difference:
+class Difference(NamedTuple):
     error: float
     """The worst row's largest error, relative to its scale. Infinite if they cannot be compared."""
     row: int | None = None

@@ -1,12 +1,13 @@
 """Finds the first operation after which a file, or a second pass, differs from the model."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from trainrelay import tree
+from trainrelay.export.errors import CannotShip
 from trainrelay.export.gate import compare
 from trainrelay.export.gate.op_watcher import CallSite, OpWatcher
 from trainrelay.export.reference_model import to_numpy
@@ -23,9 +24,10 @@ class OutputRecorder(OpWatcher):
         self.only = only
         self.values: dict[CallSite, Tensor] = {}
 
-    def begin(self, inputs: Sequence[Tensor]) -> None:
+    def __call__(self, inputs: Sequence[Tensor]) -> Self:
         self.values.clear()
         self._bytes = 0
+        return super().__call__(inputs)
 
     def observe(self, site: CallSite, arguments: Any, result: Any) -> Any:
         if not isinstance(result, Tensor) or not result.is_floating_point():
@@ -55,8 +57,7 @@ def first_difference(
     return skipped
 
 
-def find_randomness(signature: Signature, tolerance: float) -> tuple[str, str, str | None] | None:
-    """If two passes over the same inputs differ: the problem, the advice, and where they part."""
+def refuse_randomness(signature: Signature, tolerance: float) -> None:
     reference, passes = signature.reference, []
     inputs = reference.inputs_of(signature.first_rows[: reference.data.batch_size])
     for number in range(2):
@@ -68,11 +69,10 @@ def find_randomness(signature: Signature, tolerance: float) -> tuple[str, str, s
             for seed, recorder in enumerate(recorders):
                 torch.manual_seed(seed)
                 reference.outputs(inputs, recorder)
-            return (
+            raise CannotShip(
                 f"the PyTorch model gives two answers for the same inputs in eval mode: {name} "
                 f"differs by {error:.2g} of its scale, so no file can match it",
                 "Look for F.dropout without training=self.training, noise, or state that forward "
                 "changes",
-                first_difference(recorders[0].values, recorders[1].values, tolerance),
+                diverges_at=first_difference(recorders[0].values, recorders[1].values, tolerance),
             )
-    return None

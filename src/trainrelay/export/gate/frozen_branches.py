@@ -6,7 +6,7 @@ file follows. If it never does, the other branch is forced here, to learn whethe
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -34,9 +34,10 @@ class ValueReads(OpWatcher):
         self.first_number: CallSite | None = None
         """Where a size or a value first became a Python number."""
 
-    def begin(self, inputs: Sequence[Tensor]) -> None:
+    def __call__(self, inputs: Sequence[Tensor]) -> Self:
         self._from_input = WeakIdKeyDictionary(dict.fromkeys(inputs))
         self.operations = []
+        return super().__call__(inputs)
 
     def observe(self, site: CallSite, arguments: Any, result: Any) -> Any:
         sources, operation = tree.tensors(arguments), site.operation
@@ -116,6 +117,5 @@ def _another_value(value: Any) -> Any:
         return not value
     if isinstance(value, int):
         return value - 1 if value > 0 else value + 1
-    return (
-        np.asarray(value * 2 + 1, value.dtype) if isinstance(value, np.ndarray) else value * 2 + 1
-    )
+    other = value * 2 + 1
+    return np.asarray(other, value.dtype) if isinstance(value, np.ndarray) else other

@@ -18,7 +18,7 @@ from trainrelay.export.gate.frozen_branches import ValueReads, untested_site
 from trainrelay.export.gate.judge import BatchVerdict, Judge
 from trainrelay.export.gate.op_watcher import CallSite
 from trainrelay.export.gate.resize import resized
-from trainrelay.export.reference_model import Inputs, Row
+from trainrelay.export.reference_model import Inputs, Row, Watcher
 from trainrelay.export.signature.data_stats import Axis, Shapes
 from trainrelay.export.signature.interface import non_tensors
 from trainrelay.export.signature.signature import UNBATCHED_ADVICE
@@ -45,6 +45,7 @@ class GateFindings:
     sizes: dict[str, tuple[int, int]] = field(default_factory=dict)
     """The smallest and the largest size at which each dynamic axis was right."""
     metrics: dict[str, dict[str, float]] = field(default_factory=dict)
+    latency_ms: dict[str, float] = field(default_factory=dict)
     notes: set[str] = field(default_factory=set)
     excuses: Counter[str] = field(default_factory=Counter)
 
@@ -83,6 +84,7 @@ class Gate:
         self.findings = GateFindings(dict.fromkeys(self.signature.interface.outputs, 0.0))
         self._axes, self._example = self.signature.input_axes(), self.signature.example()
         self._reads = ValueReads()
+        self._watcher: Watcher = self._reads if frozen_sites else nullcontext
         self._model_errors: dict[int, str] = {}
 
     def check(self) -> None:
@@ -113,8 +115,17 @@ class Gate:
         limit = self.reference.settings.max_rows or default_limit
         sides = [_ComparedOutputs(side, self) for side in (0, 1) if validated]
         scores = score_predictors(sides, self._compared_batches(limit), self.reference.objective)
-        if sides and not any(side.failed for side in sides):
-            self._compare_metrics(*(each.compute() for each in scores))
+        if not sides or any(side.failed for side in sides):
+            return
+        expected, actual = (each.compute() for each in scores)
+        self.findings.metrics = {"pytorch": expected, "export": actual}
+        for name, value in expected.items():
+            if not compare.metrics_agree(value, actual[name], self.tolerance):
+                raise CannotShip(
+                    f"its {name} is {actual[name]:.6g}, and PyTorch's is {value:.6g}",
+                    "The outputs agree within the tolerance, so the metric hangs on differences "
+                    "as small as rounding; look for ties or a large offset in the outputs",
+                )
 
     def _compared_batches(self, limit: int | None) -> Iterator[Batch]:
         reference, findings = self.reference, self.findings
@@ -126,8 +137,8 @@ class Gate:
             shapes = [self.signature.observe_row(row) for row in group]
             batch = reference.batch(group)
             inputs = reference.inputs(batch)
-            outputs = self._compare(inputs, self._expected(inputs), group, self.runners[:1])
-            yield Batch(number, batch, shared=outputs)
+            expected = reference.outputs(inputs, self._watcher)
+            yield Batch(number, batch, self._compare(inputs, expected, group, self.runners[:1]))
             for row, own in zip(group, shapes, strict=True):
                 # A frozen branch may be taken by one row alone, and by no batch that it is in.
                 if len(group) > 1 and (own not in findings.shapes or self.frozen_sites):
@@ -135,26 +146,13 @@ class Gate:
                 findings.shapes.add(own)
             findings.rows += len(group)
 
-    def _compare_metrics(self, expected: dict[str, float], actual: dict[str, float]) -> None:
-        self.findings.metrics = {"pytorch": expected, "export": actual}
-        for name, value in expected.items():
-            if not compare.metrics_agree(value, actual[name], self.tolerance):
-                raise CannotShip(
-                    f"its {name} is {actual[name]:.6g}, and PyTorch's is {value:.6g}",
-                    "The outputs agree within the tolerance, so the metric hangs on differences "
-                    "as small as rounding; look for ties or a large offset in the outputs",
-                )
-
-    def _expected(self, inputs: Inputs) -> Any:
-        return self.reference.outputs(inputs, self._reads if self.frozen_sites else nullcontext)
-
     def _compare_sample(self, rows: list[Row], size: int) -> None:
         self._compare_rows(list(itertools.islice(itertools.cycle(rows), size)), self.runners)
 
     def _compare_rows(self, rows: list[Row], runners: Sequence[Runner]) -> None:
         try:
             inputs = self.reference.inputs_of(rows)
-            expected = self._expected(inputs)
+            expected = self.reference.outputs(inputs, self._watcher)
         except Exception as error:  # a row may be too short for the model until it is padded
             self._model_errors[len(rows)] = last_line(error)
             return

@@ -33,11 +33,7 @@ class OpWatcher(TorchFunctionMode):
 
     def __call__(self, inputs: Sequence[Tensor]) -> Self:
         self._repeats: Counter[tuple[str, int, str]] = Counter()
-        self.begin(inputs)
         return self
-
-    def begin(self, inputs: Sequence[Tensor]) -> None:
-        raise NotImplementedError
 
     def observe(self, site: CallSite, arguments: Any, result: Any) -> Any:
         """Returns what the model is to get in place of `result`."""

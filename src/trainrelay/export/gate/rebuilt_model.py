@@ -71,9 +71,8 @@ class RebuiltModelCheck:
         self, reference: ReferenceModel, trained: Metrics, measured: Metrics
     ) -> Metrics | None:
         """The rebuilt model's metrics, or None if those of training are known to hold for it."""
-        if self.matches and (reference.settings.prepare or not _drifts(trained, measured)):
-            return None
-        if reference.builder.recipe.data.val is None:
+        holds = self.matches and (reference.settings.prepare or not _drifts(trained, measured))
+        if holds or reference.builder.recipe.data.val is None:
             return None
         return measured if self._metrics is None else finite(self._metrics)
 
