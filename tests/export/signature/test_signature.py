@@ -76,7 +76,8 @@ def test_the_recipe_may_give_the_names(ship):
 @pytest.mark.parametrize("names", [["one"], ["a", "a"], ["a b", "c"], ["image", "c"], ["if", "c"]])
 def test_bad_names_are_an_error_in_the_recipe(ship, names):
     with pytest.raises(
-        RecipeError, match="2 different identifiers, in place of output_0, output_1"
+        RecipeError,
+        match="output_names should be 2 different identifiers, in place of output_0, output_1",
     ):
         ship("Pooled", SQUARES, output_names=names)
 
