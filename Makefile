@@ -15,7 +15,7 @@ test-slow: $(VENV)/.installed-dev
 
 # Schedules, workers and the web pages. It needs Chromium on the PATH.
 test-unattended: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -m unattended $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m unattended $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
