@@ -86,7 +86,7 @@ def test_changed_contract_declines_and_force_is_recorded(registry, run, change):
     assert change in declined.reason
     assert (declined.promoted, registry.champion()) == (False, 1)
     forced = registry.promote(2, force=True)
-    assert forced.reason == f"forced, although {declined['reason']}"
+    assert forced.reason == f"forced, although {declined.reason}"
     assert (registry.champion(), registry.outcome(2)) == (2, "forced")
     assert registry.decision(2)["forced"]
     assert {"accuracy", "loss"} < registry.decision(2)["figures"].keys()
