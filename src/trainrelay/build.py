@@ -9,17 +9,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import BatchSampler, default_collate
+from torch.utils.data import BatchSampler, DataLoader, default_collate
 
 from trainrelay import tree
 from trainrelay.checkpoint import non_persistent
 from trainrelay.data.datasets import build_dataset, rebuilt
 from trainrelay.data.loading import SeededSamples
 from trainrelay.data.training import TrainingData
-from trainrelay.data.validation import ValidationData
+from trainrelay.data.validation import ValidationData, validation_batch_size
 from trainrelay.distributed.communicator import SINGLE_PROCESS, Communicator
 from trainrelay.errors import DataError
-from trainrelay.evaluation.memory import validation_batch_size
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.seeding import reseed
@@ -69,9 +68,8 @@ def build_validation_data(builder: Builder, key: str = "val") -> ValidationData:
 def build_model(builder: Builder) -> nn.Module:
     model = build_seeded(builder, "model")
     if not isinstance(model, nn.Module):
-        raise builder.error(
-            ("model",), f" should give a torch.nn.Module, not {type(model).__name__}"
-        )
+        problem = f" should give a torch.nn.Module, not {type(model).__name__}"
+        raise builder.error(("model",), problem)
     non_persistent.record_initial(model)
     return model
 
@@ -86,21 +84,15 @@ def _build_samples(builder: Builder, key: str, collate_key: str, purpose: str) -
     with one_thread():
         dataset = build_seeded(builder, "data", key)
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-    if isinstance(dataset, torch.utils.data.DataLoader) or not (
-        indexed or hasattr(dataset, "__iter__")
-    ):
-        raise builder.error(
-            ("data", key),
-            " should give a data set, with __len__ and __getitem__ or with __iter__, "
-            f"not {type(dataset).__name__}",
-        )
+    if isinstance(dataset, DataLoader) or not (indexed or hasattr(dataset, "__iter__")):
+        problem = " should give a data set, with __len__ and __getitem__ or with __iter__"
+        raise builder.error(("data", key), f"{problem}, not {type(dataset).__name__}")
     collate = build_seeded(builder, "data", collate_key) or partial(_default_collate, key)
     if not callable(collate):
         problem = f" should give a function of a list of samples, not {type(collate).__name__}"
         raise builder.error(("data", collate_key), problem)
-    return SeededSamples(
-        dataset, collate, builder.recipe.seed, purpose, partial(rebuilt, builder, key)
-    )
+    rebuild = partial(rebuilt, builder, key)
+    return SeededSamples(dataset, collate, builder.recipe.seed, purpose, rebuild)
 
 
 def _default_collate(key: str, samples: list[Any]) -> Any:

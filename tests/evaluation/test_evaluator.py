@@ -6,8 +6,7 @@ from torchmetrics import SpearmanCorrCoef
 
 from trainrelay.data.loading import SeededSamples
 from trainrelay.data.validation import ValidationData
-from trainrelay.evaluation.evaluator import Evaluator
-from trainrelay.evaluation.strategy import InferenceStrategy
+from trainrelay.evaluation.evaluator import Evaluator, InferenceStrategy
 
 
 def test_a_metric_may_keep_outputs_that_lie_in_the_models_own_buffer():

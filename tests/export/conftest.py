@@ -13,8 +13,8 @@ from torch.utils.data import default_collate
 
 from trainrelay import torch_compat, tree
 from trainrelay.build import build_objective, build_validation_data
+from trainrelay.evaluation.evaluator import InferenceStrategy
 from trainrelay.evaluation.evidence import EvidenceRecorder
-from trainrelay.evaluation.strategy import InferenceStrategy
 from trainrelay.export import report_text
 from trainrelay.export.export_model import ExportSource, export_model
 from trainrelay.export.formats.base import create_format

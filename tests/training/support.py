@@ -1,6 +1,7 @@
 """What the training tests share."""
 
 import json
+import math
 import shutil
 from collections import defaultdict
 from pathlib import Path
@@ -45,7 +46,9 @@ def scheduler(name, interval="step", **args):
 def killed(project, *overrides, at, hooks=(), id="killed"):
     """A run whose attempts resume from the steps `at`, each after a SIGKILL."""
     hooks = key("train.hooks", [*hooks, own("Kill", steps=at)])
-    run = project.train(*overrides, hooks, "checkpoint.every.steps=1", id=id).run
+    run = project.train(
+        *overrides, hooks, f"checkpoint.every.steps={math.gcd(*at) or 1}", id=id
+    ).run
     assert resume_steps(run) == [0, *at]
     return run
 

@@ -150,9 +150,9 @@ def _layers(dataset: Any) -> Iterator[Any]:
             yield from _layers(each)
 
 
+@dataclass
 class _JobDataset:
-    def __init__(self, load: Callable[[Any], Any]) -> None:
-        self.load = load
+    load: Callable[[Any], Any]
 
     def __getitem__(self, job: Any) -> Any:
         try:
@@ -227,7 +227,7 @@ def _loader(dataset: Any, workers: int, pin: bool, **options: Any) -> DataLoader
         persistent_workers=True,
         multiprocessing_context="fork",
         # A scheduler may signal every process, and the trainer needs its workers until it saves.
-        worker_init_fn=lambda _: _ignore_signals(),
+        worker_init_fn=_ignore_signals,
         generator=torch.Generator(),
         **options,
     )
@@ -239,6 +239,6 @@ def _stop_workers() -> None:
         torch_compat.shut_down_workers(iterator)
 
 
-def _ignore_signals() -> None:
+def _ignore_signals(_worker: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)

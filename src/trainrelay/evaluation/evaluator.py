@@ -1,7 +1,8 @@
 """Computes the objective's metrics for a PyTorch model on the validation data."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -9,29 +10,39 @@ import torch
 from torch import nn
 
 from trainrelay import tree
-from trainrelay.data.validation import SpareBatch, ValidationData
-from trainrelay.evaluation.memory import within_memory
+from trainrelay.data.validation import SpareBatch, ValidationData, within_memory
+from trainrelay.distributed.communicator import SINGLE_PROCESS
 from trainrelay.evaluation.predictors import Batch, Predictor, score_predictors
 from trainrelay.evaluation.scores import Scores
-from trainrelay.evaluation.strategy import InferenceStrategy
 from trainrelay.recipe.schema import Recipe
 from trainrelay.reproducibility.seeding import reseed
 
 _COPIED_BYTES = 16 << 20
 
 
+class InferenceStrategy:
+    """Knows where a model's weights are: here, whole in one process. Training extends it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.comm = device, SINGLE_PROCESS
+
+    def with_full_weights(self, model: nn.Module, work: Callable[[], None]) -> None:
+        """Do `work`, which needs all the weights of `model` and no gradient."""
+        work()
+
+    def sharing_out_of_memory(self) -> AbstractContextManager[object]:
+        """Wraps work that each rank does alone. If memory runs out on one rank, all ranks raise."""
+        return nullcontext()
+
+
+@dataclass
 class Evaluator:
-    def __init__(
-        self,
-        recipe: Recipe,
-        data: ValidationData,
-        objective: Any,
-        strategy: InferenceStrategy,
-        workers: int = 0,
-    ) -> None:
-        self.recipe, self.data, self.objective = recipe, data, objective
-        self.strategy, self.workers = strategy, workers
-        self._loaders: dict[int, Iterable[Any]] = {}
+    recipe: Recipe
+    data: ValidationData
+    objective: Any
+    strategy: InferenceStrategy
+    workers: int = 0
+    _loaders: dict[int, Iterable[Any]] = field(default_factory=dict, init=False)
 
     def start_workers(self) -> None:
         """Fork the loader's workers early, while no other thread can hold a lock."""
@@ -51,13 +62,11 @@ class Evaluator:
                     module.train(mode)
 
     def _evaluate(self, model: nn.Module) -> dict[str, float]:
-        strategy, comm = self.strategy, self.strategy.comm
-        predictor, has_ranks = _ModelPredictor(model, self.objective, strategy), comm.world_size > 1
+        strategy, comm, objective = self.strategy, self.strategy.comm, self.objective
+        predictor = _ModelPredictor(model, objective, strategy)
         with strategy.sharing_out_of_memory():
-            [scores] = score_predictors(
-                [predictor], self._batches(), self.objective, strategy.device, keep_local=has_ranks
-            )
-        if has_ranks:
+            [scores] = score_predictors([predictor], self._batches(), objective, strategy.device)
+        if comm.world_size > 1:
             scores.gather(comm)
         return comm.on_rank_zero(scores.compute)
 

@@ -4,7 +4,6 @@ import base64
 import copy
 import itertools
 import logging
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,11 +17,11 @@ from torch import Tensor, nn
 from trainrelay import torch_compat, tree
 from trainrelay.checkpoint.format.shard_file import is_plain, tensor_bytes
 from trainrelay.data.loading import stream_in_worker
-from trainrelay.data.validation import ValidationData
-from trainrelay.evaluation.memory import micro_batch_size
-from trainrelay.evaluation.strategy import InferenceStrategy
+from trainrelay.data.validation import ValidationData, micro_batch_size
+from trainrelay.evaluation.evaluator import InferenceStrategy
 from trainrelay.recipe.schema import Recipe
 from trainrelay.reproducibility.copy_on_write import track_writes, undo_writes
+from trainrelay.reproducibility.generators import GLOBAL_GENERATORS, snapshot_generators
 from trainrelay.reproducibility.seeding import reseed
 
 log = logging.getLogger(__name__)
@@ -176,7 +175,7 @@ def _sample_values(output: Tensor) -> NDArray[np.float32]:
 @contextmanager
 def _as_in_the_gate(seed: int, device: torch.device) -> Iterator[None]:
     """Seeded, and without the fused attention that zeroes padded positions, as the gate runs it."""
-    states = random.getstate(), np.random.get_state()
+    rewind = snapshot_generators(GLOBAL_GENERATORS)
     is_fused = torch.backends.mha.get_fastpath_enabled()
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         try:
@@ -185,8 +184,7 @@ def _as_in_the_gate(seed: int, device: torch.device) -> Iterator[None]:
             yield
         finally:
             torch.backends.mha.set_fastpath_enabled(is_fused)
-            random.setstate(states[0])
-            np.random.set_state(states[1])
+            rewind()
 
 
 def _plain_state(model: nn.Module) -> dict[str, Any]:

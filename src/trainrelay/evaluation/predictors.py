@@ -43,17 +43,14 @@ def score_predictors(
     batches: Iterable[Batch],
     objective: Any,
     device: torch.device = _CPU,
-    keep_local: bool = False,
 ) -> list[Scores]:
-    """Score each predictor on the same batches. See `Scores.keep_local` for that argument."""
+    """Score each predictor on the same batches."""
     # An objective may hand out the same metrics every time, and may change a batch as it scores.
     several = len(predictors) > 1
     metrics = (
         copy.deepcopy(objective.metrics()) if several else objective.metrics() for _ in predictors
     )
     scores = [Scores(objective, each, device) for each in metrics]
-    for each in scores if keep_local else ():
-        each.keep_local()
     for batch in child.with_heartbeats(batches):
         for predictor, own in zip(predictors, scores, strict=True):
             data = tree.map_tensors(torch.clone, batch.data) if several else batch.data

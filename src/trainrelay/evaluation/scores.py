@@ -24,6 +24,11 @@ class Scores:
         self.objective, self.device = objective, device
         self._metrics = _reset({name: metric.to(device) for name, metric in metrics.items()})
         self._blocks: dict[int, _Metrics] = {}
+        # torchmetrics can add up the ranks itself, but only if each has seen a batch, and for some
+        # metrics only if all have seen equally many. `gather` has neither limit.
+        for metric in self._metrics.values():
+            for each in _torchmetrics(metric):
+                each.sync_on_compute = each.dist_sync_on_step = each._to_sync = False
 
     def add(self, outputs: Any, batch: Any, block: int = 0) -> None:
         if block not in self._blocks:
@@ -40,15 +45,6 @@ class Scores:
         total = self._blank()
         _set_to_sum(total, [_state(each) for each in chosen])
         return _values(total)
-
-    def keep_local(self) -> None:
-        """Stop the metrics from talking to other ranks by themselves.
-
-        torchmetrics can add up the ranks, but only if each has seen a batch, and for some metrics
-        only if all have seen equally many. `gather` has neither limit.
-        """
-        for each in _torchmetrics(self._metrics):
-            each.sync_on_compute = each.dist_sync_on_step = each._to_sync = False
 
     def gather(self, comm: Communicator) -> None:
         """Add the other ranks' state to that of rank 0, block by block."""
@@ -84,29 +80,29 @@ def _values(metrics: _Metrics) -> dict[str, float]:
     return {name: float(value) for name, value in values.items()}
 
 
-def _torchmetrics(metrics: _Metrics) -> list[Any]:
-    """Each metric, and those within it."""
-    found: list[Metric] = []
+def _torchmetrics(metric: Any) -> list[Any]:
+    """The metric and those within it, as far as they are torchmetrics'."""
+    modules = metric.modules() if isinstance(metric, torch.nn.Module) else ()
+    return [each for each in modules if isinstance(each, Metric)]
+
+
+def _summable(metrics: _Metrics) -> list[Any]:
     for name, metric in metrics.items():
-        modules = metric.modules() if isinstance(metric, torch.nn.Module) else ()
-        if not (inner := [each for each in modules if isinstance(each, Metric)]):
+        if not _torchmetrics(metric):
             raise RecipeError(
                 f"the objective's metric {name} is no torchmetrics.Metric, so what several "
                 "processes have measured cannot be added up"
             )
-        found += inner
-    return found
+    return [each for metric in metrics.values() for each in _torchmetrics(metric)]
 
 
 def _state(metrics: _Metrics) -> _State:
-    return [
-        {key: getattr(each, key) for key in each._reductions} for each in _torchmetrics(metrics)
-    ]
+    return [{key: getattr(each, key) for key in each._reductions} for each in _summable(metrics)]
 
 
 def _set_to_sum(metrics: _Metrics, states: Sequence[_State]) -> None:
     """torchmetrics' own `merge_state` refuses mAP, Pearson's correlation and others."""
-    for metric, *own in zip(_torchmetrics(metrics), *states, strict=True):
+    for metric, *own in zip(_summable(metrics), *states, strict=True):
         for key, reduce in metric._reductions.items():
             values = [state[key] for state in own]
             if isinstance(values[0], list):

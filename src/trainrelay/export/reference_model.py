@@ -21,9 +21,9 @@ from trainrelay.build import (
     with_lengths,
 )
 from trainrelay.checkpoint.restore import load_state
+from trainrelay.data.validation import micro_batch_size, within_memory
 from trainrelay.errors import DataError
 from trainrelay.evaluation.evidence import device_of
-from trainrelay.evaluation.memory import micro_batch_size, within_memory
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.copy_on_write import detach_cached_weights

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from trainrelay.build import build_seeded
-from trainrelay.distributed.dtensor import is_distributed
+from trainrelay.distributed.dtensor import distribute_like, is_distributed
 from trainrelay.errors import suggestion
 from trainrelay.recipe.code.builder import Builder
 
@@ -50,8 +50,6 @@ def _lay_out_as_parameters(optimizer: torch.optim.Optimizer) -> None:
             fits = isinstance(value, torch.Tensor) and value.shape == parameter.shape
             if fits and is_distributed(parameter) and not is_distributed(value):
                 # A hook added this parameter to the optimizer only during the restore.
-                state[name] = torch.distributed.tensor.distribute_tensor(
-                    value, parameter.device_mesh, parameter.placements, src_data_rank=None
-                )
+                state[name] = distribute_like(value, parameter)
             elif fits and value.stride() != parameter.stride():
                 state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

@@ -6,18 +6,20 @@ from functools import partial
 
 import torch
 
+from trainrelay.build import build_model, build_objective, build_validation_data
+from trainrelay.checkpoint.format.manifest import CheckpointInfo, finite
 from trainrelay.checkpoint.manager import CheckpointManager
 from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import load_state, read_weights
 from trainrelay.distributed.communicator import SINGLE_PROCESS, Communicator
-from trainrelay.distributed.process_group import (
-    GlooCommunicator,
-    report_lost_peers,
-)
+from trainrelay.distributed.process_group import GlooCommunicator, report_lost_peers
 from trainrelay.distributed.rank import ONLY_RANK, RankInfo
 from trainrelay.errors import Damaged
+from trainrelay.evaluation.evaluator import Evaluator
+from trainrelay.evaluation.monitor import resolve_monitor
+from trainrelay.evaluation.scores import format_metrics
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.load import Stage
@@ -25,12 +27,11 @@ from trainrelay.runs import exports
 from trainrelay.runs.context import RunContext
 from trainrelay.store.base import Run
 from trainrelay.training.callbacks.checkpoint import CheckpointCallback
+from trainrelay.training.callbacks.metric_logger import MetricLogger
 from trainrelay.training.custom_loop.stage import train_by_function
 from trainrelay.training.device import choose_device
-from trainrelay.training.import_weights import import_weights
 from trainrelay.training.preflight.checks import check_trainer
-from trainrelay.training.strategies import start_strategy
-from trainrelay.training.strategies.base import Strategy
+from trainrelay.training.strategies import Strategy, start_strategy
 from trainrelay.training.trainer import Trainer, build_model_and_data, previous_result
 from trainrelay.warm_start.initialize import warm_start
 
@@ -56,7 +57,7 @@ def train(context: RunContext, index: int, rank: RankInfo = ONLY_RANK) -> record
     if recipe.trains:
         _train_in_loop(context, stage, manager, strategy)
     elif manager.resume() is None:
-        import_weights(context, context.builder(stage), manager)
+        _import_weights(context, context.builder(stage), manager, strategy)
     child.step = None
     result = attempt.finish()
     return strategy.comm.on_rank_zero(lambda: records.record_result(run, index, result))
@@ -74,16 +75,17 @@ def _use_first_threads(run: Run, rank: RankInfo, comm: Communicator) -> None:
 def _train_in_loop(
     context: RunContext, stage: Stage, manager: CheckpointManager, strategy: Strategy
 ) -> None:
-    attempt = manager.attempt
     # Built before a checkpoint is read, so that the weights are read straight into the model.
-    trainer = _blank_trainer(context, stage, strategy) if manager.has_checkpoint() else None
+    trainer = None
+    if manager.has_checkpoint():
+        trainer = Trainer(context, build_model_and_data(context.builder(stage), strategy), strategy)
     saved = manager.resume(trainer.objects if trainer else None)
     if not (trainer and saved):
         del trainer  # There was one if all of this stage's checkpoints were damaged.
         trainer = _initialised_trainer(context, stage, strategy)
-    checks = check_trainer(context, attempt, trainer)
+    checks = check_trainer(context, manager.attempt, trainer)
     if saved:
-        load_state(trainer.objects, saved, attempt.live[-1].step)
+        load_state(trainer.objects, saved, manager.attempt.live[-1].step)
     _log_start(context, trainer, "resumes from" if saved else "starts at")
     del saved  # It holds a copy of the optimizer's state.
     try:
@@ -91,10 +93,6 @@ def _train_in_loop(
     finally:
         manager.drain()  # What was saved before a failure is sound, and the retry starts from it.
     manager.wait()
-
-
-def _blank_trainer(context: RunContext, stage: Stage, strategy: Strategy) -> Trainer:
-    return Trainer(context, build_model_and_data(context.builder(stage), strategy), strategy)
 
 
 def _initialised_trainer(context: RunContext, stage: Stage, strategy: Strategy) -> Trainer:
@@ -110,6 +108,30 @@ def _initialised_trainer(context: RunContext, stage: Stage, strategy: Strategy) 
     if config.state:
         trainer.take_over(source, report)
     return trainer
+
+
+def _import_weights(
+    context: RunContext, builder: Builder, manager: CheckpointManager, strategy: Strategy
+) -> None:
+    """With `warm_start` and no `train`, the source's weights become the checkpoint at step 0."""
+    recipe = builder.recipe
+    assert recipe.warm_start is not None
+    if recipe.warm_start.optional:
+        raise builder.error(("warm_start", "optional"), " needs train, or nothing would be trained")
+    model = build_model(builder)
+    warm_start(context, recipe.warm_start, model)
+    objective, metrics = build_objective(builder.with_values(model=model), strategy.device), {}
+    if monitor := resolve_monitor(builder, objective):
+        data = build_validation_data(builder)
+        evaluator = Evaluator(recipe, data, objective, strategy, recipe.data.workers)
+        metrics = evaluator.evaluate(model.to(strategy.device))
+        log.info("validation %s", format_metrics(metrics))
+        metric_logger = MetricLogger(context.run)
+        metric_logger.add(0, {f"val/{name}": value for name, value in metrics.items()})
+        context.outage_retry(metric_logger.flush)
+    manager.track({"model": model}, "model", finite=[])
+    manager.save(CheckpointInfo(0, 0, finite(metrics), monitor, None))
+    manager.wait()
 
 
 def _log_start(context: RunContext, trainer: Trainer, verb: str) -> None:

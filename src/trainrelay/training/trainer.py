@@ -17,7 +17,6 @@ from trainrelay.reproducibility.copy_on_write import detach_cached_weights
 from trainrelay.reproducibility.generators import HeldGenerators
 from trainrelay.runs.context import RunContext
 from trainrelay.store.base import Run
-from trainrelay.training.callbacks.base import Callback
 from trainrelay.training.callbacks.eval_weights import EvalWeights
 from trainrelay.training.callbacks.evidence import EvidenceCallback, build_recorder
 from trainrelay.training.callbacks.hooks import UserHooks
@@ -25,11 +24,11 @@ from trainrelay.training.callbacks.loss_logger import LossLogger
 from trainrelay.training.callbacks.lr_scheduler import SchedulerCallback
 from trainrelay.training.callbacks.metric_logger import MetricLogger
 from trainrelay.training.callbacks.validation import EarlyStopping, ValidationCallback
-from trainrelay.training.loop import Loop
+from trainrelay.training.loop import Callback, Loop
 from trainrelay.training.optimizer import build_optimizer, freeze
 from trainrelay.training.preflight.same_data import DataFingerprints
 from trainrelay.training.state import TrainState
-from trainrelay.training.strategies.base import Strategy
+from trainrelay.training.strategies import Strategy
 from trainrelay.training.train_step import TrainStep
 from trainrelay.warm_start.report import LoadReport
 from trainrelay.warm_start.trainer_state import take_over
@@ -103,7 +102,7 @@ class Trainer:
             validation.evaluator.start_workers()
         scheduler = SchedulerCallback(builder, loop, monitor) if recipe.train.scheduler else None
         hooks = UserHooks(builder, loop.state, loop.strategy.comm)
-        evidence = EvidenceCallback(loop.state, recorder, weights, hooks)
+        evidence = EvidenceCallback(loop, recorder, weights, hooks)
         return Callbacks(loss_logger, weights, stopping, scheduler, evidence, hooks, validation)
 
     def _stateful(self) -> dict[str, Any]:

@@ -15,9 +15,8 @@ from trainrelay import tree
 from trainrelay.artifact.schema import Metrics
 from trainrelay.checkpoint.format.manifest import finite
 from trainrelay.evaluation import evidence as recorded
-from trainrelay.evaluation.evaluator import Evaluator
+from trainrelay.evaluation.evaluator import Evaluator, InferenceStrategy
 from trainrelay.evaluation.evidence import Evidence, run_in_eval_mode, summarize_outputs
-from trainrelay.evaluation.strategy import InferenceStrategy
 from trainrelay.export.errors import CannotShip
 from trainrelay.export.gate import compare
 from trainrelay.export.reference_model import ReferenceModel, nudged_outputs

@@ -4,7 +4,7 @@ import logging
 
 from trainrelay.checkpoint.format.manifest import CheckpointInfo, finite
 from trainrelay.checkpoint.manager import CheckpointManager
-from trainrelay.training.callbacks.base import Callback
+from trainrelay.training.loop import Callback
 from trainrelay.training.trainer import Trainer
 
 log = logging.getLogger(__name__)

@@ -1,17 +1,15 @@
 """Records with each checkpoint what its model answers, for the export to check."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from trainrelay.data.training import TrainingData
 from trainrelay.data.validation import ValidationData
 from trainrelay.evaluation.evidence import Evidence, EvidenceRecorder
 from trainrelay.recipe.code.builder import Builder
-from trainrelay.training.callbacks.base import Callback
 from trainrelay.training.callbacks.eval_weights import EvalWeights
 from trainrelay.training.callbacks.hooks import UserHooks
-from trainrelay.training.loop import Loop
+from trainrelay.training.loop import Callback, Loop
 from trainrelay.training.preflight.probe import open_samples
-from trainrelay.training.state import TrainState
 
 
 def build_recorder(
@@ -27,21 +25,23 @@ def build_recorder(
         return EvidenceRecorder(recipe, batches, objective, weights.model, strategy)
 
 
+@dataclass
 class EvidenceCallback(Callback):
-    def __init__(
-        self, state: TrainState, recorder: EvidenceRecorder, weights: EvalWeights, hooks: UserHooks
-    ) -> None:
-        self.state, self.recorder, self.weights, self.hooks = state, recorder, weights, hooks
-        self._as_validated: tuple[int, Evidence | None] = (-1, None)
+    loop: Loop
+    recorder: EvidenceRecorder
+    weights: EvalWeights
+    hooks: UserHooks
+    _as_validated: tuple[int, Evidence | None] = (-1, None)
 
     def after_validation(self) -> None:
         """A hook that runs later in this step may change the model, and so void the metrics."""
-        if self.hooks.has("after_validation") or (self.state.stopping and self.hooks.has("on_end")):
-            self._as_validated = self.state.step, self._record()
+        state = self.loop.state
+        if self.hooks.has("after_validation") or (state.stopping and self.hooks.has("on_end")):
+            self._as_validated = state.step, self._record()
 
     def for_checkpoint(self) -> Evidence | None:
         found, (step, validated) = self._record(), self._as_validated
-        if found and validated and step == self.state.step:
+        if found and validated and step == self.loop.state.step:
             found["changed_after_validation"] = found["outputs"] != validated["outputs"]
         return found
 

@@ -4,6 +4,7 @@ import difflib
 import inspect
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partialmethod
 from types import FunctionType
 from typing import Any
 
@@ -18,7 +19,7 @@ from trainrelay.reproducibility.object_graph import (
     reachable,
 )
 from trainrelay.reproducibility.seeding import reseed
-from trainrelay.training.callbacks.base import Callback
+from trainrelay.training.loop import Callback
 from trainrelay.training.state import TrainState
 
 EVENTS = ("on_start", "before_step", "after_step", "after_validation", "on_end")
@@ -49,18 +50,6 @@ class UserHooks(Callback):
                 ("train", "hooks"), ": stop() in on_start leaves no step to save"
             )
 
-    def before_step(self) -> None:
-        self._call("before_step")
-
-    def after_step(self) -> None:
-        self._call("after_step")
-
-    def after_validation(self) -> None:
-        self._call("after_validation")
-
-    def on_end(self) -> None:
-        self._call("on_end")
-
     def _call(self, event: str) -> None:
         for index, hook in enumerate(self.hooks):
             if method := getattr(hook, event, None):
@@ -68,6 +57,11 @@ class UserHooks(Callback):
                 method(self.state)
         if self.hooks and event.startswith("after_"):  # A hook may have stopped only its own rank.
             self.state.stopping = any(self.comm.all_reduce_max(self.state.stopping))
+
+    before_step = partialmethod(_call, "before_step")
+    after_step = partialmethod(_call, "after_step")
+    after_validation = partialmethod(_call, "after_validation")
+    on_end = partialmethod(_call, "on_end")
 
     def stateful(self) -> dict[str, Any]:
         return {

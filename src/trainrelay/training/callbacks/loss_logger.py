@@ -10,10 +10,9 @@ import torch
 
 from trainrelay.errors import Diverged
 from trainrelay.process import events
-from trainrelay.training.callbacks.base import Callback
 from trainrelay.training.callbacks.metric_logger import MetricLogger
 from trainrelay.training.device import Readback
-from trainrelay.training.loop import Loop
+from trainrelay.training.loop import Callback, Loop
 
 _READ_SECONDS = 0.2
 # A gradient scaler skips a step that overflowed, but it cannot mend one that always does.
@@ -56,10 +55,8 @@ class LossLogger(Callback):
         self._read_at = time.monotonic()
         state, scaler = self.state, self.train_step.scaler
         # Unlike get_scale, this does not wait for a GPU.
-        scale_now = (
-            scaler.scale(torch.ones((), device=state.device)) if scaler.is_enabled() else 1.0
-        )
-        self._in_transit.append(Readback((self._unread, scale_now), state.device))
+        newest = scaler.scale(torch.ones((), device=state.device)) if scaler.is_enabled() else 1
+        self._in_transit.append(Readback((self._unread, newest), state.device))
         self._unread, unread, seen = [], [], []
         scale: float | torch.Tensor = 1.0
         while self._in_transit and (wait or self._in_transit[0].has_arrived()):

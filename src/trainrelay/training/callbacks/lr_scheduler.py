@@ -8,8 +8,7 @@ from trainrelay.build import build_seeded
 from trainrelay.evaluation.monitor import best_mode, get_metric
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
-from trainrelay.training.callbacks.base import Callback
-from trainrelay.training.loop import Loop
+from trainrelay.training.loop import Callback, Loop
 
 
 class SchedulerCallback(Callback):

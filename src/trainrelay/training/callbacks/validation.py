@@ -9,10 +9,9 @@ from trainrelay.evaluation.evaluator import Evaluator
 from trainrelay.evaluation.monitor import Ranking, get_metric
 from trainrelay.evaluation.scores import format_metrics
 from trainrelay.recipe.code.builder import Builder
-from trainrelay.training.callbacks.base import Callback
 from trainrelay.training.callbacks.eval_weights import EvalWeights
 from trainrelay.training.callbacks.loss_logger import LossLogger
-from trainrelay.training.loop import Loop
+from trainrelay.training.loop import Callback, Loop
 from trainrelay.training.state import TrainState
 
 log = logging.getLogger(__name__)

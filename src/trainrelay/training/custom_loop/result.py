@@ -19,11 +19,10 @@ from trainrelay.checkpoint.restore import load_state, read_weights
 from trainrelay.checkpoint.stateful import unwrapped
 from trainrelay.data.validation import ValidationData
 from trainrelay.errors import Damaged, StateError
-from trainrelay.evaluation.evaluator import Evaluator
+from trainrelay.evaluation.evaluator import Evaluator, InferenceStrategy
 from trainrelay.evaluation.evidence import Evidence, EvidenceRecorder, device_of
 from trainrelay.evaluation.monitor import get_metric
 from trainrelay.evaluation.scores import format_metrics
-from trainrelay.evaluation.strategy import InferenceStrategy
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.store.base import Files
 from trainrelay.training.custom_loop.handle import MODEL, RETURNED, RunHandle

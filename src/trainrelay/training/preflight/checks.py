@@ -6,12 +6,12 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from trainrelay.checkpoint.protocol.attempt import Attempt
+from trainrelay.data.validation import micro_batch_size
 from trainrelay.errors import RecipeError, suggestion
-from trainrelay.evaluation.memory import micro_batch_size
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.runs.context import RunContext
-from trainrelay.training.callbacks.base import Callback
 from trainrelay.training.callbacks.hooks import EVENTS, misspelt_events
+from trainrelay.training.loop import Callback
 from trainrelay.training.loss_weights import is_from_zoo
 from trainrelay.training.preflight import same_data
 from trainrelay.training.preflight.data_split import refuse_shared_rows
@@ -20,6 +20,8 @@ from trainrelay.training.preflight.stray_parameters import StrayParameters
 from trainrelay.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+
+_PATH = "preflight/attempt-{:04d}.json"
 
 
 @dataclass
@@ -126,7 +128,7 @@ def _load_record(context: RunContext, attempt: Attempt) -> _PreflightRecord:
     """The record of the attempt whose checkpoint this one resumes from."""
     if not attempt.live:
         return _PreflightRecord()
-    path = _path(attempt.live[-1].attempt)
+    path = _PATH.format(attempt.live[-1].attempt)
     try:
         return _PreflightRecord(**json.loads(context.run.files.get(path) or '{"refuses": false}'))
     except (ValueError, TypeError):
@@ -135,8 +137,4 @@ def _load_record(context: RunContext, attempt: Attempt) -> _PreflightRecord:
 
 
 def _store_record(context: RunContext, attempt: Attempt, record: _PreflightRecord) -> None:
-    context.run.files.put(_path(attempt.number), json.dumps(asdict(record)).encode())
-
-
-def _path(attempt: int) -> str:
-    return f"preflight/attempt-{attempt:04d}.json"
+    context.run.files.put(_PATH.format(attempt.number), json.dumps(asdict(record)).encode())

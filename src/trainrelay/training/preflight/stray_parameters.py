@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from trainrelay import torch_compat
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.object_graph import reachable
-from trainrelay.training.callbacks.base import Callback
+from trainrelay.training.loop import Callback
 from trainrelay.training.optimizer import optimized_parameters
 from trainrelay.training.train_step import TrainStep
 

@@ -133,7 +133,10 @@ def trial_loss(step: TrainStep) -> Iterator[TrialLoss | None]:
         # What the user has compiled must not see the trial's shapes.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.callback(step.strategy.release, model)
-        if lazy := _lazy_tensors(model, objective):
+        modules = [each for each in (model, objective) if isinstance(each, nn.Module)]
+        tensors = (tensor for each in modules for tensor in (*each.parameters(), *each.buffers()))
+        lazy: list[Any] = list(filter(nn.parameter.is_lazy, tensors))
+        if lazy:
             # Their first call draws their weights, and cannot be taken back.
             # A lazy buffer cannot copy itself.
             blanks = {id(t): type(t)(t.requires_grad, t.device, t.dtype) for t in lazy}
@@ -148,12 +151,6 @@ def trial_loss(step: TrainStep) -> Iterator[TrialLoss | None]:
         if model is step.state.model:
             trial.restore = stack.enter_context(preserved(model, objective, keep=_keep_state))
         yield trial
-
-
-def _lazy_tensors(*parts: Any) -> list[Any]:
-    modules = [each for each in parts if isinstance(each, nn.Module)]
-    tensors = (tensor for each in modules for tensor in (*each.parameters(), *each.buffers()))
-    return list(filter(nn.parameter.is_lazy, tensors))
 
 
 def _fill_zero_parameters(model: nn.Module) -> None:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainrelay import torch_compat
-from trainrelay.evaluation.memory import is_out_of_memory
+from trainrelay.data.validation import is_out_of_memory
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.training.strategies.distributed import DistributedStrategy, RootModule
 

@@ -13,7 +13,7 @@ from trainrelay.distributed.process_group import GlooCommunicator
 from trainrelay.distributed.rank import RankInfo
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.training.optimizer import optimized_parameters
-from trainrelay.training.strategies.base import Strategy
+from trainrelay.training.strategies import Strategy
 
 _BROADCAST_BYTES = 64 << 20
 

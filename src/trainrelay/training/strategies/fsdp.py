@@ -13,8 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from trainrelay import torch_compat, tree
+from trainrelay.data.validation import is_out_of_memory
 from trainrelay.errors import RecipeError
-from trainrelay.evaluation.memory import is_out_of_memory
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.training.strategies.distributed import DistributedStrategy, RootModule
@@ -99,10 +99,7 @@ class _UsedParameters:
         for own, whole in zip(sharded, unit.parameters(), strict=True):
             if whole is not own and whole.requires_grad and whole not in self._watched:
                 self._watched.add(whole)
-                whole.register_post_accumulate_grad_hook(partial(self._note, own))
-
-    def _note(self, parameter: Tensor, _: Tensor) -> None:
-        self.used.add(parameter)
+                whole.register_post_accumulate_grad_hook(lambda _, own=own: self.used.add(own))
 
 
 def _shard(model: nn.Module, mesh: DeviceMesh) -> Any:
