@@ -10,23 +10,16 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from trainrelay.errors import DataError, RecipeError, suggestion
-from trainrelay.extras import needs_extra, require
-from trainrelay.model_zoo._readers import (
-    coco_boxes,
-    coco_file,
-    duplicates,
-    image_io,
-    spelling,
-    splits,
-)
-from trainrelay.model_zoo._readers.coco_file import Annotation, CocoImage, ImageEntry, RunLengths
+from trainrelay.extras import require
+from trainrelay.model_zoo._readers import coco_boxes, coco_file, duplicates, image_io, splits
+from trainrelay.model_zoo._readers.coco_file import Annotation, ImageEntry, Listing
+from trainrelay.model_zoo._readers.duplicates import ImageInfos
 from trainrelay.model_zoo._readers.files import as_path
+from trainrelay.model_zoo._readers.pillow import Image
+from trainrelay.model_zoo._readers.spelling import class_key, find_two_spellings
 
-with needs_extra("vision"):
-    from PIL import Image
 coco_mask = require("pycocotools.mask", "vision")
 
 log = logging.getLogger(__name__)
@@ -63,10 +56,11 @@ def prepare(
     files = [coco_file.read(root / file) for file, _ in sources]
     listings = [listed for listed, _ in files]
     classes = _classes(root / annotations, files[0][1], listings)
-    masks = masks and any(each.segmentation for _, each in _objects(listings[0]))
+    masks = masks and any(each.segmentation for _, _, each in coco_file.objects(listings[0]))
     pins, infos = [], []
     for (file, folder), listed in zip(sources, listings, strict=True):
-        _check_listing(root / file, root / folder, listed, classes, masks)
+        _check_files(root / file, root / folder, listed)
+        _check_objects(root / file, listed, classes, masks)
         infos.append(duplicates.inspect_images(root / folder, [*listed]))
         corrections = _find_corrections(root / file, listed, infos[-1], crowds, orientation)
         if check_boxes:
@@ -87,7 +81,11 @@ def prepare(
                 "that has an area and is not `iscrowd`; label more images, or change the split"
             )
     summary = splits.describe(root / annotations, classes, len(train), len(val))
-    _warn_of_many_objects(root / annotations, listings[0] | listings[-1])
+    fullest = max((listings[0] | listings[-1]).values(), key=lambda sample: len(sample.objects))
+    if (count := len(fullest.objects)) > _USUAL_DETECTIONS:
+        limit = f"at most {_USUAL_DETECTIONS}, unless model.args.box_detections_per_img is higher"
+        found = f"{fullest.entry.file_name} has {count} objects"
+        log.warning("%s: %s. torchvision's detectors give %s", root / annotations, found, limit)
     return summary | {
         "masks": masks,
         "train": {**pins[0], "files": train},
@@ -95,7 +93,7 @@ def prepare(
     }
 
 
-class Coco(Dataset[Sample]):
+class Coco(image_io.ImageDataset[Sample]):
     """Images are scaled so that their longer side is `size`. `augment` flips them."""
 
     def __init__(
@@ -106,36 +104,28 @@ class Coco(Dataset[Sample]):
         size: int = 800,
         augment: bool = False,
     ) -> None:
-        root = as_path(root)
-        self._file, self._folder = root / samples["annotations"], root / samples["images"]
-        listed, _ = coco_file.read(self._file, only=set(samples["files"]))
+        self._file = file = as_path(root) / samples["annotations"]
+        self._folder = as_path(root) / samples["images"]
+        listed, _ = coco_file.read(file, only=set(samples["files"]))
         if gone := [name for name in samples["files"] if name not in listed]:
-            raise DataError(
-                f"{self._file} no longer lists {gone[0]}; put it back, or start a new run"
-            )
+            raise DataError(f"{file} no longer lists {gone[0]}; put it back, or start a new run")
         _correct(samples, listed)
-        self._samples = [listed[name] for name in samples["files"]]
+        super().__init__([listed[name] for name in samples["files"]], classes, "longer_side", size)
         self._stored = set(samples.get("stored", ()))
         self._masks = samples["masks"]
         self._size = size
         self._augment = augment
         self._indices = {name: index for index, name in enumerate(classes)}
-        self.classes = list(classes)
-        for sample in self._samples:
-            _check_objects(self._file, sample, self.classes, self._masks)
-        self.preprocessing = image_io.preprocessing("longer_side", size)
-
-    def __len__(self) -> int:
-        return len(self._samples)
+        _check_objects(file, listed, self.classes, self._masks)
 
     def __getitem__(self, index: int) -> Sample:
         entry, objects = self._samples[index].entry, self._samples[index].objects
-        scale = self._size / max(entry.width, entry.height)
-        width, height = (max(1, round(side * scale)) for side in (entry.width, entry.height))
+        scale = self._size / max(entry.size)
+        width, height = (max(1, round(side * scale)) for side in entry.size)
         image = self._read(entry).resize((width, height), Image.Resampling.BICUBIC)
         boxes = torch.tensor([each.bbox for _, each in objects]).reshape(-1, 4)
         boxes[:, 2:] += boxes[:, :2]
-        boxes /= torch.tensor([entry.width, entry.height] * 2)
+        boxes /= torch.tensor(entry.size * 2)
         target = {
             "boxes": boxes.clamp(0, 1) * torch.tensor([width, height] * 2),
             "labels": torch.tensor([self._indices[name] for name, _ in objects], dtype=torch.int64),
@@ -173,7 +163,7 @@ class Coco(Dataset[Sample]):
         # Some labelling tools ignore EXIF rotation. The size that they wrote tells which did.
         for upright in (False,) if entry.file_name in self._stored else (True, False):
             image = image_io.read_image(path, upright)
-            if image.size == (entry.width, entry.height):
+            if image.size == entry.size:
                 return image
         raise _wrong_size(self._file, path, image.size, entry)
 
@@ -183,23 +173,17 @@ def collate(samples: Sequence[Sample]) -> tuple[list[Tensor], list[dict[str, Ten
     return [image for image, _ in samples], [target for _, target in samples]
 
 
-def _objects(listed: Mapping[str, CocoImage]) -> list[tuple[str, Annotation]]:
-    return [each for sample in listed.values() for each in sample.objects]
-
-
-def _classes(
-    file: Path, categories: list[coco_file.Category], listings: list[dict[str, CocoImage]]
-) -> list[str]:
+def _classes(file: Path, known: list[coco_file.Category], listings: list[Listing]) -> list[str]:
     """A category that labels nothing yet is a class, so that its first box changes no index.
 
     It is not a class if it only groups other categories, or is another spelling of one.
     """
-    used = {name for listed in listings for name, _ in _objects(listed)}
-    parents = {each.supercategory for each in categories if each.supercategory != each.name}
-    names = {each.name for each in categories} - {_BACKGROUND} - (parents - used)
-    meant = {spelling.class_key(name) for name in names & used}
-    names -= {name for name in names - used if len(name) > 1 and spelling.class_key(name) in meant}
-    if twice := spelling.find_two_spellings(sorted(names & used)):
+    used = {name for listed in listings for _, name, _ in coco_file.objects(listed)}
+    parents = {each.parent for each in known if each.parent != each.name}
+    names = {each.name for each in known} - {_BACKGROUND} - (parents - used)
+    meant = {class_key(name) for name in names & used}
+    names -= {name for name in names - used if len(name) > 1 and class_key(name) in meant}
+    if twice := find_two_spellings(sorted(names & used)):
         raise DataError(
             f"{file} has the categories {twice[0]!r} and {twice[1]!r}; give them the same name to "
             "make one class of them, or name them further apart"
@@ -207,34 +191,27 @@ def _classes(
     return [_BACKGROUND, *sorted(names)]
 
 
-def _check_listing(
-    file: Path, folder: Path, listed: dict[str, CocoImage], classes: list[str], masks: bool
-) -> None:
+def _check_files(file: Path, folder: Path, listed: Listing) -> None:
     if not any(sample.objects for sample in listed.values()):
         raise DataError(f"{file} has no annotations")
-    for name, sample in listed.items():
+    for name in listed:
         if not (folder / name).is_file():
             raise DataError(
                 f"{file} lists {name}, but there is no {folder / name}; add it, or name the right "
                 "folder in data.prepare's `images` or `val_images`"
             )
-        _check_objects(file, sample, classes, masks)
 
 
 def _find_corrections(
-    file: Path,
-    listed: dict[str, CocoImage],
-    infos: Mapping[str, duplicates.ImageInfo],
-    crowds: bool | None,
-    orientation: str | None,
+    file: Path, listed: Listing, infos: ImageInfos, crowds: bool | None, orientation: str | None
 ) -> dict[str, Any]:
     """Decide where the file departs from plain COCO, and correct `listed` to match."""
     for name, found in infos.items():
         entry = listed[name].entry
-        if (entry.width, entry.height) not in (found.size, found.stored_size):
+        if entry.size not in (found.size, found.stored_size):
             raise _wrong_size(file, found.path, found.size, entry)
     if crowds is None:
-        _check_crowds(file, _objects(listed))
+        _check_crowds(file, [(name, each) for _, name, each in coco_file.objects(listed)])
     corrections: dict[str, Any] = {"crowds": False} if crowds is False else {}
     if coco_boxes.are_rotated(file, listed):
         corrections["rotated"] = True
@@ -244,16 +221,15 @@ def _find_corrections(
     return corrections | turns
 
 
-def _correct(corrections: Mapping[str, Any], listed: Mapping[str, CocoImage]) -> None:
-    def corrected(annotation: Annotation) -> Annotation:
-        if annotation.iscrowd and not corrections.get("crowds", True):
-            annotation = replace(annotation, iscrowd=False)
-        is_rotated = annotation.rotation and corrections.get("rotated")
-        return coco_boxes.make_upright(annotation) if is_rotated else annotation
-
+def _correct(corrections: Mapping[str, Any], listed: Listing) -> None:
     upright = set(corrections.get("upright", ()))
     for file, sample in listed.items():
-        sample.objects = [(name, corrected(each)) for name, each in sample.objects]
+        for at, (name, each) in enumerate(sample.objects):
+            if each.iscrowd and not corrections.get("crowds", True):
+                each = replace(each, iscrowd=False)
+            if each.rotation and corrections.get("rotated"):
+                each = coco_boxes.make_upright(each)
+            sample.objects[at] = name, each
         if file in upright:
             entry = sample.entry
             sample.entry = replace(entry, width=entry.height, height=entry.width)
@@ -262,40 +238,22 @@ def _correct(corrections: Mapping[str, Any], listed: Mapping[str, CocoImage]) ->
 def _check_crowds(file: Path, objects: list[tuple[str, Annotation]]) -> None:
     """CVAT marks each mask that was painted as a crowd. Real crowds are few, beside single ones."""
     single = {name for name, each in objects if not each.iscrowd}
-    painted = Counter(
-        name for name, each in objects if each.iscrowd and isinstance(each.segmentation, RunLengths)
-    )
+    painted = Counter(name for name, each in objects if each.iscrowd and each.run_lengths)
     unlearned = [name for name, count in painted.items() if count > 2 and name not in single]
-    if not single:
-        which = "every annotation"
-    elif unlearned:
-        which = f"every {unlearned[0]!r}"
-    elif painted.total() > max(2, len(objects) / 2):
-        which = "most annotations"
-    else:
-        return
-    raise DataError(
-        f"{file} says `iscrowd` of {which}, and a crowd is neither learned nor scored. If each is "
-        "one object, as CVAT's painted masks are, give data.prepare `crowds: false`; if they are "
-        "crowds, `crowds: true`"
-    )
+    if not single or unlearned or painted.total() > max(2, len(objects) / 2):
+        which = f"every {unlearned[0]!r}" if unlearned else "most annotations"
+        raise DataError(
+            f"{file} says `iscrowd` of {which if single else 'every annotation'}, and a crowd is "
+            "neither learned nor scored. If each is one object, as CVAT's painted masks are, give "
+            "data.prepare `crowds: false`; if they are crowds, `crowds: true`"
+        )
 
 
-def _warn_of_many_objects(file: Path, listed: Mapping[str, CocoImage]) -> None:
-    fullest = max(listed.values(), key=lambda sample: len(sample.objects))
-    if (count := len(fullest.objects)) > _USUAL_DETECTIONS:
-        limit = f"at most {_USUAL_DETECTIONS}, unless model.args.box_detections_per_img is higher"
-        found = f"{fullest.entry.file_name} has {count} objects"
-        log.warning("%s: %s. torchvision's detectors give %s", file, found, limit)
-
-
-def _check_objects(file: Path, sample: CocoImage, classes: list[str], masks: bool) -> None:
-    for name, annotation in sample.objects:
-        where = f"{file}: {sample.entry.file_name} has a {name!r}"
-        if name not in classes[1:]:
-            raise DataError(
-                f"{where}, which is no class of this run{suggestion(name, classes[1:])}"
-            )
+def _check_objects(file: Path, listed: Listing, classes: list[str], masks: bool) -> None:
+    for entry, name, annotation in coco_file.objects(listed):
+        where = f"{file}: {entry.file_name} has a {name!r}"
+        if name not in (known := classes[1:]):
+            raise DataError(f"{where}, which is no class of this run{suggestion(name, known)}")
         if masks and not annotation.segmentation:
             raise DataError(
                 f"{where} with no segmentation, though others have one; add it, or give "
@@ -308,13 +266,12 @@ def _wrong_size(file: Path, path: Path, size: tuple[int, int], entry: ImageEntry
 
 
 def _draw(annotation: Annotation, entry: ImageEntry) -> Image.Image:
-    shape, sides = annotation.segmentation, (entry.height, entry.width)
-    if isinstance(shape, RunLengths):
-        runs = asdict(shape)
-        if isinstance(shape.counts, list):
-            runs = coco_mask.frPyObjects(runs, *sides)
+    sides = entry.height, entry.width
+    if shape := annotation.run_lengths:
+        is_packed = isinstance(shape.counts, str)
+        runs = asdict(shape) if is_packed else coco_mask.frPyObjects(asdict(shape), *sides)
     elif polygons := annotation.polygons:
         runs = coco_mask.merge(coco_mask.frPyObjects(polygons, *sides))
     else:
-        return Image.new("L", (entry.width, entry.height))
+        return Image.new("L", entry.size)
     return Image.fromarray(coco_mask.decode(runs))

@@ -74,13 +74,11 @@ class _AveragePrecision(MeanAveragePrecision):
 
     def compute(self) -> dict[str, Tensor]:
         found = super().compute()
-        if "segm" not in self.iou_type:
-            return {"map": _mean_precision(found, ""), "map_50": _defined(found["map_50"])}
-        return {
-            "map": _mean_precision(found, "bbox_"),
-            "map_50": _defined(found["bbox_map_50"]),
-            "mask_map": _mean_precision(found, "segm_"),
-        }
+        boxes = "bbox_" if "segm" in self.iou_type else ""
+        # pycocotools gives -1 where there is nothing to find, which would pass for a score.
+        at_50 = found[f"{boxes}map_50"].masked_fill(found[f"{boxes}map_50"] < 0, torch.nan)
+        figures = {"map": _mean_precision(found, boxes), "map_50": at_50}
+        return figures | {"mask_map": _mean_precision(found, "segm_")} if boxes else figures
 
 
 def _mean_precision(found: dict[str, Tensor], prefix: str) -> Tensor:
@@ -89,11 +87,6 @@ def _mean_precision(found: dict[str, Tensor], prefix: str) -> Tensor:
         return torch.tensor(torch.nan)
     of_any_size = found[f"{prefix}precision"][..., 0, -1]
     return of_any_size[of_any_size > -1].mean().float()
-
-
-def _defined(figure: Tensor) -> Tensor:
-    """pycocotools gives -1 where there is nothing to find, which would pass for a score."""
-    return figure.masked_fill(figure < 0, torch.nan)
 
 
 class Detection:
@@ -117,7 +110,7 @@ class Detection:
         return losses
 
     def weight(self, batch: Any) -> int:
-        """The images. The anchors and boxes that the losses average over are drawn by the model."""
+        """How many images there are: only the model knows the boxes that its losses average."""
         return len(batch[0])
 
     def metrics(self) -> dict[str, torchmetrics.Metric]:

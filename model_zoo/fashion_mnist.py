@@ -18,7 +18,7 @@ from trainrelay.errors import DataError, RecipeError, suggestion
 from trainrelay.model_zoo._readers.files import as_path
 
 _URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
-_FILE_PREFIX = {"train": "train", "val": "train", "test": "t10k"}
+_PREFIX = {"train": "train", "val": "train", "test": "t10k"}
 _CLASSES = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
@@ -31,13 +31,11 @@ class FashionMNIST(Dataset[tuple[Tensor, int]]):
     """`val` is the last twelfth of the published training set, and `train` is the rest."""
 
     def __init__(self, split: str, folder: str | Path | None = None, url: str = _URL) -> None:
-        if split not in _FILE_PREFIX:
-            raise RecipeError(
-                f"Fashion-MNIST has no split {split!r}{suggestion(split, _FILE_PREFIX)}"
-            )
+        if split not in _PREFIX:
+            raise RecipeError(f"Fashion-MNIST has no split {split!r}{suggestion(split, _PREFIX)}")
         folder = as_path(folder) if folder else dirs.cache() / "fashion-mnist"
-        image_file = _obtain(folder / f"{_FILE_PREFIX[split]}-images-idx3-ubyte", url)
-        label_file = _obtain(folder / f"{_FILE_PREFIX[split]}-labels-idx1-ubyte", url)
+        image_file = _fetch(folder / f"{_PREFIX[split]}-images-idx3-ubyte", url)
+        label_file = _fetch(folder / f"{_PREFIX[split]}-labels-idx1-ubyte", url)
         images, labels = _read_idx(image_file), _read_idx(label_file)
         if images.shape != (*labels.shape, _SIDE, _SIDE) or labels.max() >= len(_CLASSES):
             raise DataError(
@@ -58,9 +56,8 @@ class FashionMNIST(Dataset[tuple[Tensor, int]]):
         return self._images[index] / 255, int(self._labels[index])
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(self._images.numpy().tobytes())
-        digest.update(self._labels.numpy().tobytes())
-        return digest.hexdigest()
+        content = self._images.numpy().tobytes() + self._labels.numpy().tobytes()
+        return hashlib.sha256(content).hexdigest()
 
 
 def conv_net(width: int = 32, hidden: int = 256, dropout: float = 0.3) -> nn.Module:
@@ -81,7 +78,7 @@ def conv_net(width: int = 32, hidden: int = 256, dropout: float = 0.3) -> nn.Mod
     return nn.Sequential(OrderedDict(backbone=backbone, head=head))
 
 
-def _obtain(unpacked: Path, url: str) -> Path:
+def _fetch(unpacked: Path, url: str) -> Path:
     packed = unpacked.with_suffix(".gz")
     # Looked for here because download() takes a lock, which a read-only folder would refuse.
     for path in (unpacked, packed):

@@ -5,15 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from trainrelay.errors import DataError, suggestion
-from trainrelay.extras import needs_extra
 from trainrelay.model_zoo._readers import duplicates, image_io, spelling, splits
 from trainrelay.model_zoo._readers.files import as_path, subfolders
-
-with needs_extra("vision"):
-    from PIL import Image, ImageOps
+from trainrelay.model_zoo._readers.pillow import Image, ImageOps
 
 
 def prepare(root: str | Path, val_fraction: float = 0.1) -> dict[str, Any]:
@@ -26,9 +22,7 @@ def prepare(root: str | Path, val_fraction: float = 0.1) -> dict[str, Any]:
     listings = [_labelled_files(root, folder) for folder in folders]
     classes = sorted(set(listings[0].values()))
     if len(classes) < 2:
-        raise DataError(
-            f"{folders[0]} has only the class {classes[0]!r}; it needs a folder for each class"
-        )
+        raise DataError(f"{folders[0]} has only the class {classes[0]!r}; give each class a folder")
     if twice := spelling.find_two_spellings(classes):
         raise DataError(
             f"{folders[0]} has the classes {twice[0]!r} and {twice[1]!r}; move their images into "
@@ -50,7 +44,7 @@ def prepare(root: str | Path, val_fraction: float = 0.1) -> dict[str, Any]:
     }
 
 
-class ImageFolder(Dataset[tuple[Tensor, int]]):
+class ImageFolder(image_io.ImageDataset[tuple[Tensor, int]]):
     """`augment` is true for a random crop and flip, or a function from PIL image to PIL image."""
 
     def __init__(
@@ -61,15 +55,10 @@ class ImageFolder(Dataset[tuple[Tensor, int]]):
         size: int = 224,
         augment: bool | Callable[[Image.Image], Image.Image] = False,
     ) -> None:
+        super().__init__(samples, classes, "center_crop", [size, size])
         self._root = as_path(root)
-        self._samples = samples
         self._size = size
         self._augment = _crop_and_flip if augment is True else augment
-        self.classes = list(classes)
-        self.preprocessing = image_io.preprocessing("center_crop", [size, size])
-
-    def __len__(self) -> int:
-        return len(self._samples)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         file, label = self._samples[index]
@@ -78,9 +67,6 @@ class ImageFolder(Dataset[tuple[Tensor, int]]):
             image = self._augment(image)
         square = ImageOps.fit(image, (self._size, self._size), Image.Resampling.BICUBIC)
         return image_io.to_tensor(square), label
-
-    def fingerprint(self) -> str:
-        return splits.digest([self._samples, self.classes])
 
 
 def _labelled_files(root: Path, folder: Path) -> dict[str, str]:

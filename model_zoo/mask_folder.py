@@ -7,16 +7,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from trainrelay.errors import DataError
-from trainrelay.extras import needs_extra
 from trainrelay.model_zoo._readers import duplicates, image_io, mask_io, spelling, splits
 from trainrelay.model_zoo._readers.files import as_path, check_size, read_text, subfolders
 from trainrelay.model_zoo._readers.mask_io import UNLABELLED, WHITE
-
-with needs_extra("vision"):
-    from PIL import Image
+from trainrelay.model_zoo._readers.pillow import Image
 
 
 def prepare(
@@ -47,8 +43,7 @@ def prepare(
     classes, binary = _classes(root, found, as_told=colors is not None)
     infos = duplicates.inspect_images(root, [*pairs])
     for info, mask in zip(infos.values(), found, strict=True):
-        if info.size != mask.size:
-            raise _wrong_size(info.path, info.size, mask.path, mask.size)
+        _check_sizes(info.path, info.size, mask.path, mask.size)
     train, val = duplicates.split(root, infos, listings, val_fraction)
     summary = splits.describe(root, classes, len(train), len(val))
     reading = {"binary": binary} | ({"colors": by_color} if by_color else {})
@@ -58,7 +53,7 @@ def prepare(
     }
 
 
-class MaskFolder(Dataset[tuple[Tensor, Tensor]]):
+class MaskFolder(image_io.ImageDataset[tuple[Tensor, Tensor]]):
     """Image and mask are stretched to a square. `augment` crops and flips them together.
 
     255 marks an unlabelled pixel, except in black and white masks, where it is class 1.
@@ -72,23 +67,17 @@ class MaskFolder(Dataset[tuple[Tensor, Tensor]]):
         size: int = 256,
         augment: bool = False,
     ) -> None:
+        super().__init__(samples["files"], classes, "stretch", [size, size])
         self._root = as_path(root)
-        self._samples = samples["files"]
         self._size = (size, size)
         self._binary = samples["binary"]
         self._colors = samples.get("colors")
         self._augment = augment
-        self.classes = list(classes)
-        self.preprocessing = image_io.preprocessing("stretch", [size, size])
-
-    def __len__(self) -> int:
-        return len(self._samples)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         image_file, mask_file = (self._root / file for file in self._samples[index])
-        image, mask = image_io.read_image(image_file), mask_io.read_mask(mask_file, self._colors)
-        if image.size != mask.size:
-            raise _wrong_size(image_file, image.size, mask_file, mask.size)
+        image, mask = image_io.read_image(image_file), mask_io.read_mask(mask_file, self._colors)[0]
+        _check_sizes(image_file, image.size, mask_file, mask.size)
         box = image_io.random_box(*image.size) if self._augment else None
         pixels = image_io.to_tensor(image.resize(self._size, Image.Resampling.BICUBIC, box))
         labels = torch.from_numpy(np.array(mask.resize(self._size, Image.Resampling.NEAREST, box)))
@@ -97,9 +86,6 @@ class MaskFolder(Dataset[tuple[Tensor, Tensor]]):
         if self._augment and image_io.random_flip():
             pixels, labels = pixels.flip(-1), labels.flip(-1)
         return pixels, labels.long()
-
-    def fingerprint(self) -> str:
-        return splits.digest([self._samples, self.classes])
 
 
 def _pairs(root: Path, image_folder: Path, mask_folder: Path) -> dict[str, str]:
@@ -116,13 +102,12 @@ def _pairs(root: Path, image_folder: Path, mask_folder: Path) -> dict[str, str]:
     }
 
 
-def _wrong_size(
-    image_file: Path, image: tuple[int, int], mask_file: Path, mask: tuple[int, int]
-) -> DataError:
-    return DataError(
-        f"{mask_file} is {mask[0]}x{mask[1]}, but {image_file} is "
-        f"{image[0]}x{image[1]}; a mask must cover its image, as a viewer shows it"
-    )
+def _check_sizes(image: Path, size: Sequence[int], mask: Path, mask_size: Sequence[int]) -> None:
+    if size != mask_size:
+        raise DataError(
+            f"{mask} is {mask_size[0]}x{mask_size[1]}, but {image} is {size[0]}x{size[1]}; "
+            "a mask must cover its image, as a viewer shows it"
+        )
 
 
 def _by_name(folder: Path) -> dict[str, Path]:
@@ -134,22 +119,15 @@ def _by_name(folder: Path) -> dict[str, Path]:
     return found
 
 
-def _names(file: Path) -> list[str]:
-    check_size(file, 1, "a list of classes")
-    names = [line.strip() for line in read_text(file).splitlines() if line.strip()]
-    if len(names) > UNLABELLED:
-        raise DataError(f"{file} has {len(names)} classes; at most {UNLABELLED} fit a mask")
-    return names
-
-
 def _classes(root: Path, masks: list[mask_io.MaskInfo], as_told: bool) -> tuple[list[str], bool]:
     """The names of the classes, and whether the masks are black and white."""
-    first_with: dict[int, Path] = {}
-    for mask in masks:
-        for value in mask.values:
-            first_with.setdefault(value, mask.path)
-    list_file = root / "classes.txt"
-    names = _names(list_file) if list_file.exists() else []
+    first_with = {value: mask.path for mask in reversed(masks) for value in mask.values}
+    list_file, names = root / "classes.txt", []
+    if list_file.exists():
+        check_size(list_file, 1, "a list of classes")
+        names = [line.strip() for line in read_text(list_file).splitlines() if line.strip()]
+    if len(names) > UNLABELLED:
+        raise DataError(f"{list_file} has {len(names)} classes; at most {UNLABELLED} fit a mask")
     is_binary = first_with.keys() == {0, WHITE} if as_told else mask_io.white_is_a_class(masks)
     if is_binary and len(names) in (0, 2):
         return names or ["background", "foreground"], True

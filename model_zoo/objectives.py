@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import torchmetrics
 from torch import Tensor, nn
-from torch.nn import functional
 from torchmetrics.classification import BinaryF1Score
 
 from trainrelay import tree
@@ -95,7 +95,7 @@ class Classification(Supervised):
         return self._cross_entropy(self.predict(model, batch), self.labels(batch))
 
     def weight(self, batch: Any) -> int:
-        """The labels that are not ignored."""
+        """How many labels are not ignored."""
         labels = self.labels(batch)
         if labels.is_floating_point():
             return len(labels) * labels.shape[2:].numel()
@@ -109,9 +109,7 @@ class Classification(Supervised):
         self._check(logits, labels)
         labels = labels.argmax(1) if labels.is_floating_point() else labels.long()
         counted = labels != self.ignore_index
-        losses = functional.cross_entropy(
-            logits, labels, reduction="none", ignore_index=self.ignore_index
-        )
+        losses = F.cross_entropy(logits, labels, reduction="none", ignore_index=self.ignore_index)
         metrics["accuracy"].update((logits.argmax(1) == labels)[counted])
         metrics["loss"].update(losses[counted])
 
@@ -130,9 +128,9 @@ class Classification(Supervised):
     def _cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         self._check(logits, labels)
         if labels.is_floating_point():
-            return functional.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
+            return F.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
         labels = labels.long()
-        loss = functional.cross_entropy(
+        loss = F.cross_entropy(
             logits, labels, label_smoothing=self.label_smoothing, ignore_index=self.ignore_index
         )
         # The mean of no labels is NaN, although its gradient is 0.
@@ -203,7 +201,7 @@ class Segmentation(Classification):
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         labels = self.labels(batch).long()
         # torch's own mean is NaN for a batch with no labelled pixel.
-        losses = functional.cross_entropy(
+        losses = F.cross_entropy(
             self.predict(model, batch),
             labels,
             reduction="none",
@@ -251,14 +249,10 @@ class Regression(_Elementwise):
     """One or more real numbers for each sample."""
 
     def __init__(self, loss: str = "mse") -> None:
-        losses: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-            "mse": functional.mse_loss,
-            "mae": functional.l1_loss,
-            "huber": functional.huber_loss,
-        }
+        losses: dict[str, Any] = {"mse": F.mse_loss, "mae": F.l1_loss, "huber": F.huber_loss}
         if loss not in losses:
             raise RecipeError(f"Regression has no loss {loss!r}{suggestion(loss, losses)}")
-        self._loss = losses[loss]
+        self._loss: Callable[[Tensor, Tensor], Tensor] = losses[loss]
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         return self._loss(*self._pair(self.predict(model, batch), batch))
@@ -281,7 +275,7 @@ class MultiLabel(_Elementwise):
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         logits, labels = self._pair(self.predict(model, batch), batch)
-        return functional.binary_cross_entropy_with_logits(logits, labels)
+        return F.binary_cross_entropy_with_logits(logits, labels)
 
     def metrics(self) -> dict[str, torchmetrics.Metric]:
         return {"f1": BinaryF1Score(), "loss": MeanError()}
@@ -290,6 +284,4 @@ class MultiLabel(_Elementwise):
         logits, labels = self._pair(self.predictions(outputs), batch)
         # Decided here: torchmetrics takes logits that all lie in [0, 1] for probabilities.
         metrics["f1"].update((logits.sigmoid() > self.threshold).long(), (labels > 0.5).long())
-        metrics["loss"].update(
-            functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
-        )
+        metrics["loss"].update(F.binary_cross_entropy_with_logits(logits, labels, reduction="none"))

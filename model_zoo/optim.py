@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from trainrelay.errors import RecipeError, suggestion
 
@@ -23,11 +24,7 @@ class WarmupCosine(torch.optim.lr_scheduler.LRScheduler):
     """
 
     def __init__(
-        self,
-        optimizer: torch.optim.Optimizer,
-        total_steps: int,
-        warmup: float = 0.05,
-        final: float = 0.0,
+        self, optimizer: Optimizer, total_steps: int, warmup: float = 0.05, final: float = 0.0
     ) -> None:
         if warmup < 0 or not 0 <= final <= 1:
             raise RecipeError(
@@ -55,9 +52,9 @@ def grouped(
     weight_decay: float = 0.05,
     layer_decay: float = 1.0,
     layers: Sequence[str] | None = None,
-    optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW,
+    optimizer: Callable[..., Optimizer] = torch.optim.AdamW,
     **args: Any,
-) -> torch.optim.Optimizer:
+) -> Optimizer:
     """An optimizer with no weight decay on norms, biases and learned tokens.
 
     The head learns at `lr`, and each layer at `layer_decay` times the rate of the one after it.
@@ -66,12 +63,9 @@ def grouped(
         raise RecipeError(f"layer_decay must be above 0 and at most 1, not {layer_decay}")
     parameters = dict(model.named_parameters())
     depths = _depths(list(parameters), layers) if layer_decay < 1 else {}
-    norms = {
-        parameter
-        for module in model.modules()
-        if isinstance(module, nn.LayerNorm | nn.RMSNorm)  # the norms that may have several axes
-        for parameter in module.parameters(recurse=False)
-    }
+    # These are the norms whose parameters may have several axes.
+    modules = [each for each in model.modules() if isinstance(each, nn.LayerNorm | nn.RMSNorm)]
+    norms = {parameter for module in modules for parameter in module.parameters(recurse=False)}
     groups = defaultdict(list)
     for name, parameter in parameters.items():
         if parameter.requires_grad:
@@ -80,18 +74,11 @@ def grouped(
     if not groups:
         raise RecipeError("the model has no parameter to train; take something off train.freeze")
     # The rate is set on the group itself, because torch's schedulers ignore an `lr_scale`.
-    return optimizer(
-        [
-            {
-                "params": groups[depth, exempt],
-                "lr": lr * layer_decay**depth,
-                "weight_decay": 0.0 if exempt else weight_decay,
-            }
-            for depth, exempt in sorted(groups)
-        ],
-        lr=lr,
-        **args,
-    )
+    settings = []
+    for (depth, exempt), members in sorted(groups.items()):
+        decay = 0.0 if exempt else weight_decay
+        settings.append({"params": members, "lr": lr * layer_decay**depth, "weight_decay": decay})
+    return optimizer(settings, lr=lr, **args)
 
 
 def _depths(names: list[str], layers: Sequence[str] | None) -> dict[str, int]:

@@ -14,9 +14,8 @@ from torch.utils.data import Dataset
 from trainrelay.errors import DataError, suggestion
 from trainrelay.model_zoo._readers import spelling, splits
 from trainrelay.model_zoo._readers.files import as_path, check_size, list_visible, reading
-from trainrelay.model_zoo._readers.tables.file import TableFile, TableRow
-from trainrelay.model_zoo._readers.tables.rows import SUFFIXES, read_rows
-from trainrelay.model_zoo._readers.tables.table import Table, scan_table
+from trainrelay.model_zoo._readers.tables import TableFile, TableRow
+from trainrelay.model_zoo._readers.tables.table import READERS, Table, read_rows, scan_table
 
 _MAX_GIGABYTES = 4
 _MAX_LABEL_CHARACTERS = 1000
@@ -104,10 +103,8 @@ class TextTable(Dataset[tuple[str, int]]):
         return text, self._indices[label]
 
     def fingerprint(self) -> str:
-        digest = splits.ListDigest(before="[")
-        for index in range(len(self)):
-            digest.add(self[index])
-        return digest.finish(after=f", {json.dumps(self.classes)}]")
+        samples = (self[index] for index in range(len(self)))
+        return splits.digest_each(samples, before="[[", after=f"], {json.dumps(self.classes)}]")
 
 
 @functools.lru_cache(maxsize=1)
@@ -134,13 +131,11 @@ def _pinned_rows(source: TableFile, samples: Mapping[str, Any]) -> Iterator[Tabl
 
 
 def _split_files(folder: Path) -> list[Path]:
-    tables = (path for path in list_visible(folder) if path.suffix.lower() in SUFFIXES)
-    if not (files := splits.find_ready_made(tables)):
-        raise DataError(
-            f"{folder} is a folder, but not one of train.csv and val.csv (or .tsv or .jsonl); "
-            "name the file itself"
-        )
-    return files
+    tables = (path for path in list_visible(folder) if path.suffix.lower() in READERS)
+    if files := splits.find_ready_made(tables):
+        return files
+    expected = "train.csv and val.csv (or .tsv or .jsonl)"
+    raise DataError(f"{folder} is a folder, but not one of {expected}; name the file itself")
 
 
 def _check_last_row(table: Table) -> None:
@@ -162,27 +157,23 @@ def _check_last_row(table: Table) -> None:
         )
 
 
-def _label_fault(label: str) -> str | None:
-    if len(label) > _MAX_LABEL_CHARACTERS:
-        return (
-            f"the label is too long: it has {len(label):,} characters, and the limit is "
-            f"{_MAX_LABEL_CHARACTERS:,}; does data.prepare's `label` name the right column?"
-        )
-    if "\0" in label:
-        return f"the label holds zero bytes, as a half-written file does; {_CORRECT_IT}"
-    if _FAILED_FORMULA.fullmatch(label):
-        return f"the label is a spreadsheet's error, {label}; fill it in, or delete the row"
-    return None
-
-
 def _classes(table: Table) -> list[str]:
     lines, spellings = table.first_lines, dict[str, str]()
     for label, line in lines.items():
-        if fault := _label_fault(label):
-            raise table.source.error(line, fault)
-        if (first := spellings.setdefault(spelling.class_key(label), label)) != label:
-            fault = f"the label {label!r} is {first!r} on line {lines[first]}; spell it one way"
-            raise table.source.error(line, fault)
+        if len(label) > _MAX_LABEL_CHARACTERS:
+            fault = (
+                f"is too long: it has {len(label):,} characters, and the limit is "
+                f"{_MAX_LABEL_CHARACTERS:,}; does data.prepare's `label` name the right column?"
+            )
+        elif "\0" in label:
+            fault = f"holds zero bytes, as a half-written file does; {_CORRECT_IT}"
+        elif _FAILED_FORMULA.fullmatch(label):
+            fault = f"is a spreadsheet's error, {label}; fill it in, or delete the row"
+        elif (first := spellings.setdefault(spelling.class_key(label), label)) != label:
+            fault = f"{label!r} is {first!r} on line {lines[first]}; spell it one way"
+        else:
+            continue
+        raise table.source.error(line, f"the label {fault}")
     words = [label for label in lines if not _WHOLE_NUMBER.fullmatch(label)]
     # A word that recurs among numbers, such as "3+" or "other", is a class.
     is_stray = sum(table.counts[word] for word in words) == 1 or all(

@@ -1,33 +1,29 @@
 """Where the boxes of a COCO file lie, and the signs that a tool meant something else by them."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from trainrelay.errors import DataError
-from trainrelay.model_zoo._readers.coco_file import Annotation, CocoImage, ImageEntry, RunLengths
-from trainrelay.model_zoo._readers.duplicates import ImageInfo
+from trainrelay.model_zoo._readers.coco_file import Annotation, ImageEntry, Listing, objects
+from trainrelay.model_zoo._readers.duplicates import ImageInfos
 from trainrelay.model_zoo._readers.image_io import Box
 
-_BoxInImage = tuple[ImageEntry, Annotation]
-
-_SLACK = 2
-"""Pixels by which tools round, or count from 1."""
-
+_SLACK = 2  # Tools round by a pixel, and some count from 1.
 _FORM = "A bbox is [left, top, width, height], in pixels"
 
 
-def are_rotated(file: Path, listed: Mapping[str, CocoImage]) -> bool:
+def are_rotated(file: Path, listed: Listing) -> bool:
     """Whether any box has CVAT's rotation. An angle that another tool wrote is refused."""
-    for entry, each in _annotations(listed):
+    for entry, _, each in objects(listed):
         if each.angle and not each.segmentation:
             raise DataError(
                 f"{_where(file, entry, each)} has a `rotation` or `angle`, which tools mean in "
                 "different ways; export upright boxes or polygons, or give the degrees clockwise "
                 "about the box's centre as `attributes.rotation`"
             )
-    return any(each.rotation for _, each in _annotations(listed))
+    return any(each.rotation for _, _, each in objects(listed))
 
 
 def make_upright(annotation: Annotation) -> Annotation:
@@ -37,11 +33,9 @@ def make_upright(annotation: Annotation) -> Annotation:
     angle = math.radians(annotation.rotation)
     cos, sin = round(math.cos(angle), 12), round(math.sin(angle), 12)
     corners = [(left, top), (right, top), (right, bottom), (left, bottom)]
-    turned = [
-        coordinate
-        for across, down in ((across - x, down - y) for across, down in corners)
-        for coordinate in (x + across * cos - down * sin, y + across * sin + down * cos)
-    ]
+    turned = []
+    for across, down in ((across - x, down - y) for across, down in corners):
+        turned += [x + across * cos - down * sin, y + across * sin + down * cos]
     around = _extent([turned])
     if polygons := annotation.polygons:
         points = {*zip(polygons[0][::2], polygons[0][1::2], strict=True)}
@@ -50,14 +44,14 @@ def make_upright(annotation: Annotation) -> Annotation:
             annotation = replace(annotation, segmentation=[turned])
         elif _distance(_extent(polygons), box) <= _distance(_extent(polygons), around):
             return annotation
-    elif isinstance(annotation.segmentation, RunLengths):
+    elif annotation.run_lengths:
         return annotation
     bbox = (around[0], around[1], around[2] - around[0], around[3] - around[1])
     return replace(annotation, bbox=bbox, area=None)
 
 
 def orientations(
-    file: Path, listed: Mapping[str, CocoImage], infos: Mapping[str, ImageInfo], told: str | None
+    file: Path, listed: Listing, infos: ImageInfos, told: str | None
 ) -> dict[str, list[str]]:
     """Which way up the photos that EXIF turns were labelled, where the file's size does not say.
 
@@ -67,21 +61,20 @@ def orientations(
     signs: dict[str, str | None] = {}
     same_size, sized_upright = [], False
     for name, found in infos.items():
-        entry, objects = listed[name].entry, [each for _, each in listed[name].objects]
+        image = listed[name]
         if found.orientation == 1:
             continue
         if found.size == found.stored_size:
             same_size.append(name)
-        elif found.size == (entry.width, entry.height):
+        elif found.size == image.entry.size:
             sized_upright = True
         else:
-            fits = {
-                way: all(_overhang(_corners(each), size) <= _SLACK for each in objects)
-                for way, size in (("upright", found.size), ("stored", found.stored_size))
-            }
-            sign = None if fits["upright"] == fits["stored"] else max(fits, key=fits.__getitem__)
+            boxes = [_corners(each) for _, each in image.objects]
+            sizes = {"upright": found.size, "stored": found.stored_size}
+            fits = [way for way in sizes if all(_overhang(b, sizes[way]) <= _SLACK for b in boxes)]
+            sign = fits[0] if len(fits) == 1 else None
             # Run lengths have the file's size, so they can only lie on the stored pixels.
-            is_painted = any(isinstance(each.segmentation, RunLengths) for each in objects)
+            is_painted = any(each.run_lengths for _, each in image.objects)
             signs[name] = "stored" if is_painted else told or sign
     seen = set(signs.values()) - {None}
     usual = told or (next(iter(seen)) if len(seen) == 1 else None)
@@ -101,38 +94,36 @@ def orientations(
     return ways
 
 
-def check(file: Path, listed: Mapping[str, CocoImage]) -> None:
+def check(file: Path, listed: Listing) -> None:
     """Refuses boxes that are in another form than COCO's, or that miss their image."""
-    boxes = [(entry, each) for entry, each in _annotations(listed) if min(each.bbox[2:]) > 0]
-    if found := next(_faults(boxes), None):
-        entry, annotation, fault = found
+    for entry, annotation, fault in _faults(listed):
         raise DataError(
             f"{_where(file, entry, annotation)} {fault}. {_FORM}. Correct the file; or, if the "
             "boxes are right, give data.prepare `check_boxes: false`, and they are cut to the image"
         )
 
 
-def _faults(boxes: list[_BoxInImage]) -> Iterator[tuple[ImageEntry, Annotation, str]]:
+def _faults(listed: Listing) -> Iterator[tuple[ImageEntry, Annotation, str]]:
     """A file-wide form comes first, since it explains the single boxes that are out of place."""
+    boxes = [(entry, each) for entry, _, each in objects(listed) if min(each.bbox[2:]) > 0]
     if boxes and all(max(each.bbox) <= 1 < entry.width for entry, each in boxes):
         yield *boxes[0], "lies within one pixel, as all do: they seem to run from 0 to 1"
     if all(_could_be_corners(entry, each) for entry, each in boxes):
         over = [
             (entry, each)
             for entry, each in boxes
-            if _overhang(_corners(each), (entry.width, entry.height))
-            > _SLACK + max(entry.width, entry.height) / 50
+            if _overhang(_corners(each), entry.size) > _SLACK + max(entry.size) / 50
         ]
         if len(over) > len(boxes) / 20:
             yield *over[0], "reaches outside the image, but all would fit as two corners"
     # Without its mask, `area` may still be the mask's, so a few boxes match by chance.
-    matching = [box for box in boxes if _has_area_of_corners(*box)]
+    matching = [box for box in boxes if _could_be_corners(*box) and _has_area_of_corners(box[1])]
     if len(matching) > len(boxes) / 4:
         yield *matching[0], "has the `area` that it would have as two corners"
     astray, outlined = [], 0
     for entry, each in boxes:
         extent = _extent(polygons) if (polygons := each.polygons) else None
-        if fault := _other_form(entry, each, extent) or _outside(entry, each, extent):
+        if fault := _fault(entry.size, each, extent):
             yield entry, each, fault
         if extent:
             outlined += 1
@@ -142,7 +133,8 @@ def _faults(boxes: list[_BoxInImage]) -> Iterator[tuple[ImageEntry, Annotation, 
         yield *astray[0], "is far from its polygon, as most are"
 
 
-def _other_form(entry: ImageEntry, annotation: Annotation, extent: Box | None) -> str | None:
+def _fault(size: tuple[int, int], annotation: Annotation, extent: Box | None) -> str | None:
+    """What is wrong with one box. `extent` is the box around its polygons."""
     x, y, width, height = bbox = annotation.bbox
     if min(bbox) >= 0 and max(bbox) <= 1 and min(width, height) < 1:
         return "lies within one pixel: it seems to run from 0 to 1"
@@ -153,25 +145,9 @@ def _other_form(entry: ImageEntry, annotation: Annotation, extent: Box | None) -
             return "is the two corners of its polygon"
         if _distance(extent, (x - width / 2, y - height / 2, x + width / 2, y + height / 2)) <= 1:
             return "begins at the centre of its polygon"
-    return None
-
-
-def _has_area_of_corners(entry: ImageEntry, annotation: Annotation) -> bool:
-    left, top, right, bottom = annotation.bbox
-    return (
-        not annotation.segmentation
-        and _could_be_corners(entry, annotation)
-        and min(left, top) > _SLACK
-        and annotation.area == (right - left) * (bottom - top)
-    )
-
-
-def _outside(entry: ImageEntry, annotation: Annotation, extent: Box | None) -> str | None:
-    size = entry.width, entry.height
-    left, top, right, bottom = box = _corners(annotation)
-    if _overhang(box, size) > _SLACK:
-        across = max(0, min(right, size[0]) - max(left, 0)) / annotation.bbox[2]
-        down = max(0, min(bottom, size[1]) - max(top, 0)) / annotation.bbox[3]
+    if _overhang(_corners(annotation), size) > _SLACK:
+        across = max(0, min(x + width, size[0]) - max(x, 0)) / width
+        down = max(0, min(y + height, size[1]) - max(y, 0)) / height
         if across * down < 0.5:
             return f"lies mostly outside the image, which is {size[0]}x{size[1]}"
     if extent and _overhang(extent, size) > max(size):
@@ -179,16 +155,15 @@ def _outside(entry: ImageEntry, annotation: Annotation, extent: Box | None) -> s
     return None
 
 
+def _has_area_of_corners(annotation: Annotation) -> bool:
+    left, top, right, bottom = annotation.bbox
+    area = (right - left) * (bottom - top)
+    return not annotation.segmentation and min(left, top) > _SLACK and annotation.area == area
+
+
 def _could_be_corners(entry: ImageEntry, annotation: Annotation) -> bool:
     left, top, right, bottom = annotation.bbox
-    return (
-        -_SLACK <= left < right <= entry.width + _SLACK
-        and -_SLACK <= top < bottom <= entry.height + _SLACK
-    )
-
-
-def _annotations(listed: Mapping[str, CocoImage]) -> Iterator[_BoxInImage]:
-    return ((sample.entry, each) for sample in listed.values() for _, each in sample.objects)
+    return left < right and top < bottom and _overhang(annotation.bbox, entry.size) <= _SLACK
 
 
 def _where(file: Path, entry: ImageEntry, annotation: Annotation) -> str:

@@ -5,29 +5,18 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    AliasPath,
-    BeforeValidator,
-    Field,
-    FiniteFloat,
-    StringConstraints,
-    TypeAdapter,
-    ValidationError,
-)
+import pydantic
+from pydantic import AfterValidator, AliasChoices, AliasPath, BeforeValidator, Field, FiniteFloat
 
 from trainrelay.disk.checksum import file_sha256
 from trainrelay.errors import DataError
 from trainrelay.model_zoo._readers.files import check_size, json_problem, read_text, reading
 from trainrelay.model_zoo._readers.spelling import to_nfc
-
-Id = Annotated[int | str, Field(union_mode="left_to_right")]
 
 _MAX_GIGABYTES = 2
 # pycocotools walks a polygon's outline in fifths of a pixel, and does not check its allocations.
@@ -44,11 +33,9 @@ def _degrees(given: Any) -> float:
         return 0
 
 
-def _name_or_nothing(given: Any) -> str:
-    return to_nfc(given.strip()) if isinstance(given, str) else ""
-
-
+_Id = Annotated[int | str, Field(union_mode="left_to_right")]
 _Degrees = Annotated[float, BeforeValidator(_degrees)]
+_Name = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]
 
 
 @dataclass(slots=True)
@@ -59,8 +46,8 @@ class RunLengths:
 
 @dataclass(slots=True, frozen=True)
 class Annotation:
-    image_id: Id
-    category_id: Id
+    image_id: _Id
+    category_id: _Id
     bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
     segmentation: list[list[FiniteFloat]] | RunLengths | None = None
     iscrowd: bool = False
@@ -71,6 +58,10 @@ class Annotation:
     """Other tools', which agree on neither its unit nor its centre."""
 
     @property
+    def run_lengths(self) -> RunLengths | None:
+        return self.segmentation if isinstance(self.segmentation, RunLengths) else None
+
+    @property
     def polygons(self) -> list[list[float]]:
         """Those with an area. pycocotools would take a polygon of two points for a box."""
         shape = self.segmentation
@@ -79,19 +70,25 @@ class Annotation:
 
 @dataclass(slots=True, frozen=True)
 class ImageEntry:
-    id: Id
+    id: _Id
     file_name: Annotated[str, AfterValidator(lambda name: name.replace("\\", "/"))]
     width: Annotated[int, Field(gt=0)]
     height: Annotated[int, Field(gt=0)]
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.width, self.height
+
 
 @dataclass(slots=True)
 class Category:
-    id: Id
-    name: Annotated[
-        str, StringConstraints(strip_whitespace=True, min_length=1), AfterValidator(to_nfc)
-    ]
-    supercategory: Annotated[str, BeforeValidator(_name_or_nothing)] = ""
+    id: _Id
+    name: Annotated[_Name, AfterValidator(to_nfc)]
+    supercategory: Any = None
+
+    @property
+    def parent(self) -> str:
+        return to_nfc(self.supercategory.strip()) if isinstance(self.supercategory, str) else ""
 
 
 @dataclass(slots=True)
@@ -107,13 +104,11 @@ class CocoImage:
     objects: list[tuple[str, Annotation]] = field(default_factory=list)
 
 
-def read(
-    path: Path, only: Container[str] | None = None
-) -> tuple[dict[str, CocoImage], list[Category]]:
-    """The images by file name, and the categories.
+Listing = dict[str, CocoImage]  # by file name
 
-    With `only`, other images and their annotations are left out, with whatever mistakes they have.
-    """
+
+def read(path: Path, only: Container[str] | None = None) -> tuple[Listing, list[Category]]:
+    """With `only`, other images and their annotations are left out, and so are their mistakes."""
     if only is None:
         check_size(path, _MAX_GIGABYTES, "a COCO file")
     with reading(path):
@@ -131,29 +126,32 @@ def read(
         if ids[entry.id] > 1 or by_name[entry.file_name].entry is not entry:
             raise DataError(f"{path}: another image has the id or name of {entry.file_name}")
     for index, annotation in enumerate(file.annotations):
-        where = f"{path}: annotations.{index}"
+        where, category = f"{path}: annotations.{index}", annotation.category_id
         if annotation.image_id not in by_id:
             if only is not None:
                 continue
             raise DataError(f"{where} has image_id {annotation.image_id}, which no image has")
-        if annotation.category_id not in names:
-            raise DataError(
-                f"{where} has category_id {annotation.category_id}, which no category has"
-            )
+        if category not in names:
+            raise DataError(f"{where} has category_id {category}, which no category has")
         labelled = by_id[annotation.image_id]
         _check_geometry(where, annotation, labelled.entry)
-        labelled.objects.append((names[annotation.category_id], annotation))
+        labelled.objects.append((names[category], annotation))
     return by_name, file.categories
+
+
+def objects(listed: Listing) -> Iterator[tuple[ImageEntry, str, Annotation]]:
+    """Every annotation, with its image and the name of its category."""
+    return ((image.entry, *each) for image in listed.values() for each in image.objects)
 
 
 @functools.lru_cache(maxsize=1)
 def _parse(path: Path, digest: str) -> _CocoFile:
     """The two splits of a file share its entries and annotations, so nothing may change them."""
     try:
-        return TypeAdapter(_CocoFile).validate_python(json.loads(read_text(path)))
+        return pydantic.TypeAdapter(_CocoFile).validate_python(json.loads(read_text(path)))
     except json.JSONDecodeError as error:
         raise DataError(f"{path}:{error.lineno}: this is not JSON: {error.msg}") from None
-    except ValidationError as error:
+    except pydantic.ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"][:3]))
         cause = f"{where}: {first['msg']}" if where else "it is not a JSON object"
@@ -191,7 +189,7 @@ def _check_geometry(where: str, annotation: Annotation, entry: ImageEntry) -> No
 
 
 def _unpacked(counts: str) -> list[int]:
-    """No runs if they are damaged. From the fourth on, each is stored as a difference."""
+    """The runs, or none if the text is damaged. From the fourth on, it stores differences."""
     numbers = _PACKED_NUMBER.findall(counts)
     runs = [*map(_number, numbers)] if sum(map(len, numbers)) == len(counts) else []
     for at in range(3, len(runs)):

@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,21 +12,18 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from trainrelay.extras import needs_extra, require
+from trainrelay.extras import require
 from trainrelay.model_zoo._readers import image_io, splits
+from trainrelay.model_zoo._readers.pillow import ExifTags, Image
 
-with needs_extra("vision"):
-    from PIL import Image
 fft = require("scipy.fft", "vision")
 hierarchy = require("scipy.cluster.hierarchy", "vision")
 spatial = require("scipy.spatial", "vision")
 
-_ORIENTATION = 0x0112
 _LOSSY = {"JPEG", "MPO", "WEBP", "AVIF", "HEIF", "JPEG2000", "JXL", "GIF"}
 _AUGMENTED = re.compile(r"(.+_(?:jpe?g|png|bmp|webp))\.rf\.[0-9a-f]{32}", re.IGNORECASE)
 """Roboflow exports several augmented versions of a photo, named alike up to their hashes."""
-_COMPARE_SIDE = 128
-"""The side, in pixels, at which pictures are compared."""
+_COMPARE_PIXELS = 128
 _MAX_DISTANCE = 12.0
 """How far apart the descriptors of two copies may be, in levels of 255 over all their numbers."""
 _MAX_ARTEFACT = 24
@@ -54,6 +51,9 @@ class ImageInfo(NamedTuple):
         return (height, width) if self.orientation >= 5 else (width, height)
 
 
+ImageInfos = Mapping[str, ImageInfo]  # by file name
+
+
 def inspect_images(root: Path, files: Sequence[str]) -> dict[str, ImageInfo]:
     """Decodes each file, so that one that is cut short or damaged stops a run before it trains."""
     found = image_io.decode_each([root / file for file in files], _inspect)
@@ -61,10 +61,7 @@ def inspect_images(root: Path, files: Sequence[str]) -> dict[str, ImageInfo]:
 
 
 def split(
-    source: Path,
-    infos: Mapping[str, ImageInfo],
-    listings: Sequence[Collection[str]],
-    fraction: float,
+    source: Path, infos: ImageInfos, listings: Sequence[Collection[str]], fraction: float
 ) -> tuple[list[str], list[str]]:
     """The files that train and those that validate. Two `listings` are a ready-made split."""
     train, val, originals = [*listings[0]], [*listings[-1]], _originals(infos)
@@ -86,9 +83,9 @@ def _inspect(path: Path) -> ImageInfo:
         size, is_lossy = stored.size, stored.format in _LOSSY
         image_io.check_not_truncated(path, stored)
         # A JPEG is still read to its end, but into as little as a 64th of the pixels.
-        stored.draft(None, (_COMPARE_SIDE, _COMPARE_SIDE))
+        stored.draft(None, (_COMPARE_PIXELS, _COMPARE_PIXELS))
         stored.load()
-        orientation = stored.getexif().get(_ORIENTATION)
+        orientation = stored.getexif().get(ExifTags.Base.Orientation)
         orientation = int(orientation or 1) if orientation in range(9) else 1
         image = image_io.to_rgb(stored)
         digest = xxhash.xxh3_128(repr((sorted(size), image.size)).encode())
@@ -110,75 +107,62 @@ def _descriptor(small: NDArray[np.float32]) -> bytes:
     return np.array([*pattern, *colour / 4], np.float32).tobytes()
 
 
-def _originals(infos: Mapping[str, ImageInfo]) -> dict[str, str]:
+def _originals(infos: ImageInfos) -> dict[str, str]:
     """For each file, the first of the files that show its picture."""
-    files = [*infos]
-    copies = _copies(files, [*infos.values()])
-    originals = {file: file for file in files}
-    for group in _connected(pair for same in copies for pair in itertools.pairwise(same)):
-        same_picture = [files[at] for at in group]
-        originals |= dict.fromkeys(same_picture, _oldest(same_picture, infos))
+    originals = {file: file for file in infos}
+    for group in _connected(pair for same in _copies(infos) for pair in itertools.pairwise(same)):
+        originals |= dict.fromkeys(group, _oldest(group, infos))
     return originals
 
 
-def _copies(files: list[str], infos: list[ImageInfo]) -> Iterator[list[int]]:
-    """Groups of indices into the two lists, each of which shows one picture. They may overlap."""
-    equal = _grouped(info.digest for info in infos).values()
+def _copies(infos: ImageInfos) -> Iterator[Collection[str]]:
+    """Groups of files that each show one picture. They may overlap."""
+    equal = _grouped(infos, lambda file: infos[file].digest)
     # The empty tiles of a map or a scan are all equal, so that alone makes no copies of them.
     blank = [same for same in equal if same[1:] and infos[same[0]].is_blank]
     drawn = [same for same in equal if not infos[same[0]].is_blank]
     yield from drawn
-    distinct = [same[0] for same in drawn]
-    saved_again = _connected(
-        (distinct[one], distinct[other])
-        for one, other in set(_look_alike([infos[at] for at in distinct]))
-        if _is_saved_again(infos[distinct[one]], infos[distinct[other]])
-    )
+    alike = set(_look_alike([same[0] for same in drawn], infos))
+    saved_again = _connected((a, b) for a, b in alike if _is_saved_again(infos[a], infos[b]))
     # If much of a class looks alike, that is how the class looks, and no sign of copies.
-    in_folder = Counter(map(_top_folder, files))
+    top = {file: file[: file.find("/") + 1] for file in infos}
+    in_folder = Counter(top.values())
     for group in (*blank, *saved_again):
-        class_size = max(in_folder[_top_folder(files[at])] for at in group)
-        if len(group) <= min(_MAX_COPIES, class_size / 4):
+        if len(group) <= min(_MAX_COPIES, max(in_folder[top[file]] for file in group) / 4):
             yield group
-    named = _connected(_named_alike(files, infos))
-    yield from (group for group in named if len(group) <= _MAX_COPIES)
-    matches = (_AUGMENTED.fullmatch(splits.stem(file)) for file in files)
-    photos = _grouped(match and match[1] for match in matches)
-    yield from (versions for photo, versions in photos.items() if photo)
+    yield from (group for group in _connected(_named_alike(infos)) if len(group) <= _MAX_COPIES)
+    photos = {file: name[1] for file in infos if (name := _AUGMENTED.fullmatch(splits.stem(file)))}
+    yield from _grouped(photos, photos.get)
 
 
-def _top_folder(file: str) -> str:
-    return file[: file.find("/") + 1]
-
-
-def _named_alike(files: list[str], infos: list[ImageInfo]) -> Iterator[tuple[int, int]]:
+def _named_alike(infos: ImageInfos) -> Iterator[tuple[str, str]]:
     """The pairs in one folder that look roughly alike, where one is named after the other."""
-    places = {(infos[at].path.parent, _words(file)): at for at, file in enumerate(files)}
-    for at, file in enumerate(files):
+    places = {(info.path.parent, _words(file)): file for file, info in infos.items()}
+    for file, info in infos.items():
         for name in _original_names(file):
-            if (other := places.get((infos[at].path.parent, name))) is not None:
-                both = (np.frombuffer(infos[each].descriptor, np.float32) for each in (at, other))
+            if (other := places.get((info.path.parent, name))) is not None:
+                both = (np.frombuffer(each.descriptor, np.float32) for each in (info, infos[other]))
                 if math.dist(*both) < _MAX_DISTANCE:
-                    yield at, other
+                    yield file, other
 
 
-def _connected(pairs: Iterable[tuple[int, int]]) -> list[list[int]]:
+def _connected(pairs: Iterable[tuple[str, str]]) -> list[set[str]]:
     """The groups that `pairs` link."""
     links = [*pairs]
     groups = hierarchy.DisjointSet(itertools.chain.from_iterable(links))
     for one, other in links:
         groups.merge(one, other)
-    return [sorted(group) for group in groups.subsets()]
+    return list(groups.subsets())
 
 
-def _grouped(keys: Iterable[Hashable]) -> dict[Hashable, list[int]]:
-    places = defaultdict(list)
-    for at, key in enumerate(keys):
-        places[key].append(at)
-    return places
+def _grouped(files: Iterable[str], key: Callable[[str], Hashable]) -> list[list[str]]:
+    groups = defaultdict(list)
+    for file in files:
+        groups[key(file)].append(file)
+    return list(groups.values())
 
 
-def _oldest(files: list[str], infos: Mapping[str, ImageInfo]) -> str:
+def _oldest(files: set[str], infos: ImageInfos) -> str:
     """The file that was there before the others, so that a copy never moves it to another side.
 
     Names come before times, which may be lost when a folder is copied.
@@ -204,12 +188,12 @@ def _original_names(file: str) -> set[tuple[str, ...]]:
     return starts | {words[2:]} if words[:2] == ("Copy", "of") else starts
 
 
-def _look_alike(infos: list[ImageInfo]) -> Iterator[tuple[int, int]]:
+def _look_alike(files: list[str], infos: ImageInfos) -> Iterator[tuple[str, str]]:
     """The pairs whose descriptors are near, and far nearer than those of other images."""
-    if not infos:
+    if not files:
         return
-    joined = np.frombuffer(b"".join(info.descriptor for info in infos), np.float32)
-    descriptors = joined.reshape(len(infos), -1).astype(float)
+    joined = np.frombuffer(b"".join(infos[file].descriptor for file in files), np.float32)
+    descriptors = joined.reshape(len(files), -1).astype(float)
     # A tree is slow among equal points, and so many equal images would not count as copies.
     _, kinds, counts = np.unique(descriptors, axis=0, return_inverse=True, return_counts=True)
     kept = np.flatnonzero(counts[kinds.ravel()] <= _MAX_COPIES)
@@ -225,7 +209,7 @@ def _look_alike(infos: list[ImageInfo]) -> Iterator[tuple[int, int]]:
         )
         for other in others[distances < min(_MAX_DISTANCE, distances[-1] / 3)]:
             if other != one:
-                yield int(kept[min(one, other)]), int(kept[max(one, other)])
+                yield files[kept[min(one, other)]], files[kept[max(one, other)]]
 
 
 def _is_saved_again(one: ImageInfo, other: ImageInfo) -> bool:
@@ -235,7 +219,7 @@ def _is_saved_again(one: ImageInfo, other: ImageInfo) -> bool:
         return False
     if abs(large[1] * small[0] / large[0] - small[1]) > 1 + small[1] / 100:
         return False
-    scale = min(0.5, _COMPARE_SIDE / max(small))
+    scale = min(0.5, _COMPARE_PIXELS / max(small))
     size = max(1, round(small[0] * scale)), max(1, round(small[1] * scale))
     images = (image_io.read_image(info.path) for info in (one, other))
     first, second = (image.resize(size, Image.Resampling.BILINEAR) for image in images)

@@ -11,8 +11,7 @@ from typing import TextIO
 from trainrelay.errors import DataError
 from trainrelay.model_zoo._readers.spelling import to_nfc
 
-CHUNK = 2**16
-"""How many characters to read at a time."""
+CHUNK = 2**16  # characters
 
 # A lone surrogate comes from an emoji that was cut in two, or from bytes that are not UTF-8.
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -28,13 +27,10 @@ def as_path(given: str | Path) -> Path:
 def list_visible(folder: Path) -> list[Path]:
     """What is in `folder`, in the same order on every file system."""
     try:
-        paths = [
-            path
-            for path in folder.iterdir()
-            if not path.name.startswith(".") and path.name not in _MADE_BY_SYSTEMS
-        ]
+        paths = [path for path in folder.iterdir() if not path.name.startswith(".")]
     except OSError as error:
         raise DataError(f"cannot list the folder {folder}: {error.strerror}") from None
+    paths = [path for path in paths if path.name not in _MADE_BY_SYSTEMS]
     return sorted(paths, key=lambda path: (to_nfc(path.stem), path.suffix.lower(), path.name))
 
 
@@ -83,24 +79,17 @@ def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
         with reading(path), path.open(encoding="utf-8-sig", errors=errors) as file:
             yield file
     except UnicodeDecodeError:
-        raise DataError(
-            f"{path}:{_undecodable_line(path)}: this is not UTF-8 text; save the file as UTF-8"
-        ) from None
+        line = 1
+        with open_text(path, "surrogateescape") as file:
+            while (chunk := file.read(CHUNK)) and not HALF_CHARACTER.search(chunk):
+                line += chunk.count("\n")
+        line += HALF_CHARACTER.split(chunk, 1)[0].count("\n")
+        raise DataError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
 
 
 def read_text(path: Path) -> str:
     with open_text(path) as file:
         return file.read()
-
-
-def _undecodable_line(path: Path) -> int:
-    line = 1
-    with open_text(path, "surrogateescape") as file:
-        while chunk := file.read(CHUNK):
-            if bad := HALF_CHARACTER.search(chunk):
-                return line + chunk.count("\n", 0, bad.start())
-            line += chunk.count("\n")
-    return line
 
 
 def json_problem(error: ValueError | RecursionError) -> str:

@@ -1,4 +1,4 @@
-"""Image files, read as a viewer shows them."""
+"""Image files, read as a viewer shows them, and what the data sets of images share."""
 
 import math
 import os
@@ -12,16 +12,15 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from trainrelay.errors import DataError
-from trainrelay.extras import needs_extra
 from trainrelay.model_zoo._readers.files import walk
-
-with needs_extra("vision"):
-    from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from trainrelay.model_zoo._readers.pillow import Image, ImageFile, ImageOps, UnidentifiedImageError
+from trainrelay.model_zoo._readers.splits import digest
 
 Box = tuple[float, float, float, float]
-_Found = TypeVar("_Found")
+_T = TypeVar("_T")
 
 MAX_PIXELS = 125_000_000
 _PIXELS_AT_ONCE = 100_000_000
@@ -33,17 +32,29 @@ _SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", "
 _SUFFIXES |= {".avif", ".jp2", ".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif", ".jxl"}
 
 
-def preprocessing(resize: str, size: int | list[int]) -> dict[str, Any]:
-    """What a data set does to an image, for an export's metadata. The models normalise it."""
-    pixels = {"exif_transpose": True, "color": "RGB", "background": "white", "divide_by": 255}
-    return pixels | {"resize": resize, "size": size, "interpolation": "bicubic"}
+class ImageDataset(Dataset[_T]):
+    """`preprocessing` goes into an export's metadata. Normalising is left to the model."""
+
+    def __init__(
+        self, samples: Sequence[Any], classes: Sequence[str], resize: str, size: int | list[int]
+    ) -> None:
+        self._samples = samples
+        self.classes = list(classes)
+        pixels = {"exif_transpose": True, "color": "RGB", "background": "white", "divide_by": 255}
+        self.preprocessing = pixels | {"resize": resize, "size": size, "interpolation": "bicubic"}
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def fingerprint(self) -> str:
+        return digest([self._samples, self.classes])
 
 
 def image_files(folder: Path) -> list[Path]:
     return [path for path in walk(folder) if path.suffix.lower() in _SUFFIXES]
 
 
-def decode_each(paths: Sequence[Path], decode: Callable[[Path], _Found]) -> list[_Found]:
+def decode_each(paths: Sequence[Path], decode: Callable[[Path], _T]) -> list[_T]:
     """Calls `decode` on several threads, once every header has been found within the limit."""
     largest = max(map(_checked_pixels, paths), default=1)
     threads = max(1, min(os.cpu_count() or 1, 8, _PIXELS_AT_ONCE // largest))
@@ -72,22 +83,18 @@ def open_image(path: Path) -> Iterator[ImageFile.ImageFile]:
     try:
         with Image.open(path) as image:
             yield image
+    except Image.DecompressionBombError:
+        raise _too_large(path, f"over {2 * (Image.MAX_IMAGE_PIXELS or 0):,}") from None
     except FileNotFoundError:
         raise DataError(f"the image {path} is missing; put it back, or start a new run") from None
     except UnidentifiedImageError:
         raise DataError(
             f"{path} is damaged, or not an image that Pillow reads; save it as PNG or JPEG"
         ) from None
-    except Image.DecompressionBombError:
-        raise _too_large(path, f"over {2 * (Image.MAX_IMAGE_PIXELS or 0):,}") from None
     except MemoryError:
-        raise DataError(
-            f"the image {path} does not fit in this machine's memory; scale it down"
-        ) from None
+        raise DataError(f"{path} does not fit in this machine's memory; scale it down") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise DataError(
-            f"cannot read the image {path}: {error}; replace it, or remove it"
-        ) from None
+        raise DataError(f"cannot read the image {path}: {error}; replace or remove it") from None
 
 
 def check_not_truncated(path: Path, image: ImageFile.ImageFile) -> None:
@@ -123,10 +130,10 @@ def to_tensor(image: Image.Image) -> Tensor:
     return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous() / 255
 
 
-def random_box(width: int, height: int, least_area: float = 0.5) -> Box:
-    """A part of a `width` by `height` picture, of nearly its shape."""
+def random_box(width: int, height: int) -> Box:
+    """At least half of a `width` by `height` picture, of nearly its shape."""
     area, stretch, across, down = torch.rand(4).tolist()
-    side = math.sqrt(least_area + (1 - least_area) * area)
+    side = math.sqrt(0.5 + 0.5 * area)
     stretch = (4 / 3) ** (stretch - 0.5)
     wide, high = width * min(1, side * stretch), height * min(1, side / stretch)
     left, top = (width - wide) * across, (height - high) * down

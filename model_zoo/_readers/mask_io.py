@@ -1,18 +1,15 @@
 """Segmentation masks: which class each pixel has."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainrelay.errors import DataError, RecipeError
-from trainrelay.extras import needs_extra
 from trainrelay.model_zoo._readers import image_io
-
-with needs_extra("vision"):
-    from PIL import Image, ImageColor, ImageOps
+from trainrelay.model_zoo._readers.pillow import Image, ImageColor, ImageOps
 
 UNLABELLED = WHITE = 255
 _GREY = 0x010101
@@ -37,14 +34,19 @@ class MaskInfo(NamedTuple):
         return int.from_bytes(self.palette[3 * value : 3 * value + 3])
 
 
-def read_mask(path: Path, colors: Colors | None) -> Image.Image:
-    """The class of each pixel: what `colors` says, or without them the number that is stored."""
-    return _read(path, colors)[0]
+def read_mask(path: Path, colors: Colors | None) -> tuple[Image.Image, str, bytes]:
+    """Each pixel's class (by `colors`, or else as stored), and the file's mode and palette."""
+    with image_io.open_image(path) as mask:
+        if mask.format in ("JPEG", "MPO"):
+            raise DataError(f"{path} is a JPEG, which blurs class indices; save masks as PNG")
+        ImageOps.exif_transpose(mask, in_place=True)
+        values = _by_color(path, mask, colors) if colors else _as_stored(path, mask)
+        return Image.fromarray(values), mask.mode, bytes(mask.getpalette() or ())
 
 
 def inspect_masks(paths: Sequence[Path], colors: Colors | None) -> list[MaskInfo]:
     def one(path: Path) -> MaskInfo:
-        image, mode, palette = _read(path, colors)
+        image, mode, palette = read_mask(path, colors)
         values = frozenset(np.flatnonzero(image.histogram()).tolist())
         return MaskInfo(path, image.size, mode, values, palette)
 
@@ -77,7 +79,7 @@ def infer_colors(masks: Sequence[MaskInfo]) -> Colors | None:
     )
     # Nobody chooses greys that look black to tell classes apart: they were the numbers once.
     dark = {color // _GREY for color in shown} - {0, WHITE}
-    conflict = _conflict(masks, indexed)
+    conflict = next(_conflicts(masks), None)
     if are_shades and (conflict or (dark and max(dark) < _LOOKS_BLACK)):
         every = {mask.color(value) for mask in masks for value in mask.values}
         return {_hex(color): color // _GREY for color in sorted(every)}
@@ -114,37 +116,21 @@ def white_is_a_class(masks: Sequence[MaskInfo]) -> bool:
     )
 
 
-def _conflict(masks: Sequence[MaskInfo], indexed: Sequence[MaskInfo]) -> str | None:
+def _conflicts(masks: Sequence[MaskInfo]) -> Iterator[str]:
     """Two masks that store one colour as different numbers, or show one number differently."""
     with_value: dict[int, MaskInfo] = {}
     with_color: dict[int, tuple[int, MaskInfo]] = {}
-    for mask in (*indexed, *(mask for mask in masks if not mask.palette)):
+    for mask in sorted(masks, key=lambda mask: not mask.palette):
         for value in sorted(mask.values):
             color = mask.color(value)
             stored, other = with_color.setdefault(color, (value, mask))
             # One palette may give several classes the same colour.
             if stored != value and other.color(value) != color:
-                return (
-                    f"{_hex(color)} is stored as {stored} in {other.path}, but as {value} in "
-                    f"{mask.path}"
-                )
-            if mask.palette:
-                other = with_value.setdefault(value, mask)
-                if other.color(value) != color:
-                    return (
-                        f"{value} is shown as {_hex(other.color(value))} in {other.path}, but "
-                        f"as {_hex(color)} in {mask.path}"
-                    )
-    return None
-
-
-def _read(path: Path, colors: Colors | None) -> tuple[Image.Image, str, bytes]:
-    with image_io.open_image(path) as mask:
-        if mask.format in ("JPEG", "MPO"):
-            raise DataError(f"{path} is a JPEG, which blurs class indices; save masks as PNG")
-        ImageOps.exif_transpose(mask, in_place=True)
-        values = _by_color(path, mask, colors) if colors else _as_stored(path, mask)
-        return Image.fromarray(values), mask.mode, bytes(mask.getpalette() or ())
+                here = f"but as {value} in {mask.path}"
+                yield f"{_hex(color)} is stored as {stored} in {other.path}, {here}"
+            if mask.palette and (other := with_value.setdefault(value, mask)).color(value) != color:
+                here = f"but as {_hex(color)} in {mask.path}"
+                yield f"{value} is shown as {_hex(other.color(value))} in {other.path}, {here}"
 
 
 def _as_stored(path: Path, mask: Image.Image) -> NDArray[np.uint8]:
@@ -171,14 +157,12 @@ def _by_color(path: Path, mask: Image.Image, colors: Colors) -> NDArray[np.uint8
             f"{path} has the colour {_hex(unknown[0])}, which is no class; correct the mask, "
             "or add the colour to data.prepare's `colors`"
         )
-    classes: NDArray[np.uint8] = indices.astype(np.uint8)[places]
-    return classes
+    return np.asarray(indices.astype(np.uint8)[places])
 
 
-def _packed(mask: Image.Image) -> NDArray[np.uint32]:
+def _packed(mask: Image.Image) -> Any:
     """Each pixel as 0xrrggbb."""
-    packed: NDArray[np.uint32] = np.asarray(mask.convert("RGBA")).view(">u4")[..., 0] >> 8
-    return packed
+    return np.asarray(mask.convert("RGBA")).view(">u4")[..., 0] >> 8
 
 
 def _hex(color: int) -> str:
@@ -186,6 +170,5 @@ def _hex(color: int) -> str:
 
 
 def _example(colors: Iterable[int]) -> str:
-    some = sorted(colors)[:_COLORS_SHOWN]
-    indices = {_hex(color): index for index, color in enumerate(some)}
+    indices = {_hex(color): index for index, color in enumerate(sorted(colors)[:_COLORS_SHOWN])}
     return f"`colors: {indices}`"

@@ -78,21 +78,14 @@ def warn_of_overlap(source: Path, count: int, example: str) -> None:
     log.warning("%s: %s. %s", source, problem, kept)
 
 
-class ListDigest:
-    """The `digest` of a list that is too long to hold: it is given an item at a time."""
-
-    def __init__(self, before: str = "") -> None:
-        self._hash = hashlib.sha256(f"{before}[".encode())
-        self._separator = ""
-
-    def add(self, item: Any) -> None:
-        self._hash.update(f"{self._separator}{json.dumps(item)}".encode())
-        self._separator = ", "
-
-    def finish(self, after: str = "") -> str:
-        self._hash.update(f"]{after}".encode())
-        return self._hash.hexdigest()
-
-
 def digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def digest_each(items: Iterable[Any], before: str = "[", after: str = "]") -> str:
+    """The `digest` of a list that is too long to hold."""
+    found = hashlib.sha256(before.encode())
+    for at, item in enumerate(items):
+        found.update(f"{', ' if at else ''}{json.dumps(item)}".encode())
+    found.update(after.encode())
+    return found.hexdigest()

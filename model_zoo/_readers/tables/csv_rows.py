@@ -5,15 +5,9 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
-from trainrelay.errors import DataError
-from trainrelay.model_zoo._readers.tables.file import (
-    MAX_ROW_CHARACTERS,
-    TableFile,
-    TableRow,
-    column_keys,
-)
+from trainrelay.model_zoo._readers.tables import MAX_ROW_LENGTH, TableFile, TableRow, column_keys
 
 _DELIMITERS = ",;\t|"
 _OFTEN_UNQUOTED = "\t|"
@@ -25,19 +19,14 @@ _QUOTE_IT = (
 )
 
 
-class MayBeUnquoted(DataError):
-    """A fault that a file would not have if its quotes were only text, as in many TSV files."""
-
-
 class _CsvRow(NamedTuple):
     line: int
     cells: list[str]
-    lines: list[str]
-    """What the cells were read from."""
+    raw: list[str]  # the lines as they were read
 
 
 def csv_rows(source: TableFile, file: TextIO) -> Iterator[TableRow]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_LENGTH))
     lines = _lines(source, file)
     blank, first = next(((at, line) for at, line in enumerate(lines) if line.strip()), (0, ""))
     top = [first, *itertools.islice(lines, _HEADER_WITHIN - 1)]
@@ -46,27 +35,26 @@ def csv_rows(source: TableFile, file: TextIO) -> Iterator[TableRow]:
     line, header, _ = next(rows, (blank + above + 1, [], []))
     (text, label), width = source.positions(line, header), _width(header)
     labels: set[str] = set()
-    joins = _JoinedRows(source, delimiter)
+    joins = _JoinedRows(delimiter)
     for row in rows:
         line, cells, _ = row
         # A row with a label that has been seen is no header, which spares most rows the test.
-        if (len(cells) <= label or cells[label] not in labels) and _is_header(
-            source, cells, header
-        ):
+        has_new_label = len(cells) <= label or cells[label] not in labels
+        if has_new_label and _is_header(source, cells, header):
             (text, label), width = source.positions(line, cells), _width(cells)
             continue
-        is_open = not row.lines[-1].endswith("\n")
+        is_open = not row.raw[-1].endswith("\n")
         if len(cells) <= max(text, label) or any(map(str.strip, cells[width:])):
             fault = f"the header has {width} cells, but this row has {len(cells)}"
             if is_open and len(cells) < width:
                 raise source.error(line, f"{fault}; it seems half written. Finish it, or delete it")
             fault += f"; put quotes around a text that holds {delimiter!r} or a line break"
-            raise _error(source, line, fault, delimiter in _OFTEN_UNQUOTED and '"' in row.lines[0])
-        if source.quotes is None and len(row.lines) > 1:
-            joins.note(row, width, label)
+            raise source.error(line, fault, delimiter in _OFTEN_UNQUOTED and '"' in row.raw[0])
+        if source.quotes is None and len(row.raw) > 1:
+            joins.add_multiline(row, width, label)
         labels.add(cells[label])
         yield TableRow(line, cells[text], cells[label], is_open)
-    joins.refuse(labels)
+    joins.refuse(source, labels)
 
 
 class _MultilineCell(NamedTuple):
@@ -77,21 +65,28 @@ class _MultilineCell(NamedTuple):
     is_regular: bool
     """Whether every line has the header's cells."""
 
+    def looks_like_rows(self, known: set[str]) -> bool:
+        # Stray quotes may have swallowed every row of a class, so a word that recurs counts.
+        like_labels = sum(
+            count
+            for each, count in self.labels.items()
+            if each in known or (self.is_regular and count > 1 and each[:1].strip())
+        )
+        others = self.labels.total() - like_labels
+        return like_labels >= others if self.is_regular else like_labels > others
+
 
 class _JoinedRows:
     """Tells the rows between two stray quotes from one text of several lines."""
 
-    def __init__(self, source: TableFile, delimiter: str) -> None:
-        self._source, self._delimiter = source, delimiter
+    def __init__(self, delimiter: str) -> None:
+        self._delimiter = delimiter
         self._suspects: list[_MultilineCell] = []
         self._texts = self._irregular = 0
 
-    def note(self, row: _CsvRow, width: int, label: int) -> None:
-        """`row` has several lines."""
-        parts = [line.rstrip("\n").split(self._delimiter) for line in row.lines if line.strip()]
-        is_regular = all(
-            len(cells) >= width and not any(map(str.strip, cells[width:])) for cells in parts
-        )
+    def add_multiline(self, row: _CsvRow, width: int, label: int) -> None:
+        parts = [line.rstrip("\n").split(self._delimiter) for line in row.raw if line.strip()]
+        is_regular = all(len(cells) >= width >= _width(cells) for cells in parts)
         self._texts += 1
         self._irregular += not is_regular
         found = [cells[label] if cells[max(1, label) :] else "" for cells in parts]
@@ -100,41 +95,27 @@ class _JoinedRows:
             found = [each.lstrip() for each in found]
         found.pop(0 if found[0] == row.cells[label] else -1)
         if is_regular or any(found):
-            ends = row.line + len(row.lines) - 1
+            ends = row.line + len(row.raw) - 1
             self._suspects.append(_MultilineCell(row.line, ends, Counter(found), is_regular))
 
-    def refuse(self, labels: set[str]) -> None:
-        joined = [each for each in self._suspects if _are_rows(each, labels)]
+    def refuse(self, source: TableFile, labels: set[str]) -> None:
+        joined = [each for each in self._suspects if each.looks_like_rows(labels)]
         # Among very many texts of several lines, a few look like rows by chance.
-        if len(joined) * _BY_CHANCE > self._texts:
-            raise self._error(joined[0], may_be_unquoted=self._delimiter in _OFTEN_UNQUOTED)
+        are_many = len(joined) * _BY_CHANCE > self._texts
         # Prose has a row's commas on every line at times, but hardly ever its tabs.
-        if self._delimiter == "\t" and self._suspects and not self._irregular:
-            raise self._error(self._suspects[0], may_be_unquoted=False)
-
-    def _error(self, suspect: _MultilineCell, may_be_unquoted: bool) -> DataError:
-        fault = (
-            f"the quotes on lines {suspect.begins} and {suspect.ends} make one text of lines that "
-            f"look like rows. If it is one text, give data.prepare `quotes: true`; else {_QUOTE_IT}"
-        )
-        return _error(self._source, suspect.begins, fault, may_be_unquoted)
-
-
-def _are_rows(suspect: _MultilineCell, labels: set[str]) -> bool:
-    # Stray quotes may have swallowed every row of a class, so a word that recurs counts.
-    like_labels = sum(
-        count
-        for each, count in suspect.labels.items()
-        if each in labels or (suspect.is_regular and count > 1 and each[:1].strip())
-    )
-    others = suspect.labels.total() - like_labels
-    return like_labels >= others if suspect.is_regular else like_labels > others
+        if are_many or (self._delimiter == "\t" and self._suspects and not self._irregular):
+            begins, ends, _, _ = (joined if are_many else self._suspects)[0]
+            fault = (
+                f"the quotes on lines {begins} and {ends} make one text of lines that look like "
+                f"rows. If it is one text, give data.prepare `quotes: true`; else {_QUOTE_IT}"
+            )
+            raise source.error(begins, fault, are_many and self._delimiter in _OFTEN_UNQUOTED)
 
 
 def _lines(source: TableFile, file: TextIO) -> Iterator[str]:
-    lines = iter(functools.partial(file.readline, MAX_ROW_CHARACTERS + 1), "")
+    lines = iter(functools.partial(file.readline, MAX_ROW_LENGTH + 1), "")
     for number, line in enumerate(lines, 1):
-        if len(line) > MAX_ROW_CHARACTERS:
+        if len(line) > MAX_ROW_LENGTH:
             raise source.too_long(number)
         yield line.lstrip("\ufeff") if source.joined else line
 
@@ -158,17 +139,14 @@ def _split(source: TableFile, lines: Iterator[str], line: int, delimiter: str) -
         length = 0
         for each in lines:
             length = len(each) + (length if taken else 0)
-            if length > MAX_ROW_CHARACTERS:
-                raise csv.Error(f"its row passes the limit of {MAX_ROW_CHARACTERS:,} characters")
+            if length > MAX_ROW_LENGTH:
+                raise csv.Error(f"its row passes the limit of {MAX_ROW_LENGTH:,} characters")
             taken.append(each)
             yield each
 
+    quoting: Any = csv.QUOTE_NONE if source.quotes is False else csv.QUOTE_MINIMAL
     reader = csv.reader(
-        take(),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_NONE if source.quotes is False else csv.QUOTE_MINIMAL,
-        skipinitialspace=True,
-        strict=True,
+        take(), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
     )
     try:
         for cells in reader:
@@ -179,7 +157,7 @@ def _split(source: TableFile, lines: Iterator[str], line: int, delimiter: str) -
         # A quote that opens in an unfinished last line may yet be closed.
         is_cut = "end of data" in str(error) and not taken[0].endswith("\n")
         fault = f"a quote is out of place ({error}); {_QUOTE_IT}"
-        raise _error(source, line, fault, delimiter in _OFTEN_UNQUOTED and not is_cut) from None
+        raise source.error(line, fault, delimiter in _OFTEN_UNQUOTED and not is_cut) from None
 
 
 def _is_header(source: TableFile, cells: list[str], first_header: list[str]) -> bool:
@@ -188,10 +166,6 @@ def _is_header(source: TableFile, cells: list[str], first_header: list[str]) -> 
     return column_keys(cells) == column_keys(first_header)
 
 
-def _width(header: list[str]) -> int:
-    return max(at for at, name in enumerate(header) if name.strip()) + 1
-
-
-def _error(source: TableFile, line: int, fault: str, may_be_unquoted: bool) -> DataError:
-    error = source.error(line, fault)
-    return MayBeUnquoted(*error.args) if may_be_unquoted else error
+def _width(cells: list[str]) -> int:
+    """How many cells there are, without the empty ones at the end."""
+    return max((at for at, cell in enumerate(cells, 1) if cell.strip()), default=0)

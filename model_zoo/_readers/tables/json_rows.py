@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from trainrelay.model_zoo._readers.files import CHUNK, json_problem
-from trainrelay.model_zoo._readers.tables.file import MAX_ROW_CHARACTERS, Line, TableFile, TableRow
+from trainrelay.model_zoo._readers.tables import MAX_ROW_LENGTH, Line, TableFile, TableRow
 
 _BETWEEN_RECORDS = re.compile("[\\s,\ufeff]+")
 _FORM = "each line must be one JSON object, or the file one array of them"
@@ -42,14 +42,14 @@ def _records(source: TableFile, file: TextIO) -> Iterator[tuple[Line, Any]]:
                 record, end = decode(text, at)
             except (ValueError, RecursionError) as error:
                 if _may_go_on(error):
-                    if len(text) - at > MAX_ROW_CHARACTERS:
+                    if len(text) - at > MAX_ROW_LENGTH:
                         raise source.too_long(where) from None
                     if more := file.read(max(CHUNK, len(text) - at)):
                         text, at = text[at:] + more, 0
                         continue
                 fault = f"{_FORM}, but this cannot be read: {json_problem(error)}"
                 raise source.error(where, fault) from None
-            if end - at > MAX_ROW_CHARACTERS:
+            if end - at > MAX_ROW_LENGTH:
                 raise source.too_long(where)
             count += 1
             yield where, record

@@ -6,7 +6,7 @@ An entry is a folder `KIND/NAME`. One that a live process uses is never evicted.
 import math
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
@@ -36,14 +36,6 @@ class _ThreadLocks(threading.local):
     def __init__(self) -> None:
         self.locks: dict[Path, BinaryIO] = {}
 
-    def add(self, entry: Path) -> None:
-        lock = hold(entry)
-        if earlier := self.locks.pop(entry, None):
-            earlier.close()
-        self.locks[entry] = lock
-        if len(self.locks) > _HELD_BY_A_THREAD:
-            self.locks.pop(next(iter(self.locks))).close()
-
 
 _thread_locks = _ThreadLocks()
 
@@ -54,40 +46,37 @@ def folder(kind: Kind) -> Path:
 
 def use(kind: Kind, name: str) -> Path:
     """An entry, made if need be. It is held until this thread ends or has used several more."""
-    _thread_locks.add(entry := folder(kind) / name)
+    entry, locks = folder(kind) / name, _thread_locks.locks
+    lock = hold(entry)
+    if earlier := locks.pop(entry, None):
+        earlier.close()
+    locks[entry] = lock
+    if len(locks) > _HELD_BY_A_THREAD:
+        locks.pop(next(iter(locks))).close()
     (entry / LOCK).touch()
     return entry
 
 
 def trim() -> None:
-    """Bring the cache within its limits, as far as live processes allow."""
+    """Evict the least recently used. The newest of a kind stays however large it is."""
+    limit = _limit()
     entries = [entry for kind in _MAX_ENTRIES for entry in _entries(kind)]
-    for entry in to_evict(entries, _limit()):
-        remove_unless_held(entry.path)
-
-
-def to_evict(entries: Iterable[CacheEntry], limit: float) -> list[CacheEntry]:
-    """What to evict: the most recently used stay. The newest of a kind stays however large."""
     kept: list[CacheEntry] = []
-    evicted = []
     for entry in sorted(entries, key=lambda each: -each.used):
         alike = sum(each.kind == entry.kind for each in kept)
         fits = entry.bytes + sum(each.bytes for each in kept) <= limit
         if alike < _MAX_ENTRIES[entry.kind] and (fits or not alike):
             kept.append(entry)
         else:
-            evicted.append(entry)
-    return evicted
+            remove_unless_held(entry.path)
 
 
-def _entries(kind: Kind) -> list[CacheEntry]:
-    found = []
+def _entries(kind: Kind) -> Iterator[CacheEntry]:
     for path in folder(kind).glob("*/"):
         with suppress(OSError):  # another process is evicting it, or is writing to it
             used = (path / LOCK if (path / LOCK).exists() else path).stat().st_mtime_ns
             size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
-            found.append(CacheEntry(kind, path, used, size))
-    return found
+            yield CacheEntry(kind, path, used, size)
 
 
 def _limit() -> float:

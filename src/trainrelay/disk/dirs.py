@@ -10,9 +10,7 @@ import platformdirs
 
 from trainrelay.errors import Outage, TrainrelayError
 
-DATABASE = "mlflow.db"
-"""MLflow's, in a home."""
-
+DATABASE = "mlflow.db"  # the file of a home's MLflow store
 _NEARLY_NOTHING_BYTES = 1 << 20
 
 

@@ -36,12 +36,11 @@ def http_get(url: str, etag: str | None = None) -> Iterator["httpx.Response"]:
     problem = f"cannot download {public_url(url)}"
     try:
         parts = urlsplit(url)
+        user = parts.username
         with httpx.stream(
             "GET",
             parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl(),
-            auth=(unquote(parts.username), unquote(parts.password or ""))
-            if parts.username
-            else None,
+            auth=(unquote(user), unquote(parts.password or "")) if user else None,
             headers=_HEADERS | ({"If-None-Match": etag} if etag else {}),
             follow_redirects=True,
             timeout=60,

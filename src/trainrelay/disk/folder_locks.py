@@ -6,7 +6,7 @@ The hold is a lock on a file inside, which the system releases however the proce
 import fcntl
 import os
 import shutil
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -41,13 +41,10 @@ def remove_unless_held(folder: Path) -> bool:
 
 def _locked(folder: Path, how: int) -> BinaryIO | None:
     """None if whoever had the lock before has removed the folder."""
-    lock = (folder / LOCK).open("a+b")
-    try:
+    with ExitStack() as to_close:
+        lock = to_close.enter_context((folder / LOCK).open("a+b"))
         fcntl.flock(lock, how)
         if os.path.samestat(os.fstat(lock.fileno()), (folder / LOCK).stat()):
+            to_close.pop_all()
             return lock
-    except OSError:
-        lock.close()
-        raise
-    lock.close()
     return None

@@ -11,6 +11,8 @@ from trainrelay.warm_start import keys
 from trainrelay.warm_start.matching import KeyMatch, Pair
 from trainrelay.warm_start.report import LoadReport, Shape, listed
 
+Shapes = Mapping[str, Shape | None]
+
 
 def ambiguous_keys(found: KeyMatch, settings: WarmStartConfig) -> RecipeError:
     def modules_of(source: str, key: str) -> Pair:
@@ -19,18 +21,15 @@ def ambiguous_keys(found: KeyMatch, settings: WarmStartConfig) -> RecipeError:
     options = Counter(modules_of(source, key) for source, key in found.ambiguous)
     support = options + Counter(modules_of(source, key) for key, source in found.sources.items())
     source, target = max(options, key=support.__getitem__)
-    lines = (
-        _yaml(modules={**settings.modules, source: target})
-        if source or settings.modules
-        else _yaml(into=target)
-    )
+    by_module = source or settings.modules
+    fix = _yaml(modules={**settings.modules, source: target}) if by_module else _yaml(into=target)
     first = found.ambiguous[0]
     rivals = [pair for pair in found.ambiguous if pair[0] == first[0] or pair[1] == first[1]]
     return RecipeError(
         "warm_start: keys match in more than one way, such as "
         f"{listed(f'{old} -> {new}' for old, new in rivals)}.\n"
         f"Say which is meant. To load {target or 'the model'} from {source or 'the file'}, add:\n"
-        f"{lines}"
+        f"{fix}"
     )
 
 
@@ -38,8 +37,8 @@ def unloaded_keys(
     refused: list[str],
     report: LoadReport,
     found: KeyMatch,
-    file: Mapping[str, Shape | None],
-    model: Mapping[str, Shape | None],
+    file: Shapes,
+    model: Shapes,
     settings: WarmStartConfig,
 ) -> RecipeError:
     problem = (
@@ -53,10 +52,8 @@ def unloaded_keys(
     spare = {found.renamed[key]: file[key] for key in report.unused}
     lacking = {keys.without_wrappers(key): model[key] for key in refused if key in report.missing}
     if modules := _likely_modules(spare, lacking):
-        parts += [
-            "If these sub-modules of the file are the model's under other names, add:",
-            _yaml(modules={**settings.modules, **modules}),
-        ]
+        parts.append("If these sub-modules of the file are the model's under other names, add:")
+        parts.append(_yaml(modules={**settings.modules, **modules}))
     elif spare and lacking:
         parts += [
             "If only the names differ, match them with warm_start.rename or warm_start.modules:",
@@ -64,11 +61,8 @@ def unloaded_keys(
             f"  the model has {listed(sorted(lacking), 8)}",
         ]
     if report.loaded:
-        new = keys.cover(refused, report.loaded)
-        parts += [
-            "If the tensors are new, as a new head is, add:",
-            _yaml(allow_missing=[*settings.allow_missing, *new]),
-        ]
+        allowed = [*settings.allow_missing, *keys.group(refused, report.loaded)]
+        parts += ["If the tensors are new, as a new head is, add:", _yaml(allow_missing=allowed)]
     return RecipeError("\n".join(parts))
 
 
@@ -82,9 +76,7 @@ def _likely_layout(report: LoadReport) -> str | None:
     return None
 
 
-def _likely_modules(
-    spare: Mapping[str, Shape | None], lacking: Mapping[str, Shape | None]
-) -> dict[str, str]:
+def _likely_modules(spare: Shapes, lacking: Shapes) -> dict[str, str]:
     """Sub-modules that would pair spare tensors with lacking ones of the same role and shape."""
     alike = defaultdict(list)
     for source, shape in spare.items():

@@ -37,6 +37,10 @@ def prefixes(key: str) -> list[str]:
     return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
 
 
+def suffixes(key: str) -> list[str]:
+    return [relative(key, prefix) for prefix in prefixes(key)[:-1]]
+
+
 def differing_prefixes(first: str, second: str) -> tuple[str, str]:
     """What is left of two keys without the ending that they share."""
     left, right = first.split("."), second.split(".")
@@ -45,7 +49,7 @@ def differing_prefixes(first: str, second: str) -> tuple[str, str]:
     return ".".join(left), ".".join(right)
 
 
-def cover(keys: Iterable[str], others: Iterable[str]) -> dict[str, list[str]]:
+def group(keys: Iterable[str], others: Iterable[str]) -> dict[str, list[str]]:
     """`keys` grouped under the largest sub-modules that hold none of the `others`."""
     mixed = {prefix for key in others for prefix in prefixes(key)}
     groups: dict[str, list[str]] = {}

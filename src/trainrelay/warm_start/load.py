@@ -78,8 +78,7 @@ def load_buffers(model: nn.Module, weights: Weights, report: LoadReport) -> Load
 
 def _buffer_key(name: str, others: Collection[str], report: LoadReport) -> str | None:
     """A buffer goes where the nearest weights around it went, and is left out if they were."""
-    parts = name.split(".")
-    prefixes = ("".join(f"{part}." for part in parts[:end]) for end in reversed(range(len(parts))))
+    prefixes = (f"{module}." for module in reversed(keys.prefixes(name)[:-1]))
     prefix = next((each for each in prefixes if any(k.startswith(each) for k in others)), "")
     for key, source in report.loaded.items():
         if source.startswith(prefix) and key.endswith(rest := source.removeprefix(prefix)):
@@ -110,10 +109,8 @@ def _check_values(source: str, value: Any, target: Any) -> None:
             f"{target.dtype}; start from weights that are not quantized"
         )
     if value.is_meta or value.isnan().any():
-        raise DataError(
-            f"warm_start: the file's {source} holds {'no values' if value.is_meta else 'NaN'}; "
-            "start from another file"
-        )
+        content = "no values" if value.is_meta else "NaN"
+        raise DataError(f"warm_start: the file's {source} holds {content}; start from another file")
 
 
 def _may_be_missing(key: str, settings: WarmStartConfig) -> bool:

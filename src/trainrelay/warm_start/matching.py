@@ -17,8 +17,7 @@ Pair = tuple[str, str]
 class KeyMatch:
     sources: dict[str, str]
     """For each key of the model that was matched, the file's key."""
-    wanted: list[str]
-    """The model's keys under `into`."""
+    wanted: list[str]  # the model's keys under warm_start.into
     ambiguous: list[Pair]
     """The file's and the model's keys of every match that has a rival."""
     renamed: dict[str, str]
@@ -57,8 +56,8 @@ def match_keys(
         for name, key in wanted.items()
         if model[key] not in filled and not any(within(name, target) for target in mapped)
     }
-    settled = [(source, relative(name, into)) for name, source in found.items()]
-    unique, ambiguous = _by_suffix(free, remaining, settled)
+    matched = [(source, relative(name, into)) for name, source in found.items()]
+    unique, ambiguous = _by_suffix(free, remaining, matched)
     found |= {join(into, name): source for source, name in unique}
     return KeyMatch(
         sources={key: file_keys[found[name]] for name, key in wanted.items() if name in found},
@@ -122,18 +121,14 @@ def _by_module(
 
 
 def _by_suffix(
-    file: Collection[str], model: Mapping[str, Hashable], settled: list[Pair]
+    file: Collection[str], model: Mapping[str, Hashable], matched: list[Pair]
 ) -> tuple[list[Pair], list[Pair]]:
     """Pairs in which one name is the ending of the other: those with no rival, and the rest."""
     by_length: dict[int, list[Pair]] = defaultdict(list)
-    for name in model:
-        for ending in _endings(name):
-            if ending in file:
-                by_length[ending.count(".")].append((ending, name))
-    for source in sorted(file):
-        for ending in _endings(source):
-            if ending in model:
-                by_length[ending.count(".")].append((source, ending))
+    candidates = [(end, name) for name in model for end in keys.suffixes(name) if end in file]
+    candidates += [(old, end) for old in sorted(file) for end in keys.suffixes(old) if end in model]
+    for source, name in candidates:
+        by_length[min(source.count("."), name.count("."))].append((source, name))
 
     unique: list[Pair] = []
     ambiguous: list[Pair] = []
@@ -141,12 +136,12 @@ def _by_suffix(
     for length in sorted(by_length, reverse=True):
         taken = unique + ambiguous
         used, filled = {source for source, _ in taken}, {model[name] for _, name in taken}
-        placed = _matched_modules(settled + taken)
+        paired = _matched_modules(matched + taken)
         pairs = [
             (source, name)
             for source, name in by_length[length]
             if source not in used and model[name] not in filled
-            if not _is_inside(placed, source, name)
+            if not _is_inside(paired, source, name)
         ]
         tensors_of, sources_of = defaultdict(set), defaultdict(set)
         for source, name in pairs:
@@ -158,23 +153,19 @@ def _by_suffix(
     return unique, ambiguous
 
 
-def _endings(name: str) -> list[str]:
-    return [relative(name, prefix) for prefix in keys.prefixes(name)[:-1]]
-
-
 def _matched_modules(pairs: list[Pair]) -> tuple[set[str], set[str]]:
     """In the file and in the model: the sub-modules that have their counterpart already."""
-    placed: tuple[set[str], set[str]] = set(), set()
+    paired: tuple[set[str], set[str]] = set(), set()
     for pair in pairs:
-        for side, name, prefix in zip(placed, pair, keys.differing_prefixes(*pair), strict=True):
+        for side, name, prefix in zip(paired, pair, keys.differing_prefixes(*pair), strict=True):
             side.add(join(prefix, relative(name, prefix).partition(".")[0]))
-    return placed
+    return paired
 
 
-def _is_inside(placed: tuple[set[str], set[str]], source: str, name: str) -> bool:
+def _is_inside(paired: tuple[set[str], set[str]], source: str, name: str) -> bool:
     """Once `blocks` has met `blocks`, a spare `blocks.9.fc.weight` is no match for `fc.weight`."""
     return any(
         module in side
-        for side, prefix in zip(placed, keys.differing_prefixes(source, name), strict=True)
+        for side, prefix in zip(paired, keys.differing_prefixes(source, name), strict=True)
         for module in keys.prefixes(prefix)
     )

@@ -20,15 +20,13 @@ class ShapeMismatch:
 
 @dataclass(frozen=True)
 class LoadReport:
+    """The keys are the model's, except that `unused` and the values of `loaded` are the file's."""
+
     loaded: dict[str, str]
-    """For each key of the model that was filled, the file's key."""
     other_shape: dict[str, ShapeMismatch]
     missing: list[str]
-    """Keys of the model that the file lacks."""
-    outside: list[str]
-    """Keys of the model that are not under `into`."""
+    outside: list[str]  # not under warm_start.into
     unused: list[str]
-    """Keys of the file."""
     idle_rules: list[str]
     layout: Layout | None
 
@@ -38,33 +36,27 @@ class LoadReport:
             keys.differing_prefixes(source, key) for key, source in loaded.items() if source != key
         )
         used = [*loaded.values(), *(mismatch.source for mismatch in shapes.values())]
-        lines = {
-            "loaded": (len(loaded), grouped(loaded, [*self.missing, *shapes, *self.outside])),
-            "renamed": (
-                moves.total(),
-                listed(f"{old or '(top)'} -> {new or '(top)'}" for old, new in moves),
-            ),
-            "missing": (len(self.missing), grouped(self.missing, [*loaded, *shapes])),
-            "another shape": (
-                len(shapes),
-                listed(
-                    f"{key} is {list(shape.in_file)} in the file and {list(shape.in_model)} here"
-                    for key, shape in shapes.items()
-                ),
-            ),
-            "outside into": (len(self.outside), grouped(self.outside, loaded)),
-            "unused": (len(self.unused), grouped(self.unused, used)),
-            "idle rename rules": (len(self.idle_rules), listed(self.idle_rules)),
-        }
-        return "\n".join(
-            f"{label} ({count}): {text}" for label, (count, text) in lines.items() if count
+        renamed = listed(f"{old or '(top)'} -> {new or '(top)'}" for old, new in moves)
+        reshaped = listed(
+            f"{key} is {list(shape.in_file)} in the file and {list(shape.in_model)} here"
+            for key, shape in shapes.items()
         )
+        lines = [
+            ("loaded", len(loaded), grouped(loaded, [*self.missing, *shapes, *self.outside])),
+            ("renamed", moves.total(), renamed),
+            ("missing", len(self.missing), grouped(self.missing, [*loaded, *shapes])),
+            ("another shape", len(shapes), reshaped),
+            ("outside into", len(self.outside), grouped(self.outside, loaded)),
+            ("unused", len(self.unused), grouped(self.unused, used)),
+            ("idle rename rules", len(self.idle_rules), listed(self.idle_rules)),
+        ]
+        return "\n".join(f"{label} ({count}): {text}" for label, count, text in lines if count)
 
 
 def grouped(names: Collection[str], others: Iterable[str]) -> str:
     """`names` by whole sub-modules, and with numbered layers together: `layers.{0..11}.mlp.*`."""
     numbers: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for module, inner in keys.cover(names, others).items():
+    for module, inner in keys.group(names, others).items():
         name = inner[0] if len(inner) == 1 else f"{module}.*"
         if found := re.fullmatch(r"(|.*?\.)(\d+)(\..*)", name):
             numbers[found[1], found[3]].append(int(found[2]))

@@ -16,6 +16,8 @@ from trainrelay.warm_start.load import assign
 from trainrelay.warm_start.report import LoadReport
 from trainrelay.warm_start.weights import Weights, convert_layout
 
+_State = dict[str, Any]
+
 _WEIGHTS_ONLY = "remove warm_start.state to take only the weights"
 
 
@@ -55,11 +57,9 @@ def _finished_steps(weights: Weights, steps_per_epoch: int | None) -> int:
         return updates if updates == step - steps_per_epoch else step
     if updates is not None:
         return updates
-    cause = (
-        "records neither a step nor an epoch"
-        if weights.epoch is None
-        else "records only an epoch, and the training data has no length"
-    )
+    cause = "records only an epoch, and the training data has no length"
+    if weights.epoch is None:
+        cause = "records neither a step nor an epoch"
     raise RecipeError(f"warm_start.state: the source {cause}; add `step` to it, or {_WEIGHTS_ONLY}")
 
 
@@ -92,7 +92,7 @@ def _load_ema(
 
 def _optimizer_state(
     weights: Weights, report: LoadReport, model: nn.Module, optimizer: Optimizer
-) -> dict[str, Any]:
+) -> _State:
     """A state dict with the source's state of each parameter, and the recipe's settings."""
     assert weights.optimizer is not None
     key_of = {id(parameter): key for key, parameter in model.named_parameters()}
@@ -114,23 +114,19 @@ def _optimizer_state(
             if not values or key not in report.loaded:
                 continue  # a new head starts with no history
             if key not in slots:
-                raise _misfit(f"it trained {key}, which the recipe does not; train that too")
+                raise _mismatch(f"it trained {key}, which the recipe does not; train that too")
             index, group, parameter = slots[key]
-            shape = weights.tensors[report.loaded[key]].shape
-            state[index] = {
-                name: convert_layout(value, report.layout, model, key).clone(
-                    memory_format=torch.contiguous_format
-                )
-                if isinstance(value, Tensor) and value.shape == shape
-                else copy.deepcopy(value)
-                for name, value in values.items()
-            }
-            needed = _first_state(optimizer, group, parameter)
-            _check(key, state[index], needed, optimizer)
-            state[index] = {name: _cast(state[index][name], each) for name, each in needed.items()}
+            shape, found = weights.tensors[report.loaded[key]].shape, {}
+            for name, value in values.items():
+                if isinstance(value, Tensor) and value.shape == shape:
+                    value = convert_layout(value, report.layout, model, key)
+                    found[name] = value.clone(memory_format=torch.contiguous_format)
+                else:
+                    found[name] = copy.deepcopy(value)
+            state[index] = _adapted(key, found, optimizer, group, parameter)
     if not state and weights.step != 0:
         for key, (_, group, parameter) in slots.items():
-            _check(key, {}, _first_state(optimizer, group, parameter), optimizer)
+            _adapted(key, {}, optimizer, group, parameter)
     return {"state": state, "param_groups": own["param_groups"]}
 
 
@@ -138,9 +134,8 @@ def _by_name(weights: Weights, report: LoadReport, model: nn.Module) -> dict[Any
     """The model's keys for each parameter of the source, if its optimizer kept their names."""
     names = {}
     for group in (weights.optimizer or {})["param_groups"]:
-        for saved_id, name in zip(
-            group["params"], group.get("param_names", group["params"]), strict=True
-        ):
+        ids = group["params"]
+        for saved_id, name in zip(ids, group.get("param_names", ids), strict=True):
             if not isinstance(name, str):
                 return {}
             names[saved_id] = keys.without_wrappers(name)
@@ -161,10 +156,8 @@ def _by_position(
     sources = report.loaded | {key: other.source for key, other in report.other_shape.items()}
     everything = [key for key, _ in model.named_parameters() if key in sources]
     groups = [[key for key in group if key in sources] for group in groups]
-    in_file_order = everything
-    if weights.ordered:
-        position = {source: index for index, source in enumerate(weights.tensors)}
-        in_file_order = sorted(everything, key=lambda key: position[sources[key]])
+    position = {source: index for index, source in enumerate(weights.tensors) if weights.ordered}
+    in_file_order = sorted(everything, key=lambda key: position.get(sources[key], 0))
     if in_file_order != everything:  # the two models define their layers in different orders
         groups = [sorted(group, key=in_file_order.index) for group in groups]
 
@@ -179,13 +172,13 @@ def _by_position(
         if len(order) == sum(sizes):
             saved_ids = [saved_id for group in saved for saved_id in group]
             return {saved_id: [key] for saved_id, key in zip(saved_ids, order, strict=True)}
-    raise _misfit(
+    raise _mismatch(
         f"its groups have {sizes} parameters, and the recipe's have "
         f"{[len(group) for group in groups]} from the source; group and freeze them as it did"
     )
 
 
-def _first_state(optimizer: Optimizer, group: dict[str, Any], like: Tensor) -> dict[str, Any]:
+def _probe_state(optimizer: Optimizer, group: _State, like: Tensor) -> _State:
     """What `optimizer` keeps for such a parameter. A copy of it takes a step to find out."""
     parameter = nn.Parameter(torch.ones_like(like))
     gradient = torch.ones_like(like)
@@ -203,15 +196,11 @@ def _first_state(optimizer: Optimizer, group: dict[str, Any], like: Tensor) -> d
     return {name: value for name, value in probe.state[parameter].items() if value is not None}
 
 
-def _cast(value: Any, like: Any) -> Any:
-    """In the type that the recipe's optimizer keeps, which need not be its parameter's."""
-    are_tensors = isinstance(value, Tensor) and isinstance(like, Tensor)
-    return value.to(like.dtype) if are_tensors else value
-
-
-def _check(key: str, found: dict[str, Any], needed: dict[str, Any], optimizer: Optimizer) -> None:
+def _adapted(key: str, found: _State, optimizer: Optimizer, group: _State, like: Tensor) -> _State:
+    """`found` in the types that the recipe's optimizer keeps, which need not be its parameter's."""
+    needed = _probe_state(optimizer, group, like)
     if found.keys() != needed.keys():
-        raise _misfit(
+        raise _mismatch(
             f"it keeps {', '.join(found) or 'nothing'} for {key}, but the recipe's "
             f"{type(optimizer).__name__} keeps {', '.join(needed) or 'nothing'}; "
             "use the source's kind of optimizer"
@@ -219,13 +208,16 @@ def _check(key: str, found: dict[str, Any], needed: dict[str, Any], optimizer: O
     for name, value in needed.items():
         has, needs = (list(getattr(item, "shape", ())) for item in (found[name], value))
         if has != needs:
-            raise _misfit(
+            raise _mismatch(
                 f"its {name} for {key} has the shape {has}, not {needs}; give the optimizer its "
                 "parameters in the source's order"
             )
+        if isinstance(found[name], Tensor) and isinstance(value, Tensor):
+            found[name] = found[name].to(value.dtype)
+    return {name: found[name] for name in needed}
 
 
-def _misfit(cause: str) -> RecipeError:
+def _mismatch(cause: str) -> RecipeError:
     return RecipeError(
         f"warm_start.state: the source's optimizer does not fit: {cause}, or {_WEIGHTS_ONLY}"
     )

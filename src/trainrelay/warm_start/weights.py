@@ -12,25 +12,21 @@ Layout = Literal["nhwc", "hwio"]
 @dataclass(frozen=True)
 class Weights:
     tensors: dict[str, Tensor]
-    optimizer: dict[str, Any] | None = None
-    """An optimizer's `state_dict()`."""
+    optimizer: dict[str, Any] | None = None  # its state_dict()
     ema: dict[str, Tensor] | None = None
     """Averaged weights, under the keys of `tensors`."""
-    step: int | None = None
-    """Finished optimizer updates."""
-    epoch: int | None = None
-    """Finished epochs."""
+    step: int | None = None  # how many optimizer updates are finished
+    epoch: int | None = None  # how many epochs are finished
     best: float | None = None
     best_mode: Literal["min", "max"] | None = None
-    """The direction of the metric that `best` measures, where the source records it."""
     best_metric: str | None = None
-    """Its name, where the source is a run."""
+    """Only a run records which metric `best` measures, and few sources its direction."""
     layout: Layout | None = None
     """The layout of kernels, where the format fixes one that is not PyTorch's."""
     ordered: bool = False
     """Whether `tensors` is in the order in which its model defined them."""
     buffers: dict[str, Tensor] = field(default_factory=dict)
-    """Non-persistent ones that training changed. Only trainrelay's own sources have any."""
+    """Non-persistent buffers that training changed. Only trainrelay's own sources have any."""
 
 
 def convert_layout(tensor: Tensor, layout: Layout | None, model: nn.Module, key: str) -> Tensor:
@@ -48,11 +44,9 @@ def convert_layout(tensor: Tensor, layout: Layout | None, model: nn.Module, key:
         return tensor
     if layout == "nhwc":
         return tensor.movedim(-1, 1)
-    depthwise = (
-        getattr(module, "groups", 1) == tensor.shape[-2] == getattr(module, "in_channels", 0)
-    )
-    if depthwise and not getattr(module, "transposed", False):
-        tensor = tensor.flatten(-2).unsqueeze(-2)  # from (..., in, multiplier)
+    groups, channels = getattr(module, "groups", 1), getattr(module, "in_channels", 0)
+    if groups == tensor.shape[-2] == channels and not getattr(module, "transposed", False):
+        tensor = tensor.flatten(-2).unsqueeze(-2)  # depthwise: from (..., in, multiplier)
     return tensor.permute(-1, -2, *range(tensor.ndim - 2))
 
 

@@ -11,12 +11,10 @@ from trainrelay.warm_start.weights import Weights
 
 class NumpyReader(base.WeightsReader):
     endings = (".npz",)
+    zip_members = ("*.npy",)
 
     def recognizes(self, head):
         return head.first_bytes.startswith(base.ZIP_MAGIC)
-
-    def confirms(self, path):
-        return base.zip_has_member(path, "*.npy")
 
     def read(self, path, settings):
         with np.load(path, allow_pickle=False) as arrays:

@@ -75,9 +75,9 @@ def recognize(head: FileHead) -> list[WeightsReader]:
     """The readers that the file may belong to. Raises if there is none, or it is too large."""
     candidates = [reader for reader in READERS if reader.recognizes(head)]
     if not candidates:
-        raise DataError(f"{head.label} {_describe_unknown(head.first_bytes)}")
+        raise DataError(f"{head.source} {_describe_unknown(head.first_bytes)}")
     if candidates[0].loads_whole_file:
-        limits.check_fits_in_memory(head.label, head.size)
+        limits.check_fits_in_memory(head.source, head.size)
     return candidates
 
 

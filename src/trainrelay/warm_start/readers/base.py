@@ -1,8 +1,8 @@
 """What a reader of one weights format provides, and the parts that several readers use."""
 
+import fnmatch
 import zipfile
 from abc import ABC, abstractmethod
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,8 +20,7 @@ ZIP_MAGIC = b"PK\x03\x04"
 class FileHead(NamedTuple):
     """What is known of a file when its download has only begun."""
 
-    label: Path | str
-    """The path or the address, for messages."""
+    source: Path | str
     suffix: str
     first_bytes: bytes
     size: int
@@ -34,6 +33,8 @@ class WeightsReader(ABC):
     """Whether the file has to fit in memory."""
     has_entries = False
     """Whether `warm_start.entry` can choose a part of the file."""
+    zip_members: tuple[str, ...] = ()
+    """Patterns for the members that tell the format's zip archives from other ones."""
 
     @abstractmethod
     def recognizes(self, head: FileHead) -> bool:
@@ -41,7 +42,12 @@ class WeightsReader(ABC):
 
     def confirms(self, path: Path) -> bool:
         """A second look, once the file is on disk. It must read no more than headers."""
-        return True
+        if not self.zip_members or not is_zip(path):
+            return True
+        with zipfile.ZipFile(path) as archive:
+            if found := any(fnmatch.filter(archive.namelist(), name) for name in self.zip_members):
+                limits.check_unpacked(path, sum(each.file_size for each in archive.infolist()))
+        return found
 
     def shards(self, path: Path) -> list[str]:
         """The names of the files beside `path` that it is the index of."""
@@ -62,15 +68,6 @@ class WeightsReader(ABC):
 def is_zip(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(len(ZIP_MAGIC)) == ZIP_MAGIC
-
-
-def zip_has_member(path: Path, *patterns: str) -> bool:
-    """Whether a member's name matches. If one does, the archive must be within the limits."""
-    with zipfile.ZipFile(path) as archive:
-        members = archive.infolist()
-    if found := any(fnmatchcase(each.filename, name) for each in members for name in patterns):
-        limits.check_unpacked(path, sum(member.file_size for member in members))
-    return found
 
 
 def no_tensors(path: Path) -> DataError:

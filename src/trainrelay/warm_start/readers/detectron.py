@@ -64,8 +64,7 @@ def _from_caffe2(weights: Weights) -> Weights:
     for blob, tensor in weights.tensors.items():
         if blob.endswith("_momentum"):
             continue
-        parts = _BLOB.fullmatch(blob)
-        if parts is None:
+        if not (parts := _BLOB.fullmatch(blob)):
             tensors[blob] = tensor
             continue
         layer = _layer(parts["layer"])
@@ -79,10 +78,8 @@ def _from_caffe2(weights: Weights) -> Weights:
 
 
 def _layer(name: str) -> str:
-    for pattern, module in _LAYERS.items():
-        if found := re.fullmatch(pattern, name):
-            return found.expand(module)
-    return name
+    matches = ((re.fullmatch(pattern, name), module) for pattern, module in _LAYERS.items())
+    return next((found.expand(module) for found, module in matches if found), name)
 
 
 def _reorder(layer: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -36,12 +36,10 @@ _SEPARABLE_ROLES = {
 class KerasReader(WeightsReader):
     endings = (".h5", ".hdf5", ".keras")
     loads_whole_file = True
+    zip_members = (_ARCHIVED_WEIGHTS,)
 
     def recognizes(self, head: FileHead) -> bool:
         return head.first_bytes.startswith((b"\x89HDF", base.ZIP_MAGIC))
-
-    def confirms(self, path: Path) -> bool:
-        return not base.is_zip(path) or base.zip_has_member(path, _ARCHIVED_WEIGHTS)
 
     def read(self, path: Path, settings: WarmStartConfig) -> Weights:
         if not base.is_zip(path):
@@ -54,7 +52,7 @@ def _read_hdf5(source: Path | IO[bytes], path: Path) -> Weights:
     h5py = require("h5py", "keras")
     named: dict[str, Tensor] = {}
     numbered: dict[str, dict[int, Tensor]] = defaultdict(dict)
-    datasets = {}
+    datasets, sizes = {}, []
 
     def visit(name: str, node: Any) -> None:
         limits.check_depth(path, name.count("/") + 1)
@@ -63,10 +61,13 @@ def _read_hdf5(source: Path | IO[bytes], path: Path) -> Weights:
         if node.external or node.is_virtual:
             raise DataError(f"refused {path}: {name} would be read from another file")
         datasets[name] = node
+        # A chunk is unpacked whole, and may be larger than the array.
+        items = max(math.prod(node.shape or ()), math.prod(node.chunks or ()))
+        sizes.append(int(items * node.dtype.itemsize))
 
     with h5py.File(source, "r") as file:
         file.visititems(visit)
-        limits.check_unpacked(path, sum(map(_unpacked_bytes, datasets.values())))
+        limits.check_unpacked(path, sum(sizes))
         for name, dataset in datasets.items():
             if (tensor := _tensor(dataset)) is None:
                 continue
@@ -80,12 +81,6 @@ def _read_hdf5(source: Path | IO[bytes], path: Path) -> Weights:
             for role, tensor in zip(_roles(tensors), tensors, strict=True):
                 named["/".join([*_layer_names(file, group), role])] = tensor
     return from_variables(named)
-
-
-def _unpacked_bytes(dataset: Any) -> int:
-    """A chunk is unpacked whole, and may be larger than the array."""
-    items = max(math.prod(dataset.shape or ()), math.prod(dataset.chunks or ()))
-    return int(items * dataset.dtype.itemsize)
 
 
 def _tensor(dataset: Any) -> Tensor | None:

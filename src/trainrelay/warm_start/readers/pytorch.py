@@ -30,12 +30,10 @@ _BEST = (
 class TorchReader(WeightsReader):
     endings = (".pt", ".pth", ".pth.tar", ".bin", ".ckpt")
     loads_whole_file = has_entries = True
+    zip_members = ("*/data.pkl", "*/constants.pkl")
 
     def recognizes(self, head: FileHead) -> bool:
         return head.first_bytes.startswith(base.ZIP_MAGIC) or _OLD_FORMAT_MAGIC in head.first_bytes
-
-    def confirms(self, path: Path) -> bool:
-        return not base.is_zip(path) or base.zip_has_member(path, "*/data.pkl", "*/constants.pkl")
 
     def read(self, path: Path, settings: WarmStartConfig) -> Weights:
         return unwrap(unpickle.load_torch(path), path, settings)
@@ -75,10 +73,8 @@ def _choose_entry(saved: dict[Any, Any], path: Path, wanted: str | None) -> str:
     entries = _find_entries(saved, set())
     if wanted is not None:
         if not _tensors(_get(saved, wanted)):
-            raise RecipeError(
-                f"warm_start.entry: {path} has no tensors under {wanted}"
-                + (suggestion(wanted, entries) if entries else "; remove warm_start.entry")
-            )
+            hint = suggestion(wanted, entries) if entries else "; remove warm_start.entry"
+            raise RecipeError(f"warm_start.entry: {path} has no tensors under {wanted}{hint}")
         return wanted
     if usual := [name for name in _MODEL if name in entries]:
         return usual[0]
@@ -107,11 +103,9 @@ def _find_entries(saved: dict[Any, Any], searched: set[int]) -> list[str]:
 
 
 def _tensors(entry: Any) -> dict[str, Tensor]:
-    if not isinstance(entry, dict):
-        return {}
     return {
         key: value
-        for key, value in entry.items()
+        for key, value in (entry.items() if isinstance(entry, dict) else ())
         if isinstance(key, str) and (isinstance(value, Tensor) or key.endswith("_extra_state"))
     }
 

@@ -21,7 +21,7 @@ class ShardIndexReader(WeightsReader):
     def recognizes(self, head: FileHead) -> bool:
         if head.suffix == ".json" and head.size > limits.MAX_INDEX_BYTES:
             raise DataError(
-                f"refused {head.label}: it has {head.size / 1e6:,.0f} MB, and the limit for an "
+                f"refused {head.source}: it has {head.size / 1e6:,.0f} MB, and the limit for an "
                 f"index of shards is {limits.MAX_INDEX_BYTES >> 20} MiB; check warm_start.from"
             )
         return head.suffix == ".json"

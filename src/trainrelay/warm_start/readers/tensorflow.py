@@ -24,7 +24,7 @@ class TensorFlowReader(WeightsReader):
     def recognizes(self, head: FileHead) -> bool:
         start = head.first_bytes
         if head.suffix == ".index" and (len(start) < 6 or start[:2] != b"\0\0" or start[3] != 8):
-            raise DataError(f"{head.label} is not the index of a TensorFlow checkpoint")
+            raise DataError(f"{head.source} is not the index of a TensorFlow checkpoint")
         return bool(re.fullmatch(r"\.index|\.data-\d{5}-of-\d{5}", head.suffix))
 
     def shards(self, path: Path) -> list[str]:

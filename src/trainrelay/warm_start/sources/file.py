@@ -1,13 +1,16 @@
 """Weights in a file: on this machine, at an http address or on the Hugging Face Hub."""
 
+import functools
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from types import ModuleType
 
-from trainrelay.errors import DataError
-from trainrelay.recipe.sections.warm_start import WarmStartConfig, hub_address
-from trainrelay.secrets import public_url
-from trainrelay.warm_start.readers import USUAL_NAMES, choose_file, digest, read
-from trainrelay.warm_start.sources import hub, url
+from trainrelay.errors import DataError, TrainrelayError
+from trainrelay.extras import require
+from trainrelay.recipe.sections.warm_start import HubAddress, WarmStartConfig, hub_address
+from trainrelay.secrets import public_url, without_credentials
+from trainrelay.warm_start.readers import USUAL_NAMES, choose_file, digest, read, reader_for
+from trainrelay.warm_start.sources import url
 from trainrelay.warm_start.weights import Weights
 
 
@@ -45,7 +48,7 @@ def _locate(source: str, pinned: Mapping[str, str]) -> tuple[Path, dict[str, str
     if address := hub_address(source):
         if "commit" in pinned:
             address = address._replace(revision=pinned["commit"], file=pinned["file"])
-        path, chosen = hub.download(address)
+        path, chosen = _from_hub(address)
         return path, {**chosen, "sha256": digest(path)}
     try:
         path, chosen = _from_disk(source, pinned.get("file"))
@@ -67,3 +70,36 @@ def _from_disk(source: str, file: str | None) -> tuple[Path, dict[str, str]]:
         return path / file, {"file": file}
     index = path.with_name(f"{path.name}.index")  # TensorFlow names a checkpoint by its prefix
     return (index if index.is_file() and not path.exists() else path), {}
+
+
+def _from_hub(address: HubAddress) -> tuple[Path, dict[str, str]]:
+    """Through the Hub's own client, so that its cache, tokens and offline mode all apply."""
+    client = require("huggingface_hub", "hub")
+    repository, revision, file = address
+    source = f"hf://{repository}" + (f"@{revision}" if revision else "")
+    try:
+        name = PurePosixPath(file or choose_file(_list_files(client, repository, revision), source))
+        path = Path(client.hf_hub_download(repository, str(name), revision=revision))
+        commit = path.parents[len(name.parts) - 1].name  # the cache has snapshots/COMMIT/FILE
+        for shard in reader_for(path).shards(path):
+            client.hf_hub_download(repository, str(name.with_name(shard)), revision=commit)
+    except TrainrelayError:
+        raise
+    except Exception as error:  # The client's errors share no base, and change with its version.
+        cause = without_credentials(" ".join(str(error).split()))
+        raise DataError(
+            f"cannot download {source}: {cause}\n"
+            "Check warm_start.from and the network; a private or gated model needs HF_TOKEN."
+        ) from None
+    return path, {"commit": commit, "file": str(name)}
+
+
+def _list_files(client: ModuleType, repository: str, revision: str | None) -> list[str]:
+    try:
+        return list(client.list_repo_files(repository, revision=revision))
+    except Exception:
+        # The client downloads from its cache when it is offline, but it does not list from it.
+        find = functools.partial(client.try_to_load_from_cache, repository, revision=revision)
+        if cached := [name for name in USUAL_NAMES if isinstance(find(name), str)]:
+            return cached
+        raise

@@ -12,7 +12,7 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +22,6 @@ from trainrelay.errors import DataError
 from trainrelay.warm_start.readers import limits
 from trainrelay.warm_start.readers.base import ZIP_MAGIC, to_tensor
 from trainrelay.warm_start.readers.unpickle import opcodes
-from trainrelay.warm_start.readers.unpickle.plain_values import DeferredTensor, to_plain
 
 # The older format pickles a magic number, a version, facts of the machine, the value and its keys.
 _PICKLES_IN_OLD_FORMAT = 5
@@ -33,7 +32,7 @@ def load_torch(path: Path) -> Any:
     # An open file, because torch.load goes by the name where that ends in .safetensors.
     with path.open("rb") as file:
         loaded = _torch_load(file, path, "torch.load(FILE, 'cpu', weights_only=False)")
-    return to_plain(loaded, path)
+    return _to_plain(loaded, path)
 
 
 def load_plain(path: Path) -> Any:
@@ -56,7 +55,7 @@ def load_plain(path: Path) -> Any:
     with path.open("rb") as file:
         opcodes.check(file, path.stat().st_size, path)
         file.seek(0)
-        return to_plain(RestrictedUnpickler(file, encoding="latin1").load(), path)
+        return _to_plain(RestrictedUnpickler(file, encoding="latin1").load(), path)
 
 
 def _torch_load(file: IO[bytes], path: Path, load: str) -> Any:
@@ -102,6 +101,45 @@ def _refusal(path: Path, cause: str, load: str) -> DataError:
     )
 
 
+class _Converted(NamedTuple):
+    plain: Any
+    values: int
+    depth: int
+
+
+def _to_plain(loaded: Any, path: Path) -> Any:
+    """Dicts, lists and tensors, safe to walk as a tree. A shared part counts at each use."""
+    done: dict[int, _Converted] = {}
+    tensor_bytes: dict[int, int] = {}
+    repeated = 0
+
+    def visit(value: Any, level: int) -> _Converted:
+        nonlocal repeated
+        if isinstance(value, _ArrayStandIn):
+            value = value.tensor
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
+            tensor_bytes[id(value)] = value.numel() * value.element_size()
+        if not isinstance(value, dict | list | tuple):
+            return _Converted(value, 1, 0)
+        if part := done.get(id(value)):
+            limits.check_repeats(path, repeated := repeated + part.values - 1)
+            limits.check_depth(path, level + part.depth)
+            return part
+        limits.check_depth(path, level + 1)  # which also ends a list that holds itself
+        items, values, depth = [], 1, 0
+        for item in value.values() if isinstance(value, dict) else value:
+            inner = visit(item, level + 1)
+            items.append(inner.plain)
+            values, depth = values + inner.values, max(depth, inner.depth)
+        plain = dict(zip(value, items, strict=True)) if isinstance(value, dict) else items
+        done[id(value)] = _Converted(plain, values, depth + 1)
+        return done[id(value)]
+
+    plain = visit(loaded, 0).plain
+    limits.check_unpacked(path, sum(tensor_bytes.values()))
+    return plain
+
+
 class _DictStandIn:
     """Any object that only describes the training: it becomes a dict."""
 
@@ -118,8 +156,10 @@ class _DtypeStandIn:
         self.code = state[1] + self.code  # the byte order
 
 
-class _ArrayStandIn(DeferredTensor):
+class _ArrayStandIn:
     """NumPy's own unpickling would let a file make an array of raw object pointers."""
+
+    tensor: torch.Tensor | None = None  # A pickle fills it in after making references to it.
 
     def __init__(self, *_: Any) -> None:
         pass

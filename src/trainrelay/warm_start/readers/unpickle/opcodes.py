@@ -19,8 +19,7 @@ class _StackItem(NamedTuple):
 
     values: int = 1
     """How many a tuple or a text counts for."""
-    depth: int = 0
-    """How deep its tuples go."""
+    tuple_depth: int = 0
     first: Any = None
     """The number or name that it is, or that a tuple begins with."""
 
@@ -59,7 +58,7 @@ def check(file: IO[bytes], size: int, path: Path) -> None:
                 limits.check_unpacked(path, allocated)
             if opcode.stack_after:
                 stack.append(_result(opcode.name, argument, taken))
-                limits.check_depth(path, stack[-1].depth)
+                limits.check_depth(path, stack[-1].tuple_depth)
 
 
 def _instructions(file: IO[bytes], size: int) -> Iterator[tuple[pickletools.OpcodeInfo, Any]]:
@@ -88,7 +87,7 @@ def _result(name: str, argument: Any, taken: list[_StackItem]) -> _StackItem:
     if name in _IN_PLACE:
         return taken[0]
     if name in _TUPLES and taken:
-        values, depth = sum(each.values for each in taken), max(each.depth for each in taken)
+        values, depth = sum(each.values for each in taken), max(each.tuple_depth for each in taken)
         return _StackItem(values + 1, depth + 1, taken[0].first)
     if name != "GLOBAL" and isinstance(argument, str | bytes | bytearray):
         return _StackItem(1 + len(argument) // _BYTES_PER_VALUE)
