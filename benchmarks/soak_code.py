@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 from trainrelay import tree
-from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.checkpoint.protocol.verify import verify_checkpoints
+from trainrelay.checkpoint.protocol.history import read_history, verify_checkpoints
 from trainrelay.checkpoint.restore import read_state
 from trainrelay.runs.report import describe
 from trainrelay.store.lookup import default_store, find_run

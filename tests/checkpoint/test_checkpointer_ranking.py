@@ -6,8 +6,7 @@ from torch import nn
 
 from trainrelay import Checkpointer
 from trainrelay.checkpoint.metric_names import is_loss
-from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.checkpoint.protocol.verify import verify_checkpoints
+from trainrelay.checkpoint.protocol.history import read_history, verify_checkpoints
 from trainrelay.errors import UsageError
 from trainrelay.store.folder import FolderStore
 

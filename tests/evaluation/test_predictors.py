@@ -5,7 +5,7 @@ import torch
 from torchmetrics import MeanAbsoluteError, PearsonCorrCoef, SpearmanCorrCoef
 
 from trainrelay.errors import DataError
-from trainrelay.evaluation.predictors import Batch, Predictor, score_predictors
+from trainrelay.evaluation.scores import Batch, Predictor, score_predictors
 
 ROWS = list(torch.randn(6, 2, 5, generator=torch.Generator().manual_seed(0)))
 """Six batches, each of five inputs and their targets."""

@@ -14,8 +14,7 @@ import psutil
 
 from tests.harness.project import Finished
 from trainrelay.checkpoint.format import manifest
-from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.checkpoint.protocol.verify import verify_checkpoints
+from trainrelay.checkpoint.protocol.history import read_history, verify_checkpoints
 from trainrelay.process import fork_server
 from trainrelay.runs.report import describe
 from trainrelay.store.folder import FolderStore

@@ -8,7 +8,7 @@ import torch
 from tests.harness import tiny
 from tests.harness.project import state_of
 from tests.released import homes
-from trainrelay.checkpoint.protocol.verify import verify_checkpoints
+from trainrelay.checkpoint.protocol.history import verify_checkpoints
 from trainrelay.runs.report import describe
 
 

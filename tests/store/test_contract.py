@@ -10,8 +10,7 @@ import torch
 from trainrelay import Checkpointer
 from trainrelay.checkpoint import io_threads
 from trainrelay.checkpoint.protocol import records
-from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.checkpoint.protocol.verify import verify_checkpoints
+from trainrelay.checkpoint.protocol.history import read_history, verify_checkpoints
 from trainrelay.checkpoint.save import snapshot
 from trainrelay.errors import Superseded, UsageError
 from trainrelay.store.base import ID_TAG, Point

@@ -3,8 +3,7 @@ import json
 import pytest
 
 from tests.training.support import key, own, saved_steps
-from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.checkpoint.protocol.verify import verify_checkpoints
+from trainrelay.checkpoint.protocol.history import read_history, verify_checkpoints
 from trainrelay.export.launch import chosen_checkpoints
 from trainrelay.recipe.load import load
 from trainrelay.runs.cleanup import free_checkpoints

@@ -17,8 +17,8 @@ from torch.utils.data import IterableDataset, WeightedRandomSampler
 from trainrelay.errors import DataError
 from trainrelay.model_zoo.objectives import Classification
 from trainrelay.process import events
-from trainrelay.training.callbacks import loss_logger
-from trainrelay.training.callbacks.loss_logger import LossLogger
+from trainrelay.training.callbacks import loggers
+from trainrelay.training.callbacks.loggers import LossLogger
 
 
 class Kill:
@@ -396,7 +396,7 @@ class NoWaiting:
 
     def __init__(self, first, last, read=False):
         self.first, self.last, self.read = first, last, read
-        loss_logger._READ_SECONDS = 0
+        loggers._READ_SECONDS = 0
 
     def after_step(self, training):
         watched = self.first <= training.step < self.last
@@ -408,7 +408,7 @@ class NoWaiting:
 class LateReadings:
     def on_start(self, _):
         answers = itertools.cycle([False, False, True])
-        loss_logger._READ_SECONDS, loss_logger.Readback.has_arrived = 0, lambda _: next(answers)
+        loggers._READ_SECONDS, loggers.Readback.has_arrived = 0, lambda _: next(answers)
 
 
 class Jitter:

@@ -8,16 +8,15 @@ from dataclasses import replace
 from typing import Any
 
 from trainrelay.checkpoint import non_persistent
-from trainrelay.checkpoint.distributed.planner import SavePlanner
 from trainrelay.checkpoint.format.manifest import Checkpoint, CheckpointInfo
 from trainrelay.checkpoint.format.shard_file import is_plain
 from trainrelay.checkpoint.io_threads import BackgroundThread, processor_seconds
+from trainrelay.checkpoint.multi_rank import SavePlanner
 from trainrelay.checkpoint.protocol import policy
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.restore import read_state
-from trainrelay.checkpoint.save.finite_check import FiniteCheck
 from trainrelay.checkpoint.save.repeated import merge_repeated_save
-from trainrelay.checkpoint.save.snapshot import Snapshot, take_snapshot
+from trainrelay.checkpoint.save.snapshot import FiniteCheck, Snapshot, take_snapshot
 from trainrelay.checkpoint.save.staging import StagingBuffers
 from trainrelay.checkpoint.stateful import Stateful, modules_in, select
 from trainrelay.errors import Interrupted

@@ -53,9 +53,8 @@ def find_reported(metric: str, names: Collection[str]) -> str | None:
 
 
 def _core(name: str) -> list[str]:
-    return [
-        "accuracy" if w == "acc" else w for w in _words(name) if w not in {*_VALIDATION, "epoch"}
-    ]
+    words = [word for word in _words(name) if word not in {*_VALIDATION, "epoch"}]
+    return ["accuracy" if word == "acc" else word for word in words]
 
 
 def _words(name: str) -> list[str]:

@@ -148,11 +148,12 @@ def _apply(model: nn.Module, changed: Changes) -> None:
             vars(module).update(found["attributes"])
         for name, (how, value) in found["buffers"].items():
             is_free = name in non_persistent_names(module) or not hasattr(module, name)
-            present = own_buffers(module).get(name)
+            present: Any = own_buffers(module).get(name)
             fits = present is not None and value is not None and present.shape == value.shape
             if not is_free or not (is_alike if how == _RESIZED else fits):
                 continue
-            if how == _WRITTEN and present is not None and _is_writable(present):
+            is_written = how == _WRITTEN and present is not None
+            if is_written and present.is_contiguous() and not present.is_inference():
                 present.copy_(value)
                 continue
             if value is not None and id(value) not in copies:
@@ -230,10 +231,6 @@ def _is_simple(value: Any) -> bool:
 
 def _copy(buffer: Tensor | None, device: torch.device | None = None) -> Tensor | None:
     return None if buffer is None else buffer.detach().to(device, copy=True)
-
-
-def _is_writable(buffer: Tensor) -> bool:
-    return buffer.is_contiguous() and not buffer.is_inference()
 
 
 def _device(present: Tensor | None, *modules: nn.Module) -> torch.device:

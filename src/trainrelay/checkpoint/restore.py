@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from trainrelay import torch_compat
-from trainrelay.checkpoint import non_persistent, optimizer_state
-from trainrelay.checkpoint.distributed.placements import placements
+from trainrelay.checkpoint import non_persistent
 from trainrelay.checkpoint.format import shard_file, tagged_json
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.format.shard_file import is_plain
 from trainrelay.checkpoint.io_threads import in_threads, threads_for
+from trainrelay.checkpoint.multi_rank import placements
 from trainrelay.checkpoint.protocol.history import read_manifest, read_shard
 from trainrelay.checkpoint.stateful import OptionalState, Stateful, unwrapped
 from trainrelay.distributed import dtensor
@@ -89,7 +89,7 @@ def load_state(objects: Mapping[str, Stateful], state: Mapping[str, Any], step: 
             else:
                 stateful.load_state_dict(state[name])
             if not converted:
-                optimizer_state.restore_types(stateful, state[name])
+                restore_types(stateful, state[name])
         except TrainrelayError:
             raise
         except Exception as error:
@@ -191,3 +191,44 @@ def _only_copies(module: Any) -> bool:
     return loads is torch.nn.Module.load_state_dict and not any(
         torch_compat.customizes_loading(each) for each in module.modules()
     )
+
+
+def restore_types(stateful: Any, saved: Any) -> None:
+    """Undo the casts of an optimizer that has just loaded `saved`, or of those within an object.
+
+    `Optimizer.load_state_dict` casts every tensor to its parameter's type. That rounds a float32
+    copy of bfloat16 weights, and turns a counter into a float. It also garbles text.
+    """
+    if not (stored := dict(_optimizers(saved))):
+        return
+    # A state_dict holds the optimizer's own dict for each parameter, and not a copy.
+    for path, loaded in _optimizers(stateful.state_dict()):
+        for number in loaded.keys() & stored.get(path, {}).keys():
+            own, then = loaded[number], stored[path][number]
+            if isinstance(own, dict) and isinstance(then, dict):
+                # torch leaves `step` alone, unless a fused kernel needs it as float32.
+                names = (own.keys() & then.keys()) - {"step"}
+                own.update({name: _typed(own[name], then[name]) for name in names})
+
+
+def _optimizers(state: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, dict[Any, Any]]]:
+    if isinstance(state, dict) and "param_groups" in state and isinstance(state.get("state"), dict):
+        yield path, state["state"]
+    elif isinstance(state, dict | list | tuple):
+        for key, item in state.items() if isinstance(state, dict) else enumerate(state):
+            yield from _optimizers(item, (*path, key))
+
+
+def _typed(loaded: Any, saved: Any) -> Any:
+    if isinstance(loaded, torch.Tensor) and isinstance(saved, torch.Tensor):
+        if loaded.dtype == saved.dtype or loaded.shape != saved.shape:
+            return loaded
+        saved = dtensor.distribute_like(saved, loaded)
+        return torch.empty_like(loaded, dtype=saved.dtype).copy_(saved)
+    if isinstance(saved, str):
+        return saved
+    if isinstance(loaded, dict) and isinstance(saved, dict):
+        return {key: _typed(item, saved.get(key)) for key, item in loaded.items()}
+    if type(loaded) is type(saved) and type(saved) in (list, tuple) and len(loaded) == len(saved):
+        return type(saved)(map(_typed, loaded, saved))
+    return loaded

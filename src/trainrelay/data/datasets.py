@@ -51,10 +51,8 @@ def rebuilt(builder: Builder, key: str, seed_of: str | None = None) -> Iterator[
 def _build(builder: Builder, key: str, seed_of: str | None = None) -> BuiltData:
     child.heartbeat()
     reseed(builder.recipe.seed, f"build data {seed_of or key}")
-    generators = [
-        *GLOBAL_GENERATORS,
-        *generators_in({"": _imported(builder, "data", key)}).values(),
-    ]
+    held = generators_in({"": _imported(builder, "data", key)})
+    generators = [*GLOBAL_GENERATORS, *held.values()]
     before = [*map(comparable_state, generators)]
     dataset = builder.build("data", key)
     return BuiltData(dataset, [*map(comparable_state, generators)] != before)

@@ -29,17 +29,14 @@ class DataGenerators:
         self.dataset, self.collate, self.seed = dataset, collate, seed
         self.of_collate = generators_in({"collate": collate})
         self.of_dataset = self._find()
+        self.rewinds = False
+        """Whether a second pass over the same epoch must enter it again."""
 
     def enter_epoch(self, purpose: str, epoch: int, set_epoch: Callable[[], bool]) -> None:
         """`set_epoch` calls the data set's method, and says whether there is one."""
         reseed_generators(self.of_dataset, self.seed, purpose, epoch)
         if set_epoch():
             self.find_more()
-
-    @property
-    def rewinds(self) -> bool:
-        """Whether a second pass over the same epoch must enter it again."""
-        return False
 
     def enter_batch(self, purpose: str, *position: int) -> None:
         reseed_generators(self.of_dataset, self.seed, purpose, *position)
@@ -81,14 +78,11 @@ class ReplayedGenerators(DataGenerators):
 
     def enter_epoch(self, purpose: str, epoch: int, set_epoch: Callable[[], bool]) -> None:
         self.find_more()
+        self.rewinds = bool(self.of_dataset)
         reseed_generators(self.of_dataset, self.seed, purpose, epoch)
         for path in () if epoch else self._seeded.keys() & self.of_dataset.keys():
             set_state(self.of_dataset[path], self._seeded[path])
         set_epoch()
-
-    @property
-    def rewinds(self) -> bool:
-        return bool(self.of_dataset)
 
     def enter_batch(self, purpose: str, *position: int) -> None:
         self.enter_collate(purpose, *position)

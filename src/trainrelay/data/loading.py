@@ -211,9 +211,8 @@ def stream_in_worker(
     make: Callable[[], Iterator[Any]], workers: int = 0, pin: bool = False
 ) -> Iterable[Any]:
     """What `make` yields. At most one worker reads it, or their number would change its order."""
-    return _RaisingLoader(
-        _loader(_IteratorDataset(make), 1, pin) if workers else _IteratorDataset(make)
-    )
+    dataset = _IteratorDataset(make)
+    return _RaisingLoader(_loader(dataset, 1, pin) if workers else dataset)
 
 
 def _loader(dataset: Any, workers: int, pin: bool, **options: Any) -> DataLoader[Any]:

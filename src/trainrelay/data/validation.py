@@ -112,8 +112,5 @@ def within_memory(data: ValidationData, recipe: Recipe, work: Callable[[], T]) -
         except Exception as error:
             if data.batch_size <= least or not is_out_of_memory(error):
                 raise
-        smaller = max(least, data.batch_size // 2)
-        log.info(
-            "validation batches of %d do not fit in memory; trying %d", data.batch_size, smaller
-        )
-        data.batch_size = smaller
+        size, data.batch_size = data.batch_size, max(least, data.batch_size // 2)
+        log.info("validation batches of %d do not fit in memory; trying %d", size, data.batch_size)

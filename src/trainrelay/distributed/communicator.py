@@ -1,11 +1,35 @@
-"""The processes that train one stage together, and the collectives between them."""
+"""The ranks that train one stage together, and the collectives between them. It needs no torch."""
 
+import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from trainrelay.errors import RankLost, TrainrelayError
 
 T = TypeVar("T")
+
+
+class RankInfo(NamedTuple):
+    """Only a launcher fills it in, so a RANK in the user's own environment has no effect."""
+
+    global_rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_world_size: int = 1
+    gpu: int = 0
+    host: str = ""
+    port: int = 0
+    """Where the launcher's store listens."""
+
+    @staticmethod
+    def from_environment(gpu: int | None = None) -> "RankInfo":
+        names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT"
+        number, size, local, neighbours, port = (int(os.environ[name]) for name in names)
+        gpu = local if gpu is None else gpu
+        return RankInfo(number, size, local, neighbours, gpu, os.environ["MASTER_ADDR"], port)
+
+
+ONLY_RANK = RankInfo()
 
 
 class Communicator:
@@ -30,6 +54,9 @@ class Communicator:
         """Rank 0's value."""
         return value
 
+    def all_reduce_sum(self, number: float) -> float:
+        return number
+
     def all_reduce_max(self, *numbers: int) -> list[int]:
         """The greatest of each number over the ranks. It is cheap enough for every step."""
         return list(numbers)
@@ -39,12 +66,12 @@ class Communicator:
         try:
             result = work()
         except Exception as error:
-            told = error
+            shared = error
             if not isinstance(error, TrainrelayError):
-                told = RankLost(f"rank {self.rank} failed: {error!r}")
-            first = next(filter(None, self.all_gather(told)))
+                shared = RankLost(f"rank {self.rank} failed: {error!r}")
+            first = next(filter(None, self.all_gather(shared)))
             # Ranks that catch an error must all catch the same one.
-            if told is error and type(first) is not type(error):
+            if shared is error and type(first) is not type(error):
                 raise first from None
             raise
         if failure := next(filter(None, self.all_gather(None)), None):

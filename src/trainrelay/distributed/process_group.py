@@ -9,8 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
-from trainrelay.distributed.communicator import Communicator
-from trainrelay.distributed.rank import RankInfo
+from trainrelay.distributed.communicator import Communicator, RankInfo
 from trainrelay.errors import RankLost
 
 T = TypeVar("T")

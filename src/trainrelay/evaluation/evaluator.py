@@ -12,8 +12,7 @@ from torch import nn
 from trainrelay import tree
 from trainrelay.data.validation import SpareBatch, ValidationData, within_memory
 from trainrelay.distributed.communicator import SINGLE_PROCESS
-from trainrelay.evaluation.predictors import Batch, Predictor, score_predictors
-from trainrelay.evaluation.scores import Scores
+from trainrelay.evaluation.scores import Batch, Predictor, Scores, score_predictors
 from trainrelay.recipe.schema import Recipe
 from trainrelay.reproducibility.seeding import reseed
 

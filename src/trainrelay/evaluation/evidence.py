@@ -34,10 +34,8 @@ _ROWS, _ROWS_IF_LARGE, _LARGE_PARAMETERS = 8, 2, 1_000_000
 _MOST_OUTPUTS, _MOST_VALUES, _MOST_NAMES = 16, 256, 8
 _GOLDEN = (5**0.5 - 1) / 2
 # What torch keeps in every module, but for the hooks that can change an answer.
-_TORCHS_OWN = vars(nn.Module()).keys() - {
-    torch_compat.FORWARD_HOOKS,
-    torch_compat.FORWARD_PRE_HOOKS,
-}
+_HOOKS = {torch_compat.FORWARD_HOOKS, torch_compat.FORWARD_PRE_HOOKS}
+_TORCHS_OWN = vars(nn.Module()).keys() - _HOOKS
 
 
 class EvidenceRecorder:
@@ -80,12 +78,8 @@ class EvidenceRecorder:
             return None
         now = _plain_state(model).items()
         changed = [name for name, value in now if self._as_built.get(name, ...) != value]
-        return {
-            "rows": self.rows,
-            "inputs": self._digest,
-            **found,
-            "changed": changed[:_MOST_NAMES],
-        }
+        found["changed"] = changed[:_MOST_NAMES]
+        return {"rows": self.rows, "inputs": self._digest, **found}
 
 
 def load_first_inputs(
@@ -129,13 +123,8 @@ def run_in_eval_mode(model: nn.Module, inputs: Any, seed: int) -> tuple[list[Ten
 
 def summarize_outputs(outputs: list[Tensor]) -> list[dict[str, Any]]:
     """Each output's shape and a few of its values, so that a manifest stays small."""
-    return [
-        {
-            "shape": list(each.shape),
-            "values": base64.b64encode(_sample_values(each).tobytes()).decode(),
-        }
-        for each in outputs[:_MOST_OUTPUTS]
-    ]
+    found = [(each.shape, _sample_values(each).tobytes()) for each in outputs[:_MOST_OUTPUTS]]
+    return [{"shape": [*shape], "values": base64.b64encode(raw).decode()} for shape, raw in found]
 
 
 def summary_values(summary: dict[str, Any]) -> NDArray[np.float32]:

@@ -1,8 +1,12 @@
-"""The state of the objective's metrics, which can be added up over blocks of rows or over ranks."""
+"""The one pass that computes metrics. Validation, the export gate and promotion all use it.
+
+The metrics' state can be added up over blocks of rows or over ranks.
+"""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torchmetrics import Metric
@@ -11,10 +15,12 @@ from torchmetrics.utilities.data import dim_zero_cat
 from trainrelay import tree
 from trainrelay.distributed.communicator import Communicator
 from trainrelay.errors import DataError, RecipeError
+from trainrelay.process import child
 
 _Metrics = Mapping[str, Any]
 _State = list[dict[str, Any]]
 """What each torchmetrics.Metric in a `_Metrics` has gathered."""
+_CPU = torch.device("cpu")
 
 
 class Scores:
@@ -112,3 +118,47 @@ def _set_to_sum(metrics: _Metrics, states: Sequence[_State]) -> None:
             else:
                 setattr(metric, key, (reduce or torch.as_tensor)(torch.stack(values)))
         metric._computed, metric._update_count = None, len(states)
+
+
+class Batch(NamedTuple):
+    number: int
+    data: Any
+    """What the collate function gave."""
+    shared: Any = None
+    """What was worked out once for all predictors, such as the model's inputs."""
+    block: int | None = 0
+    """The block of rows that it counts towards. With None, it is predicted but not scored."""
+
+
+class Predictor(ABC):
+    """A model or an exported file, whose outputs are to be scored."""
+
+    @abstractmethod
+    def predict(self, batch: Batch) -> Any:
+        """The outputs, in the structure that the objective expects."""
+
+    def score(self, batch: Batch, scores: Scores) -> None:
+        """Override this to wrap both steps, for example to drop out after an error."""
+        outputs = self.predict(batch)
+        if batch.block is not None:
+            scores.add(outputs, batch.data, batch.block)
+
+
+def score_predictors(
+    predictors: Sequence[Predictor],
+    batches: Iterable[Batch],
+    objective: Any,
+    device: torch.device = _CPU,
+) -> list[Scores]:
+    """Score each predictor on the same batches."""
+    # An objective may hand out the same metrics every time, and may change a batch as it scores.
+    several = len(predictors) > 1
+    metrics = (
+        copy.deepcopy(objective.metrics()) if several else objective.metrics() for _ in predictors
+    )
+    scores = [Scores(objective, each, device) for each in metrics]
+    for batch in child.with_heartbeats(batches):
+        for predictor, own in zip(predictors, scores, strict=True):
+            data = tree.map_tensors(torch.clone, batch.data) if several else batch.data
+            predictor.score(batch._replace(data=data), own)
+    return scores

@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trainrelay.distributed.rank import ONLY_RANK, RankInfo
+from trainrelay.distributed.communicator import ONLY_RANK, RankInfo
 from trainrelay.errors import CodeError, Killed, TrainrelayError, headline
 from trainrelay.process import channel
 from trainrelay.process.channel import Failure, Heartbeat, LogLine, Result

@@ -6,6 +6,7 @@ import threading
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -105,10 +106,8 @@ def _object_parts(value: Any) -> Iterator[tuple[str, Any]]:
     yield from list(attributes_of(value).items())
     kind: Any = type(value)
     for name, slot in _slots(kind):
-        try:
+        with suppress(AttributeError):
             yield name, slot.__get__(value)
-        except AttributeError:
-            continue
     if is_user_code(value):
         yield "__class__", type(value)
 
@@ -123,10 +122,8 @@ def _slots(kind: type) -> list[tuple[str, Any]]:
 def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     code = function.__code__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
+        with suppress(ValueError):  # The variable has no value yet.
             yield name, cell.cell_contents
-        except ValueError:  # The variable has no value yet.
-            continue
     if is_user_code(function):
         yield "__defaults__", function.__defaults__
         yield "__kwdefaults__", function.__kwdefaults__

@@ -5,7 +5,7 @@ import sys
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -14,13 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from trainrelay.distributed.dtensor import is_distributed, local
+from trainrelay.reproducibility import object_graph
 from trainrelay.reproducibility.generators import is_generator, snapshot_generators
-from trainrelay.reproducibility.object_graph import (
-    attributes_of,
-    is_user_code,
-    nested_code,
-    reachable,
-)
+from trainrelay.reproducibility.object_graph import is_user_code, reachable
 
 _HOLDERS = (nn.Module, torch.optim.Optimizer, torch.utils.data.Dataset, types.SimpleNamespace)
 _CONTAINERS = (OrderedDict, dict, list, set, deque)
@@ -101,10 +97,8 @@ def _package(value: Any) -> str:
 def _undos(value: Any, is_entered: bool, keep: Callable[[Tensor], Undo]) -> Iterator[Undo]:
     kind = type(value)
     if issubclass(kind, Tensor):
-        is_odd = (
-            value.is_meta or value.is_nested or value.is_quantized or nn.parameter.is_lazy(value)
-        )
-        if value.layout == torch.strided and not is_odd:
+        is_odd = value.is_meta or value.is_nested or value.is_quantized
+        if value.layout == torch.strided and not (is_odd or nn.parameter.is_lazy(value)):
             yield keep(value)
     elif kind is np.ndarray:
         if value.flags.writeable and value.nbytes <= SMALL_BYTES:
@@ -116,11 +110,10 @@ def _undos(value: Any, is_entered: bool, keep: Callable[[Tensor], Undo]) -> Iter
     elif issubclass(kind, type):
         # Not their subclasses, since an enum's members cannot be assigned.
         numbers = {k: v for k, v in vars(value).items() if type(v) in (bool, int, float)}
-        yield from (
-            partial(setattr, value, *each) for each in numbers.items() if is_user_code(value)
-        )
+        if is_user_code(value):
+            yield from (partial(setattr, value, *each) for each in numbers.items())
     elif is_entered and kind is not types.ModuleType:
-        yield _container_undo(attributes_of(value))
+        yield _container_undo(object_graph.attributes_of(value))
 
 
 def _container_undo(container: Any) -> Undo:
@@ -149,13 +142,11 @@ def _container_undo(container: Any) -> Undo:
 
 def _variable_undos(function: types.FunctionType) -> Iterator[Undo]:
     variables = function.__globals__
-    names = {name for code in nested_code(function.__code__) for name in code.co_names}
+    names = {name for code in object_graph.nested_code(function.__code__) for name in code.co_names}
     yield partial(variables.update, {name: variables[name] for name in names & variables.keys()})
     for cell in function.__closure__ or ():
-        try:
+        with suppress(ValueError):  # The variable has no value yet.
             yield partial(setattr, cell, "cell_contents", cell.cell_contents)
-        except ValueError:  # The variable has no value yet.
-            continue
 
 
 def snapshot_tensor(tensor: Tensor) -> Undo:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainrelay import tree
-from trainrelay.distributed.rank import ONLY_RANK, RankInfo
+from trainrelay.distributed.communicator import ONLY_RANK, RankInfo
 from trainrelay.recipe.code.builder import Builder
 
 T = TypeVar("T")
@@ -51,20 +51,16 @@ class DevicePrefetcher:
         def move(tensor: Tensor) -> Tensor:
             if tensor.is_cuda or tensor.is_nested or tensor.layout != torch.strided:
                 return tensor.to(self.device)
-            pinned = tensor if tensor.is_pinned() else _pinned(tensor)
+            if not tensor.is_pinned():  # Tensor.pin_memory would refuse an expanded tensor.
+                tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
             with torch.cuda.stream(self._stream):
-                moved = pinned.to(self.device, non_blocking=True)
+                moved = tensor.to(self.device, non_blocking=True)
             moved.record_stream(main)  # Or the next batch could get its memory too early.
             return moved
 
         moved: T = tree.map_tensors(move, batch)
         main.wait_stream(self._stream)
         return moved
-
-
-def _pinned(tensor: Tensor) -> Tensor:
-    # Tensor.pin_memory refuses an expanded tensor.
-    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 
 
 class Readback(Generic[T]):

@@ -62,7 +62,7 @@ def weigh_batches(
     A micro-batch with a count of 0 never reaches the model, because its loss may be NaN.
     """
     weights = [count if size else 0 for count, size in zip(counts, sizes, strict=True)]
-    if not (total := strategy.all_reduce_sum(sum(weights))):
+    if not (total := strategy.comm.all_reduce_sum(sum(weights))):
         return None
     usable = {number: batch for number, batch in enumerate(batches) if counts[number]}
     if strategy.comm.world_size == 1:

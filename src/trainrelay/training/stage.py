@@ -1,7 +1,6 @@
 """One attempt at one stage: restores or initialises the model, and trains it."""
 
 import logging
-import os
 from functools import partial
 
 import torch
@@ -13,9 +12,8 @@ from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import load_state, read_weights
-from trainrelay.distributed.communicator import SINGLE_PROCESS, Communicator
+from trainrelay.distributed.communicator import SINGLE_PROCESS, Communicator, RankInfo
 from trainrelay.distributed.process_group import GlooCommunicator, report_lost_peers
-from trainrelay.distributed.rank import ONLY_RANK, RankInfo
 from trainrelay.errors import Damaged
 from trainrelay.evaluation.evaluator import Evaluator
 from trainrelay.evaluation.monitor import resolve_monitor
@@ -27,23 +25,22 @@ from trainrelay.runs import exports
 from trainrelay.runs.context import RunContext
 from trainrelay.store.base import Run
 from trainrelay.training.callbacks.checkpoint import CheckpointCallback
-from trainrelay.training.callbacks.metric_logger import MetricLogger
+from trainrelay.training.callbacks.loggers import MetricLogger
 from trainrelay.training.custom_loop.stage import train_by_function
 from trainrelay.training.device import choose_device
 from trainrelay.training.preflight.checks import check_trainer
 from trainrelay.training.strategies import Strategy, start_strategy
-from trainrelay.training.trainer import Trainer, build_model_and_data, previous_result
+from trainrelay.training.trainer import Trainer, build_model_and_data, log_start, previous_result
 from trainrelay.warm_start.initialize import warm_start
 
 log = logging.getLogger(__name__)
 
 
 @report_lost_peers()
-def train(context: RunContext, index: int, rank: RankInfo = ONLY_RANK) -> records.StageResult:
+def train(context: RunContext, index: int, rank: RankInfo) -> records.StageResult:
     assert context.attempt is not None
     run, stage = context.run, context.loaded.stages[index]
     recipe = stage.recipe
-    context.outage_retry.on_wait = child.heartbeat
     device = choose_device(Builder(context.loaded, stage), rank)
     strategy = start_strategy(recipe.train.strategy, device, rank)
     _use_first_threads(run, rank, strategy.comm)
@@ -53,7 +50,8 @@ def train(context: RunContext, index: int, rank: RankInfo = ONLY_RANK) -> record
     attempt = Attempt(run, context.attempt, recipe.checkpoint.keep, awaited, comm)
     manager = CheckpointManager(attempt, index, recipe.checkpoint, context.outage_retry)
     if recipe.train.function:
-        return records.record_result(run, index, train_by_function(context, stage, manager))
+        result = train_by_function(context, stage, manager, strategy)
+        return records.record_result(run, index, result)
     if recipe.trains:
         _train_in_loop(context, stage, manager, strategy)
     elif manager.resume() is None:
@@ -86,7 +84,7 @@ def _train_in_loop(
     checks = check_trainer(context, manager.attempt, trainer)
     if saved:
         load_state(trainer.objects, saved, manager.attempt.live[-1].step)
-    _log_start(context, trainer, "resumes from" if saved else "starts at")
+    log_start(context, stage, strategy, trainer.state.step, resumes=bool(saved))
     del saved  # It holds a copy of the optimizer's state.
     try:
         trainer.run([*checks, CheckpointCallback(manager, trainer)])
@@ -132,18 +130,6 @@ def _import_weights(
     manager.track({"model": model}, "model", finite=[])
     manager.save(CheckpointInfo(0, 0, finite(metrics), monitor, None))
     manager.wait()
-
-
-def _log_start(context: RunContext, trainer: Trainer, verb: str) -> None:
-    stage, state = trainer.builder.stage, trainer.state
-    pids = ", ".join(map(str, trainer.loop.strategy.comm.all_gather(os.getpid())))
-    several = f"processes {pids} ({stage.recipe.train.strategy})"
-    log.info(
-        "%sattempt %d %s step %d on %s, in %s",
-        f"stage {stage.name}: " if len(context.loaded.stages) > 1 else "",
-        *(state.attempt, verb, state.step, state.device),
-        several if state.processes > 1 else f"process {pids}",
-    )
 
 
 def _load_best_weights(model: torch.nn.Module, run: Run, previous: records.StageResult) -> None:

@@ -1,6 +1,7 @@
 """Builds one stage's optimizer, loop and callbacks around a model, and runs them."""
 
 import logging
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,10 +21,9 @@ from trainrelay.store.base import Run
 from trainrelay.training.callbacks.eval_weights import EvalWeights
 from trainrelay.training.callbacks.evidence import EvidenceCallback, build_recorder
 from trainrelay.training.callbacks.hooks import UserHooks
-from trainrelay.training.callbacks.loss_logger import LossLogger
+from trainrelay.training.callbacks.loggers import LossLogger, MetricLogger
 from trainrelay.training.callbacks.lr_scheduler import SchedulerCallback
-from trainrelay.training.callbacks.metric_logger import MetricLogger
-from trainrelay.training.callbacks.validation import EarlyStopping, ValidationCallback
+from trainrelay.training.callbacks.validation import ValidationCallback
 from trainrelay.training.loop import Callback, Loop
 from trainrelay.training.optimizer import build_optimizer, freeze
 from trainrelay.training.preflight.same_data import DataFingerprints
@@ -53,18 +53,6 @@ def build_model_and_data(builder: Builder, strategy: Strategy) -> ModelAndData:
     return ModelAndData(builder.with_values(model=model), model, data)
 
 
-class Callbacks(NamedTuple):
-    """In the order in which they get each event."""
-
-    loss_logger: LossLogger
-    eval_weights: EvalWeights
-    early_stopping: EarlyStopping | None
-    scheduler: SchedulerCallback | None
-    evidence: EvidenceCallback
-    hooks: UserHooks
-    validation: ValidationCallback | None
-
-
 class Trainer:
     def __init__(self, context: RunContext, built: ModelAndData, strategy: Strategy) -> None:
         self.data = built.data
@@ -77,54 +65,56 @@ class Trainer:
         self.objects = self._stateful()
         """Everything that affects the future, by its name in a checkpoint."""
         # Before any state is restored, so that whatever a hook changes is changed only once.
-        self.callbacks.hooks.on_start()
+        self.hooks.on_start()
         holders = {"model": state.model, "objective": self.loop.objective}
-        self.loop.generators = HeldGenerators(holders | {"hooks": self.callbacks.hooks.hooks})
+        self.loop.generators = HeldGenerators(holders | {"hooks": self.hooks.hooks})
 
     def run(self, more_callbacks: Sequence[Callback]) -> None:
         if self.state.stopping:
             return
         steps = self.data.steps(self.loop.position, pin=self.state.device.type == "cuda")
         self.metric_logger.start()
-        self.loop.run(steps, [*filter(None, self.callbacks), *more_callbacks])
+        self.loop.run(steps, [*self.callbacks, *more_callbacks])
 
-    def _build_callbacks(self) -> Callbacks:
+    def _build_callbacks(self) -> list[Callback]:
+        """Returns them in the order in which they get each event."""
         builder, loop, recipe = self.builder, self.loop, self.builder.recipe
         monitor = resolve_monitor(builder, loop.objective)
-        loss_logger = LossLogger(loop, self.metric_logger, builder.stage.name)
-        weights, validation, stopping = EvalWeights(loop, recipe), None, None
+        self.loss_logger = losses = LossLogger(loop, self.metric_logger, builder.stage.name)
+        self.eval_weights = weights = EvalWeights(loop, recipe)
+        validation = None
         if monitor:
-            validation = ValidationCallback(builder, loop, monitor, weights, loss_logger)
-            stopping = EarlyStopping(loop.state, validation, recipe.monitor.patience)
+            validation = ValidationCallback(builder, loop, monitor, weights, losses)
         rows = validation.data if validation else self.data
         recorder = build_recorder(builder, loop, weights, rows)
         if validation:
             validation.evaluator.start_workers()
         scheduler = SchedulerCallback(builder, loop, monitor) if recipe.train.scheduler else None
-        hooks = UserHooks(builder, loop.state, loop.strategy.comm)
-        evidence = EvidenceCallback(loop, recorder, weights, hooks)
-        return Callbacks(loss_logger, weights, stopping, scheduler, evidence, hooks, validation)
+        self.validation, self.scheduler = validation, scheduler
+        self.hooks = UserHooks(builder, loop.state, loop.strategy.comm)
+        self.evidence = EvidenceCallback(loop, recorder, weights, self.hooks)
+        return [*filter(None, (losses, weights, scheduler, self.evidence, self.hooks, validation))]
 
     def _stateful(self) -> dict[str, Any]:
         state, step = self.state, self.loop.train_step
         objects: dict[str, Any] = {"model": state.model, "optimizer": state.optimizer}
-        objects |= {"loop": self.loop, "losses": self.callbacks.loss_logger}
+        objects |= {"loop": self.loop, "losses": self.loss_logger}
         if step.scaler.is_enabled():
             objects["scaler"] = step.scaler
         if hasattr(step.objective, "state_dict"):
             objects["objective"] = step.objective
-        for callback in filter(None, self.callbacks):
+        for callback in self.callbacks:
             objects |= callback.stateful()
         fingerprints = {"data.train": self.data.samples.fingerprint()}
-        if validation := self.callbacks.validation:
-            fingerprints["data.val"] = validation.fingerprint
+        if self.validation:
+            fingerprints["data.val"] = self.validation.fingerprint
         return objects | {"data": DataFingerprints(fingerprints, step.strategy.comm)}
 
     def take_over(self, weights: Weights, report: LoadReport) -> None:
         """Go on from another job's optimizer, EMA, step and best value."""
         state, per_epoch = self.state, self.data.steps_per_epoch
         step, best = take_over(weights, report, state.model, state.optimizer, state.ema, per_epoch)
-        if (eval_point := self.callbacks.eval_weights.eval_point) and weights.optimizer:
+        if (eval_point := self.eval_weights.eval_point) and weights.optimizer:
             eval_point.take_over(weights.optimizer)
         epoch, batch = divmod(step, per_epoch) if per_epoch else (weights.epoch or 0, 0)
         self.loop.move_to(step, DataPosition(epoch, batch))
@@ -134,9 +124,9 @@ class Trainer:
                 "so this recipe has nothing left to train; train.epochs and train.steps count "
                 "from the source's start"
             )
-        if scheduler := self.callbacks.scheduler:
-            scheduler.advance(step, per_epoch)
-        if (validation := self.callbacks.validation) and best is not None:
+        if self.scheduler:
+            self.scheduler.advance(step, per_epoch)
+        if (validation := self.validation) and best is not None:
             metric, mode = validation.monitor["metric"], validation.monitor["mode"]
             if weights.best_mode in (None, mode) and weights.best_metric in (None, metric):
                 validation.ranking.inherited = best
@@ -146,6 +136,19 @@ class Trainer:
 
 def previous_result(run: Run, stage: Stage) -> records.StageResult | None:
     return records.results(run.info().records).get(stage.index - 1) if stage.index else None
+
+
+def log_start(
+    context: RunContext, stage: Stage, strategy: Strategy, step: int, resumes: bool
+) -> None:
+    pids = ", ".join(map(str, strategy.comm.all_gather(os.getpid())))
+    several = f"processes {pids} ({stage.recipe.train.strategy})"
+    log.info(
+        "%sattempt %d %s step %d on %s, in %s",
+        f"stage {stage.name}: " if len(context.loaded.stages) > 1 else "",
+        *(context.attempt, "resumes from" if resumes else "starts at", step, strategy.device),
+        several if strategy.comm.world_size > 1 else f"process {pids}",
+    )
 
 
 def _build_loop(context: RunContext, built: ModelAndData, strategy: Strategy) -> Loop:

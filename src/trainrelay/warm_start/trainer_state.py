@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, SparseAdam
 from torch.optim.swa_utils import AveragedModel
 
-from trainrelay.checkpoint.optimizer_state import restore_types
+from trainrelay.checkpoint.restore import restore_types
 from trainrelay.errors import DataError, RecipeError
 from trainrelay.warm_start import keys
 from trainrelay.warm_start.load import assign

@@ -6,8 +6,7 @@ from collections import OrderedDict
 import pytest
 
 from trainrelay.checkpoint.format import shard_file
-from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.checkpoint.protocol.verify import verify_checkpoints
+from trainrelay.checkpoint.protocol.history import read_history, verify_checkpoints
 from trainrelay.checkpoint.restore import read_state
 from trainrelay.errors import Damaged, StateError
 

@@ -12,8 +12,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from trainrelay.checkpoint.format import manifest, tagged_json
-from trainrelay.checkpoint.protocol.history import read_history, read_manifest
-from trainrelay.checkpoint.protocol.verify import verify_checkpoints
+from trainrelay.checkpoint.protocol.history import read_history, read_manifest, verify_checkpoints
 from trainrelay.checkpoint.restore import load_state, read_state, read_weights
 from trainrelay.checkpoint.save import snapshot
 from trainrelay.checkpoint.save.staging import StagingBuffers

@@ -15,8 +15,12 @@ from tests.checkpoint.protocol.oracle import Oracle
 from trainrelay.checkpoint.format.manifest import CheckpointInfo
 from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.attempt import Attempt
-from trainrelay.checkpoint.protocol.history import read_history, read_manifest, read_shard
-from trainrelay.checkpoint.protocol.verify import verify_checkpoints
+from trainrelay.checkpoint.protocol.history import (
+    read_history,
+    read_manifest,
+    read_shard,
+    verify_checkpoints,
+)
 from trainrelay.errors import Damaged, Outage, Superseded, TrainrelayError
 from trainrelay.recipe.schema import KeepConfig
 from trainrelay.store.base import RunInfo

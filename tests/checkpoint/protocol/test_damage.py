@@ -3,8 +3,7 @@ import torch
 
 from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.attempt import Attempt
-from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.checkpoint.protocol.verify import verify_checkpoints
+from trainrelay.checkpoint.protocol.history import read_history, verify_checkpoints
 from trainrelay.checkpoint.restore import read_state
 from trainrelay.checkpoint.weights import write_weights
 from trainrelay.errors import Damaged, StateError, Superseded, TrainrelayError, UsageError

@@ -6,8 +6,7 @@ import re
 
 import pytest
 
-from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.checkpoint.protocol.verify import verify_checkpoints
+from trainrelay.checkpoint.protocol.history import read_history, verify_checkpoints
 from trainrelay.cli import summary
 from trainrelay.runs.cleanup import free_checkpoints
 from trainrelay.runs.report import describe

@@ -2,8 +2,7 @@ import pytest
 
 from trainrelay.checkpoint.format.manifest import CheckpointInfo
 from trainrelay.checkpoint.protocol import policy, records
-from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.checkpoint.protocol.verify import verify_checkpoints
+from trainrelay.checkpoint.protocol.history import read_history, verify_checkpoints
 from trainrelay.checkpoint.restore import read_weights
 from trainrelay.errors import Superseded
 from trainrelay.recipe.schema import CadenceConfig, KeepConfig, PeriodConfig

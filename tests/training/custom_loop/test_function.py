@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from tests.harness.project import state_of
-from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.checkpoint.protocol.verify import verify_checkpoints
+from trainrelay.checkpoint.protocol.history import read_history, verify_checkpoints
 from trainrelay.disk import dirs
 from trainrelay.errors import Hung, Interrupted, RecipeError, StateError, UsageError
 from trainrelay.training.custom_loop.folder import FolderState, empty_folder

@@ -10,7 +10,7 @@ from trainrelay.build import build_seeded
 from trainrelay.errors import CodeError
 from trainrelay.process.job import Job
 from trainrelay.process.launch import run_job
-from trainrelay.training.preflight.sample_digests import summarize_sample
+from trainrelay.training.preflight.probe import summarize_sample
 
 FUNCTION = "train=null", "train={function: {target: 'my_splits:function'}, retries: 0}"
 

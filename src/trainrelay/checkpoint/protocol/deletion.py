@@ -69,9 +69,8 @@ def delete_unused(run: Run, paths: Collection[str]) -> None:
     left = [p for folder, own in _by_folder(paths) for p in {*own} & {*run.files.list(folder)}]
     if left:
         tags.set_deletes_refused(run)
-        log.warning(
-            "could not free %s: %s", describe_unused(left), deleter.refusal or "the store kept them"
-        )
+        reason = deleter.refusal or "the store kept them"
+        log.warning("could not free %s: %s", describe_unused(left), reason)
 
 
 def describe_unused(paths: Collection[str]) -> str:

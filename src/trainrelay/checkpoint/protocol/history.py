@@ -75,9 +75,8 @@ class History:
             raise UsageError("the run has no checkpoint yet")
         ends = [result.step for result in records.results(self.records).values()]
         latest = max([*known, *damaged, *ends])
-        step = {"best": latest if self.best is None else self.best, "latest": latest}.get(
-            str(which), which
-        )
+        named = {"best": latest if self.best is None else self.best, "latest": latest}
+        step = named.get(str(which), which)
         if step in known:
             return known[step]
         steps = ", ".join(map(str, known)) or "none"
@@ -122,7 +121,8 @@ def _read_history(run: Run, known: Collection[Checkpoint]) -> tuple[History, boo
         if kept and position.step not in kept and position.step not in named:
             continue
         try:
-            checkpoint = cached.get(position) or _read_summary(run.files, position)
+            if not (checkpoint := cached.get(position)):
+                checkpoint = manifest.summary(read_manifest(run.files, position), position.path)
         except MissingFile:
             was_pruned = True
         except Damaged as damage:
@@ -146,10 +146,6 @@ def _newest_first(info: RunInfo, files: list[str]) -> list[Position]:
         if position.attempt in limits and position <= (limits[position.attempt] or position)
     }
     return [by_step[step] for step in sorted(by_step, reverse=True)]
-
-
-def _read_summary(files: Files, position: Position) -> Checkpoint:
-    return manifest.summary(read_manifest(files, position), position.path)
 
 
 class MissingFile(Damaged):
@@ -191,11 +187,45 @@ def find_damage(files: Files, checkpoint: Checkpoint) -> str | None:
     """What is wrong with `checkpoint`, if anything. All of it is read."""
     try:
         read_manifest(files, checkpoint.position)
-        in_threads(
-            lambda shard: len(read_shard(files, checkpoint.attempt, shard)),
-            checkpoint.shards,
-            threads_for(checkpoint.bytes),
-        )
+        attempt, threads = checkpoint.attempt, threads_for(checkpoint.bytes)
+        in_threads(lambda shard: len(read_shard(files, attempt, shard)), checkpoint.shards, threads)
     except Damaged as damage:
         return str(damage)
     return None
+
+
+def verify_checkpoints(run: Run) -> list[dict[str, Any]]:
+    """The `step` and `damage` of each checkpoint, by SHA-256. A shared shard is read only once."""
+    history = read_history(run)
+    history.check_not_lost()
+    problems: dict[str, str | None] = {}
+    found = {position.step: [how] for position, how in history.unreadable.items()}
+    for checkpoint in history.live:
+        for shard in checkpoint.shards:
+            path = shard.path(checkpoint.attempt)
+            if path in problems or shard.group in records.dropped_groups(history.records):
+                continue
+            try:
+                read_by_digest(run.files, path, shard.sha256)
+                problems[path] = None
+            except Damaged as damage:
+                if isinstance(damage, MissingFile) and _was_pruned(run, checkpoint):
+                    break
+                problems[path] = str(damage)
+        else:
+            found[checkpoint.step] = list(filter(None, map(problems.get, checkpoint.shard_paths)))
+    for step in _required_steps(history) - {each.step for each in history.live} - found.keys():
+        found[step] = [f"the manifest of step {step} is missing"]
+    return [{"step": step, "damage": found[step]} for step in sorted(found)]
+
+
+def _was_pruned(run: Run, checkpoint: Checkpoint) -> bool:
+    """A run that is still training deletes checkpoints while they are being read."""
+    return run.files.get(checkpoint.position.path) is None
+
+
+def _required_steps(history: History) -> set[int]:
+    """The steps that must have a checkpoint, whatever the retention."""
+    newest_stage = history.live[-1].stage if history.live else 0
+    result = records.results(history.records).get(newest_stage)
+    return {*(result or ()), *(s for s in (history.best, history.stage_best) if s is not None)}

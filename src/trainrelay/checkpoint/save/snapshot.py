@@ -1,4 +1,4 @@
-"""A copy of the objects' state that training cannot change, and the shards made from it."""
+"""A copy of the objects' state that training cannot change, its check, and its shards."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from trainrelay import torch_compat
@@ -15,12 +16,13 @@ from trainrelay.checkpoint.format.shard_file import is_plain
 from trainrelay.checkpoint.save.staging import StagingBuffers
 from trainrelay.checkpoint.stateful import OptionalState, Stateful, unwrapped
 from trainrelay.distributed import dtensor
-from trainrelay.errors import StateError
+from trainrelay.errors import Diverged, StateError
 from trainrelay.store.base import Parts
 
 SHARD_BYTES = 64 << 20
 
 Assign = Callable[[Mapping[str, torch.Tensor], Mapping[str, str]], Iterable[str]]
+_CHUNK = 1 << 20
 
 
 class TensorPiece(NamedTuple):
@@ -30,9 +32,8 @@ class TensorPiece(NamedTuple):
 
     @property
     def key(self) -> str:
-        return (
-            f"{self.tensor}@{','.join(map(str, self.offset))}" if any(self.offset) else self.tensor
-        )
+        place = ",".join(map(str, self.offset))
+        return f"{self.tensor}@{place}" if any(self.offset) else self.tensor
 
 
 class ShardPlacement(NamedTuple):
@@ -142,10 +143,10 @@ def take_snapshot(
         if changed := set(map(id, non_persistent.tensors_in(own))):
             extra |= {name for name, each in sources.items() if id(each) in changed}
     # Each rank has non-persistent buffers of its own, and a cache may differ even in its shape.
-    assigned = assign(sources, groups | dict.fromkeys(extra, "")) if assign else None
-    buffers.fill(
-        sources if assigned is None else {name: dtensor.local(sources[name]) for name in assigned}
-    )
+    if assign:
+        assigned = assign(sources, groups | dict.fromkeys(extra, ""))
+        sources = {name: dtensor.local(sources[name]) for name in assigned}
+    buffers.fill(sources)
     return Snapshot(state, buffers.host, groups, orders, placements, extra)
 
 
@@ -168,3 +169,36 @@ def _split(piece: TensorPiece, axis: int = 0) -> Iterator[TensorPiece]:
         offset = (*piece.offset[:axis], piece.offset[axis] + start, *piece.offset[axis + 1 :])
         block = data.narrow(axis, start, min(most, data.shape[axis] - start))
         yield from _split(TensorPiece(piece.tensor, offset, block), axis + 1)
+
+
+class FiniteCheck:
+    """Keeps weights that have turned NaN from pushing healthy checkpoints out."""
+
+    def __init__(self, modules: Mapping[str, Any]) -> None:
+        self.names = set(modules)
+        # A tensor may start out infinite for good reason, as an attention mask does.
+        self.exempt = {
+            f"{name}/{key}"
+            for name, module in modules.items()
+            for key, value in unwrapped(module).state_dict().items()
+            if isinstance(value, torch.Tensor) and is_plain(value) and not _is_finite(value)
+        }
+
+    def check(self, snapshot: Snapshot, step: int) -> None:
+        for name, tensor in snapshot.tensors.items():
+            watched = snapshot.groups[name] in self.names and name not in self.exempt
+            if watched and name not in snapshot.non_persistent and not _is_finite(tensor):
+                raise Diverged(
+                    f"{name} holds NaN or infinity after step {step}, so it was not saved; "
+                    "the earlier checkpoints are kept"
+                )
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return True
+    # Through NumPy, because torch would start a second pool of threads beside the trainer's.
+    tensor = dtensor.local(tensor)
+    chunks = tensor.detach().flatten().split(_CHUNK) if tensor.numel() > _CHUNK else [tensor]
+    arrays = ((each if each.itemsize >= 4 else each.float()).numpy(force=True) for each in chunks)
+    return all(np.isfinite(array).all() for array in arrays)

@@ -5,8 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.checkpoint.protocol.verify import verify_checkpoints
+from trainrelay.checkpoint.protocol.history import read_history, verify_checkpoints
 from trainrelay.cli.options import Json, RunName
 from trainrelay.cli.result import CommandResult
 from trainrelay.cli.summary import format_run, format_runs

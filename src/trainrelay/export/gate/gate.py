@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainrelay import tree
-from trainrelay.evaluation.predictors import Batch, Predictor, score_predictors
-from trainrelay.evaluation.scores import Scores
+from trainrelay.evaluation.scores import Batch, Predictor, Scores, score_predictors
 from trainrelay.export.errors import CannotShip, last_line
 from trainrelay.export.formats.base import Runner
 from trainrelay.export.gate import compare

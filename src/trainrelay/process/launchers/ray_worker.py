@@ -11,7 +11,7 @@ from threading import Event, Thread
 from typing import Any, NamedTuple
 
 from trainrelay import __version__
-from trainrelay.distributed.rank import RankInfo
+from trainrelay.distributed.communicator import RankInfo
 from trainrelay.errors import UsageError
 from trainrelay.process import channel, child, fork_server
 from trainrelay.process.job import Job

@@ -11,7 +11,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from trainrelay.distributed.rank import RankInfo
+from trainrelay.distributed.communicator import RankInfo
 from trainrelay.errors import Interrupted, Killed, RankLost
 from trainrelay.process import channel, child
 from trainrelay.process.job import Job, Resources

@@ -15,8 +15,7 @@ from trainrelay.artifact.versions import open_version
 from trainrelay.checkpoint.format.manifest import finite
 from trainrelay.errors import Outage, TrainrelayError
 from trainrelay.evaluation.monitor import resolve_monitor
-from trainrelay.evaluation.predictors import Batch, Predictor, score_predictors
-from trainrelay.evaluation.scores import Scores
+from trainrelay.evaluation.scores import Batch, Predictor, Scores, score_predictors
 from trainrelay.export.errors import last_line
 from trainrelay.export.reference_model import ReferenceModel, Row
 from trainrelay.registry.decision import ScoredVersion, breaking_changes

@@ -15,10 +15,9 @@ _REPLICATED = ("model", "optimizer", "ema", "ema_residuals", "eval_point")
 
 class CheckpointCallback(Callback):
     def __init__(self, manager: CheckpointManager, trainer: Trainer) -> None:
-        self.manager, self.stage, self.callbacks = manager, trainer.builder.stage, trainer.callbacks
-        self.loop, self.state = trainer.loop, trainer.state
-        self.validation = trainer.callbacks.validation
-        weights, flush = trainer.callbacks.eval_weights.name, trainer.metric_logger.flush
+        self.manager, self.trainer, self.stage = manager, trainer, trainer.builder.stage
+        self.loop, self.state, self.validation = trainer.loop, trainer.state, trainer.validation
+        weights, flush = trainer.eval_weights.name, trainer.metric_logger.flush
         manager.track(trainer.objects, weights, flush, finite=["model"], replicated=_REPLICATED)
         manager.outage_retry.at_risk = self._at_risk
         manager.defers_stop = True
@@ -40,12 +39,12 @@ class CheckpointCallback(Callback):
             manager.stop_if_requested()
 
     def _save(self) -> None:
-        self.callbacks.loss_logger.read()
+        self.trainer.loss_logger.read()
         step, metrics, validation = self.state.step, self.state.metrics, self.validation
         monitor = validation.monitor if validation else None
         best = validation.ranking.best if validation else None
         info = CheckpointInfo(step, self.stage.index, finite(metrics), monitor, best)
-        self.manager.save(info, self.callbacks.evidence.for_checkpoint)
+        self.manager.save(info, self.trainer.evidence.for_checkpoint)
 
     def _must_save(self) -> bool:
         """These saves are never dropped: training waits for them."""

@@ -12,12 +12,7 @@ from trainrelay.build import build_seeded
 from trainrelay.distributed.communicator import Communicator
 from trainrelay.errors import suggestion
 from trainrelay.recipe.code.builder import Builder
-from trainrelay.reproducibility.object_graph import (
-    attributes_of,
-    is_user_code,
-    nested_code,
-    reachable,
-)
+from trainrelay.reproducibility import object_graph
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.training.loop import Callback
 from trainrelay.training.state import TrainState
@@ -46,9 +41,8 @@ class UserHooks(Callback):
     def on_start(self) -> None:
         self._call("on_start")
         if self.state.stopping:
-            raise self.builder.error(
-                ("train", "hooks"), ": stop() in on_start leaves no step to save"
-            )
+            problem = ": stop() in on_start leaves no step to save"
+            raise self.builder.error(("train", "hooks"), problem)
 
     def _call(self, event: str) -> None:
         for index, hook in enumerate(self.hooks):
@@ -64,21 +58,18 @@ class UserHooks(Callback):
     on_end = partialmethod(_call, "on_end")
 
     def stateful(self) -> dict[str, Any]:
-        return {
-            f"hook.{n}": hook for n, hook in enumerate(self.hooks) if hasattr(hook, "state_dict")
-        }
+        named = {f"hook.{index}": hook for index, hook in enumerate(self.hooks)}
+        return {name: hook for name, hook in named.items() if hasattr(hook, "state_dict")}
 
 
 def misspelt_events(hook: Any, hooks: Sequence[Any]) -> Iterator[str]:
     """Its methods that are named like an event, and that neither the loop nor any hook calls."""
     kinds = type(hook).__mro__
-    package = kinds[0].__module__.partition(".")[0]
-    own = [
-        each for each in kinds if is_user_code(each) or each.__module__.partition(".")[0] == package
-    ]
+    packages = {each: each.__module__.partition(".")[0] for each in kinds}
+    own = [k for k in kinds if object_graph.is_user_code(k) or packages[k] == packages[kinds[0]]]
     # A method that overrides a library's belongs to that library's trainer.
     inherited = {name for each in kinds if each not in own for name in vars(each)}
-    names = {name for each in own for name in vars(each)} | attributes_of(hook).keys()
+    names = {name for each in own for name in vars(each)} | object_graph.attributes_of(hook).keys()
     suspects = [name for name in sorted(names - inherited) if _is_like_event(hook, name)]
     called = _names_in_code(hooks) if suspects else set()
     return (name for name in suspects if name not in called)
@@ -105,11 +96,7 @@ def _names_in_code(hooks: Sequence[Any]) -> set[Any]:
     kinds = {kind for hook in hooks for kind in type(hook).__mro__}
     around = [*hooks, *(sys.modules.get(kind.__module__) for kind in kinds)]
     around += [member for kind in kinds for member in vars(kind).values()]
-    found = reachable({str(number): each for number, each in enumerate(around)})
-    codes = [
-        code
-        for _, each in found
-        if type(each) is FunctionType
-        for code in nested_code(each.__code__)
-    ]
+    found = object_graph.reachable({str(number): each for number, each in enumerate(around)})
+    functions = [each for _, each in found if type(each) is FunctionType]
+    codes = [code for each in functions for code in object_graph.nested_code(each.__code__)]
     return {name for code in codes for name in (*code.co_names, *code.co_consts)}

@@ -18,12 +18,12 @@ class SchedulerCallback(Callback):
         self.builder, self.loop, self.interval = builder, loop, config.interval
         self.metric: str | None = None
         path = ("train", "scheduler")
-        made_by = builder.import_object(config.target, (*path, "target"))
+        target = builder.import_object(config.target, (*path, "target"))
         mode = None
         if monitor:
             self.metric = config.metric or monitor["metric"]
             mode = best_mode(loop.objective, self.metric) if config.metric else monitor["mode"]
-        is_plateau = isinstance(made_by, type) and issubclass(made_by, ReduceLROnPlateau)
+        is_plateau = isinstance(target, type) and issubclass(target, ReduceLROnPlateau)
         defaults = {"mode": mode} if is_plateau and mode else {}
         self.scheduler = loop.state.scheduler = build_seeded(builder, *path, defaults=defaults)
         self.is_timm = hasattr(self.scheduler, "step_update")
@@ -53,10 +53,8 @@ class SchedulerCallback(Callback):
 
     def after_validation(self) -> None:
         if self.metric:
-            path = ("train", "scheduler", "metric")
-            self.scheduler.step(
-                get_metric(self.builder, self.loop.state.metrics, self.metric, path)
-            )
+            metrics, path = self.loop.state.metrics, ("train", "scheduler", "metric")
+            self.scheduler.step(get_metric(self.builder, metrics, self.metric, path))
 
     def stateful(self) -> dict[str, Any]:
         return {"scheduler": self.scheduler}

@@ -21,7 +21,7 @@ from trainrelay.errors import StateError, UsageError
 from trainrelay.process import child, events
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility import seeding
-from trainrelay.training.callbacks.metric_logger import MetricLogger
+from trainrelay.training.callbacks.loggers import MetricLogger
 from trainrelay.training.custom_loop.folder import FolderState
 
 FOLDER, RETURNED, MODEL = "folder", "returned", "run.model"

@@ -39,7 +39,7 @@ def check_trainer(context: RunContext, attempt: Attempt, trainer: Trainer) -> li
 
     Call it before a checkpoint is restored, because hooks may then change the data set.
     """
-    builder, step, hooks = trainer.builder, trainer.loop.train_step, trainer.callbacks.hooks.hooks
+    builder, step, hooks = trainer.builder, trainer.loop.train_step, trainer.hooks.hooks
     recipe, comm = builder.recipe, step.strategy.comm
     record = comm.on_rank_zero(lambda: _check_data(context, attempt, builder))
     _check_events(builder, hooks, record.refuses)
@@ -48,7 +48,7 @@ def check_trainer(context: RunContext, attempt: Attempt, trainer: Trainer) -> li
         record.cut, record.weighted = cut, _check_cut(trainer, record.refuses)
     if not record.weighted:
         step.weight = None
-    if not record.refuses and (validation := trainer.callbacks.validation):
+    if not record.refuses and (validation := trainer.validation):
         # The metrics that it has ranked so far came from batches of this size.
         validation.data.batch_size = recipe.data.val_batch_size or micro_batch_size(recipe)
         validation.evaluator.start_workers()

@@ -17,7 +17,7 @@ from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.object_graph import attributes_of
 from trainrelay.training.preflight import probe
-from trainrelay.training.preflight.sample_digests import digest_sample
+from trainrelay.training.preflight.probe import digest_sample
 
 # For a data set whose rows can be told apart only by reading them.
 _MOST_ROWS = {"train": 50_000, "val": 5_000}
@@ -100,9 +100,8 @@ class _SplitCheck:
 
         def compare() -> Iterator[bool]:
             for here, there in common[:8]:
-                yield digest_sample(probe.read_sample(self.val, here, 0)) == digest_sample(
-                    probe.read_sample(other, there, 0)
-                )
+                rows = probe.read_sample(self.val, here, 0), probe.read_sample(other, there, 0)
+                yield digest_sample(rows[0]) == digest_sample(rows[1])
 
         equal = list(probe.in_worker(compare, self.builder))
         return bool(equal) and all(equal)
@@ -113,9 +112,8 @@ class _SplitCheck:
         length = samples.length or 0
         places = range(min(length, _MOST_HELD_ROWS))
         with suppress(Exception):
-            for name, column in child.with_heartbeats(
-                _columns(samples.dataset, length, places, _DEPTH)
-            ):
+            columns = _columns(samples.dataset, length, places, _DEPTH)
+            for name, column in child.with_heartbeats(columns):
                 if column and 2 * len(set(column)) > len(column):  # Labels tell no rows apart.
                     found[name] = column
         return found
@@ -168,13 +166,8 @@ def _columns(
     elif is_rows and getattr(value, "ndim", None) != 0 and len(value) == length:
         is_flat = getattr(value, "ndim", None) == 1
         rows = value[list(places)].tolist() if is_flat else (value[place] for place in places)
-        yield (
-            "",
-            [
-                row if type(row) is int else digest_sample(row)
-                for row in child.with_heartbeats(rows)
-            ],
-        )
+        rows = child.with_heartbeats(rows)
+        yield "", [row if type(row) is int else digest_sample(row) for row in rows]
     elif hasattr(type(value), "itertuples"):  # A pandas table.
         if len(value) == length:
             rows = value.iloc[list(places)].itertuples(index=False, name=None)

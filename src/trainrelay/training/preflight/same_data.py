@@ -15,7 +15,7 @@ from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.seeding import seed_for
 from trainrelay.training.loss_weights import is_from_zoo
 from trainrelay.training.preflight import probe
-from trainrelay.training.preflight.sample_digests import SampleSummary, summarize_sample
+from trainrelay.training.preflight.probe import SampleSummary, summarize_sample
 
 SAMPLES = 16
 

@@ -22,10 +22,8 @@ from trainrelay.reproducibility.seeding import reseed
 from trainrelay.training.loss_weights import call_weight
 from trainrelay.training.train_step import TrainStep, named_losses
 
-_DROPOUTS = {
-    getattr(functional, name)
-    for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
-}
+_DROPOUT_NAMES = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
+_DROPOUTS = {getattr(functional, name) for name in _DROPOUT_NAMES}
 _GAUSSIAN = {torch.randn, torch.randn_like, Tensor.normal_}
 
 
@@ -46,27 +44,25 @@ class _CallObserver(TorchFunctionMode):
         self.mutes_noise = False
         """Gaussian noise would hide a difference between two losses."""
 
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function in _DROPOUTS:
+        if func in _DROPOUTS:
             return args[0]
-        if function is functional.batch_norm:
+        if func is functional.batch_norm:
             values, mean, variance = args
             if mean is None:
                 like = values if kwargs["weight"] is None else kwargs["weight"]
                 mean, variance = like.new_zeros(values.shape[1]), like.new_ones(values.shape[1])
             args, kwargs = (values, mean, variance), kwargs | {"training": False}
-        self.shuffles |= function is torch.randperm
-        module = str(getattr(function, "__module__", ""))
+        self.shuffles |= func is torch.randperm
+        module = str(getattr(func, "__module__", ""))
         if module.startswith("torch.distributed") or "c10d" in module:
             frames = (frame for frame, _ in traceback.walk_stack(None))
             self.communicates |= not any("/fsdp/" in each.f_code.co_filename for each in frames)
-        result = function(*args, **kwargs)
+        result = func(*args, **kwargs)
         if isinstance(result, Tensor) and result.dtype in (torch.float16, torch.bfloat16):
             self.is_half = True
-        if self.mutes_noise and function in _GAUSSIAN:
+        if self.mutes_noise and func in _GAUSSIAN:
             result.detach().zero_()
         return result
 

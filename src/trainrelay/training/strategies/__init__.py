@@ -11,8 +11,8 @@ from importlib import import_module
 import torch
 from torch import Tensor, nn
 
+from trainrelay.distributed.communicator import RankInfo
 from trainrelay.distributed.process_group import init_process_group
-from trainrelay.distributed.rank import RankInfo
 from trainrelay.evaluation.evaluator import InferenceStrategy
 from trainrelay.recipe.code.builder import Builder
 
@@ -43,9 +43,6 @@ class Strategy(InferenceStrategy):
     def forward(self, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         """`compute` calls the model, and gives `loss` and its parts."""
         return compute()
-
-    def all_reduce_sum(self, number: float) -> float:
-        return number
 
     def before_update(self) -> None:
         """The gradients are complete."""

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainrelay import torch_compat
+from trainrelay.distributed.communicator import RankInfo
 from trainrelay.distributed.process_group import GlooCommunicator
-from trainrelay.distributed.rank import RankInfo
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.training.optimizer import optimized_parameters
 from trainrelay.training.strategies import Strategy
@@ -32,7 +32,6 @@ class RootModule(nn.Module):
 class DistributedStrategy(Strategy):
     model: nn.Module
     root: nn.Module
-    comm: GlooCommunicator
 
     def __init__(self, device: torch.device, rank: RankInfo) -> None:
         super().__init__(device)
@@ -77,9 +76,6 @@ class DistributedStrategy(Strategy):
 
         losses["loss"] = self.root(work)
         return losses
-
-    def all_reduce_sum(self, number: float) -> float:
-        return self.comm.all_reduce_sum(number)
 
     def after_update(self, loss: Tensor, share: float) -> Tensor:
         self.broadcast_buffers()

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -105,7 +105,8 @@ class _UsedParameters:
 def _shard(model: nn.Module, mesh: DeviceMesh) -> Any:
     uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
     root: Any = RootModule(model)
-    for block in child.with_heartbeats(list(_blocks(model))):
+    blocks = list(_blocks(model, getattr(model, "_no_split_modules", None)))
+    for block in child.with_heartbeats(blocks):
         own = Counter(each for _, each in block.named_parameters(remove_duplicate=False))
         # Weights that are tied to others outside it stay with the root, which is always gathered.
         if own and all(uses[each] == count for each, count in own.items()):
@@ -118,20 +119,15 @@ def _shard(model: nn.Module, mesh: DeviceMesh) -> Any:
     return root
 
 
-def _blocks(model: nn.Module) -> Iterator[nn.Module]:
-    """The modules that are gathered one at a time."""
-    names = getattr(model, "_no_split_modules", None)
-
-    def walk(module: nn.Module) -> Iterator[nn.Module]:
-        for each in module.children():
-            listed = isinstance(module, _LISTS) and type(each) not in _LISTS
-            is_block = listed if names is None else type(each).__name__ in names
-            if is_block and type(each).forward is not nn.Module.forward:
-                yield each
-            else:
-                yield from walk(each)
-
-    return walk(model)
+def _blocks(module: nn.Module, names: Collection[str] | None) -> Iterator[nn.Module]:
+    """The modules that are gathered one at a time: those of the classes `names`, or in a list."""
+    for each in module.children():
+        listed = isinstance(module, _LISTS) and type(each) not in _LISTS
+        is_block = listed if names is None else type(each).__name__ in names
+        if is_block and type(each).forward is not nn.Module.forward:
+            yield each
+        else:
+            yield from _blocks(each, names)
 
 
 def _without_views(module: nn.Module, args: Any, output: Any) -> Any:

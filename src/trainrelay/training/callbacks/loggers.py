@@ -1,19 +1,24 @@
-"""Reads each step's loss, to log it, to report progress, and to stop if it is not finite."""
+"""The run's curves: sends their points to the store, and reads each step's loss."""
 
 import math
 import statistics
+import threading
 import time
 from collections import defaultdict, deque
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from trainrelay.errors import Diverged
+from trainrelay.errors import Diverged, Outage
 from trainrelay.process import events
-from trainrelay.training.callbacks.metric_logger import MetricLogger
+from trainrelay.store.base import Point, Run
+from trainrelay.store.outage_retry import without_retry
 from trainrelay.training.device import Readback
 from trainrelay.training.loop import Callback, Loop
 
+_FLUSH_SECONDS = 5
 _READ_SECONDS = 0.2
 # A gradient scaler skips a step that overflowed, but it cannot mend one that always does.
 _SKIPS_ALLOWED = 25
@@ -23,7 +28,41 @@ _StepLosses = tuple[int, dict[str, torch.Tensor], float | torch.Tensor]
 """Its number, losses and learning rate."""
 
 
+class MetricLogger:
+    """Sends curves to the store without ever making training wait for it."""
+
+    def __init__(self, run: Run, silent: bool = False) -> None:
+        """All ranks but rank 0 are `silent`."""
+        self._run, self._silent = without_retry(run), silent
+        # A resume repeats steps, and MLflow would show both points.
+        self._logged = {} if silent else run.logged()
+        self._points: list[Point] = []
+        self._lock = threading.Lock()
+
+    def start(self) -> None:
+        threading.Thread(target=self._keep_flushing, name="trainrelay-curves", daemon=True).start()
+
+    def add(self, step: int, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            if not self._silent and step > self._logged.get(name, -1):
+                self._points.append(Point(name, value, step, time.time()))
+
+    def flush(self) -> None:
+        with self._lock:
+            if points := self._points[:]:
+                self._run.log(points)
+                del self._points[: len(points)]
+
+    def _keep_flushing(self) -> None:
+        while True:
+            time.sleep(_FLUSH_SECONDS)
+            with suppress(Outage):  # The points stay, and the next save reports the outage.
+                self.flush()
+
+
 class LossLogger(Callback):
+    """Logs each step's loss, reports progress, and stops training if the loss is not finite."""
+
     def __init__(self, loop: Loop, metric_logger: MetricLogger, stage_name: str) -> None:
         self.state, self.train_step = loop.state, loop.train_step
         self.metric_logger, self.stage_name = metric_logger, stage_name

@@ -1,18 +1,20 @@
-"""Which rank stores which tensor, so that nothing is stored twice."""
+"""Which rank stores which tensor, so that none is stored twice, and how FSDP's are restored."""
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 import xxhash
 
-from trainrelay.checkpoint.format import manifest, shard_file
+from trainrelay.checkpoint.format import shard_file, tagged_json
+from trainrelay.checkpoint.format.manifest import digest
 from trainrelay.checkpoint.save.snapshot import Snapshot
-from trainrelay.distributed import dtensor
 from trainrelay.distributed.communicator import Communicator
+from trainrelay.distributed.dtensor import REPLICATED, ROWS, is_distributed, placement
 from trainrelay.errors import StateError
 from trainrelay.store.base import Parts
 
@@ -30,9 +32,7 @@ class SavePlanner:
 
     def assign(self, tensors: Mapping[str, torch.Tensor], groups: Mapping[str, str]) -> list[str]:
         """The names of the tensors that this rank is to copy. It asks no other rank."""
-        sharded = {
-            name for name, each in tensors.items() if dtensor.placement(each, name) == dtensor.ROWS
-        }
+        sharded = {name for name, each in tensors.items() if placement(each, name) == ROWS}
         with_rows = {groups[name] for name in sharded}
         loads: dict[str, list[int]] = defaultdict(lambda: [0] * self.comm.world_size)
         self._layout, self._per_rank, mine = [], [], []
@@ -67,7 +67,7 @@ class SavePlanner:
             )
         if self.comm.is_rank_zero:
             return snapshot.pack(copy)
-        same = {name for name, digest in tensors.items() if digest == first_tensors.get(name)}
+        same = {name for name, own in tensors.items() if own == first_tensors.get(name)}
         rest = {name: each for name, each in snapshot.tensors.items() if name not in same}
         shards, content = replace(snapshot, tensors=rest).pack(copy)
         index = content["tensors"]
@@ -79,4 +79,47 @@ class SavePlanner:
 
 
 def _digest(parts: Parts) -> str:
-    return manifest.digest(xxhash.xxh3_128(), parts)
+    return digest(xxhash.xxh3_128(), parts)
+
+
+def placements(objects: Mapping[str, Any], manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """The mesh and placement, by name, of each tensor that is to be restored as a distributed one.
+
+    The checkpoint may be from any strategy, so the objects are consulted as well as the manifest.
+    """
+    modules = [each for each in objects.values() if isinstance(each, torch.nn.Module)]
+    parameters = (each for module in modules for each in module.parameters())
+    sharded: Any = next(filter(is_distributed, parameters), None)
+    if sharded is None:
+        return {}
+    from torch.distributed.tensor import Replicate, Shard
+
+    index = manifest["tensors"]
+    kinds = {name: entry.get("distributed") for name, entry in index.items()}
+    for owner, stateful in objects.items():
+        for name, like in _templates_for(owner, stateful, manifest["state"].get(owner)):
+            if name in index and tuple(index[name]["shape"]) == like.shape:
+                kinds[name] = placement(like, name) or kinds[name]
+    how = {ROWS: Shard(0), REPLICATED: Replicate()}
+    mesh = sharded.device_mesh
+    return {n: {"device_mesh": mesh, "placements": [how[k]]} for n, k in kinds.items() if k}
+
+
+def _templates_for(owner: str, stateful: Any, stored: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """The name of each stored tensor, with a live one whose placement it takes if shapes match."""
+    if isinstance(stateful, torch.optim.Optimizer):  # it has no state before its first step
+        numbered = dict(enumerate(p for group in stateful.param_groups for p in group["params"]))
+        for number, values in stored.get("state", {}).get("$dict", ()):
+            for value in values.values() if number in numbered else ():
+                if isinstance(value, dict) and "$tensor" in value:
+                    yield value["$tensor"], numbered[number]
+        return
+    held: dict[str, torch.Tensor] = {}
+
+    def keep(tensor: torch.Tensor, name: str) -> str:
+        held[name] = tensor
+        return name
+
+    with suppress(Exception):  # nothing else asks a hook for its state before the first step
+        tagged_json.encode(stateful.state_dict(), owner, keep)
+    yield from held.items()

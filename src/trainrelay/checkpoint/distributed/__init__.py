@@ -1,1 +1,0 @@
-"""Checkpoints that several ranks save and restore together."""
