@@ -1,11 +1,13 @@
 from types import SimpleNamespace
 
+import pytest
 import torch
 from torch.utils.data import default_collate
 from torchmetrics import SpearmanCorrCoef
 
 from trainrelay.data.loading import SeededSamples
 from trainrelay.data.validation import ValidationData
+from trainrelay.errors import RecipeError
 from trainrelay.evaluation.evaluator import Evaluator, InferenceStrategy
 
 
@@ -26,3 +28,11 @@ def test_a_metric_may_keep_outputs_that_lie_in_the_models_own_buffer():
     recipe = SimpleNamespace(seed=0, data=SimpleNamespace(val_batch_size=2))
     evaluator = Evaluator(recipe, data, objective, InferenceStrategy(torch.device("cpu")))
     assert evaluator.evaluate(InPlace())["ranks"] > 0.99
+
+
+def test_several_processes_refuse_a_metric_that_cannot_be_summed_before_they_validate():
+    strategy = InferenceStrategy(torch.device("cpu"))
+    strategy.comm = SimpleNamespace(world_size=2)
+    objective = SimpleNamespace(metrics=lambda: {"mean": object()})
+    with pytest.raises(RecipeError, match="metric mean is no torchmetrics"):
+        Evaluator(None, None, objective, strategy)

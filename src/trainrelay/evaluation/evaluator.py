@@ -12,7 +12,13 @@ from torch import nn
 from trainrelay import tree
 from trainrelay.data.validation import SpareBatch, ValidationData, within_memory
 from trainrelay.distributed.communicator import SINGLE_PROCESS
-from trainrelay.evaluation.scores import Batch, Predictor, Scores, score_predictors
+from trainrelay.evaluation.scores import (
+    Batch,
+    Predictor,
+    Scores,
+    score_predictors,
+    summable_metrics,
+)
 from trainrelay.recipe.schema import Recipe
 from trainrelay.reproducibility.seeding import reseed
 
@@ -42,6 +48,10 @@ class Evaluator:
     strategy: InferenceStrategy
     workers: int = 0
     _loaders: dict[int, Iterable[Any]] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        if self.strategy.comm.world_size > 1:
+            summable_metrics(self.objective.metrics())  # Refuse now, and not after a whole pass.
 
     def start_workers(self) -> None:
         """Fork the loader's workers early, while no other thread can hold a lock."""

@@ -92,7 +92,7 @@ def _torchmetrics(metric: Any) -> list[Any]:
     return [each for each in modules if isinstance(each, Metric)]
 
 
-def _summable(metrics: _Metrics) -> list[Any]:
+def summable_metrics(metrics: _Metrics) -> list[Any]:
     for name, metric in metrics.items():
         if not _torchmetrics(metric):
             raise RecipeError(
@@ -103,12 +103,12 @@ def _summable(metrics: _Metrics) -> list[Any]:
 
 
 def _state(metrics: _Metrics) -> _State:
-    return [{key: getattr(each, key) for key in each._reductions} for each in _summable(metrics)]
+    return [{key: getattr(m, key) for key in m._reductions} for m in summable_metrics(metrics)]
 
 
 def _set_to_sum(metrics: _Metrics, states: Sequence[_State]) -> None:
     """torchmetrics' own `merge_state` refuses mAP, Pearson's correlation and others."""
-    for metric, *own in zip(_summable(metrics), *states, strict=True):
+    for metric, *own in zip(summable_metrics(metrics), *states, strict=True):
         for key, reduce in metric._reductions.items():
             values = [state[key] for state in own]
             if isinstance(values[0], list):
