@@ -1,7 +1,7 @@
 """The tasks that the pipeline calls, and a set of them that runs without Prefect."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.export import launch as export
@@ -30,16 +30,12 @@ def _with_retries(function: Callable[..., T]) -> Callable[..., T]:
     return lambda *arguments: RetryPolicy.for_task(arguments).call(function, *arguments)
 
 
-def _export(*arguments: Any) -> ExportRecord:
-    return export.export(*arguments)[0]
-
-
 # The tests and the soak run the pipeline with these. They retry as the Prefect tasks do.
 PLAIN_TASKS = TaskSet(
     prepare_data=_with_retries(lifecycle.prepare_data),
     try_export_settings=export.try_export_settings,
     train=_with_retries(training.train_stage),
-    export=_with_retries(_export),
+    export=_with_retries(lambda *arguments: export.export(*arguments)[0]),
     register=_with_retries(registry.register),
     promote=_with_retries(registry.promote),
 )

@@ -23,14 +23,8 @@ from prefect.states import Cancelled, Crashed
 
 from trainrelay.errors import Interrupted, Outage, Superseded, UsageError
 from trainrelay.flows import approval, outcomes
-from trainrelay.flows.deployment import (
-    automations,
-    forms,
-    pause_button,
-    recipe_bundle,
-    recovery,
-    scheduled_runs,
-)
+from trainrelay.flows.deployment import automations, forms, pause_button, recipe_bundle, recovery
+from trainrelay.flows.deployment.scheduled_runs import release_events, skip_missed
 from trainrelay.flows.server import hosted_flow
 from trainrelay.process import fork_server
 from trainrelay.recipe.load import LoadedRecipe, load
@@ -69,8 +63,8 @@ class DeploymentRun:
         if self.has_run_before:
             end_dead_tasks(self.client, self.flow_run.id, Crashed())
         elif self.flow_run.auto_scheduled:
-            scheduled_runs.release_events(self.client, self.flow_run.id, self._states[0])
-            if count := scheduled_runs.skip_missed(self.client, self.flow_run):
+            release_events(self.client, self.flow_run.id, self._states[0])
+            if count := skip_missed(self.client, self.flow_run):
                 log.info("this run stands in for %d more that the schedule had made due", count)
         # On a pool every crash is rescheduled, because an automation cannot tell progress.
         forgiven, retries = recovery.forgiven_crashes(self.flow_run), self.labels[RETRIES_LABEL]

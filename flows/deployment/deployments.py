@@ -1,27 +1,30 @@
 """Makes a recipe's deployments: to run it, to export and to promote, for `serve` or a pool."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+from httpx import HTTPError, HTTPStatusError
+from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentCreate, DeploymentScheduleCreate
 from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
 from prefect.exceptions import ObjectNotFound
 from pydantic import ValidationError
 
-from trainrelay.errors import RecipeError, UsageError, suggestion
+from trainrelay.errors import Outage, RecipeError, UsageError, suggestion
 from trainrelay.flows import deployed
 from trainrelay.flows.deployment import automations, forms, recipe_bundle
 from trainrelay.flows.deployment.deployment_run import RETRIES_LABEL
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.sections.schedule import ScheduleConfig
 from trainrelay.registry.candidate import CANDIDATE
+from trainrelay.runs.lifecycle import check_code
 from trainrelay.secrets import without_credentials
 from trainrelay.store.mlflow.client import Connection
 
@@ -58,7 +61,7 @@ class Deployment:
 
 
 def check(recipes: Sequence[LoadedRecipe]) -> None:
-    """Refuse, before anything is made, what could not be deployed."""
+    """Refuse a bad recipe before anything is made, and not when its schedule first starts it."""
     named: dict[str, LoadedRecipe] = {}
     for loaded in recipes:
         if (other := named.setdefault(_name(loaded), loaded)) is not loaded:
@@ -70,6 +73,21 @@ def check(recipes: Sequence[LoadedRecipe]) -> None:
             place, cron = loaded.where(("schedule", "cron")), loaded.recipe.schedule.cron
             problem = "should be a minute, an hour, a day, a month and a weekday"
             raise RecipeError(f"{place}: schedule.cron {problem}, not {cron!r}") from None
+    for loaded in recipes:
+        check_code(loaded)
+
+
+@contextmanager
+def prefect_client() -> Iterator[SyncPrefectClient]:
+    client = get_client(sync_client=True)
+    try:
+        with client:
+            yield client
+    except HTTPError as error:
+        if isinstance(error, HTTPStatusError) and error.response.status_code in (409, 422):
+            raise UsageError(f"Prefect refused it: {error.response.text}") from None
+        cause = str(error).partition("\n")[0]
+        raise Outage(f"cannot use Prefect at {client.api_url}: {cause}") from None
 
 
 def prepare_pool(client: SyncPrefectClient, pool: WorkPool) -> int | None:

@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from trainrelay.errors import RecipeError, UsageError, suggestion
-from trainrelay.recipe.contradictions import Setting, refuse_ignored
 from trainrelay.recipe.load import LoadedRecipe
+from trainrelay.recipe.merge import merge, override
+from trainrelay.recipe.reader import Document, KeyPath, children, read_value
 from trainrelay.recipe.schema import Format
 from trainrelay.recipe.sections.triggers import check_overrides
 from trainrelay.secrets import CREDENTIAL_WORDS, is_secret_name
@@ -26,6 +28,26 @@ class _FormField(NamedTuple):
     """The key of the recipe that it sets."""
     replaces: str | None = None
     """A key that has no effect beside that one."""
+
+
+class _Override(NamedTuple):
+    label: str
+    text: str
+    """The value as an override, key.path=value."""
+    replaces: str | None = None
+    """A key that has no effect beside this one."""
+
+    @property
+    def key(self) -> str:
+        return self.text.partition("=")[0].strip()
+
+    @property
+    def path(self) -> KeyPath:
+        return tuple(int(name) if name.isdecimal() else name for name in self.key.split("."))
+
+    @property
+    def value(self) -> Any:
+        return read_value(self.text.partition("=")[2], self.path, self.label).data
 
 
 class Form:
@@ -62,14 +84,18 @@ class Form:
         listed = [text for text in values.get("overrides", ()) if text.strip()]
         check_overrides(listed, self.loaded.recipe.trigger)
         settings = [
-            Setting(f"the field {name}", f"{field.key}={json.dumps(values[name])}", field.replaces)
+            _Override(
+                f"the field {name}", f"{field.key}={json.dumps(values[name])}", field.replaces
+            )
             for name, field in self.fields.items()
             if field.key and name in values
         ]
-        settings += [Setting(f"override {text.partition('=')[0].strip()}", text) for text in listed]
+        settings += [
+            _Override(f"override {text.partition('=')[0].strip()}", text) for text in listed
+        ]
         if values.get("promote") is False:
-            settings.append(Setting("the field promote", "promote=null"))
-        refuse_ignored(self.loaded, settings)
+            settings.append(_Override("the field promote", "promote=null"))
+        _refuse_ignored(self.loaded, settings)
         if values.get("promote") and any(each.key == "promote" for each in settings):
             raise RecipeError("the field promote contradicts override promote; give only one")
         return values, [each.text for each in settings]
@@ -156,3 +182,39 @@ def _credential_schema(loaded: LoadedRecipe) -> dict[str, Any]:
 
 def _field(title: str, description: str, **bounds: Any) -> Any:
     return Field(None, title=title, description=description, **bounds)
+
+
+def _refuse_ignored(loaded: LoadedRecipe, settings: Sequence[_Override]) -> None:
+    """Refuse a value of a form that another of its values, or every stage, would override."""
+    stages = _stages(loaded, settings)
+    for setting in settings:
+        others = [each for each in settings if each is not setting]
+        rivals = [e for e in others if e.replaces == setting.key and e.value != setting.value]
+        if not _holds(setting, stages):
+            if not _holds(setting, _stages(loaded, [setting])):
+                last = f"stages.{len(loaded.stages) - 1}.{setting.key}"
+                problem = f"every stage has its own; set one, such as {last}"
+                raise RecipeError(f"{setting.label}: {problem}")
+            rivals = [
+                other for other in others if not _holds(setting, _stages(loaded, [setting, other]))
+            ] or others
+        if rivals:
+            raise RecipeError(
+                f"{setting.label} contradicts {rivals[0].label}, which would win; give only one"
+            )
+
+
+def _stages(loaded: LoadedRecipe, settings: Sequence[_Override]) -> list[dict[str, Any]]:
+    """The recipe as each stage would see it. Each keeps the list `stages` too."""
+    texts = [each.text for each in settings]
+    data = reduce(override, texts, Document(loaded.written, {})).data
+    return [merge(data, stage) for stage in data.get("stages") or [{}]]
+
+
+def _holds(setting: _Override, stages: Sequence[dict[str, Any]]) -> bool:
+    wanted = setting.value
+    found: Sequence[Any] = stages
+    for key in setting.path:
+        found = [children(each).get(key) for each in found]
+    # One value may stand for a list of one.
+    return any(each in (wanted, [wanted]) or [each] == wanted for each in found)

@@ -26,14 +26,10 @@ def start_mlflow_server(connection: Connection, port: int, token: str) -> LoginS
         return LoginServer("MLflow", __name__, environment, reserved, log, token)
 
 
-def _serve() -> None:
+if __name__ == "__main__":
     with gc_frozen():
         from mlflow.server.fastapi_app import app
         from mlflow.server.handlers import initialize_backend_stores
 
         initialize_backend_stores(os.environ[_STORE], os.environ[_STORE], os.environ[_ARTIFACTS])
     listen(app)
-
-
-if __name__ == "__main__":
-    _serve()

@@ -73,17 +73,6 @@ def point_at(server: LoginServer) -> None:
     os.environ["PREFECT_API_AUTH_STRING"] = login.auth_string(server.token)
 
 
-def _serve() -> None:
-    with gc_frozen():
-        from prefect.server.api.server import create_app
-
-        from trainrelay.flows.server.busy_middleware import retry_when_busy
-
-        _migrate(Path(os.environ["PREFECT_HOME"]))
-        app = create_app(ephemeral=os.environ[_UI] != "True", webserver_only=False, final=True)
-    listen(retry_when_busy(app))
-
-
 def _migrate(home: Path) -> None:
     from prefect.server.database import provide_database_interface
 
@@ -99,4 +88,11 @@ def _migrate(home: Path) -> None:
 
 
 if __name__ == "__main__":
-    _serve()
+    with gc_frozen():
+        from prefect.server.api.server import create_app
+
+        from trainrelay.flows.server.busy_middleware import retry_when_busy
+
+        _migrate(Path(os.environ["PREFECT_HOME"]))
+        app = create_app(ephemeral=os.environ[_UI] != "True", webserver_only=False, final=True)
+    listen(retry_when_busy(app))

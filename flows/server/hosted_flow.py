@@ -1,6 +1,8 @@
-"""A Prefect flow that starts the embedded server when it is called without one."""
+"""A Prefect flow that starts the embedded server if it has none, and sends the log to its page."""
 
+import logging
 import signal
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
@@ -11,7 +13,7 @@ from prefect import Flow
 from prefect.context import FlowRunContext
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import Abort, TerminationSignal
-from prefect.logging.handlers import APILogWorker
+from prefect.logging.handlers import APILogHandler, APILogWorker
 from prefect.settings import (
     PREFECT_API_AUTH_STRING,
     PREFECT_API_URL,
@@ -20,7 +22,7 @@ from prefect.settings import (
 )
 
 from trainrelay.errors import TrainrelayError
-from trainrelay.flows.server import addresses, embedded_prefect, flow_run_log, login
+from trainrelay.flows.server import addresses, embedded_prefect, login
 from trainrelay.process import fork_server
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.secrets import redacting, without_credentials
@@ -28,6 +30,8 @@ from trainrelay.tasks import stops
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_NAME_PREFIX = "trainrelay-"
 
 
 class HostedFlow(Flow[P, T]):
@@ -73,7 +77,7 @@ def flow(function: Callable[P, T]) -> HostedFlow[P, T]:
         except (KeyboardInterrupt, TerminationSignal) as stop:
             return stops.hold(stop)
 
-    name = f"{flow_run_log.FLOW_NAME_PREFIX}{function.__name__}"
+    name = f"{_NAME_PREFIX}{function.__name__}"
     return HostedFlow(redacted, name=name, validate_parameters=False, persist_result=False)
 
 
@@ -93,4 +97,32 @@ def flush() -> None:
     APILogWorker.drain_all(timeout=10)
 
 
-flow_run_log.install()
+class _FlowRunHandler(APILogHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if FlowRunContext.get() is not None:
+            _redact(record)
+            super().emit(record)
+
+
+def _edit_prefects_record(record: logging.LogRecord) -> bool:
+    if str(getattr(record, "flow_name", "")).startswith(_NAME_PREFIX):
+        _redact(record)
+        if record.msg.startswith("Finished in state Cancelled"):  # Prefect logs it as an error.
+            record.levelno, record.levelname = logging.INFO, "INFO"
+    return True
+
+
+def _redact(record: logging.LogRecord) -> None:
+    """Changes the record in place, so that later handlers see no credentials either."""
+    text, error = record.getMessage(), record.exc_info and record.exc_info[1]
+    # The message of a TrainrelayError is complete, and Prefect's frames would bury it.
+    if error and not isinstance(error, TrainrelayError):
+        text += "\n" + "".join(traceback.format_exception(error))
+    record.msg, record.args, record.exc_info = without_credentials(text), None, None
+
+
+_logger = logging.getLogger("trainrelay")
+_logger.addHandler(_FlowRunHandler(logging.INFO))
+_logger.setLevel(_logger.level or logging.INFO)
+for _name in ("prefect.flow_runs", "prefect.task_runs"):
+    logging.getLogger(_name).addFilter(_edit_prefects_record)

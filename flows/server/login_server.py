@@ -40,9 +40,7 @@ def listen(app: "ASGIApp") -> None:
 
     from trainrelay.flows.server.login_middleware import LoginMiddleware
 
-    guarded = LoginMiddleware(app, os.environ.pop(_TOKEN_VARIABLE))
+    app = LoginMiddleware(app, os.environ.pop(_TOKEN_VARIABLE))
     # An access log would hold the secret of each printed address that is opened.
-    config = uvicorn.Config(
-        guarded, log_level="error", access_log=False, timeout_graceful_shutdown=3
-    )
+    config = uvicorn.Config(app, log_level="error", access_log=False, timeout_graceful_shutdown=3)
     uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])

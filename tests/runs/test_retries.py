@@ -10,7 +10,7 @@ from trainrelay.recipe.load import load
 from trainrelay.registry.request import RunPromotion, VersionPromotion
 from trainrelay.runs import retries
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.retries import Failure, RetryPolicy, retry_delay
+from trainrelay.runs.retries import FailedTry, RetryPolicy, retry_delay
 
 KILLED = errors.Killed("killed")
 
@@ -26,29 +26,32 @@ def delays(failures, allowed):
 
 
 def test_first_retry_is_at_once_and_later_ones_back_off():
-    assert delays([Failure(KILLED, 0)] * 5, 4) == [0, 1, 2, 4, None]
+    assert delays([FailedTry(KILLED, 0)] * 5, 4) == [0, 1, 2, 4, None]
 
 
 def test_backoff_has_a_ceiling():
-    assert retry_delay([Failure(KILLED, 0)] * 2000, 5000) == 300
+    assert retry_delay([FailedTry(KILLED, 0)] * 2000, 5000) == 300
 
 
 def test_no_retries_means_none():
-    assert retry_delay([Failure(KILLED, 0)], 0) is None
+    assert retry_delay([FailedTry(KILLED, 0)], 0) is None
 
 
 def test_restoring_a_higher_step_resets_the_count():
-    failures = [Failure(KILLED, step) for step in (0, 0, 10, 10, 20, 20, 20)]
+    failures = [FailedTry(KILLED, step) for step in (0, 0, 10, 10, 20, 20, 20)]
     assert delays(failures, 2) == [0, 1, 0, 1, 0, 1, None]
 
 
 def test_same_exception_at_the_same_step_is_tried_only_twice():
-    assert delays([Failure(bug(12), 0), Failure(bug(12), 10)], 9) == [0, None]
-    assert delays([Failure(bug(12), 0), Failure(KILLED, 10), Failure(bug(12), 10)], 9)[-1] is None
+    assert delays([FailedTry(bug(12), 0), FailedTry(bug(12), 10)], 9) == [0, None]
+    assert (
+        delays([FailedTry(bug(12), 0), FailedTry(KILLED, 10), FailedTry(bug(12), 10)], 9)[-1]
+        is None
+    )
 
 
 def test_same_exception_at_another_step_is_retried():
-    assert delays([Failure(bug(step), 0) for step in (3, 4, 5)], 9) == [0, 1, 2]
+    assert delays([FailedTry(bug(step), 0) for step in (3, 4, 5)], 9) == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
@@ -71,13 +74,13 @@ def test_what_another_try_cannot_mend_is_not_retried_and_asks_no_store(error):
 
 @pytest.mark.parametrize("error", [errors.Hung(), errors.Diverged(), errors.DataError(), OSError()])
 def test_everything_else_is_retried(error):
-    assert retry_delay([Failure(error, 0)], 1) == 0
+    assert retry_delay([FailedTry(error, 0)], 1) == 0
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=50)
 @given(st.lists(st.integers(0, 3), min_size=30, max_size=30).map(sorted), st.integers(0, 5))
 def test_kills_end_unless_there_is_progress(restored, allowed):
-    tries = delays([Failure(KILLED, step) for step in restored], allowed).index(None) + 1
+    tries = delays([FailedTry(KILLED, step) for step in restored], allowed).index(None) + 1
     assert allowed < tries <= len(set(restored[:tries])) * allowed + 1
 
 

@@ -33,14 +33,17 @@ _MAY_CHANGE = {
 }
 
 
-def identity(loaded: LoadedRecipe) -> dict[str, str]:
-    """Each such setting that is not at its default, as text. Variables are not expanded."""
-    return _of_stages(loaded, as_written=True)
+def identity(loaded: LoadedRecipe, *, expanded: bool = False) -> dict[str, str]:
+    """Each such setting that is not at its default, as text.
 
-
-def expanded_identity(loaded: LoadedRecipe) -> dict[str, str]:
-    """As `identity`, but with what variables hold. It must be neither stored nor shown."""
-    return _of_stages(loaded, as_written=False)
+    With `expanded` it has what variables hold, and must be neither stored nor shown.
+    """
+    several = len(loaded.stages) > 1
+    return {
+        dotted(("stages", stage.index, *path) if several else path): text
+        for stage in loaded.stages
+        for path, text in _settings(stage.recipe, None if expanded else stage.written, ())
+    }
 
 
 def describe_differences(before: dict[str, str], now: dict[str, str]) -> list[str]:
@@ -64,15 +67,6 @@ def is_data_argument(path: KeyPath) -> bool:
 def value_digest(value: str | float | None, salt: str) -> str:
     """It is short and slow to compute, so it reveals a change but not the value."""
     return hashlib.scrypt(repr(value).encode(), salt=salt.encode(), n=2**12, r=8, p=1).hex()[:8]
-
-
-def _of_stages(loaded: LoadedRecipe, as_written: bool) -> dict[str, str]:
-    several = len(loaded.stages) > 1
-    return {
-        dotted(("stages", stage.index, *path) if several else path): text
-        for stage in loaded.stages
-        for path, text in _settings(stage.recipe, stage.written if as_written else None, ())
-    }
 
 
 def _shown(key: str, settings: dict[str, str]) -> str:

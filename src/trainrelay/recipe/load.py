@@ -22,17 +22,8 @@ from trainrelay.recipe.validation import validate
 
 MAX_EXTENDS = 16
 
-STAGE_KEYS = (
-    "name",
-    "seed",
-    "model",
-    "data",
-    "objective",
-    "train",
-    "monitor",
-    "checkpoint",
-    "compete",
-)
+_STAGE_SECTIONS = ("model", "data", "objective", "train", "monitor", "checkpoint")
+STAGE_KEYS = ("name", "seed", *_STAGE_SECTIONS, "compete")
 
 
 @dataclass(frozen=True)

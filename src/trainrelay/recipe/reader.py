@@ -98,17 +98,15 @@ class _YamlReader:
                 if isinstance(event, events.DocumentStartEvent):
                     found = self.value(next(self.events), path)
                     if started and found is not None:
-                        raise self.error(
-                            event, "a recipe is one YAML document, but here is a second"
-                        )
+                        problem = "a recipe is one YAML document, but here is a second"
+                        raise self.error(event, problem)
                     data, started = data if started else found, True
         except MarkedYAMLError as error:
             raise RecipeError(self.malformed(error, content)) from None
         except ReaderError as error:
             place = self.place(content.count(b"\n", 0, error.position))
-            raise RecipeError(
-                f"{place}: not UTF-8 text ({error.reason}); save it as UTF-8"
-            ) from None
+            problem = f"not UTF-8 text ({error.reason}); save it as UTF-8"
+            raise RecipeError(f"{place}: {problem}") from None
         return Document(data, self.places)
 
     def value(self, event: Any, path: KeyPath) -> Any:
@@ -146,9 +144,8 @@ class _YamlReader:
             key = self.scalar(event, ())
             here = (*path, key)
             if key in own:
-                raise self.error(
-                    event, f"repeated key {dotted(here)}; it is also at {self.places[here]}"
-                )
+                problem = f"repeated key {dotted(here)}; it is also at {self.places[here]}"
+                raise self.error(event, problem)
             self.places[here] = self.place(event.start_mark.line)
             own[key] = self.value(next(self.events), here)
         merged = own.pop("<<", [])
@@ -192,9 +189,8 @@ class _YamlReader:
         if depth > MAX_DEPTH:
             raise self.error(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
         if self.values > MAX_VALUES or self.characters > MAX_BYTES:
-            raise self.error(
-                event, f"over the limit of {MAX_VALUES:,} values or 1 MiB, with aliases expanded"
-            )
+            problem = f"over the limit of {MAX_VALUES:,} values or 1 MiB, with aliases expanded"
+            raise self.error(event, problem)
 
     def malformed(self, error: MarkedYAMLError, content: bytes) -> str:
         line = error.problem_mark.line

@@ -3,17 +3,10 @@
 import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    PlainValidator,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from trainrelay.recipe.export_formats import FORMATS, ONNX
-from trainrelay.recipe.sections.base import Section
+from trainrelay.recipe.sections.base import Section, option
 from trainrelay.recipe.sections.schedule import ScheduleConfig
 from trainrelay.recipe.sections.triggers import TriggerConfig
 from trainrelay.recipe.sections.warm_start import WarmStartConfig
@@ -46,10 +39,14 @@ def _choice_of_checkpoint(value: Any) -> str | int:
 _Number = BeforeValidator(_no_boolean)
 _Listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 _Text = BeforeValidator(lambda value: str(value) if type(value) is int else value)
+_Folder = BeforeValidator(lambda value: {"folder": value} if isinstance(value, str) else value)
+_Unique = AfterValidator(lambda values: list(dict.fromkeys(values)))
 Count = Annotated[int, _Number, Field(ge=0)]
 Positive = Annotated[int, _Number, Field(ge=1)]
 Amount = Annotated[float, _Number, Field(gt=0)]
+NonNegative = Annotated[float, _Number, Field(ge=0)]
 Share = Annotated[float, _Number, Field(gt=0, lt=1)]
+CheckpointChoice = Annotated[str | int, PlainValidator(_choice_of_checkpoint, str | int)]
 ImportPath = Annotated[str, _matching(r"\w+(\.\w+)*:\w+(\.\w+)*", "written as module:name")]
 # MLflow takes the name for a model and puts it in `models:/NAME@ALIAS`.
 Name = Annotated[
@@ -78,7 +75,7 @@ class CodeConfig(Section):
 
     target: ImportPath | None = None
     ref: ImportPath | None = None
-    args: dict[str, Any] = Field(default={}, description="Keyword arguments of the target.")
+    args: dict[str, Any] = option({}, "Keyword arguments of the target.")
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -91,7 +88,7 @@ class CodeConfig(Section):
 
 class TargetConfig(Section):
     target: ImportPath
-    args: dict[str, Any] = Field(default={}, description="Keyword arguments of the target.")
+    args: dict[str, Any] = option({}, "Keyword arguments of the target.")
 
 
 class ObjectiveConfig(TargetConfig):
@@ -104,18 +101,16 @@ class OptimizerConfig(TargetConfig):
 
 class SchedulerConfig(TargetConfig):
     interval: Literal["step", "epoch"] = "step"
-    metric: str | None = Field(default=None, description="What a plateau scheduler watches.")
+    metric: str | None = option(None, "What a plateau scheduler watches.")
 
 
 class DataConfig(Section):
     train: CodeConfig | None = None
     val: CodeConfig | None = None
-    prepare: TargetConfig | None = Field(
-        default=None, description="Runs once; its result is $data.KEY."
-    )
-    batch_size: Positive = Field(default=32, description="Samples per optimizer step.")
+    prepare: TargetConfig | None = option(None, "Runs once; its result is $data.KEY.")
+    batch_size: Positive = option(32, "Samples per optimizer step.")
     val_batch_size: Positive | None = None
-    workers: Count = Field(default=0, description="Loader processes.")
+    workers: Count = option(0, "Loader processes.")
     collate: CodeConfig | None = None
     val_collate: CodeConfig | None = None
     sampler: CodeConfig | None = None
@@ -124,43 +119,41 @@ class DataConfig(Section):
 
 class EmaConfig(Section):
     decay: Share = 0.999
-    warmup: bool = Field(
-        default=True, description="Start with a small decay that grows towards `decay`."
-    )
+    warmup: bool = option(True, "Start with a small decay that grows towards `decay`.")
+
+
+def _short_ema(value: Any) -> Any:
+    if isinstance(value, bool):
+        return {} if value else None
+    return {"decay": value} if isinstance(value, int | float) else value
 
 
 class TrainConfig(Section):
-    function: TargetConfig | None = Field(default=None, description="Replaces the built-in loop.")
-    epochs: Positive | None = Field(default=None, description="10, unless steps is given.")
+    function: TargetConfig | None = option(None, "Replaces the built-in loop.")
+    epochs: Positive | None = option(None, "10, unless steps is given.")
     steps: Positive | None = None
     optimizer: OptimizerConfig = OptimizerConfig()
     scheduler: SchedulerConfig | None = None
     device: Annotated[str, _matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")] = "auto"
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    accumulate: Positive = Field(default=1, description="Micro-batches per step.")
-    local_loss: bool = Field(
-        default=False, description="Accept a loss that changes when the batch is cut."
-    )
+    accumulate: Positive = option(1, "Micro-batches per step.")
+    local_loss: bool = option(False, "Accept a loss that changes when the batch is cut.")
     clip_norm: Amount | None = None
-    ema: EmaConfig | None = None
+    ema: Annotated[EmaConfig | None, BeforeValidator(_short_ema)] = None
     freeze: Annotated[list[Annotated[str, _Text]], _Listed] = []
-    compile: bool | dict[str, Any] = Field(
-        default=False, description="Or torch.compile's arguments."
-    )
+    compile: bool | dict[str, Any] = option(False, "Or torch.compile's arguments.")
     channels_last: bool = False
     deterministic: bool = False
     hooks: Annotated[list[CodeConfig], _Listed] = []
-    processes: Positive = Field(default=1, description="One for each GPU.")
-    strategy: Literal["ddp", "fsdp"] = Field(
-        default="ddp", description="fsdp shards the model and the optimizer over the processes."
+    processes: Positive = option(1, "One for each GPU.")
+    strategy: Literal["ddp", "fsdp"] = option(
+        "ddp", "fsdp shards the model and the optimizer over the processes."
     )
-    engine: Literal["torchrun", "ray"] = Field(
-        default="torchrun", description="What starts the processes: on this machine, or a cluster."
+    engine: Literal["torchrun", "ray"] = option(
+        "torchrun", "What starts the processes: on this machine, or a cluster."
     )
     retries: Count = 3
-    hang_timeout: Amount = Field(
-        default=1800, description="Seconds without progress before a kill."
-    )
+    hang_timeout: Amount = option(1800, "Seconds without progress before a kill.")
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -172,13 +165,6 @@ class TrainConfig(Section):
     def last_epoch(self) -> int | None:
         return None if self.steps else self.epochs or 10
 
-    @field_validator("ema", mode="before")
-    @classmethod
-    def _short_ema(cls, value: Any) -> Any:
-        if isinstance(value, bool):
-            return {} if value else None
-        return {"decay": value} if isinstance(value, int | float) else value
-
 
 class PeriodConfig(Section):
     steps: Positive | None = None
@@ -188,52 +174,43 @@ class PeriodConfig(Section):
 class MonitorConfig(Section):
     metric: str | None = None
     mode: Literal["min", "max"] | None = None
-    patience: Positive | None = Field(default=None, description="Validations without a new best.")
+    patience: Positive | None = option(None, "Validations without a new best.")
     every: PeriodConfig = PeriodConfig(epochs=1)
 
 
 class CadenceConfig(PeriodConfig):
     seconds: Amount | None = None
-    overhead: Share | None = Field(
-        default=None, description="The share of time that saving may take."
-    )
+    overhead: Share | None = option(None, "The share of time that saving may take.")
 
 
 class KeepConfig(Section):
     last: Positive = 2
     best: Count = 1
-    every: Positive | None = Field(
-        default=None, description="Keep each multiple of this step for good."
-    )
+    every: Positive | None = option(None, "Keep each multiple of this step for good.")
 
 
 class CheckpointConfig(Section):
     every: CadenceConfig = CadenceConfig(overhead=0.02)
     keep: KeepConfig = KeepConfig()
-    drop_optimizer: bool = Field(default=False, description="Once the run has finished.")
-    overlap: bool = Field(
-        default=False, description="Spend GPU memory so that a save overlaps the next steps."
+    drop_optimizer: bool = option(False, "Once the run has finished.")
+    overlap: bool = option(False, "Spend GPU memory so that a save overlaps the next steps.")
+    weights_only: bool = option(
+        True, "False: a trainer's files may hold any object, and so run code."
     )
-    weights_only: bool = Field(
-        default=True, description="False: a trainer's files may hold any object, and so run code."
-    )
-    outage: Annotated[float, _Number, Field(ge=0)] = Field(
-        default=600, description="Seconds to wait for a store that does not answer."
-    )
+    outage: NonNegative = option(600, "Seconds to wait for a store that does not answer.")
+
+
+def _known_fields(template: str) -> str:
+    try:
+        template.format(name="", run="", step=0, format="")
+    except (KeyError, IndexError, ValueError, AttributeError, TypeError):
+        raise ValueError("may use only {name}, {run}, {step} and {format}") from None
+    return template
 
 
 class OutputConfig(Section):
     folder: str
-    name: str = "{name}-step{step}-{run}"
-
-    @field_validator("name")
-    @classmethod
-    def _known_fields(cls, template: str) -> str:
-        try:
-            template.format(name="", run="", step=0, format="")
-        except (KeyError, IndexError, ValueError, AttributeError, TypeError):
-            raise ValueError("may use only {name}, {run}, {step} and {format}") from None
-        return template
+    name: Annotated[str, AfterValidator(_known_fields)] = "{name}-step{step}-{run}"
 
 
 def _file_or_target(value: Any) -> str | TargetConfig:
@@ -241,47 +218,27 @@ def _file_or_target(value: Any) -> str | TargetConfig:
 
 
 class ExportConfig(Section):
-    checkpoints: Annotated[
-        list[Annotated[str | int, PlainValidator(_choice_of_checkpoint, str | int)]], _Listed
-    ] = Field(default=["best"], min_length=1)
-    formats: Annotated[list[Format], _Listed] = Field(
-        default=[ONNX.name], description="Empty: no export."
-    )
-    prepare: TargetConfig | None = Field(
-        default=None, description="Gets the model, and returns what to export."
-    )
+    checkpoints: Annotated[list[CheckpointChoice], Field(min_length=1), _Listed, _Unique] = ["best"]
+    formats: Annotated[list[Format], _Listed, _Unique] = option([ONNX.name], "Empty: no export.")
+    prepare: TargetConfig | None = option(None, "Gets the model, and returns what to export.")
     opset: Annotated[int, _Number, Field(ge=11)] = 18
     fp16: bool = False
     provider: Literal["auto", "cuda", "cpu"] = "auto"
-    batch_size: Literal[1] | None = Field(
-        default=None, description="1, for a model that serves no more."
-    )
-    dynamic: dict[str, dict[int, Annotated[str, _matching(r"[A-Za-z_]\w*", "a name")]]] = Field(
-        default={}, description="Per input, the names of axes that may vary: {image: {2: height}}."
+    batch_size: Literal[1] | None = option(None, "1, for a model that serves no more.")
+    dynamic: dict[str, dict[int, Annotated[str, _matching(r"[A-Za-z_]\w*", "a name")]]] = option(
+        {}, "Per input, the names of axes that may vary: {image: {2: height}}."
     )
     input_names: Annotated[list[str], _Listed] | None = None
     output_names: Annotated[list[str], _Listed] | None = None
-    tolerance: Share | None = Field(
-        default=None, description="Error relative to an output's scale."
-    )
-    max_rows: Positive | None = Field(default=None, description="Check only this many rows.")
-    allow_frozen: bool = Field(default=False, description="Ship a trace with an untested branch.")
+    tolerance: Share | None = option(None, "Error relative to an output's scale.")
+    max_rows: Positive | None = option(None, "Check only this many rows.")
+    allow_frozen: bool = option(False, "Ship a trace with an untested branch.")
     classes: list[Any] | None = None
     preprocessing: Any = None
     files: Annotated[
         list[Annotated[str | TargetConfig, BeforeValidator(_file_or_target)]], _Listed
     ] = []
-    output: OutputConfig | None = None
-
-    @field_validator("output", mode="before")
-    @classmethod
-    def _short_output(cls, value: Any) -> Any:
-        return {"folder": value} if isinstance(value, str) else value
-
-    @field_validator("formats", "checkpoints")
-    @classmethod
-    def _each_once(cls, values: list[Any]) -> list[Any]:
-        return list(dict.fromkeys(values))
+    output: Annotated[OutputConfig | None, _Folder] = None
 
 
 class BoundsConfig(Section):
@@ -290,13 +247,11 @@ class BoundsConfig(Section):
 
 
 class PromoteConfig(Section):
-    model: Name | None = Field(default=None, description="The registered model; by default `name`.")
+    model: Name | None = option(None, "The registered model; by default `name`.")
     alias: Alias = "champion"
-    require: dict[str, BoundsConfig] = Field(
-        default={}, description="Metrics, latency_ms and size_mb."
-    )
-    min_gain: Annotated[float, _Number, Field(ge=0)] = 0
-    approval: bool = Field(default=False, description="Wait for a yes in Prefect's UI.")
+    require: dict[str, BoundsConfig] = option({}, "Metrics, latency_ms and size_mb.")
+    min_gain: NonNegative = 0
+    approval: bool = option(False, "Wait for a yes in Prefect's UI.")
 
 
 class Recipe(Section):
@@ -311,9 +266,7 @@ class Recipe(Section):
     warm_start: WarmStartConfig | None = None
     monitor: MonitorConfig = MonitorConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
-    compete: bool = Field(
-        default=True, description="False: this stage replaces the one before, even if it is worse."
-    )
+    compete: bool = option(True, "False: this stage replaces the one before, even if it is worse.")
     export: ExportConfig = ExportConfig()
     promote: PromoteConfig | None = None
     schedule: ScheduleConfig | None = None

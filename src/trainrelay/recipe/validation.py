@@ -1,23 +1,22 @@
 """Turns plain data into a `Recipe`, or into one message that says what is wrong with it."""
 
+import typing
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from trainrelay.errors import RecipeError, suggestion
 from trainrelay.recipe.environment import expand_variables
 from trainrelay.recipe.export_formats import ONNX
-from trainrelay.recipe.keys import keys_at
 from trainrelay.recipe.reader import KeyPath, children, dotted
 from trainrelay.recipe.schema import Recipe
-from trainrelay.recipe.sections.schedule import validate_with_champion
 
 
 def validate(data: dict[str, Any], where: Callable[[KeyPath], str]) -> Recipe:
     try:
-        recipe = validate_with_champion(Recipe, expand_variables(data, where))
+        recipe = _validate_with_champion(expand_variables(data, where))
     except ValidationError as error:
         # A misspelt key is also reported as a missing one. The misspelling is the cause.
         first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
@@ -25,6 +24,18 @@ def validate(data: dict[str, Any], where: Callable[[KeyPath], str]) -> Recipe:
     for path, problem in _conflicts(recipe):
         raise RecipeError(f"{where(path)}: {dotted(path)} {problem}")
     return recipe
+
+
+def _validate_with_champion(data: dict[str, Any]) -> Recipe:
+    """Under `start: champion`, `warm_start` needs no `from`: it then applies to the champion only.
+
+    Its keys are checked all the same, and a run that has no champion has no warm start.
+    """
+    match data:
+        case {"schedule": {"start": "champion"}, "warm_start": dict(keys)} if "from" not in keys:
+            completed = data | {"warm_start": keys | {"from": "models:/champion/1"}}
+            return Recipe.model_validate(completed).model_copy(update={"warm_start": None})
+    return Recipe.model_validate(data)
 
 
 def _explain(error: ErrorDetails, data: dict[str, Any]) -> str:
@@ -108,3 +119,36 @@ def _conflicts_with_function(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
         yield path, "is for the built-in loop, which train.function replaces; remove it"
     if not set(recipe.export.checkpoints) <= {"best", "latest"}:
         yield ("export", "checkpoints"), "should be best: only train.function's result is exported"
+
+
+def keys_at(path: KeyPath) -> list[str]:
+    """The keys that the schema allows at `path`. There are none where they are the user's own."""
+    kind: Any = Recipe
+    for key in path:
+        if fields := _fields(kind):
+            kind = fields.get(str(key))
+        else:
+            kind = next((args[-1] for args in map(_container_args, _choices(kind)) if args), None)
+    return [*_fields(kind), *(() if path else ("extends", "stages"))]
+
+
+def is_unknown(path: KeyPath) -> bool:
+    return any((keys := keys_at(path[:n])) and key not in keys for n, key in enumerate(path))
+
+
+def _fields(kind: Any) -> dict[str, Any]:
+    for choice in _choices(kind):
+        if isinstance(choice, type) and issubclass(choice, BaseModel):
+            return {f.alias or name: f.annotation for name, f in choice.model_fields.items()}
+    return {}
+
+
+def _container_args(kind: Any) -> tuple[Any, ...]:
+    return typing.get_args(kind) if typing.get_origin(kind) in (list, dict) else ()
+
+
+def _choices(kind: Any) -> list[Any]:
+    """The members of a union, without their annotations."""
+    if _container_args(kind) or not typing.get_args(kind):
+        return [kind]
+    return [choice for each in typing.get_args(kind) for choice in _choices(each)]

@@ -5,13 +5,14 @@ from typing import Any
 from trainrelay.errors import suggestion
 from trainrelay.recipe.code import importer
 from trainrelay.recipe.code.builder import Builder, enter_folders
-from trainrelay.recipe.code.imports import with_imports
+from trainrelay.recipe.code.code_files import with_imports
+from trainrelay.recipe.export_formats import ONNX
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.reader import KeyPath
-from trainrelay.recipe.schema import FILE_FIGURES
+from trainrelay.recipe.schema import FILE_FIGURES, ExportConfig
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.runs.context import RunContext
-from trainrelay.runs.export_checks import check_export_settings
+from trainrelay.runs.extra_files import list_configured_files
 from trainrelay.runs.pinned import prepared
 
 _OBJECTIVE_METHODS = ("inputs", "loss", "metrics", "score")
@@ -26,7 +27,7 @@ def check_code(loaded: LoadedRecipe, snapshot: dict[str, bytes]) -> dict[str, by
         builder.check()
         _check_objective(builder)
         _check_metric_names(builder)
-    check_export_settings(builder)
+    _check_export_settings(builder)
     return with_imports(snapshot, loaded.folders)
 
 
@@ -67,3 +68,40 @@ def _check_metric_names(builder: Builder) -> None:
     for path, name in wanted.items():
         if name not in names:
             raise builder.error(path, f": the objective has no {name}{suggestion(name, names)}")
+
+
+def _check_export_settings(builder: Builder) -> None:
+    """These checks need no model and no data, so they fail before a run exists."""
+    settings = builder.recipe.export
+    if not settings.formats:
+        return
+    list_configured_files(builder)
+    if ONNX.name in settings.formats and settings.opset > ExportConfig().opset:
+        _check_opset(builder, settings.opset)
+    for key in ("input_names", "output_names"):
+        names = getattr(settings, key) or []
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise builder.error(("export", key), f" has {twice[0]} twice")
+
+
+def _check_opset(builder: Builder, opset: int) -> None:
+    import onnx
+
+    newest = next(filter(_runtime_loads, range(onnx.defs.onnx_opset_version(), 0, -1)))
+    if opset > newest:
+        problem = f" is {opset}, but the installed ONNX and ONNX Runtime go up to {newest}"
+        raise builder.error(("export", "opset"), problem)
+
+
+def _runtime_loads(opset: int) -> bool:
+    """ONNX Runtime has no call that says which opsets it knows."""
+    import onnx.parser
+    import onnxruntime
+
+    graph = "probe (float[1] x) => (float[1] y) { y = Identity(x) }"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : {opset}]> {graph}')
+    try:
+        onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    except Exception:  # its errors have no base class of their own
+        return False
+    return True

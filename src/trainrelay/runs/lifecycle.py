@@ -1,20 +1,23 @@
-"""Starts a run, or continues one, and stores what another machine needs to continue it."""
+"""Starts or continues a run, stores what a resume needs, and frees that once the run is done."""
 
 import json
 import logging
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainrelay import errors
+from trainrelay.checkpoint.protocol import policy, records, tags
+from trainrelay.checkpoint.protocol.deletion import delete_unused
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import CodeError, Damaged, Outage, RecipeError, UsageError
 from trainrelay.process.job import Job, LazyJobs
 from trainrelay.process.launch import run_job
 from trainrelay.recipe.load import LoadedRecipe, load_stored
-from trainrelay.runs import provenance
+from trainrelay.runs import exports, provenance
 from trainrelay.runs.context import PREPARED, RunContext
-from trainrelay.runs.export_checks import check_output_folder
 from trainrelay.runs.pinned import code, settings
 from trainrelay.store.base import FOLDERS_TAG, ID_TAG, Run, Store, check_label
 from trainrelay.store.lookup import find_run
@@ -59,7 +62,7 @@ def check_code_unless_stored(store: Store, loaded: LoadedRecipe, id: str | None)
 def open_run(store: Store, loaded: LoadedRecipe, id: str) -> RunContext:
     """Start the run with this name and id, or continue it if it exists."""
     check_label("an id", id)
-    check_output_folder(loaded)
+    _check_output_folder(loaded)
     check_code_unless_stored(store, loaded, id)
     outage_retry = OutageRetry(min(loaded.recipe.checkpoint.outage, FIRST_CONTACT_SECONDS))
     context = RunContext(outage_retry(store.open, loaded.recipe.name, id), loaded)
@@ -82,7 +85,7 @@ def reopen(
     With `new_code`, this machine's Python files are used, however the run last ended.
     """
     context = _load_stored_recipe(run_to_resume(store, reference), overrides)
-    check_output_folder(context.loaded)
+    _check_output_folder(context.loaded)
     settings.refuse_changes(context)
     _choose_code(context, new_code)
     return context
@@ -135,6 +138,23 @@ def prepare_data(context: RunContext) -> None:
         return result
 
     context.store_once(PREPARED, prepare)
+
+
+def free_checkpoints(context: RunContext) -> None:
+    """Delete what was kept only for the run's exports or for a resume."""
+    run, recipe = context.run, context.recipe
+    if recipe.checkpoint.drop_optimizer:
+        records.record_optimizer_dropped(run)
+    history = read_history(run)
+    if history.unreadable or not history.live:
+        return  # A damaged run is left as it is, for `verify` to show and the user to mend.
+    needed = exports.awaited_steps(run, recipe.export, history.live) | {history.choose("best").step}
+    needed |= {result.best for result in records.results(history.records).values()}
+    kept = policy.kept(history.live, recipe.checkpoint.keep, needed)
+    records.check_newest(run, context.attempt or records.newest_claim(history.records))
+    if len(kept) < len(history.live):
+        tags.set_kept(run, policy.as_kept_steps(kept, recipe.checkpoint.keep))
+    delete_unused(run, history.unused(kept))
 
 
 def _load_stored_recipe(run: Run, overrides: Sequence[str]) -> RunContext:
@@ -195,3 +215,14 @@ def _check_snapshot(loaded: LoadedRecipe, snapshot: dict[str, bytes]) -> None:
         job = Job(jobs.check_code, loaded, snapshot)
         snapshot = run_job(job, what="importing the recipe's code", output_level=logging.DEBUG)
     loaded.snapshot = snapshot
+
+
+def _check_output_folder(loaded: LoadedRecipe) -> None:
+    """This is no part of `check_code`, since `deploy` may run on a machine without the folder."""
+    settings, key = loaded.recipe.export, ("export", "output")
+    if settings.formats and settings.output:
+        folder = loaded.folders[0] / Path(settings.output.folder).expanduser()
+        nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            problem = f"export.output: {nearest} is no folder to write to"
+            raise RecipeError(f"{loaded.where(key)}: {problem}")

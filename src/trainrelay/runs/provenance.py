@@ -12,19 +12,9 @@ from typing import Any
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.secrets import without_credentials
 
-_LIBRARIES = (
-    "trainrelay",
-    "torch",
-    "torchmetrics",
-    "numpy",
-    "safetensors",
-    "onnx",
-    "onnxscript",
-    "onnxruntime",
-    "onnxruntime-gpu",
-    "mlflow",
-    "prefect",
-)
+_FOR_TRAINING = ("torch", "torchmetrics", "numpy", "safetensors")
+_FOR_EXPORT = ("onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu")
+_LIBRARIES = ("trainrelay", *_FOR_TRAINING, *_FOR_EXPORT, "mlflow", "prefect")
 
 
 @cache

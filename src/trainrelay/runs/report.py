@@ -8,8 +8,7 @@ from typing import Any
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.protocol import records, tags
 from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.runs import exports
-from trainrelay.runs.exports import ExportRecord
+from trainrelay.runs.exports import ExportRecord, recorded_exports
 from trainrelay.store.base import ID_TAG, Run, RunInfo
 from trainrelay.store.status import read_status
 
@@ -44,7 +43,9 @@ def describe(
 ) -> dict[str, Any]:
     """Without `download`, an export in a remote store has a path only if it is cached."""
     info, history = run.info(), read_history(run)
-    points = records.resume_points(info.records)
+    resumed = {n: point.step for n, point in records.resume_points(info.records).items() if point}
+    attempts = range(1, records.newest_claim(info.records) + 1)
+    recorded = recorded_exports(info)
     dropped = records.dropped_groups(info.records)
     best_step = history.best
     best = next((each for each in history.live if each.step == best_step), None)
@@ -65,20 +66,11 @@ def describe(
         **empty_report(),
         **summarize(info),
         "step": history.live[-1].step if history.live else 0,
-        "metrics": _metrics(best, [*(only or ()), *exports.recorded_exports(info)]) if best else {},
-        "attempts": [
-            {
-                "attempt": number,
-                "resumed_from": point.step if (point := points.get(number)) else None,
-            }
-            for number in range(1, records.newest_claim(info.records) + 1)
-        ],
+        "metrics": _metrics(best, [*(only or ()), *recorded]) if best else {},
+        "attempts": [{"attempt": each, "resumed_from": resumed.get(each)} for each in attempts],
         "checkpoints": [checkpoint(each) for each in history.live],
         "unfreed": history.unused(history.live) if has_unfreed else [],
-        "exports": [
-            _export(run, each, download)
-            for each in (exports.recorded_exports(info) if only is None else only)
-        ],
+        "exports": [_export(run, each, download) for each in (recorded if only is None else only)],
     }
 
 

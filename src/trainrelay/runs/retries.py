@@ -30,13 +30,13 @@ _FINAL = (
 _LONGEST_DELAY = 300
 
 
-class Failure(NamedTuple):
+class FailedTry(NamedTuple):
     error: BaseException
     restored: int
     """The highest step that any try had restored by then."""
 
 
-def retry_delay(failures: Sequence[Failure], retries: int) -> float | None:
+def retry_delay(failures: Sequence[FailedTry], retries: int) -> float | None:
     """Seconds to wait after the last of `failures`, or None to give up."""
     error, restored = failures[-1]
     fault = getattr(error, "fault", None)
@@ -56,7 +56,7 @@ class RetryPolicy:
 
     def __init__(self, retries: int, restored: Callable[[], int] = lambda: 0) -> None:
         self.retries, self.restored = retries, restored
-        self.failures: list[Failure] = []
+        self.failures: list[FailedTry] = []
 
     @classmethod
     def for_task(cls, arguments: Sequence[Any]) -> "RetryPolicy":
@@ -70,7 +70,7 @@ class RetryPolicy:
 
     def wait_to_retry(self, error: BaseException) -> bool:
         """Count a failure. Returns False to give up, or True once it is time for another try."""
-        self.failures.append(Failure(error, 0 if _is_final(error) else self.restored()))
+        self.failures.append(FailedTry(error, 0 if _is_final(error) else self.restored()))
         if (seconds := retry_delay(self.failures, self.retries)) is None:
             return False
         summary = str(error).partition("\n")[0] or type(error).__name__

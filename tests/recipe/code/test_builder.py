@@ -5,7 +5,7 @@ import torch
 
 from trainrelay.errors import RecipeError
 from trainrelay.recipe.code.builder import Builder, enter_folders
-from trainrelay.recipe.code.imports import with_imports
+from trainrelay.recipe.code.code_files import with_imports
 from trainrelay.recipe.load import load
 
 CODE = """

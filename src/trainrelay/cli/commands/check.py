@@ -35,10 +35,8 @@ def check(recipe: RecipeName, /, *overrides: Overrides, json: Json = False) -> C
         | {"message": summary(report)}
         for report in found.exports
     ]
-    rows = [
-        (each.exact, f"resume of {name}" if len(loaded.stages) > 1 else "resume", each.text)
-        for name, each in found.resumes.items()
-    ]
+    topic = "resume of {}" if len(loaded.stages) > 1 else "resume"
+    rows = [(each.exact, topic.format(name), each.text) for name, each in found.resumes.items()]
     rows += [(report["passed"], report["format"], summary(report)) for report in found.exports]
     error: TrainrelayError | None = None
     if any(each["exact"] is False for each in resumes):

@@ -1,10 +1,10 @@
-"""The commands that call a flow: `trainrelay run`, `resume`, `export` and `promote`."""
+"""`trainrelay run`, `resume`, `export` and `promote` each call a flow. `rollback` needs none."""
 
 import logging
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Annotated
 
@@ -17,13 +17,13 @@ from trainrelay.cli.result import CommandFailed, CommandResult, as_trainrelay_er
 from trainrelay.cli.summary import format_promotion, format_run
 from trainrelay.errors import Outage, Refused, Superseded, TrainrelayError, UsageError
 from trainrelay.flows.server import embedded_prefect
-from trainrelay.flows.server.login_server import LoginServer
 from trainrelay.process import fork_server
 from trainrelay.process.events import subscribed
 from trainrelay.process.gc_freeze import gc_frozen
 from trainrelay.recipe.load import load
-from trainrelay.runs import lifecycle, report
+from trainrelay.runs import report
 from trainrelay.runs.context import RunOpened
+from trainrelay.runs.lifecycle import check_code_unless_stored, run_to_resume
 from trainrelay.store.base import Run
 from trainrelay.store.lookup import default_store, find_run
 from trainrelay.store.outage_retry import without_retry
@@ -43,10 +43,8 @@ def run(
 ) -> CommandResult:
     with _describing_failure() as display:
         loaded = load(recipe, overrides)
-        with _start_prefect(display) as server:
-            # While the server starts, and before there is a flow run that would fail.
-            lifecycle.check_code_unless_stored(default_store(), loaded, id)
-            _wait_for_prefect(server)
+        # The code is checked while the server starts, before there is a flow run that would fail.
+        with _prefect(display, lambda: check_code_unless_stored(default_store(), loaded, id)):
             data = flows.run(loaded, list(overrides), id)
     return CommandResult(data, format_run(data))
 
@@ -64,9 +62,8 @@ def resume(
         overrides = (run, *overrides)
         run = None
     with _describing_failure() as display:
-        run_id = lifecycle.run_to_resume(default_store(), run).run_id
-        with _start_prefect(display) as server:
-            _wait_for_prefect(server)
+        run_id = run_to_resume(default_store(), run).run_id
+        with _prefect(display):
             data = flows.resume(run_id, list(overrides), new_code)
     return CommandResult(data, format_run(data))
 
@@ -74,8 +71,7 @@ def resume(
 def export(run: RunName, /, *overrides: Overrides, json: Json = False) -> CommandResult:
     with _describing_failure() as display:
         found = find_run(default_store(), run)
-        with _start_prefect(display) as server:
-            _wait_for_prefect(server)
+        with _prefect(display):
             data = flows.export(found.run_id, list(overrides))
     text = format_run(data)
     if read_status(found.info()).status != "finished":
@@ -93,10 +89,23 @@ def promote(
     force: Annotated[bool, Parameter(help="Promote it whatever the figures say.")] = False,
     json: Json = False,
 ) -> CommandResult:
-    with console_display() as display, _start_prefect(display) as server:
-        _wait_for_prefect(server)
+    with console_display() as display, _prefect(display):
         data = flows.promote(name, version, alias, force)
     return CommandResult(data, format_promotion(data))
+
+
+def rollback(
+    name: ModelName,
+    /,
+    *,
+    alias: Annotated[str, Parameter(help="By default champion.")] = "champion",
+    json: Json = False,
+) -> CommandResult:
+    from trainrelay.registry.launch import roll_back
+
+    data = roll_back(name, alias)
+    text = f"{name}@{alias} is version {data['version']} again, in place of {data['previous']}"
+    return CommandResult(data, text)
 
 
 @contextmanager
@@ -126,30 +135,28 @@ def _describe(run: Run | None, error: TrainrelayError) -> CommandResult:
 
 
 @contextmanager
-def _start_prefect(display: Display) -> Iterator[LoginServer | None]:
+def _prefect(display: Display, meanwhile: Callable[[], None] = lambda: None) -> Iterator[None]:
     """The fork server, Prefect's server and its client each take seconds, so they load at once."""
     log.info("starting")
     fork_server.start()
     with ExitStack() as stack:
         stack.callback(fork_server.stop)
         server = None
-        if not os.environ.get("PREFECT_API_URL"):
+        if not (url := os.environ.get("PREFECT_API_URL")):
             server = stack.enter_context(embedded_prefect.prefect_server())
             embedded_prefect.point_at(server)
         with gc_frozen():
+            from prefect import get_client
+
             from trainrelay.flows.server import hosted_flow
 
         display.silence_libraries()
         stack.callback(hosted_flow.flush)
-        yield server
-
-
-def _wait_for_prefect(server: LoginServer | None) -> None:
-    from prefect import get_client
-
-    if server:
-        server.wait_until_ready()
-        return
-    with get_client(sync_client=True) as client:
-        if problem := client.api_healthcheck():
-            raise Outage(f"cannot reach Prefect at {os.environ['PREFECT_API_URL']}: {problem}")
+        meanwhile()
+        if server:
+            server.wait_until_ready()
+        else:
+            with get_client(sync_client=True) as client:
+                if problem := client.api_healthcheck():
+                    raise Outage(f"cannot reach Prefect at {url}: {problem}")
+        yield

@@ -5,25 +5,21 @@ import re
 import shlex
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from json import loads
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
-from trainrelay.cli.console import Display, console_display
+from trainrelay.cli.console import console_display
 from trainrelay.cli.options import Json, RecipeName
 from trainrelay.cli.result import CommandResult
-from trainrelay.errors import Outage, UsageError
+from trainrelay.errors import UsageError
 from trainrelay.flows.server import embedded_prefect
 from trainrelay.process import fork_server
 from trainrelay.process.gc_freeze import gc_frozen
-from trainrelay.recipe.load import LoadedRecipe, load
-from trainrelay.runs import lifecycle
+from trainrelay.recipe.load import load
 
 if TYPE_CHECKING:
-    from prefect.client.orchestration import SyncPrefectClient
-
     from trainrelay.flows.deployment.deployments import Deployment
 
 log = logging.getLogger(__name__)
@@ -56,9 +52,10 @@ def serve(
                 from trainrelay.flows.deployment import deployments
                 from trainrelay.flows.serve import loop
 
-            _check(list(paths), display)
+            display.silence_libraries()
+            deployments.check(list(paths))
             servers.wait_until_ready()
-            with _prefect_client() as client:
+            with deployments.prefect_client() as client:
                 made = deployments.create(client, list(paths))
             text = f"{servers.as_text()}\n\n{_as_text(made)}\n\n"
             text += "Ctrl-C stops it. A run under way resumes later."
@@ -121,9 +118,10 @@ def deploy(
                 "deploy needs PREFECT_API_URL, the server that the pool's workers ask for runs; "
                 "for this machine alone, use `trainrelay serve`"
             )
-        _check(loaded, display)
+        display.silence_libraries()
+        deployments.check(loaded)
         work_pool = deployments.WorkPool(pool, queue, variables, poll)
-        with _prefect_client() as client:
+        with deployments.prefect_client() as client:
             limit = deployments.prepare_pool(client, work_pool)
             made = deployments.create(client, loaded, work_pool)
     lines = [_as_text(made), "", f"The queue {queue} runs {limit or 'any number'} at a time."]
@@ -131,32 +129,6 @@ def deploy(
         lines.append("The alias candidate is not watched. To watch it, add --poll SECONDS.")
     lines.append(f"Start a worker with: prefect worker start --pool {shlex.quote(pool)}")
     return CommandResult({"pool": pool, "queue": queue} | _as_json(made), "\n".join(lines))
-
-
-def _check(recipes: Sequence[LoadedRecipe], display: Display) -> None:
-    """Refuse a bad recipe now, and not when its schedule first starts it."""
-    from trainrelay.flows.deployment import deployments
-
-    display.silence_libraries()
-    deployments.check(recipes)
-    for loaded in recipes:
-        lifecycle.check_code(loaded)
-
-
-@contextmanager
-def _prefect_client() -> Iterator["SyncPrefectClient"]:
-    from httpx import HTTPError, HTTPStatusError
-    from prefect import get_client
-
-    client = get_client(sync_client=True)
-    try:
-        with client:
-            yield client
-    except HTTPError as error:
-        if isinstance(error, HTTPStatusError) and error.response.status_code in (409, 422):
-            raise UsageError(f"Prefect refused it: {error.response.text}") from None
-        cause = str(error).partition("\n")[0]
-        raise Outage(f"cannot use Prefect at {client.api_url}: {cause}") from None
 
 
 def _parse_job_variable(text: str) -> tuple[str, Any]:

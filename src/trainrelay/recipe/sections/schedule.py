@@ -3,26 +3,23 @@
 import json
 import zoneinfo
 from collections.abc import Mapping
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, StrictInt, field_validator, model_validator
+from pydantic import StrictInt, field_validator, model_validator
 
 from trainrelay.errors import suggestion
-from trainrelay.recipe.sections.base import Section
+from trainrelay.recipe.sections.base import Section, option
 from trainrelay.recipe.sections.warm_start import version_address
-
-R = TypeVar("R", bound=BaseModel)
 
 _YEAR = 366 * 24 * 3600
 
 
 class ScheduleConfig(Section):
-    cron: str | None = Field(default=None, description="Minute, hour, day, month and weekday.")
-    interval: StrictInt | None = Field(default=None, ge=1, le=_YEAR, description="Seconds.")
-    timezone: str = Field(default="UTC", description="An IANA name, such as Europe/Paris.")
-    start: Literal["fresh", "champion"] = Field(
-        default="fresh",
-        description="champion: once there is one, its weights replace warm_start.from.",
+    cron: str | None = option(None, "Minute, hour, day, month and weekday.")
+    interval: StrictInt | None = option(None, "Seconds.", ge=1, le=_YEAR)
+    timezone: str = option("UTC", "An IANA name, such as Europe/Paris.")
+    start: Literal["fresh", "champion"] = option(
+        "fresh", "champion: once there is one, its weights replace warm_start.from."
     )
 
     @model_validator(mode="after")
@@ -46,18 +43,6 @@ class ScheduleConfig(Section):
             near = suggestion(name, zones).removeprefix("; did you mean ").removesuffix("?")
             raise ValueError(f"should be a time zone such as {near or 'Europe/Paris'}")
         return name
-
-
-def validate_with_champion(schema: type[R], data: dict[str, Any]) -> R:
-    """Under `start: champion`, `warm_start` needs no `from`: it then applies to the champion only.
-
-    Its keys are checked all the same, and a run that has no champion has no warm start.
-    """
-    match data:
-        case {"schedule": {"start": "champion"}, "warm_start": dict(keys)} if "from" not in keys:
-            completed = data | {"warm_start": keys | {"from": "models:/champion/1"}}
-            return schema.model_validate(completed).model_copy(update={"warm_start": None})
-    return schema.model_validate(data)
 
 
 def champion_overrides(

@@ -8,13 +8,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic import Field, field_validator
+from pydantic import field_validator
 
 from trainrelay.errors import RecipeError, suggestion
 from trainrelay.recipe.reader import read_value
-from trainrelay.recipe.sections.base import Section
+from trainrelay.recipe.sections.base import Section, option
 
-# The schema does not check an optimizer's or a scheduler's arguments, so `_is_rate` does.
+# The schema does not check an optimizer's or a scheduler's arguments, so `check_overrides` does.
 _RATES = (
     "train.optimizer.args.lr",
     "train.optimizer.args.momentum",
@@ -50,9 +50,7 @@ OPEN_KEYS = (
 
 
 class TriggerConfig(Section):
-    allow: list[str] = Field(
-        default=[], description="More keys that a trigger may set, such as model.args.width."
-    )
+    allow: list[str] = option([], "More keys that a trigger may set, such as model.args.width.")
 
     @field_validator("allow")
     @classmethod
@@ -78,13 +76,9 @@ def check_overrides(overrides: Sequence[str], trigger: TriggerConfig) -> None:
                 f"under trigger.allow{hint}"
             )
         parsed = read_value(value, tuple(key.split(".")), label).data
-        if shared in _RATES and not _is_rate(parsed):
+        if shared in _RATES and not (type(parsed) in (int, float) and 0 <= parsed < math.inf):
             raise RecipeError(f"{label}: should be a number, 0 or more")
         _require_plain(parsed, label)
-
-
-def _is_rate(value: Any) -> bool:
-    return type(value) in (int, float) and 0 <= value < math.inf
 
 
 def _require_plain(value: Any, label: str) -> None:

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from trainrelay.recipe.sections.base import Section
+from trainrelay.recipe.sections.base import Section, option
 
 _HUB = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.+))?")
 _VERSION = re.compile(r"models:/([^/@]+)(?:@([\w-]+)|/([0-9]+))")
@@ -45,45 +45,36 @@ class WarmStartConfig(Section):
         description="A file or folder, an http(s) URL, hf://owner/name[@revision][/file], "
         "run:RUN[@best|@latest|@STEP] or models:/NAME@alias.",
     )
-    sha256: str | None = Field(
-        default=None,
-        pattern=r"^[0-9a-fA-F]{64}$",
-        description="The digest that the weights must have.",
+    sha256: str | None = option(
+        None, "The digest that the weights must have.", pattern=r"^[0-9a-fA-F]{64}$"
     )
-    entry: str | None = Field(
-        default=None,
-        description="The entry of a wrapped file that holds the tensors, such as teacher.",
+    entry: str | None = option(
+        None, "The entry of a wrapped file that holds the tensors, such as teacher."
     )
-    layout: Literal["nhwc", "hwio"] | None = Field(
-        default=None,
-        description="How the file stores kernels, if not as PyTorch does: nhwc is (out, height, "
+    layout: Literal["nhwc", "hwio"] | None = option(
+        None,
+        "How the file stores kernels, if not as PyTorch does: nhwc is (out, height, "
         "width, in), and hwio is TensorFlow's (height, width, in, out).",
     )
-    into: str = Field(
-        default="",
-        description="The sub-module to load. The rest of the model keeps its initial values.",
+    into: str = option(
+        "", "The sub-module to load. The rest of the model keeps its initial values."
     )
-    rename: dict[str, str] = Field(
-        default={}, description="Text to replace in the file's keys, rule after rule."
-    )
-    modules: dict[str, str | list[str]] = Field(
-        default={},
-        description="Sub-modules of the file, each with the sub-module or sub-modules of the "
+    rename: dict[str, str] = option({}, "Text to replace in the file's keys, rule after rule.")
+    modules: dict[str, str | list[str]] = option(
+        {},
+        "Sub-modules of the file, each with the sub-module or sub-modules of the "
         "model that it fills.",
     )
-    allow_missing: list[str] = Field(
-        default=[],
-        description="Sub-modules or tensors of the model that keep their initial values if the "
+    allow_missing: list[str] = option(
+        [],
+        "Sub-modules or tensors of the model that keep their initial values if the "
         "file lacks them or has another shape. * matches any text.",
     )
-    state: bool = Field(
-        default=False,
-        description="Also take over the optimizer's state, the EMA, the step and the best value.",
+    state: bool = option(
+        False, "Also take over the optimizer's state, the EMA, the step and the best value."
     )
-    optional: bool = Field(
-        default=False,
-        description="Start from the model's initial values if models:/NAME@ALIAS names no "
-        "version yet.",
+    optional: bool = option(
+        False, "Start from the model's initial values if models:/NAME@ALIAS names no version yet."
     )
 
     @model_validator(mode="after")

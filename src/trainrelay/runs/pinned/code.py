@@ -1,8 +1,7 @@
 """The copies of the user's Python files that a run keeps, and that its processes import.
 
 The first copy is in the folder `code`, and later ones in `code-2`, `code-3` and so on. None is ever
-changed, except that a file joins a copy when a process first imports it. A deployment has no run
-yet, so its recipe and code travel as one file, a bundle.
+changed, except that a file joins a copy when a process first imports it.
 """
 
 import hashlib
@@ -16,12 +15,12 @@ from trainrelay.checkpoint.protocol.history import read_by_digest
 from trainrelay.errors import Damaged
 from trainrelay.recipe.code import importer
 from trainrelay.recipe.code.code_files import locate, spellings
-from trainrelay.recipe.load import LoadedRecipe, load_stored
+from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.store.base import FOLDERS_TAG, Run
-from trainrelay.store.local_files import write_durably
 
 _FIRST_FOLDER = "code"
-_CURRENT = "code.current."
+_MANIFEST = "code-manifests/{}.json"
+_CURRENT, _COPY_KEY, _ATTEMPT_KEY = "code.current.", "code.copy.{:04d}", "code.attempt.{:04d}"
 
 
 class CodeCopy(NamedTuple):
@@ -78,13 +77,13 @@ def digest_of(snapshot: Mapping[str, bytes]) -> str:
 
 
 def record_attempt_digest(run: Run, attempt: int, digest: str) -> None:
-    run.record(_attempt_key(attempt), digest)
+    run.record(_ATTEMPT_KEY.format(attempt), digest)
 
 
 def attempt_digest(run: Run, attempt: int) -> str | None:
     """The digest of the code that an attempt ran."""
     records = run.info().records
-    return records.get(_attempt_key(attempt)) or records.get(_copy_key(1))
+    return records.get(_ATTEMPT_KEY.format(attempt)) or records.get(_COPY_KEY.format(1))
 
 
 def current_copy(run: Run) -> CodeCopy | None:
@@ -107,7 +106,7 @@ def store(run: Run, snapshot: Mapping[str, bytes], copy: CodeCopy | None = None)
     """Store what `copy` lacks of `snapshot`. Without a copy, begin one beside the others."""
     if copy is None:
         digest = digest_of(snapshot)
-        run.files.put(_manifest_path(digest), _manifest(snapshot))
+        run.files.put(_MANIFEST.format(digest), _manifest(snapshot))
         copy = _claim_copy(run, snapshot, digest)
     present = _names(run, copy.folder)
     for name, content in snapshot.items():
@@ -132,28 +131,6 @@ def install_importer(run: Run, copy: CodeCopy | None, loaded: LoadedRecipe) -> N
     importer.install(snapshot | _read_folder(run, copy.folder, snapshot), loaded.folders, keep)
 
 
-def bundle(loaded: LoadedRecipe) -> bytes:
-    """A recipe whose code has been checked, and that code, as one file."""
-    assert loaded.snapshot is not None
-    fields = {
-        "recipe": loaded.yaml().decode(),
-        "label": Path(loaded.label).name,
-        "folders": list(map(str, loaded.folders)),
-        # Latin-1 carries any bytes through JSON, whatever encoding a source file declares.
-        "code": {name: content.decode("latin-1") for name, content in loaded.snapshot.items()},
-    }
-    return json.dumps(fields, sort_keys=True).encode()
-
-
-def unbundle(content: bytes, folder: Path, overrides: Sequence[str]) -> LoadedRecipe:
-    """Write a bundle's code to `folder`. The recipe's own folders win if this machine has them."""
-    fields = json.loads(content)
-    for name, text in fields["code"].items():
-        write_durably(folder / name, text.encode("latin-1"))
-    folders = [*map(Path, fields["folders"]), folder]
-    return load_stored(fields["recipe"].encode(), overrides, folders, fields["label"])
-
-
 def verify(run: Run) -> Iterator[str]:
     """The damage to the copies that the run has used."""
     for copy in dict.fromkeys(_history(run)):
@@ -170,7 +147,7 @@ def _claim_copy(run: Run, snapshot: Mapping[str, bytes], digest: str) -> CodeCop
     return next(
         copy
         for copy in copies
-        if run.record(_copy_key(copy.number), digest) == digest
+        if run.record(_COPY_KEY.format(copy.number), digest) == digest
         and snapshot.keys() >= _names(run, copy.folder)
     )
 
@@ -197,19 +174,7 @@ def _manifest(snapshot: Mapping[str, bytes]) -> bytes:
 
 
 def _read_manifest(run: Run, copy: CodeCopy) -> dict[str, str]:
-    return dict(json.loads(read_by_digest(run.files, _manifest_path(copy.digest), copy.digest)))
-
-
-def _manifest_path(digest: str) -> str:
-    return f"code-manifests/{digest}.json"
-
-
-def _copy_key(number: int) -> str:
-    return f"code.copy.{number:04d}"
-
-
-def _attempt_key(attempt: int) -> str:
-    return f"code.attempt.{attempt:04d}"
+    return dict(json.loads(read_by_digest(run.files, _MANIFEST.format(copy.digest), copy.digest)))
 
 
 def _sha256(content: bytes) -> str:

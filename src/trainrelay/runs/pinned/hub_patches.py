@@ -7,7 +7,7 @@ wrapped once the client is imported, which a run that has no use for it need nev
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
+from functools import partial, wraps
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
@@ -44,32 +44,29 @@ def _wrap_resolve(module: Any) -> None:
     module.HfApi.resolve_revision = pinned
 
 
-def _wrap_download(name: str) -> Callable[[Any], None]:
-    def wrap(module: Any) -> None:
-        download = getattr(module, name)
+def _wrap_download(name: str, module: Any) -> None:
+    download = getattr(module, name)
 
-        @wraps(download)
-        def pinned(repo_id: str, *args: Any, revision: Any = None, **options: Any) -> Any:
-            branch = _branch(repo_id, getattr(revision, "resolved", revision), options)
-            if not (pins := hub.pins) or not branch:
-                return download(repo_id, *args, revision=revision, **options)
-            path = download(repo_id, *args, revision=pins.get(branch) or revision, **options)
-            if snapshot := _SNAPSHOT.search(str(path)):
-                pins.setdefault(branch, snapshot[1])
-            return path
+    @wraps(download)
+    def pinned(repo_id: str, *args: Any, revision: Any = None, **options: Any) -> Any:
+        branch = _branch(repo_id, getattr(revision, "resolved", revision), options)
+        if not (pins := hub.pins) or not branch:
+            return download(repo_id, *args, revision=revision, **options)
+        path = download(repo_id, *args, revision=pins.get(branch) or revision, **options)
+        if snapshot := _SNAPSHOT.search(str(path)):
+            pins.setdefault(branch, snapshot[1])
+        return path
 
-        # Modules such as transformers may already have imported the function by name.
-        for each in list(sys.modules.values()):
-            if isinstance(each, ModuleType) and vars(each).get(name) is download:
-                setattr(each, name, pinned)
-
-    return wrap
+    # Modules such as transformers may already have imported the function by name.
+    for each in list(sys.modules.values()):
+        if isinstance(each, ModuleType) and vars(each).get(name) is download:
+            setattr(each, name, pinned)
 
 
 _WRAPPERS: dict[str, Callable[[Any], None]] = {
     "huggingface_hub.hf_api": _wrap_resolve,
-    "huggingface_hub.file_download": _wrap_download("hf_hub_download"),
-    "huggingface_hub._snapshot_download": _wrap_download("snapshot_download"),
+    "huggingface_hub.file_download": partial(_wrap_download, "hf_hub_download"),
+    "huggingface_hub._snapshot_download": partial(_wrap_download, "snapshot_download"),
 }
 
 

@@ -2,7 +2,7 @@
 
 from trainrelay.checkpoint.protocol import records
 from trainrelay.errors import RecipeError
-from trainrelay.recipe.identity import describe_differences, expanded_identity, identity
+from trainrelay.recipe.identity import describe_differences, identity
 from trainrelay.runs.context import PREPARED, SETTINGS, VARIABLES, RunContext
 from trainrelay.runs.pinned import variables
 
@@ -11,7 +11,7 @@ def refuse_changes(context: RunContext) -> None:
     now = identity(context.loaded)
     before = context.store_once(SETTINGS, lambda: now)
     # A value that was written out may move into a variable, as a password has to.
-    expanded = expanded_identity(context.loaded)
+    expanded = identity(context.loaded, expanded=True)
     now |= {key: text for key, text in expanded.items() if before.get(key) == text}
     if changed := describe_differences(before, now) or _changed_variables(context):
         trained = records.has_committed(context.run.info().records)

@@ -71,7 +71,7 @@ def _pin(name: str, value: Any, argument: str, whole: str, folder: Path) -> Vari
     digest = value_digest(_without_login(text) if isinstance(value, str) else value, salt=name)
     if isinstance(value, str) and any(_exists(each, folder) for each in (text, whole)):
         return VariablePin(kind="path", digest=digest)
-    is_path = any(map(_is_spelt_as_path, (text, whole)))
+    is_path = any(each.startswith(("/", "~/", "./", "../")) for each in (text, whole))
     return VariablePin(kind="absent path" if is_path else "text", digest=digest)
 
 
@@ -99,10 +99,6 @@ def _exists(text: str, folder: Path) -> bool:
     if "*" in path and "/" in path:
         return any(glob.iglob(path, root_dir=folder))  # noqa: PTH207
     return bool(path) and os.path.exists(folder / path)  # noqa: PTH110
-
-
-def _is_spelt_as_path(text: str) -> bool:
-    return text.startswith(("/", "~/", "./", "../"))
 
 
 def _texts(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
