@@ -21,11 +21,15 @@ from pydantic import Field
 
 from trainrelay.errors import Outage
 from trainrelay.flows import links
-from trainrelay.registry.approval_requests import close_request, open_request
+from trainrelay.registry.approval_requests import (
+    ApprovalRequest,
+    all_requests,
+    close_request,
+    open_request,
+)
 from trainrelay.registry.decision import as_cancelled
 from trainrelay.registry.request import Approval, PromotionRequest, PromotionResult
 from trainrelay.runs.lifecycle import FIRST_CONTACT_SECONDS
-from trainrelay.store.mlflow.approvals import ApprovalRequest, all_requests
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 from trainrelay.store.outage_retry import OutageRetry

@@ -17,7 +17,7 @@ from trainrelay.flows.deployment.deployment_run import DeploymentRun, deployment
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.schema import PromoteConfig, Recipe
 from trainrelay.recipe.sections.schedule import champion_overrides
-from trainrelay.registry import candidate
+from trainrelay.registry.alias import CANDIDATE, poll_candidate
 from trainrelay.registry.request import VersionPromotion
 from trainrelay.runs import lifecycle
 from trainrelay.runs.context import RunContext
@@ -94,7 +94,7 @@ def pass_on_candidate(client: SyncPrefectClient, model: RegisteredModel, deploym
             deployment, parameters={"version": version}, name=f"candidate-{version}"
         )
 
-    candidate.poll_candidate(model, ask)
+    poll_candidate(model, ask)
 
 
 def _open_run(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> RunContext:
@@ -134,6 +134,6 @@ def _champion_overrides(deployment_run: DeploymentRun, loaded: LoadedRecipe) -> 
 
 
 def _candidate_version(model: RegisteredModel) -> int:
-    if not (version := _retrying(model.aliased, candidate.CANDIDATE)):
+    if not (version := _retrying(model.aliased, CANDIDATE)):
         raise UsageError(f"give a version, since none of {model.name} has the alias candidate")
     return int(version)

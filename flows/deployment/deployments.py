@@ -23,7 +23,7 @@ from trainrelay.flows.deployment import automations, forms, recipe_bundle
 from trainrelay.flows.deployment.deployment_run import RETRIES_LABEL
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.sections.schedule import ScheduleConfig
-from trainrelay.registry.candidate import CANDIDATE
+from trainrelay.registry.alias import CANDIDATE
 from trainrelay.runs.lifecycle import check_code
 from trainrelay.secrets import without_credentials
 from trainrelay.store.mlflow.client import Connection

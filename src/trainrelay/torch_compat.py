@@ -21,6 +21,7 @@ own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter(BUFFER
 non_persistent_names: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 pruned_tensor_name: Callable[[Any], str] = attrgetter("_tensor_name")
 remove_ddp_hooks: Callable[[nn.Module], None] = methodcaller("_remove_autograd_hooks")
+shut_down_workers: Callable[[Any], None] = methodcaller("_shutdown_workers")
 foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_
 rebuild_tensor: Any = torch._utils._rebuild_tensor
 # TorchScript's private names are the only ones that every supported torch still has.
@@ -78,10 +79,6 @@ def spectral_norm_vectors(parametrization: Any) -> tuple[Tensor, Tensor] | None:
 
 def spectral_norm_matrix(parametrization: Any, weight: Tensor) -> Any:
     return parametrization._reshape_weight_to_matrix(weight)
-
-
-def shut_down_workers(loader_iterator: Any) -> None:
-    loader_iterator._shutdown_workers()
 
 
 def set_recompile_limit(limit: int) -> None:

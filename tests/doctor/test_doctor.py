@@ -3,8 +3,8 @@ import socket
 import pytest
 import torch
 
-from trainrelay.doctor import jobs, launch, stores
-from trainrelay.doctor.packages import check_packages
+from trainrelay.doctor import checks, jobs, launch
+from trainrelay.doctor.checks import check_packages
 from trainrelay.process.job import Job
 
 
@@ -58,7 +58,7 @@ def test_a_broken_onnx_runtime_is_reported_with_its_remedy(tmp_path, monkeypatch
 def test_stores_that_answer(project, prefect_url, monkeypatch):
     project.use_mlflow()
     monkeypatch.setenv("PREFECT_API_URL", prefect_url)
-    for [found] in (stores.check_mlflow(), stores.check_prefect()):
+    for [found] in (checks.check_mlflow(), checks.check_prefect()):
         assert found.text.startswith("answers at ") and not found.remedy
 
 
@@ -68,12 +68,12 @@ def test_stores_that_do_not_answer(project, dead_address, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", dead_address)
     monkeypatch.setenv("PREFECT_API_URL", dead_address)
     with temporary_settings({PREFECT_API_URL: dead_address, PREFECT_CLIENT_MAX_RETRIES: 0}):
-        [mlflow], [prefect] = stores.check_mlflow(), stores.check_prefect()
+        [mlflow], [prefect] = checks.check_mlflow(), checks.check_prefect()
     assert "MLFLOW_TRACKING_URI" in mlflow.remedy and "PREFECT_API_URL" in prefect.remedy
     assert "hunter22" not in mlflow.text + prefect.text
 
 
 def test_a_home_that_cannot_be_made(project, monkeypatch):
     monkeypatch.setenv("TRAINRELAY_HOME", str(project.recipe / "home"))
-    [found] = stores.check_home()
+    [found] = checks.check_home()
     assert "Not a directory" in found.text and "TRAINRELAY_HOME" in found.remedy

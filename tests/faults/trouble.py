@@ -14,7 +14,7 @@ import tiny
 import torch
 
 from trainrelay.model_zoo.objectives import Classification
-from trainrelay.process import channel, events
+from trainrelay.process import child, events
 
 
 class At:
@@ -112,7 +112,7 @@ def kill_all(_):
     """The flow's process, the keeper, the trainer and its workers, with no time to react."""
     others = psutil.Process(int(os.environ["FLOW_PID"])), psutil.Process(os.getppid())
     # Whoever noticed the flow's death would end this process, and leave the keeper stopped.
-    with channel._lock:
+    with child._lock:
         for each in others:
             each.suspend()
         while any(each.status() != psutil.STATUS_STOPPED for each in others):

@@ -10,8 +10,8 @@ from prefect import get_client, states
 
 from trainrelay.errors import TrainrelayError
 from trainrelay.flows.approval import find_open_question, reconcile
+from trainrelay.registry.approval_requests import ApprovalRequest, read_requests, write_requests
 from trainrelay.runs.report import describe
-from trainrelay.store.mlflow.approvals import ApprovalRequest, read_requests, write_requests
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 

@@ -12,6 +12,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
+from tests.harness.commands import preload
 from tests.harness.project import assert_same_state
 from tests.model_zoo import samples
 from trainrelay.artifact.model_artifact import ModelArtifact
@@ -19,7 +20,6 @@ from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_weights
 from trainrelay.errors import DataError, Killed, RecipeError
 from trainrelay.export import launch
-from trainrelay.process import fork_server
 from trainrelay.runs import lifecycle
 from trainrelay.runs.context import PREPARED
 from trainrelay.runs.report import describe
@@ -43,7 +43,7 @@ pytestmark = pytest.mark.xdist_group("zoo-recipes")
 def preload_transformers(model):
     """Otherwise each of the many child processes would spend seconds on these imports."""
     modules = ("auto.modeling_auto", "auto.tokenization_auto", f"{model}.modeling_{model}")
-    fork_server.preload(*(f"transformers.models.{module}" for module in modules))
+    preload(*(f"transformers.models.{module}" for module in modules))
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +57,7 @@ def sized(size):
 
 
 def timm_weights(root, name):
-    fork_server.preload("timm", "scipy.cluster.hierarchy")
+    preload("timm", "scipy.cluster.hierarchy")
     save_file(timm.create_model(name).state_dict(), root / "start.safetensors")
     return "warm_start.from=start.safetensors"
 

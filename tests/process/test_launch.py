@@ -8,12 +8,12 @@ from trainrelay.process.job import Job, LazyJobs, Resources
 from trainrelay.process.launch import run_job
 
 
-@pytest.mark.parametrize("resources", [Resources(), Resources("torchrun", 2)], ids=str)
+@pytest.mark.parametrize("resources", [None, Resources("torchrun", 2)], ids=str)
 def test_any_job_runs_under_a_launcher_and_rank_zero_speaks_for_it(resources):
     seen = []
     job = Job(jobs.report_rank)
     result = run_job(job, what="the job", resources=resources, on_event=seen.append)
-    assert result == (0, resources.processes)
+    assert result == (0, resources.processes if resources else 1)
     assert seen == [events.CheckpointSaved(0)]
 
 

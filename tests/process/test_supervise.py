@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from tests.faults.scene import wait_until
+from tests.harness.commands import preload
 from tests.process import jobs
 from trainrelay.errors import CodeError, DataError, Hung, Interrupted, Killed
 from trainrelay.process import events, fork_server, supervise
@@ -160,7 +161,7 @@ def own_fork_server(monkeypatch):
 def test_preloaded_module_is_imported_before_a_child_starts(own_fork_server):
     fork_server.start(import_ahead=())
     assert not call("has_imported", "wave")
-    fork_server.preload("wave")
+    preload("wave")
     assert call("has_imported", "wave")
 
 

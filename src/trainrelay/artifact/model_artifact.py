@@ -1,6 +1,7 @@
 """The folder of an export or of a version. Each file is checked before it is handed out."""
 
 import json
+import posixpath
 from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -26,7 +27,7 @@ class ModelArtifact:
     def find(cls, files: Files, folder: str = "") -> Self | None:
         """The artifact in `folder`, or None if no report there can be read."""
         try:
-            report = json.loads(files.get(_join(folder, REPORT)) or "")
+            report = json.loads(files.get(posixpath.join(folder, REPORT)) or "")
             return cls(files, folder, report) if isinstance(report["files"], dict) else None
         except (ValueError, KeyError, TypeError):
             return None
@@ -34,7 +35,7 @@ class ModelArtifact:
     @classmethod
     def open(cls, files: Files, folder: str) -> Self:
         if (artifact := cls.find(files, folder)) is None:
-            raise Damaged(f"{_join(folder, REPORT)} is missing, or cannot be read")
+            raise Damaged(f"{posixpath.join(folder, REPORT)} is missing, or cannot be read")
         return artifact
 
     @property
@@ -65,7 +66,7 @@ class ModelArtifact:
     def file(self, name: str) -> Path:
         """A local path to the very bytes that passed the gate. Raises `Damaged` otherwise."""
         if name not in self._verified:
-            if (path := _join(self.folder, name)) not in self._stored_paths:
+            if (path := posixpath.join(self.folder, name)) not in self._stored_paths:
                 raise self._damaged(name, "is missing")
             if file_sha256(local := self.files.local(path)) != self.digests.get(name):
                 raise self._damaged(name, "is not the file that was validated")
@@ -90,7 +91,3 @@ class ModelArtifact:
         if not self.folder:  # the caller puts the version's name in front
             return Damaged(f"its {name} {problem}")
         return Damaged(f"{self.folder}/{name} is missing, or is not the file that was validated")
-
-
-def _join(folder: str, name: str) -> str:
-    return f"{folder}/{name}" if folder else name

@@ -12,7 +12,7 @@ from trainrelay.store.mlflow.registered_model import CHECKPOINT_TAG, RegisteredM
 
 def open_version(model: RegisteredModel, version: int) -> ModelArtifact:
     # This comes first, because another tool's files may lie where this machine cannot reach.
-    if not _is_ours(model, version):
+    if CHECKPOINT_TAG not in model.tags(version):
         raise UsageError("it was not registered by trainrelay")
     files = model.files(version)
     is_gone = isinstance(files, LocalFiles) and not files.root.is_dir()
@@ -26,14 +26,10 @@ def open_version(model: RegisteredModel, version: int) -> ModelArtifact:
 def find_damage(model: RegisteredModel, version: int) -> str | None:
     """What is wrong with a version's files. Another tool's version has no digests to check."""
     try:
-        if _is_ours(model, version):
+        if CHECKPOINT_TAG in model.tags(version):
             artifact = open_version(model, version)
             artifact.file(METADATA)  # even if the report does not list it
             artifact.verify()
     except Damaged as damage:
         return str(damage)
     return None
-
-
-def _is_ours(model: RegisteredModel, version: int) -> bool:
-    return CHECKPOINT_TAG in model.tags(version)

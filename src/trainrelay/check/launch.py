@@ -97,10 +97,10 @@ def _cut_down(loaded: LoadedRecipe) -> LoadedRecipe:
     small.stages = []
     for stage in loaded.stages:
         changes: dict[str, Any] = {"export": export}
-        if stage.recipe.train.engine == "ray":  # no cluster could reach the scratch store
+        if (train := stage.recipe.train).engine == "ray":  # no cluster can reach the scratch store
             log.info("train.engine is ray; the rehearsal runs here, in one process")
             here = {"engine": "torchrun", "processes": 1}
-            parts = {"accumulate": stage.recipe.train.accumulate * stage.recipe.train.processes}
-            changes["train"] = stage.recipe.train.model_copy(update=here | parts)
+            parts = {"accumulate": train.accumulate * train.processes}
+            changes["train"] = train.model_copy(update=here | parts)
         small.stages.append(replace(stage, recipe=stage.recipe.model_copy(update=changes)))
     return small

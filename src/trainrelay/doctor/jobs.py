@@ -11,18 +11,14 @@ from trainrelay.doctor.finding import Finding
 
 def check_devices() -> list[Finding]:
     found = [Finding("cpu", f"torch {torch.__version__}, {torch.get_num_threads()} threads")]
-    found += [_check_gpu(index) for index in range(torch.cuda.device_count())]
-    if torch.cuda.device_count():
-        return found
+    if gpus := torch.cuda.device_count():
+        return [*found, *map(_check_gpu, range(gpus))]
     if not shutil.which("nvidia-smi"):
         return [*found, Finding("gpu", "none; training and validation use the CPU")]
-    if torch.version.cuda is None:
-        remedy = "install a CUDA build of torch"
-    else:
-        remedy = (
-            f"check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows a GPU and CUDA "
-            f"{torch.version.cuda} or newer"
-        )
+    remedy = "install a CUDA build of torch"
+    if cuda := torch.version.cuda:
+        remedy = f"check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows a GPU and CUDA {cuda}"
+        remedy += " or newer"
     return [*found, Finding("gpu", "NVIDIA's driver is installed, but torch sees no GPU", remedy)]
 
 

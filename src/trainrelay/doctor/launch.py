@@ -4,9 +4,8 @@ import logging
 import os
 from typing import TYPE_CHECKING
 
-from trainrelay.doctor import stores
+from trainrelay.doctor import checks
 from trainrelay.doctor.finding import Finding
-from trainrelay.doctor.packages import check_packages
 from trainrelay.errors import CodeError, Killed
 from trainrelay.process import fork_server
 from trainrelay.process.job import Job, LazyJobs
@@ -27,8 +26,8 @@ def examine() -> list[Finding]:
     fork_server.start(import_ahead=["trainrelay.doctor.jobs"])
     os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "0")
     try:
-        packages = check_packages()
-        answers = [*stores.check_home(), *stores.check_mlflow(), *stores.check_prefect()]
+        packages = checks.check_packages()
+        answers = [*checks.check_home(), *checks.check_mlflow(), *checks.check_prefect()]
         devices = check_library("torch", Job(jobs.check_devices))
         providers = check_library("onnxruntime", Job(jobs.check_onnx_runtime))
     finally:

@@ -58,7 +58,7 @@ def try_export_settings(context: RunContext) -> None:
 
 
 def chosen_checkpoints(context: RunContext) -> list[Checkpoint]:
-    """The checkpoints that `export.checkpoints` means."""
+    """The checkpoints that `export.checkpoints` selects, in the order of their steps."""
     history, choices = read_history(context.run), context.recipe.export.checkpoints
     if "every" in choices:
         for position, damage in history.unreadable.items():
@@ -138,8 +138,8 @@ def _passed_before(context: RunContext, folder: str) -> ModelArtifact | None:
 
 def _is_current(context: RunContext, artifact: ModelArtifact) -> bool:
     """Whether an export holds what the paths in `export.files` hold now."""
-    entries = context.recipe.export.files
-    paths = [_resolved(context, each) for each in entries if isinstance(each, str)]
+    entries, root = context.recipe.export.files, context.loaded.folders[0]
+    paths = [root / Path(each).expanduser() for each in entries if isinstance(each, str)]
     try:
         present = {
             name: file_sha256(file)
@@ -165,9 +165,5 @@ def _copy_out(context: RunContext, checkpoint: Checkpoint, artifact: ModelArtifa
     name = output.name.format(
         name=context.recipe.name, run=run_id, step=checkpoint.step, format=format
     )
-    root = _resolved(context, output.folder)
+    root = context.loaded.folders[0] / Path(output.folder).expanduser()
     log.info("copied it to %s", copy_out(artifact, run_id, root, name, keep))
-
-
-def _resolved(context: RunContext, path: str) -> Path:
-    return context.loaded.folders[0] / Path(path).expanduser()

@@ -47,7 +47,8 @@ def _try_copy(export: ModelArtifact, run_id: str, folder: Path, keep: Container[
     taken = (folder / METADATA).exists() and METADATA not in obsolete
     metadata = FORMATS[format].metadata_file if taken else METADATA
     new = {metadata if name == METADATA else name: name for name in export.digests}
-    changed = [name for name in new if not _has_digest(folder / name, export.digests[new[name]])]
+    present = {name: file_sha256(folder / name) for name in new if (folder / name).is_file()}
+    changed = [name for name in new if present.get(name) != export.digests[new[name]]]
     if any((folder / name).exists() for name in set(changed) - ours):
         return False
     with scratch_folder("output", folder) as staged:
@@ -81,10 +82,6 @@ def _exports_in(folder: Path) -> dict[str, dict[str, Any]]:
 def _names(exports: Mapping[str, Mapping[str, Any]]) -> set[str]:
     names = {*exports, *(name for each in exports.values() for name in each["files"])}
     return {name for name in names if not {"/", ".."} & set(Path(name).parts)}
-
-
-def _has_digest(file: Path, digest: str) -> bool:
-    return file.is_file() and file_sha256(file) == digest
 
 
 @contextmanager

@@ -22,11 +22,8 @@ def store(run: Run, checkpoint: str, report: GateReport, source: Path, folder: s
     if not report["passed"]:
         return _write(run, checkpoint, report, source, folder + _REFUSED)
     spare_stands_in = folder + _SPARE in [each.folder for each in recorded_exports(run.info())]
-    if (
-        (earlier := ModelArtifact.find(run.files, folder))
-        and earlier.passed
-        and not spare_stands_in
-    ):
+    earlier = ModelArtifact.find(run.files, folder)
+    if earlier and earlier.passed and not spare_stands_in:
         _write(run, checkpoint, report, source, folder + _SPARE)
     made = _write(run, checkpoint, report, source, folder)
     for obsolete in (folder + _SPARE, folder + _REFUSED):

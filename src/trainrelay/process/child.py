@@ -9,18 +9,18 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
 
 from trainrelay.distributed.communicator import ONLY_RANK, RankInfo
 from trainrelay.errors import CodeError, Killed, TrainrelayError, headline
-from trainrelay.process import channel
-from trainrelay.process.channel import Failure, Heartbeat, LogLine, Result
 
 T = TypeVar("T")
 
@@ -35,10 +35,55 @@ step: int | None = None
 """The step that the job is working on, for the report of a failure."""
 
 _last_heartbeat = 0.0
+_parent: "Callable[[Message], None] | None" = None
+_owner_pid = 0
+_lock = threading.RLock()  # a finalizer or a signal handler may log while a message is being sent
+
+
+class Message:
+    """Whatever a child sends. The messages that other code may listen for are in `events.py`."""
+
+
+class Heartbeat(Message):
+    """The job is not hung."""
+
+
+@dataclass(frozen=True)
+class LogLine(Message):
+    logger: str
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
+class JobResult(Message):
+    value: Any
+
+
+@dataclass(frozen=True)
+class JobFailure(Message):
+    error: TrainrelayError
+
+
+class Exited(Message):
+    """A rank's last message to its launcher, once it has run its exit handlers."""
+
+
+def send(message: Message) -> bool:
+    """Returns whether this process has a parent to send to."""
+    # DataLoader workers inherit the channel, but two writers would garble it.
+    if _parent is None or _owner_pid != os.getpid():
+        return False
+    try:
+        with _lock:
+            _parent(message)
+    except OSError:  # the parent is gone
+        os.killpg(0, signal.SIGKILL)
+    return True
 
 
 def is_supervised() -> bool:
-    return channel.parent is not None
+    return _parent is not None
 
 
 def heartbeat() -> None:
@@ -46,7 +91,7 @@ def heartbeat() -> None:
     global _last_heartbeat
     if (now := time.monotonic()) - _last_heartbeat > 0.1:
         _last_heartbeat = now
-        channel.send(Heartbeat())
+        send(Heartbeat())
 
 
 def with_heartbeats(items: Iterable[T]) -> Iterator[T]:
@@ -70,9 +115,10 @@ def main(parent: Connection) -> None:
     run_exit_handlers()
 
 
-def connect(send: Callable[[channel.Message], None]) -> None:
-    """From now on, this process's heartbeats, events and log go to its parent through `send`."""
-    channel.connect(send)
+def connect(parent: Callable[[Message], None]) -> None:
+    """From now on, this process's heartbeats, events and log go to `parent`."""
+    global _parent, _owner_pid, _lock
+    _parent, _owner_pid, _lock = parent, os.getpid(), threading.RLock()
     logger = logging.getLogger("trainrelay")
     logger.handlers, logger.propagate = [_LogToParent()], False
     logger.setLevel(logging.DEBUG)
@@ -80,13 +126,13 @@ def connect(send: Callable[[channel.Message], None]) -> None:
 
 def run_and_report(job: bytes, folder: Path = Path()) -> None:
     """Run a pickled `Job` in `folder`, and send its result or its error."""
-    outcome: Result | Failure
+    outcome: JobResult | JobFailure
     try:
         os.chdir(folder)
-        outcome = Result(pickle.loads(job).run())
+        outcome = JobResult(pickle.loads(job).run())
     except BaseException as error:
         outcome = as_failure(error)
-    channel.send(outcome)
+    send(outcome)
 
 
 def run_exit_handlers() -> None:
@@ -101,7 +147,7 @@ def run_exit_handlers() -> None:
 
 class _LogToParent(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        sent = channel.send(LogLine(record.name, record.levelno, record.getMessage()))
+        sent = send(LogLine(record.name, record.levelno, record.getMessage()))
         if not sent and record.levelno > logging.DEBUG:
             print(record.getMessage(), file=sys.stderr)
 
@@ -119,7 +165,7 @@ def _is_library(filename: str) -> bool:
     return in_python or "site-packages" in filename
 
 
-def as_failure(error: BaseException) -> Failure:
+def as_failure(error: BaseException) -> JobFailure:
     """`error` in a form that the parent can unpickle without importing the user's code."""
     trace = traceback.TracebackException.from_exception(error)
     place = [(frame.filename, frame.lineno) for frame in trace.stack]
@@ -135,4 +181,4 @@ def as_failure(error: BaseException) -> Failure:
         text = "".join(trace.format()).rstrip()
         reported = CodeError(f"{headline(error, when)}\n{text}")
         reported.fault = type(error).__name__, step, place[-3:]
-    return Failure(reported)
+    return JobFailure(reported)

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from trainrelay.process import channel
+from trainrelay.process import child
 
 
-class Event(channel.Message):
+class Event(child.Message):
     """Subclass it in any module that does not import torch."""
 
 
@@ -40,7 +40,7 @@ def emit(event: Event) -> None:
     for kind, callback in list(_subscribers):
         if isinstance(event, kind):
             callback(event)
-    channel.send(event)
+    child.send(event)
 
 
 def subscribe(kind: type[E], callback: Callable[[E], object]) -> None:

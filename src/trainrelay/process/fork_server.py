@@ -42,6 +42,7 @@ ENVIRONMENT = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }
 
+# It names an inherited socket. The server has no address, so no other process can reach it.
 _LENT = "TRAINRELAY_FORK_SERVER"
 
 
@@ -69,24 +70,20 @@ def start(import_ahead: Sequence[str] = _RUN_IMPORTS) -> ForkServer:
         # this works in a fork of this process too, which shares the fork server.
         if _server is None or wait([_server.requests], 0):
             stop()
-            _server = _spawn(import_ahead)
+            ours, theirs = socket.socketpair()
+            arguments = str(theirs.fileno()), *import_ahead
+            with theirs:
+                process = subprocess.Popen(
+                    [sys.executable, "-Pum", fork_server_main.__name__, *arguments],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    env=os.environ | ENVIRONMENT,
+                    start_new_session=True,
+                )
+            _server = ForkServer(process.pid, ours, process)
         return _server
-
-
-def _spawn(import_ahead: Sequence[str]) -> ForkServer:
-    ours, theirs = socket.socketpair()
-    arguments = str(theirs.fileno()), *import_ahead
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-Pum", fork_server_main.__name__, *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            env=os.environ | ENVIRONMENT,
-            start_new_session=True,
-        )
-    return ForkServer(process.pid, ours, process)
 
 
 def lend() -> tuple[dict[str, str], int]:
@@ -111,12 +108,6 @@ def has_children() -> bool:
     with _lock, suppress(psutil.NoSuchProcess):
         return _server is not None and bool(psutil.Process(_server.pid).children())
     return False
-
-
-def preload(*modules: str) -> None:
-    """Have the fork server import `modules` now, so that no later child imports them again."""
-    for module in modules:
-        fork(module, ())
 
 
 def fork(module: str, descriptors: Sequence[int]) -> None:

@@ -25,12 +25,9 @@ class Job(Generic[R]):
 class Resources(NamedTuple):
     """Where a job runs. Each of the `processes` runs all of it, and rank 0's result counts."""
 
-    launcher: str = "local"
+    launcher: str
     processes: int = 1
     device: str = "auto"
-
-
-ONE_LOCAL_PROCESS = Resources()
 
 
 class LazyJobs:

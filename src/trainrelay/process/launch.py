@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainrelay.process.events import Event
-from trainrelay.process.job import ONE_LOCAL_PROCESS, Job, R, Resources
+from trainrelay.process.job import Job, R, Resources
 from trainrelay.process.launchers import ray_train, torchrun
 from trainrelay.process.supervise import Supervisor
 
@@ -17,26 +17,18 @@ module too, so it imports its library inside its functions.
 """
 
 
-def _launch_locally(job: Job[R], _: Resources) -> R:
-    return job.run()
-
-
-LAUNCHERS: dict[str, Launcher] = {
-    "local": _launch_locally,
-    "torchrun": torchrun.launch,
-    "ray": ray_train.launch,
-}
+LAUNCHERS: dict[str, Launcher] = {"torchrun": torchrun.launch, "ray": ray_train.launch}
 
 
 def run_job(
     job: Job[R],
     *,
     what: str,
-    resources: Resources = ONE_LOCAL_PROCESS,
+    resources: Resources | None = None,
     hang_timeout: float | None = None,
     output_level: int = logging.INFO,
     on_event: Callable[[Event], None] | None = None,
 ) -> R:
-    """Run `job` in a child process, and return its result. `Supervisor` explains the options."""
-    launch: Job[R] = Job(LAUNCHERS[resources.launcher], job, resources)
+    """Run `job` in one child, or on `resources`. `Supervisor` explains the other options."""
+    launch: Job[R] = Job(LAUNCHERS[resources.launcher], job, resources) if resources else job
     return Supervisor(what, hang_timeout, output_level, on_event).run(launch, preload=job.module)

@@ -19,7 +19,7 @@ import psutil
 
 from trainrelay.errors import Hung, Interrupted, Killed
 from trainrelay.process import child, events, fork_server
-from trainrelay.process.channel import Failure, LogLine, Result
+from trainrelay.process.child import JobFailure, JobResult, LogLine
 from trainrelay.process.fork_server_main import kill_group
 from trainrelay.process.job import Job, R
 
@@ -89,7 +89,7 @@ class Supervisor:
     def __post_init__(self) -> None:
         self.pid: int | None = None
         self.exit_code: int | None = None
-        self.outcome: Result | Failure | None = None
+        self.outcome: JobResult | JobFailure | None = None
         self.hung = self.terminated = self.abandoned = False
         self.quiet_seconds, self.clock = 0.0, time.monotonic()
         self.unfinished_line = b""
@@ -107,11 +107,11 @@ class Supervisor:
             self._wait()
             match self.outcome:
                 # The signal is what gets reported, and that would hide a last save that failed.
-                case Failure(error) if self.signals and not isinstance(error, Interrupted):
+                case JobFailure(error) if self.signals and not isinstance(error, Interrupted):
                     log.warning("%s failed as it stopped: %s", self.what, error)
         if self.signals or self.abandoned:
             raise Interrupted(self.signals[0].number if self.signals else signal.SIGTERM)
-        if isinstance(self.outcome, Result):
+        if isinstance(self.outcome, JobResult):
             return cast(R, self.outcome.value)
         if self.hung:
             raise Hung(f"{self.what} made no progress for {self.hang_timeout:g} s, and was killed")
@@ -168,7 +168,7 @@ class Supervisor:
                 events.emit(message)
                 if self.on_event:
                     self.on_event(message)
-            case Result() | Failure():
+            case JobResult() | JobFailure():
                 self.outcome = message
 
     def _read_output(self) -> None:

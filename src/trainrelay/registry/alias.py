@@ -7,7 +7,7 @@ ledger. The entries and the tags are stored formats, which docs/registry.md desc
 import getpass
 import json
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -22,6 +22,11 @@ from trainrelay.store.outage_retry import OutageRetry
 # MLflow cuts a parameter at 6,000 characters, and JSON may spend six on one.
 _REASON_IN_LEDGER = 800
 _REASON_IN_TAG = 2000
+_OUTCOMES = {"force": "forced", "rollback": "restored"}
+
+CANDIDATE = "candidate"
+"""Setting this alias asks for a promotion. It is polled, because webhooks need a server."""
+_SEEN_TAG = "trainrelay.candidate"
 
 
 def _now() -> str:
@@ -216,12 +221,9 @@ class Alias:
             self._finish(number, move)
 
     def _finish(self, number: int, move: Move) -> None:
-        if move.kind != "rollback":
-            self._mark(move.to, "forced" if move.kind == "force" else "promoted")
-        else:
-            self._mark(move.to, "restored")
-            if move.before is not None:
-                self._mark(move.before, "rolled_back")
+        self._mark(move.to, _OUTCOMES.get(move.kind, "promoted"))
+        if move.kind == "rollback" and move.before is not None:
+            self._mark(move.before, "rolled_back")
         self.model.record(f"done.{self.name}.{number}", "true", move.to)
 
     def _read_ledger(self) -> tuple[list[Move], bool]:
@@ -231,3 +233,14 @@ class Alias:
         while entry := entries.get(f"move.{self.name}.{len(moves) + 1}"):
             moves.append(Move.decode(entry))
         return moves, not moves or f"done.{self.name}.{len(moves)}" in entries
+
+
+def poll_candidate(model: RegisteredModel, ask: Callable[[int], object]) -> None:
+    """Call `ask` with the candidate, once for each time that the alias is seen to have moved."""
+    aliases, tags = model.aliases_and_tags()
+    version = aliases.get(CANDIDATE)
+    if tags.get(_SEEN_TAG, "none") != (seen := str(version or "none")):
+        # In this order, a kill in between asks twice and never loses the request.
+        if version is not None:
+            ask(version)
+        model.set_model_tag(_SEEN_TAG, seen)

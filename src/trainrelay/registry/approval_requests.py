@@ -1,13 +1,51 @@
 """Tracks requests for approval. A version is shown as waiting only while a flow run waits."""
 
 import json
+from typing import NamedTuple
 
 from trainrelay.registry.alias import Alias
 from trainrelay.registry.decision import as_cancelled
 from trainrelay.runs.report import PROMOTION_TAG
 from trainrelay.store.lookup import default_store
-from trainrelay.store.mlflow.approvals import ApprovalRequest, read_requests, write_requests
+from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.registered_model import RegisteredModel
+
+_TAG = "trainrelay.approval_requests"
+
+
+class ApprovalRequest(NamedTuple):
+    alias: str
+    flow_run: str
+    flow: str
+    """Its flow's id, which tells a deleted flow run from one on another Prefect server."""
+
+
+def read_requests(model: RegisteredModel, version: int) -> list[ApprovalRequest]:
+    return _requests(model.tags(version) if model.has(version) else {})
+
+
+def write_requests(model: RegisteredModel, version: int, requests: list[ApprovalRequest]) -> None:
+    if requests:
+        model.set_tag(version, _TAG, json.dumps([each._asdict() for each in requests]))
+    else:
+        with model.connection.to("remove a version's tag") as client:
+            client.delete_model_version_tag(model.name, str(version), _TAG)
+
+
+def all_requests(connection: Connection) -> list[tuple[RegisteredModel, int, ApprovalRequest]]:
+    if connection.is_empty:
+        return []
+    with connection.to("search for versions that wait for approval") as client:
+        found = client.search_model_versions(f"tags.`{_TAG}` != ''")
+    return [
+        (RegisteredModel(connection, each.name), int(each.version), request)
+        for each in found
+        for request in _requests(each.tags)
+    ]
+
+
+def _requests(tags: dict[str, str]) -> list[ApprovalRequest]:
+    return [ApprovalRequest(**each) for each in json.loads(tags.get(_TAG, "[]"))]
 
 
 def open_request(model: RegisteredModel, version: int, request: ApprovalRequest) -> None:

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from trainrelay.artifact.schema import Metrics, TensorInfo
@@ -88,49 +89,41 @@ def decide(
     }
     if champion and champion.challenger_figures is not None:
         details["compared_figures"] = figures(champion.challenger_figures)
-    return replace(_verdict(challenger, champion, monitor, settings), details=details)
+    accept, decline = (partial(Decision, verdict, details=details) for verdict in (True, False))
 
-
-def _verdict(
-    challenger: ScoredVersion,
-    champion: ScoredVersion | None,
-    monitor: Mapping[str, str] | None,
-    settings: PromoteConfig,
-) -> Decision:
     if monitor is None:
-        return Decision(False, "there is no data.val to score it on")
+        return decline("there is no data.val to score it on")
     if challenger.unscored:
-        return Decision(False, f"it cannot be scored: {challenger.unscored}")
+        return decline(f"it cannot be scored: {challenger.unscored}")
     name = monitor["metric"]
     if (value := challenger.figures.get(name)) is None:
-        return Decision(False, f"its {name} is not a finite number")
+        return decline(f"its {name} is not a finite number")
     if unmet := list(_unmet_bounds(challenger.figures, settings)):
-        return Decision(False, "; ".join(unmet))
+        return decline("; ".join(unmet))
     if champion is None:
-        return Decision(True, f"{name} {value:.4g}, and there was no {settings.alias} yet")
+        return accept(f"{name} {value:.4g}, and there was no {settings.alias} yet")
     to_beat = f"version {champion.version}"
-    if champion.metadata and (changed := breaking_changes(challenger.metadata, champion.metadata)):
-        return Decision(False, f"callers of {to_beat} would break: {'; '.join(changed)}")
-    if champion.data_change:
-        return Decision(False, f"callers of {to_beat} would break: {champion.data_change}")
+    changed = breaking_changes(challenger.metadata, champion.metadata) if champion.metadata else []
+    if change := "; ".join(changed) or champion.data_change:
+        return decline(f"callers of {to_beat} would break: {change}")
     if (other := champion.figures.get(name)) is None:
         why = champion.unscored or f"its {name} is not a finite number"
-        return Decision(False, f"{to_beat} cannot be scored: {why}")
+        return decline(f"{to_beat} cannot be scored: {why}")
     if champion.challenger_figures is not None:
         value, name = champion.challenger_figures.get(name), f"on inputs that both take, {name}"
         if value is None:
-            return Decision(False, f"{name} is not a finite number")
+            return decline(f"{name} is not a finite number")
     gain = value - other if monitor["mode"] == "max" else other - value
     noise = _ROUNDING * max(abs(value), abs(other))
     if abs(gain) <= noise:
-        return Decision(False, f"{name} {value:.4g} ties with {to_beat}'s {other:.4g}")
+        return decline(f"{name} {value:.4g} ties with {to_beat}'s {other:.4g}")
     ours, theirs = _distinguish(value, other)
     if gain < 0:
-        return Decision(False, f"{name} {ours} is worse than {to_beat}'s {theirs}")
+        return decline(f"{name} {ours} is worse than {to_beat}'s {theirs}")
     if gain < settings.min_gain - noise:
         margin = f"by less than min_gain {settings.min_gain:g}"
-        return Decision(False, f"{name} {ours} beats {to_beat}'s {theirs} {margin}")
-    return Decision(True, f"{name} {ours} beats {to_beat}'s {theirs}")
+        return decline(f"{name} {ours} beats {to_beat}'s {theirs} {margin}")
+    return accept(f"{name} {ours} beats {to_beat}'s {theirs}")
 
 
 def breaking_changes(new: Mapping[str, Any], old: Mapping[str, Any]) -> list[str]:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from trainrelay.checkpoint.format.manifest import Checkpoint
-from trainrelay.process import child
 from trainrelay.recipe.schema import PromoteConfig
 from trainrelay.registry.alias import Alias
 from trainrelay.registry.decision import Decision, against_former, decide, with_approval
@@ -23,14 +22,12 @@ def register(
     variant: str | None,
     artifact_uri: str,
 ) -> int:
-    context.outage_retry.on_wait = child.heartbeat
     source = f"{artifact_uri}/{store_version(context.run.files, checkpoint, exports, variant)}"
     settings = context.recipe.promote or PromoteConfig()
     tags = {STEP_TAG: str(checkpoint.step), ALIAS_TAG: settings.alias}
     context.check_newest()
-    return context.outage_retry(
-        model.add_version, context.run.run_id, checkpoint.sha256, source, tags, variant
-    )
+    run_id, digest = context.run.run_id, checkpoint.sha256
+    return context.outage_retry(model.add_version, run_id, digest, source, tags, variant)
 
 
 def promote(
@@ -42,9 +39,7 @@ def promote(
     force: bool = False,
 ) -> Decision:
     """Score, decide and move the alias. It starts again if the alias has moved in the meantime."""
-    retry = context.outage_retry
-    retry.on_wait = child.heartbeat
-    scorer = Scorer(context, alias.model, version)
+    retry, scorer = context.outage_retry, Scorer(context, alias.model, version)
     while (state := retry(alias.state)).holder != version:
         champion = retry(alias.version_to_beat, state, version)
         monitor, scored = scorer.monitor(), scorer.score(champion)

@@ -57,6 +57,6 @@ class PromotionResult:
 
     def as_json(self) -> dict[str, Any]:
         """As the flows return it, and as the run's tag stores it."""
-        subject = {"model": self.model, "version": self.version, "alias": self.alias}
+        about = {"model": self.model, "version": self.version, "alias": self.alias}
         waiting = {"awaits_approval": {"champion": self.champion}} if self.awaits_approval else {}
-        return {**subject, **waiting, "promoted": self.promoted, "reason": self.reason}
+        return {**about, **waiting, "promoted": self.promoted, "reason": self.reason}

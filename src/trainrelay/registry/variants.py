@@ -6,7 +6,7 @@ digest alone. Each other way is a variant, and its digest is added to that key.
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -29,17 +29,13 @@ _NOT_AS_SETTINGS = {"checkpoints", "output", "formats", "files", "classes", "pre
 
 
 def variant_of(
-    context: RunContext,
-    model: RegisteredModel,
-    checkpoint: Checkpoint,
-    exports: Sequence[ExportRecord],
+    context: RunContext, model: RegisteredModel, checkpoint: Checkpoint, exports: list[ExportRecord]
 ) -> str | None:
     """None where `exports` ship as the checkpoint's first version does, or there is none yet."""
     run, formats = context.run, [each.format for each in exports]
     onnx = ModelArtifact.open(run.files, exports[formats.index(ONNX.name)].folder)
-    settings = context.recipe.export.model_dump(
-        mode="json", exclude=_NOT_AS_SETTINGS, exclude_defaults=True
-    )
+    config = context.recipe.export
+    settings = config.model_dump(mode="json", exclude=_NOT_AS_SETTINGS, exclude_defaults=True)
     identity = _digest([_content(onnx, formats), settings])
 
     def version_of(variant: str | None) -> int | None:
@@ -55,9 +51,12 @@ def variant_of(
     variant = None if is_first else identity
     # Code that was mended since the training may make another model of the same checkpoint.
     version = version_of(variant) if context.code_changed_since(checkpoint) else None
-    registered = version and context.outage_retry(_registered_graph, model, version)
     graph = _graph_digests(onnx)
-    return _digest([identity, graph]) if registered and registered != graph else variant
+    if version and context.outage_retry(model.has, version):
+        with suppress(Damaged):
+            if _graph_digests(context.outage_retry(open_version, model, version)) != graph:
+                return _digest([identity, graph])
+    return variant
 
 
 def _content(onnx: ModelArtifact, formats: Collection[str]) -> list[Any]:
@@ -93,12 +92,6 @@ def _how_versions_were_exported(files: Files, checkpoint: Checkpoint) -> list[An
 
 def _graph_digests(artifact: ModelArtifact) -> list[str | None]:
     return [artifact.digests.get(name) for name in ONNX.files]
-
-
-def _registered_graph(model: RegisteredModel, version: int) -> list[str | None] | None:
-    with suppress(Damaged):
-        return _graph_digests(open_version(model, version)) if model.has(version) else None
-    return None
 
 
 def _digest(value: Any) -> str:

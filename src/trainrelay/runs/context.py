@@ -41,7 +41,7 @@ class RunContext:
     """A run in its store, its recipe, and the attempt that this process has claimed, if any."""
 
     def __init__(self, run: Run, loaded: LoadedRecipe) -> None:
-        self.outage_retry = OutageRetry(loaded.recipe.checkpoint.outage)
+        self.outage_retry = OutageRetry(loaded.recipe.checkpoint.outage, child.heartbeat)
         self.run = with_retry(run, self.outage_retry)
         self.loaded = loaded
         self.attempt: int | None = None

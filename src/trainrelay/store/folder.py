@@ -68,11 +68,11 @@ class FolderRun:
             return json.loads(file.read_bytes()) if file.exists() else {}
 
     def set_status(self, status: str) -> None:
-        """A folder has no pages to tell."""
+        """A folder has no web pages on which to show it."""
 
     @contextmanager
     def _mounted(self) -> Iterator[None]:
-        """A record in a folder that was made anew would stand against no other."""
+        """A missing folder is an outage: in a new one, a record could be written twice."""
         with _outages(self.root):
             check_mounted(self.root)
             yield

@@ -30,8 +30,7 @@ class LocalFiles:
     def local(self, path: str) -> Path:
         return self.root / path
 
-    def cached(self, path: str) -> Path:
-        return self.local(path)
+    cached = local
 
     def address(self, path: str) -> str:
         return self.local(path).absolute().as_uri()

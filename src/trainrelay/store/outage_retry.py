@@ -22,10 +22,9 @@ _REMIND_SECONDS = 30
 class OutageRetry:
     """Repeats a call while the store is out, for up to `seconds`, and says that it does."""
 
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
+    def __init__(self, seconds: float, on_wait: Callable[[], None] | None = None) -> None:
+        self.seconds, self.on_wait = seconds, on_wait
         self.at_risk: Callable[[], str] = str
-        self.on_wait: Callable[[], None] = lambda: None
         self._waiting: set[int] = set()
 
     @property
@@ -39,7 +38,8 @@ class OutageRetry:
         def remind(state: tenacity.RetryCallState) -> None:
             nonlocal reminded
             self._waiting.add(threading.get_ident())
-            self.on_wait()
+            if self.on_wait:
+                self.on_wait()
             speaks = min(self._waiting.copy()) == threading.get_ident()  # one for all
             if speaks and time.monotonic() - reminded > _REMIND_SECONDS and state.outcome:
                 reminded = time.monotonic()
@@ -63,7 +63,7 @@ class OutageRetry:
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OutageRetry, (self.seconds,)
+        return OutageRetry, (self.seconds, self.on_wait)
 
 
 class _RetryingProxy:

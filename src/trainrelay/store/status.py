@@ -49,7 +49,7 @@ def mark_running(run: Run) -> None:
 
 
 def record_outcome(run: Run, outcome: RunOutcome) -> None:
-    """Every ending of a run is stored here, whether its own process saw it or Prefect did."""
+    """Store how a run ended, whether its own process saw that or Prefect did."""
     status, error = outcome
     stored = json.dumps(error and {**error, "message": _shorten(error["message"])})
     process = json.dumps([*_this_machine(), os.getpid()])

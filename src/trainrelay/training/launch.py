@@ -53,7 +53,7 @@ def run_training_job(
     return run_job(
         job,
         what="the training process",
-        resources=Resources("local" if is_local else train.engine, train.processes, train.device),
+        resources=None if is_local else Resources(train.engine, train.processes, train.device),
         hang_timeout=train.hang_timeout,
         output_level=output_level,
         on_event=on_event,

@@ -6,10 +6,10 @@ import onnx
 import pytest
 import torch
 
+from tests.harness.commands import preload
 from tests.harness.own_code import function, survive_a_kill
 from tests.harness.project import assert_same_state, state_of
 from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.process import fork_server
 from trainrelay.runs.report import describe
 
 
@@ -21,7 +21,7 @@ def test_the_plain_loop_goes_through_kill_resume_export_and_promotion(examples):
 
 @pytest.mark.slow
 def test_the_sweep_promotes_only_the_winner_and_lora_adapts_it(examples, monkeypatch):
-    fork_server.preload("peft")
+    preload("peft")
     flows = examples.flows
     monkeypatch.chdir(examples.folder)
     winner = runpy.run_path("sweep.py")["sweep"]([1e-5, 1e-2])

@@ -25,13 +25,13 @@ ONE_FILE_BYTES = 2_000_000_000
 """Protocol buffers stop at 2 GiB, so a larger model keeps its weights in a second file."""
 
 # Without this, every export parses the source of onnxscript's 500 operators again.
-TracedOnnxFunction.function_ir = property(cache(TracedOnnxFunction.function_ir.__get__))  # type: ignore[method-assign, assignment]
+if isinstance(_parse := vars(TracedOnnxFunction).get("function_ir"), property):
+    TracedOnnxFunction.function_ir = _parse.getter(cache(_parse.__get__))  # type: ignore[method-assign, assignment]
 
 
 def _write_dynamo(module: nn.Module, example: Example, signature: Signature, path: Path) -> None:
     axes = tuple(each or None for each in signature.input_axes())
-    options = _options(signature)
-    options["dynamic_shapes"] = axes if any(axes) else None
+    options: dict[str, Any] = _options(signature) | {"dynamic_shapes": axes if any(axes) else None}
     with _draft_for(path, example, signature) as draft:
         program: Any = torch.onnx.export(module, example, dynamo=True, **options)
         # It names values after their operations, and an output may be `embedding` or `mean` too.

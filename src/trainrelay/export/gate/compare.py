@@ -28,9 +28,8 @@ class Difference(NamedTuple):
 
 def typical_scale(outputs: list[Array], batch_axis: int | None) -> float:
     """The median size of an output's rows. A row that is near zero is measured against this."""
-    sizes = [
-        size for each in outputs for size in _row_scales(_magnitudes(_as_rows(each, batch_axis)))
-    ]
+    rows = (_as_rows(each, batch_axis) for each in outputs)
+    sizes = [size for each in rows for size in _row_scales(_magnitudes(each))]
     return float(np.median(sizes)) if sizes else 0.0
 
 
@@ -59,9 +58,8 @@ def difference(
         errors = np.where(same, 0.0, gaps / scales)
     errors[np.isnan(errors)] = np.inf
     row, column = map(int, np.unravel_index(errors.argmax(), errors.shape))
-    return Difference(
-        float(errors[row, column]), row, _describe(got[row, column], want[row, column])
-    )
+    detail = _describe(got[row, column], want[row, column])
+    return Difference(float(errors[row, column]), row, detail)
 
 
 def tied_order(

@@ -16,9 +16,8 @@ from trainrelay.export.gate import compare
 from trainrelay.export.gate.frozen_branches import ValueReads, untested_site
 from trainrelay.export.gate.judge import BatchVerdict, Judge
 from trainrelay.export.gate.op_watcher import CallSite
-from trainrelay.export.gate.resize import resized
 from trainrelay.export.reference_model import Inputs, Row, Watcher
-from trainrelay.export.signature.data_stats import Axis, Shapes
+from trainrelay.export.signature.data_stats import Axis, Shapes, resized
 from trainrelay.export.signature.interface import non_tensors
 from trainrelay.export.signature.signature import UNBATCHED_ADVICE
 
@@ -104,7 +103,13 @@ class Gate:
         example_bytes = sum(each.nbytes for each in tree.tensors(self._example))
         if signature.batched and large * example_bytes <= 2 * _LARGE_BATCH_BYTES:
             self._compare_sample(signature.first_rows, large)
-        self._check_frozen_branches()
+        sites = self.frozen_sites
+        if sites and (site := untested_site(self.reference, self._example, sites, self._reads)):
+            self._refuse_unless_allowed(
+                f"the trace froze a value that {site} reads from the input, and no validation row "
+                "shows what another value would do",
+                "Write that line with tensor operations, such as torch.where or torch.cond",
+            )
         self._check_named_axes()
         self._check_sizes_beyond_the_data()
 
@@ -156,15 +161,6 @@ class Gate:
             self._model_errors[len(rows)] = last_line(error)
             return
         self._compare(inputs, expected, rows, runners)
-
-    def _check_frozen_branches(self) -> None:
-        sites, reference = self.frozen_sites, self.reference
-        if sites and (site := untested_site(reference, self._example, sites, self._reads)):
-            self._refuse_unless_allowed(
-                f"the trace froze a value that {site} reads from the input, and no validation row "
-                "shows what another value would do",
-                "Write that line with tensor operations, such as torch.where or torch.cond",
-            )
 
     def _refuse_unless_allowed(self, problem: str, advice: str, inputs: Any = None) -> None:
         if not self.reference.settings.allow_frozen:

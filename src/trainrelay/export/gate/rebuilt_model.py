@@ -88,17 +88,15 @@ class RebuiltModelCheck:
         if found.error <= (compare.FP16_TOLERANCE if is_coarse else compare.FP32_TOLERANCE):
             self.matches, self._refusal = not evidence.get("changed_after_validation"), None
         elif not (is_coarse and found.error <= compare.ROUNDING_CAP):
-            noise = self._noise(model, own, seed, rounding if is_coarse else 100 * rounding)
+            # The noise is how far another seed, or weights off by rounding, move the outputs.
+            share = rounding if is_coarse else 100 * rounding
+            others = [summarize_outputs(run_in_eval_mode(model, self._inputs, seed + 1)[0])]
+            with preserved(model):
+                nudged = nudged_outputs(model, self._inputs, (share / 10, share, share))
+                others += [summarize_outputs(tree.tensors(each)) for each in nudged]
+            noise = max(_difference(own, each).error for each in others)
             if found.error > compare.ROUNDING_FACTOR * noise:
                 self._refusal = _refusal(found, evidence)
-
-    def _noise(self, model: nn.Module, own: OutputSummaries, seed: int, share: float) -> float:
-        """How far another seed, or weights that differ by rounding, move the outputs."""
-        others = [summarize_outputs(run_in_eval_mode(model, self._inputs, seed + 1)[0])]
-        with preserved(model):
-            nudged = nudged_outputs(model, self._inputs, (share / 10, share, share))
-            others += [summarize_outputs(tree.tensors(outputs)) for outputs in nudged]
-        return max(_difference(own, each).error for each in others)
 
     def _score(self, reference: ReferenceModel) -> None:
         model, recipe, data = reference.model, reference.builder.recipe, reference.data
@@ -120,12 +118,10 @@ def drift_notes(trained: Metrics, measured: Metrics, own: Metrics | None) -> lis
     if own is None:
         cause = "export.prepare alters it, or the data has changed"
         return [f"PyTorch's {drift}: {cause}" for drift in _drifts(trained, measured)]
-    if not (drifts := _drifts(trained, own)):
-        return []
-    return [
-        f"the rebuilt model's {', and its '.join(drifts)}, so its own metrics are reported: the "
-        "code or the data has changed, or the checkpoint lacks some state"
-    ]
+    drifts = ", and its ".join(_drifts(trained, own))
+    cause = "the code or the data has changed, or the checkpoint lacks some state"
+    note = f"the rebuilt model's {drifts}, so its own metrics are reported: {cause}"
+    return [note] if drifts else []
 
 
 def _drifts(trained: Metrics, now: Metrics) -> list[str]:
@@ -154,13 +150,10 @@ def _difference(expected: OutputSummaries, actual: OutputSummaries) -> compare.D
 
 
 def _refusal(found: compare.Difference, evidence: Evidence) -> CannotShip:
-    names = ", ".join(evidence["changed"])
-    cause = (
-        f"Training changed {names}, which no checkpoint holds"
-        if names
-        else "The model depends on something that no checkpoint holds, such as a plain attribute, "
-        "a global variable, a file or an unseeded generator"
-    )
+    places = "a plain attribute, a global variable, a file or an unseeded generator"
+    cause = f"The model depends on something that no checkpoint holds, such as {places}"
+    if names := ", ".join(evidence["changed"]):
+        cause = f"Training changed {names}, which no checkpoint holds"
     return CannotShip(
         "the model that is rebuilt from the checkpoint is not the one that was trained: on the "
         f"first {evidence['rows']} rows {found.detail}",

@@ -34,11 +34,9 @@ class FlatInterface:
                 key = positional[key] if key < len(positional) else f"input_{key}"
             return (key, *rest)
 
-        found = [input_name(path) for path in _tensor_paths(inputs)]
-        self.inputs = _choose_names(found, settings.input_names, "input", ())
-        self.outputs = _choose_names(
-            _tensor_paths(outputs), settings.output_names, "output", self.inputs
-        )
+        ins, outs = list(map(input_name, _tensor_paths(inputs))), _tensor_paths(outputs)
+        self.inputs = _choose_names(ins, settings.input_names, "input", ())
+        self.outputs = _choose_names(outs, settings.output_names, "output", self.inputs)
         self.left_out = ["_".join(map(str, path)) for path in non_tensors(outputs)]
         sequence = isinstance(outputs, list | tuple) and all(type(o) is Tensor for o in outputs)
         self.returns = "tensor" if isinstance(outputs, Tensor) else "tuple" if sequence else "dict"
@@ -102,8 +100,8 @@ def _choose_names(
 
 
 def _without_lone_indices(path: tree.KeyPath, paths: list[tree.KeyPath]) -> tree.KeyPath:
-    def lone(depth: int) -> bool:
-        siblings = {other[depth] for other in paths if other[:depth] == path[:depth]}
-        return siblings == {0}
-
-    return tuple(key for depth, key in enumerate(path) if not lone(depth))
+    return tuple(
+        key
+        for depth, key in enumerate(path)
+        if {other[depth] for other in paths if other[:depth] == path[:depth]} != {0}
+    )

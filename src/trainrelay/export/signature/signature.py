@@ -101,11 +101,8 @@ class Signature:
     def _check_structure(self, tensors: Sequence[Tensor], what: str, advice: str) -> None:
         if not self.row_sizes.fits(tensors):
             found = ", ".join(f"{each.dtype}{list(each.shape)}" for each in tensors)
-            raise CannotShip(
-                f"the inputs of {what} ({found}) differ in number, type or rank from those of the "
-                "first row alone",
-                advice,
-            )
+            problem = f"the inputs of {what} ({found}) differ in number, type or rank"
+            raise CannotShip(f"{problem} from those of the first row alone", advice)
 
     def _find_batch_axes(self) -> None:
         """A batch axis may be anywhere. Its size follows the number of copies of one row."""

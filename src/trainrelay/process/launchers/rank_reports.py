@@ -6,8 +6,8 @@ import time
 from typing import Any
 
 from trainrelay.errors import Interrupted, RankLost, TrainrelayError
-from trainrelay.process import channel, child, events
-from trainrelay.process.channel import Exited, Failure, LogLine, Message, Result
+from trainrelay.process import child, events
+from trainrelay.process.child import Exited, JobFailure, JobResult, LogLine, Message
 from trainrelay.process.supervise import output_log
 
 POLL_SECONDS = 0.1
@@ -23,7 +23,7 @@ class RankReports:
         self.world_size = world_size
         self.launcher_error = launcher_error
         """What the launcher knows of ranks that ended without a report."""
-        self._outcomes: dict[int, Result | Failure] = {}
+        self._outcomes: dict[int, JobResult | JobFailure] = {}
         self._exited: set[int] = set()
         self._failed_at: float | None = None
         self._first_to_warn: dict[str, int] = {}
@@ -32,14 +32,14 @@ class RankReports:
         child.heartbeat()
         match message:
             case LogLine() if self._is_worth_logging(rank, message):
-                channel.send(message)
+                child.send(message)
             case events.Event() if rank == 0:
                 events.emit(message)
             case Exited():
                 self._exited.add(rank)
-            case Result() | Failure():
+            case JobResult() | JobFailure():
                 self._outcomes.setdefault(rank, message)
-                if isinstance(message, Failure):
+                if isinstance(message, JobFailure):
                     self._failed_at = self._failed_at or time.monotonic()
 
     @property
@@ -49,9 +49,9 @@ class RankReports:
 
     def result(self) -> Any:
         """Return rank 0's result, or else raise the first error that another did not cause."""
-        if isinstance(outcome := self._outcomes.get(0), Result):
+        if isinstance(outcome := self._outcomes.get(0), JobResult):
             return outcome.value
-        errors = [each.error for each in self._outcomes.values() if isinstance(each, Failure)]
+        errors = [each.error for each in self._outcomes.values() if isinstance(each, JobFailure)]
         # A launcher stops the survivors with SIGTERM, which they take for a request to stop.
         raise min(
             [*errors, self.launcher_error] if len(errors) < self.world_size else errors,

@@ -13,7 +13,7 @@ from typing import Any
 
 from trainrelay.distributed.communicator import RankInfo
 from trainrelay.errors import Interrupted, Killed, RankLost
-from trainrelay.process import channel, child
+from trainrelay.process import child
 from trainrelay.process.job import Job, Resources
 from trainrelay.process.launchers.rank_reports import POLL_SECONDS, RankReports, catch_stop_signals
 from trainrelay.process.supervise import describe_exit
@@ -95,6 +95,6 @@ def _run_rank(job: bytes, senders: list[Connection]) -> None:
     child.run_and_report(job)
     with suppress(Exception):
         child.run_exit_handlers()
-    channel.send(channel.Exited())
+    child.send(child.Exited())
     # multiprocessing's own exit would wait for the DataLoader's workers, which ignore SIGTERM.
     os._exit(0)

@@ -34,10 +34,7 @@ def take_fingerprint(builder: Builder) -> Fingerprint:
     own = with_recipe(builder, builder.recipe.model_copy(update={"seed": 0}))
     data, objective = build_validation_data(own), build_objective(own, torch.device("cpu"))
     data.batch_size = 1
-    summaries: list[list[float]] = []
-    cells: list[list[float]] = []
-    labels: list[dict[str, Label]] = []
-    total = 0
+    summaries, cells, labels, total = [], [], [], 0
     for number, samples in enumerate(child.with_heartbeats(data.groups())):
         reseed(0, "sketch", number)
         batch = data.samples.collate(samples)

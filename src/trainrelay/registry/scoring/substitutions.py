@@ -63,11 +63,8 @@ def apply(recipe: Recipe, values: Values) -> Recipe:
 def find(old: Values, new: Values) -> list[Substitution]:
     """Each changed value alone, since the rows may have changed too, and then all together."""
     specs = [new[key] for key in new if key != DATA]
-    found = [
-        each
-        for each in _differences(old, new, ())
-        if each.path[0] != DATA or _refers_to(specs, each.path)
-    ]
+    changes = _differences(old, new, ())
+    found = [each for each in changes if each.path[0] != DATA or _refers_to(specs, each.path)]
     return [*found, Substitution((), old, new)] if len(found) > 1 else found
 
 

@@ -3,8 +3,10 @@
 A run's parameter can be written only once. A ledger is a run that is kept for that purpose alone.
 """
 
+import errno
 import logging
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -23,9 +25,14 @@ from trainrelay.disk import dirs
 from trainrelay.errors import Outage, TrainrelayError
 from trainrelay.secrets import without_credentials
 from trainrelay.store.base import LEDGER_TAG
-from trainrelay.store.mlflow.root_cause import root_cause
 from trainrelay.store.relocation import relocate
 from trainrelay.store.relocation.path_map import experiment_folder, is_home
+
+# How SQLAlchemy quotes the database's own error, which is all that a server passes on.
+_FROM_DATABASE = re.compile(r"\((?:sqlite3|psycopg2?|pymysql|MySQLdb|pyodbc)\.[\w.]+\) (.+)")
+_FROM_SYSTEM = re.compile(r"\[Errno -?\d+\] ([^:'\"\n]+)")
+# MLflow gives the status of a server's error last, after three copies of the address.
+_STATUS = re.compile(r"too many (\d{3}) error responses")
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,7 @@ class Connection:
         except TrainrelayError:
             raise
         except Exception as error:
-            cause = root_cause(error, handled, self.file)
+            cause = _root_cause(error, handled, self.file)
             message = f"cannot {action} (MLflow at {self.uri}): {cause}"
             raise Outage(without_credentials(message)) from error
 
@@ -165,3 +172,32 @@ def _create_database(file: Path) -> None:
     store = SqlAlchemyStore(_sqlite_uri(partial), file.with_name("artifacts").as_uri())
     store.engine.dispose()
     partial.replace(file)
+
+
+def _root_cause(error: BaseException, earlier: BaseException | None, database: Path | None) -> str:
+    """The cause that MLflow and SQLAlchemy bury under their own words, in one line.
+
+    `earlier` was being handled before the call, so it is no cause. `database` is a local store.
+    """
+    chain = list(_chain(error, earlier))
+    for each in chain:
+        if isinstance(each, OSError) and each.strerror:
+            own_disk = database is None and each.errno in (errno.ENOSPC, errno.EDQUOT)
+            return each.strerror + (" (on this machine)" if own_disk else "")
+        if status := _STATUS.search(str(each)):
+            return f"it answered with status {status[1]}"
+    full = "No space left on device: " if database and dirs.is_full(database.parent) else ""
+    for each in reversed(chain):
+        if quoted := _FROM_DATABASE.search(str(each)) or _FROM_SYSTEM.search(str(each)):
+            return full + quoted[1].strip()[:400]
+    # A failed download gives its reason only after the address and a banner.
+    text = str(error).rpartition(" #####\n")[2].strip() or type(error).__name__
+    return full + text.splitlines()[0][:400]
+
+
+def _chain(error: BaseException | None, end: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and error is not end and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__

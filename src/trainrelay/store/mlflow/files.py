@@ -107,9 +107,8 @@ class RemoteFiles:
     def _entries(self, folder: str) -> dict[str, bool]:
         """What is directly in `folder`, and whether each is a folder."""
         with self.connection.to(f"list {folder or 'the artifacts'}"):
-            return {
-                each.path: each.is_dir for each in self._repository.list_artifacts(folder or None)
-            }
+            listing = self._repository.list_artifacts(folder or None)
+            return {each.path: each.is_dir for each in listing}
 
     @property
     def _repository(self) -> ArtifactRepository:

@@ -1,6 +1,5 @@
 """A registered model in MLflow: its versions, its aliases and its ledger."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,10 +25,8 @@ class RegisteredModel:
     def version_of(self, run_id: str, checkpoint: str, variant: str | None = None) -> int | None:
         """The version that a checkpoint became, even if it has been deleted since.
 
-        `variant` tells apart the later ways in which one checkpoint was exported.
-
-        Creating a version can fail after it succeeded, and two may do it at once. The first
-        stands, and the others are removed before anyone is told of them.
+        `variant` tells apart the later ways in which one checkpoint was exported. A lost reply or
+        a race can create a version twice. The first stands, and the others are removed here.
         """
         if self._find() is None:
             return None
@@ -61,7 +58,7 @@ class RegisteredModel:
         run_id: str,
         checkpoint: str,
         source: str,
-        tags: Mapping[str, str],
+        tags: dict[str, str],
         variant: str | None = None,
     ) -> int:
         if (existing := self.version_of(run_id, checkpoint, variant)) is not None:
@@ -93,7 +90,6 @@ class RegisteredModel:
             client.set_model_version_tag(self.name, str(version), key, value)
 
     def aliased(self, alias: str) -> int | None:
-        """The version that has `alias`, if any does."""
         version = self._registered().aliases.get(alias)
         return None if version is None else int(version)
 
@@ -103,8 +99,8 @@ class RegisteredModel:
             return {}, {}
         return {alias: int(version) for alias, version in found.aliases.items()}, dict(found.tags)
 
-    def set_model_tag(self, key: str, value: str) -> None:
-        with self.connection.to("tag the model") as client:
+    def set_model_tag(self, key: str, value: str, action: str = "tag the model") -> None:
+        with self.connection.to(action) as client:
             client.set_registered_model_tag(self.name, key, value)
 
     def set_alias(self, alias: str, version: int) -> None:
@@ -127,7 +123,7 @@ class RegisteredModel:
             # A model that is made again under its name, or has lost its ledger, elects anew.
             owner = f"model {key_of(self.name)} {registered.creation_timestamp} {ledger or 'first'}"
             ledger = self.connection.elect_ledger(self._experiment_of(beside), owner)
-            self.set_model_tag(LEDGER_TAG, ledger)
+            self.set_model_tag(LEDGER_TAG, ledger, "create the model's ledger")
         return self.connection.record(ledger, key, value)
 
     def _experiment_of(self, version: int) -> str:

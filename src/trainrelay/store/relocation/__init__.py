@@ -38,8 +38,11 @@ def relocate(home: Path) -> None:
         paths = path_map.map_paths(_experiments(database), home)
         if not paths.old_homes:
             return
+        # Runs come before versions, whose folders usually lie inside theirs.
+        queries = "SELECT artifact_uri FROM runs", "SELECT storage_location FROM model_versions"
+        folders = [address for each in queries for (address,) in database.execute(each) if address]
         # The commit ends the move, so it comes last: after a kill, all of this is done again.
-        for address in (folders := _artifact_folders(database)):
+        for address in folders:
             _copy_if_left_behind(address, paths)
         move_deployments(paths)
         _rewrite(database, paths)
@@ -69,19 +72,9 @@ def _experiments(database: Connection) -> list[ExperimentRow]:
     return [ExperimentRow(*row) for row in database.execute(query, [LEDGER_TAG])]
 
 
-def _artifact_folders(database: Connection) -> list[str]:
-    """Those of the runs, and then those of the versions, which usually lie inside."""
-    queries = "SELECT artifact_uri FROM runs", "SELECT storage_location FROM model_versions"
-    return [address for query in queries for (address,) in database.execute(query) if address]
-
-
 def _rewrite(database: Connection, paths: PathMap) -> None:
     def folders(listed: str) -> str:
         return json.dumps([paths.recipe_folder(folder) for folder in json.loads(listed)])
-
-    def update(table: str, column: str, function: str) -> None:
-        is_local = f"{column} LIKE '/%' OR {column} LIKE 'file:%'"
-        database.execute(f'UPDATE "{table}" SET {column} = {function}({column}) WHERE {is_local}')
 
     database.create_function("address", 1, paths.address)
     database.create_function("tag", 1, paths.tag)
@@ -90,10 +83,10 @@ def _rewrite(database: Connection, paths: PathMap) -> None:
     for table in _tables(database):
         columns = database.execute("SELECT name FROM pragma_table_info(?)", [table]).fetchall()
         for (column,) in columns:
-            if column in _ADDRESS_COLUMNS:
-                update(table, column, "address")
-            elif column == "value" and table.endswith("tags"):
-                update(table, column, "tag")
+            if column in _ADDRESS_COLUMNS or (column == "value" and table.endswith("tags")):
+                change = f"{column} = {'tag' if column == 'value' else 'address'}({column})"
+                is_local = f"{column} LIKE '/%' OR {column} LIKE 'file:%'"
+                database.execute(f'UPDATE "{table}" SET {change} WHERE {is_local}')
     database.execute("UPDATE tags SET value = folders(value) WHERE key = ?", [FOLDERS_TAG])
 
 
