@@ -9,9 +9,9 @@ from trainrelay.export.launch import chosen_checkpoints, require_passed
 from trainrelay.flows.background_exporter import BackgroundExporter
 from trainrelay.flows.task_set import TaskSet
 from trainrelay.registry.request import PromotionResult, RunPromotion
+from trainrelay.runs.cleanup import free_checkpoints
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
-from trainrelay.runs.lifecycle import free_checkpoints
 
 
 def run_pipeline(

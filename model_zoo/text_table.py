@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from trainrelay.errors import DataError, suggestion
 from trainrelay.model_zoo._readers import spelling, splits
 from trainrelay.model_zoo._readers.files import as_path, check_size, list_visible, reading
-from trainrelay.model_zoo._readers.tables import TableFile, TableRow
+from trainrelay.model_zoo._readers.tables.base import TableFile, TableRow
 from trainrelay.model_zoo._readers.tables.table import READERS, Table, read_rows, scan_table
 
 _MAX_GIGABYTES = 4

@@ -7,7 +7,7 @@ import torch
 
 from tests.export import data
 from trainrelay.errors import RecipeError
-from trainrelay.export.metadata import without_paths
+from trainrelay.export.local_paths import without_paths
 
 VOCABULARY = {"target": "tests.export.models:write_vocabulary"}
 

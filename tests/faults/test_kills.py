@@ -6,7 +6,7 @@ from tests.faults import scene
 from tests.faults.scene import EVERY_FIFTH, Flow, at, at_write, hooks, resumed_from, troubled
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import Killed
-from trainrelay.runs.lifecycle import free_checkpoints
+from trainrelay.runs.cleanup import free_checkpoints
 
 # Where the kill lands, and the steps that the next attempt may then start from.
 MOMENTS = {

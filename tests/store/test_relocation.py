@@ -21,8 +21,8 @@ from trainrelay.runs import lifecycle
 from trainrelay.store.base import FOLDERS_TAG
 from trainrelay.store.lookup import default_store, find_run
 from trainrelay.store.mlflow.registered_model import RegisteredModel
-from trainrelay.store.relocation import relocate
 from trainrelay.store.relocation.path_map import PathMap
+from trainrelay.store.relocation.relocate import relocate
 
 
 def copy(old, new, options="-a"):

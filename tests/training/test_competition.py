@@ -6,7 +6,7 @@ from tests.training.support import key, own, saved_steps
 from trainrelay.checkpoint.protocol.history import read_history, verify_checkpoints
 from trainrelay.export.launch import chosen_checkpoints
 from trainrelay.recipe.load import load
-from trainrelay.runs.lifecycle import free_checkpoints
+from trainrelay.runs.cleanup import free_checkpoints
 from trainrelay.runs.report import describe
 from trainrelay.training.competition import competes
 

@@ -10,7 +10,7 @@ import torch
 
 from trainrelay.recipe.sections.warm_start import WarmStartConfig
 from trainrelay.warm_start.load import load_into
-from trainrelay.warm_start.readers import read
+from trainrelay.warm_start.readers.dispatch import read
 from trainrelay.warm_start.sources.file import fetch, pin
 
 FIXTURES = Path(__file__).parent / "fixtures"

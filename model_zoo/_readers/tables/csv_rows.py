@@ -7,7 +7,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TextIO
 
-from trainrelay.model_zoo._readers.tables import MAX_ROW_LENGTH, TableFile, TableRow, column_keys
+from trainrelay.model_zoo._readers.tables.base import (
+    MAX_ROW_LENGTH,
+    TableFile,
+    TableRow,
+    column_keys,
+)
 
 _DELIMITERS = ",;\t|"
 _OFTEN_UNQUOTED = "\t|"

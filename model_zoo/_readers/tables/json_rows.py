@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from trainrelay.model_zoo._readers.files import CHUNK, json_problem
-from trainrelay.model_zoo._readers.tables import MAX_ROW_LENGTH, Line, TableFile, TableRow
+from trainrelay.model_zoo._readers.tables.base import MAX_ROW_LENGTH, Line, TableFile, TableRow
 
 _BETWEEN_RECORDS = re.compile("[\\s,\ufeff]+")
 _FORM = "each line must be one JSON object, or the file one array of them"

@@ -1,22 +1,18 @@
 """The real training job, cut short, with a record of the state that it ends in."""
 
 import copy
-import hashlib
 import itertools
 import signal
-import sys
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
-from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset
 
-from trainrelay import torch_compat, tree
-from trainrelay.check.verdict import FUNCTION_SECONDS, Attribute, RunPart, StageEndState
+from trainrelay import tree
+from trainrelay.check.attributes import digest, module_variables, walk
+from trainrelay.check.verdict import FUNCTION_SECONDS, RunPart, StageEndState
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_state
 from trainrelay.errors import Interrupted
@@ -25,7 +21,6 @@ from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.load import Stage
 from trainrelay.recipe.reader import dotted
 from trainrelay.recipe.schema import CadenceConfig, CheckpointConfig, CodeConfig, PeriodConfig
-from trainrelay.reproducibility.generators import comparable_state, is_generator
 from trainrelay.runs.context import RunContext
 from trainrelay.training import jobs as training_jobs
 from trainrelay.training.custom_loop.handle import FOLDER, MODEL, RunHandle
@@ -35,10 +30,6 @@ _HALF_STEPS = 3  # before the stop, and again after it
 _VALIDATION_ROWS = 64
 # An optimizer is compared through its state, and validation data affects no weight.
 _NOT_WATCHED = ("data.val", "data.val_collate", "train.function", "train.optimizer")
-
-_MAX_DEPTH = 6
-_MAX_ITEMS = 64
-_MAX_TENSOR_BYTES = 1 << 20
 
 
 def train(context: RunContext, index: int, part: RunPart) -> StageEndState:
@@ -55,9 +46,9 @@ def train(context: RunContext, index: int, part: RunPart) -> StageEndState:
     state = read_state(context.run.files, live[-1]) if live else {}
     has_files = bool(state.pop(FOLDER, None))
     state.pop(MODEL, None)  # A copy for the export, which another trainer's resume does not read.
-    digests = {"/".join(map(str, path)): _digest(leaf) for path, leaf in tree.leaves(state)}
-    objects, seen = shortened.built | _module_variables(context), set[int]()
-    attributes = dict(each for name in objects for each in _walk(objects[name], name, 0, seen))
+    digests = {"/".join(map(str, path)): digest(leaf) for path, leaf in tree.leaves(state)}
+    objects, seen = shortened.built | module_variables(context), set[int]()
+    attributes = dict(each for name in objects for each in walk(objects[name], name, 0, seen))
     step, on_cpu = live[-1].step if live else None, not torch.cuda.is_initialized()
     return StageEndState(finished, step, digests, attributes, has_files, on_cpu)
 
@@ -159,57 +150,3 @@ def _first_rows(dataset: Any) -> Any:
     if hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__"):
         return Subset(dataset, range(min(len(dataset), _VALIDATION_ROWS)))
     return dataset
-
-
-def _module_variables(context: RunContext) -> dict[str, Any]:
-    """The variables of the user's own modules."""
-    files = set(map(str, context.loaded.code.values()))
-    return {
-        name: SimpleNamespace(**{k: v for k, v in vars(module).items() if not k.startswith("__")})
-        for name, module in list(sys.modules.items())
-        if isinstance(module, ModuleType) and vars(module).get("__file__") in files
-    }
-
-
-def _digest(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        value = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    content = value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode()
-    return hashlib.sha256(content).hexdigest()
-
-
-def _walk(value: Any, path: str, depth: int, seen: set[int]) -> Iterator[tuple[str, Attribute]]:
-    """The state that no `state_dict` holds: numbers, small tensors, lengths and generators."""
-    if isinstance(value, int | float | np.number):
-        yield path, Attribute(False, str(value))
-    elif is_generator(value):
-        yield path, Attribute(True, _digest(comparable_state(value)))
-    elif isinstance(value, torch.Tensor | np.ndarray):
-        # What a module kept of its last forward pass is the same after a resume's first step.
-        plain = type(value) is np.ndarray or (type(value) is torch.Tensor and not value.is_sparse)
-        if plain and value.nbytes <= _MAX_TENSOR_BYTES and value.dtype != object:
-            yield path, Attribute(False, f"values {_digest(value)[:6]}")
-    elif id(value) not in seen and depth < _MAX_DEPTH:
-        seen.add(id(value))
-        if isinstance(value, list | deque):
-            yield f"len({path})", Attribute(False, str(len(value)))
-        for name, item in _children(value):
-            if "cache" not in name.lower():  # a cache may differ after a resume
-                is_layer = isinstance(item, torch.nn.Module)
-                yield from _walk(item, f"{path}{name}", 0 if is_layer else depth + 1, seen)
-
-
-def _children(value: Any) -> list[tuple[str, Any]]:
-    if isinstance(value, list | tuple | deque):
-        items = value if len(value) <= _MAX_ITEMS else ()
-        return [(f"[{index}]", item) for index, item in enumerate(items)]
-    if isinstance(value, dict):
-        named = [(f"[{key!r}]", item) for key, item in value.items() if isinstance(key, str)]
-        return named if len(value) <= _MAX_ITEMS else []
-    if isinstance(value, type | ModuleType | FunctionType):
-        return []
-    fields = dict(getattr(value, "__dict__", {}))
-    if isinstance(value, torch.nn.Module):
-        fields |= fields.pop(torch_compat.SUBMODULES) | fields.pop(torch_compat.BUFFERS)
-        del fields[torch_compat.PARAMETERS]
-    return [(f".{name}", item) for name, item in fields.items()]

@@ -20,7 +20,7 @@ COMMANDS = {
     "inspect:verify": "Check every stored byte of a run against its digest.",
     "run:export": "Export and validate again, with no training.",
     "run:promote": "Score a version against the champion, and move the alias if it is better.",
-    "run:rollback": "Move the alias back to the version that had it before.",
+    "rollback:rollback": "Move the alias back to the version that had it before.",
     "serve:deploy": "Hand recipes and their code to a Prefect work pool, with their schedules.",
     "serve:serve": (
         "Run recipes on their schedules and from Prefect's UI, on this machine, until Ctrl-C."

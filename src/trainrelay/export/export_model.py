@@ -18,6 +18,7 @@ from trainrelay.export.exporter_search import ExporterResult, ExporterSearch
 from trainrelay.export.formats.base import ExportFormat, create_format
 from trainrelay.export.gate.gate import GateFindings
 from trainrelay.export.gate.rebuilt_model import RebuiltModelCheck, drift_notes
+from trainrelay.export.local_paths import without_paths
 from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.export.signature.signature import Signature
 from trainrelay.recipe.code.builder import Builder
@@ -117,8 +118,8 @@ def _report(
         shapes=len(found.shapes),
         checked_sizes={name: list(sizes) for name, sizes in found.sizes.items()},
         # A version ships with its report, and libraries put paths in their errors.
-        notes=metadata.without_paths([*sorted(found.notes), *excuses]),
-        refusals=metadata.without_paths(refusals),
+        notes=without_paths([*sorted(found.notes), *excuses]),
+        refusals=without_paths(refusals),
         matches_training=matches_training,
         rebuilt_metrics=None,
     )

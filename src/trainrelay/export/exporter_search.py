@@ -12,10 +12,11 @@ import torch
 
 from trainrelay import torch_compat, tree
 from trainrelay.artifact.runner import latency_ms
+from trainrelay.disk.full_disk import raise_if_full
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import TrainrelayError
 from trainrelay.export import metadata
-from trainrelay.export.errors import CannotShip, last_line, raise_if_full
+from trainrelay.export.errors import CannotShip, last_line
 from trainrelay.export.formats.base import Exporter, ExportFormat, Runner
 from trainrelay.export.gate import divergence, frozen_branches
 from trainrelay.export.gate.gate import Gate, GateFindings, NewDynamicAxis

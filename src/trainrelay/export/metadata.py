@@ -1,8 +1,7 @@
-"""What ships beside the model, and the checks that keep credentials and local paths out of it."""
+"""What ships beside the model: metadata.json and `export.files`, both free of credentials."""
 
 import copy
 import json
-import os
 import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,22 +14,15 @@ from trainrelay.artifact.schema import METADATA
 from trainrelay.disk.checksum import file_sha256
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.export.errors import CannotShip
+from trainrelay.export.local_paths import without_own_paths, without_paths
 from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.leaks import find_leak
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.credentials import mask_credentials
 from trainrelay.recipe.reader import leaves
 from trainrelay.runs import extra_files
-from trainrelay.secrets import without_credentials
 
 _DESCRIPTIONS = ("classes", "preprocessing")
-
-# A path may begin the text, or follow a separator, the `:-` of a variable's default, or the `://`
-# of a file's address.
-_PATH = re.compile(
-    r"""(?:^|(?<=[\s'"=(\[,])|(?<=:-)|(?<=:(?://))|(?<=:///))"""
-    r"""((?:~\w*(?=/)|/[^/\s'"(){},]+))((?:/[^/\n'"{}]*(?=/))*)(?:/([^/\s'"(){},]*))?"""
-)
 
 
 def describe_data(reference: ReferenceModel) -> dict[str, Any]:
@@ -41,7 +33,7 @@ def describe_data(reference: ReferenceModel) -> dict[str, Any]:
             described[name] = _as_json(reference.data.samples.attribute(name))
         else:
             described[name] = _as_json(reference.builder.resolve(written, ("export", name)))
-    described["preprocessing"] = _without_own_paths(described["preprocessing"], loaded.folders)
+    described["preprocessing"] = without_own_paths(described["preprocessing"], loaded.folders)
     known = _known_secrets(reference.builder)
     for name, value in described.items():
         if credential := _credential_in(value, known):
@@ -51,7 +43,7 @@ def describe_data(reference: ReferenceModel) -> dict[str, Any]:
             )
     recipe = without_paths(mask_credentials(loaded.written), elsewhere_too=True)
     for name in loaded.written.get("export", {}).keys() & _DESCRIPTIONS:
-        recipe["export"][name] = _without_own_paths(loaded.written["export"][name], loaded.folders)
+        recipe["export"][name] = without_own_paths(loaded.written["export"][name], loaded.folders)
     return described | {"recipe": recipe}
 
 
@@ -154,49 +146,3 @@ def _plain(value: Any) -> Any:
     # A transform's text says what it does. An address in it would differ from run to run.
     text = str(value) if isinstance(value, PurePath | date) else repr(value)
     return without_paths(re.sub(r" at 0x[0-9a-f]+", "", text))
-
-
-def without_paths(value: Any, elsewhere_too: bool = False) -> Any:
-    """`value` with each absolute path cut down to its last part, and no credentials.
-
-    Text such as "/255" is no path, so a path's first folder must exist here. `elsewhere_too` also
-    cuts longer paths that do not, since a recipe may have been written on another machine.
-    """
-
-    def cut(match: re.Match[str]) -> str:
-        top, middle, last = match.groups("")
-        if top[0] == "~" or os.path.exists(top) or (elsewhere_too and (middle or last)):  # noqa: PTH110
-            return f".../{last or PurePath(top + middle).name}"
-        return match[0]
-
-    def clean(item: Any) -> Any:
-        if isinstance(item, dict):
-            keys = [clean(key) for key in item]
-            distinct = keys if len(set(keys)) == len(item) else item
-            return dict(zip(distinct, map(clean, item.values()), strict=True))
-        if isinstance(item, list | tuple):
-            return [clean(each) for each in item]
-        if isinstance(item, str | PurePath):
-            return _PATH.sub(cut, without_credentials(str(item)))
-        return item
-
-    return clean(value)
-
-
-def _without_own_paths(value: Any, folders: Sequence[Path]) -> Any:
-    """The user's JSON data, in which only the path of something inside `folders` is cut down.
-
-    Any other text may be data, such as the token /usr/bin in a vocabulary. Keys are never cut.
-    """
-    if isinstance(value, dict):
-        return {key: _without_own_paths(item, folders) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_own_paths(item, folders) for item in value]
-    is_own = isinstance(value, str) and any(_is_inside(value, each) for each in folders)
-    return f".../{PurePath(value).name}" if is_own else value
-
-
-def _is_inside(text: str, folder: Path) -> bool:
-    # Text can begin like a top folder, such as /app, by chance.
-    is_top = folder.parent == folder.parent.parent
-    return text.startswith(f"{folder}/") and (not is_top or os.path.exists(text))  # noqa: PTH110

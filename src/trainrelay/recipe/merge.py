@@ -4,8 +4,8 @@ from typing import Any
 
 from trainrelay.errors import RecipeError
 from trainrelay.recipe.credentials import refuse_credentials
+from trainrelay.recipe.keys import is_unknown
 from trainrelay.recipe.reader import Document, KeyPath, dotted, read_value
-from trainrelay.recipe.validation import is_unknown
 
 # Setting the first of a pair drops an inherited second.
 _EXCLUSIVE = [("target", "ref"), ("ref", "target"), ("ref", "args")]

@@ -18,7 +18,7 @@ from trainrelay.artifact.schema import METADATA, REPORT, WEIGHTS, ModelMetadata,
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.weights import write_weights
 from trainrelay.disk.checksum import file_sha256
-from trainrelay.export.errors import working_folder
+from trainrelay.disk.full_disk import working_folder
 from trainrelay.export.metadata import digests
 from trainrelay.process import child
 from trainrelay.recipe.export_formats import FORMATS, ONNX

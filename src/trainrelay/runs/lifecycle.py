@@ -1,4 +1,4 @@
-"""Starts or continues a run, stores what a resume needs, and frees that once the run is done."""
+"""Starts or continues a run, and stores what a resume needs."""
 
 import json
 import logging
@@ -9,14 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainrelay import errors
-from trainrelay.checkpoint.protocol import policy, records, tags
-from trainrelay.checkpoint.protocol.deletion import delete_unused
-from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import CodeError, Damaged, Outage, RecipeError, UsageError
 from trainrelay.process.job import Job, LazyJobs
 from trainrelay.process.launch import run_job
 from trainrelay.recipe.load import LoadedRecipe, load_stored
-from trainrelay.runs import exports, provenance
+from trainrelay.runs import provenance
 from trainrelay.runs.context import PREPARED, RunContext
 from trainrelay.runs.pinned import code, settings
 from trainrelay.store.base import FOLDERS_TAG, ID_TAG, Run, Store, check_label
@@ -138,23 +135,6 @@ def prepare_data(context: RunContext) -> None:
         return result
 
     context.store_once(PREPARED, prepare)
-
-
-def free_checkpoints(context: RunContext) -> None:
-    """Delete what was kept only for the run's exports or for a resume."""
-    run, recipe = context.run, context.recipe
-    if recipe.checkpoint.drop_optimizer:
-        records.record_optimizer_dropped(run)
-    history = read_history(run)
-    if history.unreadable or not history.live:
-        return  # A damaged run is left as it is, for `verify` to show and the user to mend.
-    needed = exports.awaited_steps(run, recipe.export, history.live) | {history.choose("best").step}
-    needed |= {result.best for result in records.results(history.records).values()}
-    kept = policy.kept(history.live, recipe.checkpoint.keep, needed)
-    records.check_newest(run, context.attempt or records.newest_claim(history.records))
-    if len(kept) < len(history.live):
-        tags.set_kept(run, policy.as_kept_steps(kept, recipe.checkpoint.keep))
-    delete_unused(run, history.unused(kept))
 
 
 def _load_stored_recipe(run: Run, overrides: Sequence[str]) -> RunContext:

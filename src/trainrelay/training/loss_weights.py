@@ -9,7 +9,7 @@ import torch
 
 from trainrelay import tree
 from trainrelay.errors import RecipeError
-from trainrelay.training.strategies import Strategy
+from trainrelay.training.strategies.base import Strategy
 
 
 class WeightedBatches(NamedTuple):

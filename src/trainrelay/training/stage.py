@@ -29,7 +29,7 @@ from trainrelay.training.callbacks.loggers import MetricLogger
 from trainrelay.training.custom_loop.stage import train_by_function
 from trainrelay.training.device import choose_device
 from trainrelay.training.preflight.checks import check_trainer
-from trainrelay.training.strategies import Strategy, start_strategy
+from trainrelay.training.strategies.base import Strategy, start_strategy
 from trainrelay.training.trainer import Trainer, build_model_and_data, log_start, previous_result
 from trainrelay.warm_start.initialize import warm_start
 

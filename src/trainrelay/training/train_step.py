@@ -18,7 +18,7 @@ from trainrelay.training.device import DevicePrefetcher
 from trainrelay.training.loss_weights import WeightedBatches, call_weight, is_from_zoo
 from trainrelay.training.optimizer import optimized_parameters
 from trainrelay.training.state import TrainState
-from trainrelay.training.strategies import Strategy
+from trainrelay.training.strategies.base import Strategy
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

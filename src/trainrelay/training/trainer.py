@@ -28,7 +28,7 @@ from trainrelay.training.loop import Callback, Loop
 from trainrelay.training.optimizer import build_optimizer, freeze
 from trainrelay.training.preflight.same_data import DataFingerprints
 from trainrelay.training.state import TrainState
-from trainrelay.training.strategies import Strategy
+from trainrelay.training.strategies.base import Strategy
 from trainrelay.training.train_step import TrainStep
 from trainrelay.warm_start.report import LoadReport
 from trainrelay.warm_start.trainer_state import take_over

@@ -8,7 +8,7 @@ import pytest
 
 from trainrelay.checkpoint.protocol.history import read_history, verify_checkpoints
 from trainrelay.cli import summary
-from trainrelay.runs.lifecycle import free_checkpoints
+from trainrelay.runs.cleanup import free_checkpoints
 from trainrelay.runs.report import describe
 from trainrelay.store.local_files import LocalFiles
 

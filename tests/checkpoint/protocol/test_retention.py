@@ -6,7 +6,7 @@ from trainrelay.checkpoint.protocol.history import read_history, verify_checkpoi
 from trainrelay.checkpoint.restore import read_weights
 from trainrelay.errors import Superseded
 from trainrelay.recipe.schema import CadenceConfig, KeepConfig, PeriodConfig
-from trainrelay.runs.lifecycle import free_checkpoints
+from trainrelay.runs.cleanup import free_checkpoints
 from trainrelay.store.local_files import LocalFiles
 
 

@@ -16,7 +16,7 @@ from trainrelay.checkpoint.weights import write_weights
 from trainrelay.recipe.schema import EmaConfig
 from trainrelay.reproducibility.copy_on_write import detach_cached_weights
 from trainrelay.training.callbacks.ema import MovingAverage
-from trainrelay.training.strategies import Strategy
+from trainrelay.training.strategies.base import Strategy
 
 SCHEDULE_FREE = key("train.optimizer", shipping("ScheduleFree", lr=0.3))
 

@@ -14,7 +14,7 @@ from torch import nn
 from tests.warm_start.models import DetectronTwin, KerasTwin, Net, tree
 from tests.warm_start.steps import FIXTURES, assert_same, expected, settings, start
 from trainrelay.errors import DataError, RecipeError, UsageError
-from trainrelay.warm_start.readers import read
+from trainrelay.warm_start.readers.dispatch import read
 
 needs_tensorflow = pytest.mark.skipif(
     importlib.util.find_spec("tensorflow") is None,

@@ -20,7 +20,7 @@ from tests.capped import outcomes_under_caps
 from tests.warm_start import steps
 from tests.warm_start.steps import settings
 from trainrelay.process.job import Job
-from trainrelay.warm_start.readers import read
+from trainrelay.warm_start.readers.dispatch import read
 
 HUGE = max(200 * 10**9, 2 * (psutil.virtual_memory().total + psutil.swap_memory().total))
 REPEATS, DEEP, UNPACKS = "limit of 10,000,000 values", "limit of 100 levels", "limit of 100 times"

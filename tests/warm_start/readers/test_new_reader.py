@@ -4,8 +4,7 @@ import numpy as np
 
 from tests.warm_start.models import Net
 from tests.warm_start.steps import assert_same, start
-from trainrelay.warm_start import readers
-from trainrelay.warm_start.readers import base
+from trainrelay.warm_start.readers import base, dispatch
 from trainrelay.warm_start.weights import Weights
 
 
@@ -22,7 +21,7 @@ class NumpyReader(base.WeightsReader):
 
 
 def test_listed_reader_is_found_in_a_folder_and_loads_its_format(tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "READERS", [*readers.READERS, NumpyReader()])
+    monkeypatch.setattr(dispatch, "READERS", [*dispatch.READERS, NumpyReader()])
     source, model = Net(), Net()
     np.savez(
         tmp_path / "net.npz", **{key: each.numpy() for key, each in source.state_dict().items()}

@@ -14,7 +14,7 @@ import torch
 from tests.warm_start.models import Net
 from tests.warm_start.steps import assert_same, settings, start
 from trainrelay.errors import DataError
-from trainrelay.warm_start.readers import read
+from trainrelay.warm_start.readers.dispatch import read
 
 
 class Calls:

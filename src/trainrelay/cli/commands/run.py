@@ -1,4 +1,4 @@
-"""`trainrelay run`, `resume`, `export` and `promote` each call a flow. `rollback` needs none."""
+"""The commands that run a flow: `trainrelay run`, `resume`, `export` and `promote`."""
 
 import logging
 import os
@@ -92,20 +92,6 @@ def promote(
     with console_display() as display, _prefect(display):
         data = flows.promote(name, version, alias, force)
     return CommandResult(data, format_promotion(data))
-
-
-def rollback(
-    name: ModelName,
-    /,
-    *,
-    alias: Annotated[str, Parameter(help="By default champion.")] = "champion",
-    json: Json = False,
-) -> CommandResult:
-    from trainrelay.registry.launch import roll_back
-
-    data = roll_back(name, alias)
-    text = f"{name}@{alias} is version {data['version']} again, in place of {data['previous']}"
-    return CommandResult(data, text)
 
 
 @contextmanager

@@ -16,8 +16,9 @@ from trainrelay.export.gate import compare
 from trainrelay.export.gate.frozen_branches import ValueReads, untested_site
 from trainrelay.export.gate.judge import BatchVerdict, Judge
 from trainrelay.export.gate.op_watcher import CallSite
+from trainrelay.export.gate.resize import resized
 from trainrelay.export.reference_model import Inputs, Row, Watcher
-from trainrelay.export.signature.data_stats import Axis, Shapes, resized
+from trainrelay.export.signature.data_stats import Axis, Shapes
 from trainrelay.export.signature.interface import non_tensors
 from trainrelay.export.signature.signature import UNBATCHED_ADVICE
 

@@ -25,8 +25,8 @@ from trainrelay.disk import dirs
 from trainrelay.errors import Outage, TrainrelayError
 from trainrelay.secrets import without_credentials
 from trainrelay.store.base import LEDGER_TAG
-from trainrelay.store.relocation import relocate
 from trainrelay.store.relocation.path_map import experiment_folder, is_home
+from trainrelay.store.relocation.relocate import relocate
 
 # How SQLAlchemy quotes the database's own error, which is all that a server passes on.
 _FROM_DATABASE = re.compile(r"\((?:sqlite3|psycopg2?|pymysql|MySQLdb|pyodbc)\.[\w.]+\) (.+)")

@@ -13,7 +13,7 @@ from trainrelay.distributed.communicator import RankInfo
 from trainrelay.distributed.process_group import GlooCommunicator
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.training.optimizer import optimized_parameters
-from trainrelay.training.strategies import Strategy
+from trainrelay.training.strategies.base import Strategy
 
 _BROADCAST_BYTES = 64 << 20
 

@@ -9,7 +9,13 @@ from trainrelay.errors import DataError, TrainrelayError
 from trainrelay.extras import require
 from trainrelay.recipe.sections.warm_start import HubAddress, WarmStartConfig, hub_address
 from trainrelay.secrets import public_url, without_credentials
-from trainrelay.warm_start.readers import USUAL_NAMES, choose_file, digest, read, reader_for
+from trainrelay.warm_start.readers.dispatch import (
+    USUAL_NAMES,
+    choose_file,
+    digest,
+    read,
+    reader_for,
+)
 from trainrelay.warm_start.sources import url
 from trainrelay.warm_start.weights import Weights
 

@@ -22,7 +22,7 @@ from trainrelay.errors import DataError
 from trainrelay.process import child
 from trainrelay.secrets import public_url
 from trainrelay.store.local_files import write_durably
-from trainrelay.warm_start import readers
+from trainrelay.warm_start.readers import dispatch
 from trainrelay.warm_start.readers.base import FileHead
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ def _cached(url: str, sha256: str) -> Path | None:
         if (cache.folder("weights") / entry / inner / _file_name(url)).is_file():
             path = cache.use("weights", entry) / inner / _file_name(url)
             with suppress(DataError, FileNotFoundError):  # it is damaged, or was being evicted
-                if readers.digest(path) == sha256:
+                if dispatch.digest(path) == sha256:
                     return path
     return None
 
@@ -85,10 +85,10 @@ def _download(url: str, expected: str | None, copy: _CachedCopy | None) -> tuple
     parts, name = urlsplit(url), _file_name(url)
     with scratch_folder("download", dirs.cache()) as folder:
         validators = {name: _receive(url, folder / name, copy)}
-        for shard in readers.reader_for(folder / name).shards(folder / name):
+        for shard in dispatch.reader_for(folder / name).shards(folder / name):
             beside = posixpath.join(posixpath.dirname(parts.path), quote(shard))
             validators[shard] = _receive(parts._replace(path=beside).geturl(), folder / shard, copy)
-        found = readers.digest(folder / name)
+        found = dispatch.digest(folder / name)
         if expected and found != expected:
             return folder / name, found
         entry = cache.use("weights", found)
@@ -108,8 +108,8 @@ def _receive(url: str, path: Path, copy: _CachedCopy | None) -> Validator | None
             size = int(response.headers.get("Content-Length", 0))
             chunks = response.iter_raw(1 << 16)
             first = next(chunks, b"")
-            head = FileHead(public_url(url), path.suffix, first[: readers.HEAD_BYTES], size)
-            readers.recognize(head)
+            head = FileHead(public_url(url), path.suffix, first[: dispatch.HEAD_BYTES], size)
+            dispatch.recognize(head)
             if size > (free := shutil.disk_usage(path.parent).free):
                 raise DataError(
                     f"{public_url(url)} has {size / 1e9:.3g} GB, and {dirs.cache()} has room "
@@ -120,7 +120,7 @@ def _receive(url: str, path: Path, copy: _CachedCopy | None) -> Validator | None
                 for count, chunk in enumerate(child.with_heartbeats(chain([first], chunks)), 1):
                     file.write(chunk)
                     if count % _CHUNKS_BETWEEN_CHECKS == 0:  # a server need not state a length
-                        readers.recognize(head._replace(size=file.tell()))
+                        dispatch.recognize(head._replace(size=file.tell()))
             # A weak ETag and Last-Modified can both stay the same when the bytes change.
             etag = response.headers.get("ETag", "W/")
             return [etag, target] if etag.isascii() and not etag.startswith("W/") else None

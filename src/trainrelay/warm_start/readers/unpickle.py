@@ -19,9 +19,8 @@ import torch
 
 from trainrelay import torch_compat
 from trainrelay.errors import DataError
-from trainrelay.warm_start.readers import limits
+from trainrelay.warm_start.readers import limits, pickle_opcodes
 from trainrelay.warm_start.readers.base import ZIP_MAGIC, to_tensor
-from trainrelay.warm_start.readers.unpickle import opcodes
 
 # The older format pickles a magic number, a version, facts of the machine, the value and its keys.
 _PICKLES_IN_OLD_FORMAT = 5
@@ -53,7 +52,7 @@ def load_plain(path: Path) -> Any:
             raise _refusal(path, f"it calls for {module}.{name}", load)
 
     with path.open("rb") as file:
-        opcodes.check(file, path.stat().st_size, path)
+        pickle_opcodes.check(file, path.stat().st_size, path)
         file.seek(0)
         return _to_plain(RestrictedUnpickler(file, encoding="latin1").load(), path)
 
@@ -77,7 +76,7 @@ def _check_torch_file(file: IO[bytes], path: Path) -> None:
     if file.read(len(ZIP_MAGIC)) != ZIP_MAGIC:
         file.seek(0)
         for _ in range(_PICKLES_IN_OLD_FORMAT):
-            opcodes.check(file, size, path)
+            pickle_opcodes.check(file, size, path)
         return
     with zipfile.ZipFile(file) as archive:
         if any(name.endswith("/constants.pkl") for name in archive.namelist()):
@@ -88,7 +87,7 @@ def _check_torch_file(file: IO[bytes], path: Path) -> None:
                     limit = f"the limit of {limits.MAX_EXPANSION} times the file's size"
                     raise limits.exceeded(path, f"its pickle unpacks to more than {limit}")
                 del member.CRC  # or it is checked, and torch.save can be told to write none
-                opcodes.check(io.BytesIO(archive.read(member)), member.file_size, path)
+                pickle_opcodes.check(io.BytesIO(archive.read(member)), member.file_size, path)
 
 
 def _refusal(path: Path, cause: str, load: str) -> DataError:
