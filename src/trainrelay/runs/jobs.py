@@ -2,6 +2,10 @@
 
 from typing import Any
 
+# A run's first job starts before the fork server has imported this, which takes seconds. Most
+# objectives need it, so the child would import it, and the fork server would do so again.
+import torchmetrics  # noqa: F401
+
 from trainrelay.errors import suggestion
 from trainrelay.recipe.code import importer
 from trainrelay.recipe.code.builder import Builder, enter_folders
