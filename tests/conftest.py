@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -6,12 +7,18 @@ import pytest
 
 from trainrelay import telemetry
 
+pytest.register_assert_rewrite("tests.harness")
+
+from tests.harness import machine  # noqa: E402
+
+machine.tune()
+
 # Before any library is imported: no telemetry, and none of the developer's own servers.
 for name in [
     name for name in os.environ if name.startswith(("MLFLOW_", "PREFECT_", "TRAINRELAY_"))
 ]:
     del os.environ[name]
-SCRATCH = tempfile.mkdtemp(prefix="trainrelay-tests-")
+SCRATCH = tempfile.mkdtemp(prefix="trainrelay-tests-", dir=os.getenv("PYTEST_DEBUG_TEMPROOT"))
 os.environ.update(
     telemetry.OFF,
     AWS_EC2_METADATA_DISABLED="true",
@@ -23,7 +30,9 @@ os.environ.update(
     XDG_CACHE_HOME=f"{SCRATCH}/cache",
 )
 
-pytest.register_assert_rewrite("tests.harness")
+
+def pytest_collection_finish():
+    gc.freeze()  # The libraries are imported by now, and no later collection need scan them.
 
 
 def pytest_unconfigure():
