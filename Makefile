@@ -2,19 +2,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-unattended lint soak bench test-newest-torch
+.PHONY: bytecode demo test test-slow test-unattended lint soak bench test-newest-torch
 
 demo: $(VENV)/.installed
 	$(BIN)/trainrelay run demo
 
-test: $(VENV)/.installed-dev
+# Under PYTHONDONTWRITEBYTECODE, each process of each test would compile the source again.
+bytecode: $(VENV)/.installed-dev
+	@$(BIN)/python -m compileall -q src flows tasks model_zoo
+
+test: bytecode
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not slow and not unattended" $(ARGS)
 
-test-slow: $(VENV)/.installed-dev
+test-slow: bytecode
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m slow $(ARGS)
 
 # Schedules, workers and the web pages. It needs Chromium on the PATH.
-test-unattended: $(VENV)/.installed-dev
+test-unattended: bytecode
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m unattended $(ARGS)
 
 lint: $(VENV)/.installed-dev

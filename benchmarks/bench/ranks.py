@@ -1,4 +1,4 @@
-"""What one rank of an FSDP run spends on its part, and the lead on the manifest of 64 ranks."""
+"""What one rank of an FSDP run spends on its part, and rank 0 on the manifest of 64 ranks."""
 
 import json
 import os
@@ -96,7 +96,7 @@ def measure(scratch, quick):
     for key, what in _PHASES.items():
         title = f"One of {RANKS} ranks with {size / 1e6:.0f} MB: {what}"
         yield Result(title, "MB a second", part(samples, key))
-    contestants = {"the lead": partial(_seal, *((2, 3) if quick else (64, 3 * 291)))}
+    contestants = {"rank 0": partial(_seal, *((2, 3) if quick else (64, 3 * 291)))}
     samples = interleaved(contestants, 1 if quick else 5, warm_up=0)
     yield Result("The manifest of 64 ranks: merging it", "ms", part(samples, "seconds"))
     yield Result("The manifest of 64 ranks: its size", "MB", part(samples, "bytes"))
