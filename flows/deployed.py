@@ -15,7 +15,8 @@ from trainrelay.flows import approval, public
 from trainrelay.flows.deployment import forms
 from trainrelay.flows.deployment.deployment_run import DeploymentRun, deployment_flow
 from trainrelay.recipe.load import LoadedRecipe
-from trainrelay.recipe.schema import PromoteConfig, Recipe
+from trainrelay.recipe.schema import Recipe
+from trainrelay.recipe.sections.promote import PromoteConfig
 from trainrelay.recipe.sections.schedule import champion_overrides
 from trainrelay.registry.alias import CANDIDATE, poll_candidate
 from trainrelay.registry.request import VersionPromotion

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainrelay.recipe.schema import PromoteConfig
-from trainrelay.registry.decision import ScoredVersion, breaking_changes, decide
+from trainrelay.recipe.sections.promote import PromoteConfig
+from trainrelay.registry.decision import ScoredVersion, decide
+from trainrelay.registry.interface import breaking_changes
 
 
 def contract(inputs=("batch", 6), outputs=("batch", 3), name="x", dtype="float32", **rest):

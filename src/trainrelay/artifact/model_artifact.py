@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from trainrelay.artifact import schema
+from trainrelay.artifact.processor_runtime import PROCESSOR_FOLDER, PROCESSOR_SPEC, Processor
 from trainrelay.artifact.schema import METADATA, REPORT, RESERVED
 from trainrelay.disk.checksum import file_sha256
 from trainrelay.errors import Damaged, NewerFormat
@@ -82,6 +83,16 @@ class ModelArtifact:
         name = self.metadata["file"]
         data = [f"{name}.data"] if f"{name}.data" in self.digests else []
         return [self.file(each) for each in (name, *data)]
+
+    @property
+    def has_processor(self) -> bool:
+        return "processor" in self.metadata
+
+    def load_processor(self) -> Processor:
+        """This runs the code that the artifact holds."""
+        names = [name for name in self.digests if name.startswith(f"{PROCESSOR_FOLDER}/")]
+        files = {name: self.file(name) for name in names}
+        return Processor.load(files[f"{PROCESSOR_FOLDER}/{PROCESSOR_SPEC}"].parent)
 
     @cached_property
     def _stored_paths(self) -> set[str]:

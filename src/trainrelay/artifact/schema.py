@@ -35,6 +35,15 @@ class TensorSignature(TypedDict):
     outputs: list[TensorInfo]
 
 
+class ProcessorInfo(TypedDict):
+    """A processor's interface, which can be read without running its code."""
+
+    fields: dict[str, str]
+    prediction_fields: NotRequired[list[str]]
+    requirements: list[str]
+    sha256: str
+
+
 class ModelMetadata(TypedDict):
     """metadata.json: what a caller of the model needs to know."""
 
@@ -55,6 +64,7 @@ class ModelMetadata(TypedDict):
     versions: dict[str, str]
     classes: Any
     preprocessing: Any
+    processor: NotRequired[ProcessorInfo]
     recipe: dict[str, Any]
     files: dict[str, str]
 

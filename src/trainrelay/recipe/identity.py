@@ -15,6 +15,7 @@ from trainrelay.recipe.schema import EmaConfig, Recipe
 
 _MAY_CHANGE = {
     "data.workers",
+    "data.test",
     "warm_start.allow_missing",
     "warm_start.optional",
     "train.retries",
@@ -30,6 +31,8 @@ _MAY_CHANGE = {
     "promote",
     "schedule",
     "trigger",
+    "notify",
+    "retention",
 }
 
 

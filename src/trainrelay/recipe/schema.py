@@ -1,33 +1,33 @@
 """Every key of a recipe, with its type and default."""
 
-import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from trainrelay.recipe.export_formats import FORMATS, ONNX
 from trainrelay.recipe.sections.base import Section, option
+from trainrelay.recipe.sections.code import CodeConfig, FileOrTarget, TargetConfig
+from trainrelay.recipe.sections.notify import NotifyConfig
+from trainrelay.recipe.sections.processor import ProcessorConfig
+from trainrelay.recipe.sections.promote import PromoteConfig
+from trainrelay.recipe.sections.retention import RetentionConfig
 from trainrelay.recipe.sections.schedule import ScheduleConfig
 from trainrelay.recipe.sections.triggers import TriggerConfig
+from trainrelay.recipe.sections.values import (
+    AS_TEXT,
+    NO_BOOLEAN,
+    ONE_OR_MANY,
+    UNIQUE,
+    Amount,
+    Count,
+    ImportPath,
+    Name,
+    NonNegative,
+    Positive,
+    Share,
+    matching,
+)
 from trainrelay.recipe.sections.warm_start import WarmStartConfig
-
-# What `promote.require` may bound besides the objective's metrics.
-FILE_FIGURES = {"latency_ms", "size_mb"}
-
-
-def _no_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _matching(pattern: str, expected: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(f"should be {expected}")
-        return text
-
-    return AfterValidator(check)
 
 
 def _choice_of_checkpoint(value: Any) -> str | int:
@@ -36,59 +36,12 @@ def _choice_of_checkpoint(value: Any) -> str | int:
     raise ValueError("should be best, latest, every or a step")
 
 
-_Number = BeforeValidator(_no_boolean)
-_Listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
-_Text = BeforeValidator(lambda value: str(value) if type(value) is int else value)
 _Folder = BeforeValidator(lambda value: {"folder": value} if isinstance(value, str) else value)
-_Unique = AfterValidator(lambda values: list(dict.fromkeys(values)))
-Count = Annotated[int, _Number, Field(ge=0)]
-Positive = Annotated[int, _Number, Field(ge=1)]
-Amount = Annotated[float, _Number, Field(gt=0)]
-NonNegative = Annotated[float, _Number, Field(ge=0)]
-Share = Annotated[float, _Number, Field(gt=0, lt=1)]
 CheckpointChoice = Annotated[str | int, PlainValidator(_choice_of_checkpoint, str | int)]
-ImportPath = Annotated[str, _matching(r"\w+(\.\w+)*:\w+(\.\w+)*", "written as module:name")]
-# MLflow takes the name for a model and puts it in `models:/NAME@ALIAS`.
-Name = Annotated[
-    str,
-    _Text,
-    _matching(
-        r"\w([^/\\:@%?#\x00-\x1f]{0,126}[^/\\:@%?#\s\x00-\x1f])?",
-        "up to 128 characters that start with a letter or digit, without / \\ : @ % ? or #",
-    ),
-]
-Alias = Annotated[
-    str,
-    _matching(
-        r"(?i)(?!(latest|v\d+)$)[a-z0-9_-]{1,64}",
-        "letters, digits, - and _, and neither latest nor v and a number",
-    ),
-]
 if TYPE_CHECKING:
     Format = str
 else:
     Format = Literal[tuple(FORMATS)]
-
-
-class CodeConfig(Section):
-    """`{target, args}`, which is called, or `{ref}`, which is only imported."""
-
-    target: ImportPath | None = None
-    ref: ImportPath | None = None
-    args: dict[str, Any] = option({}, "Keyword arguments of the target.")
-
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        if (self.target is None) == (self.ref is None):
-            raise ValueError("needs either target: module:name or ref: module:name")
-        if self.ref and self.args:
-            raise ValueError("has args, but a ref is not called; use target")
-        return self
-
-
-class TargetConfig(Section):
-    target: ImportPath
-    args: dict[str, Any] = option({}, "Keyword arguments of the target.")
 
 
 class ObjectiveConfig(TargetConfig):
@@ -107,6 +60,7 @@ class SchedulerConfig(TargetConfig):
 class DataConfig(Section):
     train: CodeConfig | None = None
     val: CodeConfig | None = None
+    test: CodeConfig | None = option(None, "Decides promotions, and never picks a checkpoint.")
     prepare: TargetConfig | None = option(None, "Runs once; its result is $data.KEY.")
     batch_size: Positive = option(32, "Samples per optimizer step.")
     val_batch_size: Positive | None = None
@@ -134,17 +88,17 @@ class TrainConfig(Section):
     steps: Positive | None = None
     optimizer: OptimizerConfig = OptimizerConfig()
     scheduler: SchedulerConfig | None = None
-    device: Annotated[str, _matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")] = "auto"
+    device: Annotated[str, matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")] = "auto"
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     accumulate: Positive = option(1, "Micro-batches per step.")
     local_loss: bool = option(False, "Accept a loss that changes when the batch is cut.")
     clip_norm: Amount | None = None
     ema: Annotated[EmaConfig | None, BeforeValidator(_short_ema)] = None
-    freeze: Annotated[list[Annotated[str, _Text]], _Listed] = []
+    freeze: Annotated[list[Annotated[str, AS_TEXT]], ONE_OR_MANY] = []
     compile: bool | dict[str, Any] = option(False, "Or torch.compile's arguments.")
     channels_last: bool = False
     deterministic: bool = False
-    hooks: Annotated[list[CodeConfig], _Listed] = []
+    hooks: Annotated[list[CodeConfig], ONE_OR_MANY] = []
     processes: Positive = option(1, "One for each GPU.")
     strategy: Literal["ddp", "fsdp"] = option(
         "ddp", "fsdp shards the model and the optimizer over the processes."
@@ -213,52 +167,35 @@ class OutputConfig(Section):
     name: Annotated[str, AfterValidator(_known_fields)] = "{name}-step{step}-{run}"
 
 
-def _file_or_target(value: Any) -> str | TargetConfig:
-    return value if isinstance(value, str) else TargetConfig.model_validate(value)
-
-
 class ExportConfig(Section):
-    checkpoints: Annotated[list[CheckpointChoice], Field(min_length=1), _Listed, _Unique] = ["best"]
-    formats: Annotated[list[Format], _Listed, _Unique] = option([ONNX.name], "Empty: no export.")
+    checkpoints: Annotated[list[CheckpointChoice], Field(min_length=1), ONE_OR_MANY, UNIQUE] = [
+        "best"
+    ]
+    formats: Annotated[list[Format], ONE_OR_MANY, UNIQUE] = option([ONNX.name], "Empty: no export.")
     prepare: TargetConfig | None = option(None, "Gets the model, and returns what to export.")
-    opset: Annotated[int, _Number, Field(ge=11)] = 18
+    opset: Annotated[int, NO_BOOLEAN, Field(ge=11)] = 18
     fp16: bool = False
     provider: Literal["auto", "cuda", "cpu"] = "auto"
     batch_size: Literal[1] | None = option(None, "1, for a model that serves no more.")
-    dynamic: dict[str, dict[int, Annotated[str, _matching(r"[A-Za-z_]\w*", "a name")]]] = option(
+    dynamic: dict[str, dict[int, Annotated[str, matching(r"[A-Za-z_]\w*", "a name")]]] = option(
         {}, "Per input, the names of axes that may vary: {image: {2: height}}."
     )
-    input_names: Annotated[list[str], _Listed] | None = None
-    output_names: Annotated[list[str], _Listed] | None = None
+    input_names: Annotated[list[str], ONE_OR_MANY] | None = None
+    output_names: Annotated[list[str], ONE_OR_MANY] | None = None
     tolerance: Share | None = option(None, "Error relative to an output's scale.")
     max_rows: Positive | None = option(None, "Check only this many rows.")
     allow_frozen: bool = option(False, "Ship a trace with an untested branch.")
     classes: list[Any] | None = None
     preprocessing: Any = None
-    files: Annotated[
-        list[Annotated[str | TargetConfig, BeforeValidator(_file_or_target)]], _Listed
-    ] = []
+    files: Annotated[list[FileOrTarget], ONE_OR_MANY] = []
     output: Annotated[OutputConfig | None, _Folder] = None
-
-
-class BoundsConfig(Section):
-    min: Annotated[float, _Number] | None = None
-    max: Annotated[float, _Number] | None = None
-
-
-class PromoteConfig(Section):
-    model: Name | None = option(None, "The registered model; by default `name`.")
-    alias: Alias = "champion"
-    require: dict[str, BoundsConfig] = option({}, "Metrics, latency_ms and size_mb.")
-    min_gain: NonNegative = 0
-    approval: bool = option(False, "Wait for a yes in Prefect's UI.")
 
 
 class Recipe(Section):
     """One stage of a run: the whole recipe, with the stage's keys merged in."""
 
     name: Name
-    seed: Annotated[int, _Number] = 0
+    seed: Annotated[int, NO_BOOLEAN] = 0
     model: CodeConfig
     data: DataConfig
     objective: ObjectiveConfig = ObjectiveConfig()
@@ -267,10 +204,13 @@ class Recipe(Section):
     monitor: MonitorConfig = MonitorConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     compete: bool = option(True, "False: this stage replaces the one before, even if it is worse.")
+    processor: ProcessorConfig | None = None
     export: ExportConfig = ExportConfig()
     promote: PromoteConfig | None = None
     schedule: ScheduleConfig | None = None
     trigger: TriggerConfig = TriggerConfig()
+    notify: NotifyConfig = NotifyConfig()
+    retention: RetentionConfig = RetentionConfig()
 
     @property
     def trains(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trainrelay.checkpoint.format.manifest import Checkpoint
-from trainrelay.recipe.schema import PromoteConfig
+from trainrelay.recipe.sections.promote import PromoteConfig
 from trainrelay.registry.alias import Alias
 from trainrelay.registry.decision import Decision, against_former, decide, with_approval
 from trainrelay.registry.package import store_version

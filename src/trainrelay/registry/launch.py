@@ -12,7 +12,7 @@ from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import CodeError, Interrupted, Outage, Refused, TrainrelayError, UsageError
 from trainrelay.process.job import Job, LazyJobs
 from trainrelay.recipe.export_formats import ONNX
-from trainrelay.recipe.schema import PromoteConfig
+from trainrelay.recipe.sections.promote import PromoteConfig
 from trainrelay.registry.alias import Alias, rolled_back
 from trainrelay.registry.decision import Decision
 from trainrelay.registry.request import Approval, PromotionResult, RunPromotion, VersionPromotion

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainrelay.artifact.schema import Metrics
-from trainrelay.recipe.schema import PromoteConfig
+from trainrelay.recipe.sections.promote import PromoteConfig
 from trainrelay.runs.context import RunContext
 
 

@@ -13,7 +13,8 @@ from trainrelay.recipe.code.code_files import with_imports
 from trainrelay.recipe.export_formats import ONNX
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.reader import KeyPath
-from trainrelay.recipe.schema import FILE_FIGURES, ExportConfig
+from trainrelay.recipe.schema import ExportConfig
+from trainrelay.recipe.sections.promote import FILE_FIGURES
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.extra_files import list_configured_files

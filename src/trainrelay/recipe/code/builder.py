@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from trainrelay.errors import RecipeError, TrainrelayError, suggestion
 from trainrelay.recipe.load import LoadedRecipe, Stage
 from trainrelay.recipe.reader import KeyPath, children, dotted, leaves
-from trainrelay.recipe.schema import CodeConfig, TargetConfig
+from trainrelay.recipe.sections.code import CodeConfig, TargetConfig
 
 _PLACEHOLDER = re.compile(r"(\$+)([A-Za-z_][\w.]*)")
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)

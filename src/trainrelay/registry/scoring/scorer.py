@@ -18,7 +18,8 @@ from trainrelay.evaluation.monitor import resolve_monitor
 from trainrelay.evaluation.scores import Batch, Predictor, Scores, score_predictors
 from trainrelay.export.errors import last_line
 from trainrelay.export.reference_model import ReferenceModel, Row
-from trainrelay.registry.decision import ScoredVersion, breaking_changes
+from trainrelay.registry.decision import ScoredVersion
+from trainrelay.registry.interface import breaking_changes
 from trainrelay.registry.scoring.champion_data import ChampionData, or_none, stage_of
 from trainrelay.registry.scoring.fingerprint import store_fingerprint, take_fingerprint
 from trainrelay.registry.scoring.same_rows import Fingerprint

@@ -1,0 +1,204 @@
+"""Runs a packaged processor: rows to a model's inputs, and its outputs to predictions.
+
+A version holds a copy of this file, so it imports nothing but NumPy and the standard library.
+"""
+
+import base64
+import hashlib
+import json
+import math
+import re
+import sys
+import types
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+PROCESSOR_FOLDER, PROCESSOR_SPEC = "processor", "processor.json"
+
+RawRow = dict[str, Any]
+Prediction = dict[str, Any]
+Arrays = list[NDArray[Any]]
+
+_DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
+
+
+class RowError(ValueError):
+    """A row does not fit the processor's fields. It is the client's fault."""
+
+    def __init__(self, kind: str, field: str | None, message: str) -> None:
+        super().__init__(kind, field, message)
+        self.kind, self.field, self.message = kind, field, message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class ProcessorError(ValueError):
+    """A processor does not keep its side of the contract."""
+
+
+class FieldSpec(NamedTuple):
+    type: str
+    optional: bool
+
+
+def parse_fields(fields: Any) -> dict[str, FieldSpec]:
+    if not (isinstance(fields, Mapping) and fields):
+        raise ProcessorError('it needs fields, such as fields = {"age": "number?"}')
+    for name, written in fields.items():
+        if not isinstance(name, str) or str(written).removesuffix("?") not in _READERS:
+            known = ", ".join(_READERS)
+            raise ProcessorError(f"its field {name} has the type {written!r}; choose from {known}")
+    return {n: FieldSpec(t.removesuffix("?"), t.endswith("?")) for n, t in fields.items()}
+
+
+def read_row(row: Any, fields: Mapping[str, FieldSpec]) -> RawRow:
+    """The fields of `row` in their own types, whether they came as JSON, as cells or as Python."""
+    if not isinstance(row, Mapping):
+        raise RowError("row", None, f"a row should be an object with {', '.join(fields)}")
+    typed = {}
+    for name, (kind, optional) in fields.items():
+        value = row.get(name)
+        value = value.item() if isinstance(value, np.generic) else value
+        try:
+            typed[name] = None if _is_missing(value, kind) else _READERS[kind](value)
+        except (ValueError, TypeError, KeyError, OverflowError):
+            problem = f"the field {name} should be {_EXPECTED[kind]}, not {repr(value)[:60]}"
+            raise RowError("field", name, problem) from None
+        if typed[name] is None and not optional:
+            raise RowError("missing", name, f"the field {name} is missing or empty")
+    return typed
+
+
+def _is_missing(value: Any, kind: str) -> bool:
+    if isinstance(value, str):
+        return value.strip().lower() in ("", "nan") if kind in _NUMERIC else not value
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _string(value: Any) -> str:
+    """A table's library may have taken a code such as 7 for a number."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float):
+        return str(int(value) if value == int(value) else value)
+    if not isinstance(value, str):
+        raise TypeError
+    return value
+
+
+def _number(value: Any) -> float:
+    is_odd_text = isinstance(value, str) and not _DECIMAL.fullmatch(value.strip())
+    if is_odd_text or isinstance(value, bool | bytes) or not math.isfinite(number := float(value)):
+        raise ValueError
+    return number
+
+
+def _integer(value: Any) -> int:
+    if not (number := _number(value)).is_integer():
+        raise ValueError
+    is_exact = isinstance(value, int) or str(value).strip().lstrip("+-").isdigit()
+    return int(value if is_exact else number)
+
+
+def _boolean(value: Any) -> bool:
+    return _BOOLEANS[_string(value).strip().lower()]
+
+
+def _bytes(value: Any) -> bytes:
+    if isinstance(value, str):
+        return base64.b64decode("".join(value.split()), validate=True)
+    return bytes(memoryview(value))
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "string": _string,
+    "number": _number,
+    "integer": _integer,
+    "boolean": _boolean,
+    "bytes": _bytes,
+    "json": lambda value: as_json(value),
+}
+_NUMERIC = ("number", "integer", "boolean")
+_EXPECTED = {
+    "string": "text",
+    "number": "a finite number",
+    "integer": "a whole number",
+    "boolean": "true or false",
+    "bytes": "bytes, as base64",
+    "json": "JSON",
+}
+
+
+def as_json(value: Any) -> Any:
+    """`value` in JSON's own types. A number that is not finite becomes None."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, np.ndarray | np.generic):
+        return as_json(value.tolist())
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    raise TypeError(f"{type(value).__name__} is no JSON value")
+
+
+class Processor:
+    """A user's processor, with its results checked. `signature` is that of metadata.json."""
+
+    def __init__(self, instance: Any) -> None:
+        self.instance, self.fields = instance, parse_fields(getattr(instance, "fields", None))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Processor":
+        """Its module is named for its content, so that two versions cannot run each other's."""
+        written = (folder / PROCESSOR_SPEC).read_bytes()
+        spec = json.loads(written)
+        source = (file := folder / spec["source"]).read_bytes()
+        module = types.ModuleType(f"processor_{hashlib.sha256(written + source).hexdigest()[:16]}")
+        module.__file__ = str(file)
+        sys.modules[module.__name__] = module  # dataclasses and pickle look for it there
+        exec(compile(source, file, "exec"), module.__dict__)
+        target: Any = module
+        for attribute in spec["target"].split("."):
+            target = getattr(target, attribute)
+        return cls(target(**spec["args"]))
+
+    def read(self, row: Any) -> RawRow:
+        return read_row(row, self.fields)
+
+    def inputs(self, rows: Sequence[RawRow], signature: Mapping[str, Any]) -> Arrays:
+        """The model's inputs, in the signature's order and types. `rows` have been `read`."""
+        specs, given = signature["inputs"], self.instance.preprocess([dict(row) for row in rows])
+        names = [spec["name"] for spec in specs]
+        if not isinstance(given, Mapping) and len(names) == 1:
+            given = {names[0]: given}
+        if not isinstance(given, Mapping) or not given.keys() >= set(names):
+            found = ", ".join(given) if isinstance(given, Mapping) else type(given).__name__
+            raise ProcessorError(f"preprocess gave {found}; the model takes {', '.join(names)}")
+        return [np.asarray(given[spec["name"]], spec["dtype"], order="C") for spec in specs]
+
+    def predictions(self, outputs: Mapping[str, Any], rows: Sequence[RawRow]) -> list[Prediction]:
+        given = self.instance.postprocess(dict(outputs), list(rows))
+        try:
+            found: list[Prediction] = as_json(list(given))
+        except TypeError as error:
+            raise ProcessorError(f"postprocess should give JSON values: {error}") from None
+        if len(found) != len(rows) or not all(isinstance(each, dict) for each in found):
+            raise ProcessorError(f"postprocess should give a dict for each of {len(rows)} rows")
+        return found
+
+    def predict(
+        self, run: Callable[[Arrays], Arrays], rows: Sequence[RawRow], signature: Mapping[str, Any]
+    ) -> list[Prediction]:
+        """`run` takes and gives arrays in the signature's order, for one batch."""
+        names = [spec["name"] for spec in signature["outputs"]]
+        outputs = run(self.inputs(rows, signature))
+        return self.predictions(dict(zip(names, outputs, strict=True)), rows)

@@ -1,0 +1,60 @@
+"""What a version promises its callers, and which changes would break them."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from trainrelay.artifact.schema import TensorInfo
+
+
+def breaking_changes(new: Mapping[str, Any], old: Mapping[str, Any]) -> list[str]:
+    """How a version's contract with its callers differs from an older one's."""
+    found = []
+    for side in ("inputs", "outputs"):
+        before, after = old["signature"][side], new["signature"][side]
+        if not _is_compatible(after, before, side):
+            change = f"from {_format_tensors(before)} to {_format_tensors(after)}"
+            found.append(f"the signature's {side} changed {change}")
+    changed = [key for key in ("classes", "preprocessing") if new[key] != old[key]]
+    return found + [_first_difference(key, new[key], old[key]) for key in changed]
+
+
+def _first_difference(where: str, new: Any, old: Any) -> str:
+    """Only the first is named, because a reader cannot take in all those of a long list."""
+    keys: Iterable[Any] = ()
+    if isinstance(new, list) and isinstance(old, list):
+        if len(new) != len(old):
+            return f"{where} changed from {len(old)} entries to {len(new)}"
+        keys = range(len(new))
+    elif isinstance(new, dict) and isinstance(old, dict) and new.keys() == old.keys():
+        keys = new
+    for key in keys:
+        if new[key] != old[key]:
+            inner = f"{where}[{key}]" if isinstance(key, int) else f"{where}.{key}"
+            return _first_difference(inner, new[key], old[key])
+    return f"{where} changed from {_format_value(old)} to {_format_value(new)}"
+
+
+def _is_compatible(new: list[TensorInfo], old: list[TensorInfo], side: str) -> bool:
+    """Whether callers of the `old` tensors can use the `new`. An input may become wider."""
+
+    def outline(specs: list[TensorInfo]) -> list[tuple[str, str, int]]:
+        return [(each["name"], each["dtype"], len(each["shape"])) for each in specs]
+
+    def covers(now: int | str, before: int | str) -> bool:
+        # Whether an output's size was seen to vary depends on the weights, as in a detector.
+        seen_to_vary = side == "outputs" and isinstance(before, str)
+        return now == before or isinstance(now, str) or seen_to_vary
+
+    return outline(new) == outline(old) and all(
+        all(map(covers, a["shape"], b["shape"])) for a, b in zip(new, old, strict=True)
+    )
+
+
+def _format_tensors(specs: list[TensorInfo]) -> str:
+    return ", ".join(f"{s['name']} {s['dtype']}[{', '.join(map(str, s['shape']))}]" for s in specs)
+
+
+def _format_value(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 200 else f"{text[:200]}..."
