@@ -14,13 +14,18 @@ COMMANDS = {
     "run:run": "Train, export, validate, register and promote.",
     "run:resume": "Continue a run with its stored recipe.",
     "inspect:show": "Describe one run, or list them all.",
+    "inspect:logs": "Print a run's stored log.",
     "inspect:weights": (
         "Write a checkpoint's weights as plain safetensors; by default the best one's."
     ),
     "inspect:verify": "Check every stored byte of a run against its digest.",
     "run:export": "Export and validate again, with no training.",
     "run:promote": "Score a version against the champion, and move the alias if it is better.",
+    "compare:compare": "Score one version against another, and move nothing.",
     "rollback:rollback": "Move the alias back to the version that had it before.",
+    "prune:prune": "Free the files of older runs and versions.",
+    "predict:predict": "Give a version's predictions for a table, or for files and folders.",
+    "endpoint:endpoint": "Serve predictions over HTTP, and follow the alias, until Ctrl-C.",
     "serve:deploy": "Hand recipes and their code to a Prefect work pool, with their schedules.",
     "serve:serve": (
         "Run recipes on their schedules and from Prefect's UI, on this machine, until Ctrl-C."
