@@ -23,6 +23,8 @@ def merge(base: Any, change: Any, path: KeyPath = ()) -> Any:
     if path[-1:] != ("args",):
         if "target" in merged and change.get("target", merged["target"]) != merged["target"]:
             merged.pop("args", None)
+            if path == ("processor",):  # its files and requirements are the other one's too
+                merged = {}
         for key, other in _EXCLUSIVE + (_EXCLUSIVE_IN_TRAIN if path[-1:] == ("train",) else []):
             if change.get(key) is not None:
                 merged.pop(other, None)

@@ -22,10 +22,13 @@ from trainrelay.recipe.sections.code import CodeConfig, TargetConfig
 
 _PLACEHOLDER = re.compile(r"(\$+)([A-Za-z_][\w.]*)")
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_DATA_SECTIONS = ("data.train", "data.val", "data.test", "data.collate", "data.val_collate")
+_WITH_ATTRIBUTES = {"dataset": "the data set", "collate": "the collate function"}
 _LENGTHS = ("total_steps", "steps_per_epoch")
 # The placeholders that each section may use besides $data.KEY. To add one, list it here, and have
 # the code that builds the section pass its value to `Builder.with_values`.
 _PLACEHOLDERS_OF: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(_DATA_SECTIONS, ("processor",)),
     "data.sampler": ("dataset",),
     "model": _LENGTHS,
     "objective": (*_LENGTHS, "model"),
@@ -33,6 +36,8 @@ _PLACEHOLDERS_OF: dict[str, tuple[str, ...]] = {
     "train.scheduler": (*_LENGTHS, "model", "optimizer"),
     "train.hooks": (*_LENGTHS, "model", "optimizer"),
     "train.function": ("model",),
+    "processor.args": ("dataset", "collate"),
+    "processor.files": ("dataset", "collate"),
     "export.prepare": ("model",),
     "export.files": ("model", "collate"),
 }
@@ -43,6 +48,7 @@ _FIRST: dict[str, set[str]] = {
     "export.prepare": {"model"},
     "train.function": set(),
     "export.files": set(),
+    "processor.files": set(),
 }
 
 
@@ -137,10 +143,16 @@ class Builder:
             raise self.error(path, f": {value} is not known, since data.train has no length")
         found = self.values[name]
         for key in keys:
-            if not isinstance(found, dict) or key not in found:
+            if isinstance(found, Mapping) and key in found:
+                found = found[key]
+            elif name in _WITH_ATTRIBUTES and (owner := _owner_of(key, found)) is not None:
+                found = getattr(owner, key)
+            else:
+                what = _WITH_ATTRIBUTES.get(name, "the result of data.prepare")
                 hint = suggestion(key, found) if isinstance(found, dict) else ""
-                raise self.error(path, f": the result of data.prepare has no {key}{hint}")
-            found = found[key]
+                if path[0] == "processor" and self.recipe.processor and name != "data":
+                    hint += ". Give the value here, or set processor: null to ship without one"
+                raise self.error(path, f": {what} has no {key}{hint}")
         return found
 
     def _check(self, value: Any, path: KeyPath) -> None:
@@ -185,16 +197,20 @@ class Builder:
     def _check_placeholder(self, match: re.Match[str], path: KeyPath) -> None:
         if match[1] != "$":
             return
-        if match[2].partition(".")[0] == "data":
+        name = match[2].partition(".")[0]
+        written = name if name in _WITH_ATTRIBUTES else match[2]
+        if name == "data":
             if self.recipe.data.prepare is None or path[:2] == ("data", "prepare"):
                 raise self.error(path, f": {match[0]} needs a data.prepare that has run before it")
-        elif match[2] not in (visible := _PLACEHOLDERS_OF.get(_section_of(path), ())):
+        elif written not in (visible := _PLACEHOLDERS_OF.get(_section_of(path), ())):
             known = ", ".join(f"${name}" for name in (*visible, "data.KEY"))
             raise self.error(
                 path,
                 f": no placeholder {match[0]} here; there are {known}. "
                 f"For the text itself, write ${match[0]}",
             )
+        elif name == "processor" and self.recipe.processor is None:
+            raise self.error(path, ": $processor needs the section processor")
 
     def _explain_import_error(self, module: str, error: BaseException) -> str:
         if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
@@ -218,9 +234,17 @@ def _code_specs(section: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any
     """Every target and ref of a recipe that is not inside another's args."""
     if isinstance(section, CodeConfig | TargetConfig):
         yield path, _as_dict(section)
+        yield from _code_specs(getattr(section, "files", None), (*path, "files"))
     elif isinstance(section, BaseModel | list):
         for key, value in enumerate(section) if isinstance(section, list) else section:
             yield from _code_specs(value, (*path, key))
+
+
+def _owner_of(attribute: str, value: Any) -> Any:
+    """`value`, or the data set that it is a subset of, whichever has the attribute."""
+    while value is not None and not hasattr(value, attribute):
+        value = getattr(value, "dataset", None)
+    return value
 
 
 def _section_of(path: KeyPath) -> str:

@@ -10,3 +10,4 @@ from trainrelay.recipe.sections.values import ONE_OR_MANY
 class ProcessorConfig(TargetConfig):
     files: Annotated[list[FileOrTarget], ONE_OR_MANY] = option([], "They ship beside its source.")
     requirements: Annotated[list[str], ONE_OR_MANY] = option([], "What it imports, for pip.")
+    optional: bool = option(False, "Ship without it if data.val has no raw rows.")
