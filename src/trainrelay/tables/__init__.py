@@ -1,0 +1,1 @@
+"""Streams the rows of CSV, JSON Lines and Parquet files, and writes them."""
