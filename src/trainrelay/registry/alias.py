@@ -176,7 +176,8 @@ class Alias:
         self._carry_out(number, move)
         return True
 
-    def roll_back(self) -> Move:
+    def roll_back(self, check: Callable[[int | None, int], None] | None = None) -> Move:
+        """`check` gets the holder and the version to go back to, and raises to refuse."""
         moves, done = self._read_ledger()
         holder, seen = self.model.aliased(self.name), self.state()
         # To its user, a rollback that was cut short has not happened: they ask for the same one.
@@ -191,6 +192,8 @@ class Alias:
                 f"nothing was rolled back, since version {to} of {self.model.name} is damaged: "
                 f"{damage}\nRestore its files, or delete the version in MLflow to go back further"
             )
+        if check:
+            check(seen.holder, to)
         move = Move("rollback", seen.holder, to, "rolled back")
         # Trying again would undo the other's move, and could bring back what was to be removed.
         if not self.move(seen, move):
