@@ -11,6 +11,8 @@ from torchmetrics.classification import BinaryF1Score
 
 from trainrelay import tree
 from trainrelay.errors import DataError, RecipeError, suggestion
+from trainrelay.model_zoo.class_metrics import ClassMetric, MacroAuroc, MacroF1
+from trainrelay.model_zoo.confusion_matrix import ConfusionMatrix
 
 
 class Mean(torchmetrics.Metric):
@@ -102,16 +104,36 @@ class Classification(Supervised):
         return int((labels.long() != self.ignore_index).sum())
 
     def metrics(self) -> dict[str, torchmetrics.Metric]:
-        return {"accuracy": MeanScore(), "loss": MeanError()}
+        by_class = {} if self._has_own_score() else {"f1": MacroF1(), "auroc": MacroAuroc()}
+        return {"accuracy": MeanScore(), "loss": MeanError(), **by_class}
 
     def score(self, metrics: dict[str, torchmetrics.Metric], outputs: Any, batch: Any) -> None:
-        logits, labels = self.predictions(outputs).float(), self.labels(batch)
-        self._check(logits, labels)
-        labels = labels.argmax(1) if labels.is_floating_point() else labels.long()
+        logits, labels = self._logits_and_labels(outputs, batch)
         counted = labels != self.ignore_index
         losses = F.cross_entropy(logits, labels, reduction="none", ignore_index=self.ignore_index)
         metrics["accuracy"].update((logits.argmax(1) == labels)[counted])
         metrics["loss"].update(losses[counted])
+        if by_class := [each for each in metrics.values() if isinstance(each, ClassMetric)]:
+            rows = logits.movedim(1, -1)[counted], labels[counted]
+            for metric in by_class:
+                metric.update(*rows)
+
+    def plots(self) -> dict[str, Any]:
+        return {} if self._has_own_score() else {"confusion_matrix": ConfusionMatrix(self._rows)}
+
+    def _has_own_score(self) -> bool:
+        """Such a subclass may read the outputs in another way, or have an `f1` of its own."""
+        return type(self).score is not Classification.score
+
+    def _logits_and_labels(self, outputs: Any, batch: Any) -> tuple[Tensor, Tensor]:
+        logits, labels = self.predictions(outputs).float(), self.labels(batch)
+        self._check(logits, labels)
+        return logits, labels.argmax(1) if labels.is_floating_point() else labels.long()
+
+    def _rows(self, outputs: Any, batch: Any) -> tuple[Tensor, Tensor]:
+        logits, labels = self._logits_and_labels(outputs, batch)
+        counted = labels != self.ignore_index
+        return logits.movedim(1, -1)[counted], labels[counted]
 
     def _check(self, logits: Tensor, labels: Tensor) -> None:
         floats = labels.is_floating_point()

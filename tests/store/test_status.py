@@ -51,4 +51,4 @@ def test_report_has_the_same_keys_at_every_point(project):
     assert json.loads(json.dumps(done, allow_nan=False)) == done
     assert (done["step"], done["attempts"]) == (21, [{"attempt": 1, "resumed_from": None}])
     assert sum(each["best"] for each in done["checkpoints"]) == 1
-    assert done["metrics"].keys() == {"accuracy", "loss"}
+    assert done["metrics"].keys() == {"accuracy", "loss", "f1", "auroc"}

@@ -175,11 +175,11 @@ def test_hooks_see_the_events_in_order_and_can_stop_the_stage(project):
         "after_step 1 0",
         "before_step 1 0",
         "after_step 2 1",
-        "after_validation 2 1 accuracy loss",
-        "before_step 2 1 accuracy loss",
+        "after_validation 2 1 accuracy loss f1 auroc",
+        "before_step 2 1 accuracy loss f1 auroc",
         "after_step 3 1",
-        "after_validation 3 1 accuracy loss",
-        "on_end 3 1 accuracy loss",
+        "after_validation 3 1 accuracy loss f1 auroc",
+        "on_end 3 1 accuracy loss f1 auroc",
     ]
     assert saved_steps(run)[-1] == 3
 

@@ -15,7 +15,8 @@ def test_mlflow_has_one_point_a_step_although_a_resume_repeats_steps(project):
     run = project.train(*overrides, hooks, "checkpoint.every.steps=7").run
     client = MlflowClient(store.connection.uri)
     names = client.get_run(run.run_id).data.metrics.keys()
-    assert names == {"train/loss", "train/lr", "val/accuracy", "val/loss"}
+    validated = {f"val/{name}" for name in ("accuracy", "loss", "f1", "auroc")}
+    assert names == {"train/loss", "train/lr", *validated}
     for name in names:
         points = sorted((p.step, p.value) for p in client.get_metric_history(run.run_id, name))
         assert points == list(zip(steps(straight, name), values(straight, name), strict=True))
