@@ -12,3 +12,6 @@ RecipeName = Annotated[
 ]
 RunName = Annotated[str, Parameter(help="An MLflow run id, or an --id.")]
 ModelName = Annotated[str, Parameter(help="The registered model.")]
+AcceptNewInterface = Annotated[
+    bool, Parameter(help="Let the alias move between a version that takes tensors and one of rows.")
+]

@@ -1,14 +1,58 @@
 """What a version promises its callers, and which changes would break them."""
 
 import json
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
 
+from trainrelay.artifact.processor_runtime import parse_fields
 from trainrelay.artifact.schema import TensorInfo
 
 
+def interface_of(metadata: Mapping[str, Any]) -> Literal["rows", "tensors"]:
+    """What a version's callers send."""
+    return "rows" if "processor" in metadata else "tensors"
+
+
 def breaking_changes(new: Mapping[str, Any], old: Mapping[str, Any]) -> list[str]:
-    """How a version's contract with its callers differs from an older one's."""
+    """How a version's contract with its callers differs from an older one's.
+
+    A change between rows and tensors is not among them. Two such versions share only their tensors.
+    """
+    if interface_of(new) == interface_of(old) == "rows":
+        return list(_row_changes(new, old))
+    return _tensor_changes(new, old)
+
+
+def class_names(metadata: Mapping[str, Any]) -> list[str]:
+    """In the order of the model's outputs. It is empty unless `classes` is a list."""
+    classes = metadata["classes"]
+    return list(map(str, classes)) if isinstance(classes, list) else []
+
+
+def _row_changes(new: Mapping[str, Any], old: Mapping[str, Any]) -> Iterator[str]:
+    before, after = (parse_fields(each["processor"]["fields"]) for each in (old, new))
+    needed = [name for name, field in after.items() if not field.optional]
+    if required := [name for name in needed if name not in before or before[name].optional]:
+        yield f"it now requires {_listed('field', 'fields', required)}"
+    for name, field in after.items():
+        if name in before and before[name].type != field.type:
+            yield f"the field {name} changed from {before[name].type} to {field.type}"
+    given, gives = (each["processor"].get("prediction_fields", []) for each in (old, new))
+    if lost := [name for name in given if name not in gives]:
+        yield f"its predictions lack {_listed('field', 'fields', lost)}"
+    kept = set(class_names(new))
+    if lost := [name for name in class_names(old) if name not in kept]:
+        yield f"it lacks {_listed('class', 'classes', lost)}"
+    elif old["classes"] and not class_names(old) and new["classes"] != old["classes"]:
+        yield _first_difference("classes", new["classes"], old["classes"])
+
+
+def _listed(one: str, several: str, names: list[str]) -> str:
+    more = f" and {len(names) - 5} more" if names[5:] else ""
+    return f"the {several if names[1:] else one} {', '.join(map(_format_value, names[:5]))}{more}"
+
+
+def _tensor_changes(new: Mapping[str, Any], old: Mapping[str, Any]) -> list[str]:
     found = []
     for side in ("inputs", "outputs"):
         before, after = old["signature"][side], new["signature"][side]

@@ -6,6 +6,7 @@ from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.recipe.sections.promote import PromoteConfig
 from trainrelay.registry.alias import Alias
 from trainrelay.registry.decision import Decision, against_former, decide, with_approval
+from trainrelay.registry.new_interface import with_interface
 from trainrelay.registry.package import store_version
 from trainrelay.registry.request import Approval
 from trainrelay.registry.scoring.scorer import Scorer
@@ -37,14 +38,19 @@ def promote(
     settings: PromoteConfig,
     answer: Approval | None,
     force: bool = False,
+    accept_new_interface: bool = False,
 ) -> Decision:
     """Score, decide and move the alias. It starts again if the alias has moved in the meantime."""
     retry, scorer = context.outage_retry, Scorer(context, alias.model, version)
+    command = ["promote", alias.model.name, str(version)]
+    if alias.name != (context.recipe.promote or PromoteConfig()).alias:
+        command += ["--alias", alias.name]
     while (state := retry(alias.state)).holder != version:
         champion = retry(alias.version_to_beat, state, version)
         monitor, scored = scorer.monitor(), scorer.score(champion)
         context.check_newest()
         decision = decide(*scored, monitor, settings)
+        decision = with_interface(decision, *scored, accept_new_interface, command)
         if champion != state.holder:
             decision = against_former(decision, alias.name, champion)
         if settings.approval:

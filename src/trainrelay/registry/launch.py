@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
@@ -15,6 +16,7 @@ from trainrelay.recipe.export_formats import ONNX
 from trainrelay.recipe.sections.promote import PromoteConfig
 from trainrelay.registry.alias import Alias, rolled_back
 from trainrelay.registry.decision import Decision
+from trainrelay.registry.new_interface import refuse_rollback
 from trainrelay.registry.request import Approval, PromotionResult, RunPromotion, VersionPromotion
 from trainrelay.registry.variants import variant_of
 from trainrelay.runs import lifecycle
@@ -71,9 +73,10 @@ def promote(
     return _promote_version(request, answer)
 
 
-def roll_back(name: str, alias: str) -> dict[str, Any]:
+def roll_back(name: str, alias: str, accept_new_interface: bool = False) -> dict[str, Any]:
     model = RegisteredModel(Connection.from_environment(), name)
-    move = Alias(model, _valid_alias(alias)).roll_back()
+    check = None if accept_new_interface else partial(refuse_rollback, model, alias)
+    move = Alias(model, _valid_alias(alias)).roll_back(check)
     return {"model": name, "alias": alias, "version": move.to, "previous": move.before}
 
 
@@ -99,10 +102,11 @@ def _promote_version(request: VersionPromotion, answer: Approval | None) -> Prom
     alias = Alias(model, _valid_alias(default if request.alias is None else request.alias))
     context = None
     try:
-        context = _reopen_run(model, version)
+        context = reopen_run(model, version)
         settings = request.terms or context.recipe.promote or PromoteConfig()
         settings = settings.model_copy(update={"alias": alias.name})
-        job = Job(jobs.promote, context, alias, version, settings, answer, request.force)
+        waivers = request.force, request.accept_new_interface
+        job = Job(jobs.promote, context, alias, version, settings, answer, *waivers)
         decision = context.run_quiet_job(job, _PROMOTING)
     except (Outage, Interrupted):
         raise
@@ -177,7 +181,7 @@ def _model_of(context: RunContext) -> RegisteredModel:
     return RegisteredModel(_mlflow_run(context).connection, name)
 
 
-def _reopen_run(model: RegisteredModel, version: int) -> RunContext:
+def reopen_run(model: RegisteredModel, version: int) -> RunContext:
     store, run_id = default_store(), model.run_id(version)
     if run_id is None or not store.search(run_id):
         raise UsageError(

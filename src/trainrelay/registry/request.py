@@ -26,6 +26,8 @@ class VersionPromotion:
     force: bool = False
     terms: PromoteConfig | None = None
     """They take the place of that recipe's `promote` section."""
+    accept_new_interface: bool = False
+    """The alias may move between a version that takes tensors and one that takes rows."""
 
 
 PromotionRequest = RunPromotion | VersionPromotion
