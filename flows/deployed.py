@@ -61,7 +61,8 @@ def export(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> dict[st
 def promote(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> dict[str, Any] | None:
     """Score a version against the champion, on the recipe's present terms."""
     loaded = deployment_run.loaded()
-    version = forms.promote_form(loaded).read(parameters)[0].get("version")
+    values = forms.promote_form(loaded).read(parameters)[0]
+    version, accept = values.get("version"), values.get("accept_new_interface", False)
     model, terms = model_of(loaded.recipe), loaded.recipe.promote
     if terms is None:
         raise RecipeError(f"{loaded} no longer has a promote section")
@@ -72,7 +73,9 @@ def promote(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> dict[s
         version = deployment_run.pinned_version(
             _CANDIDATE_LABEL, partial(_candidate_version, model)
         )
-    return public.promote_in_flow(VersionPromotion(model.name, version, terms.alias, terms=terms))
+    return public.promote_in_flow(
+        VersionPromotion(model.name, version, terms.alias, terms=terms, accept_new_interface=accept)
+    )
 
 
 @deployment_flow

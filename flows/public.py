@@ -59,10 +59,16 @@ def export(run: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
 
 @flow
 def promote(
-    name: str, version: int, alias: str | None = None, force: bool = False
+    name: str,
+    version: int,
+    alias: str | None = None,
+    force: bool = False,
+    accept_new_interface: bool = False,
 ) -> dict[str, Any]:
     """Score a version against the champion, by the recipe of the run that made it."""
-    return promote_in_flow(VersionPromotion(name, version, alias, force))
+    return promote_in_flow(
+        VersionPromotion(name, version, alias, force, accept_new_interface=accept_new_interface)
+    )
 
 
 def run_in_flow(

@@ -17,7 +17,7 @@ from trainrelay.recipe.sections.triggers import check_overrides
 from trainrelay.secrets import CREDENTIAL_WORDS, is_secret_name
 
 _RUN_FIELDS = ("epochs", "steps", "learning_rate", "seed", "formats", "promote", "overrides")
-FIELDS = (*_RUN_FIELDS, "run", "version")
+FIELDS = (*_RUN_FIELDS, "run", "version", "accept_new_interface")
 """The fields of all forms."""
 
 
@@ -127,7 +127,13 @@ def export_form(loaded: LoadedRecipe) -> Form:
 
 def promote_form(loaded: LoadedRecipe) -> Form:
     text = "The challenger. Leave it empty for the version that has the alias candidate."
-    return Form(loaded, {"version": _FormField(int, _field("Version", text, ge=1))})
+    about = "It may take rows where the champion takes tensors, or the reverse. It must still win."
+    accept = Field(False, title="Accept a new interface", description=about)
+    fields = {
+        "version": _FormField(int, _field("Version", text, ge=1)),
+        "accept_new_interface": _FormField(bool, accept),
+    }
+    return Form(loaded, fields)
 
 
 def _training_fields(loaded: LoadedRecipe) -> dict[str, _FormField]:

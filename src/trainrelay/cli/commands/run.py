@@ -12,7 +12,14 @@ from cyclopts import Parameter
 
 from trainrelay import flows
 from trainrelay.cli.console import Display, console_display
-from trainrelay.cli.options import Json, ModelName, Overrides, RecipeName, RunName
+from trainrelay.cli.options import (
+    AcceptNewInterface,
+    Json,
+    ModelName,
+    Overrides,
+    RecipeName,
+    RunName,
+)
 from trainrelay.cli.result import CommandFailed, CommandResult, as_trainrelay_error
 from trainrelay.cli.summary import format_promotion, format_run
 from trainrelay.errors import Outage, Refused, Superseded, TrainrelayError, UsageError
@@ -87,10 +94,11 @@ def promote(
     *,
     alias: Annotated[str | None, Parameter(help="By default the recipe's.")] = None,
     force: Annotated[bool, Parameter(help="Promote it whatever the figures say.")] = False,
+    accept_new_interface: AcceptNewInterface = False,
     json: Json = False,
 ) -> CommandResult:
     with console_display() as display, _prefect(display):
-        data = flows.promote(name, version, alias, force)
+        data = flows.promote(name, version, alias, force, accept_new_interface)
     return CommandResult(data, format_promotion(data))
 
 
