@@ -27,7 +27,7 @@ from trainrelay.reproducibility.threads import one_thread
 
 def build_seeded(builder: Builder, *path: Any, **options: Any) -> Any:
     """As `Builder.build`, under a seed that depends only on the recipe's seed and on `path`."""
-    if path in (("data", "train"), ("data", "val")):
+    if path in (("data", "train"), ("data", "val"), ("data", "test")):
         return build_dataset(builder, path[1])
     child.heartbeat()
     reseed(builder.recipe.seed, " ".join(map(str, ("build", *path))))
@@ -59,7 +59,7 @@ def build_validation_data(builder: Builder, key: str = "val") -> ValidationData:
     samples = _build_samples(builder, key, collate, "load validation")
     if samples.length == 0:
         raise DataError(f"data.{key} has no samples")
-    if key == "val" and isinstance(samples.dataset, GeneratorType):
+    if key != "train" and isinstance(samples.dataset, GeneratorType):
         problem = " is a generator, which can be read only once; use a class with __iter__"
         raise builder.error(("data", key), problem)
     return ValidationData(samples, validation_batch_size(builder.recipe))

@@ -14,7 +14,7 @@ _MOST_DESCRIBED = 8
 
 def leaves(tree: Any, path: KeyPath = ()) -> list[tuple[KeyPath, Any]]:
     """Everything in `tree` that is no container, in order, with the keys that lead to it."""
-    children = _children(tree)
+    children = children_of(tree)
     if children is None:
         return [(path, tree)]
     return [leaf for key, child in children.items() for leaf in leaves(child, (*path, key))]
@@ -28,10 +28,13 @@ def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     """A copy of `tree`, in containers of the same types, with `function` applied to its tensors."""
     if isinstance(tree, torch.Tensor):
         return function(tree)
-    children = _children(tree)
-    if children is None:
+    if (children := children_of(tree)) is None:
         return tree
-    mapped = {key: map_tensors(function, child) for key, child in children.items()}
+    return with_children(tree, {key: map_tensors(function, each) for key, each in children.items()})
+
+
+def with_children(tree: Any, mapped: dict[Any, Any]) -> Any:
+    """A container of the same type as `tree`, which holds these values."""
     if isinstance(tree, list | tuple):
         return getattr(type(tree), "_make", type(tree))(mapped.values())
     if isinstance(tree, Mapping) and not isinstance(tree, MutableMapping):
@@ -68,7 +71,8 @@ def _kind(leaf: Any) -> str:
     return type(leaf).__name__
 
 
-def _children(tree: Any) -> Mapping[Any, Any] | None:
+def children_of(tree: Any) -> Mapping[Any, Any] | None:
+    """What a container holds, by key. None if `tree` is no container."""
     if isinstance(tree, Mapping):
         return tree
     if isinstance(tree, list | tuple):

@@ -1,18 +1,21 @@
 """Whether a challenger replaces the champion, as a pure function of their figures."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from trainrelay.artifact.schema import Metrics
 from trainrelay.recipe.sections.promote import FILE_FIGURES, PromoteConfig
+from trainrelay.registry.comparison.result import Comparison, Slice
 from trainrelay.registry.interface import breaking_changes
 from trainrelay.registry.request import Approval
 
 # 0.98 - 0.97 is a hair under 0.01, and metrics often arrive as float32.
 _ROUNDING = 1.2e-7
 _OTHER_FIGURES = 40
+_SLICES_IN_REASON = 3
+_SUMMARY = ("gain", "gain_interval", "rows")
 _WAITS, _CANCELLED = "it waits for approval", "the request for approval was cancelled"
 
 
@@ -28,6 +31,8 @@ class ScoredVersion:
     """Of a champion: why the same rows now give other tensors than they gave it."""
     challenger_figures: Metrics | None = None
     """Of a champion that takes only some inputs: the challenger's figures on those."""
+    comparison: Comparison | None = None
+    """Of a champion: how the challenger differs from it, row for row."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,18 @@ def with_approval(decision: Decision, champion: int | None, answer: Approval | N
         reason = f"{decision.reason}, {'and' if answer.granted else 'but'} approval was {state}"
         reason += f": {answer.note}" if answer.note else ""
     return Decision(state == "granted", reason, {**decision.details, "approval": state})
+
+
+def comparison_of(details: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of a decision's details that compares the versions row for row."""
+    keys = (*_SUMMARY, "monitor", *Comparison.KEYS)
+    return {key: details[key] for key in keys if key in details}
+
+
+def summary_of(details: Mapping[str, Any]) -> dict[str, Any]:
+    """What every report of a decision holds. The values are None if nothing was compared."""
+    slices = {"slices": details["slices"]} if "slices" in details else {}
+    return {key: details.get(key) for key in _SUMMARY} | slices
 
 
 def as_cancelled(text: str) -> str:
@@ -89,6 +106,8 @@ def decide(
     }
     if champion and champion.challenger_figures is not None:
         details["compared_figures"] = figures(champion.challenger_figures)
+    if champion and monitor:
+        details |= _comparison_details(challenger, champion, monitor)
     accept, decline = (partial(Decision, verdict, details=details) for verdict in (True, False))
 
     if monitor is None:
@@ -96,6 +115,8 @@ def decide(
     if challenger.unscored:
         return decline(f"it cannot be scored: {challenger.unscored}")
     name = monitor["metric"]
+    if missing := settings.missing_floor(name, monitor["mode"]):
+        return decline(f"promote {missing}")
     if (value := challenger.figures.get(name)) is None:
         return decline(f"its {name} is not a finite number")
     if unmet := list(_unmet_bounds(challenger.figures, settings)):
@@ -113,17 +134,54 @@ def decide(
         value, name = champion.challenger_figures.get(name), f"on inputs that both take, {name}"
         if value is None:
             return decline(f"{name} is not a finite number")
-    gain = value - other if monitor["mode"] == "max" else other - value
     noise = _ROUNDING * max(abs(value), abs(other))
-    if abs(gain) <= noise:
-        return decline(f"{name} {value:.4g} ties with {to_beat}'s {other:.4g}")
-    ours, theirs = _distinguish(value, other)
-    if gain < 0:
-        return decline(f"{name} {ours} is worse than {to_beat}'s {theirs}")
-    if gain < settings.min_gain - noise:
-        margin = f"by less than min_gain {settings.min_gain:g}"
-        return decline(f"{name} {ours} beats {to_beat}'s {theirs} {margin}")
-    return accept(f"{name} {ours} beats {to_beat}'s {theirs}")
+    gain = details["gain"] if abs(details["gain"]) > noise else 0
+    ours, theirs = _distinguish(value, other) if gain else (f"{value:.4g}", f"{other:.4g}")
+    verb = "beats" if gain > 0 else "is worse than" if gain < 0 else "ties with"
+    reason, min_gain = f"{name} {ours} {verb} {to_beat}'s {theirs}", settings.min_gain
+    if gain <= 0 <= min_gain:
+        return decline(reason)
+    if gain < min_gain - noise:
+        by = "less than" if gain > 0 else "more than is allowed by"
+        return decline(f"{reason} by {by} min_gain {min_gain:g}")
+    comparison = champion.comparison or Comparison(0, problem="the rows were not compared")
+    if settings.confidence:
+        sure = f"{100 * settings.confidence:.10g}% confidence"
+        if comparison.margin is None:
+            return decline(f"{reason}, but {sure} cannot be shown: {comparison.problem}")
+        if (low := gain - comparison.margin) <= min_gain + noise:
+            shown = f"a gain above {min_gain:g} is not shown with {sure}"
+            return decline(f"{reason}, but {shown}: it may be as low as {low:.3g}")
+        reason += f", and the gain is at least {low:.3g} with {sure}"
+    elif gain <= 0:
+        reason += f", which min_gain {min_gain:g} allows"
+    if settings.slices and comparison.slices is None:
+        return decline(f"{reason}, but its slices cannot be compared: {comparison.problem}")
+    if dropped := [each for each in comparison.slices or () if each.declines]:
+        return decline(f"{reason}, but it has dropped {_describe_drops(dropped)}")
+    return accept(reason)
+
+
+def _comparison_details(
+    challenger: ScoredVersion, champion: ScoredVersion, monitor: Mapping[str, str]
+) -> dict[str, Any]:
+    compared = champion.challenger_figures
+    value = (challenger.figures if compared is None else compared).get(monitor["metric"])
+    if value is None or (other := champion.figures.get(monitor["metric"])) is None:
+        return dict.fromkeys(_SUMMARY)
+    gain = value - other if monitor["mode"] == "max" else other - value
+    found = champion.comparison.as_json(gain) if champion.comparison else {}
+    return {**dict.fromkeys(_SUMMARY), "gain": gain, **found}
+
+
+def _describe_drops(slices: Sequence[Slice]) -> str:
+    named = [
+        f"from {each.champion:.4g} to {each.challenger:.4g} where {each.by} is "
+        f"{'missing' if each.value is None else each.value} ({each.rows} rows)"
+        for each in slices[:_SLICES_IN_REASON]
+    ]
+    others = len(slices) - len(named)
+    return ", ".join(named) + (f", and on {others} more" if others else "")
 
 
 def _unmet_bounds(figures: Metrics, settings: PromoteConfig) -> Iterator[str]:

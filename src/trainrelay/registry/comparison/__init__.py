@@ -1,0 +1,1 @@
+"""How a challenger differs from the champion, row for row: the interval, and the slices."""
