@@ -25,9 +25,10 @@ def server_has_no_ui() -> bool:
     return get_current_settings().api.url in addresses.apis_without_ui
 
 
-def flow_run_page() -> str:
+def flow_run_page(id: object = None) -> str:
+    """By default that of the flow run that this process executes."""
     server = addresses.read()["prefect"] if server_has_no_ui() else get_current_settings().ui_url
-    return f"{public_url(server or '').rstrip('/')}/runs/flow-run/{flow_run.id}"
+    return f"{public_url(server or '').rstrip('/')}/runs/flow-run/{id or flow_run.id}"
 
 
 @contextmanager

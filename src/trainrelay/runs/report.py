@@ -19,7 +19,9 @@ def empty_report() -> dict[str, Any]:
     """The report of a command that has opened no run. It has every key of a full one."""
     names = "run_id id name started status step model version alias reason error"
     empty: dict[str, Any] = {"metrics": {}, "attempts": [], "checkpoints": [], "exports": []}
-    return dict.fromkeys(names.split()) | empty | {"promoted": False, "unfreed": []}
+    return (
+        dict.fromkeys(names.split()) | empty | {"promoted": False, "skipped": False, "unfreed": []}
+    )
 
 
 def summarize(info: RunInfo) -> dict[str, Any]:

@@ -140,6 +140,16 @@ class MlflowStore:
             queries = [by_run_id, by_id] if re.fullmatch("[0-9a-f]{32}", reference) else [by_id]
         return self._search("runs", *queries)
 
+    def last_finished(self, name: str) -> RunInfo | None:
+        if self.connection.is_empty:
+            return None
+        query = f"attributes.status = 'FINISHED' AND tags.`{_KEY_TAG}` != ''"
+        with self.connection.to("search for the last finished run") as client:
+            if (experiment := client.get_experiment_by_name(name)) is None:
+                return None
+            found = client.search_runs([experiment.experiment_id], query, max_results=1)
+        return _info(found[0], name) if found else None  # MLflow lists the newest first
+
     def search_running(self, tag: str) -> list[RunInfo]:
         """The runs that have `tag` and that MLflow's pages show as running."""
         return self._search("running runs", f"attributes.status = 'RUNNING' AND tags.`{tag}` != ''")
