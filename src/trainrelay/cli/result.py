@@ -25,6 +25,8 @@ class CommandResult:
     error: TrainrelayError | None = None
     advice: str = ""
     """What to do about the error."""
+    is_continued: bool = False
+    """Whether the command has printed the start of the JSON object, which `data` completes."""
 
 
 CommandOutput = CommandResult | Iterator[CommandResult] | None
@@ -81,8 +83,10 @@ def _print(result: CommandResult, as_json: bool, out: TextIO) -> None:
     outcome = RunOutcome.of(result.error)
     data = {"error": None} | result.data | (outcome._asdict() if outcome.error else {})
     with suppress(BrokenPipeError):
-        if as_json or result.text:
-            print(json.dumps(data, allow_nan=False) if as_json else result.text, file=out)
+        if as_json:
+            print(json.dumps(data, allow_nan=False)[result.is_continued :], file=out)
+        elif result.text:
+            print(result.text, file=out)
         out.flush()
     with suppress(BrokenPipeError):
         if outcome.error:

@@ -1,0 +1,1 @@
+"""What `predict` and `endpoint` are made of. Nothing here imports torch or Prefect."""
