@@ -10,7 +10,7 @@ from typing import Self
 
 from trainrelay.artifact import schema
 from trainrelay.artifact.processor_runtime import PROCESSOR_FOLDER, PROCESSOR_SPEC, Processor
-from trainrelay.artifact.schema import METADATA, REPORT, RESERVED
+from trainrelay.artifact.schema import LOADER_FOLDER, METADATA, REPORT, RESERVED
 from trainrelay.disk.checksum import file_sha256
 from trainrelay.errors import Damaged, NewerFormat
 from trainrelay.store.base import Files
@@ -50,8 +50,9 @@ class ModelArtifact:
 
     @property
     def extra_digests(self) -> dict[str, str]:
-        """The digests of the files that `export.files` added."""
-        return {name: digest for name, digest in self.digests.items() if name not in RESERVED}
+        """The digests of the files that `export.files` and the processor added."""
+        own = {name for name in self.digests if name.startswith(f"{LOADER_FOLDER}/")} | RESERVED
+        return {name: digest for name, digest in self.digests.items() if name not in own}
 
     @cached_property
     def metadata(self) -> schema.ModelMetadata:

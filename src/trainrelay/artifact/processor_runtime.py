@@ -23,6 +23,9 @@ RawRow = dict[str, Any]
 Prediction = dict[str, Any]
 Arrays = list[NDArray[Any]]
 
+MISSING_NUMBERS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "?"})
+"""How tables write a missing number or boolean, in lower case."""
+
 _DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
@@ -51,7 +54,8 @@ def parse_fields(fields: Any) -> dict[str, FieldSpec]:
     if not (isinstance(fields, Mapping) and fields):
         raise ProcessorError('it needs fields, such as fields = {"age": "number?"}')
     for name, written in fields.items():
-        if not isinstance(name, str) or str(written).removesuffix("?") not in _READERS:
+        is_text = isinstance(name, str) and isinstance(written, str)
+        if not is_text or written.removesuffix("?") not in _READERS:
             known = ", ".join(_READERS)
             raise ProcessorError(f"its field {name} has the type {written!r}; choose from {known}")
     return {n: FieldSpec(t.removesuffix("?"), t.endswith("?")) for n, t in fields.items()}
@@ -64,10 +68,11 @@ def read_row(row: Any, fields: Mapping[str, FieldSpec]) -> RawRow:
     typed = {}
     for name, (kind, optional) in fields.items():
         value = row.get(name)
-        value = value.item() if isinstance(value, np.generic) else value
+        if hasattr(value, "tolist") and hasattr(value, "dtype"):
+            value = value.tolist()
         try:
             typed[name] = None if _is_missing(value, kind) else _READERS[kind](value)
-        except (ValueError, TypeError, KeyError, OverflowError):
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
             problem = f"the field {name} should be {_EXPECTED[kind]}, not {repr(value)[:60]}"
             raise RowError("field", name, problem) from None
         if typed[name] is None and not optional:
@@ -76,8 +81,10 @@ def read_row(row: Any, fields: Mapping[str, FieldSpec]) -> RawRow:
 
 
 def _is_missing(value: Any, kind: str) -> bool:
-    if isinstance(value, str):
-        return value.strip().lower() in ("", "nan") if kind in _NUMERIC else not value
+    if isinstance(value, str) and kind in _NUMERIC:
+        return value.strip().lower() in MISSING_NUMBERS
+    if isinstance(value, str | bytes):
+        return not value
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
@@ -89,7 +96,8 @@ def _string(value: Any) -> str:
         return str(int(value) if value == int(value) else value)
     if not isinstance(value, str):
         raise TypeError
-    return value
+    value.encode()  # JSON can hold half of a surrogate pair, which no tokenizer takes
+    return str(value)
 
 
 def _number(value: Any) -> float:
@@ -140,13 +148,17 @@ def as_json(value: Any) -> Any:
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     if isinstance(value, np.ndarray | np.generic):
-        return as_json(value.tolist())
+        kind = value.dtype.kind
+        is_plain = kind in "biu" or (kind == "f" and np.isfinite(value).all())
+        return value.tolist() if is_plain else as_json(value.tolist())
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, Mapping):
         return {str(key): as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [as_json(item) for item in value]
+        # A mask has a million of these, and a call for each would take longer than the model.
+        is_plain = set(map(type, value)) <= {int, str, bool}
+        return list(value) if is_plain else [as_json(item) for item in value]
     raise TypeError(f"{type(value).__name__} is no JSON value")
 
 
@@ -155,6 +167,9 @@ class Processor:
 
     def __init__(self, instance: Any) -> None:
         self.instance, self.fields = instance, parse_fields(getattr(instance, "fields", None))
+        for method in ("preprocess", "postprocess"):
+            if not callable(getattr(instance, method, None)):
+                raise ProcessorError(f"it has no method {method}")
 
     @classmethod
     def load(cls, folder: Path) -> "Processor":
@@ -181,7 +196,9 @@ class Processor:
         if not isinstance(given, Mapping) and len(names) == 1:
             given = {names[0]: given}
         if not isinstance(given, Mapping) or not given.keys() >= set(names):
-            found = ", ".join(given) if isinstance(given, Mapping) else type(given).__name__
+            found = (
+                ", ".join(map(str, given)) if isinstance(given, Mapping) else type(given).__name__
+            )
             raise ProcessorError(f"preprocess gave {found}; the model takes {', '.join(names)}")
         return [np.asarray(given[spec["name"]], spec["dtype"], order="C") for spec in specs]
 
@@ -198,7 +215,13 @@ class Processor:
     def predict(
         self, run: Callable[[Arrays], Arrays], rows: Sequence[RawRow], signature: Mapping[str, Any]
     ) -> list[Prediction]:
-        """`run` takes and gives arrays in the signature's order, for one batch."""
+        """`run` takes and gives arrays in the signature's order, for one batch.
+
+        A file that has no batch axis is given one row at a time.
+        """
+        is_batched = any("batch" in spec["shape"] for spec in signature["inputs"])
+        if not rows or (len(rows) > 1 and not is_batched):
+            return [each for row in rows for each in self.predict(run, [row], signature)]
         names = [spec["name"] for spec in signature["outputs"]]
         outputs = run(self.inputs(rows, signature))
         return self.predictions(dict(zip(names, outputs, strict=True)), rows)

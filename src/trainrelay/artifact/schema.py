@@ -14,7 +14,10 @@ RESERVED = {
     *(METADATA, WEIGHTS, REPORT, "report.md"),
     *("MLmodel", "requirements.txt", "conda.yaml", "python_env.yaml"),
 }
-"""The names that an export or a version may use itself. Any other file is from `export.files`."""
+"""The names that an export or a version may use itself. Any other file is the recipe's."""
+
+LOADER_FOLDER = "processor_loader"
+"""In a version with a processor, it holds the code that MLflow imports."""
 
 BATCH = "batch"
 """The name of the batch axis in a signature."""
@@ -39,9 +42,12 @@ class ProcessorInfo(TypedDict):
     """A processor's interface, which can be read without running its code."""
 
     fields: dict[str, str]
-    prediction_fields: NotRequired[list[str]]
+    prediction_fields: list[str]
+    """The keys that every prediction had in the gate."""
     requirements: list[str]
     sha256: str
+    """That of its processor.json, which holds its arguments and the digests of its files."""
+    source_sha256: str
 
 
 class ModelMetadata(TypedDict):
@@ -67,6 +73,10 @@ class ModelMetadata(TypedDict):
     processor: NotRequired[ProcessorInfo]
     recipe: dict[str, Any]
     files: dict[str, str]
+
+
+PROCESSOR = "processor"
+"""A refusal's `exporter`, where the file was right and the processor was not."""
 
 
 class Refusal(TypedDict):
@@ -101,3 +111,5 @@ class GateReport(TypedDict):
     refusals: list[Refusal]
     matches_training: NotRequired[bool | None]
     rebuilt_metrics: NotRequired[Metrics | None]
+    processor: NotRequired[ProcessorInfo]
+    """It is there if the export has a processor, which has passed on the same rows."""

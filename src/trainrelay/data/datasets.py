@@ -17,6 +17,7 @@ from trainrelay.reproducibility.object_graph import reachable
 from trainrelay.reproducibility.preserve import preserved_data, snapshot_data
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.reproducibility.threads import one_thread
+from trainrelay.runs.processor_package import with_processor
 
 _CACHED = type(cache(len))
 
@@ -50,6 +51,7 @@ def rebuilt(builder: Builder, key: str, seed_of: str | None = None) -> Iterator[
 
 def _build(builder: Builder, key: str, seed_of: str | None = None) -> BuiltData:
     child.heartbeat()
+    builder = with_processor(builder, key)
     reseed(builder.recipe.seed, f"build data {seed_of or key}")
     held = generators_in({"": _imported(builder, "data", key)})
     generators = [*GLOBAL_GENERATORS, *held.values()]
@@ -79,8 +81,9 @@ def _val_as_in_training(builder: Builder) -> BuiltData:
     for _, value in reachable({"": target}):
         if type(value) is _CACHED:
             value.cache_clear()
+    for_training = with_processor(builder, "train")
     rewind()
-    builder.build(*train)
+    for_training.build(*train)
     return _build(builder, "val")
 
 

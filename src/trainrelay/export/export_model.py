@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trainrelay.artifact.runner import CUDA
-from trainrelay.artifact.schema import GateReport, Refusal
+from trainrelay.artifact.schema import PROCESSOR, GateReport, Refusal
 from trainrelay.checkpoint.format.manifest import Checkpoint, finite
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.evaluation.evidence import Evidence
@@ -19,6 +19,7 @@ from trainrelay.export.formats.base import ExportFormat, create_format
 from trainrelay.export.gate.gate import GateFindings
 from trainrelay.export.gate.rebuilt_model import RebuiltModelCheck, drift_notes
 from trainrelay.export.local_paths import without_paths
+from trainrelay.export.processor.shipped import ShippedProcessor, why_left_out
 from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.export.signature.signature import Signature
 from trainrelay.recipe.code.builder import Builder
@@ -51,10 +52,21 @@ def export_model(
             reference.fit_batches_in_memory()
             description = metadata.describe_data(reference)
             digests, notes = metadata.add_extra_files(reference, extra_folder, scanned)
+            processor = _package_processor(reference, extra_folder, notes)
             signature = Signature(reference)
-            results = ExporterSearch(signature, format).run(folder)
+            results = (search := ExporterSearch(signature, format)).run(folder)
         except CannotShip as refusal:
             results = [ExporterResult(None, refusal)]
+        interface = None
+        if results[-1].refusal is None and processor:
+            found = results[-1].findings
+            assert search.runner and found
+            digests |= processor.digests
+            try:
+                classes = description["classes"]
+                interface = processor.prove(search.judge, search.runner, classes, found.rows)
+            except CannotShip as refusal:
+                results = [ExporterResult(PROCESSOR, refusal, found)]
         report = _report(format, step, results, rebuilt.matches)
         if not report["passed"]:
             return report
@@ -82,8 +94,21 @@ def export_model(
         "metrics": trained if own is None else own,
         "versions": provenance.versions(),
     }
+    if interface:
+        report["processor"] = description["processor"] = interface
     report["files"] = metadata.write(folder, facts | description, digests)
     return report
+
+
+def _package_processor(
+    reference: ReferenceModel, folder: Path, notes: list[str]
+) -> ShippedProcessor | None:
+    if reference.builder.recipe.processor is None:
+        return None
+    if note := why_left_out(reference):
+        notes.append(note)
+        return None
+    return ShippedProcessor(reference, folder)
 
 
 def _report(

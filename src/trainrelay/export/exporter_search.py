@@ -42,6 +42,8 @@ class ExporterSearch:
     def __init__(self, signature: Signature, format: ExportFormat) -> None:
         self.signature, self.reference, self.format = signature, signature.reference, format
         self.judge = Judge(signature, format.tolerance)
+        self.runner: Runner | None = None
+        """It runs the file that has passed."""
 
     def run(self, folder: Path) -> list[ExporterResult]:
         """If the last result has no refusal, its file is in `folder`."""
@@ -84,6 +86,7 @@ class ExporterSearch:
                 # A copy has no traceback, which would keep this exporter's sessions in memory.
                 return ExporterResult(exporter.name, replace(refusal), findings)
             findings.latency_ms = self._measure_latency(runners[0])
+            self.runner = runners[0]
             return ExporterResult(exporter.name, None, findings)
 
     def _check_stated_sizes(self, path: Path, exported_with: DynamicAxes) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainrelay.artifact.model_artifact import ModelArtifact
+from trainrelay.artifact.processor_runtime import PROCESSOR_FOLDER
 from trainrelay.artifact.schema import METADATA, REPORT, GateReport
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.protocol import records
@@ -16,6 +17,7 @@ from trainrelay.export import report_text, storage
 from trainrelay.export.output_folder import copy_out
 from trainrelay.process.job import Job, LazyJobs
 from trainrelay.recipe.export_formats import FORMATS
+from trainrelay.recipe.sections.code import FileOrTarget
 from trainrelay.runs import exports, extra_files
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
@@ -48,6 +50,7 @@ def try_export_settings(context: RunContext) -> None:
         or any(isinstance(choice, int) for choice in settings.checkpoints)
         or any(not isinstance(entry, str) for entry in settings.files)
         or "$data." in str(settings)
+        or recipe.processor
     )
     if not (recipe.trains and settings.formats and has_something_to_try):
         return
@@ -119,6 +122,8 @@ def verify_exports(run: Run) -> Iterator[str]:
 
 def _folder(context: RunContext, checkpoint: Checkpoint, format: str) -> str:
     settings = context.recipe.export.model_dump_json(exclude=_NOT_IN_KEY, exclude_defaults=True)
+    if processor := context.recipe.processor:
+        settings += processor.model_dump_json(exclude_defaults=True)
     other_code = context.code_digest if context.code_changed_since(checkpoint) else ""
     key = key_of(checkpoint.sha256 + settings + other_code)[:12]
     return f"exports/step-{checkpoint.step:08d}-{format}-{key}"
@@ -137,8 +142,19 @@ def _passed_before(context: RunContext, folder: str) -> ModelArtifact | None:
 
 
 def _is_current(context: RunContext, artifact: ModelArtifact) -> bool:
-    """Whether an export holds what the paths in `export.files` hold now."""
-    entries, root = context.recipe.export.files, context.loaded.folders[0]
+    """Whether an export holds what the paths in `export.files` and `processor.files` hold now."""
+    shipped, root = artifact.extra_digests, context.loaded.folders[0]
+    if "processor" in artifact.report and (processor := context.recipe.processor):
+        prefix = f"{PROCESSOR_FOLDER}/"
+        own = {n.removeprefix(prefix): shipped.pop(n) for n in [*shipped] if n.startswith(prefix)}
+        if not _holds(own, processor.files, root, has_others=True):
+            return False
+    return _holds(shipped, context.recipe.export.files, root)
+
+
+def _holds(
+    shipped: dict[str, str], entries: Sequence[FileOrTarget], root: Path, has_others: bool = False
+) -> bool:
     paths = [root / Path(each).expanduser() for each in entries if isinstance(each, str)]
     try:
         present = {
@@ -148,8 +164,7 @@ def _is_current(context: RunContext, artifact: ModelArtifact) -> bool:
         }
     except OSError:  # the export will say what cannot be read
         return False
-    shipped = artifact.extra_digests
-    if len(paths) < len(entries):  # the other files are those that a target wrote
+    if has_others or len(paths) < len(entries):  # such as those that a target wrote
         folders = tuple(f"{path.resolve().name}/" for path in paths if path.is_dir())
         shipped = {n: each for n, each in shipped.items() if n in present or n.startswith(folders)}
     return shipped == present

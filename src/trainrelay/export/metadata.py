@@ -3,8 +3,7 @@
 import copy
 import json
 import re
-import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date
 from pathlib import Path, PurePath
 from typing import Any
@@ -72,7 +71,7 @@ def add_extra_files(
     """
     builder = reference.builder
     files, left_out = extra_files.list_configured_files(builder, scanned)
-    _copy(files, folder)
+    extra_files.copy_files(files, folder)
     for index, entry in enumerate(reference.settings.files):
         if isinstance(entry, str):
             continue
@@ -81,31 +80,15 @@ def add_extra_files(
             # What the target does to its model must not reach the one that is exported.
             writer = writer.with_values(model=copy.deepcopy(reference.model))
         with scratch_folder("files") as scratch:
-            written, hidden = run_files_target(writer, index, scratch, files)
-            _copy(written, folder)
+            path = "export", "files", index
+            written, hidden = extra_files.run_target(writer, path, scratch, files)
+            extra_files.copy_files(written, folder)
         files, left_out = files | written, left_out + hidden
     found = digests(folder)
     if any(found.get(name, digest) != digest for name, digest in scanned.items()):
         extra_files.list_configured_files(builder)  # a file has changed since it was scanned
     note = f"export.files leaves out {', '.join(left_out[:10])}"
     return found, [f"{note}; a hidden file ships only if it is named itself"] if left_out else []
-
-
-def run_files_target(
-    builder: Builder, index: int, folder: Path, present: Iterable[str]
-) -> tuple[dict[str, Path], list[str]]:
-    """Returns the files that it ships and the names that are left out, or refuses them."""
-    builder.build("export", "files", index, first=folder)
-    written, hidden = extra_files.list_folder(folder)
-    if problem := extra_files.find_problem(written, present):
-        raise builder.error(("export", "files", index), f": {problem}")
-    return written, hidden
-
-
-def _copy(files: Mapping[str, Path], folder: Path) -> None:
-    for name, file in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, folder / name)
 
 
 def _known_secrets(builder: Builder) -> dict[str, str]:

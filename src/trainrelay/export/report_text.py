@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from trainrelay.artifact.schema import GateReport
+from trainrelay.artifact.schema import GateReport, ProcessorInfo
 
 
 def summary(report: GateReport) -> str:
@@ -13,6 +13,7 @@ def summary(report: GateReport) -> str:
         error = max(each or 0.0 for each in report["errors"].values())
         rows = f"{'the first ' if report['capped'] else ''}{report['rows']} rows"
         line = f"{what} matches PyTorch on {rows} (largest error {error:.1e}, {report['provider']})"
+        line += ", from raw rows through its processor too" if "processor" in report else ""
         return "; ".join([line, *report["notes"]])
     return "\n".join([f"the {what} was refused", *(f"  {line}" for line in _refusals(report))])
 
@@ -25,6 +26,7 @@ def markdown(report: GateReport) -> str:
         "provider": report["provider"],
         "file size": report["bytes"] and f"{report['bytes'] / 1e6:.3g} MB",
         "rows checked": f"{report['rows']}{capped}",
+        "processor": "processor" in report and describe_processor(report["processor"]),
         "batch sizes": ", ".join(map(str, report["batch_sizes"])),
         "input shapes": report["shapes"],
         "sizes checked": ", ".join(
@@ -48,6 +50,12 @@ def markdown(report: GateReport) -> str:
         refusals and f"## Files that were refused\n\n{refusals}",
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def describe_processor(processor: ProcessorInfo) -> str:
+    names = [list(processor["fields"]), processor["prediction_fields"]]
+    takes, gives = (", ".join(each[:8]) + (", ..." if each[8:] else "") for each in names)
+    return f"takes {takes}; gives {gives}"
 
 
 def escape_markdown(text: str) -> str:

@@ -1,15 +1,21 @@
 """Tries the export's settings before training, so that a mistake in them costs no run."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from torch import Tensor
+
+from trainrelay import tree
 from trainrelay.build import build_model, build_training_data, build_validation_data, with_lengths
 from trainrelay.disk.scratch import scratch_folder
-from trainrelay.errors import RecipeError, headline
+from trainrelay.errors import RecipeError, Refused, headline
 from trainrelay.export import metadata
 from trainrelay.export.errors import CannotShip
 from trainrelay.export.formats.base import create_format
+from trainrelay.export.gate.compare import FP16_TOLERANCE
+from trainrelay.export.gate.judge import Judge
+from trainrelay.export.processor.shipped import ShippedProcessor, why_left_out
 from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.export.signature.signature import Signature
 from trainrelay.recipe.code.builder import Builder
@@ -35,7 +41,9 @@ def try_settings(builder: Builder) -> None:
             reference = ReferenceModel.untrained(builder)
             reference.data.batch_size = min(reference.data.batch_size, 2)
             Signature(reference)
-    _try_files(builder)
+    _try_writing(builder, "export.files", _write_files)
+    if builder.recipe.processor:
+        _try_writing(builder, "the processor", _try_processor)
 
 
 def _try_provider(builder: Builder) -> None:
@@ -63,18 +71,18 @@ def _try_step(builder: Builder, step: int) -> None:
         raise builder.error(("export", "checkpoints"), f" has {step}, but the last step is {last}")
 
 
-def _try_files(builder: Builder) -> None:
+def _try_writing(builder: Builder, what: str, write: Callable[[Builder], None]) -> None:
     stages = builder.loaded.stages
     has_hooks = any(stage.recipe.train.hooks for stage in stages)
     has_function = any(stage.recipe.train.function for stage in stages)
     try:
-        _write_files(builder)
-    except RecipeError:
+        write(builder)
+    except (RecipeError, Refused):
         raise
     except Exception as error:
         # A target may read a file that training will write.
         if has_function or (has_hooks and isinstance(error, OSError)):
-            log.warning("export.files cannot work unless training mends it: %s", headline(error))
+            log.warning("%s cannot work unless training mends it: %s", what, headline(error))
             return
         # It may also read one that is written when a part is built, such as a vocabulary.
         for stage in stages:
@@ -83,7 +91,7 @@ def _try_files(builder: Builder) -> None:
                 each = with_lengths(each, build_training_data(each))
                 build_model(each)
                 build_validation_data(each, "val" if stage.recipe.data.val else "train")
-        _write_files(builder)
+        write(builder)
 
 
 def _write_files(builder: Builder) -> None:
@@ -96,7 +104,34 @@ def _write_files(builder: Builder) -> None:
             data = build_validation_data(builder, "val" if builder.recipe.data.val else "train")
             builder = builder.with_values(collate=data.samples.collate)
         with scratch_folder("files") as scratch:
-            names += metadata.run_files_target(builder, index, scratch, names)[0]
+            names += extra_files.run_target(builder, ("export", "files", index), scratch, names)[0]
+
+
+def _try_processor(builder: Builder) -> None:
+    """The untrained model stands in for the file."""
+    judge = None
+    with _only_recipe_errors():
+        reference = ReferenceModel.untrained(builder)
+        if note := why_left_out(reference):
+            log.warning("%s: %s", builder.recipe.name, note)
+            return
+        reference.data.batch_size = min(reference.data.batch_size, 4)
+        classes = metadata.describe_data(reference)["classes"]
+        # Weights that are not yet loaded may magnify rounding more than the trained ones will.
+        judge = Judge(Signature(reference), max(FP16_TOLERANCE, reference.settings.tolerance or 0))
+    if judge is None:
+        return
+    example = judge.signature.example()
+
+    def run(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return tree.tensors(reference.outputs(tree.with_tensors(example, tensors)))
+
+    with scratch_folder("processor") as folder:
+        try:
+            ShippedProcessor(reference, folder).try_untrained(judge, run, classes)
+        except CannotShip as why:
+            lines = ["the processor was refused before training", why.problem, f"{why.advice}."]
+            raise Refused("\n  ".join(lines)) from None
 
 
 @contextmanager

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 
 from trainrelay.recipe.export_formats import ONNX
-from trainrelay.recipe.reader import KeyPath
+from trainrelay.recipe.reader import KeyPath, leaves
 from trainrelay.recipe.schema import Recipe
+from trainrelay.recipe.sections.code import CodeConfig
+from trainrelay.recipe.sections.processor import ProcessorConfig, takes_processor
 
 
 def find_conflicts(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
@@ -19,6 +21,8 @@ def find_conflicts(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
         yield from _conflicts_with_processes(recipe)
     if recipe.train.function:
         yield from _conflicts_with_function(recipe)
+    if recipe.processor:
+        yield from _conflicts_with_processor(recipe, recipe.processor)
     for key in ("state", "optional"):
         if getattr(recipe.warm_start, key, False) and not recipe.trains:
             yield ("warm_start", key), "needs train"
@@ -49,6 +53,17 @@ def _conflicts_with_processes(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
     if train.strategy == "fsdp" and recipe.warm_start and recipe.warm_start.state:
         problem = "needs train.strategy: ddp until the first checkpoint; fsdp can resume from there"
         yield ("warm_start", "state"), problem
+
+
+def _conflicts_with_processor(
+    recipe: Recipe, processor: ProcessorConfig
+) -> Iterator[tuple[KeyPath, str]]:
+    users = [
+        key for key, code in recipe.data if isinstance(code, CodeConfig) and takes_processor(code)
+    ]
+    for path, value in leaves(processor.model_dump(), ("processor",)) if users else ():
+        if str(value).partition(".")[0] in ("$dataset", "$collate"):
+            yield path, f"cannot be {value}, since data.{users[0]} takes $processor; use $data.KEY"
 
 
 def _conflicts_with_function(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:

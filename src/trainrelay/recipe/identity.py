@@ -12,6 +12,7 @@ from trainrelay.recipe.credentials import mask_credentials
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.reader import KeyPath, children, dotted
 from trainrelay.recipe.schema import EmaConfig, Recipe
+from trainrelay.recipe.sections.processor import takes_processor
 
 _MAY_CHANGE = {
     "data.workers",
@@ -27,6 +28,7 @@ _MAY_CHANGE = {
     "train.local_loss",
     "compete",
     "checkpoint",
+    "processor",
     "export",
     "promote",
     "schedule",
@@ -41,11 +43,11 @@ def identity(loaded: LoadedRecipe, *, expanded: bool = False) -> dict[str, str]:
 
     With `expanded` it has what variables hold, and must be neither stored nor shown.
     """
-    several = len(loaded.stages) > 1
+    several, free = len(loaded.stages) > 1, free_keys(loaded)
     return {
         dotted(("stages", stage.index, *path) if several else path): text
         for stage in loaded.stages
-        for path, text in _settings(stage.recipe, None if expanded else stage.written, ())
+        for path, text in _settings(stage.recipe, None if expanded else stage.written, (), free)
     }
 
 
@@ -57,9 +59,15 @@ def describe_differences(before: dict[str, str], now: dict[str, str]) -> list[st
     ]
 
 
-def may_change(path: KeyPath) -> bool:
-    """Whether this key, with all below it, leaves the trained weights as they are."""
-    return dotted(path) in _MAY_CHANGE
+def free_keys(loaded: LoadedRecipe) -> set[str]:
+    """The keys that, with all below them, leave the trained weights as they are."""
+    data = [stage.recipe.data for stage in loaded.stages]
+    parts = (
+        part for each in data for part in (each.train, each.val, each.collate, each.val_collate)
+    )
+    if not any(map(takes_processor, parts)):
+        return _MAY_CHANGE
+    return _MAY_CHANGE - {"processor"} | {"processor.requirements", "processor.optional"}
 
 
 def is_data_argument(path: KeyPath) -> bool:
@@ -79,8 +87,10 @@ def _shown(key: str, settings: dict[str, str]) -> str:
     return text if mask_credentials(value, tuple(key.split("."))) == value else "***"
 
 
-def _settings(value: Any, written: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
-    if may_change(path):
+def _settings(
+    value: Any, written: Any, path: KeyPath, free: set[str]
+) -> Iterator[tuple[KeyPath, str]]:
+    if dotted(path) in free:
         return
     items = children(value)
     if isinstance(value, BaseModel):
@@ -93,7 +103,7 @@ def _settings(value: Any, written: Any, path: KeyPath) -> Iterator[tuple[KeyPath
     elif not items:
         yield path, _text(value, written, path)
     for key, child in items.items():
-        yield from _settings(child, _written_child(written, key), (*path, key))
+        yield from _settings(child, _written_child(written, key), (*path, key), free)
 
 
 def _written_child(written: Any, key: Any) -> Any:

@@ -1,12 +1,15 @@
-"""The files that `export.files` adds to an export. Nothing here imports torch."""
+"""The files that `export.files` and `processor.files` ship. Nothing here imports torch."""
 
+import shutil
 from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from trainrelay import secrets
-from trainrelay.artifact.schema import RESERVED
+from trainrelay.artifact.processor_runtime import PROCESSOR_FOLDER
+from trainrelay.artifact.schema import LOADER_FOLDER, RESERVED
 from trainrelay.leaks import find_leak
 from trainrelay.recipe.code.builder import Builder
+from trainrelay.recipe.reader import KeyPath
 
 
 def list_path(source: Path) -> tuple[dict[str, Path], list[str]]:
@@ -28,12 +31,15 @@ def list_folder(folder: Path, prefix: str = "") -> tuple[dict[str, Path], list[s
 
 
 def list_configured_files(
-    builder: Builder, scanned: Container[str] = ()
+    builder: Builder,
+    scanned: Container[str] = (),
+    key: tuple[str, str] = ("export", "files"),
+    taken: Iterable[str] = (),
 ) -> tuple[dict[str, Path], list[str]]:
     """As `list_path`, for every entry that is a path. Refuses one that cannot ship."""
     files: dict[str, Path] = {}
     left_out: list[str] = []
-    for index, entry in enumerate(builder.recipe.export.files):
+    for index, entry in enumerate(getattr(builder.recipe, key[0]).files):
         if not isinstance(entry, str):
             continue
         try:
@@ -41,30 +47,56 @@ def list_configured_files(
                 problem: str | None = f"there is no file {entry}"
             else:
                 added, hidden = list_path(source)
-                problem = find_problem(added, files, scanned)
+                problem = find_problem(added, [*files, *taken], _reserved(builder, key), scanned)
                 files, left_out = files | added, left_out + hidden
         except OSError as error:
             problem = f"cannot read {error.filename}: {error.strerror}"
         if problem:
-            raise builder.error(("export", "files", index), f": {problem}")
+            raise builder.error((*key, index), f": {problem}")
     return files, left_out
 
 
+def run_target(
+    builder: Builder, path: KeyPath, folder: Path, present: Iterable[str]
+) -> tuple[dict[str, Path], list[str]]:
+    """As `list_path`, for what the target at `path` writes. Refuses what cannot ship."""
+    builder.build(*path, first=folder)
+    written, hidden = list_folder(folder)
+    if problem := find_problem(written, present, _reserved(builder, path)):
+        raise builder.error(path, f": {problem}")
+    return written, hidden
+
+
+def copy_files(files: Mapping[str, Path], folder: Path) -> None:
+    for name, file in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / name)
+
+
 def find_problem(
-    added: Mapping[str, Path], present: Iterable[str], scanned: Container[str] = ()
+    added: Mapping[str, Path],
+    present: Iterable[str],
+    reserved: Container[str],
+    scanned: Container[str] = (),
 ) -> str | None:
     """What keeps `added` from shipping beside the files that are named `present`."""
     files = set(present)
     folders = {str(folder) for name in files for folder in Path(name).parents}
     for name, path in added.items():
         above = {str(folder) for folder in Path(name).parents}
-        if name.partition("/")[0] in RESERVED or name in files or name in folders or above & files:
+        if name.partition("/")[0] in reserved or name in files or name in folders or above & files:
             return f"the name {name} is taken; put it in a folder"
         if not path.is_file():
             return f"{name} is no file: it is a link that leads nowhere or in a circle, or a device"
     unscanned = {name: path for name, path in added.items() if name not in scanned}
     leak = find_leak(unscanned, secrets.distinctive_secrets())
     return leak and f"{leak}, and would ship with the model; take it out"
+
+
+def _reserved(builder: Builder, key: KeyPath) -> set[str]:
+    if key[0] == "processor":
+        return set()
+    return RESERVED | ({PROCESSOR_FOLDER, LOADER_FOLDER} if builder.recipe.processor else set())
 
 
 def _is_hidden(name: str) -> bool:

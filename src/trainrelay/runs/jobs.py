@@ -19,6 +19,7 @@ from trainrelay.reproducibility.seeding import reseed
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.extra_files import list_configured_files
 from trainrelay.runs.pinned import prepared
+from trainrelay.runs.processor_package import check_processor
 
 _OBJECTIVE_METHODS = ("inputs", "loss", "metrics", "score")
 
@@ -33,6 +34,8 @@ def check_code(loaded: LoadedRecipe, snapshot: dict[str, bytes]) -> dict[str, by
         _check_objective(builder)
         _check_metric_names(builder)
     _check_export_settings(builder)
+    if builder.recipe.processor and builder.recipe.export.formats:
+        check_processor(builder)
     return with_imports(snapshot, loaded.folders)
 
 

@@ -32,7 +32,7 @@ class Judge:
         rows, size = signature.first_rows, self.reference.data.batch_size
         groups = [rows[start : start + size] for start in range(0, len(rows), size)][:8]
         passes = [tree.tensors(self.reference.outputs(self.reference.inputs_of(g))) for g in groups]
-        self._typical_scales = [
+        self.typical_scales = [
             compare.typical_scale(
                 [to_numpy(each[index]) for each in passes if index < len(each)],
                 signature.batch_axis(index),
@@ -60,7 +60,7 @@ class Judge:
         return BatchVerdict(found, expected, wrong=min(wrong))
 
     def _differences(self, wanted: Sequence[Tensor], actual: Sequence[Tensor]) -> list[Difference]:
-        batch_axis, scales = self.signature.batch_axis, self._typical_scales
+        batch_axis, scales = self.signature.batch_axis, self.typical_scales
         return [
             compare.difference(to_numpy(want), to_numpy(got), batch_axis(index), scales[index])
             for index, (want, got) in enumerate(zip(wanted, actual, strict=True))

@@ -47,7 +47,7 @@ def with_imports(snapshot: Mapping[str, bytes], folders: Sequence[Path]) -> dict
     files, waiting = dict(snapshot), list(snapshot)
     while waiting:
         importing = waiting.pop()
-        for module in _imports(files[importing], Path(importing).parts[:-1]):
+        for module in imports_in(files[importing], Path(importing).parts[:-1]):
             for length in range(1, len(module) + 1):
                 for name in spellings(module[:length]):
                     file = locate(name, folders)
@@ -57,7 +57,8 @@ def with_imports(snapshot: Mapping[str, bytes], folders: Sequence[Path]) -> dict
     return files
 
 
-def _imports(content: bytes, package: Sequence[str]) -> Iterator[list[str]]:
+def imports_in(content: bytes, package: Sequence[str]) -> Iterator[list[str]]:
+    """The parts of each dotted name that the source may import."""
     try:
         tree = ast.parse(content)
     except SyntaxError:  # reported with its traceback if the file is ever imported

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypedDict
 
 from trainrelay import secrets
 from trainrelay.recipe.environment import expand_variables, variables_in
-from trainrelay.recipe.identity import is_data_argument, may_change, value_digest
+from trainrelay.recipe.identity import free_keys, is_data_argument, value_digest
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.reader import KeyPath, children, dotted
 
@@ -30,7 +30,7 @@ def pin_variables(loaded: LoadedRecipe) -> dict[str, VariablePin]:
     found = {}
     for stage in loaded.stages:
         prefix = ("stages", stage.index) if len(loaded.stages) > 1 else ()
-        for path, written in _texts(stage.written, ()):
+        for path, written in _texts(stage.written, (), free_keys(loaded)):
             whole = expand_variables(written, loaded.where, path)
             if not isinstance(whole, str) and not is_data_argument(path):
                 continue
@@ -101,13 +101,13 @@ def _exists(text: str, folder: Path) -> bool:
     return bool(path) and os.path.exists(folder / path)  # noqa: PTH110
 
 
-def _texts(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
+def _texts(value: Any, path: KeyPath, free: set[str]) -> Iterator[tuple[KeyPath, str]]:
     """Each text that decides the result, as it is written."""
-    if may_change(path):
+    if dotted(path) in free:
         return
     if isinstance(value, str):
         yield path, value
     is_login = any(secrets.is_password_name(str(key)) for key in children(value))
     for key, item in children(value).items():
         if not (is_login and key in ("user", "username")):  # A user name changes with its password.
-            yield from _texts(item, (*path, key))
+            yield from _texts(item, (*path, key), free)

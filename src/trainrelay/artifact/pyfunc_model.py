@@ -1,0 +1,52 @@
+"""What MLflow loads for a version with a processor.
+
+A version holds a copy of this file beside processor_runtime.py, so it imports no trainrelay.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+import pandas as pd  # type: ignore[import-untyped, unused-ignore]
+from mlflow.exceptions import MlflowException
+
+from .processor_runtime import PROCESSOR_FOLDER, Arrays, Prediction, Processor, RawRow, RowError
+
+_BATCH_SIZE = 32
+
+
+class RowModel:
+    def __init__(self, folder: Path, providers: list[Any]) -> None:
+        metadata = json.loads((folder / "metadata.json").read_bytes())
+        self.signature = metadata["signature"]
+        self.processor = Processor.load(folder / PROCESSOR_FOLDER)
+        if len(providers) > 1:
+            onnxruntime.preload_dlls()
+        chosen = [each if isinstance(each, str) else tuple(each) for each in providers]
+        self.session = onnxruntime.InferenceSession(folder / metadata["file"], providers=chosen)
+
+    def predict(self, table: pd.DataFrame) -> list[Prediction]:
+        """MLflow has made a table of the rows, and has dropped the columns that are no fields."""
+        if table.columns.empty:
+            problem = f"the rows have none of the fields {', '.join(self.processor.fields)}"
+            raise MlflowException.invalid_parameter_value(problem)
+        cells = table.astype(object).where(table.notna(), None).to_dict("records")
+        rows = [self._read(row, number) for number, row in enumerate(cells)]
+        batches = (rows[start : start + _BATCH_SIZE] for start in range(0, len(rows), _BATCH_SIZE))
+        predict = self.processor.predict
+        return [each for batch in batches for each in predict(self._run, batch, self.signature)]
+
+    def _read(self, row: Any, number: int) -> RawRow:
+        try:
+            return self.processor.read(row)
+        except RowError as error:
+            raise MlflowException.invalid_parameter_value(f"row {number}: {error}") from None
+
+    def _run(self, inputs: Arrays) -> Arrays:
+        names = [spec["name"] for spec in self.signature["inputs"]]
+        return list(self.session.run(None, dict(zip(names, inputs, strict=True))))
+
+
+def _load_pyfunc(folder: str, model_config: dict[str, Any]) -> RowModel:
+    return RowModel(Path(folder), model_config["providers"])

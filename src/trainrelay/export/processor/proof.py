@@ -1,0 +1,253 @@
+"""Sends raw rows through a packaged processor, and raises `CannotShip` where it is not right."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainrelay import tree
+from trainrelay.artifact.processor_runtime import (
+    Arrays,
+    Prediction,
+    RawRow,
+    RowError,
+    parse_fields,
+    read_row,
+)
+from trainrelay.data.raw_rows import RawRows, take
+from trainrelay.export.errors import CannotShip, last_line
+from trainrelay.export.formats.base import Runner
+from trainrelay.export.gate import compare
+from trainrelay.export.gate.judge import Judge
+from trainrelay.export.processor import differences
+from trainrelay.export.processor.differences import InputDifference, batch_axis, row_of
+from trainrelay.export.processor.isolated import IsolatedProcessor, ProcessorFailed
+from trainrelay.export.processor.labels import LabelCheck
+from trainrelay.export.reference_model import Inputs, Row, to_numpy
+
+# It allows for arithmetic in another order or precision, and not for one grey level of 255.
+_INPUT_TOLERANCE = 1e-3
+# Each of the first rows also goes through the file alone. Later, one row of each batch does.
+_ROWS_ALONE = 32
+
+_SELF_CONTAINED = (
+    "A processor is one file that imports neither torch, trainrelay nor your other files, and "
+    "reads no variable. Pass it what it needs in processor.args and processor.files"
+)
+_AS_TRAINING = (
+    "Make preprocess do what the data set does, or have the data set call it, as $processor. The "
+    "validation set must not augment at random, and its raw rows must be in its samples' order"
+)
+_INDEPENDENT = (
+    "Fit statistics in data.prepare and not on a batch, and mask any padding. If the model can "
+    "serve only one row at a time, set export.batch_size: 1"
+)
+
+
+class ProcessorProof:
+    """`run` is the file that has passed the gate."""
+
+    def __init__(
+        self, judge: Judge, run: Runner, processor: IsolatedProcessor, classes: Any
+    ) -> None:
+        self.judge, self.run, self.processor = judge, run, processor
+        self.reference, self.signature = judge.reference, judge.signature.as_json()
+        self.input_tolerance = max(_INPUT_TOLERANCE, self.reference.settings.tolerance or 0)
+        self.output_names = judge.signature.interface.outputs
+        self.labels = None
+        if isinstance(classes, list):
+            self.labels = LabelCheck(classes, self.output_names, self._postprocess_made_up)
+        try:
+            self.fields = processor.load()
+        except ProcessorFailed as error:
+            raise CannotShip(f"cannot be loaded: {error}", _SELF_CONTAINED) from None
+        self.rows = 0
+        self.prediction_fields: list[str] | None = None
+        """The keys that every prediction has had."""
+
+    def batches(self, raw: RawRows, limit: int | None) -> Iterator[tuple[list[Row], list[RawRow]]]:
+        """Each validation batch's samples, with their raw rows as a server would read them."""
+        fields, remaining = parse_fields(self.fields), iter(raw)
+        for group in self.reference.groups(limit):
+            rows = []
+            for sample, row in zip(group, take(remaining, len(group)), strict=True):
+                try:
+                    rows.append(read_row(row, fields))
+                except RowError as error:
+                    advice = "Make raw() give the processor's fields; a type with ? is optional"
+                    raise CannotShip(f"in row {sample.number}, {error}", advice) from None
+            yield group, rows
+
+    def check(self, group: list[Row], rows: list[RawRow]) -> None:
+        """The whole path, from a batch's raw rows to its predictions."""
+        first = group[0].number
+        arrays, alone, outputs = self.check_inputs(group, rows)
+        outputs = outputs or self._run(arrays)
+        predictions = self._postprocess(outputs, rows, first)
+        if len(rows) > 1:
+            shortest = min(range(len(rows)), key=lambda i: sum(each.size for each in alone[i]))
+            for place in range(len(rows)):
+                if first + place < _ROWS_ALONE or place == shortest:
+                    own = row_of(outputs, self.signature["outputs"], place)
+                    self._check_alone(
+                        first + place, rows[place], alone[place], own, predictions[place]
+                    )
+        if self.labels:
+            self.labels.check(first, rows, outputs, predictions)
+        known = predictions[0] if self.prediction_fields is None else self.prediction_fields
+        self.prediction_fields = [key for key in known if all(key in each for each in predictions)]
+        self.rows += len(rows)
+
+    def check_inputs(
+        self, group: list[Row], rows: list[RawRow], with_rounding: bool = True
+    ) -> tuple[Arrays, list[Arrays], Arrays | None]:
+        """The batch's inputs, those of each row alone, and the outputs if they were needed.
+
+        The gate has compared the outputs for the data set's own tensors, so the model runs only
+        where the inputs differ. Without `with_rounding`, it does not run for rounding either.
+        """
+        first, specs = group[0].number, self.signature["inputs"]
+        alone = [self._preprocess([row], first + place) for place, row in enumerate(rows)]
+        arrays = self._preprocess(rows, first) if len(rows) > 1 else alone[0]
+        for place in range(len(rows)) if len(rows) > 1 else ():
+            self._check_independent(first + place, alone[place], arrays, place, len(rows))
+        inputs = self.reference.inputs_of(group)
+        wanted = list(map(to_numpy, tree.tensors(inputs)))
+        found = list(differences.input_differences(wanted, arrays, specs, self._input_scales))
+        if not any(each.error > self.input_tolerance or with_rounding for each in found):
+            return arrays, alone, None
+        # Other padding is no mistake, if each row is right alone or only has another length.
+        if any(each.error > self.input_tolerance for each in found):
+            for sample, own in zip(group, alone, strict=True):
+                if (wrong := self._difference_alone(sample, own)) and not wrong.in_shape:
+                    raise self._other_input(sample.number, wrong)
+        return arrays, alone, self._check_outputs(group, inputs, arrays, alone, found)
+
+    def _check_independent(
+        self, number: int, alone: Arrays, batch: Arrays, place: int, count: int
+    ) -> None:
+        specs = self.signature["inputs"]
+        for array, spec in zip(batch, specs, strict=True):
+            if (axis := batch_axis(spec)) is not None and array.shape[axis : axis + 1] != (count,):
+                problem = f"gives {spec['name']} the shape {list(array.shape)} for {count} rows"
+                raise CannotShip(f"preprocess {problem}, not {spec['shape']}", _AS_TRAINING)
+        own = row_of(batch, specs, place)
+        for each in differences.input_differences(alone, own, specs, self._input_scales):
+            if each.error > self.input_tolerance and not each.in_shape:
+                raise CannotShip(
+                    f"row {number} depends on the others in its batch: the input {each.name} has "
+                    f"{each.got} in a batch, and {each.wanted} alone",
+                    _INDEPENDENT,
+                )
+
+    def _check_outputs(
+        self,
+        group: list[Row],
+        inputs: Inputs,
+        arrays: Arrays,
+        alone: list[Arrays],
+        found: list[InputDifference],
+    ) -> Arrays:
+        """The file's outputs, if they are PyTorch's on the data set's own tensors."""
+        expected, suspects = self.reference.outputs(inputs), range(len(group))
+        try:
+            outputs = self._run(arrays)
+        except CannotShip as refusal:
+            effect = refusal.problem
+        else:
+            verdict = self.judge.verdict(inputs, expected, list(map(torch.from_numpy, outputs)))
+            if verdict.wrong is None:
+                return outputs
+            output = verdict.differences[verdict.wrong]
+            effect = f"the output {self.output_names[verdict.wrong]} {output.detail}"
+            if output.row is not None and output.row < len(group):
+                suspects = range(output.row - len(group), output.row)  # the worst row comes first
+        for place in suspects:
+            if wrong := self._difference_alone(group[place], alone[place]):
+                raise self._other_input(group[place].number, wrong, effect)
+        worst = max(found)
+        raise self._other_input(group[worst.place].number, worst, effect)
+
+    def _difference_alone(self, sample: Row, got: Arrays) -> InputDifference | None:
+        wanted = list(map(to_numpy, tree.tensors(self.reference.inputs_of([sample]))))
+        specs = self.signature["inputs"]
+        found = differences.input_differences(wanted, got, specs, self._input_scales)
+        return next((each for each in found if each.error > self.input_tolerance), None)
+
+    def _other_input(self, number: int, found: InputDifference, effect: str = "") -> CannotShip:
+        return CannotShip(
+            f"in row {number}, the input {found.name} has {found.got} where the data set has "
+            f"{found.wanted}{effect and f', so {effect}'}",
+            _AS_TRAINING,
+        )
+
+    def _check_alone(
+        self, number: int, row: RawRow, inputs: Arrays, in_batch: Arrays, prediction: Prediction
+    ) -> None:
+        """A row's prediction must be the same without the rest of its batch."""
+        tolerance = self.judge.tolerance
+        try:
+            outputs = self._run(inputs)
+        except CannotShip as refusal:
+            raise CannotShip(f"with row {number} alone, {refusal.problem}", _INDEPENDENT) from None
+        [alone] = self._postprocess(outputs, [row], number)
+        if not (found := differences.prediction_difference(prediction, alone, tolerance)):
+            return
+        # Rounding may tip a tie. Then the outputs agree, and the batch's own give its prediction.
+        moved = [
+            spec["name"]
+            for spec, one, other, scale in zip(
+                self.signature["outputs"], outputs, in_batch, self.judge.typical_scales, strict=True
+            )
+            if batch_axis(spec) is not None
+            and not differences.agree_but_for_padding(one, other, scale, 2 * tolerance)
+        ]
+        if moved:
+            cause = f"the output {moved[0]} differs"
+            own = zip(self.signature["inputs"], inputs, strict=True)
+            cause += "".join(f"; alone, {s['name']} has the shape {list(a.shape)}" for s, a in own)
+        else:
+            [again] = self._postprocess(in_batch, [row], number)
+            if not differences.prediction_difference(prediction, again, tolerance):
+                return
+            cause = f"postprocess reads the same {', '.join(self.output_names)} otherwise"
+        problem = f"row {number} depends on the others in its batch: with them and alone, {found}"
+        raise CannotShip(f"{problem} ({cause})", _INDEPENDENT)
+
+    def _preprocess(self, rows: list[RawRow], first: int) -> Arrays:
+        return self._call("preprocess", rows, first, self.processor.inputs, rows, self.signature)
+
+    def _postprocess(self, outputs: Arrays, rows: list[RawRow], first: int) -> list[Prediction]:
+        return self._call("postprocess", rows, first, self._postprocess_made_up, outputs, rows)
+
+    def _postprocess_made_up(self, outputs: Arrays, rows: list[RawRow]) -> list[Prediction]:
+        return self.processor.predictions(dict(zip(self.output_names, outputs, strict=True)), rows)
+
+    def _call(
+        self, name: str, rows: Sequence[RawRow], first: int, call: Callable[..., Any], *args: Any
+    ) -> list[Any]:
+        try:
+            return list(call(*args))
+        except ProcessorFailed as error:
+            which = f"rows {first} to {first + len(rows) - 1}" if len(rows) > 1 else f"row {first}"
+            is_isolation = "is served" in str(error) or "does not ship" in str(error)
+            advice = _SELF_CONTAINED if is_isolation else "Mend that in the processor"
+            raise CannotShip(f"{name} fails on {which}: {error}", advice) from None
+
+    def _run(self, arrays: Arrays) -> Arrays:
+        try:
+            return list(map(to_numpy, self.run([torch.from_numpy(np.array(a)) for a in arrays])))
+        except Exception as error:
+            raise CannotShip(f"the model fails: {last_line(error)}") from error
+
+    @cached_property
+    def _input_scales(self) -> list[float]:
+        """The typical size of each input's values. A row near zero is measured against it."""
+        rows = self.judge.signature.first_rows[:8]
+        alone = [tree.tensors(self.reference.inputs_of([row])) for row in rows]
+        return [
+            compare.typical_scale([to_numpy(each[index]) for each in alone], None)
+            for index in range(len(self.signature["inputs"]))
+        ]
