@@ -1,7 +1,7 @@
 """The steps of one export, from a checkpoint's weights to a local folder and the gate's report."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +32,8 @@ class ExportSource(NamedTuple):
     weights: Any
     evidence: Evidence | None
     """What training recorded of `weights`, if the code is still the one that it ran."""
+    store_plot: Callable[[str, str], None] = lambda name, svg: None
+    """Keeps one of the objective's pictures with the run."""
 
 
 def export_model(
@@ -97,6 +99,8 @@ def export_model(
     if interface:
         report["processor"] = description["processor"] = interface
     report["files"] = metadata.write(folder, facts | description, digests)
+    for title, plot in (results[-1].findings or GateFindings({})).plots.items():
+        source.store_plot(title, plot.svg(description["classes"]))
     return report
 
 

@@ -1,10 +1,12 @@
 """What an export's child processes run: the export, and a trial of its settings."""
 
+from functools import partial
+
 from trainrelay.artifact.schema import GateReport
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.checkpoint.restore import read_evidence, read_weights
 from trainrelay.disk.full_disk import working_folder
-from trainrelay.export import settings_trial, storage
+from trainrelay.export import plots, settings_trial, storage
 from trainrelay.export.export_model import ExportSource, export_model
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
@@ -20,7 +22,9 @@ def export(
     mended = context.code_changed_since(checkpoint)
     evidence = None if mended else read_evidence(run.files, checkpoint)
     with working_folder("export") as folder:
-        source = ExportSource(run.run_id, checkpoint, read_weights(run.files, checkpoint), evidence)
+        weights = read_weights(run.files, checkpoint)
+        store_plot = partial(plots.store_plot, run.files, checkpoint.step)
+        source = ExportSource(run.run_id, checkpoint, weights, evidence, store_plot)
         report = export_model(builder, source, format, folder, scanned)
         context.check_newest()
         return storage.store(run, checkpoint.sha256, report, folder, target), report

@@ -17,6 +17,7 @@ from trainrelay.export.gate.frozen_branches import ValueReads, untested_site
 from trainrelay.export.gate.judge import BatchVerdict, Judge
 from trainrelay.export.gate.op_watcher import CallSite
 from trainrelay.export.gate.resize import resized
+from trainrelay.export.plots import Plot, create_plots
 from trainrelay.export.reference_model import Inputs, Row, Watcher
 from trainrelay.export.signature.data_stats import Axis, Shapes
 from trainrelay.export.signature.interface import non_tensors
@@ -44,6 +45,8 @@ class GateFindings:
     sizes: dict[str, tuple[int, int]] = field(default_factory=dict)
     """The smallest and the largest size at which each dynamic axis was right."""
     metrics: dict[str, dict[str, float]] = field(default_factory=dict)
+    plots: dict[str, Plot] = field(default_factory=dict)
+    """Of the file's outputs."""
     latency_ms: dict[str, float] = field(default_factory=dict)
     notes: set[str] = field(default_factory=set)
     excuses: Counter[str] = field(default_factory=Counter)
@@ -55,6 +58,7 @@ class _ComparedOutputs(Predictor):
 
     side: int
     gate: "Gate"
+    plots: dict[str, Plot]
     failed: bool = False
 
     def predict(self, batch: Batch) -> Any:
@@ -63,6 +67,8 @@ class _ComparedOutputs(Predictor):
     def score(self, batch: Batch, scores: Scores) -> None:
         try:
             if not self.failed:
+                for plot in self.plots.values():
+                    plot.update(self.predict(batch), batch.data)
                 super().score(batch, scores)
         except Exception as error:
             if self.gate.reference.settings.prepare is None:
@@ -118,13 +124,20 @@ class Gate:
         validated = self.reference.builder.recipe.data.val is not None
         default_limit = None if validated else _ROWS_WITHOUT_VALIDATION
         limit = self.reference.settings.max_rows or default_limit
-        sides = [_ComparedOutputs(side, self) for side in (0, 1) if validated]
-        scores = score_predictors(sides, self._compared_batches(limit), self.reference.objective)
+        objective = self.reference.objective
+        plots = create_plots(objective) if validated else {}
+        sides = [_ComparedOutputs(n, self, plots if n else {}) for n in (0, 1) if validated]
+        scores = score_predictors(sides, self._compared_batches(limit), objective)
         if not sides or any(side.failed for side in sides):
             return
         expected, actual = (each.compute() for each in scores)
         self.findings.metrics = {"pytorch": expected, "export": actual}
+        self.findings.plots = plots
+        metrics = objective.metrics()
+        monitored = self.reference.builder.recipe.monitor.metric or next(iter(metrics), None)
         for name, value in expected.items():
+            if name != monitored and getattr(metrics.get(name), "jumps_with_rounding", False):
+                continue
             if not compare.metrics_agree(value, actual[name], self.tolerance):
                 raise CannotShip(
                     f"its {name} is {actual[name]:.6g}, and PyTorch's is {value:.6g}",
