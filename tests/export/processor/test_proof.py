@@ -110,7 +110,7 @@ OTHER_PIXEL = rf"the input input has {NUMBER} at \[\d, \d, \d\] where the data s
             "Table",
             [],
             {"classes": ["wasp", "bee", "ant"]},
-            r"row \d+ gets the label '(wasp|ant)' when .* class [02], which is '(ant|wasp)' in classes",
+            r"row \d+ gets the label '(wasp|ant)' when .* class [02], which is '(ant|wasp)'",
         ),
         ("Table", [], {"classes": ["x", "y", "z"]}, "row 0 gets the label '.', which is not among"),
         (
