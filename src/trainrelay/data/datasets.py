@@ -1,4 +1,4 @@
-"""Builds `data.train` and `data.val`, and notes whether that drew random numbers."""
+"""Builds one of the data sets, and notes whether that drew random numbers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,8 +31,8 @@ class BuiltData(NamedTuple):
 def build_dataset(builder: Builder, key: str) -> Any:
     if getattr(builder.recipe.data, key) is None:
         return None
-    is_alone = key == "val" and builder.recipe.data.train and "train" not in builder.datasets
-    built = _val_as_in_training(builder) if is_alone else _build(builder, key)
+    is_alone = key != "train" and builder.recipe.data.train and "train" not in builder.datasets
+    built = _as_in_training(builder, key) if is_alone else _build(builder, key)
     builder.datasets[key] = built
     return built.dataset
 
@@ -60,8 +60,8 @@ def _build(builder: Builder, key: str, seed_of: str | None = None) -> BuiltData:
     return BuiltData(dataset, [*map(comparable_state, generators)] != before)
 
 
-def _val_as_in_training(builder: Builder) -> BuiltData:
-    """Builds `data.val` for the gate and promotion, which have no use for `data.train`.
+def _as_in_training(builder: Builder, key: str) -> BuiltData:
+    """Builds a held-out set for the gate and promotion, which have no use for `data.train`.
 
     A split that is made once, at import or behind a cache, was drawn under the seed of whatever
     training built first. Under another, it would put training rows into validation.
@@ -74,8 +74,8 @@ def _val_as_in_training(builder: Builder) -> BuiltData:
         if path == train:
             target, rewind = imported, snapshot_generators(GLOBAL_GENERATORS)
     restore = snapshot_data(target)
-    first = _build(builder, "val")
-    if not (first.is_drawn and builder.recipe.trains) or _draws_again(builder):
+    first = _build(builder, key)
+    if not (first.is_drawn and builder.recipe.trains) or _draws_again(builder, key):
         return first
     restore()
     for _, value in reachable({"": target}):
@@ -84,12 +84,12 @@ def _val_as_in_training(builder: Builder) -> BuiltData:
     for_training = with_processor(builder, "train")
     rewind()
     for_training.build(*train)
-    return _build(builder, "val")
+    return _build(builder, key)
 
 
-def _draws_again(builder: Builder) -> bool:
-    with preserved_data(_imported(builder, "data", "val")):
-        return _build(builder, "val").is_drawn
+def _draws_again(builder: Builder, key: str) -> bool:
+    with preserved_data(_imported(builder, "data", key)):
+        return _build(builder, key).is_drawn
 
 
 def _imported(builder: Builder, *path: str) -> Any:

@@ -30,6 +30,8 @@ def find_conflicts(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
         yield ("train", "accumulate"), f"is more than the {data.batch_size} samples of a step"
     if data.val is None and recipe.monitor.model_fields_set:
         yield ("monitor",), "needs data.val"
+    if data.test and data.val is None:
+        yield ("data", "test"), "needs data.val; call a single held-out set data.val"
     if recipe.promote and ONNX.name not in export.formats:
         yield ("promote",), "needs onnx among export.formats; add it, or set promote to null"
     if export.fp16 and ONNX.name not in export.formats:
