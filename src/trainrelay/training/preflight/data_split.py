@@ -31,26 +31,30 @@ Column = Sequence[int | bytes]
 """What stands for each row: its index in a larger data set, or a digest."""
 
 
-def refuse_shared_rows(builder: Builder) -> None:
+def refuse_shared_rows(builder: Builder, key: str = "val", other: str = "train") -> None:
     """Rows that the two data sets share under any seed are the user's choice, and pass."""
     built = builder.datasets
-    if not built["val"].is_drawn:
+    if not built[key].is_drawn:
         return
-    with probe.open_samples(builder, "train") as train, probe.open_samples(builder, "val") as val:
-        found = train and val and _SplitCheck(builder, train, val).shared_by_seed()
+    with probe.open_samples(builder, other) as train, probe.open_samples(builder, key) as val:
+        keys = {"train": other, "val": key}
+        found = train and val and _SplitCheck(builder, train, val, keys).shared_by_seed()
     if found:
         raise builder.error(
-            ("data", "val"),
-            f": {found[0]} of the {found[1]} rows compared are in data.train too, because the two "
-            "are built one after the other, and each draws another split. Seed the split anew "
-            "each time, as in random_split(..., generator=torch.Generator().manual_seed(0)) "
+            ("data", key),
+            f": {found[0]} of the {found[1]} rows compared are in data.{other} too, because the "
+            "two are built one after the other, and each draws another split. Seed the split "
+            "anew each time, as in random_split(..., generator=torch.Generator().manual_seed(0)) "
             "or train_test_split(..., random_state=0)",
         )
 
 
 class _SplitCheck:
-    def __init__(self, builder: Builder, train: SeededSamples, val: SeededSamples) -> None:
-        self.builder, self.train, self.val = builder, train, val
+    def __init__(
+        self, builder: Builder, train: SeededSamples, val: SeededSamples, keys: Mapping[str, str]
+    ) -> None:
+        """`keys` says which of the recipe's data sets plays the part of `train`, and of `val`."""
+        self.builder, self.train, self.val, self.keys = builder, train, val, keys
 
     def shared_by_seed(self) -> tuple[int, int] | None:
         """The number of rows that are shared because of the seeds, and the number compared."""
@@ -86,11 +90,11 @@ class _SplitCheck:
         `train` too is built again, since its first build may have drawn more, for an import.
         """
         twins = {}
-        for key in ("train", "val"):
+        for part, key in self.keys.items():
             with suppress(Exception):  # It may have been possible to build it only once.
-                dataset = stack.enter_context(rebuilt(self.builder, key, seed_of="train"))
+                dataset = stack.enter_context(rebuilt(self.builder, key, self.keys["train"]))
                 if samples := probe.as_samples(self.builder, dataset):
-                    twins[key] = samples
+                    twins[part] = samples
         return twins if len(twins) == 2 else {}
 
     def _index_the_same_rows(self, ours: Column, other: SeededSamples, theirs: Column) -> bool:
