@@ -30,6 +30,11 @@ def test_better_version_wins_and_the_decision_is_on_it(registry):
     assert [registry.outcome(each) for each in (1, 2, 3)] == ["promoted", "declined", "promoted"]
     decision = registry.decision(3)
     figures, theirs = decision.pop("figures"), decision.pop("champion_figures")
+    comparison = {key: decision.pop(key) for key in outcome.comparison if key != "monitor"}
+    assert (comparison["rows"], comparison["gain"]) == (
+        40,
+        figures["accuracy"] - theirs["accuracy"],
+    )
     assert decision == {
         "promoted": True,
         "forced": False,

@@ -41,7 +41,7 @@ def promote(
     accept_new_interface: bool = False,
 ) -> Decision:
     """Score, decide and move the alias. It starts again if the alias has moved in the meantime."""
-    retry, scorer = context.outage_retry, Scorer(context, alias.model, version)
+    retry, scorer = context.outage_retry, Scorer(context, alias.model, version, settings)
     command = ["promote", alias.model.name, str(version)]
     if alias.name != (context.recipe.promote or PromoteConfig()).alias:
         command += ["--alias", alias.name]

@@ -15,7 +15,7 @@ from trainrelay.process.job import Job, LazyJobs
 from trainrelay.recipe.export_formats import ONNX
 from trainrelay.recipe.sections.promote import PromoteConfig
 from trainrelay.registry.alias import Alias, rolled_back
-from trainrelay.registry.decision import Decision
+from trainrelay.registry.decision import Decision, comparison_of, summary_of
 from trainrelay.registry.new_interface import refuse_rollback
 from trainrelay.registry.request import Approval, PromotionResult, RunPromotion, VersionPromotion
 from trainrelay.registry.variants import variant_of
@@ -84,7 +84,7 @@ def _promote_for_run(context: RunContext, version: int, answer: Approval | None)
     settings = context.recipe.promote or PromoteConfig()
     alias = Alias(_model_of(context), settings.alias)
     earlier = _read_run_tag(context, alias.model, version)
-    if earlier.get("settings") == _settings_key(settings):
+    if earlier.get("settings") == _settings_key(context, settings):
         return _result(alias, version, Decision(earlier["promoted"], earlier["reason"]))
     decision = context.outage_retry(_decide_from_history, alias, context.run.run_id, version)
     if decision is None:
@@ -161,6 +161,8 @@ def _result(alias: Alias, version: int, decision: Decision) -> PromotionResult:
         figures=details.get("figures", {}),
         champion_figures=details.get("champion_figures", {}),
         compared_figures=details.get("compared_figures", {}),
+        comparison=comparison_of(details),
+        summary=summary_of(details),
     )
 
 
@@ -199,13 +201,16 @@ def _valid_alias(alias: str) -> str:
         raise UsageError(f"the alias {alias!r} {problem}") from None
 
 
-def _settings_key(settings: PromoteConfig) -> str:
-    return key_of(json.dumps(settings.model_dump(exclude_defaults=True), sort_keys=True))
+def _settings_key(context: RunContext, settings: PromoteConfig) -> str:
+    terms = settings.model_dump(exclude_defaults=True)
+    if test := context.recipe.data.test:
+        terms["data.test"] = test.model_dump(mode="json", exclude_defaults=True)
+    return key_of(json.dumps(terms, sort_keys=True))
 
 
 def _record_on_run(context: RunContext, result: PromotionResult, settings: PromoteConfig) -> None:
     """The key of the settings marks the promotion as decided, which a wait for approval is not."""
-    decided = {} if result.awaits_approval else {"settings": _settings_key(settings)}
+    decided = {} if result.awaits_approval else {"settings": _settings_key(context, settings)}
     _write_run_tag(context, result.as_json() | decided)
 
 

@@ -1,6 +1,6 @@
 """What a promotion is asked, and what it answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from trainrelay.artifact.schema import Metrics
@@ -56,9 +56,14 @@ class PromotionResult:
     champion_figures: Metrics
     compared_figures: Metrics
     """Its figures on the inputs that both take, if the champion takes only some."""
+    comparison: dict[str, Any] = field(default_factory=dict)
+    """The gain over the champion with its interval, the slices, and rows that are newly wrong."""
+    summary: dict[str, Any] = field(default_factory=dict)
+    """The part of the comparison that its JSON has."""
 
     def as_json(self) -> dict[str, Any]:
         """As the flows return it, and as the run's tag stores it."""
         about = {"model": self.model, "version": self.version, "alias": self.alias}
         waiting = {"awaits_approval": {"champion": self.champion}} if self.awaits_approval else {}
-        return {**about, **waiting, "promoted": self.promoted, "reason": self.reason}
+        verdict = {"promoted": self.promoted, "reason": self.reason}
+        return {**about, **waiting, **verdict, **self.summary}

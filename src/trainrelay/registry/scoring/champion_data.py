@@ -73,11 +73,11 @@ class ChampionData:
                 return f"the objective now reads the outputs otherwise, since {each} has changed"
         return None
 
-    def references(self) -> Iterator[ReferenceModel]:
-        """Copies of the challenger's, whose data is built with some of the champion's values."""
+    def references(self, key: str) -> Iterator[ReferenceModel]:
+        """Copies of the challenger's, with `data.KEY` built from some of the champion's values."""
         for each in self.substitutions:
             builder = _with_values(self.reference.builder, each.into_new(self.new))
-            if data := or_none(build_validation_data, builder):
+            if data := or_none(build_validation_data, builder, key):
                 reference = copy.copy(self.reference)
                 reference.data = data
                 yield reference
@@ -89,7 +89,7 @@ class ChampionData:
     def _pairs(self, present: Fingerprint) -> Iterator[tuple[str, Fingerprint, Fingerprint, Cause]]:
         """What may be the same rows, as the champion has them and as the challenger does."""
         for each in self.substitutions:
-            why, cause = f"{each} has changed", each.cause(self.reference.data.samples.length)
+            why, cause = f"{each} has changed", each.cause(present.length)
             if old := self._fingerprint(each.into_new(self.new)):
                 yield why, old, present, cause
             # The champion's value may not suit new rows, as a vocabulary that lacks their words.

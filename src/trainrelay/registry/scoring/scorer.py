@@ -1,198 +1,241 @@
-"""Scores the ONNX files of two versions side by side, in one pass over the validation data."""
+"""Scores the ONNX files of two versions side by side, in one pass over the same rows."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from trainrelay import tree
-from trainrelay.artifact.runner import OnnxRunner, choose_provider, latency_ms
+from trainrelay.artifact.model_artifact import ModelArtifact
+from trainrelay.artifact.runner import choose_provider
 from trainrelay.artifact.schema import BATCH, WEIGHTS
 from trainrelay.artifact.versions import open_version
-from trainrelay.checkpoint.format.manifest import finite
-from trainrelay.errors import Outage, TrainrelayError
+from trainrelay.build import build_validation_data
+from trainrelay.data.raw_rows import find_raw_rows
+from trainrelay.errors import DataError
 from trainrelay.evaluation.monitor import resolve_monitor
-from trainrelay.evaluation.scores import Batch, Predictor, Scores, score_predictors
-from trainrelay.export.errors import last_line
-from trainrelay.export.reference_model import ReferenceModel, Row
+from trainrelay.evaluation.scores import Batch, score_predictors
+from trainrelay.export.reference_model import ReferenceModel
+from trainrelay.recipe.sections.promote import PromoteConfig
+from trainrelay.registry.comparison.paired_pass import PairedPass
 from trainrelay.registry.decision import ScoredVersion
-from trainrelay.registry.interface import breaking_changes
+from trainrelay.registry.interface import breaking_changes, class_names
+from trainrelay.registry.scoring.batches import PromotionBatches
 from trainrelay.registry.scoring.champion_data import ChampionData, or_none, stage_of
 from trainrelay.registry.scoring.fingerprint import store_fingerprint, take_fingerprint
+from trainrelay.registry.scoring.predictor import (
+    Contestant,
+    RowPredictor,
+    TensorPredictor,
+    as_structured,
+    dropping_out,
+)
+from trainrelay.registry.scoring.regression import ValueObjective, is_regressor, value_reader
 from trainrelay.registry.scoring.same_rows import Fingerprint
-from trainrelay.reproducibility.seeding import reseed
+from trainrelay.registry.scoring.translation import Translator
 from trainrelay.runs.context import RunContext
 from trainrelay.store.mlflow.registered_model import CHECKPOINT_TAG, RegisteredModel
 
 
-class VersionPredictor(Predictor):
-    """A version's ONNX file while it is scored. It drops out at its first fault."""
-
-    def __init__(self, version: int, seed: int) -> None:
-        self.result, self.seed = ScoredVersion(version), seed
-        self.met_other_shape = False
-
-    def fetch(self, model: RegisteredModel) -> None:
-        self.artifact = open_version(model, self.result.version)
-        self.files = self.artifact.onnx_files()
-        self.result.metadata = self.artifact.metadata
-
-    def start(self, provider: str) -> None:
-        names = [each["name"] for each in self.artifact.signature["inputs"]]
-        with self.dropping_out():
-            self.runner = OnnxRunner(self.files[0], names, provider, torch.get_num_threads())
-
-    def predict(self, batch: Batch) -> Any:
-        inputs, structure = batch.shared
-        return tree.with_tensors(structure, self._run(inputs))
-
-    def score(self, batch: Batch, scores: Scores) -> None:
-        self.met_other_shape |= not self._takes(batch.shared[0])
-        reseed(self.seed, "score", batch.number)
-        if not self.result.unscored:
-            with self.dropping_out():
-                super().score(batch, scores)
-
-    def finish(self, scores: Scores, one_row: Sequence[torch.Tensor]) -> None:
-        if not self.result.unscored:
-            with self.dropping_out():
-                figures = scores.compute()
-                figures["latency_ms"] = latency_ms(lambda: self._run(one_row))
-                figures["size_mb"] = sum(file.stat().st_size for file in self.files) / 1e6
-                self.result.figures = finite(figures)
-
-    @contextmanager
-    def dropping_out(self) -> Iterator[None]:
-        """An error in this block is the version's own fault, and leaves it unscored."""
-        try:
-            yield
-        except Outage:
-            raise
-        except Exception as error:
-            is_plain = isinstance(error, TrainrelayError)
-            self.result.unscored = str(error) if is_plain else last_line(error)
-
-    @property
-    def shapes(self) -> list[list[int | str]]:
-        return [each["shape"] for each in self.artifact.signature["inputs"]]
-
-    @property
-    def dynamic_axes(self) -> int:
-        """How many axes of its inputs may have any size, beside the batch's."""
-        return sum(isinstance(n, str) and n != BATCH for shape in self.shapes for n in shape)
-
-    def groups_that_fit(self, reference: ReferenceModel) -> Iterator[list[Row]]:
-        """As `ReferenceModel.groups`, with only the rows that fit its signature."""
-        for rows in reference.groups():
-            if fit := [r for r in rows if self._takes(tree.tensors(reference.inputs_of([r])))]:
-                yield fit
-
-    def count_rows_that_fit(self, reference: ReferenceModel) -> int:
-        return or_none(sum, map(len, self.groups_that_fit(reference))) or 0
-
-    def _takes(self, inputs: Sequence[torch.Tensor]) -> bool:
-        return all(
-            isinstance(size, str) or size == given
-            for shape, tensor in zip(self.shapes, inputs, strict=False)
-            for size, given in zip(shape, tensor.shape, strict=False)
-        )
-
-    def _run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return list(map(torch.from_numpy, self.runner([x.contiguous().numpy() for x in inputs])))
-
-
 class Scorer:
-    def __init__(self, context: RunContext, model: RegisteredModel, version: int) -> None:
-        """`version` is the challenger, and `context` is its run's."""
+    def __init__(
+        self,
+        context: RunContext,
+        model: RegisteredModel,
+        version: int,
+        settings: PromoteConfig,
+        store: bool = True,
+    ) -> None:
+        """`version` is the challenger, and `context` its run's. Without `store` it only reads."""
         self.context, self.model, self.version = context, model, version
+        self.settings, self.store = settings, store
+        self._artifacts: dict[int, ModelArtifact] = {}
 
     @cached_property
     def reference(self) -> ReferenceModel:
-        """Its model has no weights. It only shows what structure the objective expects."""
+        """Its model has no weights, and only shows what structure the objective expects.
+
+        Its data is what decides: `data.test` if there is one.
+        """
         checkpoint = self.context.outage_retry(self.model.tags, self.version).get(CHECKPOINT_TAG)
-        return ReferenceModel.untrained(self.context.builder(stage_of(self.context, checkpoint)))
+        builder = self.context.builder(stage_of(self.context, checkpoint))
+        reference = ReferenceModel.untrained(builder)
+        if self._data_key == "test":
+            reference.data = build_validation_data(reference.builder, "test")
+        return reference
 
     def monitor(self) -> dict[str, str] | None:
         if not self.context.recipe.data.val:
             return None
-        return resolve_monitor(self.reference.builder, self.reference.objective)
+        return self._by_value.monitor if self._by_value else self._own_monitor
 
     def score(self, to_beat: int | None) -> tuple[ScoredVersion, ScoredVersion | None]:
         """A fault of a version's own leaves it unscored. A fault of the data is raised."""
-        if not self.context.recipe.data.val:
-            return ScoredVersion(self.version), None
-        challenger = self._fetch(self.version)
-        if not challenger.result.unscored:
-            with challenger.dropping_out():  # serving does not need the weights, which are large
-                self.context.outage_retry(challenger.artifact.verify, leaving_out=[WEIGHTS])
-        if challenger.result.unscored:
-            return challenger.result, None
-        store_fingerprint(self.context, self._fingerprint)
-        champion = None if to_beat is None else self._fetch(to_beat)
-        if champion is None or not self._compare(challenger, champion):
-            _measure([challenger], self.reference, self.reference.groups())
-        return challenger.result, champion.result if champion else None
+        new = ScoredVersion(self.version)
+        if not self.context.recipe.data.val or not (challenger := self._fetch(new)):
+            return new, None
+        with dropping_out(new):  # serving does not need the weights, which are large
+            self.context.outage_retry(challenger.artifact.verify, leaving_out=[WEIGHTS])
+        if new.unscored:
+            return new, None
+        if challenger.artifact.has_processor and not find_raw_rows(self.reference.data.samples):
+            raise DataError(
+                f"data.{self._data_key} has no raw rows, so a version with a processor cannot be "
+                "scored on it; give it raw(index), or raw_rows() if it is a stream"
+            )
+        if self.store:
+            store_fingerprint(self.context, self._fingerprint)
+        old = None if to_beat is None else ScoredVersion(to_beat)
+        champion = self._fetch(old) if old else None
+        if not (champion and self._compare(challenger, champion)):
+            self._measure([self._own_predictor(challenger)], self.reference)
+        self._add_required_figures(challenger)
+        return new, old
+
+    @property
+    def _data_key(self) -> str:
+        return "test" if self.context.recipe.data.test else "val"
 
     @cached_property
     def _fingerprint(self) -> Fingerprint:
         return take_fingerprint(self.reference.builder)
 
-    def _fetch(self, version: int) -> VersionPredictor:
-        predictor = VersionPredictor(version, self.reference.builder.recipe.seed)
-        with predictor.dropping_out():
-            self.context.outage_retry(predictor.fetch, self.model)
-        return predictor
+    @cached_property
+    def _own_monitor(self) -> dict[str, str]:
+        monitor = resolve_monitor(self.reference.builder, self.reference.objective)
+        assert monitor is not None
+        return monitor
 
-    def _compare(self, challenger: VersionPredictor, champion: VersionPredictor) -> bool:
+    @cached_property
+    def _by_value(self) -> ValueObjective | None:
+        """What scores in place of the recipe's objective, for a regressor whose data has truths."""
+        challenger = self._fetch(ScoredVersion(self.version))
+        raw = find_raw_rows(self.reference.data.samples)
+        if not (challenger and is_regressor(challenger.result.metadata) and raw and raw.truth):
+            return None
+        return ValueObjective(self.reference.objective.metrics(), self._own_monitor, raw.truth)
+
+    def _fetch(self, result: ScoredVersion) -> Contestant | None:
+        retry, number = self.context.outage_retry, result.version
+        with dropping_out(result):
+            if number not in self._artifacts:
+                self._artifacts[number] = retry(open_version, self.model, number)
+            artifact = self._artifacts[number]
+            retry(artifact.onnx_files)
+            result.metadata = artifact.metadata
+            return Contestant(result, artifact)
+        return None
+
+    def _own_predictor(self, challenger: Contestant) -> TensorPredictor:
+        kind = RowPredictor if challenger.artifact.has_processor else TensorPredictor
+        read = value_reader(challenger) if self._by_value else as_structured
+        return kind(challenger, read, self.reference.builder.recipe.seed)
+
+    def _compare(self, challenger: Contestant, champion: Contestant) -> bool:
         """Score both. False, with neither scored, if the champion cannot be given the same data."""
-        new, old, reference = challenger.result, champion.result, self.reference
-        if old.unscored or breaking_changes(new.metadata, old.metadata):
+        if breaking_changes(challenger.result.metadata, champion.result.metadata):
             return False
-        wider = challenger.dynamic_axes > champion.dynamic_axes
-        with champion.dropping_out():
-            data = ChampionData(self.context, reference, champion.artifact.metadata)
-        old.data_change = None if old.unscored else data.find_change(self._fingerprint, wider)
-        if old.unscored or old.data_change:
+        if challenger.artifact.has_processor and champion.artifact.has_processor:
+            return self._compare_on_rows(challenger, champion)
+        return self._compare_on_tensors(challenger, champion)
+
+    def _compare_on_rows(self, challenger: Contestant, champion: Contestant) -> bool:
+        by_value, objective = self._by_value, self.reference.objective
+        with dropping_out(champion.result):
+            self.context.outage_retry(lambda: champion.processor)
+            read = (
+                value_reader(champion) if by_value else Translator(champion, challenger, objective)
+            )
+        if champion.result.unscored:
             return False
-        _measure([challenger, champion], reference, reference.groups())
-        if new.unscored or not (wider and champion.met_other_shape):
-            return True
-        # The champion's callers send only what it takes, so that is what both are compared on.
-        reference = max([reference, *data.references()], key=champion.count_rows_that_fit)
-        if not champion.count_rows_that_fit(reference):
-            old.unscored = "no row of data.val has the shape that it takes"
-            return True
-        old.unscored, again = None, copy.copy(challenger)
-        again.result = ScoredVersion(new.version)
-        _measure([again, champion], reference, champion.groups_that_fit(reference))
-        old.challenger_figures = again.result.figures
+        old = RowPredictor(champion, read, self.reference.builder.recipe.seed)
+        self._measure([self._own_predictor(challenger), old], self.reference)
+        if old.refused_rows:
+            self._compare_on_what_fits(challenger, old, [self.reference])
         return True
 
+    def _compare_on_tensors(self, challenger: Contestant, champion: Contestant) -> bool:
+        """Only fair if the data set still makes the tensors that it made for the champion."""
+        result, wider = champion.result, challenger.dynamic_axes > champion.dynamic_axes
+        with dropping_out(result):
+            data = ChampionData(self.context, self.reference, champion.artifact.metadata)
+        result.data_change = None if result.unscored else data.find_change(self._fingerprint, wider)
+        if result.unscored or result.data_change:
+            return False
+        new = self._own_predictor(challenger)
+        old = TensorPredictor(champion, new.read, new.seed)
+        self._measure([new, old], self.reference)
+        if wider and old.refused_rows:
+            others = data.references(self._data_key)
+            self._compare_on_what_fits(challenger, old, [self.reference, *others])
+        return True
 
-def _measure(
-    predictors: Sequence[VersionPredictor], reference: ReferenceModel, groups: Iterable[list[Row]]
-) -> None:
-    """Gives each predictor its figures. `groups` is lazy, so it takes the batch size set here."""
-    recipe, one_row = reference.builder.recipe, list[torch.Tensor]()
+    def _compare_on_what_fits(
+        self, challenger: Contestant, old: TensorPredictor, references: Sequence[ReferenceModel]
+    ) -> None:
+        """The champion's callers send only what it takes, so that is what both are compared on."""
+        if challenger.result.unscored:
+            return
 
-    def batches() -> Iterator[Batch]:
-        for number, rows in enumerate(groups):
-            batch = reference.batch(rows)
-            reseed(recipe.seed, "validate", number)
-            inputs = reference.inputs(batch)
-            if number == 0:
-                structure = reference.outputs(inputs)
-                one_row.extend(tree.tensors(reference.inputs_of(rows[:1])))
-            yield Batch(number, batch, shared=(tree.tensors(inputs), structure))
+        def count_rows(reference: ReferenceModel) -> int:
+            groups = PromotionBatches(reference, old.takes_raw_rows, old.takes).groups()
+            return or_none(sum, map(len, groups)) or 0
 
-    provider = choose_provider(reference.settings.provider, torch.cuda.is_available())
-    batched = all(any(BATCH in shape for shape in each.shapes) for each in predictors)
-    reference.data.batch_size = recipe.val_batch_size if batched else 1
-    for predictor in predictors:
-        predictor.start(provider)
-    scores = score_predictors(predictors, batches(), reference.objective)
-    for predictor, own in zip(predictors, scores, strict=True):
-        predictor.finish(own, one_row)
+        counts = list(map(count_rows, references))
+        if not any(counts):
+            why = f": {old.result.unscored}" if old.takes_raw_rows else " in its shape"
+            old.result.unscored = f"it takes no row of data.{self._data_key}{why}"
+            return
+        old.result.unscored, again = None, _anew(challenger)
+        reference = references[counts.index(max(counts))]
+        self._measure([self._own_predictor(again), old], reference, only_what_fits=True)
+        old.result.challenger_figures = again.result.figures
+
+    def _add_required_figures(self, challenger: Contestant) -> None:
+        """`require` may also name metrics that only a regressor's own objective has."""
+        result = challenger.result
+        if self._by_value and result.figures and self.settings.require.keys() - result.figures:
+            again = RowPredictor(
+                _anew(challenger), as_structured, self.reference.builder.recipe.seed
+            )
+            self._measure([again], self.reference, own_objective=True)
+            result.figures = again.result.figures | result.figures
+
+    def _measure(
+        self,
+        predictors: Sequence[TensorPredictor],
+        reference: ReferenceModel,
+        only_what_fits: bool = False,
+        own_objective: bool = False,
+    ) -> None:
+        """Gives each predictor its figures. The challenger's comes first."""
+        recipe, new, old = reference.builder.recipe, predictors[0], predictors[-1]
+        provider = choose_provider(reference.settings.provider, torch.cuda.is_available())
+        batched = all(any(BATCH in shape for shape in each.version.shapes) for each in predictors)
+        reference.data.batch_size = recipe.val_batch_size if batched else 1
+        for predictor in predictors:
+            predictor.start(provider)
+        source = PromotionBatches(
+            reference, new.takes_raw_rows, old.takes if only_what_fits else None
+        )
+        batches: Iterable[Batch] = source
+        objective: Any = reference.objective
+        if self._by_value and not own_objective:
+            objective, batches = self._by_value, self._by_value.with_truths(source)
+        if old is new:
+            new.finish(score_predictors([new], batches, objective)[0], source.first_row)
+            return
+        classes = class_names(new.result.metadata) or None
+        paired = PairedPass(objective, self.monitor(), self.settings, recipe.seed, classes)
+        for predictor, own in zip(predictors, paired.score(predictors, batches), strict=True):
+            predictor.finish(own, source.first_row)
+        if not (new.result.unscored or old.result.unscored):
+            old.result.comparison = paired.result()
+
+
+def _anew(version: Contestant) -> Contestant:
+    """For another pass, which leaves the figures of the first as they are."""
+    other = copy.copy(version)
+    other.result = ScoredVersion(version.result.version, version.result.metadata)
+    return other

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from trainrelay.recipe.schema import CodeConfig, ObjectiveConfig, Recipe
+from trainrelay.recipe.sections.processor import ProcessorConfig
 from trainrelay.registry.scoring.same_rows import Cause
 
 Values = dict[str, Any]
@@ -14,7 +15,7 @@ Values = dict[str, Any]
 DATA = "$data"
 """The key of what `data.prepare` returned."""
 
-_SPECS = ("val", "collate", "val_collate")
+_SPECS = ("val", "test", "collate", "val_collate")
 _ABSENT = object()
 # A map in which more values than this have changed is one thing, such as a vocabulary.
 _MOST_SEPARATE = 8
@@ -49,7 +50,8 @@ class Substitution(NamedTuple):
 
 def values_of(recipe: Recipe, prepared: Any) -> Values:
     specs = {f"data.{key}": getattr(recipe.data, key) for key in _SPECS}
-    specs["objective"] = recipe.objective
+    # The processor is here for data that is built with `$processor`.
+    specs |= {"objective": recipe.objective, "processor": recipe.processor}
     return {key: spec and spec.model_dump() for key, spec in specs.items()} | {DATA: prepared}
 
 
@@ -57,7 +59,8 @@ def apply(recipe: Recipe, values: Values) -> Recipe:
     specs = {key: (spec := values[f"data.{key}"]) and CodeConfig(**spec) for key in _SPECS}
     data = recipe.data.model_copy(update=specs)
     objective = ObjectiveConfig(**values["objective"])
-    return recipe.model_copy(update={"data": data, "objective": objective})
+    processor = values["processor"] and ProcessorConfig(**values["processor"])
+    return recipe.model_copy(update={"data": data, "objective": objective, "processor": processor})
 
 
 def find(old: Values, new: Values) -> list[Substitution]:
