@@ -21,6 +21,8 @@ from pydantic import Field
 
 from trainrelay.errors import Outage
 from trainrelay.flows import links
+from trainrelay.flows.notify.decisions import announce_decision
+from trainrelay.recipe.sections.notify import NotifyConfig
 from trainrelay.registry.approval_requests import (
     ApprovalRequest,
     all_requests,
@@ -46,7 +48,9 @@ class ApprovalInput(RunInput):
     note: str = Field(default="", max_length=500, description="Stored with the decision.")
 
 
-def wait_for_approval(request: PromotionRequest, result: PromotionResult) -> PromotionResult:
+def wait_for_approval(
+    request: PromotionRequest, result: PromotionResult, notify: NotifyConfig | None = None
+) -> PromotionResult:
     """Ask until the promotion is decided. The versions are scored again after each answer."""
     if not result.awaits_approval:
         return result
@@ -58,6 +62,7 @@ def wait_for_approval(request: PromotionRequest, result: PromotionResult) -> Pro
     try:
         while result.awaits_approval:
             result = promote(request, _ask(client, flow_run, result))
+            announce_decision(request, result, links.flow_run_page(), notify)
     finally:
         # A deployment's run may come back to the question. If it does not, `reconcile` sees it.
         if not (result.awaits_approval and flow_run.deployment_id):

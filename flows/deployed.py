@@ -27,6 +27,7 @@ from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 from trainrelay.store.outage_retry import OutageRetry
 from trainrelay.store.status import read_status
+from trainrelay.unchanged.launch import SkippedNight, open_or_skip
 
 log = logging.getLogger(__name__)
 
@@ -73,14 +74,15 @@ def promote(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> dict[s
         version = deployment_run.pinned_version(
             _CANDIDATE_LABEL, partial(_candidate_version, model)
         )
-    return public.promote_in_flow(
-        VersionPromotion(model.name, version, terms.alias, terms=terms, accept_new_interface=accept)
+    request = VersionPromotion(
+        model.name, version, terms.alias, terms=terms, accept_new_interface=accept
     )
+    return public.promote_in_flow(request, loaded.recipe.notify)
 
 
 @deployment_flow
 def reconcile(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> None:
-    """Say on a version that its approval was cancelled. An automation starts this."""
+    """Close a cancelled approval, and announce a failure. An automation starts this."""
     _retrying(approval.reconcile, deployment_run.client)
 
 
@@ -101,14 +103,19 @@ def pass_on_candidate(client: SyncPrefectClient, model: RegisteredModel, deploym
     poll_candidate(model, ask)
 
 
-def _open_run(deployment_run: DeploymentRun, parameters: dict[str, Any]) -> RunContext:
+def _open_run(
+    deployment_run: DeploymentRun, parameters: dict[str, Any]
+) -> RunContext | SkippedNight:
     store, id = default_store(), str(deployment_run.flow_run.id)
     try:
         plain = deployment_run.loaded()
+        deployment_run.notifier.use_recipe(plain.recipe)
         overrides = forms.run_form(plain).read(parameters)[1]
+        asked = deployment_run.loaded(overrides) if overrides else plain
+        skip_unchanged = bool(asked.recipe.schedule and asked.recipe.schedule.skip_unchanged)
         loaded = deployment_run.loaded([*_champion_overrides(deployment_run, plain), *overrides])
         if not (earlier := _retrying(store.search, id)) or earlier[0].name == loaded.recipe.name:
-            return lifecycle.open_run(store, loaded, id)
+            return open_or_skip(loaded, id, skip_unchanged, without_champion=asked)
         raise RecipeError(f"its name is now {loaded.recipe.name}")
     except UsageError as error:
         # An edit of the recipe must not cost the runs that were under way.

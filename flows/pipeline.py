@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 
 from trainrelay.export.launch import chosen_checkpoints, require_passed
 from trainrelay.flows.background_exporter import BackgroundExporter
+from trainrelay.flows.notify.decisions import announce_decision
 from trainrelay.flows.task_set import TaskSet
 from trainrelay.registry.request import PromotionResult, RunPromotion
 from trainrelay.runs.cleanup import free_checkpoints
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
+from trainrelay.unchanged.launch import note_other_data
 
 
 def run_pipeline(
@@ -21,11 +23,13 @@ def run_pipeline(
     with context.tracked():
         with BackgroundExporter(context, tasks, on_progress).running() as background:
             train(context, tasks, background.on_save)
+        note_other_data(context)
         exports = export_and_validate(context, tasks, done=background.exports)
         promotion = None
         if context.recipe.promote:
-            version = tasks.register(context, exports)
-            promotion = tasks.promote(RunPromotion(context, version))
+            request = RunPromotion(context, tasks.register(context, exports))
+            promotion = tasks.promote(request)
+            announce_decision(request, promotion)
         free_checkpoints(context)
     return promotion
 

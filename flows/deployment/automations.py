@@ -11,6 +11,7 @@ from prefect.client.schemas.objects import StateType
 from prefect.events.actions import ChangeFlowRunState, RunDeployment
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 
+from trainrelay.flows.deployment.failed_runs import RUN_FLOW
 from trainrelay.flows.deployment.recovery import RECOVERING, UNRESPONSIVE
 
 TAG = "trainrelay"
@@ -110,7 +111,6 @@ def upgrade(client: SyncPrefectClient) -> None:
 
 def reconcile_after_cancel(client: SyncPrefectClient, name: str, deployment: UUID) -> None:
     """Run `deployment` when a pool's run of the recipe `name` has been suspended, and is ended."""
-    own = {"prefect.resource.role": "deployment", "prefect.resource.name": glob.escape(name)}
     automation = _automation(
         f"close the approvals of {name}",
         POOL_TAG,
@@ -119,8 +119,29 @@ def reconcile_after_cancel(client: SyncPrefectClient, name: str, deployment: UUI
         expect=["Cancelled", "Failed"],
         after=["Suspended"],
         posture=Posture.Reactive,
-        match_related=[_tagged(POOL_TAG), own],
+        match_related=[_tagged(POOL_TAG), _named("deployment", name)],
     )
+    _create_for(client, deployment, automation)
+
+
+def reconcile_after_failure(client: SyncPrefectClient, name: str, deployment: UUID) -> None:
+    """Run `deployment` when a pool's run of the recipe `name` is Failed, whoever has set that."""
+    automation = _automation(
+        f"announce the failures of {name}",
+        POOL_TAG,
+        RunDeployment.model_validate({"deployment_id": deployment}),
+        0,
+        expect=["Failed"],
+        match_related=[_tagged(POOL_TAG), _named("deployment", name), _named("flow", RUN_FLOW)],
+    )
+    _create_for(client, deployment, automation)
+
+
+def _named(role: str, name: str) -> dict[str, str]:
+    return {"prefect.resource.role": role, "prefect.resource.name": glob.escape(name)}
+
+
+def _create_for(client: SyncPrefectClient, deployment: UUID, automation: AutomationCore) -> None:
     # Prefect deletes an automation along with its owner.
     automation.owner_resource = f"prefect.deployment.{deployment}"
     _create_if_missing(client, automation)

@@ -3,8 +3,8 @@
 import contextvars
 import logging
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
 from inspect import Parameter, Signature
 from typing import Any
@@ -23,7 +23,14 @@ from prefect.states import Cancelled, Crashed
 
 from trainrelay.errors import Interrupted, Outage, Superseded, UsageError
 from trainrelay.flows import approval, outcomes
-from trainrelay.flows.deployment import automations, forms, pause_button, recipe_bundle, recovery
+from trainrelay.flows.deployment import (
+    automations,
+    failed_runs,
+    forms,
+    pause_button,
+    recipe_bundle,
+    recovery,
+)
 from trainrelay.flows.deployment.scheduled_runs import release_events, skip_missed
 from trainrelay.flows.server import hosted_flow
 from trainrelay.process import fork_server
@@ -33,6 +40,8 @@ from trainrelay.secrets import without_credentials
 log = logging.getLogger(__name__)
 
 RETRIES_LABEL = "trainrelay.retries"
+# None of these is the run's own fault, so it is recovered as after a crash.
+_RECOVERED = Interrupted, Outage, HTTPError
 
 served_recipe: str | None = None
 """The recipe's path, if `serve` started this process. As a parameter, a trigger could choose it."""
@@ -48,6 +57,7 @@ class DeploymentRun:
         self.deployment = self.client.read_deployment(context.flow_run.deployment_id)
         # The run's own labels would not do, because whoever creates a flow run may choose them.
         self.labels: dict[str, Any] = self.deployment.labels or {}
+        self.notifier = failed_runs.notifier_for(self.client, self.flow_run.id, self.labels)
         self._states = self.client.read_flow_run_states(self.flow_run.id)
         self._must_note_progress = recovery.count_crashes(self._states) > 0
         # `run_count` cannot tell, because Prefect leaves it as it is at a Resume.
@@ -71,8 +81,26 @@ class DeploymentRun:
         state = recovery.state_after_crash(self._states, forgiven, int(retries))
         if state.is_final():
             log.error("%s", state.message)
-            outcomes.end_flow_run(self.client, self.flow_run.id, state)
+            # The state comes last, because it starts an automation that would announce it too.
+            if state.is_failed():
+                failed_runs.handle_failure(self.client, self.flow_run, state)
+            else:
+                with suppress(Outage):
+                    outcomes.record_end(self.flow_run.id, state)
+            self.client.set_flow_run_state(self.flow_run.id, state)
             raise Abort(state.message)
+
+    @contextmanager
+    def announcing_failure(self) -> Iterator[None]:
+        """An error after which the run is recovered is no failure yet."""
+        try:
+            with self.notifier.watching(but=_RECOVERED):
+                yield
+        except Exception as error:
+            if not isinstance(error, (Superseded, *_RECOVERED)):
+                with suppress(HTTPError):
+                    failed_runs.mark_handled(self.client, self.flow_run.id)
+            raise
 
     def pinned_version(self, label: str, find: Callable[[], int]) -> int:
         """What `find` gave at the run's first start. An alias may move before the run resumes."""
@@ -138,6 +166,7 @@ def _run_unattended(work: _Work, parameters: dict[str, Any]) -> Any:
             stack.callback((over := threading.Event()).set)
             _in_background(_send_heartbeats, _current_flow_run(), over)
             deployment_run = DeploymentRun()
+            stack.enter_context(deployment_run.announcing_failure())
             # `serve` does all of this for its own runs. A second signal would stop them unsaved.
             if not served_recipe:
                 client, id = deployment_run.client, deployment_run.flow_run.id
@@ -145,6 +174,8 @@ def _run_unattended(work: _Work, parameters: dict[str, Any]) -> Any:
                 recipe_bundle.use_deployed_store(deployment_run.labels)
                 with suppress(Outage):
                     approval.reconcile(client)
+                with suppress(HTTPError):
+                    failed_runs.handle_failed_runs(client, [deployment_run.deployment.name])
                 with suppress(HTTPError):  # A worker may be upgraded without a new `deploy`.
                     automations.upgrade(client)
             deployment_run.begin()
@@ -153,8 +184,7 @@ def _run_unattended(work: _Work, parameters: dict[str, Any]) -> Any:
         # Both attempts are one flow run, and only the later attempt may write its state.
         log.warning("%s", error)
         raise Abort(str(error)) from None
-    except (Interrupted, Outage, HTTPError) as error:
-        # None of these is the run's own fault, so it is recovered as after a crash.
+    except _RECOVERED as error:
         return Crashed(message=without_credentials(str(error)))
     except Pause:
         # Between two tasks, Prefect may act on a pause before anything here has seen it.

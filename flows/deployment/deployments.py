@@ -19,7 +19,7 @@ from pydantic import ValidationError
 
 from trainrelay.errors import Outage, RecipeError, UsageError, suggestion
 from trainrelay.flows import deployed
-from trainrelay.flows.deployment import automations, forms, recipe_bundle
+from trainrelay.flows.deployment import automations, failed_runs, forms, recipe_bundle
 from trainrelay.flows.deployment.deployment_run import RETRIES_LABEL
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.sections.schedule import ScheduleConfig
@@ -128,9 +128,13 @@ def create(
         terms = loaded.recipe.promote
         kinds = ["run", "export", *(["promote"] if terms else [])]
         made += [_create(client, loaded, kind, labels, pool) for kind in kinds]
-        if pool and terms and terms.approval:  # `serve` sees a Cancel by itself
+        asks, notifies = terms and terms.approval, loaded.recipe.notify.urls
+        if pool and (asks or notifies):  # `serve` sees a Cancel or a failure by itself
             made.append(_create(client, loaded, "reconcile", labels, pool))
-            automations.reconcile_after_cancel(client, _name(loaded), made[-1].id)
+            if asks:
+                automations.reconcile_after_cancel(client, _name(loaded), made[-1].id)
+            if notifies:
+                automations.reconcile_after_failure(client, _name(loaded), made[-1].id)
     return made
 
 
@@ -151,7 +155,7 @@ def _create(
         enforce_parameter_schema=True,
         schedules=_schedules(schedule),
         tags=[automations.TAG, *([automations.POOL_TAG] if pool else [])],
-        labels=labels,
+        labels=labels | (failed_runs.notify_labels(loaded.recipe) if kind == "run" else {}),
         work_pool_name=pool.name if pool else None,
         work_queue_name=pool.queue if pool else None,
         job_variables=dict(pool.job_variables) if pool else {},

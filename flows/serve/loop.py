@@ -14,6 +14,7 @@ from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
 from trainrelay.errors import Interrupted, TrainrelayError
 from trainrelay.flows import approval, deployed, outcomes
+from trainrelay.flows.deployment import failed_runs
 from trainrelay.flows.deployment.deployments import Deployment
 from trainrelay.flows.serve.dispatcher import Dispatcher
 from trainrelay.flows.server.ui_servers import UiServers
@@ -86,6 +87,7 @@ def _watch_mlflow(deployments: Sequence[Deployment]) -> None:
         for each in reversed(deployments)
         if each.takes_candidates
     }
+    names = [each.name.partition("/")[2] for each in deployments if each.kind == "run"]
     with get_client(sync_client=True) as client:
         while True:
             for model, deployment in watched.items():
@@ -94,4 +96,6 @@ def _watch_mlflow(deployments: Sequence[Deployment]) -> None:
             with _tolerating_outage("check the statuses in MLflow"):
                 outcomes.record_killed_runs(client)
                 approval.reconcile(client)
+            with _tolerating_outage("look for failed runs"):
+                failed_runs.handle_failed_runs(client, names)
             time.sleep(_MLFLOW_POLL_SECONDS)

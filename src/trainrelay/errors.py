@@ -5,8 +5,8 @@ import itertools
 import signal
 import textwrap
 import traceback
-from collections.abc import Iterable
-from typing import ClassVar
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
 
 _TRACEBACK = "Traceback (most recent call last):"
 
@@ -28,6 +28,8 @@ class UsageError(TrainrelayError):
 
 class RecipeError(UsageError):
     kind = "recipe"
+    written: Mapping[str, Any] = {}
+    """The recipe that was refused as invalid. Its `notify` may still say whom to tell."""
 
 
 class DataError(TrainrelayError):

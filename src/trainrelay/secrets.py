@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from urllib.parse import quote, unquote
@@ -44,6 +44,14 @@ _SIGNATURE = re.compile(rf"[\w-]*({_SIG})", re.IGNORECASE)
 _STAND_INS = ("$", "{", "***")
 # Masking a shorter value would garble ordinary words and numbers.
 _SHORTEST = 6
+
+_declared: set[str] = set()
+
+
+def declare_secret(variables: Iterable[str]) -> None:
+    """From now on this process takes these variables for credentials, whatever their names."""
+    _declared.update(variables)
+    _masked.cache_clear()
 
 
 def is_secret_name(name: str) -> bool:
@@ -146,7 +154,7 @@ def _assigned(text: str) -> list[re.Match[str]]:
 
 def _kind(name: str) -> str | None:
     words = [word.lower() for word in _WORD.findall(name)]
-    if words[-3:] == ["access", "key", "id"]:
+    if name in _declared or words[-3:] == ["access", "key", "id"]:
         return "credential"
     if not words or name in ("PWD", "OLDPWD") or _ABOUT.fullmatch(words[-1]):
         return None

@@ -30,8 +30,7 @@ def test_giving_up_fails_a_run_that_its_crash_had_marked_as_interrupted(client, 
     assert read_status(run.info()) == RunOutcome.because(
         "interrupted", "killed", "its flow run is Crashed. No memory."
     )
-    outcomes.end_flow_run(client, id, states.Failed(message="It crashed twice."))
-    assert client.read_flow_run(id).state.is_failed()
+    assert outcomes.record_end(id, states.Failed(message="It crashed twice.")) == run
     assert read_status(run.info()) == RunOutcome.because(
         "failed", "killed", "its flow run is Failed. It crashed twice."
     )
@@ -40,5 +39,5 @@ def test_giving_up_fails_a_run_that_its_crash_had_marked_as_interrupted(client, 
 def test_giving_up_during_an_approval_leaves_the_run_finished(client, crashed):
     id, run = crashed
     record_outcome(run, RunOutcome("finished"))
-    outcomes.end_flow_run(client, id, states.Failed())
+    outcomes.record_end(id, states.Failed())
     assert read_status(run.info()) == RunOutcome("finished")

@@ -15,6 +15,8 @@ _LITERAL = re.compile(r"true|false|null|-?(0|[1-9]\d{0,18})(\.\d+)?([eE][-+]?\d+
 
 def expand_variables(data: Any, where: Callable[[KeyPath], str], path: KeyPath = ()) -> Any:
     """`data` with variables read. A value that is one variable may be a number or a boolean."""
+    if path == ("notify", "urls"):  # These are read when a message is sent, and may be unset.
+        return data
     if isinstance(data, dict):
         return {key: expand_variables(value, where, (*path, key)) for key, value in data.items()}
     if isinstance(data, list):

@@ -12,9 +12,20 @@ from trainrelay.recipe.environment import expand_variables
 from trainrelay.recipe.keys import keys_at
 from trainrelay.recipe.reader import KeyPath, children, dotted
 from trainrelay.recipe.schema import Recipe
+from trainrelay.secrets import declare_secret
 
 
 def validate(data: dict[str, Any], where: Callable[[KeyPath], str]) -> Recipe:
+    try:
+        recipe = _validate(data, where)
+    except RecipeError as error:
+        error.written = data
+        raise
+    declare_secret(recipe.notify.variables)
+    return recipe
+
+
+def _validate(data: dict[str, Any], where: Callable[[KeyPath], str]) -> Recipe:
     try:
         recipe = _validate_with_champion(expand_variables(data, where))
     except ValidationError as error:

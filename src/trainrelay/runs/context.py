@@ -20,6 +20,7 @@ from trainrelay.recipe.code.builder import Builder, enter_folders
 from trainrelay.recipe.load import LoadedRecipe, Stage
 from trainrelay.recipe.schema import Recipe
 from trainrelay.runs.pinned import code, hub
+from trainrelay.secrets import declare_secret
 from trainrelay.store.base import Run
 from trainrelay.store.outage_retry import OutageRetry, with_retry, without_retry
 from trainrelay.store.status import mark_running, record_own_outcome
@@ -120,6 +121,7 @@ class RunContext:
     def set_up_child(self) -> None:
         """Move this child process to the recipe's folder, and use what the run has pinned."""
         enter_folders(self.loaded.folders)
+        declare_secret(self.recipe.notify.variables)
         # What is installed here stays for good, so it is only for a process that ends with its job.
         if child.is_supervised() and not importer.is_installed():
             code.install_importer(self.run, self.code_copy, self.loaded)

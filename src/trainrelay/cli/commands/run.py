@@ -23,6 +23,7 @@ from trainrelay.cli.options import (
 from trainrelay.cli.result import CommandFailed, CommandResult, as_trainrelay_error
 from trainrelay.cli.summary import format_promotion, format_run
 from trainrelay.errors import Outage, Refused, Superseded, TrainrelayError, UsageError
+from trainrelay.flows.notify.failures import FailureNotifier
 from trainrelay.flows.server import embedded_prefect
 from trainrelay.process import fork_server
 from trainrelay.process.events import subscribed
@@ -46,13 +47,22 @@ def run(
     /,
     *overrides: Overrides,
     id: Annotated[str | None, Parameter(help="The same name and id continue one run.")] = None,
+    skip_unchanged: Annotated[
+        bool,
+        Parameter(help="Make no run if the recipe, code and data are the last finished run's."),
+    ] = False,
     json: Json = False,
 ) -> CommandResult:
-    with _describing_failure() as display:
+    with _describing_failure() as display, FailureNotifier(id).watching() as notifier:
         loaded = load(recipe, overrides)
+        notifier.use_recipe(loaded.recipe)
         # The code is checked while the server starts, before there is a flow run that would fail.
         with _prefect(display, lambda: check_code_unless_stored(default_store(), loaded, id)):
-            data = flows.run(loaded, list(overrides), id)
+            data = flows.run(loaded, list(overrides), id, skip_unchanged)
+    note = "Skipped, since nothing has changed. The last finished run:\n\n"
+    if data["skipped"]:  # Its own report says whether it was promoted.
+        earlier = report.describe(find_run(default_store(), data["run_id"]), download=False)
+        return CommandResult(data, note + format_run(earlier))
     return CommandResult(data, format_run(data))
 
 

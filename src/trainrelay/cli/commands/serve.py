@@ -155,7 +155,7 @@ def _as_text(made: Sequence["Deployment"]) -> str:
 def _when(deployment: "Deployment") -> str:
     schedule = deployment.loaded.recipe.schedule
     if deployment.kind == "reconcile":
-        return "when an approval is cancelled"
+        return "when an approval is cancelled, or a run fails"
     if deployment.kind != "run" or schedule is None:
         return "on request"
     if schedule.cron:

@@ -21,6 +21,9 @@ class ScheduleConfig(Section):
     start: Literal["fresh", "champion"] = option(
         "fresh", "champion: once there is one, its weights replace warm_start.from."
     )
+    skip_unchanged: bool = option(
+        False, "Make no run while the recipe, the code and the data are the last finished run's."
+    )
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:

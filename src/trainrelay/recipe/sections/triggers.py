@@ -46,6 +46,7 @@ OPEN_KEYS = (
     "export.checkpoints",
     "export.formats",
     "export.opset",
+    "schedule.skip_unchanged",
 )
 
 

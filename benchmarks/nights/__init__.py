@@ -1,0 +1,1 @@
+"""`make nights`: a year of nightly runs, with nobody watching. docs/nights.md has the method."""

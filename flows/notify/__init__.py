@@ -1,0 +1,1 @@
+"""Tells `notify.urls` how a run ended. Nothing here imports Prefect."""
