@@ -13,7 +13,7 @@ from trainrelay.checkpoint import arguments
 from trainrelay.checkpoint.format.manifest import CheckpointInfo, finite
 from trainrelay.checkpoint.manager import CheckpointManager
 from trainrelay.checkpoint.metric_names import find_misspelling
-from trainrelay.checkpoint.protocol import policy, records
+from trainrelay.checkpoint.protocol import freeing, policy, records
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import load_checkpoint, load_state
@@ -26,7 +26,7 @@ from trainrelay.store.base import Point, Run, check_label
 from trainrelay.store.folder import FolderStore
 from trainrelay.store.lookup import default_store
 from trainrelay.store.outage_retry import OutageRetry, with_retry, without_retry
-from trainrelay.store.status import mark_running, record_own_outcome
+from trainrelay.store.status import mark_running, read_status, record_outcome, record_own_outcome
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +83,7 @@ class Checkpointer:
         self.wait()
         self._manager = None  # After a restore that fails, nothing may be saved.
         run, config = self._run, self._config
+        self._keep_from_prune()
         attempt = Attempt(run, records.claim(run), config.keep, self._best_by_other_metrics)
         manager = CheckpointManager(attempt, 0, config, self._outage_retry)
         state = manager.resume(objects, None if only is None else objects)
@@ -166,6 +167,15 @@ class Checkpointer:
         finally:
             check_newest = partial(records.check_newest, attempt=attempt.number)
             record_own_outcome(self._run, error, check_newest)
+
+    def _keep_from_prune(self) -> None:
+        """Only a finished run can be freed, so one that goes on must first stop being that."""
+        if (outcome := read_status(self._run.info())).status == "finished":
+            mark_running(self._run)
+            if freeing.RUN in freeing.veto(self._run):
+                record_outcome(self._run, outcome)
+        if freeing.is_freed(self._run.info().records):
+            raise freeing.Freed(f"run {self.run_id} was freed by `prune`; use another id")
 
     def _flush_curves(self) -> None:
         without_retry(self._run).log(self._points)

@@ -13,6 +13,8 @@ def free_checkpoints(context: RunContext) -> None:
     if recipe.checkpoint.drop_optimizer:
         records.record_optimizer_dropped(run)
     history = read_history(run)
+    if history.is_freed:
+        return
     if history.unreadable or not history.live:
         return  # A damaged run is left as it is, for `verify` to show and the user to mend.
     needed = exports.awaited_steps(run, recipe.export, history.live) | {history.choose("best").step}

@@ -3,11 +3,18 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
+from trainrelay.artifact.model_artifact import ModelArtifact
+from trainrelay.artifact.schema import REPORT
 from trainrelay.checkpoint.format.manifest import Checkpoint
+from trainrelay.disk.checksum import file_sha256
 from trainrelay.recipe.schema import ExportConfig
 from trainrelay.store.base import Run, RunInfo
+from trainrelay.store.local_files import LocalFiles
+from trainrelay.store.outage_retry import without_retry
 
+MARKDOWN_REPORT = "report.md"
 _TAG = "trainrelay.export."
 
 
@@ -37,6 +44,34 @@ def record_export(run: Run, export: ExportRecord) -> None:
 def recorded_exports(info: RunInfo) -> list[ExportRecord]:
     keys = sorted(key for key in info.tags if key.startswith(_TAG))
     return [ExportRecord(**json.loads(info.tags[key])) for key in keys]
+
+
+def is_local(run: Run) -> bool:
+    """Whether the run's files lie in a folder of this machine."""
+    return isinstance(without_retry(run).files, LocalFiles)
+
+
+def locate(run: Run, export: ExportRecord, download: bool) -> tuple[Path | None, str | None]:
+    """The path of the export's file on this machine, and its URI. A freed export has neither.
+
+    Without `download`, a file in a remote store has a path only if it is cached.
+    """
+    files = run.files
+    if not export.file or not (artifact := ModelArtifact.find(files, export.folder)):
+        return None, None
+    folder = artifact.report.get("stored_in", export.folder)
+    file, stored = f"{folder}/{export.file}", set(files.list(folder))
+    # An ONNX file over 2 GB loads only with its data beside it.
+    digests = {f"{folder}/{name}": digest for name, digest in artifact.digests.items()}
+    digests = {path: digest for path, digest in digests.items() if path in stored}
+    if download and not is_local(run):
+        for path, digest in digests.items():
+            if not (copy := files.cached(path)) or file_sha256(copy) != digest:
+                files.local(path)
+        for name in (REPORT, MARKDOWN_REPORT):
+            files.keep_copy(f"{folder}/{name}", files.local(f"{export.folder}/{name}"))
+    is_here = file in digests and all(map(files.cached, digests))
+    return files.cached(file) if is_here else None, files.address(file)
 
 
 def awaited_steps(run: Run, settings: ExportConfig, checkpoints: Sequence[Checkpoint]) -> set[int]:

@@ -51,11 +51,17 @@ class Files(Protocol):
     def cached(self, path: str) -> Path | None:
         """As `local`, but None where that would take a download."""
 
+    def keep_copy(self, path: str, file: Path) -> None:
+        """Let `cached` find a copy of `file`, which is what the store holds at `path`."""
+
     def address(self, path: str) -> str:
         """The file's URI, as `mlflow artifacts download -u` takes it."""
 
     def list(self, folder: str) -> list[str]:
         """The paths of all files below `folder`."""
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """As `list`, with each file's size in bytes."""
 
     def delete(self, path: str) -> None:
         """Remove a file, if it is there. It may raise `DeleteRefused`, or be refused silently."""

@@ -32,6 +32,9 @@ class LocalFiles:
 
     cached = local
 
+    def keep_copy(self, path: str, file: Path) -> None:
+        """The stored file is on this machine already."""
+
     def address(self, path: str) -> str:
         return self.local(path).absolute().as_uri()
 
@@ -46,6 +49,14 @@ class LocalFiles:
                 for parent, _, names in os.walk(top, onerror=fail)
                 for name in names
             )
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        found = {}
+        with self._at(folder, "list"):
+            for path in self.list(folder):
+                with suppress(FileNotFoundError):  # it was deleted just now
+                    found[path] = self.local(path).stat().st_size
+        return found
 
     def delete(self, path: str) -> None:
         with self._at(path, "delete") as file:

@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
@@ -194,6 +194,11 @@ def decode(content: bytes, path: str) -> dict[str, Any]:
             f"to format {FORMAT}; upgrade trainrelay"
         )
     return manifest
+
+
+def encode_summaries(checkpoints: list[Checkpoint]) -> bytes:
+    """A JSON list, of whose items `summary` makes the checkpoints again."""
+    return json.dumps([asdict(each) for each in checkpoints], separators=(",", ":")).encode()
 
 
 def summary(manifest: Mapping[str, Any], path: str) -> Checkpoint:

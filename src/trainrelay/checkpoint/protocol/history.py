@@ -10,7 +10,7 @@ import xxhash
 from trainrelay.checkpoint.format import manifest
 from trainrelay.checkpoint.format.manifest import Checkpoint, Position, Shard
 from trainrelay.checkpoint.io_threads import in_threads, threads_for
-from trainrelay.checkpoint.protocol import policy, records, tags
+from trainrelay.checkpoint.protocol import freeing, policy, records, tags
 from trainrelay.checkpoint.protocol.tags import EarlierBest, Tags
 from trainrelay.errors import Damaged, UsageError
 from trainrelay.process import child
@@ -25,10 +25,21 @@ class History:
     files: list[str]
     """Every file under checkpoints/, abandoned and stray ones too."""
     live: list[Checkpoint]
-    """In order of step."""
+    """In order of step. For a run that `is_freed`, they are those that it had."""
     unreadable: dict[Position, str]
     """Live checkpoints whose manifest is damaged, and how."""
     tags: Tags
+
+    @property
+    def is_freed(self) -> bool:
+        return freeing.is_freed(self.records)
+
+    def check_not_freed(self) -> None:
+        if self.is_freed:
+            raise freeing.Freed(
+                "the run's checkpoints were freed by `prune` or `retention`. A version of it that "
+                "is still registered holds its weights"
+            )
 
     @property
     def best(self) -> int | None:
@@ -68,6 +79,7 @@ class History:
 
     def choose(self, which: str | int) -> Checkpoint:
         """The checkpoint that `best`, `latest` or a step means. No other is put in its place."""
+        self.check_not_freed()
         damaged = {position.step: how for position, how in self.unreadable.items()}
         known = {each.step: each for each in self.live}
         if not known and not damaged:
@@ -111,6 +123,11 @@ def _read_history(run: Run, known: Collection[Checkpoint]) -> tuple[History, boo
     """The history, and whether a run that is still training has pruned it meanwhile."""
     # Records first: a commit that they record is then sure to be in the listing.
     info = run.info()
+    if digest := freeing.freed(info.records).get(freeing.RUN):
+        path = freeing.SUMMARY.format(digest)
+        stored = manifest.parse_json(read_by_digest(run.files, path, digest), path)
+        had = [manifest.summary(each, path) for each in stored]
+        return History(info.records, [], had, {}, info.tags), False
     files = run.files.list(manifest.ROOT)
     cached = {each.position: each for each in known}
     live: list[Checkpoint] = []
@@ -197,6 +214,8 @@ def find_damage(files: Files, checkpoint: Checkpoint) -> str | None:
 def verify_checkpoints(run: Run) -> list[dict[str, Any]]:
     """The `step` and `damage` of each checkpoint, by SHA-256. A shared shard is read only once."""
     history = read_history(run)
+    if history.is_freed:
+        return []
     history.check_not_lost()
     problems: dict[str, str | None] = {}
     found = {position.step: [how] for position, how in history.unreadable.items()}
@@ -214,6 +233,8 @@ def verify_checkpoints(run: Run) -> list[dict[str, Any]]:
                 problems[path] = str(damage)
         else:
             found[checkpoint.step] = list(filter(None, map(problems.get, checkpoint.shard_paths)))
+    if freeing.is_freed(run.info().records):  # meanwhile
+        return []
     for step in _required_steps(history) - {each.step for each in history.live} - found.keys():
         found[step] = [f"the manifest of step {step} is missing"]
     return [{"step": step, "damage": found[step]} for step in sorted(found)]

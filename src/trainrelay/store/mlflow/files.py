@@ -2,6 +2,8 @@
 
 import posixpath
 import re
+import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +13,7 @@ from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.utils.file_utils import local_file_uri_to_path
 
-from trainrelay.disk import cache
+from trainrelay.disk import cache, dirs
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import Outage, UsageError
 from trainrelay.secrets import without_credentials
@@ -59,16 +61,12 @@ class RemoteFiles:
             raise
 
     def local(self, path: str) -> Path:
-        kind, name = self._cache_entry(path)
-        with self.connection.to(f"download {path} to {cache.folder(kind).parent}"):
-            file = cache.use(kind, name) / path
-            cache.trim()  # first, since the download may need the room
-            with scratch_folder("download", cache.folder(kind).parent) as scratch:
-                downloaded = self._download(path, scratch)
-                file.parent.mkdir(parents=True, exist_ok=True)
-                downloaded.replace(file)
-            cache.trim()
-        return file
+        with self.connection.to(f"download {path} to {dirs.cache()}"):
+            return self._fill_cache(path, lambda scratch: self._download(path, scratch))
+
+    def keep_copy(self, path: str, file: Path) -> None:
+        with suppress(OSError):  # the cache cannot be used
+            self._fill_cache(path, lambda scratch: shutil.copyfile(file, scratch / file.name))
 
     def cached(self, path: str) -> Path | None:
         kind, name = self._cache_entry(path)
@@ -82,10 +80,13 @@ class RemoteFiles:
         return without_credentials(f"{self.uri}/{path}")
 
     def list(self, folder: str) -> list[str]:
-        entries = self._entries(folder).items()
-        return sorted(
-            path for name, inner in entries for path in (self.list(name) if inner else [name])
-        )
+        return sorted(self.sizes(folder))
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        found: dict[str, int] = {}
+        for path, size in self._entries(folder).items():
+            found |= self.sizes(path) if size is None else {path: size}
+        return found
 
     def delete(self, path: str) -> None:
         assert path, "MLflow takes an empty path for everything"
@@ -98,17 +99,28 @@ class RemoteFiles:
                 raise DeleteRefused(str(error)) from error
 
     def _cache_entry(self, path: str) -> tuple[cache.Kind, str]:
-        kind: cache.Kind = "exports" if path.startswith("exports/") else "artifacts"
+        # An export that becomes a version has its files in the version's folder.
+        kind: cache.Kind = "exports" if path.startswith(("exports/", "versions/")) else "artifacts"
         return kind, key_of(self.connection.uri + self.uri)
+
+    def _fill_cache(self, path: str, write_into: Callable[[Path], Path]) -> Path:
+        file = cache.use(*self._cache_entry(path)) / path
+        cache.trim()  # first, since the file may need the room
+        with scratch_folder("download", dirs.cache()) as scratch:
+            written = write_into(scratch)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            written.replace(file)
+        cache.trim()
+        return file
 
     def _download(self, path: str, folder: Path) -> Path:
         return Path(self._repository.download_artifacts(path, str(folder)))
 
-    def _entries(self, folder: str) -> dict[str, bool]:
-        """What is directly in `folder`, and whether each is a folder."""
+    def _entries(self, folder: str) -> dict[str, int | None]:
+        """What is directly in `folder`, with its size in bytes, or None for a folder."""
         with self.connection.to(f"list {folder or 'the artifacts'}"):
             listing = self._repository.list_artifacts(folder or None)
-            return {each.path: each.is_dir for each in listing}
+            return {each.path: None if each.is_dir else each.file_size or 0 for each in listing}
 
     @property
     def _repository(self) -> ArtifactRepository:

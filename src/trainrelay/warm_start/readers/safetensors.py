@@ -4,7 +4,7 @@ from pathlib import Path
 
 import safetensors.torch
 
-from trainrelay.checkpoint.weights import non_persistent_in
+from trainrelay.checkpoint.weights import non_persistent_in, with_tied
 from trainrelay.recipe.sections.warm_start import WarmStartConfig
 from trainrelay.warm_start.readers.base import FileHead, WeightsReader, no_tensors
 from trainrelay.warm_start.weights import Weights
@@ -26,5 +26,5 @@ class SafetensorsReader(WeightsReader):
         return True
 
     def read(self, path: Path, settings: WarmStartConfig) -> Weights:
-        tensors = safetensors.torch.load_file(path)
+        tensors = with_tied(path, safetensors.torch.load_file(path))
         return Weights(tensors, buffers=non_persistent_in(path, tensors))
