@@ -35,3 +35,25 @@ def test_what_cannot_change_the_result_may_change(loaded, change):
 )
 def test_what_can_change_the_result_is_a_difference(loaded, change, difference):
     assert describe_differences(identity(loaded()), identity(loaded("", change))) == [difference]
+
+
+PROCESSOR = "processor: {target: 'mine:Rows', args: {size: 1}, files: a.txt, optional: true}"
+
+
+@pytest.mark.parametrize(
+    ("user", "is_pinned"),
+    [("data.workers=0", False), ("data.train.args.rows=[$processor]", True)],
+)
+def test_the_processor_may_change_unless_training_uses_it(loaded, user, is_pinned):
+    before = identity(loaded(PROCESSOR, user))
+    changed = describe_differences(
+        before, identity(loaded(PROCESSOR, user, "processor.args.size=2"))
+    )
+    assert changed == ["processor.args.size: was 1, is now 2"] * is_pinned
+    assert identity(loaded(PROCESSOR, user, "processor.requirements=rich")) == before
+    assert is_pinned or before == identity(loaded())
+
+
+def test_another_processor_inherits_nothing_from_the_one_that_it_replaces(loaded):
+    assert loaded(PROCESSOR, "processor.target=a:B").written["processor"] == {"target": "a:B"}
+    assert loaded(PROCESSOR, "processor=null").recipe.processor is None

@@ -1,5 +1,6 @@
 """Loads a recipe from a file, or from a run that stored it."""
 
+import hashlib
 import io
 from collections.abc import Sequence
 from contextlib import suppress
@@ -35,6 +36,16 @@ class Stage:
     """The stage's whole recipe, with variables not expanded."""
 
 
+@dataclass(frozen=True)
+class ReadyBase:
+    """The ready recipe that a recipe is or extends, which an upgrade of trainrelay may change."""
+
+    digest: str
+    files: Sequence[Document]
+    """The user's own files, in the order in which they were applied to it."""
+    overrides: Sequence[str]
+
+
 class LoadedRecipe:
     """A valid recipe as it was written, where it came from, and its stages."""
 
@@ -46,6 +57,7 @@ class LoadedRecipe:
         self.label = label
         self.snapshot: dict[str, bytes] | None = None
         """The user's Python files that it imports, by name, known once it has been checked."""
+        self.ready_base: ReadyBase | None = None
         self.stages = self._stages()
 
     @property
@@ -110,25 +122,52 @@ class LoadedRecipe:
 def load(recipe: str | Path, overrides: Sequence[str] = ()) -> LoadedRecipe:
     """Read `recipe`, which is a path or the name of a ready one."""
     path, label = _find(str(recipe), Path())
-    document, files = _with_bases(path, label, ())
+    files = _with_bases(path, label, ())
     # A ready recipe has no code or data beside it. Its paths are the user's.
-    own = [file.parent for file in files if file.parent != _configs()]
-    folders = dict.fromkeys(own or [Path.cwd()])
-    return LoadedRecipe(reduce(override, overrides, document), list(folders), label)
+    own = {file: document for file, document in files.items() if file.parent != _configs()}
+    folders = dict.fromkeys([file.parent for file in reversed(own)] or [Path.cwd()])
+    document = reduce(extend, files.values(), Document({}, {}))
+    loaded = LoadedRecipe(reduce(override, overrides, document), list(folders), label)
+    if ready := [document.data for file, document in files.items() if file not in own]:
+        digest = hashlib.sha256(repr(ready).encode()).hexdigest()
+        loaded.ready_base = ReadyBase(digest, list(own.values()), list(overrides))
+    return loaded
 
 
 def load_stored(
     text: bytes, overrides: Sequence[str], folders: Sequence[Path], label: str
 ) -> LoadedRecipe:
     """Read what `LoadedRecipe.yaml` wrote, perhaps on a machine that lacks the recipe's folder."""
+    working = folders[0] if folders[0].is_dir() else Path.cwd()
+    document = reduce(override, overrides, _read_stored(text, label))
+    return LoadedRecipe(document, [working, *folders[1:]], label)
+
+
+def with_stored_base(loaded: LoadedRecipe, text: bytes, label: str) -> LoadedRecipe:
+    """`loaded`, with a run's stored recipe in the place of the ready one that it rests on."""
+    assert loaded.ready_base is not None
+    stored = _read_stored(text, label)
+    document = reduce(extend, loaded.ready_base.files, stored)
+    document = reduce(override, loaded.ready_base.overrides, document)
+    data = _without_new_nulls(document.data, stored.data)
+    return LoadedRecipe(Document(data, document.places), loaded.folders, loaded.label)
+
+
+def _read_stored(text: bytes, label: str) -> Document:
     data = None
     with suppress(YAMLError):
         data = YAML(typ="safe", pure=True).load(text)
     if not isinstance(data, dict):
         raise Damaged(f"{label} is damaged; run the command that started it again")
-    working = folders[0] if folders[0].is_dir() else Path.cwd()
-    document = reduce(override, overrides, Document(data, {}))
-    return LoadedRecipe(document, [working, *folders[1:]], label)
+    return Document(data, {})
+
+
+def _without_new_nulls(data: Any, stored: Any) -> Any:
+    """A null that removed an argument the first time would now pass None for it."""
+    if not (isinstance(data, dict) and isinstance(stored, dict)):
+        return data
+    kept = {key: value for key, value in data.items() if value is not None or key in stored}
+    return {key: _without_new_nulls(value, stored.get(key)) for key, value in kept.items()}
 
 
 def _configs() -> Path:
@@ -150,11 +189,12 @@ def _find(name: str, folder: Path, prefix: str = "") -> tuple[Path, str]:
     raise RecipeError(f"{prefix}{name}: no such recipe{suggestion(name, [*beside, *ready])}")
 
 
-def _with_bases(path: Path, label: str, above: tuple[Path, ...]) -> tuple[Document, list[Path]]:
+def _with_bases(path: Path, label: str, above: tuple[Path, ...]) -> dict[Path, Document]:
+    """Each file's own keys. A file comes after the one that it extends."""
     document = read_file(path, label)
     name = document.data.pop("extends", None)
     if name is None:
-        return extend(Document({}, {}), document), [path]
+        return {path: document}
     place = document.places.get(("extends",), label)
     if not isinstance(name, str):
         raise RecipeError(f"{place}: extends should be the path or name of one recipe")
@@ -164,5 +204,4 @@ def _with_bases(path: Path, label: str, above: tuple[Path, ...]) -> tuple[Docume
         raise RecipeError(f"{place}: extends goes in a circle, back to {base_label}")
     if len(above) >= MAX_EXTENDS:
         raise RecipeError(f"{place}: extends goes deeper than the limit of {MAX_EXTENDS} files")
-    base, files = _with_bases(base_path, base_label, (*above, path))
-    return extend(base, document), [path, *files]
+    return _with_bases(base_path, base_label, (*above, path)) | {path: document}

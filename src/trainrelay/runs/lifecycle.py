@@ -12,7 +12,7 @@ from trainrelay import errors
 from trainrelay.errors import CodeError, Damaged, Outage, RecipeError, UsageError
 from trainrelay.process.job import Job, LazyJobs
 from trainrelay.process.launch import run_job
-from trainrelay.recipe.load import LoadedRecipe, load_stored
+from trainrelay.recipe.load import LoadedRecipe, load_stored, with_stored_base
 from trainrelay.runs import provenance
 from trainrelay.runs.context import PREPARED, RunContext
 from trainrelay.runs.pinned import code, settings
@@ -34,7 +34,7 @@ FIRST_CONTACT_SECONDS = 20
 # An edit of the code may mend these errors. A kill, a signal or an outage leaves nothing to mend.
 _CODE_MAY_MEND = {error.kind for error in (CodeError, RecipeError, UsageError, errors.Refused)}
 _CODE_MAY_MEND |= {errors.Diverged.kind, errors.DataError.kind, errors.StateError.kind}
-_RECIPE = "recipe.yaml"
+_RECIPE, _READY_RECIPE = "recipe.yaml", "ready_recipe"
 
 
 def check_code(loaded: LoadedRecipe) -> LoadedRecipe:
@@ -63,6 +63,7 @@ def open_run(store: Store, loaded: LoadedRecipe, id: str) -> RunContext:
     check_code_unless_stored(store, loaded, id)
     outage_retry = OutageRetry(min(loaded.recipe.checkpoint.outage, FIRST_CONTACT_SECONDS))
     context = RunContext(outage_retry(store.open, loaded.recipe.name, id), loaded)
+    loaded = context.loaded = _as_begun(context.run, loaded)
     settings.refuse_changes(context)
     _choose_code(context, new_code=False)
     adopt_recipe_and_code(context)
@@ -135,6 +136,19 @@ def prepare_data(context: RunContext) -> None:
         return result
 
     context.store_once(PREPARED, prepare)
+
+
+def _as_begun(run: Run, loaded: LoadedRecipe) -> LoadedRecipe:
+    """An upgrade may have changed the ready recipe. The run then keeps the one that it has."""
+    if loaded.ready_base is None:
+        return loaded
+    info, digest = run.info(), loaded.ready_base.digest
+    if FOLDERS_TAG not in info.tags:
+        run.record(_READY_RECIPE, digest)
+    elif info.records.get(_READY_RECIPE) != digest and (text := run.files.get(_RECIPE)):
+        log.info("run %s keeps the ready recipe as it was when the run began", run.run_id)
+        return with_stored_base(loaded, text, f"{_RECIPE} of run {run.run_id}")
+    return loaded
 
 
 def _load_stored_recipe(run: Run, overrides: Sequence[str]) -> RunContext:

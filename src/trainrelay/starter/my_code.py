@@ -27,3 +27,8 @@ class Spirals(TensorDataset):
         radius = 0.2 + torch.rand(count, generator=generator)
         angle = 2.1 * labels + 4 * radius + 0.3 * torch.randn(count, generator=generator)
         super().__init__(torch.stack([radius * angle.cos(), radius * angle.sin()], 1), labels)
+
+    def raw(self, index: int) -> dict[str, float]:
+        """The sample as a client would send it to the processor in my_processor.py."""
+        x, y = self.tensors[0][index].tolist()
+        return {"x": x, "y": y}

@@ -8,6 +8,9 @@ data:
 train:
   epochs: 10
   optimizer: {target: torch.optim:AdamW, args: {lr: 1e-2}}
+processor:  # with it a version takes {"x": 0.3, "y": 0.4}, and without it tensors
+  target: my_processor:Arms
+  args: {classes: $dataset.classes}
 export:
   formats: [onnx]  # also torchscript and pt2
 promote:  # without this section nothing is registered

@@ -9,7 +9,7 @@ from trainrelay.cli.console import console_display
 from trainrelay.cli.options import Json, Overrides, RecipeName
 from trainrelay.cli.result import CommandResult
 from trainrelay.errors import Inexact, Refused, TrainrelayError
-from trainrelay.export.report_text import summary
+from trainrelay.export.report_text import describe_processor, summary
 from trainrelay.process import fork_server
 from trainrelay.recipe.load import load
 from trainrelay.secrets import without_credentials
@@ -32,12 +32,14 @@ def check(recipe: RecipeName, /, *overrides: Overrides, json: Json = False) -> C
     ]
     exports = [
         {key: report[key] for key in ("format", "passed", "provider")}
-        | {"message": summary(report)}
+        | {"message": summary(report), "processor": report.get("processor")}
         for report in found.exports
     ]
     topic = "resume of {}" if len(loaded.stages) > 1 else "resume"
     rows = [(each.exact, topic.format(name), each.text) for name, each in found.resumes.items()]
     rows += [(report["passed"], report["format"], summary(report)) for report in found.exports]
+    if processor := next(filter(None, (each.get("processor") for each in found.exports)), None):
+        rows.append((True, "processor", describe_processor(processor)))
     error: TrainrelayError | None = None
     if any(each["exact"] is False for each in resumes):
         error = Inexact("a resume would change the result of this recipe")

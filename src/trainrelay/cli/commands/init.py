@@ -22,7 +22,7 @@ def init(
     json: Json = False,
 ) -> CommandResult:
     starter = resources.files("trainrelay") / "starter"
-    names = () if schema else ("recipe.yaml", "my_code.py")
+    names = () if schema else ("recipe.yaml", "my_code.py", "my_processor.py")
     files = {folder / name: (starter / name).read_bytes() for name in names}
     if taken := [str(path) for path in files if path.exists()]:
         raise UsageError(
