@@ -1,0 +1,1 @@
+"""A label or a value from a table's columns."""
