@@ -18,6 +18,7 @@ from trainrelay.training.preflight.data_split import refuse_shared_rows
 from trainrelay.training.preflight.micro_batches import CutResult, LossMismatch, compare_cut_loss
 from trainrelay.training.preflight.stray_parameters import StrayParameters
 from trainrelay.training.trainer import Trainer
+from trainrelay.unchanged.jobs import note_built_data
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +75,7 @@ def _check_data(context: RunContext, attempt: Attempt, builder: Builder) -> _Pre
         if key == "train" or any(each.metrics for each in trained):
             same_data.refuse_changed(builder, key, record.data.get(key, {}), now)
         record.data[key] = now
+    note_built_data(context.run, builder, record.data)
     return record
 
 
