@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import ValidationError
 
 from trainrelay.recipe.sections.promote import PromoteConfig
+from trainrelay.registry.comparison.result import Comparison
 from trainrelay.registry.decision import ScoredVersion, decide
 from trainrelay.registry.interface import breaking_changes
 
@@ -130,3 +132,49 @@ def test_details_stay_small_and_keep_the_deciding_figures():
     details = decided(challenger, scored(1, 0.5), require={"class_500": {"min": 0}}).details
     assert {"score", "size_mb", "class_500"} <= details["figures"].keys()
     assert len(json.dumps(details)) < 2000
+
+
+FLOOR = {"require": {"score": {"min": 0.5}}}
+
+
+@pytest.mark.parametrize(
+    ("new", "margin", "promote", "promoted", "reason"),
+    [
+        (0.92, 0.01, {"confidence": 0.95}, True, "the gain is at least 0.01 with 95% confidence"),
+        (0.92, 0.03, {"confidence": 0.975}, False, "not shown with 97.5% confidence"),
+        (0.92, 0.03, {}, True, "beats"),
+        (0.92, 0.01, {"confidence": 0.95, "min_gain": 0.015}, False, "may be as low as 0.01"),
+        (0.92, None, {"confidence": 0.95}, False, "confidence cannot be shown: why"),
+        (0.9, 0, {"confidence": 0.95}, False, "ties"),
+        (0.9, 0, {"min_gain": -0.01, **FLOOR}, True, "ties with version 1's 0.9, which min_gain"),
+        (0.89, 0, {"min_gain": -0.01, **FLOOR}, True, "is worse than"),
+        (0.88, 0, {"min_gain": -0.01, **FLOOR}, False, "more than is allowed by min_gain -0.01"),
+        (0.9, 0.005, {"min_gain": -0.01, "confidence": 0.95, **FLOOR}, True, "at least -0.005"),
+        (0.9, 0.02, {"min_gain": -0.01, "confidence": 0.95, **FLOOR}, False, "as low as -0.02"),
+        (0.4, 0, {"min_gain": -1, **FLOOR}, False, "below the required 0.5"),
+        (0.9, 0, {"min_gain": -1, "require": {"score": {"max": 1}}}, False, "{score: {min: ...}}"),
+    ],
+)
+def test_the_interval_must_clear_min_gain(new, margin, promote, promoted, reason):
+    champion = scored(1, 0.9)
+    champion.comparison = Comparison(100, margin=margin, problem="why")
+    decision = decided(scored(2, new), champion, **promote)
+    assert decision.promoted is promoted
+    assert reason in decision.reason
+    assert (decision.details["gain"], decision.details["rows"]) == (pytest.approx(new - 0.9), 100)
+
+
+@pytest.mark.parametrize(
+    "promote",
+    [
+        {"min_gain": -0.1},
+        {"min_gain": -0.1, "require": {"size_mb": {"max": 1}}},
+        {"confidence": 95},
+        {"confidence": 1},
+        {"confidence": True},
+        {"slices": {"by": []}},
+    ],
+)
+def test_settings_that_cannot_be_meant_are_refused(promote):
+    with pytest.raises(ValidationError):
+        PromoteConfig(**promote)

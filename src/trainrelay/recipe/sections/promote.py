@@ -57,6 +57,11 @@ class PromoteConfig(Section):
             raise ValueError(_needs_floor("a require on the monitored metric"))
         return self
 
+    @property
+    def resamples(self) -> bool:
+        """Whether a key asks for an interval, which is then worked out even if it is costly."""
+        return bool(self.confidence or self.slices or self.group_by)
+
     def missing_floor(self, metric: str, mode: str) -> str | None:
         """What is wrong, if a negative `min_gain` could lower the monitored metric without end."""
         side = "min" if mode == "max" else "max"

@@ -1,6 +1,6 @@
 """What a row is: its label, and the fields of its raw row that slices and groups go by."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -68,11 +68,7 @@ class FieldReader:
     def check_all_seen(self) -> None:
         """Some rows may lack a field, but one that all lack is a mistake."""
         for name in self._unseen:
-            raise CannotCompare(f"no raw row has a field {name}{suggestion(name, self._known)}")
-
-    @property
-    def has_seen_all(self) -> bool:
-        return not self._unseen
+            raise no_such_field(name, self._known)
 
     def _read(self, name: str, batch: Any, labels: Labels | None) -> list[str | None]:
         if name == CLASS and labels is not None and (labels % 1 == 0).all():
@@ -85,15 +81,23 @@ class FieldReader:
                 "whole number for each row, or name a field of the data set's raw rows"
             )
         if raw is None:
-            raise CannotCompare(
-                f"the data set has no raw rows to read {name} from. Give it a method raw(index) "
-                "that returns a dict of fields, or raw_rows() if it is a stream"
-            )
+            raise no_raw_rows(name)
         if name in self._unseen:
             self._known.update(str(key) for row in raw for key in row)
             if name in self._known:
                 del self._unseen[name]
         return [as_text(row.get(name)) for row in raw]
+
+
+def no_raw_rows(name: str) -> CannotCompare:
+    return CannotCompare(
+        f"the data set has no raw rows to read {name} from. Give it a method raw(index) that "
+        "returns a dict of fields, or raw_rows() if it is a stream"
+    )
+
+
+def no_such_field(name: str, known: Iterable[str]) -> CannotCompare:
+    return CannotCompare(f"no raw row has a field {name}{suggestion(name, known)}")
 
 
 def as_text(value: Any) -> str | None:

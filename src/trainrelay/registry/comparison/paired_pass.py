@@ -195,8 +195,8 @@ class PairedPass:
             or size.values_per_row * self._rows > _UNASKED_VALUES
             or state_bytes > _UNASKED_STATE_BYTES
         )
-        if is_costly and not (settings.confidence or settings.slices):
-            raise CannotCompare(f"{name} is costly to resample, so it takes promote.confidence")
+        if is_costly and not settings.resamples:
+            raise CannotCompare(f"{name} is costly to resample, and promote.confidence is not set")
 
     def _check_total(self) -> None:
         """Whatever the objective does, the blocks must add up to the figures that decide."""
