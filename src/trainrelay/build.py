@@ -23,6 +23,7 @@ from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.reproducibility.threads import one_thread
+from trainrelay.runs.processor_package import with_processor
 
 
 def build_seeded(builder: Builder, *path: Any, **options: Any) -> Any:
@@ -30,6 +31,8 @@ def build_seeded(builder: Builder, *path: Any, **options: Any) -> Any:
     if path in (("data", "train"), ("data", "val"), ("data", "test")):
         return build_dataset(builder, path[1])
     child.heartbeat()
+    if path[0] == "data":
+        builder = with_processor(builder, path[1])
     reseed(builder.recipe.seed, " ".join(map(str, ("build", *path))))
     return builder.build(*path, **options)
 
