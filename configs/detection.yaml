@@ -1,9 +1,10 @@
 # Mask R-CNN on an ImageNet backbone. DATA is a folder with images/ and COCO's annotations.json.
+# MODEL is another of timm's ResNets.
 name: detection
 model:
   target: trainrelay.model_zoo.detection:mask_rcnn
-  args: {backbone: resnet50, classes: $data.num_classes, masks: $data.masks}
-warm_start: {from: "hf://timm/resnet50.a1_in1k", into: backbone.body}
+  args: {backbone: "${MODEL:-resnet50}", classes: $data.num_classes, masks: $data.masks}
+warm_start: {from: {model: "${MODEL:-resnet50.a1_in1k}", owner: timm}, into: backbone.body}
 data:
   prepare:
     target: trainrelay.model_zoo.coco:prepare
@@ -33,4 +34,9 @@ train:
 export:
   batch_size: 1
   tolerance: 1e-3  # masks are sampled inside the boxes, which magnifies their rounding errors
+processor:
+  target: trainrelay.model_zoo.processors.images:Detector
+  args: {classes: $dataset.classes, size: $dataset.size}
+  requirements: [pillow]
+  optional: true
 promote: {alias: champion}

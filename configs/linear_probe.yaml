@@ -1,11 +1,13 @@
 # Trains one linear layer on a frozen DINOv2. DATA is a folder with a folder of images per class.
+# MODEL is another vision transformer of the transformers library.
 name: linear_probe
 model:
   target: trainrelay.model_zoo.hub_models:LinearProbe
-  args: {name: facebook/dinov2-small, classes: $data.num_classes}
+  args: {name: &model "${MODEL:-facebook/dinov2-small}", classes: $data.num_classes}
 warm_start:
-  from: hf://facebook/dinov2-small
+  from: {model: *model}
   into: backbone
+  allow_missing: [backbone.pooler]  # the probe does not use it
   rename:  # transformers has renamed these layers since the weights were published
     .attention.attention.query.: .attention.q_proj.
     .attention.attention.key.: .attention.k_proj.
@@ -32,4 +34,9 @@ train:
   scheduler:
     target: trainrelay.model_zoo.optim:WarmupCosine
     args: {total_steps: $total_steps}
+processor:
+  target: trainrelay.model_zoo.processors.images:ImageClassifier
+  args: {classes: $dataset.classes, size: $dataset.size}
+  requirements: [pillow]
+  optional: true
 promote: {alias: champion}

@@ -1,9 +1,10 @@
 # A feature pyramid on a timm backbone. DATA is a folder with images/ and masks/.
+# MODEL is another of timm's models.
 name: segmentation
 model:
   target: trainrelay.model_zoo.timm_models:Segmenter
-  args: {name: resnet18.a1_in1k, classes: $data.num_classes}
-warm_start: {from: "hf://timm/resnet18.a1_in1k", into: backbone}
+  args: {name: &model "${MODEL:-resnet18.a1_in1k}", classes: $data.num_classes}
+warm_start: {from: {model: *model, owner: timm}, into: backbone}
 data:
   prepare:
     target: trainrelay.model_zoo.mask_folder:prepare
@@ -27,4 +28,9 @@ train:
   scheduler:
     target: trainrelay.model_zoo.optim:WarmupCosine
     args: {total_steps: $total_steps}
+processor:
+  target: trainrelay.model_zoo.processors.images:Segmenter
+  args: {classes: $dataset.classes, size: $dataset.size}
+  requirements: [pillow]
+  optional: true
 promote: {alias: champion}

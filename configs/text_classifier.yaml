@@ -1,11 +1,12 @@
 # Fine-tunes DistilBERT. DATA is a CSV or JSON Lines file with the columns text and label.
+# MODEL is another text encoder of the transformers library.
 name: text_classifier
 model:
   target: trainrelay.model_zoo.hub_models:text_classifier
-  args: {name: distilbert/distilbert-base-uncased, classes: $data.num_classes}
+  args: {name: &model "${MODEL:-distilbert/distilbert-base-uncased}", classes: $data.num_classes}
 warm_start:
-  from: hf://distilbert/distilbert-base-uncased
-  allow_missing: [pre_classifier, classifier]
+  from: {model: *model}
+  allow_missing: [pre_classifier, classifier, "*pooler", score, sequence_summary, logits_proj]
 data:
   prepare:
     target: trainrelay.model_zoo.text_table:prepare
@@ -18,7 +19,7 @@ data:
     args: {path: "${DATA}", samples: $data.val, classes: $data.classes}
   collate:
     target: trainrelay.model_zoo.hub_models:Tokenize
-    args: &tokenizer {name: distilbert/distilbert-base-uncased, max_length: 256}
+    args: &tokenizer {name: *model, max_length: 256}
   batch_size: 32
 train:
   epochs: 3
@@ -32,4 +33,12 @@ train:
 export:
   files:
     - {target: trainrelay.model_zoo.hub_models:save_tokenizer, args: *tokenizer}
+processor:
+  target: trainrelay.model_zoo.processors.text:TextClassifier
+  args: {classes: $dataset.classes}
+  files:
+    - target: trainrelay.model_zoo.hub_models:save_tokenizer
+      args: {name: $collate.name, max_length: $collate.max_length}
+  requirements: [tokenizers]
+  optional: true
 promote: {alias: champion}

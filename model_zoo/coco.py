@@ -1,5 +1,6 @@
 """Images with boxes, and perhaps masks, in COCO's JSON."""
 
+import io
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,9 +17,10 @@ from trainrelay.extras import require
 from trainrelay.model_zoo._readers import coco_boxes, coco_file, duplicates, image_io, splits
 from trainrelay.model_zoo._readers.coco_file import Annotation, ImageEntry, Listing
 from trainrelay.model_zoo._readers.duplicates import ImageInfos
-from trainrelay.model_zoo._readers.files import as_path
+from trainrelay.model_zoo._readers.files import as_path, digest_files
 from trainrelay.model_zoo._readers.pillow import Image
 from trainrelay.model_zoo._readers.spelling import class_key, find_two_spellings
+from trainrelay.model_zoo.processors.images import resize, scaled
 
 coco_mask = require("pycocotools.mask", "vision")
 
@@ -86,7 +88,9 @@ def prepare(
         limit = f"at most {_USUAL_DETECTIONS}, unless model.args.box_detections_per_img is higher"
         found = f"{fullest.entry.file_name} has {count} objects"
         log.warning("%s: %s. torchvision's detectors give %s", root / annotations, found, limit)
+    read = [root / file for file, _ in sources] + [i.path for each in infos for i in each.values()]
     return summary | {
+        "digest": digest_files(read),
         "masks": masks,
         "train": {**pins[0], "files": train},
         "val": {**pins[-1], "files": val},
@@ -113,16 +117,14 @@ class Coco(image_io.ImageDataset[Sample]):
         super().__init__([listed[name] for name in samples["files"]], classes, "longer_side", size)
         self._stored = set(samples.get("stored", ()))
         self._masks = samples["masks"]
-        self._size = size
         self._augment = augment
         self._indices = {name: index for index, name in enumerate(classes)}
         _check_objects(file, listed, self.classes, self._masks)
 
     def __getitem__(self, index: int) -> Sample:
         entry, objects = self._samples[index].entry, self._samples[index].objects
-        scale = self._size / max(entry.size)
-        width, height = (max(1, round(side * scale)) for side in entry.size)
-        image = self._read(entry).resize((width, height), Image.Resampling.BICUBIC)
+        width, height = scaled(entry.size, self.size)
+        image = resize(self._read(entry)[0], (width, height))
         boxes = torch.tensor([each.bbox for _, each in objects]).reshape(-1, 4)
         boxes[:, 2:] += boxes[:, :2]
         boxes /= torch.tensor(entry.size * 2)
@@ -147,6 +149,16 @@ class Coco(image_io.ImageDataset[Sample]):
         real = (target["boxes"][:, 2:] > target["boxes"][:, :2]).all(1)
         return pixels, {key: value[real] for key, value in target.items()}
 
+    def raw(self, index: int) -> dict[str, bytes]:
+        entry = self._samples[index].entry
+        image, is_upright = self._read(entry)
+        if is_upright:
+            return image_io.raw_row(self._folder / entry.file_name)
+        # It was labelled as it is stored, but a processor would turn it as its EXIF says.
+        image.info.clear()
+        image.save(content := io.BytesIO(), "PNG", compress_level=1)
+        return {"image": content.getvalue()}
+
     def fingerprint(self) -> str:
         # Without the ids, which labelling tools assign anew at each export.
         digests = []
@@ -158,13 +170,14 @@ class Coco(image_io.ImageDataset[Sample]):
             digests.append(splits.digest([sample.entry.file_name, *objects]))
         return splits.digest(digests)
 
-    def _read(self, entry: ImageEntry) -> Image.Image:
+    def _read(self, entry: ImageEntry) -> tuple[Image.Image, bool]:
+        """The image as it was labelled, and whether that is as EXIF turns it."""
         path = self._folder / entry.file_name
         # Some labelling tools ignore EXIF rotation. The size that they wrote tells which did.
         for upright in (False,) if entry.file_name in self._stored else (True, False):
             image = image_io.read_image(path, upright)
             if image.size == entry.size:
-                return image
+                return image, upright
         raise _wrong_size(self._file, path, image.size, entry)
 
 

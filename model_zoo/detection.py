@@ -1,5 +1,7 @@
 """torchvision's Mask R-CNN, and the objective for detectors with its interface."""
 
+import json
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor, nn
 
 from trainrelay.errors import RecipeError, suggestion
 from trainrelay.extras import require
+from trainrelay.model_zoo._readers.files import as_path, read_text
 
 torchvision = require("torchvision", "vision")
 require("pycocotools", "vision")
@@ -26,6 +29,7 @@ def mask_rcnn(
     **args: Any,
 ) -> nn.Module:
     """`classes` counts the background. Without `masks` this is Faster R-CNN."""
+    backbone = _architecture(backbone)
     resnets = torchvision.models.list_models(torchvision.models, include="*resne*")
     if backbone not in resnets:
         raise RecipeError(f"torchvision has no ResNet {backbone!r}{suggestion(backbone, resnets)}")
@@ -40,6 +44,16 @@ def mask_rcnn(
     usual = model.transform
     model.transform = _NormalizeAndPad(0, 0, usual.image_mean, usual.image_std)
     return cast(nn.Module, model)
+
+
+def _architecture(name: str) -> str:
+    """timm's ResNets have torchvision's names, so timm/resnet50.a1_in1k is resnet50."""
+    if (folder := as_path(name)).is_dir():
+        try:
+            return str(json.loads(read_text(folder / "config.json"))["architecture"])
+        except (ValueError, KeyError, TypeError):
+            raise RecipeError(f"{folder} is no timm model: see its config.json") from None
+    return name.rpartition("/")[2].partition(".")[0]
 
 
 class _NormalizeAndPad(_models.transform.GeneralizedRCNNTransform):  # type: ignore[misc,name-defined]
@@ -126,6 +140,25 @@ class Detection:
                 found["masks"] = masks[:, 0] > 0.5
                 target = {**target, "masks": target["masks"].bool()}
             metrics["map"].update([found], [target])
+
+    def align(
+        self, outputs: Any, batch: Any, inputs: Sequence[Tensor], classes: Sequence[int]
+    ) -> list[dict[str, Tensor]]:
+        """The outputs of a version that saw `inputs`, in the pixels and the classes of `batch`.
+
+        `classes` has the batch's index for each of that version's.
+        """
+        aligned = []
+        for found, image, seen in zip(outputs, batch[0], inputs, strict=True):
+            size, own = image.shape[-2:], seen.shape[-2:]
+            scale = torch.tensor([size[1] / own[1], size[0] / own[0]] * 2, dtype=torch.float64)
+            labels = torch.tensor(classes)[found["labels"]]
+            aligned.append({**found, "boxes": found["boxes"] * scale, "labels": labels})
+            if "masks" in found and found["masks"].shape[-2:] == own:
+                aligned[-1]["masks"] = nn.functional.interpolate(
+                    found["masks"], size, mode="bilinear"
+                )
+        return aligned
 
 
 def _without_crowds(target: dict[str, Tensor]) -> dict[str, Tensor]:

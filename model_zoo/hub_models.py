@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from trainrelay.errors import DataError
 from trainrelay.extras import require
 from trainrelay.model_zoo._normalize import Normalize
+from trainrelay.model_zoo._readers.files import as_path
 from trainrelay.runs.pinned import hub
 
 transformers = require("transformers", "text")
@@ -54,6 +55,7 @@ class Tokenize:
     """Collates `(text, label)` samples, padded to the longest of the batch."""
 
     def __init__(self, name: str, max_length: int = 256) -> None:
+        self.name, self.max_length = name, max_length
         self._tokenizer = _tokenizer(name, max_length)
 
     def __call__(self, samples: Sequence[tuple[str, Any]]) -> dict[str, Tensor]:
@@ -65,7 +67,7 @@ class Tokenize:
 
 
 def save_tokenizer(folder: str | Path, name: str, max_length: int = 256) -> None:
-    """For `export.files`: the tokenizer, set to pad and truncate as `Tokenize` does."""
+    """For a recipe's `files`: the tokenizer, set to pad and truncate as `Tokenize` does."""
     tokenizer = _tokenizer(name, max_length)
     # tokenizer.json records the settings of the last call.
     tokenizer([""], padding=True, truncation=True)
@@ -80,9 +82,10 @@ def _tokenizer(name: str, max_length: int) -> Any:
 
 def _load(auto: Any, name: str, **args: Any) -> Any:
     """A run keeps to one commit of a model on the Hub. A folder must stay as it was."""
-    if Path(name).is_dir():
+    if (folder := as_path(name)).is_dir():
+        name = str(folder)
         is_tokenizer = auto is transformers.AutoTokenizer
-        hub.check_folder(Path(name), _TOKENIZER_FILES if is_tokenizer else ["config.json"])
+        hub.check_folder(folder, _TOKENIZER_FILES if is_tokenizer else ["config.json"])
     try:
         return auto.from_pretrained(name, trust_remote_code=False, **args)
     except (OSError, ValueError) as error:

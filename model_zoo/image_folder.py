@@ -8,8 +8,9 @@ from torch import Tensor
 
 from trainrelay.errors import DataError, suggestion
 from trainrelay.model_zoo._readers import duplicates, image_io, spelling, splits
-from trainrelay.model_zoo._readers.files import as_path, subfolders
+from trainrelay.model_zoo._readers.files import as_path, digest_files, subfolders
 from trainrelay.model_zoo._readers.pillow import Image, ImageOps
+from trainrelay.model_zoo.processors.images import center_square
 
 
 def prepare(root: str | Path, val_fraction: float = 0.1) -> dict[str, Any]:
@@ -39,6 +40,7 @@ def prepare(root: str | Path, val_fraction: float = 0.1) -> dict[str, Any]:
     summary = splits.describe(root, classes, len(train), len(val))
     indices = {name: index for index, name in enumerate(classes)}
     return summary | {
+        "digest": digest_files(root / file for file in labels),
         "train": [[file, indices[labels[file]]] for file in train],
         "val": [[file, indices[labels[file]]] for file in val],
     }
@@ -57,7 +59,6 @@ class ImageFolder(image_io.ImageDataset[tuple[Tensor, int]]):
     ) -> None:
         super().__init__(samples, classes, "center_crop", [size, size])
         self._root = as_path(root)
-        self._size = size
         self._augment = _crop_and_flip if augment is True else augment
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
@@ -65,8 +66,10 @@ class ImageFolder(image_io.ImageDataset[tuple[Tensor, int]]):
         image = image_io.read_image(self._root / file)
         if self._augment:
             image = self._augment(image)
-        square = ImageOps.fit(image, (self._size, self._size), Image.Resampling.BICUBIC)
-        return image_io.to_tensor(square), label
+        return image_io.to_tensor(center_square(image, self.size)), label
+
+    def raw(self, index: int) -> dict[str, bytes]:
+        return image_io.raw_row(self._root / self._samples[index][0])
 
 
 def _labelled_files(root: Path, folder: Path) -> dict[str, str]:

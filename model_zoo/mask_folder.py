@@ -10,9 +10,16 @@ from torch import Tensor
 
 from trainrelay.errors import DataError
 from trainrelay.model_zoo._readers import duplicates, image_io, mask_io, spelling, splits
-from trainrelay.model_zoo._readers.files import as_path, check_size, read_text, subfolders
+from trainrelay.model_zoo._readers.files import (
+    as_path,
+    check_size,
+    digest_files,
+    read_text,
+    subfolders,
+)
 from trainrelay.model_zoo._readers.mask_io import UNLABELLED, WHITE
 from trainrelay.model_zoo._readers.pillow import Image
+from trainrelay.model_zoo.processors.images import resize
 
 
 def prepare(
@@ -48,6 +55,7 @@ def prepare(
     summary = splits.describe(root, classes, len(train), len(val))
     reading = {"binary": binary} | ({"colors": by_color} if by_color else {})
     return summary | {
+        "digest": digest_files(root / file for pair in pairs.items() for file in pair),
         "train": {**reading, "files": [[image, pairs[image]] for image in train]},
         "val": {**reading, "files": [[image, pairs[image]] for image in val]},
     }
@@ -79,13 +87,16 @@ class MaskFolder(image_io.ImageDataset[tuple[Tensor, Tensor]]):
         image, mask = image_io.read_image(image_file), mask_io.read_mask(mask_file, self._colors)[0]
         _check_sizes(image_file, image.size, mask_file, mask.size)
         box = image_io.random_box(*image.size) if self._augment else None
-        pixels = image_io.to_tensor(image.resize(self._size, Image.Resampling.BICUBIC, box))
+        pixels = image_io.to_tensor(resize(image, self._size, box))
         labels = torch.from_numpy(np.array(mask.resize(self._size, Image.Resampling.NEAREST, box)))
         if self._binary:
             labels = labels > 0
         if self._augment and image_io.random_flip():
             pixels, labels = pixels.flip(-1), labels.flip(-1)
         return pixels, labels.long()
+
+    def raw(self, index: int) -> dict[str, bytes]:
+        return image_io.raw_row(self._root / self._samples[index][0])
 
 
 def _pairs(root: Path, image_folder: Path, mask_folder: Path) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Objectives: what a batch means, its loss, and how outputs are scored."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -243,6 +243,16 @@ class Segmentation(Classification):
         labels = self.labels(batch).long()
         counted = labels != self.ignore_index
         metrics["miou"].update(self.predictions(outputs).argmax(1)[counted], labels[counted])
+
+    def align(
+        self, outputs: Any, batch: Any, inputs: Sequence[Tensor], classes: Sequence[int]
+    ) -> Any:
+        """The outputs of a version that saw `inputs`, on the pixels of `batch`."""
+        logits, size = self.predictions(outputs), self.labels(batch).shape[-2:]
+        if logits.shape[-2:] == size:
+            return outputs
+        stretched = F.interpolate(logits.float(), size, mode="bilinear")
+        return tree.map_tensors(lambda each: stretched if each is logits else each, outputs)
 
 
 class _Elementwise(Supervised):

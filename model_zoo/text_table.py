@@ -75,7 +75,11 @@ def prepare(
             "held_out": held_out,
         }
 
-    return summary | {"train": pin(train, held_out=False), "val": pin(val, held_out=True)}
+    return summary | {
+        "digest": splits.digest([table.digest for table in tables]),
+        "train": pin(train, held_out=False),
+        "val": pin(val, held_out=True),
+    }
 
 
 class TextTable(Dataset[tuple[str, int]]):
@@ -101,6 +105,9 @@ class TextTable(Dataset[tuple[str, int]]):
     def __getitem__(self, index: int) -> tuple[str, int]:
         text, label = self._table[int(self._rows[index])]
         return text, self._indices[label]
+
+    def raw(self, index: int) -> dict[str, str]:
+        return {"text": self._table[int(self._rows[index])][0]}
 
     def fingerprint(self) -> str:
         samples = (self[index] for index in range(len(self)))

@@ -8,6 +8,8 @@ from torch.nn import functional
 from trainrelay.errors import RecipeError, suggestion
 from trainrelay.extras import require
 from trainrelay.model_zoo._normalize import Normalize
+from trainrelay.model_zoo._readers.files import as_path
+from trainrelay.runs.pinned import hub
 
 timm = require("timm", "vision")
 
@@ -77,10 +79,21 @@ def _normalization(backbone: Any) -> nn.Module:
 
 
 def _create(name: str, **args: Any) -> Any:
-    name = name.removeprefix("timm/")
+    try:
+        return timm.create_model(_timm_name(name), **args)
+    except (RuntimeError, TypeError, ValueError, KeyError, OSError) as error:
+        raise RecipeError(f"timm cannot build {name}: {error}") from None
+
+
+def _timm_name(name: str) -> str:
+    """`name` is one of timm's own, or a folder or a model on the Hub that timm has saved."""
+    if (folder := as_path(name)).is_dir():
+        hub.check_folder(folder, ["config.json"])
+        return f"local-dir:{folder}"
+    if name.startswith(("/", ".", "~")):
+        raise RecipeError(f"there is no folder {name}")
+    if "/" in (name := name.removeprefix("timm/")):
+        return f"hf-hub:{name}"
     if not timm.is_model(name):
         raise RecipeError(f"timm has no model {name!r}{suggestion(name, timm.list_models())}")
-    try:
-        return timm.create_model(name, **args)
-    except (RuntimeError, TypeError) as error:
-        raise RecipeError(f"timm cannot build {name}: {error}") from None
+    return name

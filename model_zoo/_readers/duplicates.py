@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from trainrelay.extras import require
 from trainrelay.model_zoo._readers import image_io, splits
 from trainrelay.model_zoo._readers.pillow import ExifTags, Image
+from trainrelay.model_zoo.processors.images import check_not_truncated, to_rgb
 
 fft = require("scipy.fft", "vision")
 hierarchy = require("scipy.cluster.hierarchy", "vision")
@@ -81,13 +82,13 @@ def split(
 def _inspect(path: Path) -> ImageInfo:
     with image_io.open_image(path) as stored:
         size, is_lossy = stored.size, stored.format in _LOSSY
-        image_io.check_not_truncated(path, stored)
+        check_not_truncated(stored)
         # A JPEG is still read to its end, but into as little as a 64th of the pixels.
         stored.draft(None, (_COMPARE_PIXELS, _COMPARE_PIXELS))
         stored.load()
         orientation = stored.getexif().get(ExifTags.Base.Orientation)
         orientation = int(orientation or 1) if orientation in range(9) else 1
-        image = image_io.to_rgb(stored)
+        image = to_rgb(stored)
         digest = xxhash.xxh3_128(repr((sorted(size), image.size)).encode())
         for top in range(0, image.height, 256):
             digest.update(image.crop((0, top, image.width, min(top + 256, image.height))).tobytes())

@@ -1,12 +1,15 @@
 """Listing a folder of data without the system's own files, and reading text from it."""
 
+import hashlib
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
+
+import xxhash
 
 from trainrelay.errors import DataError
 from trainrelay.model_zoo._readers.spelling import to_nfc
@@ -61,6 +64,18 @@ def reading(path: Path) -> Iterator[None]:
         raise DataError(
             f"{path} does not fit in this machine's memory; use a part of it, or a larger machine"
         ) from None
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    """Of what the files hold, in this order. Their names and times do not count."""
+    found = hashlib.sha256()
+    for path in paths:
+        own = xxhash.xxh3_128()
+        with reading(path), path.open("rb") as file:
+            while block := file.read(1 << 20):
+                own.update(block)
+        found.update(own.digest())
+    return found.hexdigest()
 
 
 def check_size(path: Path, gigabytes: int, kind: str) -> None:

@@ -2,30 +2,26 @@
 
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from trainrelay.errors import DataError
-from trainrelay.model_zoo._readers.files import walk
-from trainrelay.model_zoo._readers.pillow import Image, ImageFile, ImageOps, UnidentifiedImageError
+from trainrelay.model_zoo._readers.files import reading, walk
+from trainrelay.model_zoo._readers.pillow import Image, ImageFile, UnidentifiedImageError
 from trainrelay.model_zoo._readers.splits import digest
+from trainrelay.model_zoo.processors.images import MAX_PIXELS, to_pixels, to_rgb
 
 Box = tuple[float, float, float, float]
 _T = TypeVar("_T")
 
-MAX_PIXELS = 125_000_000
 _PIXELS_AT_ONCE = 100_000_000
-# Pillow warns from 89 million pixels, which a phone's photo may have. The limit here replaces that.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 # Some of these need a Pillow plug-in. They are listed so that such a file is refused, not skipped.
 _SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
@@ -40,6 +36,7 @@ class ImageDataset(Dataset[_T]):
     ) -> None:
         self._samples = samples
         self.classes = list(classes)
+        self.size = size if isinstance(size, int) else size[0]
         pixels = {"exif_transpose": True, "color": "RGB", "background": "white", "divide_by": 255}
         self.preprocessing = pixels | {"resize": resize, "size": size, "interpolation": "bicubic"}
 
@@ -47,7 +44,13 @@ class ImageDataset(Dataset[_T]):
         return len(self._samples)
 
     def fingerprint(self) -> str:
+        """Of names and labels. What the files hold is in the `digest` that `prepare` gives."""
         return digest([self._samples, self.classes])
+
+
+def raw_row(path: Path) -> dict[str, bytes]:
+    with reading(path):
+        return {"image": path.read_bytes()}
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -97,37 +100,13 @@ def open_image(path: Path) -> Iterator[ImageFile.ImageFile]:
         raise DataError(f"cannot read the image {path}: {error}; replace or remove it") from None
 
 
-def check_not_truncated(path: Path, image: ImageFile.ImageFile) -> None:
-    """An unfinished download may end in zeros, which decode as JPEG with no error."""
-    if image.format in ("JPEG", "MPO") and image.fp:
-        header = image.fp.tell()  # It may hold a thumbnail, which has an end of its own.
-        content = path.read_bytes()
-        if content.endswith(bytes(16)) and content.find(b"\xff\xd9", header) < 0:
-            raise ValueError("it ends in zeros, as a half-copied file does")
-
-
 def read_image(path: Path, upright: bool = True) -> Image.Image:
     with open_image(path) as stored:
         return to_rgb(stored, upright)
 
 
-def to_rgb(image: Image.Image, upright: bool = True) -> Image.Image:
-    """Decode an opened image as RGB. It is turned in place, which spares a copy."""
-    image.load()
-    if upright:
-        ImageOps.exif_transpose(image, in_place=True)
-    if image.mode in ("I", "F"):
-        raise ValueError("32-bit pixels have no fixed range, so it needs 8 or 16 bits")
-    if image.mode.startswith("I;16"):  # convert() would clip these at 255
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        layer = image if image.mode == "RGBA" else image.convert("RGBA")
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), layer)
-    return image.convert("RGB")
-
-
 def to_tensor(image: Image.Image) -> Tensor:
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous() / 255
+    return torch.from_numpy(to_pixels([image])[0])
 
 
 def random_box(width: int, height: int) -> Box:

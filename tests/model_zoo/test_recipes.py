@@ -1,6 +1,7 @@
 """The recipes in configs/, through the engine."""
 
-import json
+import io
+import os
 import shutil
 
 import numpy as np
@@ -20,6 +21,7 @@ from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_weights
 from trainrelay.errors import DataError, Killed, RecipeError
 from trainrelay.export import launch
+from trainrelay.export.plots import read_plots
 from trainrelay.runs import lifecycle
 from trainrelay.runs.context import PREPARED
 from trainrelay.runs.report import describe
@@ -49,6 +51,7 @@ def preload_transformers(model):
 @pytest.fixture(autouse=True)
 def relative_data(project, monkeypatch):
     monkeypatch.setenv("DATA", "data")
+    monkeypatch.setenv("MODEL", "")  # A recipe's function sets it, and this undoes that.
     torch.manual_seed(0)
 
 
@@ -71,7 +74,8 @@ def linear_probe(root):
     samples.class_folders(root / "data")
     preload_transformers("dinov2")
     samples.tiny_dinov2(root / "hub")
-    return ["model.args.name=hub", "warm_start.from=hub", *sized(28)]
+    os.environ["MODEL"] = str(root / "hub")
+    return sized(28)
 
 
 def segmentation(root):
@@ -100,8 +104,8 @@ def text_classifier(root):
     samples.reviews(root / "data")
     preload_transformers("distilbert")
     samples.tiny_distilbert(root / "hub")
-    keys = ("model.args.name", "data.collate.args.name", "export.files.0.args.name")
-    return [f"{key}=hub" for key in (*keys, "warm_start.from")]
+    os.environ["MODEL"] = "./hub"
+    return ["data.collate.args.max_length=6"]
 
 
 def ready(project, recipe):
@@ -110,7 +114,7 @@ def ready(project, recipe):
 
 
 def killed_and_exported(project, recipe):
-    """Asserts that a kill changes nothing and that the gate passes. Gives the export's folder."""
+    """Asserts that a kill changes nothing and that the gate passes. Gives the export."""
     overrides = ready(project, recipe)
     calm = project.train(*overrides, "data.workers=0", id="calm")
     killed = project.train(*overrides, KILL, id="killed")
@@ -122,21 +126,31 @@ def killed_and_exported(project, recipe):
     export, report = launch.export(killed, best, "onnx")
     assert export.passed, report["refusals"]
     assert report["metrics"]["export"] == pytest.approx(best.metrics, abs=1e-3)
-    files = ModelArtifact.open(killed.run.files, export.folder).verify()
-    return files["model.onnx"].parent
+    return ModelArtifact.open(killed.run.files, export.folder)
 
 
-def served(folder, *inputs):
+def predicted(artifact, *rows):
+    """Through the processor that was packaged, which the gate has proved."""
+    processor = artifact.load_processor()
+
+    def run(inputs):
+        return list(served(artifact, *inputs).values())
+
+    return processor.predict(run, [*map(processor.read, rows)], artifact.signature)
+
+
+def photo(width, height):
+    samples.photo(0, (width, height)).save(content := io.BytesIO(), "JPEG")
+    return {"image": content.getvalue()}
+
+
+def served(artifact, *inputs):
     session = onnxruntime.InferenceSession(
-        folder / "model.onnx", providers=["CPUExecutionProvider"]
+        artifact.verify()["model.onnx"], providers=["CPUExecutionProvider"]
     )
     feed = dict(zip((each.name for each in session.get_inputs()), inputs, strict=True))
     names = (each.name for each in session.get_outputs())
     return dict(zip(names, session.run(None, feed), strict=True))
-
-
-def classes(folder):
-    return json.loads((folder / "metadata.json").read_text())["classes"]
 
 
 def pixels(*shape):
@@ -149,17 +163,24 @@ def weights(run):
 
 @pytest.mark.slow
 def test_image_classifier_survives_a_kill_and_exports(project):
-    folder = killed_and_exported(project, image_classifier)
-    (logits,) = served(folder, pixels(5, 3, 48, 48)).values()
+    artifact = killed_and_exported(project, image_classifier)
+    (logits,) = served(artifact, pixels(5, 3, 48, 48)).values()
     assert logits.shape == (5, 2)
-    assert classes(folder) == ["blue", "red"]
+    assert artifact.metadata["classes"] == ["blue", "red"]
+    for found in predicted(artifact, photo(70, 30), photo(9, 200)):
+        assert {each["label"] for each in found["top"]} == {"blue", "red"}
+        assert found["score"] >= 0.5
+    run = project.run("killed")
+    assert describe(run)["metrics"].keys() == {"accuracy", "loss", "f1", "auroc"}
+    assert ">blue<" in read_plots(run.files, artifact.metadata["step"])["confusion_matrix"]
 
 
 @pytest.mark.slow
 def test_linear_probe_survives_a_kill_and_exports_with_its_backbone_untouched(project):
-    folder = killed_and_exported(project, linear_probe)
-    (logits,) = served(folder, pixels(5, 3, 28, 28)).values()
+    artifact = killed_and_exported(project, linear_probe)
+    (logits,) = served(artifact, pixels(5, 3, 28, 28)).values()
     assert logits.shape == (5, 2)
+    assert predicted(artifact, photo(70, 30))[0]["label"] in ("blue", "red")
     trained = weights(project.run("killed"))
     backbone = [value for key, value in trained.items() if key.startswith("backbone.")]
     published = load_file(project.root / "hub/model.safetensors").values()
@@ -170,37 +191,52 @@ def test_linear_probe_survives_a_kill_and_exports_with_its_backbone_untouched(pr
 
 @pytest.mark.slow
 def test_segmentation_survives_a_kill_and_exports(project):
-    folder = killed_and_exported(project, segmentation)
-    (logits,) = served(folder, pixels(5, 3, 48, 48)).values()
+    artifact = killed_and_exported(project, segmentation)
+    (logits,) = served(artifact, pixels(5, 3, 48, 48)).values()
     assert logits.shape == (5, 3, 48, 48)
+    found = predicted(artifact, photo(70, 30), photo(9, 200))
+    assert [sum(each["mask"]["counts"]) for each in found] == [2100, 1800]
+    assert found[0]["classes"] == ["0", "1", "2"]
     assert "miou" in describe(project.run("killed"))["metrics"]
 
 
 @pytest.mark.slow
 def test_detection_survives_a_kill_and_exports(project):
-    folder = killed_and_exported(project, detection)
-    found = served(folder, pixels(3, 30, 64))
+    artifact = killed_and_exported(project, detection)
+    found = served(artifact, pixels(3, 30, 64))
     assert {name: each.shape for name, each in found.items()} == {
         "boxes": (4, 4),
         "labels": (4,),
         "scores": (4,),
         "masks": (4, 1, 4, 4),
     }
-    assert classes(folder) == ["__background__", "blue", "red"]
+    assert artifact.metadata["classes"] == ["__background__", "blue", "red"]
+    wide, tall = predicted(artifact, photo(700, 300), photo(90, 200))
+    assert (wide["width"], tall["width"], len(wide["detections"])) == (700, 90, 4)
+    for each in wide["detections"]:
+        assert each["label"] in ("blue", "red")
+        assert sum(each["mask"]["counts"]) == 700 * 300
 
 
 def test_text_classifier_survives_a_kill_and_exports_for_any_length(project):
-    folder = killed_and_exported(project, text_classifier)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    artifact = killed_and_exported(project, text_classifier)
+    tokenizer = Tokenizer.from_file(str(artifact.verify()["tokenizer.json"]))
 
     def logits(*texts):
         encoded = tokenizer.encode_batch(list(texts))
         ids, mask = [each.ids for each in encoded], [each.attention_mask for each in encoded]
-        return served(folder, np.array(ids), np.array(mask))["logits"]
+        return served(artifact, np.array(ids), np.array(mask))["logits"]
 
     padded, _ = logits("dull", "very " * 40 + "fine")
     assert padded == pytest.approx(logits("dull")[0], abs=1e-6)
-    assert classes(folder) == ["bad", "good"]
+    assert artifact.metadata["classes"] == ["bad", "good"]
+    # The processor cuts texts where this recipe's collate function does.
+    cut, short = predicted(artifact, {"text": "very " * 40 + "fine"}, {"text": "very " * 4})
+    assert cut["label"] == short["label"] == ["bad", "good"][logits("very " * 4).argmax()]
+    assert cut["score"] == pytest.approx(short["score"], abs=1e-7)
+    assert not any(
+        "transformers" in each for each in artifact.metadata["processor"]["requirements"]
+    )
 
 
 def test_images_and_a_class_added_during_a_run_wait_for_the_next(project):

@@ -14,10 +14,22 @@ from trainrelay.recipe.sections.warm_start import WarmStartConfig
 from trainrelay.warm_start import advice, keys
 from trainrelay.warm_start.matching import match_keys
 from trainrelay.warm_start.report import LoadReport, Shape, ShapeMismatch
+from trainrelay.warm_start.transformers_names import with_current_names
 from trainrelay.warm_start.weights import Weights, convert_layout
 
 
 def load_into(model: nn.Module, weights: Weights, settings: WarmStartConfig) -> LoadReport:
+    try:
+        return _load_into(model, weights, settings)
+    except RecipeError:
+        renamed = with_current_names(weights, dict(model.named_modules()).get(settings.into))
+        # The rest of a trainer's state would still have the old names.
+        if renamed is None or settings.state:
+            raise
+    return _load_into(model, renamed, settings)
+
+
+def _load_into(model: nn.Module, weights: Weights, settings: WarmStartConfig) -> LoadReport:
     own = model.state_dict(keep_vars=True)
     identity = {key: id(value) if isinstance(value, Tensor) else key for key, value in own.items()}
     found = match_keys(weights.tensors, identity, settings)

@@ -1,12 +1,14 @@
 """The `warm_start` section of a recipe."""
 
+import os
 import re
-from typing import Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import unquote
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from trainrelay.recipe.sections.base import Section, option
+from trainrelay.recipe.sections.values import AS_TEXT
 
 _HUB = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.+))?")
 _VERSION = re.compile(r"models:/([^/@]+)(?:@([\w-]+)|/([0-9]+))")
@@ -35,6 +37,21 @@ def hub_address(source: str) -> HubAddress | None:
     return HubAddress(found[1], found[2] and unquote(found[2]), found[3])
 
 
+class NamedModel(Section):
+    """A model as `from_pretrained` takes it, so that one variable can name it for both."""
+
+    model: Annotated[str, AS_TEXT] = Field(min_length=1, description="A Hub name, or a folder.")
+    owner: str | None = option(None, "The owner on the Hub, if the name has none.")
+
+    def address(self) -> str:
+        name = self.model
+        if name.startswith(("/", "./", "../", "~")) or os.path.isdir(name):  # noqa: PTH112
+            return name
+        if "/" not in name and not self.owner:
+            raise ValueError("needs a Hub name such as owner/name, or a folder such as ./name")
+        return f"hf://{name if '/' in name else f'{self.owner}/{name}'}"
+
+
 class WarmStartConfig(Section):
     # `from` is a keyword, so the field has another name; a dumped recipe must still load.
     model_config = ConfigDict(serialize_by_alias=True)
@@ -43,7 +60,8 @@ class WarmStartConfig(Section):
         alias="from",
         min_length=1,
         description="A file or folder, an http(s) URL, hf://owner/name[@revision][/file], "
-        "run:RUN[@best|@latest|@STEP] or models:/NAME@alias.",
+        "run:RUN[@best|@latest|@STEP] or models:/NAME@alias. {model: NAME} is a Hub name or a "
+        "folder.",
     )
     sha256: str | None = option(
         None, "The digest that the weights must have.", pattern=r"^[0-9a-fA-F]{64}$"
@@ -85,6 +103,11 @@ class WarmStartConfig(Section):
         if self.state and version:
             raise ValueError("cannot take state from a version, which holds only weights; use run:")
         return self
+
+    @field_validator("source", mode="before", json_schema_input_type=str | NamedModel)
+    @classmethod
+    def _as_address(cls, source: Any) -> Any:
+        return NamedModel.model_validate(source).address() if isinstance(source, dict) else source
 
     @field_validator("source")
     @classmethod
