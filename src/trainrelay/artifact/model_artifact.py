@@ -22,6 +22,8 @@ class ModelArtifact:
     folder: str
     """Its place among `files`. It is empty if they hold nothing else, as a version's do."""
     report: schema.GateReport
+    use_cache: bool = False
+    """Take a cached copy that has the right digest. That says nothing of what the store holds."""
     _verified: dict[str, Path] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -65,13 +67,19 @@ class ModelArtifact:
     def signature(self) -> schema.TensorSignature:
         return self.metadata["signature"]
 
+    def path_of(self, name: str) -> str:
+        return posixpath.join(self.report.get("stored_in", self.folder), name)
+
     def file(self, name: str) -> Path:
         """A local path to the very bytes that passed the gate. Raises `Damaged` otherwise."""
         if name not in self._verified:
-            if (path := posixpath.join(self.folder, name)) not in self._stored_paths:
+            if (path := self.path_of(name)) not in self._stored_paths:
                 raise self._damaged(name, "is missing")
-            if file_sha256(local := self.files.local(path)) != self.digests.get(name):
-                raise self._damaged(name, "is not the file that was validated")
+            local = self.files.cached(path) if self.use_cache else None
+            if not (local and self._is_intact(name, local)):
+                local = self.files.local(path)
+                if not self._is_intact(name, local):
+                    raise self._damaged(name, "is not the file that was validated")
             self._verified[name] = local
         return self._verified[name]
 
@@ -97,9 +105,12 @@ class ModelArtifact:
 
     @cached_property
     def _stored_paths(self) -> set[str]:
-        return set(self.files.list(self.folder))
+        return set(self.files.list(self.report.get("stored_in", self.folder)))
+
+    def _is_intact(self, name: str, file: Path) -> bool:
+        return file_sha256(file) == self.digests.get(name)
 
     def _damaged(self, name: str, problem: str) -> Damaged:
         if not self.folder:  # the caller puts the version's name in front
             return Damaged(f"its {name} {problem}")
-        return Damaged(f"{self.folder}/{name} is missing, or is not the file that was validated")
+        return Damaged(f"{self.path_of(name)} is missing, or is not the file that was validated")

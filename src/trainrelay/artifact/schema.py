@@ -111,5 +111,7 @@ class GateReport(TypedDict):
     refusals: list[Refusal]
     matches_training: NotRequired[bool | None]
     rebuilt_metrics: NotRequired[Metrics | None]
+    stored_in: NotRequired[str]
+    """The folder of the run that holds `files`, if they do not lie beside this report."""
     processor: NotRequired[ProcessorInfo]
     """It is there if the export has a processor, which has passed on the same rows."""

@@ -9,7 +9,7 @@ from trainrelay.artifact.model_artifact import ModelArtifact
 from trainrelay.artifact.processor_runtime import PROCESSOR_FOLDER
 from trainrelay.artifact.schema import METADATA, REPORT, GateReport
 from trainrelay.checkpoint.format.manifest import Checkpoint
-from trainrelay.checkpoint.protocol import records
+from trainrelay.checkpoint.protocol import freeing, records
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.disk.checksum import file_sha256
 from trainrelay.errors import Damaged, Refused
@@ -85,7 +85,7 @@ def export(
         job = Job(jobs.export, context, checkpoint, format, folder)
         made, report = context.run_quiet_job(job, f"the {format} export's process")
         context.check_newest()
-        artifact = ModelArtifact(context.run.files, made.folder, report)
+        artifact = ModelArtifact(context.run.files, made.folder, report, use_cache=True)
         context.scanned_files |= artifact.extra_digests
     if made.passed:
         log.info("%s", report_text.summary(artifact.report))
@@ -102,7 +102,8 @@ def require_passed(context: RunContext, made: Sequence[ExportRecord]) -> None:
 
 def verify_exports(run: Run) -> Iterator[str]:
     """The damage to the files of every export that passed, and of every version."""
-    paths = run.files.list("exports")
+    is_freed = freeing.is_freed(run.info().records)
+    paths = [] if is_freed else run.files.list("exports")
     for path in [*paths, *run.files.list("versions")]:
         folder, _, name = path.rpartition("/")
         if folder.count("/") == 1 and name == REPORT:
@@ -114,7 +115,7 @@ def verify_exports(run: Run) -> Iterator[str]:
             except Damaged as damage:
                 yield str(damage)
     # A run that has neither checkpoints nor exports left was cleared on purpose.
-    if paths or run.files.list("checkpoints"):
+    if not is_freed and (paths or run.files.list("checkpoints")):
         for export in exports.recorded_exports(run.info()):
             if export.passed and (report := f"{export.folder}/{REPORT}") not in paths:
                 yield f"{report} is missing"
