@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainrelay.artifact.schema import GateReport
 from trainrelay.check import verdict
+from trainrelay.check.promotion.launch import try_promotion
 from trainrelay.check.verdict import ResumeVerdict, RunPart, StageEndState
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.disk.scratch import scratch_folder
@@ -45,6 +46,7 @@ def rehearse(loaded: LoadedRecipe) -> Rehearsal:
             lifecycle.prepare_data(whole)
             for run in (resumed, control):
                 run.store_once(PREPARED, lambda: whole.stored(PREPARED))
+        try_promotion(whole)
         resumes, exports = {}, []
         for stage in loaded.stages:
             if stage.recipe.trains:
