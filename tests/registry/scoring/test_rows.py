@@ -99,7 +99,7 @@ OLD_WORDS, ALL_WORDS = ["ant", "bee", "cow"], ["ant", "asp", "bat", "bee", "cat"
 def test_grown_vocabulary_wins_or_loses_on_merit(night):
     old, grown = (processor("Words", vocabulary=each) for each in (OLD_WORDS, ALL_WORDS))
     night(bag(OLD_WORDS, OLD_WORDS), processor=old, data__val=data("FirstWords"))
-    worse = night(bag(ALL_WORDS, ["bat"]), processor=grown)
+    worse = night(bag(ALL_WORDS, ["asp"]), processor=grown)
     better = night(bag(ALL_WORDS, ALL_WORDS), processor=grown)
     knows = (np.arange(len(LABELS)) % 2 == 0) | (LABELS == 0)
     assert_loses_and_then_wins(worse, better, pytest.approx(knows.mean()))
