@@ -23,7 +23,7 @@ def register(
     variant: str | None,
     artifact_uri: str,
 ) -> int:
-    source = f"{artifact_uri}/{store_version(context.run.files, checkpoint, exports, variant)}"
+    source = f"{artifact_uri}/{store_version(context.run, checkpoint, exports, variant)}"
     settings = context.recipe.promote or PromoteConfig()
     tags = {STEP_TAG: str(checkpoint.step), ALIAS_TAG: settings.alias}
     context.check_newest()
