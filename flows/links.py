@@ -10,7 +10,7 @@ from trainrelay.export.report_text import escape_markdown
 from trainrelay.flows.server import addresses
 from trainrelay.runs.context import RunContext
 from trainrelay.secrets import public_url
-from trainrelay.store.base import ID_TAG
+from trainrelay.store.base import FLOW_RUN_NAMES_TAG, ID_TAG, NAME_TAG
 from trainrelay.store.mlflow.runs import MlflowRun
 from trainrelay.store.outage_retry import without_retry
 from trainrelay.tasks import page
@@ -19,6 +19,7 @@ FLOW_RUN_TAG = "trainrelay.flow_run"
 
 _DESCRIPTION_TAG = "mlflow.note.content"
 _LINK_TEXT = "[Open the flow run in Prefect]"
+_MOST_NAMES = 10
 
 
 def server_has_no_ui() -> bool:
@@ -28,7 +29,11 @@ def server_has_no_ui() -> bool:
 def flow_run_page(id: object = None) -> str:
     """By default that of the flow run that this process executes."""
     server = addresses.read()["prefect"] if server_has_no_ui() else get_current_settings().ui_url
-    return f"{public_url(server or '').rstrip('/')}/runs/flow-run/{id or flow_run.id}"
+    server = public_url(server or "").rstrip("/")
+    # A server of one's own has its current pages under /v2. Prefect Cloud has only one kind.
+    if "/workspace/" not in server:
+        server = f"{server.removesuffix('/v2')}/v2"
+    return f"{server}/runs/flow-run/{id or flow_run.id}"
 
 
 @contextmanager
@@ -53,6 +58,8 @@ def link_run_to_flow_run(context: RunContext) -> None:
     description = present.get(_DESCRIPTION_TAG, _LINK_TEXT)
     if description.startswith(_LINK_TEXT) and not description.partition(")")[2]:  # not edited
         tags[_DESCRIPTION_TAG] = f"{_LINK_TEXT}({flow_run_page()})"
-    if present.get("mlflow.runName") == present.get(ID_TAG) == str(flow_run.id):
-        tags["mlflow.runName"] = str(flow_run.name)
+    if present.get(NAME_TAG) == present.get(ID_TAG) == str(flow_run.id):
+        tags[NAME_TAG] = str(flow_run.name)
+    names = dict.fromkeys([*present.get(FLOW_RUN_NAMES_TAG, "").splitlines(), str(flow_run.name)])
+    tags[FLOW_RUN_NAMES_TAG] = "\n".join(list(names)[-_MOST_NAMES:])
     context.run.set_tags(tags)

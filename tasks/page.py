@@ -15,8 +15,11 @@ from prefect.client.schemas.filters import ArtifactFilter
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.exceptions import PrefectException
 
-from trainrelay.errors import Outage
+from trainrelay.checkpoint.protocol.history import read_history
+from trainrelay.errors import TrainrelayError
+from trainrelay.export.report_text import escape_markdown
 from trainrelay.process import events
+from trainrelay.runs.journal.best import best_metric
 from trainrelay.secrets import without_credentials
 from trainrelay.store.mlflow.runs import MlflowRun
 from trainrelay.tasks import chart
@@ -25,7 +28,7 @@ log = logging.getLogger(__name__)
 
 _SEND_SECONDS = 2
 _CURVES_SECONDS = 10
-_MAX_CURVES = 9
+_MAX_CURVES = 7
 
 _current: ContextVar["FlowRunPage | None"] = ContextVar("trainrelay.page", default=None)
 
@@ -34,7 +37,8 @@ class _Slot(NamedTuple):
     """A place on the page. What a later attempt puts there replaces what it holds."""
 
     key: str
-    title: str | None = None
+    title: str = ""
+    """How the description ends, where several places have one key."""
 
 
 class FlowRunPage:
@@ -72,7 +76,7 @@ class FlowRunPage:
         while not last:
             last = self.closing.wait(_SEND_SECONDS)
             if last or (self._stale and time.monotonic() > self._draw_at):
-                with suppress(Outage):
+                with suppress(TrainrelayError):
                     self._draw()
             try:
                 self._send()
@@ -81,10 +85,16 @@ class FlowRunPage:
 
     def _draw(self) -> None:
         started, self._stale = time.monotonic(), False
-        curves = self.run.curves(_MAX_CURVES) if self.run else {}
+        if self.run is None:
+            return
+        best = best_metric(read_history(self.run))
+        curves = self.run.curves(_MAX_CURVES, first=f"val/{best['name']}" if best else "")
         if curves := {name: points for name, points in curves.items() if points}:
-            picture = chart.render_curves(curves)
-            self.put(_Slot("curves"), "image", picture, "Loss and metrics by step")
+            picture = chart.as_address(chart.render_curves(curves, best["step"] if best else None))
+            text = "Loss and metrics by step"
+            if best and best["value"] is not None:
+                text = f"{escape_markdown(best['name'])} {best['value']:.4g} at step {best['step']}"
+            self.put(_Slot("curves"), "image", picture, text)
         # Reading the curves of a long run takes a while, and must stay a small share of the time.
         now = time.monotonic()
         self._draw_at = now + max(_CURVES_SECONDS, 50 * (now - started))
@@ -102,7 +112,8 @@ class FlowRunPage:
     def _find_earlier_artifact(self, slot: _Slot) -> UUID | None:
         wanted = {"flow_run_id": {"any_": [self.flow_run_id]}, "key": {"any_": [slot.key]}}
         found = self.client.read_artifacts(artifact_filter=ArtifactFilter.model_validate(wanted))
-        return next((each.id for each in found if slot.title in (None, each.description)), None)
+        own = (each.id for each in found if (each.description or "").endswith(slot.title))
+        return next(own, None)
 
 
 @contextmanager
@@ -121,9 +132,16 @@ def showing(run: MlflowRun | None) -> Iterator[None]:
         thread.join()
 
 
-def report(key: str, title: str, markdown: str) -> None:
+def report(key: str, title: str, markdown: str, verdict: str = "") -> None:
+    """`title` tells apart the reports of one key. A card cuts its text, so `verdict` goes first."""
     if page := _current.get():
-        page.put(_Slot(key, title), "markdown", without_credentials(markdown), title)
+        description = ": ".join(filter(None, (verdict, title)))
+        page.put(_Slot(key, title), "markdown", without_credentials(markdown), description)
+
+
+def picture(key: str, title: str, svg: str) -> None:
+    if page := _current.get():
+        page.put(_Slot(key, title), "image", chart.as_address(svg), title)
 
 
 def _show_progress(event: events.TrainProgress) -> None:

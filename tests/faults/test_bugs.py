@@ -43,7 +43,7 @@ def test_bug_fails_fast_with_its_traceback_and_resumes_once_mended(
     # Prefect replaces the root logger's handlers, pytest's too, when it first sets up logging.
     monkeypatch.setattr(lifecycle.log, "handlers", [caplog.handler])
     report = project.flows.resume()
-    assert report["attempts"][-1] == {"attempt": 3, "resumed_from": 10}
+    assert [each["resumed_from"] for each in report["attempts"]] == [None, 10, 10]
     assert f"{file} has changed since the run last used it" in caplog.text
     assert project.run().files.get("code/mine.py") == BUGGY.encode()
     assert project.run().files.get("code-2/mine.py") == file.read_bytes()

@@ -52,7 +52,9 @@ def test_frozen_attempt_that_wakes_later_changes_nothing(project, assert_unharme
     run = project.train(*overrides).run
     report, files = describe(run), scene.stored_files(run)
     assert_superseded(wake(older, trainer))
-    assert describe(run) == report and files.items() <= scene.stored_files(run).items()
+    # It adds only to its own log, which says that it was superseded.
+    assert describe(run) | {"stored_bytes": report["stored_bytes"]} == report
+    assert files.items() <= scene.stored_files(run).items()
     assert_unharmed(run, EVERY_FIFTH, strays=True)
 
 

@@ -33,7 +33,6 @@ def test_version_holds_the_validated_bytes_and_the_weights(registry):
     assert registry.model.tags(version) == {
         "trainrelay.checkpoint": onnx.checkpoint,
         "trainrelay.step": "0",
-        "trainrelay.alias": "champion",
     }
     assert list(verify_exports(context.run)) == []
 

@@ -73,11 +73,15 @@ def saved_steps(run):
 
 
 def curves(run):
-    """The steps and values of each curve in a folder store, in the order of their arrival."""
+    """The steps and values of each curve in a folder store, in the order of their arrival.
+
+    Those that measure the machine are left out, since no two runs have the same.
+    """
     found = defaultdict(list)
     for line in (run.root / "metrics.jsonl").read_text().splitlines():
         point = json.loads(line)
-        found[point["name"]].append((point["step"], point["value"]))
+        if not point["name"].startswith("system/"):
+            found[point["name"]].append((point["step"], point["value"]))
     return dict(found)
 
 

@@ -2,30 +2,43 @@
 
 import os
 import shlex
-from collections.abc import Sequence
-from datetime import datetime
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
+
+from rich import filesize
+from rich.cells import cell_len, set_cell_size
 
 from trainrelay.checkpoint.protocol.deletion import describe_unused
 from trainrelay.recipe.export_formats import FORMATS
 from trainrelay.secrets import without_credentials
+
+_LONGEST_CELL = 200
+_BELOW = "\n" + " " * 15
+"""Starts another line of the same row."""
 
 
 def format_run(run: dict[str, Any], in_full: bool = False) -> str:
     checkpoints = run["checkpoints"]
     best = next((each["step"] for each in checkpoints if each["best"]), None)
     figures = ", ".join(f"{name} {_number(value)}" for name, value in run["metrics"].items())
-    rows = [("run", f"{run['run_id']} (id {run['id']})")]
+    named = "" if run["display_name"] == run["id"] else f"{run['display_name']}, "
+    rows = [("run", f"{run['run_id']} ({named}id {run['id']})")]
+    if in_full:
+        rows.append(("started", f"{_local_time(run['started'])}, took {_duration(run['seconds'])}"))
     if figures:
         stages = {each["step"]: each["stage"] for each in checkpoints}
         stage = f" (stage {stages[best] + 1})" if best in stages and any(stages.values()) else ""
         rows.append(("best", f"step {best}{stage}: {figures}"))
-    if in_full or len(run["attempts"]) > 1:
-        rows.append(("attempts", ", ".join(map(_attempt, run["attempts"])) or "none"))
+    if run["throughput"]:
+        rows.append(("speed", _BELOW.join(_speed_lines(run["throughput"]))))
+    if in_full or any(each["ended"] != "finished" for each in run["attempts"]):
+        rows.append(("attempts", _BELOW.join(_attempt_lines(run["attempts"])) or "none"))
     if in_full:
         kept = [f"step {each['step']} ({each['bytes'] / 1e6:.3g} MB)" for each in checkpoints]
         rows.append(("checkpoints", ", ".join(kept) or "none"))
+        rows.append(("stored", filesize.decimal(run["stored_bytes"])))
     if run["unfreed"]:
         files = describe_unused(run["unfreed"])
         rows.append(("not freed", f"{files}, which the store did not delete"))
@@ -34,6 +47,10 @@ def format_run(run: dict[str, Any], in_full: bool = False) -> str:
         rows.append((export["format"], f"step {export['step']}, {verdict}"))
     if run["version"] is not None:
         rows.append(("registry", format_promotion(run)))
+    if aliases := _aliases(run):
+        rows.append(("now", aliases))
+    elif run["promoted"] and "aliases" in run:
+        rows.append(("now", "rolled back" if run["rolled_back"] else f"not the {run['alias']}"))
     if run["error"]:
         rows.append(("error", run["error"]["message"]))
     lines = [f"{run['name']}: {run['status']} at step {run['step']}"]
@@ -42,13 +59,11 @@ def format_run(run: dict[str, Any], in_full: bool = False) -> str:
 
 
 def format_runs(runs: Sequence[dict[str, Any]]) -> str:
-    rows = [("run", "name", "started", "status", "version", "id")] if runs else []
-    for run in runs:
-        started = f"{datetime.fromisoformat(run['started']).astimezone():%Y-%m-%d %H:%M}"
-        version = str(run["version"] or "")
-        rows.append((run["run_id"], run["name"], started, run["status"], version, run["id"]))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    """The outcome comes last, since it may be long."""
+    heads = ("run", "name", "recipe", "started", "took", "metric", "version", "outcome")
+    rows = [heads, *map(_list_row, runs)] if runs else []
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(set_cell_size, row, widths)).rstrip() for row in rows)
 
 
 def format_promotion(outcome: dict[str, Any]) -> str:
@@ -65,7 +80,12 @@ def _how_to_load(run: dict[str, Any], best: int | None) -> list[str]:
         from trainrelay.store.mlflow.client import Connection
 
         uri = without_credentials(Connection.from_environment().uri)
-        which = f"@{run['alias']}" if run["promoted"] else f"/{run['version']}"
+        holds = (
+            run["aliases"].get(run["alias"]) == run["version"]
+            if "aliases" in run
+            else run["promoted"]
+        )
+        which = f"@{run['alias']}" if holds else f"/{run['version']}"
         model = f"models:/{run['model']}{which}"
         lines += [f"mlflow.set_tracking_uri({uri!r})", f"mlflow.pyfunc.load_model({model!r})"]
     made = [each for each in run["exports"] if each["path"]]
@@ -86,9 +106,72 @@ def _how_to_load(run: dict[str, Any], best: int | None) -> list[str]:
     return text
 
 
-def _attempt(attempt: dict[str, Any]) -> str:
-    step = attempt["resumed_from"]
-    return f"{attempt['attempt']}" + ("" if step is None else f" (resumed from step {step})")
+def _list_row(run: dict[str, Any]) -> tuple[str, ...]:
+    metric = run["metric"] and f"{run['metric']['name']} {_number(run['metric']['value'])}"
+    version = f"{run['version'] or ''} {_aliases(run)}".strip()
+    figures = _local_time(run["started"]), _duration(run["seconds"]), metric or "", version
+    return run["run_id"], *map(_line, (run["display_name"], run["name"], *figures, _outcome(run)))
+
+
+def _outcome(run: dict[str, Any]) -> str:
+    if run["error"]:
+        return f"{run['status']}: {run['error']['message']}"
+    if run["status"] != "finished" or run["reason"] is None:
+        return str(run["status"])
+    if run["rolled_back"]:
+        return "rolled back"
+    if run["awaits_approval"]:
+        return "awaits approval"
+    return f"{'promoted' if run['promoted'] else 'declined'}: {run['reason']}"
+
+
+def _aliases(run: dict[str, Any]) -> str:
+    """Those that the run's versions hold now. It may have registered several."""
+    return " ".join(
+        f"@{alias}" + ("" if version == run["version"] else f" ({version})")
+        for alias, version in sorted(run.get("aliases", {}).items())
+    )
+
+
+def _attempt_lines(attempts: Sequence[dict[str, Any]]) -> Iterator[str]:
+    has_stages = any(each["stage"] or each["stage_name"] for each in attempts)
+    for before, attempt in zip([None, *attempts], attempts, strict=False):
+        facts, ended = [str(attempt["attempt"])], attempt["ended"]
+        if has_stages:
+            facts.append(f"stage {attempt['stage_name'] or attempt['stage'] + 1}")
+        # A stage's first attempt also loads a checkpoint, but nothing has gone wrong.
+        if before and before["stage"] == attempt["stage"] and attempt["resumed_from"] is not None:
+            facts.append(f"resumed from step {attempt['resumed_from']}")
+        if attempt["started"]:
+            facts.append(f"at {_local_time(attempt['started'])}")
+        if attempt["seconds"] is not None:
+            facts[-1] += f" for {_duration(attempt['seconds'])}"
+        how = ended["message"] if isinstance(ended, dict) else ended or "running"
+        yield f"{', '.join(facts)}: {how}"
+
+
+def _speed_lines(speed: dict[str, Any]) -> Iterator[str]:
+    rate, wait = speed["samples_per_second"], f"{speed['data_wait_share']:.0%}"
+    memory = f"peak memory {filesize.decimal(speed['peak_memory_bytes'])}"
+    if on_gpu := speed["peak_gpu_memory_bytes"]:
+        memory += f", and {filesize.decimal(on_gpu)} on the GPU"
+    yield f"{rate:{',.0f' if rate >= 100 else '.3g'}} samples/s, {wait} waiting for data, {memory}"
+    if speed["data_bound"]:
+        yield "data is the bottleneck: raise data.workers, or make a sample cheaper to read"
+
+
+def _line(text: str) -> str:
+    """The first line, cut to suit a table, and with nothing that a terminal obeys."""
+    line = "".join(c if c.isprintable() else " " for c in text.partition("\n")[0])
+    return line if len(line) <= _LONGEST_CELL else f"{line[: _LONGEST_CELL - 3]}..."
+
+
+def _local_time(date: str) -> str:
+    return f"{datetime.fromisoformat(date).astimezone():%Y-%m-%d %H:%M}"
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
 
 
 def _number(value: float | None) -> str:

@@ -31,6 +31,27 @@ class TrainProgress(Event):
     finished: bool
 
 
+@dataclass(frozen=True)
+class Throughput(Event):
+    """The totals of an attempt's steps so far. Validation and saves are no part of a step."""
+
+    samples: int
+    seconds: float
+    wait_seconds: float
+    """The part of `seconds` that was spent waiting for data."""
+    peak_bytes: int
+    peak_gpu_bytes: int | None = None
+
+    def __add__(self, other: "Throughput") -> "Throughput":
+        return Throughput(
+            self.samples + other.samples,
+            self.seconds + other.seconds,
+            self.wait_seconds + other.wait_seconds,
+            max(self.peak_bytes, other.peak_bytes),
+            max(self.peak_gpu_bytes or 0, other.peak_gpu_bytes or 0) or None,
+        )
+
+
 E = TypeVar("E", bound=Event)
 
 _subscribers: list[tuple[type[Event], Callable[[Any], object]]] = []

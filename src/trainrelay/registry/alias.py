@@ -15,6 +15,7 @@ from typing import Any, Literal
 from trainrelay.artifact.versions import find_damage
 from trainrelay.errors import Damaged, UsageError
 from trainrelay.registry.decision import Decision, as_cancelled
+from trainrelay.registry.description import tell
 from trainrelay.secrets import without_credentials
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 from trainrelay.store.outage_retry import OutageRetry
@@ -23,6 +24,11 @@ from trainrelay.store.outage_retry import OutageRetry
 _REASON_IN_LEDGER = 800
 _REASON_IN_TAG = 2000
 _OUTCOMES = {"force": "forced", "rollback": "restored"}
+_ARRIVALS = {
+    "promote": "Promoted to {}",
+    "force": "Made {}",
+    "rollback": "Restored as {} by a rollback",
+}
 
 CANDIDATE = "candidate"
 """Setting this alias asks for a promotion. It is polled, because webhooks need a server."""
@@ -115,6 +121,10 @@ class Alias:
             else:  # it has been moved by hand since, which is the later wish
                 self._finish(len(moves), moves[-1])
 
+    def moves(self) -> list[Move]:
+        """The moves that have been entered. Unlike `state`, this completes none."""
+        return self._read_ledger()[0]
+
     def version_to_beat(self, state: AliasState, challenger: int) -> int | None:
         """The holder. Where there is none, it is the last holder that a rollback could restore."""
         if state.holder is not None:
@@ -148,6 +158,10 @@ class Alias:
         if retry(self.state) != seen:
             return None
         retry(self._mark, version, "awaiting_approval" if decision.awaits_approval else "declined")
+        if decision.awaits_approval:
+            retry(tell, self.model, version, f"Proposed as {self.name}, for approval,", _now())
+        else:
+            retry(tell, self.model, version, f"Declined as {self.name}", _now(), reason)
         return decision
 
     def already_held(self) -> Decision:
@@ -162,6 +176,7 @@ class Alias:
         record = self.last_decision(version)
         if record.get("approval") == "awaited" and not record["promoted"]:
             self._mark(version, "cancelled")
+            tell(self.model, version, f"Withdrawn from approval as {self.name}", _now())
             reason = as_cancelled(record["reason"])
             change = {"approval": "cancelled", "reason": reason, "time": _now()}
             self._write_decision(version, record | change)
@@ -227,7 +242,16 @@ class Alias:
         self._mark(move.to, _OUTCOMES.get(move.kind, "promoted"))
         if move.kind == "rollback" and move.before is not None:
             self._mark(move.before, "rolled_back")
+        self._describe(move)
         self.model.record(f"done.{self.name}.{number}", "true", move.to)
+
+    def _describe(self, move: Move) -> None:
+        why = "" if move.kind == "rollback" else move.reason
+        tell(self.model, move.to, _ARRIVALS[move.kind].format(self.name), move.time, why)
+        if move.before is not None:
+            verb = "Rolled back" if move.kind == "rollback" else "Replaced"
+            departure = f"{verb} as {self.name}"
+            tell(self.model, move.before, departure, move.time, f"version {move.to} took its place")
 
     def _read_ledger(self) -> tuple[list[Move], bool]:
         """The moves so far, and whether the last one is done."""

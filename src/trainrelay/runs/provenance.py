@@ -1,7 +1,9 @@
 """What a run was made with: its settings, libraries and commit."""
 
 import platform
+import re
 import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -10,11 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from trainrelay.recipe.load import LoadedRecipe
+from trainrelay.recipe.reader import leaves
 from trainrelay.secrets import without_credentials
 
 _FOR_TRAINING = ("torch", "torchmetrics", "numpy", "safetensors")
 _FOR_EXPORT = ("onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu")
 _LIBRARIES = ("trainrelay", *_FOR_TRAINING, *_FOR_EXPORT, "mlflow", "prefect")
+_IMPORT = re.compile(rb"^[ \t]*(?:import|from) +(\w+)", re.MULTILINE)
 
 
 @cache
@@ -33,6 +37,24 @@ def tags(folder: Path) -> dict[str, str]:
         found["mlflow.source.git.commit"] = commit
         found["mlflow.source.git.dirty"] = str(bool(changed)).lower()
     return found
+
+
+def imported_library_tags(loaded: LoadedRecipe) -> dict[str, str]:
+    """The other libraries that this process has loaded, and that the recipe or its code names."""
+    modules = sys.modules.copy()
+    zoo = [
+        each.__file__ for name, each in modules.items() if name.startswith("trainrelay.model_zoo")
+    ]
+    sources = [
+        *(loaded.snapshot or {}).values(),
+        *(Path(file).read_bytes() for file in zoo if file),
+    ]
+    names = {name.decode() for source in sources for name in _IMPORT.findall(source)}
+    targets = [value for key, value in leaves(loaded.written) if key[-1] in ("target", "ref")]
+    names |= {re.split("[.:]", str(target))[0] for target in targets}
+    names -= {*sys.stdlib_module_names, *_LIBRARIES}
+    found = {name: getattr(modules.get(name), "__version__", None) for name in sorted(names)}
+    return {f"version.{name}": str(text) for name, text in found.items() if isinstance(text, str)}
 
 
 def parameters(loaded: LoadedRecipe) -> dict[str, str]:

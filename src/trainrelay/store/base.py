@@ -30,6 +30,20 @@ class RunInfo:
     records: Mapping[str, str]
     """Each is written once, and never changed."""
     tags: Mapping[str, str]
+    logged_at: float = 0.0
+    """When a curve last got a point, or 0."""
+    ended_at: float = 0.0
+    """When its status last said that it had ended, or 0 if that is not known."""
+
+
+class DataInput(NamedTuple):
+    """A data set that a run has read."""
+
+    key: str
+    """Its key in the recipe's `data` section."""
+    target: str
+    digest: str
+    rows: int | None
 
 
 class DeleteRefused(TrainrelayError):
@@ -91,6 +105,9 @@ class Run(Protocol):
     def logged(self) -> Mapping[str, int]:
         """The last step of each curve."""
 
+    def set_inputs(self, inputs: Sequence[DataInput]) -> None:
+        """Show data sets beside the run, in addition to those that are there already."""
+
     def set_status(self, status: str) -> None:
         """Show the run's status on the store's own pages."""
 
@@ -102,13 +119,21 @@ class Store(Protocol):
     def run(self, info: RunInfo) -> Run: ...
 
     def search(self, reference: str | None = None) -> list[RunInfo]:
-        """All runs, newest first, or those whose run id or `--id` is `reference`."""
+        """All runs, newest first, or those whose run id, `--id` or else name is `reference`."""
 
 
 ID_TAG = "trainrelay.id"
 FOLDERS_TAG = "trainrelay.folders"
 """The folders of a run's recipe, as a JSON list."""
 LEDGER_TAG = "trainrelay.ledger"
+NAME_TAG = "mlflow.runName"
+FLOW_RUN_NAMES_TAG = "trainrelay.flow_run_names"
+"""What Prefect's pages call the latest flow runs of a run, one name on each line."""
+
+
+def display_name(info: RunInfo) -> str:
+    """What MLflow's pages call the run."""
+    return info.tags.get(NAME_TAG) or info.tags.get(ID_TAG) or info.run_id
 
 
 def check_label(what: str, text: str) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from trainrelay.errors import Outage
-from trainrelay.store.base import ID_TAG, Point, Run, RunInfo, key_of
+from trainrelay.store.base import ID_TAG, DataInput, Point, Run, RunInfo, key_of
 from trainrelay.store.local_files import LocalFiles, check_mounted, write_durably
 
 
@@ -37,7 +37,9 @@ class FolderRun:
         with self._mounted():
             about = json.loads((self.root / "run.json").read_bytes())
             records, tags = self._read("records"), self._read("tags")
-        return RunInfo(self.run_id, about["name"], about["started"], records, tags)
+            curves = self.root / "logged.json"
+            logged_at = curves.stat().st_mtime if curves.exists() else 0
+        return RunInfo(self.run_id, about["name"], about["started"], records, tags, logged_at)
 
     def record(self, key: str, value: str) -> str:
         file = self._file("records", key)
@@ -66,6 +68,9 @@ class FolderRun:
         file = self.root / "logged.json"
         with self._mounted():
             return json.loads(file.read_bytes()) if file.exists() else {}
+
+    def set_inputs(self, inputs: Sequence[DataInput]) -> None:
+        self.set_tags({f"data.{each.key}.digest": each.digest for each in inputs})
 
     def set_status(self, status: str) -> None:
         """A folder has no web pages on which to show it."""

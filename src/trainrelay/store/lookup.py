@@ -25,11 +25,11 @@ def find_checkpoint_run(store: Store, reference: str) -> tuple[Run, str | int]:
 
 
 def find_run(store: Store, reference: str) -> Run:
-    """The run whose run id or `--id` is `reference`."""
+    """The run whose run id, `--id` or name in the pages is `reference`."""
     found = store.search(reference)
     if not found:
         raise UsageError(f"no run {reference} in {store}; `trainrelay show` lists the runs")
     if len(found) > 1:
         choices = ", ".join(f"{run.run_id} ({run.name})" for run in found)
-        raise UsageError(f"several runs have the id {reference}; name one of {choices}")
+        raise UsageError(f"several runs have the id or name {reference}; name one of {choices}")
     return store.run(found[0])

@@ -5,11 +5,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from trainrelay.checkpoint.protocol import records
+from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.process import events, supervise
 from trainrelay.process.job import Job, LazyJobs, R, Resources
 from trainrelay.process.launch import run_job
 from trainrelay.recipe.load import Stage
 from trainrelay.runs.context import RunContext
+from trainrelay.runs.journal.attempts import noting_attempt
+from trainrelay.runs.journal.best import best_metric, note_metric
 from trainrelay.training import competition
 
 if TYPE_CHECKING:
@@ -31,13 +34,21 @@ def train_stage(
     def on_event(event: events.Event) -> None:
         if isinstance(event, events.CheckpointSaved):
             on_save(event.step)
+        elif isinstance(event, events.Throughput):
+            note.throughput = event
 
     competition.record_earlier_best(context, stage)
-    if not (result := records.results(context.run.info().records).get(stage.index)):
+    result = records.results(context.run.info().records).get(stage.index)
+    has_trained = result is None
+    if result is None:
         context.claim()
-        result = run_training_job(Job(jobs.train, context, stage.index), stage, on_event=on_event)
+        job = Job(jobs.train, context, stage.index)
+        with noting_attempt(context, stage) as note:
+            result = run_training_job(job, stage, on_event=on_event)
     if stage.index == len(context.loaded.stages) - 1:
         competition.verify_winner(context)
+    if has_trained:
+        note_metric(context.run, best_metric(read_history(context.run)))
     return result
 
 

@@ -1,6 +1,7 @@
 """The training loop. Saving, validation, logging and the user's hooks attach as callbacks."""
 
 from collections.abc import Iterator, Sequence
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -50,12 +51,16 @@ class Loop:
         """Those of the model, the objective and the hooks, which are saved with the loop."""
         self.validated = False
         """Set by the callback that validates, in the steps in which it does."""
+        self.samples, self.step_seconds, self.wait_seconds = 0, 0.0, 0.0
+        """Sums over the latest steps, which the callback that logs them sets back to 0."""
 
     def run(self, steps: Iterator[StepBatches], callbacks: Sequence[Callback]) -> None:
         state, train_step = self.state, self.train_step
         while not state.stopping:
             child.step = state.step + 1
+            started = perf_counter()
             step = next(steps)
+            self.wait_seconds += perf_counter() - started
             state.batches = [train_step.to_device(batch) for batch in step.batches]
             # Before the hooks, which would not find the last gradients after a resume.
             train_step.zero_grad()
@@ -64,6 +69,8 @@ class Loop:
             for callback in callbacks:
                 callback.before_forward()
             state.loss = train_step.run(step)
+            self.step_seconds += perf_counter() - started
+            self.samples += step.total
             self.move_to(state.step + 1, step.next_position)
             for callback in callbacks:
                 callback.after_step()

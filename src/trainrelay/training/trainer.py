@@ -23,6 +23,7 @@ from trainrelay.training.callbacks.evidence import EvidenceCallback, build_recor
 from trainrelay.training.callbacks.hooks import UserHooks
 from trainrelay.training.callbacks.loggers import LossLogger, MetricLogger
 from trainrelay.training.callbacks.lr_scheduler import SchedulerCallback
+from trainrelay.training.callbacks.throughput import ThroughputLogger
 from trainrelay.training.callbacks.validation import ValidationCallback
 from trainrelay.training.loop import Callback, Loop
 from trainrelay.training.optimizer import build_optimizer, freeze
@@ -93,7 +94,8 @@ class Trainer:
         self.validation, self.scheduler = validation, scheduler
         self.hooks = UserHooks(builder, loop.state, loop.strategy.comm)
         self.evidence = EvidenceCallback(loop, recorder, weights, self.hooks)
-        return [*filter(None, (losses, weights, scheduler, self.evidence, self.hooks, validation))]
+        callbacks = losses, weights, scheduler, self.evidence, self.hooks, validation
+        return [*filter(None, callbacks), ThroughputLogger(loop, self.metric_logger)]
 
     def _stateful(self) -> dict[str, Any]:
         state, step = self.state, self.loop.train_step

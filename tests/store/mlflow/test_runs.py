@@ -152,3 +152,24 @@ def test_a_lost_race_is_noticed_where_logging_is_asynchronous(mlflow_store, name
     run = mlflow_store.open(name, "id")
 
     assert [run.record("key", token) for token in ("first", "second")] == ["first", "first"]
+
+
+def test_the_ledger_is_in_no_list_of_the_users_and_comes_back_with_its_experiment(
+    mlflow_store, client, name
+):
+    run, ledger = mlflow_store.open(name, "id"), mlflow_store.ledger(name)
+    assert [each.info.run_id for each in client.search_runs([run.experiment_id])] == [run.run_id]
+
+    client.delete_experiment(ledger.experiment_id)
+    assert mlflow_store.open(name, "other").run_id != run.run_id
+    assert mlflow_store.ledger(name).run_id == ledger.run_id
+
+
+def test_ids_stay_bound_after_their_ledger_was_purged(use):
+    store = use("sqlite")
+    run = store.open("name", "id")
+    tracking = MlflowClient(store.connection.uri)._tracking_client.store
+    tracking._hard_delete_run(store.ledger("name").run_id)
+
+    assert store.open("name", "id").run_id == run.run_id
+    assert store.open("name", "other").run_id == store.open("name", "other").run_id != run.run_id

@@ -14,7 +14,7 @@ def test_mlflow_has_one_point_a_step_although_a_resume_repeats_steps(project):
     hooks = key("train.hooks", [own("FlushAndKill", step=13)])
     run = project.train(*overrides, hooks, "checkpoint.every.steps=7").run
     client = MlflowClient(store.connection.uri)
-    names = client.get_run(run.run_id).data.metrics.keys()
+    names = {n for n in client.get_run(run.run_id).data.metrics if not n.startswith("system/")}
     validated = {f"val/{name}" for name in ("accuracy", "loss", "f1", "auroc")}
     assert names == {"train/loss", "train/lr", *validated}
     for name in names:

@@ -1,4 +1,4 @@
-"""`trainrelay show`, `weights` and `verify` read a run, and never run its code."""
+"""`trainrelay show`, `logs`, `weights` and `verify` read a run, and never run its code."""
 
 from pathlib import Path
 from typing import Annotated
@@ -11,18 +11,29 @@ from trainrelay.cli.result import CommandResult
 from trainrelay.cli.summary import format_run, format_runs
 from trainrelay.errors import Damaged, UsageError
 from trainrelay.export.launch import verify_exports
+from trainrelay.registry.standing import add_standing
 from trainrelay.runs import report
 from trainrelay.runs.context import verify_stored
+from trainrelay.runs.journal.log import read_log
 from trainrelay.store.lookup import default_store, find_checkpoint_run, find_run
+from trainrelay.store.mlflow.client import Connection
 
 
 def show(run: RunName | None = None, /, *, json: Json = False) -> CommandResult:
     store = default_store()
     if run is None:
-        runs = [report.summarize(info) for info in store.search()]
+        add_standing(Connection.from_environment(), runs := report.list_runs(store))
         return CommandResult({"runs": runs}, format_runs(runs) or f"There are no runs in {store}.")
     data = report.describe(find_run(store, run), download=False)
+    add_standing(Connection.from_environment(), [data])
     return CommandResult(data, format_run(data, in_full=True))
+
+
+def logs(run: RunName, /, *, json: Json = False) -> CommandResult:
+    found = find_run(default_store(), run)
+    text = read_log(found)
+    shown = text.removesuffix("\n") or f"Run {found.run_id} has no stored log."
+    return CommandResult({"run_id": found.run_id, "log": text}, shown)
 
 
 def weights(

@@ -1,6 +1,7 @@
 """The connection to MLflow, and the compare-and-set that everything else stands on.
 
-A run's parameter can be written only once. A ledger is a run that is kept for that purpose alone.
+A run's parameter can be written only once. A ledger is a run that is kept for that purpose alone,
+in an experiment beside the user's, so that their list of runs holds only runs.
 """
 
 import errno
@@ -17,7 +18,7 @@ from pathlib import Path
 
 from filelock import FileLock
 from mlflow import MlflowClient
-from mlflow.entities import Run
+from mlflow.entities import Experiment, Run
 from mlflow.exceptions import MlflowException
 from sqlalchemy import URL, make_url
 
@@ -33,6 +34,11 @@ _FROM_DATABASE = re.compile(r"\((?:sqlite3|psycopg2?|pymysql|MySQLdb|pyodbc)\.[\
 _FROM_SYSTEM = re.compile(r"\[Errno -?\d+\] ([^:'\"\n]+)")
 # MLflow gives the status of a server's error last, after three copies of the address.
 _STATUS = re.compile(r"too many (\d{3}) error responses")
+_LEDGERS = "{} (trainrelay ledger)"
+_LEDGERS_TAGS = {
+    "mlflow.experimentKind": "custom_model_development",
+    "mlflow.note.content": "trainrelay's record of ids, promotions and rollbacks. Please keep it.",
+}
 
 
 @dataclass(frozen=True)
@@ -102,7 +108,8 @@ class Connection:
         """
         name = f"trainrelay ledger of {owner}"
         with self.to("create a ledger") as client:
-            mine = client.create_run(experiment_id, run_name="trainrelay ledger").info.run_id
+            place = _ledgers_beside(client, experiment_id)
+            mine = client.create_run(place, run_name="trainrelay ledger").info.run_id
             client.set_terminated(mine)
             with ignore_codes("RESOURCE_ALREADY_EXISTS"):
                 tags = {LEDGER_TAG: mine}
@@ -119,8 +126,29 @@ class Connection:
         """What a ledger holds. It is restored if someone has deleted it in the UI."""
         if ledger.info.lifecycle_stage == "deleted":
             with self.to("read a ledger") as client:
+                experiment = client.get_experiment(ledger.info.experiment_id)
+                if experiment.name.endswith(_LEDGERS.format("")):
+                    _restore(client, experiment)
                 client.restore_run(ledger.info.run_id)
         return dict(ledger.data.params)
+
+
+def _ledgers_beside(client: MlflowClient, experiment_id: str) -> str:
+    """The experiment for the ledgers of another. It keeps its files where that one does."""
+    theirs = client.get_experiment(experiment_id)
+    name = _LEDGERS.format(theirs.name[:450])
+    with ignore_codes("RESOURCE_ALREADY_EXISTS"):
+        client.create_experiment(name, theirs.artifact_location, _LEDGERS_TAGS)
+    ours = client.get_experiment_by_name(name)
+    assert ours is not None
+    _restore(client, ours)
+    return str(ours.experiment_id)
+
+
+def _restore(client: MlflowClient, experiment: Experiment) -> None:
+    if experiment.lifecycle_stage == "deleted":
+        with ignore_codes("RESOURCE_DOES_NOT_EXIST"):  # another process has just restored it
+            client.restore_experiment(experiment.experiment_id)
 
 
 @contextmanager

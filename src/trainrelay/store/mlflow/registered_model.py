@@ -11,7 +11,9 @@ from trainrelay.store.mlflow.files import files_at
 CHECKPOINT_TAG = "trainrelay.checkpoint"
 VARIANT_TAG = "trainrelay.variant"
 STEP_TAG = "trainrelay.step"
-ALIAS_TAG = "trainrelay.alias"
+ALIAS_TAG = "trainrelay.competes_for"
+"""The alias of a version's recipe. Only a version whose alias is not the usual one has it."""
+_FORMER_ALIAS_TAG, _USUAL_ALIAS = "trainrelay.alias", "champion"
 
 _ABSENT = "RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"
 _DEFAULT_EXPERIMENT = "0"
@@ -64,11 +66,16 @@ class RegisteredModel:
         if (existing := self.version_of(run_id, checkpoint, variant)) is not None:
             return existing
         tags = {**tags, CHECKPOINT_TAG: checkpoint, **({VARIANT_TAG: variant} if variant else {})}
+        if tags.get(ALIAS_TAG) == _USUAL_ALIAS:  # On a page, it would read as a title.
+            del tags[ALIAS_TAG]
         with self.connection.to("register a version") as client:
             with ignore_codes("RESOURCE_ALREADY_EXISTS"):
                 client.create_registered_model(self.name)
             made = client.create_model_version(self.name, source, run_id, tags)
         return self.version_of(run_id, checkpoint, variant) or int(made.version)
+
+    def exists(self) -> bool:
+        return self._find() is not None
 
     def has(self, version: int) -> bool:
         return self._version(version) is not None
@@ -88,6 +95,20 @@ class RegisteredModel:
     def set_tag(self, version: int, key: str, value: str) -> None:
         with self.connection.to("tag a version") as client:
             client.set_model_version_tag(self.name, str(version), key, value)
+
+    def competes_for(self, version: int) -> str:
+        """The alias of the recipe that made `version`."""
+        tags = self.tags(version)
+        return tags.get(ALIAS_TAG) or tags.get(_FORMER_ALIAS_TAG) or _USUAL_ALIAS
+
+    def description(self, version: int) -> str | None:
+        """None if there is no such version."""
+        found = self._version(version)
+        return None if found is None else str(found.description or "")
+
+    def set_description(self, version: int, text: str) -> None:
+        with self.connection.to("describe a version") as client:
+            client.update_model_version(self.name, str(version), text)
 
     def aliased(self, alias: str) -> int | None:
         version = self._registered().aliases.get(alias)
@@ -115,7 +136,7 @@ class RegisteredModel:
     def record(self, key: str, value: str, beside: int) -> str:
         """Write an entry unless it has a value, and return the value that stands.
 
-        A ledger that has to be made goes into the experiment of the version `beside`.
+        A ledger that has to be made goes beside the experiment of the version `beside`.
         """
         registered = self._registered()
         ledger = registered.tags.get(LEDGER_TAG)

@@ -1,5 +1,6 @@
 """Runs in MLflow: records are parameters, and files are artifacts."""
 
+import json
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -7,13 +8,24 @@ from dataclasses import dataclass, field
 from itertools import starmap
 from typing import Any
 
-from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.utils import chunk_list
 
 from trainrelay.errors import UsageError
 from trainrelay.secrets import without_credentials
-from trainrelay.store.base import ID_TAG, LEDGER_TAG, Files, Point, Run, RunInfo, key_of
+from trainrelay.store.base import (
+    FLOW_RUN_NAMES_TAG,
+    ID_TAG,
+    LEDGER_TAG,
+    NAME_TAG,
+    DataInput,
+    Files,
+    Point,
+    Run,
+    RunInfo,
+    key_of,
+)
 from trainrelay.store.local_files import LocalFiles
 from trainrelay.store.mlflow.client import Connection, ignore_codes
 from trainrelay.store.mlflow.files import files_at
@@ -22,6 +34,9 @@ from trainrelay.store.mlflow.metric_keys import LastSteps, curve_key, new_curve_
 _KEY_TAG = "trainrelay.key"
 _RECORD = "trainrelay."
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "interrupted": "KILLED"}
+_CONTEXTS = {"train": "training", "val": "validation"}
+# Without it, MLflow's pages take an experiment for one of language-model traces.
+_EXPERIMENT_KIND = {"mlflow.experimentKind": "custom_model_development"}
 
 
 @dataclass(frozen=True)
@@ -73,18 +88,29 @@ class MlflowRun:
             data = client.get_run(self.run_id).data
         return LastSteps({metric.key: metric.step for metric in data.to_proto().metrics}, data.tags)
 
-    def curves(self, most: int) -> dict[str, list[tuple[int, float]]]:
-        """The finite points of the training loss, and then of the validation metrics."""
-        names = sorted(n for n in self.logged() if n == "train/loss" or n.startswith("val/"))
+    def set_inputs(self, inputs: Sequence[DataInput]) -> None:
+        with self.connection.to("record the data") as client:
+            client.log_inputs(self.run_id, [_as_dataset(each, self.name) for each in inputs])
+
+    def curves(self, most: int, first: str = "") -> dict[str, list[tuple[int, float]]]:
+        """The finite points of the training loss, the validation metrics and the throughput.
+
+        There are up to `most` of each kind, and the curve `first` leads its kind.
+        """
+        logged = sorted(self.logged(), key=lambda name: (name != safe_key(first), name))
+        names = [name for name in logged if name == "train/loss"]
+        for kind in ("val/", "system/"):
+            names += [name for name in logged if name.startswith(kind)][:most]
         with self.connection.to("read the curves") as client:
-            found = {name: client.get_metric_history(self.run_id, name) for name in names[:most]}
+            found = {name: client.get_metric_history(self.run_id, name) for name in names}
         return {
             name: sorted((p.step, p.value) for p in points if math.isfinite(p.value))
             for name, points in found.items()
         }
 
     def url(self, server: str) -> str:
-        return f"{server}/#/experiments/{self.experiment_id}/runs/{self.run_id}"
+        page = f"{server}/#/experiments/{self.experiment_id}/runs/{self.run_id}"
+        return f"{page}?workflowType=machine_learning"
 
     def set_status(self, status: str) -> None:
         with self.connection.to("write the status") as client:
@@ -104,7 +130,7 @@ class MlflowStore:
     def open(self, name: str, id: str) -> Run:
         experiment_id, ledger = self._experiment(name)
         entry = f"id.{key_of(id)}"
-        run_id = self.connection.entries(ledger).get(entry)
+        run_id = self.connection.entries(ledger).get(entry) or self._unbound(experiment_id, id)
         with self.connection.to("open the run") as client:
             if run_id is None:
                 created = client.create_run(experiment_id, run_name=id[:200])
@@ -138,7 +164,9 @@ class MlflowStore:
             by_id = f"tags.`{_KEY_TAG}` = '{key_of(reference)}'"
             by_run_id = f"{queries[0]} AND attributes.run_id = '{reference}'"
             queries = [by_run_id, by_id] if re.fullmatch("[0-9a-f]{32}", reference) else [by_id]
-        return self._search("runs", *queries)
+        if (found := self._search("runs", *queries)) or not reference:
+            return found
+        return self._search_by_name(reference)
 
     def last_finished(self, name: str) -> RunInfo | None:
         if self.connection.is_empty:
@@ -153,6 +181,22 @@ class MlflowStore:
     def search_running(self, tag: str) -> list[RunInfo]:
         """The runs that have `tag` and that MLflow's pages show as running."""
         return self._search("running runs", f"attributes.status = 'RUNNING' AND tags.`{tag}` != ''")
+
+    def _search_by_name(self, name: str) -> list[RunInfo]:
+        """The runs that MLflow's pages call `name`, or else those that Prefect's pages do."""
+        pattern = re.sub(r"[^A-Za-z0-9 -]", "_", name[:500])  # A query holds no text of a user's.
+        for tag in (NAME_TAG, FLOW_RUN_NAMES_TAG):
+            query = f"tags.`{_KEY_TAG}` != '' AND tags.`{tag}` LIKE '%{pattern}%'"
+            similar = self._search("runs", query)
+            if found := [info for info in similar if name in info.tags[tag].split("\n")]:
+                return found
+        return []
+
+    def _unbound(self, experiment_id: str, id: str) -> str | None:
+        """The run that `id` was bound to in a ledger that has been purged."""
+        with self.connection.to("open the run") as client:
+            found = client.search_runs([experiment_id], f"tags.`{_KEY_TAG}` = '{key_of(id)}'")
+        return str(found[-1].info.run_id) if found else None
 
     def _search(self, what: str, *queries: str) -> list[RunInfo]:
         """The runs in trainrelay's experiments that match the first query to find any."""
@@ -171,21 +215,24 @@ class MlflowStore:
         with self.connection.to("open the experiment") as client:
             if (experiment := client.get_experiment_by_name(name)) is None:
                 with ignore_codes("RESOURCE_ALREADY_EXISTS"):
-                    client.create_experiment(name, self.connection.artifact_location(name))
+                    location = self.connection.artifact_location(name)
+                    client.create_experiment(name, location, _EXPERIMENT_KIND)
                 experiment = client.get_experiment_by_name(name)
             assert experiment is not None
             if experiment.lifecycle_stage == "deleted":
                 raise UsageError(f"the experiment {name} was deleted; restore it, or change name")
             experiment_id = experiment.experiment_id
-            if (ledger := experiment.tags.get(LEDGER_TAG)) is None:
-                owner = f"experiment {experiment_id} {experiment.creation_time}"
-                ledger = self.connection.elect_ledger(experiment_id, owner)
-                try:
-                    client.set_experiment_tag(experiment_id, LEDGER_TAG, ledger)
-                except MlflowException:  # on PostgreSQL, the second of two new tags is refused
-                    if LEDGER_TAG not in client.get_experiment(experiment_id).tags:
-                        raise
-        with self.connection.to("read a ledger") as client:
+            owner = f"experiment {experiment_id} {experiment.creation_time}"
+            if (former := experiment.tags.get(LEDGER_TAG)) is not None:
+                with ignore_codes("RESOURCE_DOES_NOT_EXIST"):
+                    return experiment_id, client.get_run(former)
+                owner += f" {former}"  # `mlflow gc` has removed it for good
+            ledger = self.connection.elect_ledger(experiment_id, owner)
+            try:
+                client.set_experiment_tag(experiment_id, LEDGER_TAG, ledger)
+            except MlflowException:  # on PostgreSQL, the second of two new tags is refused
+                if client.get_experiment(experiment_id).tags.get(LEDGER_TAG) != ledger:
+                    raise
             return experiment_id, client.get_run(ledger)
 
     def _run(self, run: Any, name: str) -> MlflowRun:
@@ -199,7 +246,18 @@ def _info(run: Any, name: str) -> RunInfo:
         for key, value in run.data.params.items()
         if key.startswith(_RECORD)
     }
-    return RunInfo(run.info.run_id, name, run.info.start_time / 1000, records, run.data.tags)
+    started, ended = run.info.start_time / 1000, (run.info.end_time or 0) / 1000
+    logged = max((each.timestamp for each in run.data.to_proto().metrics), default=0) / 1000
+    return RunInfo(run.info.run_id, name, started, records, run.data.tags, logged, ended)
+
+
+def _as_dataset(data: DataInput, recipe: str) -> DatasetInput:
+    source = json.dumps({"tags": {"target": data.target}})
+    profile = None if data.rows is None else json.dumps({"num_rows": data.rows})
+    dataset = Dataset(f"{recipe}-{data.key}", data.digest, "code", source, profile=profile)
+    return DatasetInput(
+        dataset, [InputTag("mlflow.data.context", _CONTEXTS.get(data.key, data.key))]
+    )
 
 
 def _make_folder(run: MlflowRun) -> MlflowRun:

@@ -11,6 +11,7 @@ from trainrelay.errors import RecipeError, suggestion
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.runs.context import RunContext
 from trainrelay.training.callbacks.hooks import EVENTS, misspelt_events
+from trainrelay.training.inputs import record_inputs
 from trainrelay.training.loop import Callback
 from trainrelay.training.loss_weights import is_from_zoo
 from trainrelay.training.preflight import same_data
@@ -54,12 +55,14 @@ def check_trainer(context: RunContext, attempt: Attempt, trainer: Trainer) -> li
         validation.data.batch_size = recipe.data.val_batch_size or micro_batch_size(recipe)
         validation.evaluator.start_workers()
     comm.on_rank_zero(lambda: _store_record(context, attempt, record))
+    comm.on_rank_zero(lambda: record_inputs(context, builder, record.data))
     return [StrayParameters(builder, step, hooks)] if record.refuses else []
 
 
 def check_data(context: RunContext, attempt: Attempt, builder: Builder) -> None:
     """What can be checked for `train.function`, once its data sets are built."""
-    _store_record(context, attempt, _check_data(context, attempt, builder))
+    _store_record(context, attempt, record := _check_data(context, attempt, builder))
+    record_inputs(context, builder, record.data)
 
 
 def _check_data(context: RunContext, attempt: Attempt, builder: Builder) -> _PreflightRecord:
