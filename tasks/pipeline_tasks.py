@@ -5,7 +5,7 @@ from typing import Any
 
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.export import launch as exporting
-from trainrelay.export.report_text import escape_markdown, markdown
+from trainrelay.export.report_text import markdown
 from trainrelay.recipe.load import Stage
 from trainrelay.registry import launch as registry
 from trainrelay.registry.request import Approval, PromotionRequest, PromotionResult
@@ -13,6 +13,7 @@ from trainrelay.runs import lifecycle
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
 from trainrelay.tasks import page
+from trainrelay.tasks.decision_page import comparison_markdown
 from trainrelay.tasks.decorator import task
 from trainrelay.training.launch import train_stage
 
@@ -53,28 +54,3 @@ def promote(request: PromotionRequest, answer: Approval | None = None) -> Promot
     result = registry.promote(request, answer)
     page.report("promotion", "promotion", comparison_markdown(result))
     return result
-
-
-def comparison_markdown(result: PromotionResult) -> str:
-    """The decision, with a table of the figures of both versions."""
-    verdict = f"is the {result.alias}" if result.promoted else "is not promoted"
-    if result.awaits_approval:
-        verdict = f"may become the {result.alias}"
-    title = escape_markdown(f"{result.model} version {result.version} {verdict}")
-    lines = [f"# {title}", "", escape_markdown(result.reason), ""]
-    columns = {
-        f"version {result.version}": result.compared_figures or result.figures,
-        f"version {result.champion}, to beat": result.champion_figures,
-    }
-    if scored := {head: figures for head, figures in columns.items() if figures}:
-        rows = [["figure", *scored], ["---"] * (len(scored) + 1)]
-        rows += [
-            [escape_markdown(name), *(_number(figures.get(name)) for figures in scored.values())]
-            for name in result.figures
-        ]
-        lines += [f"| {' | '.join(row)} |" for row in rows]
-    return "\n".join(lines) + "\n"
-
-
-def _number(value: float | None) -> str:
-    return "none" if value is None else f"{value:.6g}"

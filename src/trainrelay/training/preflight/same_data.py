@@ -37,7 +37,7 @@ class DataFingerprints:
 
     def load_state_dict(self, state: dict[str, str]) -> None:
         for key, now in self.fingerprints.items():
-            if state[key] != now:
+            if not _is_same(state[key], now):
                 raise RecipeError(
                     f"{key} has changed since the checkpoint: it had {state[key]}, and now has "
                     f"{now}. Restore the data, or start a new run. To pin a run's files, "
@@ -59,7 +59,7 @@ def refuse_changed(builder: Builder, key: str, then: dict[str, Any], now: dict[s
     if not (then and now):
         return
     change = f"it had {then['fingerprint']}, and now has {now['fingerprint']}"
-    if then["fingerprint"] == now["fingerprint"]:
+    if _is_same(then["fingerprint"], now["fingerprint"]):
         changed = _differing(then, now)
         # A sample that differs at each read has randomness that no seed reaches.
         changed -= _differing(describe(builder, key), now) if changed else set()
@@ -73,6 +73,11 @@ def refuse_changed(builder: Builder, key: str, then: dict[str, Any], now: dict[s
         f"data.{key} has changed since the checkpoint: {change}. Restore the data and the code "
         "that reads it, or start a new run. To pin a run's files, use data.prepare"
     )
+
+
+def _is_same(then: str, now: str) -> bool:
+    """A data set may gain a `fingerprint` during a run. Its length must still be the same."""
+    return then in (now, now.partition(", fingerprint ")[0])
 
 
 def _differing(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
