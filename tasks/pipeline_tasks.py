@@ -1,10 +1,12 @@
 """The Prefect tasks of a run, in the order in which flows/pipeline.py calls them."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.export import launch as exporting
+from trainrelay.export.plots import read_plots
 from trainrelay.export.report_text import markdown
 from trainrelay.recipe.load import Stage
 from trainrelay.registry import launch as registry
@@ -40,7 +42,11 @@ def train(context: RunContext, stage: Stage, on_save: Callable[[int], None]) -> 
 def export(context: RunContext, checkpoint: Checkpoint, format: str, again: bool) -> ExportRecord:
     record, report = exporting.export(context, checkpoint, format, again)
     title = _EXPORT_TITLE.format(checkpoint=checkpoint, format=format)
-    page.report(f"export-{format}", title, markdown(report))
+    page.report(
+        f"export-{format}", title, markdown(report), "passed" if record.passed else "refused"
+    )
+    for name, svg in read_plots(context.run.files, checkpoint.step).items():
+        page.picture(re.sub("[^a-z0-9]", "-", name.lower()), f"of step {checkpoint.step}", svg)
     return record
 
 
@@ -52,5 +58,7 @@ def register(context: RunContext, exports: Sequence[ExportRecord]) -> int:
 @task(task_run_name="promote")
 def promote(request: PromotionRequest, answer: Approval | None = None) -> PromotionResult:
     result = registry.promote(request, answer)
-    page.report("promotion", "promotion", comparison_markdown(result))
+    verdict = "promoted" if result.promoted else "declined"
+    verdict = "awaits approval" if result.awaits_approval else verdict
+    page.report("promotion", "", comparison_markdown(result), f"version {result.version} {verdict}")
     return result
