@@ -36,7 +36,8 @@ from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 from trainrelay.store.outage_retry import OutageRetry
 from trainrelay.tasks import page
-from trainrelay.tasks.pipeline_tasks import comparison_markdown, promote
+from trainrelay.tasks.decision_page import comparison_markdown
+from trainrelay.tasks.pipeline_tasks import promote
 
 log = logging.getLogger(__name__)
 

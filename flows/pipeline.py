@@ -5,6 +5,7 @@ recipe -> train -> checkpoints -> export -> validate -> register -> promote
 
 from collections.abc import Callable, Sequence
 
+from trainrelay.check.promotion.launch import try_promotion
 from trainrelay.export.launch import chosen_checkpoints, require_passed
 from trainrelay.flows.background_exporter import BackgroundExporter
 from trainrelay.flows.notify.decisions import announce_decision
@@ -39,6 +40,7 @@ def train(context: RunContext, tasks: TaskSet, on_save: Callable[[int], None]) -
     if context.recipe.data.prepare:
         tasks.prepare_data(context)
     tasks.try_export_settings(context)
+    try_promotion(context)
     for stage in context.loaded.stages:
         tasks.train(context, stage, on_save)
 
