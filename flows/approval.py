@@ -42,6 +42,7 @@ from trainrelay.tasks.pipeline_tasks import promote
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1
+_CANCELLED = "approval was cancelled"
 
 
 class ApprovalInput(RunInput):
@@ -70,7 +71,7 @@ def wait_for_approval(
             with suppress(Outage):
                 close_request(model, result.version, question)
             if result.awaits_approval:
-                page.report("promotion", "promotion", _as_cancelled(comparison_markdown(result)))
+                page.report("promotion", "", _as_cancelled(comparison_markdown(result)), _CANCELLED)
     return result
 
 
@@ -160,7 +161,9 @@ def _has_ended(client: SyncPrefectClient, request: ApprovalRequest) -> bool:
 def _correct_page(client: SyncPrefectClient, request: ApprovalRequest) -> None:
     wanted = {"flow_run_id": {"any_": [request.flow_run]}, "key": {"any_": ["promotion"]}}
     for found in client.read_artifacts(artifact_filter=ArtifactFilter.model_validate(wanted)):
-        client.update_artifact(found.id, ArtifactUpdate(data=_as_cancelled(str(found.data))))
+        client.update_artifact(
+            found.id, ArtifactUpdate(data=_as_cancelled(str(found.data)), description=_CANCELLED)
+        )
 
 
 def _as_cancelled(comparison: str) -> str:

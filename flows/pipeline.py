@@ -14,6 +14,8 @@ from trainrelay.registry.request import PromotionResult, RunPromotion
 from trainrelay.runs.cleanup import free_checkpoints
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
+from trainrelay.runs.journal.duration import counting_time
+from trainrelay.runs.journal.log import storing_log
 from trainrelay.unchanged.launch import note_other_data
 
 
@@ -21,7 +23,7 @@ def run_pipeline(
     context: RunContext, tasks: TaskSet, on_progress: Callable[[], None] = lambda: None
 ) -> PromotionResult | None:
     """Each task skips the work that the run has already done, so this also resumes a run."""
-    with context.tracked():
+    with storing_log(context.run), counting_time(context.run), context.tracked():
         with BackgroundExporter(context, tasks, on_progress).running() as background:
             train(context, tasks, background.on_save)
         note_other_data(context)

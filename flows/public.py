@@ -19,6 +19,7 @@ from trainrelay.recipe.sections.notify import NotifyConfig
 from trainrelay.registry.request import RunPromotion, VersionPromotion
 from trainrelay.runs import lifecycle
 from trainrelay.runs.context import RunContext
+from trainrelay.runs.journal.log import storing_log
 from trainrelay.runs.report import describe
 from trainrelay.store.base import ID_TAG
 from trainrelay.store.lookup import default_store
@@ -110,7 +111,7 @@ def export_in_flow(run: str, overrides: Sequence[str]) -> dict[str, Any]:
     context = lifecycle.reopen(default_store(), run, ["promote=null", *overrides], new_code=True)
     lifecycle.store_code(context)
     context.announce()
-    with links.showing_run(context):
+    with links.showing_run(context), storing_log(context.run):
         exports = export_and_validate(context, PREFECT_TASKS, again=True)
     return describe(context.run, exports) | {"status": "finished", "error": None}
 

@@ -49,6 +49,6 @@ def test_report_has_the_same_keys_at_every_point(project):
     done = report.describe(project.train().run)
     assert fresh.keys() == done.keys() == report.empty_report().keys()
     assert json.loads(json.dumps(done, allow_nan=False)) == done
-    assert (done["step"], done["attempts"]) == (21, [{"attempt": 1, "resumed_from": None}])
+    assert (done["step"], [each["resumed_from"] for each in done["attempts"]]) == (21, [None])
     assert sum(each["best"] for each in done["checkpoints"]) == 1
     assert done["metrics"].keys() == {"accuracy", "loss", "f1", "auroc"}
