@@ -17,6 +17,7 @@ from trainrelay.recipe.sections.promote import PromoteConfig
 from trainrelay.registry.alias import Alias, rolled_back
 from trainrelay.registry.decision import Decision, comparison_of, summary_of
 from trainrelay.registry.new_interface import refuse_rollback
+from trainrelay.registry.presentation import present_version
 from trainrelay.registry.request import Approval, PromotionResult, RunPromotion, VersionPromotion
 from trainrelay.registry.variants import variant_of
 from trainrelay.runs import lifecycle
@@ -26,7 +27,7 @@ from trainrelay.runs.report import PROMOTION_TAG
 from trainrelay.store.base import key_of
 from trainrelay.store.lookup import default_store
 from trainrelay.store.mlflow.client import Connection
-from trainrelay.store.mlflow.registered_model import ALIAS_TAG, RegisteredModel
+from trainrelay.store.mlflow.registered_model import RegisteredModel
 from trainrelay.store.mlflow.runs import MlflowRun
 from trainrelay.store.outage_retry import OutageRetry, without_retry
 
@@ -60,6 +61,7 @@ def register(context: RunContext, exports: Sequence[ExportRecord]) -> int:
         version = context.run_quiet_job(job, "the process that was to register the version")
     log.info("step %d is version %d of %s", best.step, version, model.name)
     if not _read_run_tag(context, model, version):
+        present_version(context, model, version, best, shipped)
         _write_run_tag(context, {"model": model.name, "version": version})
     return version
 
@@ -98,7 +100,7 @@ def _promote_for_run(context: RunContext, version: int, answer: Approval | None)
 def _promote_version(request: VersionPromotion, answer: Approval | None) -> PromotionResult:
     model = RegisteredModel(Connection.from_environment(), request.model)
     version, retry = request.version, OutageRetry(lifecycle.FIRST_CONTACT_SECONDS)
-    default = retry(model.tags, version).get(ALIAS_TAG, PromoteConfig().alias)
+    default = retry(model.competes_for, version)
     alias = Alias(model, _valid_alias(default if request.alias is None else request.alias))
     context = None
     try:
