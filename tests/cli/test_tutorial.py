@@ -28,7 +28,7 @@ def eventually(condition, process):
 
 @pytest.mark.unattended
 @pytest.mark.timeout(900)
-def test_the_tutorial_ends_with_a_served_champion_and_a_nightly_schedule(tmp_path):
+def test_the_tutorial_ends_with_a_nightly_schedule_and_a_named_answer(tmp_path):
     for name, text in pages.files("tutorial.md").items():
         (tmp_path / name).write_text(text)
     environment = {key: value for key, value in os.environ.items() if key != "TRAINRELAY_HOME"}
@@ -38,7 +38,7 @@ def test_the_tutorial_ends_with_a_served_champion_and_a_nightly_schedule(tmp_pat
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
     commands = [block.replace("5001", port) for block in pages.blocks("tutorial.md", "sh")]
-    check, first, worse, serve_model, ask, nightly = commands
+    check, first, worse, nightly, endpoint, ask, predict = commands
 
     def shell(script):
         """Only the first run imports torch for itself, as every command of a user's does."""
@@ -59,17 +59,17 @@ def test_the_tutorial_ends_with_a_served_champion_and_a_nightly_schedule(tmp_pat
             process.wait()
 
     for script, says in [
-        (check, "ok      onnx"),
+        (check, "ok      processor"),
         (first, "wine version 1, promoted to champion"),
         (worse, "wine version 2, not promoted"),
+        (predict, '{"label": "barolo", "score": 0.9'),
     ]:
         done = shell(script)
         assert done.returncode == 0 and says in done.stdout, done.stdout + done.stderr
 
-    with in_background(serve_model) as server:
+    with in_background(endpoint) as server:
         answer = json.loads(eventually(lambda: shell(ask).stdout, server))
-    [logits] = answer["predictions"]["output"]
-    assert len(logits) == 3 and max(logits) == logits[0]
+    assert [each["label"] for each in answer["predictions"]] == ["barolo"]
 
     with in_background(f"{nightly.strip()} --prefect-port 0 --mlflow-port 0") as server:
         printed = eventually(

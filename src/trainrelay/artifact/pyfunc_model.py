@@ -13,13 +13,15 @@ from mlflow.exceptions import MlflowException
 
 from .processor_runtime import PROCESSOR_FOLDER, Arrays, Prediction, Processor, RawRow, RowError
 
-_BATCH_SIZE = 32
+_LARGEST_BATCH = 32
 
 
 class RowModel:
     def __init__(self, folder: Path, providers: list[Any]) -> None:
         metadata = json.loads((folder / "metadata.json").read_bytes())
         self.signature = metadata["signature"]
+        # A batch larger than any that the gate has run may not fit in memory.
+        self.batch_size = min(metadata["checked_sizes"].get("batch", [1])[-1], _LARGEST_BATCH)
         self.processor = Processor.load(folder / PROCESSOR_FOLDER)
         if len(providers) > 1:
             onnxruntime.preload_dlls()
@@ -33,8 +35,8 @@ class RowModel:
             raise MlflowException.invalid_parameter_value(problem)
         cells = table.astype(object).where(table.notna(), None).to_dict("records")
         rows = [self._read(row, number) for number, row in enumerate(cells)]
-        batches = (rows[start : start + _BATCH_SIZE] for start in range(0, len(rows), _BATCH_SIZE))
-        predict = self.processor.predict
+        size, predict = self.batch_size, self.processor.predict
+        batches = (rows[start : start + size] for start in range(0, len(rows), size))
         return [each for batch in batches for each in predict(self._run, batch, self.signature)]
 
     def _read(self, row: Any, number: int) -> RawRow:

@@ -117,8 +117,10 @@ def _try_processor(builder: Builder) -> None:
             return
         reference.data.batch_size = min(reference.data.batch_size, 4)
         classes = metadata.describe_data(reference)["classes"]
+        signature = Signature(reference)
+        del signature.first_rows[reference.data.batch_size :]  # the judge runs the model on these
         # Weights that are not yet loaded may magnify rounding more than the trained ones will.
-        judge = Judge(Signature(reference), max(FP16_TOLERANCE, reference.settings.tolerance or 0))
+        judge = Judge(signature, max(FP16_TOLERANCE, reference.settings.tolerance or 0))
     if judge is None:
         return
     example = judge.signature.example()

@@ -28,6 +28,7 @@ from trainrelay.runs import extra_files
 
 FORBIDDEN_IMPORTS = ("torch", "trainrelay")
 
+_FROM_SECRET = " comes from the secret in ${{{}}}, and would ship with the model"
 _FILES = ("processor", "files")
 # A version's own requirements bring these.
 _ALWAYS_THERE = {"mlflow", "numpy", "onnxruntime"}
@@ -35,12 +36,13 @@ _ALWAYS_THERE = {"mlflow", "numpy", "onnxruntime"}
 
 def check_processor(builder: Builder) -> None:
     """These checks need no data, so they fail before a run exists."""
-    for path, written in leaves(builder.stage.written["processor"], ("processor",)):
+    # A target in `files` may need a token, and only what it writes ships.
+    shipped = builder.stage.written["processor"] | {"files": None}
+    for path, written in leaves(shipped, ("processor",)):
         for name, value in variables_in(str(written)).items():
             names = (name, str(path[-1]))
             if secrets.credentials_in(value) or any(secrets.is_secret(n, value) for n in names):
-                problem = f" comes from the secret in ${{{name}}}, and would ship with the model"
-                raise builder.error(path, problem)
+                raise builder.error(path, _FROM_SECRET.format(name))
     name, source = _source(builder)
     for statement in ast.parse(source).body:
         if isinstance(statement, ast.Import | ast.ImportFrom):
@@ -54,14 +56,13 @@ def write_processor(builder: Builder, folder: Path) -> dict[str, Any]:
     name, source = _source(builder)
     folder.mkdir()
     (folder / name).write_bytes(source)
-    _write_files(builder, folder, taken=[name, PROCESSOR_SPEC])
-    files = extra_files.list_folder(folder)[0]
+    others = _write_files(builder, folder, taken=[name, PROCESSOR_SPEC])
     spec = {
         "source": name,
         "target": settings.target.partition(":")[2],
         "args": args,
         "requirements": _requirements(settings.requirements, source),
-        "files": {each: file_sha256(file) for each, file in files.items()},
+        "files": {each: file_sha256(folder / each) for each in sorted([name, *others])},
     }
     (folder / PROCESSOR_SPEC).write_text(json.dumps(spec, indent=1) + "\n")
     known = secrets.distinctive_secrets(str(builder.stage.written["processor"]))
@@ -126,6 +127,9 @@ def _arguments(builder: Builder) -> dict[str, Any]:
         except (TypeError, ValueError) as error:
             advice = "To ship a file, name it in processor.files"
             raise builder.error(where, f" should be JSON: {error}. {advice}") from None
+        for variable, secret in secrets.secret_variables().items():
+            if value == secret:
+                raise builder.error(where, _FROM_SECRET.format(variable))
     return found
 
 
@@ -137,16 +141,18 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
-def _write_files(builder: Builder, folder: Path, taken: list[str]) -> None:
+def _write_files(builder: Builder, folder: Path, taken: list[str]) -> list[str]:
+    """Returns their names."""
     files = extra_files.list_configured_files(builder, key=_FILES, taken=taken)[0]
     extra_files.copy_files(files, folder)
-    taken = [*taken, *files]
     for index, entry in enumerate(_settings(builder).files):
         if not isinstance(entry, str):
             with scratch_folder("files") as scratch:
-                written = extra_files.run_target(builder, (*_FILES, index), scratch, taken)[0]
+                path = *_FILES, index
+                written = extra_files.run_target(builder, path, scratch, [*taken, *files])[0]
                 extra_files.copy_files(written, folder)
-            taken += written
+            files |= written
+    return list(files)
 
 
 def _requirements(declared: list[str], source: bytes) -> list[str]:

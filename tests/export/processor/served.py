@@ -93,8 +93,9 @@ class Boxes(Pictures):
 class Words(Classifier):
     fields = {"text": "string"}
 
-    def __init__(self, longest=12, pad_to=0, pad_id=0, **args):
+    def __init__(self, longest=12, pad_to=0, pad_id=0, attends=True, **args):
         super().__init__(**args)
+        self.attends = attends
         self.longest, self.pad_to, self.pad_id = longest, pad_to, pad_id
 
     def preprocess(self, rows):
@@ -102,5 +103,7 @@ class Words(Classifier):
         width = max(self.pad_to, *map(len, tokens))
         return {
             "ids": [each + [self.pad_id] * (width - len(each)) for each in tokens],
-            "mask": [[place < len(each) for place in range(width)] for each in tokens],
+            "mask": [
+                [self.attends and place < len(each) for place in range(width)] for each in tokens
+            ],
         }

@@ -11,10 +11,10 @@ WRITER = "{target: 'trained:write_fitted', args: {dataset: $dataset}}"
 
 
 def test_files_lie_beside_the_source_whether_they_are_named_or_written(prove, tmp_path):
-    (tmp_path / "notes.txt").write_text("kept")
-    shipped = prove("FromFile", f"processor.files=[notes.txt, {WRITER}]")
+    (tmp_path / ".notes").write_text("kept")
+    shipped = prove("FromFile", f"processor.files=[.notes, {WRITER}]")
     own = {name for name in shipped.metadata["files"] if name.startswith("processor/")}
-    names = "served.py", "processor.json", "notes.txt", "fitted.json"
+    names = "served.py", "processor.json", ".notes", "fitted.json"
     assert own == {f"processor/{name}" for name in names}
     assert json.loads((shipped.folder / "processor/fitted.json").read_text()) == {"mean": 40}
 
@@ -74,7 +74,11 @@ def test_a_secret_never_ships(prove, monkeypatch):
     ):
         check_processor(builder)
 
+    monkeypatch.setattr("tests.export.processor.trained.Customers.fitted", {"mean": "letmein"})
+    with pytest.raises(RecipeError, match=r"args.mean comes from the secret in \$\{DB_PASSWORD\}"):
+        prove("Table", mean="$dataset.fitted.mean")
+
     monkeypatch.setenv("API_TOKEN", token := "f00d-4ever-and-ever-1234")
-    monkeypatch.setattr("tests.export.processor.trained.Customers.fitted", {"mean": token})
+    monkeypatch.setattr("tests.export.processor.trained.Customers.fitted", {"mean": [token]})
     with pytest.raises(RecipeError, match="holds the credential in the variable API_TOKEN"):
         prove("Table", mean="$dataset.fitted.mean")

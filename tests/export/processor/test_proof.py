@@ -105,6 +105,8 @@ OTHER_PIXEL = rf"the input input has {NUMBER} at \[\d, \d, \d\] where the data s
             "row 0 depends on the others in its batch: the input input",
         ),
         ("Table", [], {"softmax_axis": 0}, "row 0 depends on the others .*postprocess reads"),
+        ("Words", ["model.args.masks=false", "data.val_batch_size=1"], {}, "depends on the others"),
+        ("Words", [], {"attends": False}, r"row 0, the input mask has 0 at \[0\] where .* has 1"),
         ("Words", ["model.args.masks=false"], {}, "row 0 depends on the others .*output output"),
         (
             "Table",

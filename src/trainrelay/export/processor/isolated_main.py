@@ -46,9 +46,13 @@ def close_folders(closed: tuple[str, ...], open_within: tuple[str, ...]) -> None
 
     def refuse(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and not isinstance(arguments[0], int):
-            path = os.path.realpath(os.fsdecode(arguments[0]))
-            if path.startswith(closed) and not path.startswith(open_within):
-                raise PermissionError(f"{Path(path).name} does not ship with the processor")
+            path = Path(os.fsdecode(arguments[0]))
+            # An installer may fill an environment with links to its own cache.
+            named, real = os.path.normpath(path.absolute()), os.path.realpath(path)
+            if real.startswith(closed) and not any(
+                p.startswith(open_within) for p in (named, real)
+            ):
+                raise PermissionError(f"{path.name} does not ship with the processor")
 
     sys.addaudithook(refuse)
 

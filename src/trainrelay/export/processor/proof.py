@@ -31,6 +31,7 @@ from trainrelay.export.reference_model import Inputs, Row, to_numpy
 _INPUT_TOLERANCE = 1e-3
 # Each of the first rows also goes through the file alone. Later, one row of each batch does.
 _ROWS_ALONE = 32
+_SMALLEST_BATCH = 3
 
 _SELF_CONTAINED = (
     "A processor is one file that imports neither torch, trainrelay nor your other files, and "
@@ -58,7 +59,7 @@ class ProcessorProof:
         self.output_names = judge.signature.interface.outputs
         self.labels = None
         if isinstance(classes, list):
-            self.labels = LabelCheck(classes, self.output_names, self._postprocess_made_up)
+            self.labels = LabelCheck(classes, self.output_names, self._predictions)
         try:
             self.fields = processor.load()
         except ProcessorFailed as error:
@@ -70,7 +71,7 @@ class ProcessorProof:
     def batches(self, raw: RawRows, limit: int | None) -> Iterator[tuple[list[Row], list[RawRow]]]:
         """Each validation batch's samples, with their raw rows as a server would read them."""
         fields, remaining = parse_fields(self.fields), iter(raw)
-        for group in self.reference.groups(limit):
+        for group in self._groups(limit):
             rows = []
             for sample, row in zip(group, take(remaining, len(group)), strict=True):
                 try:
@@ -79,6 +80,17 @@ class ProcessorProof:
                     advice = "Make raw() give the processor's fields; a type with ? is optional"
                     raise CannotShip(f"in row {sample.number}, {error}", advice) from None
             yield group, rows
+
+    def _groups(self, limit: int | None) -> Iterator[list[Row]]:
+        """A server batches rows even where validation takes them one by one."""
+        least, group = _SMALLEST_BATCH if self.judge.signature.batched else 1, []
+        for more in self.reference.groups(limit):
+            group += more
+            if len(group) >= least:
+                yield group
+                group = []
+        if group:
+            yield group
 
     def check(self, group: list[Row], rows: list[RawRow]) -> None:
         """The whole path, from a batch's raw rows to its predictions."""
@@ -220,9 +232,9 @@ class ProcessorProof:
         return self._call("preprocess", rows, first, self.processor.inputs, rows, self.signature)
 
     def _postprocess(self, outputs: Arrays, rows: list[RawRow], first: int) -> list[Prediction]:
-        return self._call("postprocess", rows, first, self._postprocess_made_up, outputs, rows)
+        return self._call("postprocess", rows, first, self._predictions, outputs, rows)
 
-    def _postprocess_made_up(self, outputs: Arrays, rows: list[RawRow]) -> list[Prediction]:
+    def _predictions(self, outputs: Arrays, rows: list[RawRow]) -> list[Prediction]:
         return self.processor.predictions(dict(zip(self.output_names, outputs, strict=True)), rows)
 
     def _call(
