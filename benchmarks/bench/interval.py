@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 from torchmetrics.classification import BinaryAUROC
 
 from benchmarks.bench.results import Result, Target, interleaved, timed
-from trainrelay.artifact.runner import OnnxRunner
+from trainrelay.artifact.runner import OnnxRunner, choose_provider
 from trainrelay.evaluation.scores import Predictor, score_predictors
 from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.model_zoo.objectives import Classification
@@ -98,7 +98,7 @@ class File(Predictor):
     def __init__(self, model, example, path):
         axes = {"x": {0: "batch", 1: "length"} if example.dtype == torch.long else {0: "batch"}}
         torch.onnx.export(model, example, path, input_names=["x"], dynamic_axes=axes, dynamo=False)
-        self.run = OnnxRunner(path, ["x"], "cpu", torch.get_num_threads())
+        self.run = OnnxRunner(path, ["x"], choose_provider("cpu", False), torch.get_num_threads())
 
     def predict(self, batch):
         reseed(0, "score", batch.number)
