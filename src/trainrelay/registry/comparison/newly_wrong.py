@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from trainrelay import tree
 from trainrelay.registry.comparison.labels import LabelReader, Labels
 from trainrelay.registry.comparison.result import WrongRow, shorten
+from trainrelay.secrets import without_credentials
 
 _MOST_ROWS = 5
 _LONGEST_ROW = 160
@@ -61,6 +62,7 @@ class NewlyWrong:
 
 def _describe_fields(row: Mapping[str, Any]) -> str:
     def describe(value: Any) -> str:
-        return f"{len(value):,} bytes" if isinstance(value, bytes) else str(value)[:_LONGEST_ROW]
+        is_file = isinstance(value, bytes | bytearray)
+        return f"{len(value):,} bytes" if is_file else without_credentials(str(value))
 
     return shorten(", ".join(f"{key}: {describe(row[key])}" for key in row), _LONGEST_ROW)
