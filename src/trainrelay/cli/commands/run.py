@@ -131,7 +131,7 @@ def _describe(run: Run | None, error: TrainrelayError) -> CommandResult:
     with suppress(TrainrelayError):
         data = report.describe(without_retry(run), getattr(error, "exports", None))
     command = f"trainrelay resume {run.run_id}"
-    if isinstance(error, Refused):
+    if isinstance(error, Refused) and data["exports"]:
         advice = f"The training is kept. To go on once that is mended: {command} [export.KEY=VALUE]"
     else:
         advice = "" if isinstance(error, Superseded | UsageError) else f"To continue: {command}"
