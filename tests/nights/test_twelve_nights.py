@@ -18,12 +18,8 @@ from trainrelay.runs.report import empty_report
 def test_every_check_holds_for_twelve_nights(tmp_path):
     output = tmp_path / "nights.json"
     command = [sys.executable, "-m", "benchmarks.nights", "--nights", "12", "--replays", "0"]
-    ended = subprocess.run(
-        [*command, "--output", output],
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
+    command += ["--output", output]
+    ended = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert ended.returncode == 0, ended.stdout + ended.stderr
     summary = json.loads(output.read_text())["summary"]
     assert summary["events"].keys() == KINDS and summary["requests"] > 12

@@ -10,6 +10,7 @@ from uuid import uuid4
 import pytest
 from prefect.client.orchestration import SyncPrefectClient
 
+from benchmarks.nights.inbox import Inbox
 from tests.flows.site import kill_tree
 from tests.harness.project import assert_same_state
 from tests.harness.servers import mlflow_server, prefect_server
@@ -148,6 +149,32 @@ def test_cancel_and_pause_save_and_an_approval_waits_until_it_is_cancelled(site)
     kill_tree(third)
     assert site.states(id)[-2:] == ["Suspended", "Cancelled"]
     assert "waits for approval" not in str(site.version_tags("asking", 1))
+
+
+def test_run_that_an_automation_ends_is_announced_by_a_worker(site):
+    site.write("told.yaml", "extends: tiny.yaml\nname: told\nnotify: {urls: '${CHAT}'}\n")
+    assert site.command("deploy", "told.yaml", "--pool", "gpu")["error"] is None
+    id, loop = site.trigger("told"), site.automation("end crash loops")
+    edited = {key: loop[key] for key in ("name", "description", "trigger", "actions")}
+    site.api(
+        "PUT",
+        f"/automations/{loop['id']}",
+        edited | {"trigger": loop["trigger"] | {"threshold": 1}},
+    )
+    recovering = {"type": "SCHEDULED", "name": "Recovering"}
+    for state in ({"type": "CRASHED"}, recovering):
+        site.api("POST", f"/flow_runs/{id}/set_state", {"state": state, "force": True})
+    site.reaches(id, "FAILED")
+    site.api("PUT", f"/automations/{loop['id']}", edited)
+    with Inbox() as inbox:
+        site.environment["CHAT"] = inbox.address
+        fourth = worker(site, "fourth")
+        (reconciling,) = site.eventually(lambda: site.flow_runs("told", "reconcile"), 60)
+        site.reaches(reconciling["id"], "COMPLETED")
+        kill_tree(fourth)
+    (message,) = inbox.messages
+    assert message["title"] == "told failed" and "It keeps crashing" in message["message"]
+    assert f"/flow-run/{id}" in message["message"]
 
 
 def test_only_a_run_that_is_running_is_crashed_for_its_silence(site):

@@ -8,6 +8,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
+from benchmarks.nights.inbox import Inbox
 from tests.flows.browser import chromium
 from tests.harness.project import assert_same_state
 from trainrelay.runs.report import describe
@@ -20,6 +21,11 @@ RECIPES = {
     "fragile": "train: {retries: 0}\npromote: {}",
     "staged": f"{UNEXPORTED}\nstages: [{{name: head, train: {{steps: 20}}}}, {{name: all}}]",
     "asking": "promote: {approval: true}",
+    "nightly": f"""{UNEXPORTED}
+data: {{train: {{target: known:Points}}, val: {{target: known:Points}}}}
+train: {{retries: 0}}
+schedule: {{cron: "0 0 29 2 *", skip_unchanged: true}}
+notify: {{urls: "${{CHAT}}"}}""",
 }
 FILES = [f"{name}.yaml" for name in RECIPES]
 OPEN_WEBSOCKET = """url => new Promise(done => {
@@ -29,8 +35,25 @@ OPEN_WEBSOCKET = """url => new Promise(done => {
 })"""
 
 
+KNOWN = """\
+import tiny
+
+class Points(tiny.Points):
+    def fingerprint(self):
+        return "always the same"
+"""
+
+
+@pytest.fixture(scope="module")
+def inbox():
+    with Inbox() as inbox:
+        yield inbox
+
+
 @pytest.fixture(scope="module", autouse=True)
-def serving(site):
+def serving(site, inbox):
+    site.environment["CHAT"] = inbox.address
+    site.write("known.py", KNOWN)
     for name, text in RECIPES.items():
         site.write(f"{name}.yaml", f"extends: tiny.yaml\nname: {name}\n{text}\n")
     site.serve(*FILES)
@@ -60,6 +83,21 @@ def test_crash_in_the_second_stage_is_recovered_while_another_run_queues(site):
     assert {each["name"] for each in tasks} == {"train head", "train all"}
     assert {each["state_type"] for each in tasks} == {"COMPLETED", "CRASHED"}
     assert site.status_in_mlflow(id) == "FINISHED"
+
+
+def test_killed_night_is_announced_and_an_unchanged_one_is_skipped(site, inbox):
+    with site.holding():
+        id = site.trigger("nightly")
+        site.flow_of(site.trainer()).kill()
+        site.reaches(id, "FAILED")
+        (message,) = site.eventually(lambda: inbox.messages, 60)
+    assert message["title"] == "nightly failed" and "killed by signal 9" in message["message"]
+    assert site.prefect in message["message"] and site.run(id).run_id in message["message"]
+    site.press(id, "Retry")
+    site.reaches(id, "COMPLETED")
+    site.reaches(unchanged := site.trigger("nightly"), "COMPLETED")
+    assert f"since run {site.run(id).run_id}" in str(site.of(unchanged, "artifacts"))
+    assert len(inbox.messages) == 1
 
 
 def test_cancel_saves_stops_and_is_not_retried(site):
