@@ -18,7 +18,7 @@ import httpx
 import pytest
 
 from tests.serving.versions import IMAGE
-from trainrelay.errors import TrainrelayError, UsageError
+from trainrelay.errors import UsageError
 from trainrelay.serving import protocol, server
 from trainrelay.serving.app import Endpoint
 from trainrelay.serving.batcher import Batcher
@@ -227,7 +227,7 @@ def test_it_does_not_listen_off_loopback_without_a_token(monkeypatch):
     ("code", "cause"),
     [
         ("raise SystemExit(1)", "cannot load version 2"),
-        ("Rows.number = lambda *_: int('x')", "answers none of the last requests"),
+        ("Rows.number = lambda *_: int('x')", "answers none of the last rows"),
         ("", "its model.onnx is missing"),
     ],
 )
@@ -250,10 +250,16 @@ def test_a_champion_that_does_not_work_is_not_served(
     assert served.answering() == (3, 4)
 
 
-def test_a_made_up_row_tries_a_version_before_any_request(add_version, serve):
-    add_version(code="Rows.number = lambda *_: __import__('no_such_package')")
-    with pytest.raises(TrainrelayError, match=r"fails its trial.*no_such_package"):
-        serve()
+@pytest.mark.parametrize(
+    ("old", "new", "served"),
+    [("1", "int('x')", 1), ("int('x')", "__import__('absent')", 1), ("int('x')", "int('y')", 2)],
+)
+def test_a_made_up_row_tries_a_version_if_no_request_has_come(add_version, old, new, served):
+    add_version(code=f"Rows.number = lambda *_: {old}")
+    follower = AliasFollower(ModelReference.parse("churn"), 0)
+    add_version(code=f"Rows.number = lambda *_: {new}")
+    follower.poll()
+    assert follower.current.version == served
 
 
 def test_it_outlasts_the_store_the_alias_and_its_own_files(model, add_version, serve):

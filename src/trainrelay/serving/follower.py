@@ -26,7 +26,10 @@ class AliasFollower:
         self._reference, self._poll_seconds = reference, poll_seconds
         self.examples: deque[Example] = deque(maxlen=_EXAMPLES)
         """A row, or the tensors, of each of the last requests that were answered."""
-        self.current = self._load(reference.resolve())
+        self.current = reference.load(reference.resolve())
+        # There is no other version to keep, and a made-up row may be to blame.
+        if problem := try_version(self.current, self.examples):
+            log.warning("version %s fails on a made-up row: %s", self.current.version, problem)
         self._problem: str | None = None
         self._refused: int | None = None
         self._wait_seconds = self._retry_at = 0.0
@@ -80,7 +83,7 @@ class AliasFollower:
 
     def _load(self, version: int) -> Predictor:
         predictor = self._reference.load(version)
-        if problem := try_version(predictor, list(self.examples.copy())):
+        if problem := try_version(predictor, self.examples):
             name = self._reference.model.name
             raise TrainrelayError(f"version {version} of {name} fails its trial: {problem}")
         return predictor

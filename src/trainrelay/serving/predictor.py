@@ -31,7 +31,7 @@ VERSION_FAULT = "processor"
 """The kind of a `RowError` that another row would not avoid, so that no client is to blame."""
 
 _LARGEST_BATCH = 32
-_NOT_THE_ROWS_FAULT = ProcessorError, ImportError, NameError, FileNotFoundError, MemoryError
+_NOT_THE_ROWS_FAULT = ProcessorError, ImportError, NameError, MemoryError
 
 
 class Predictor:
@@ -111,16 +111,17 @@ def _row_error(error: BaseException, stage: str, row: RawRow) -> RowError:
     cause = headline(error)
     if stage == VERSION_FAULT or isinstance(error, _NOT_THE_ROWS_FAULT):
         return RowError(VERSION_FAULT, None, f"the processor failed: {cause}")
-    # KeyError: 'gold' points to the field that holds that text.
-    quoted = [
-        name for name, value in row.items() if isinstance(value, str) and repr(value) in cause
-    ]
-    suspects = quoted or list(row)
-    field = suspects[0] if len(suspects) == 1 else None
-    who = "the model" if stage == "model" else "preprocess"
-    return RowError(
-        stage, field, f"{who} fails on {f'the field {field}' if field else 'it'}: {cause}"
-    )
+    field = _field_at_fault(error, cause, row)
+    who, what = "the model" if stage == "model" else stage, f"the field {field}" if field else "it"
+    return RowError(stage, field, f"{who} fails on {what}: {cause}")
+
+
+def _field_at_fault(error: BaseException, cause: str, row: RawRow) -> str | None:
+    """An exception may name it as `field`, or quote its text, as in KeyError: 'gold'."""
+    named = [name for name in row if name == getattr(error, "field", None)]
+    quoted = [name for name, text in row.items() if isinstance(text, str) and repr(text) in cause]
+    suspects = named or quoted or list(row)
+    return suspects[0] if len(suspects) == 1 else None
 
 
 def _unless_overflowed(prediction: Prediction, outputs: Arrays) -> Answer:

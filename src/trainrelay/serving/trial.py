@@ -1,7 +1,9 @@
 """Tries a version before it gets any request."""
 
-from collections.abc import Sequence
+from collections import deque
 from typing import Any
+
+import numpy as np
 
 from trainrelay.artifact.processor_runtime import RowError
 from trainrelay.serving.predictor import VERSION_FAULT, Answer, Predictor
@@ -12,23 +14,35 @@ Example = dict[str, Any]
 _MADE_UP = {"string": "a", "number": 1, "integer": 1, "boolean": True, "bytes": b"a", "json": [1]}
 
 
-def try_version(predictor: Predictor, examples: Sequence[Example]) -> str | None:
+def try_version(predictor: Predictor, examples: deque[Example]) -> str | None:
     """What is wrong, if it answers none of the `examples` that fit its interface.
 
-    Without such a one it gets a made-up row, which a sound version is free to refuse.
+    Without such a one it gets a made-up row, which a sound version is free to refuse. If it
+    answers, that row becomes an example, in case no request comes before the next version.
     """
     problem = None
-    for example in examples:
+    for example in examples.copy():
         if isinstance(answer := _answer(predictor, example), RowError):
-            problem = f"it answers none of the last requests: {answer}"
+            problem = f"it answers none of the last rows that were answered: {answer}"
         elif answer is not None:
             return None
-    if problem is None and not predictor.takes_tensors:
-        made_up = {name: _MADE_UP[field.type] for name, field in predictor.fields.items()}
-        answer = _answer(predictor, made_up)
-        if isinstance(answer, RowError) and answer.kind == VERSION_FAULT:
-            return answer.message
+    if problem is None:
+        answer = _answer(predictor, made_up := _make_up(predictor))
+        if isinstance(answer, RowError):
+            return answer.message if answer.kind == VERSION_FAULT else None
+        examples.append(made_up)
     return problem
+
+
+def _make_up(predictor: Predictor) -> Example:
+    if not predictor.takes_tensors:
+        return {name: _MADE_UP[field.type] for name, field in predictor.fields.items()}
+    checked = predictor.metadata["checked_sizes"]
+
+    def ones(shape: list[int | str]) -> Any:
+        return np.ones([checked.get(n, [1])[0] if isinstance(n, str) else n for n in shape])
+
+    return {spec["name"]: ones(spec["shape"]) for spec in predictor.signature["inputs"]}
 
 
 def _answer(predictor: Predictor, example: Example) -> Answer | None:
