@@ -17,6 +17,8 @@ from dataclasses import dataclass
 import httpx
 import pytest
 
+from tests.harness.servers import FaultyProxy, mlflow_server
+from tests.serving import versions
 from tests.serving.versions import IMAGE
 from trainrelay.errors import UsageError
 from trainrelay.serving import protocol, server
@@ -282,6 +284,26 @@ def test_it_outlasts_the_store_the_alias_and_its_own_files(model, add_version, s
         client.delete_registered_model_alias("churn", "champion")
     served.follower.poll()
     assert served.answering() == (2, 3)
+
+
+@pytest.mark.slow
+def test_it_outlasts_a_server_and_frees_its_downloads(tmp_path, monkeypatch, empty_database):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    shutil.copy(empty_database, tmp_path)
+    with mlflow_server(tmp_path) as url, FaultyProxy(url) as proxy:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", proxy.url)
+        reference = ModelReference.parse("churn")
+        versions.add_version(reference.model, tmp_path)
+        follower = AliasFollower(reference, 0)
+        for version, fault in enumerate(["drop", 503, "cut"] * 2, 2):
+            versions.add_version(reference.model, tmp_path, version)
+            proxy.fail(fault, pattern="" if fault == "drop" else "model.onnx")
+            follower.poll()
+            assert follower.current.version == version - 1
+            proxy.heal()
+            follower.poll()
+            assert follower.current.version == version
+    assert len(list((tmp_path / "cache").rglob("model.onnx"))) == 4
 
 
 def test_old_versions_are_released(add_version, serve):

@@ -12,7 +12,7 @@ from trainrelay.disk.listing import walk
 from trainrelay.errors import DataError, UsageError, suggestion
 from trainrelay.serving.predictor import Predictor
 from trainrelay.serving.tensors import describe_inputs
-from trainrelay.tables.base import InputRow
+from trainrelay.tables.base import InputRow, TableReader
 from trainrelay.tables.read import JSON, PARQUET, TABLE_SUFFIXES, open_table
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,8 @@ class Inputs:
         self._predictor, self._keep = predictor, keep
         self._expected = [*predictor.fields, *keep]
         self._sources = [each for path in paths for each in self._find(path)]
-        self._done, self._share_of_current = 0, lambda: 0.0
+        self._done = 0
+        self._table: TableReader | None = None
         tables = [Path(path) for path, is_table in self._sources if is_table]
         if not tables and (absent := set(keep) - {"file"}):
             raise UsageError(f"--keep {min(absent)}: only a table has columns to keep")
@@ -57,7 +58,7 @@ class Inputs:
 
     @property
     def share_read(self) -> float:
-        return (self._done + self._share_of_current()) / len(self._sources)
+        return (self._done + (self._table.share_read() if self._table else 0)) / len(self._sources)
 
     def __iter__(self) -> Iterator[Sample]:
         for path, is_table in self._sources:
@@ -97,19 +98,21 @@ class Inputs:
     def _table_samples(self, path: Path) -> Iterator[Sample]:
         fields, is_text = self._predictor.fields, path.suffix.lower() not in JSON + PARQUET
         seen: set[str] = set()
+        line = None
         with open_table(path, self._expected) as table:
             self._check_header(path, table.columns)
             self._warn_of_absent(path, table.columns)
-            self._share_of_current = table.share_read
+            self._table = table
             for line, cells, problem in decode_json_cells(table.rows, fields if is_text else {}):
                 if table.columns is None and len(seen) < 10_000:
                     seen.update(cells)
                 kept = {name: cells.get(name) for name in self._keep}
                 row = RowError("row", None, problem) if problem else cells
                 yield Sample(f"{path}:{line}", row, kept)
-            self._share_of_current = lambda: 0.0
-        if seen:
-            self._warn_of_absent(path, sorted(seen))
+            self._table = None
+        if line is None:
+            log.warning("%s has no rows", path)
+        self._warn_of_absent(path, sorted(seen))
 
     def _check_header(self, path: Path, columns: list[str] | None) -> None:
         if columns is None:
@@ -124,7 +127,7 @@ class Inputs:
                 raise error(f"{path} has no column {name}{self._hint(name, columns)}")
 
     def _warn_of_absent(self, path: Path, columns: list[str] | None) -> None:
-        for name in self._expected if columns else ():
+        for name in self._expected:
             if columns and name not in columns:
                 hint = self._hint(name, columns)
                 log.warning("%s has no column %s, so it is empty in every row%s", path, name, hint)

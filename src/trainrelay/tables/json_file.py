@@ -19,6 +19,8 @@ from trainrelay.tables.base import (
 
 _CHUNK = 2**16  # characters
 _BETWEEN_RECORDS = re.compile("[\\s,\ufeff]+")
+# A line such as [1, 2] is one bad row, and not an array of two.
+_OPENS_ARRAY = re.compile(r"\[\s*([{\]]|\Z)")
 _FORM = "each line must be one JSON object, or the file one array of them"
 
 
@@ -42,7 +44,7 @@ def json_records(file: TextIO) -> Iterator[InputRow]:
     It goes on after a line that cannot be read, except in an array, where lines mean nothing.
     """
     decode = json.JSONDecoder().raw_decode
-    text, at, line, count, in_array, has_lines = "", 0, 1, 0, False, False
+    text, at, line, count, in_array = "", 0, 1, 0, False
     while True:
         if at == len(text):
             text, at = file.read(_CHUNK), 0
@@ -50,7 +52,7 @@ def json_records(file: TextIO) -> Iterator[InputRow]:
                 break
         if between := _BETWEEN_RECORDS.match(text, at):
             end = between.end()
-        elif text[at] == ("]" if in_array else "[") and not has_lines:
+        elif text[at] == "]" if in_array else _OPENS_ARRAY.match(text, at):
             end, in_array = at + 1, not in_array
         else:
             where: Line = f"{line} (record {count + 1})" if in_array else line
@@ -72,7 +74,7 @@ def json_records(file: TextIO) -> Iterator[InputRow]:
                     return
                 while not (end := text.find("\n", at) + 1) and text:
                     text, at = file.read(_CHUNK), 0
-            count, has_lines = count + 1, not in_array
+            count += 1
             yield InputRow(where, {} if problem else record, problem)
         line, at = line + text.count("\n", at, end), end
     if in_array:

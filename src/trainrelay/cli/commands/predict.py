@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import redirect_stdout, suppress
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, BinaryIO
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 from cyclopts import Parameter, validators
 
@@ -75,7 +75,7 @@ def predict(
         if output:
             write_table(output, chain.from_iterable(batches), last="error")
         else:
-            error = _print_rows(batches, sys.__stdout__.buffer, json)
+            error = _print_rows(batches, sys.__stdout__, json)
     name, version, count = reference.model.name, predictor.version, results.count
     data = {"model": name, "version": version, "rows": count, "failed": results.failed}
     if results.failed and not error:
@@ -97,10 +97,10 @@ def parse_reference(text: str) -> "ModelReference":
 
 
 def _print_rows(
-    batches: Iterator[list[dict[str, Any]]], out: BinaryIO, as_json: bool
+    batches: Iterator[list[dict[str, Any]]], stdout: TextIO, as_json: bool
 ) -> TrainrelayError | None:
     """An error is returned and not raised, so that the JSON object is finished all the same."""
-    separator = ""
+    out, separator = stdout.buffer, ""  # JSON is UTF-8, whatever the locale
     try:
         out.write(b'{"predictions": [' if as_json else b"")
         for batch in filter(None, batches):
