@@ -67,12 +67,12 @@ def add_version(model, folder, factor=2, fields=TABLE, shape=("batch", 1), code=
     with model.connection.to("register a version") as client:
         if not client.search_registered_models(f"name = '{model.name}'"):
             client.create_registered_model(model.name)
-        source = folder.as_uri()
+        source, run_id = folder.as_uri(), None
         if model.connection.file is None:
             run = client.create_run(client.create_experiment(folder.name)).info
             client.log_artifacts(run.run_id, folder)
-            source = run.artifact_uri
-        made = client.create_model_version(model.name, source, tags={CHECKPOINT_TAG: "0"})
+            source, run_id = run.artifact_uri, run.run_id
+        made = client.create_model_version(model.name, source, run_id, {CHECKPOINT_TAG: "0"})
     if promote:
         model.set_alias("champion", made.version)
     return folder
