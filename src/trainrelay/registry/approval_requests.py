@@ -44,6 +44,12 @@ def all_requests(connection: Connection) -> list[tuple[RegisteredModel, int, App
     ]
 
 
+def awaits_approval(tags: dict[str, str]) -> bool:
+    """Whether a version with these tags does, for any alias."""
+    outcomes = (value for key, value in tags.items() if key.startswith("trainrelay.outcome."))
+    return _TAG in tags or "awaiting_approval" in outcomes
+
+
 def _requests(tags: dict[str, str]) -> list[ApprovalRequest]:
     return [ApprovalRequest(**each) for each in json.loads(tags.get(_TAG, "[]"))]
 

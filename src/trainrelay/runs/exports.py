@@ -52,7 +52,7 @@ def is_local(run: Run) -> bool:
 
 
 def locate(run: Run, export: ExportRecord, download: bool) -> tuple[Path | None, str | None]:
-    """The path of the export's file on this machine, and its URI. A freed export has neither.
+    """The path of the export's file on this machine, and its URI. A refused export has neither.
 
     Without `download`, a file in a remote store has a path only if it is cached.
     """

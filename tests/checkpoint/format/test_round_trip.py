@@ -18,6 +18,7 @@ from trainrelay.checkpoint.save import snapshot
 from trainrelay.checkpoint.save.staging import StagingBuffers
 from trainrelay.checkpoint.weights import write_weights
 from trainrelay.errors import NewerFormat, StateError
+from trainrelay.warm_start.readers.safetensors import SafetensorsReader
 
 DTYPES = "bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64"
 DTYPES += " complex64 float8_e4m3fn float8_e5m2"
@@ -130,6 +131,25 @@ def test_tied_weights_are_stored_once_and_written_under_each_key(start, run, tmp
     assert checkpoint.bytes < 1.1 * model[0].weight.nbytes
     written = safetensors.torch.load_file(tmp_path / "out.safetensors")
     torch.testing.assert_close(written, dict(model.state_dict()), rtol=0, atol=0)
+
+
+def test_a_versions_weights_hold_a_tied_tensor_once_and_read_back_whole(start, run, tmp_path):
+    def build():
+        return nn.Sequential(nn.Embedding(100, 64), nn.Linear(64, 100, bias=False), nn.ReLU())
+
+    model, twin, file = build(), build(), tmp_path / "out.safetensors"
+    for each in (model, twin):
+        each[1].weight = each[0].weight
+        each.register_buffer("equal", torch.zeros(2))
+        each.register_buffer("but_not_tied", torch.zeros(2))
+
+    assert write_weights(run.files, start().save(1, model=model), file, tied_once=True) == 3
+
+    assert file.stat().st_size < 1.1 * model[0].weight.nbytes
+    read = SafetensorsReader().read(file, None).tensors
+    torch.testing.assert_close(read, dict(model.state_dict()), rtol=0, atol=0)
+    safetensors.torch.load_model(twin, file)
+    assert torch.equal(twin[1].weight, model[1].weight)
 
 
 @pytest.mark.parametrize("fused", [False, True])
