@@ -8,6 +8,7 @@ from prefect import get_client, states
 
 from tests.harness.project import RECIPE
 from trainrelay.errors import CodeError, Outage, RecipeError
+from trainrelay.flows import approval
 from trainrelay.flows.deployment import deployments, failed_runs
 from trainrelay.flows.links import FLOW_RUN_TAG
 from trainrelay.flows.pipeline import run_pipeline
@@ -15,6 +16,7 @@ from trainrelay.flows.task_set import PLAIN_TASKS
 from trainrelay.process.tether import reserve_port
 from trainrelay.recipe.load import load
 from trainrelay.registry.launch import roll_back
+from trainrelay.registry.request import Approval
 from trainrelay.store.status import RunOutcome, mark_running, read_status, record_outcome
 
 BROKEN = "data.prepare.target=builtins:input", "train.retries=0"
@@ -88,6 +90,19 @@ def test_each_decision_is_told_once(project, inbox):
     roll_back("tiny", "champion")
     project.flows.promote("tiny", 2, force=True)
     assert inbox.titles == [*told, promoted(2), promoted(2)]
+
+
+@pytest.mark.slow
+def test_question_is_told_once_and_so_is_its_answer(project, inbox, monkeypatch):
+    asking = *SHORT, "promote.approval=true"
+    project.use_mlflow()
+    run_pipeline(project.open(*asking), PLAIN_TASKS)
+    monkeypatch.setattr(approval, "_ask", lambda *_: Approval(None, granted=True))
+    assert project.flow(*asking)["promoted"]
+    assert inbox.titles == [
+        "tiny version 1 is awaiting approval to become the champion",
+        "tiny version 1 was promoted to champion",
+    ]
 
 
 def test_next_night_tells_of_a_command_that_was_killed(project, inbox, client):
