@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: bytecode demo test test-slow test-unattended lint soak bench test-newest-torch
+.PHONY: bytecode demo test test-slow test-unattended lint soak nights bench test-newest-torch
 
 demo: $(VENV)/.installed
 	$(BIN)/trainrelay run demo
@@ -29,6 +29,9 @@ lint: $(VENV)/.installed-dev
 
 soak: $(VENV)/.installed
 	$(BIN)/python benchmarks/soak.py $(ARGS)
+
+nights: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.nights $(ARGS)
 
 bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.bench $(ARGS)
