@@ -1,5 +1,6 @@
 """scikit-learn's 8 by 8 handwritten digits, and a small CNN for them."""
 
+import hashlib
 from typing import ClassVar, Literal
 
 import torch
@@ -34,6 +35,9 @@ class Digits(Dataset[tuple[Tensor, int]]):
         if self.noise:
             image = image + self.noise * torch.randn_like(image)
         return image, self.labels[index]
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.images.numpy().tobytes() + str(self.labels).encode()).hexdigest()
 
 
 class SmallCnn(nn.Module):

@@ -24,10 +24,6 @@ MAX_PIXELS = 125_000_000
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-class BadImage(ValueError):
-    field = "image"
-
-
 class _ImageProcessor:
     fields: ClassVar = {"image": "bytes"}
 
@@ -107,7 +103,7 @@ class Detector(_ImageProcessor):
 
 
 def decode(content: bytes) -> Image.Image:
-    """The image that a client sent, or a `BadImage` that says what is wrong with it."""
+    """The image that a client sent, or a ValueError that says what is wrong with it."""
     too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels"
     try:
         with Image.open(io.BytesIO(content)) as image:
@@ -121,7 +117,7 @@ def decode(content: bytes) -> Image.Image:
         problem = too_large
     except Exception as error:  # Pillow's decoders raise all kinds of errors on damaged files.
         problem = str(error) or type(error).__name__
-    raise BadImage(f"the field image cannot be read: {problem}")
+    raise ValueError(f"the field image cannot be read: {problem}")
 
 
 def check_not_truncated(image: ImageFile.ImageFile) -> None:

@@ -15,10 +15,6 @@ from tokenizers import Tokenizer
 Rows = Sequence[Mapping[str, Any]]
 
 
-class BadText(ValueError):
-    field = "text"
-
-
 class TextClassifier:
     """Gives the `label`, its probability as `score`, and both for the `top` few classes.
 
@@ -60,5 +56,6 @@ def _as_in_a_table(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise BadText(f"the field text holds half a character, {text[error.start]!a}") from None
+        half = ascii(text[error.start])
+        raise ValueError(f"the field text holds half a character, {half}") from None
     return unicodedata.normalize("NFC", text.strip())

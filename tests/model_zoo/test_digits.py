@@ -2,8 +2,11 @@ import pytest
 import torch
 from sklearn.datasets import load_digits
 
+from trainrelay.data.loading import SeededSamples
+from trainrelay.distributed.communicator import SINGLE_PROCESS
 from trainrelay.errors import RecipeError
 from trainrelay.model_zoo.digits import Digits, SmallCnn
+from trainrelay.training.preflight.same_data import DataFingerprints
 
 
 def test_every_digit_is_in_one_split_with_its_label():
@@ -40,3 +43,15 @@ def test_network_takes_the_shape_that_the_metadata_gives():
 def test_unknown_split_is_refused():
     with pytest.raises(RecipeError, match="did you mean val"):
         Digits("valid")
+
+
+def test_run_that_began_without_a_fingerprint_goes_on():
+    def state(split):
+        return {"data.val": SeededSamples(Digits(split), list, 0, "").fingerprint()}
+
+    fingerprints = DataFingerprints(state("val"), SINGLE_PROCESS)
+    for stored in (state("val"), {"data.val": "180 samples"}):
+        fingerprints.load_state_dict(stored)
+    for stored in (state("test"), {"data.val": "18 samples"}):
+        with pytest.raises(RecipeError, match=r"data\.val has changed"):
+            fingerprints.load_state_dict(stored)

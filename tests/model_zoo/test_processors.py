@@ -88,9 +88,8 @@ JPEG = encoded(samples.noise(0, (64, 64)), "JPEG")
     ids=["text", "cut", "zeros", "floats", "program", "large", "huge"],
 )
 def test_bad_bytes_give_an_error_that_names_the_field(content, problem):
-    with pytest.raises(ValueError, match=f"^the field image cannot be read: .*{problem}") as raised:
+    with pytest.raises(ValueError, match=f"^the field image cannot be read: .*{problem}"):
         ImageClassifier(CLASSES, 8).preprocess([{"image": content}])
-    assert raised.value.field == "image"
 
 
 @pytest.fixture(scope="module")
