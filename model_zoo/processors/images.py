@@ -89,7 +89,8 @@ class Detector(_ImageProcessor):
         width, height = size = decode(row["image"]).size
         seen = scaled(size, self.size)
         boxes = outputs["boxes"].astype(np.float64) * np.tile(np.divide(size, seen), 2)
-        boxes = boxes.clip(0, size * 2).round(2)
+        # Rounded twice, so that a box at 3.125 ends up alike by whatever steps it was scaled.
+        boxes = boxes.clip(0, size * 2).round(9).round(2)
         found = zip(outputs["labels"], outputs["scores"].tolist(), boxes.tolist(), strict=True)
         detections: list[dict[str, Any]] = [
             {"label": self.classes[label], "score": score, "box": box}
