@@ -19,7 +19,7 @@ from tests.model_zoo import samples
 from trainrelay.artifact.model_artifact import ModelArtifact
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import read_weights
-from trainrelay.errors import DataError, Killed, RecipeError
+from trainrelay.errors import DataError, Killed, RecipeError, TrainrelayError
 from trainrelay.export import launch
 from trainrelay.export.plots import read_plots
 from trainrelay.runs import lifecycle
@@ -306,3 +306,11 @@ def test_missing_extra_names_its_install_command_before_any_run(project, recipe,
     with pytest.raises(RecipeError, match=rf'{library}\S* is not installed.*".\[{extra}\]"'):
         project.open("stages=[{model: {target: own:Identity}, name: first}, {name: second}]")
     assert not list(project.store.search())
+
+
+def test_validation_images_that_are_read_otherwise_refuse_the_processor_before_training(project):
+    mirrored = "data.val.args.augment={ref: 'PIL.ImageOps:mirror'}"
+    context = project.open(*ready(project, image_classifier), mirrored)
+    lifecycle.prepare_data(context)
+    with pytest.raises(TrainrelayError, match=r"refused before training\s+in row 0, the input"):
+        launch.try_export_settings(context)
