@@ -37,18 +37,21 @@ def format_run(run: dict[str, Any], in_full: bool = False) -> str:
         rows.append(("attempts", _BELOW.join(_attempt_lines(run["attempts"])) or "none"))
     if in_full:
         kept = [f"step {each['step']} ({each['bytes'] / 1e6:.3g} MB)" for each in checkpoints]
-        rows.append(("checkpoints", ", ".join(kept) or "none"))
+        rows.append(("checkpoints", "freed" if run["freed"] else ", ".join(kept) or "none"))
         rows.append(("stored", filesize.decimal(run["stored_bytes"])))
     if run["unfreed"]:
         files = describe_unused(run["unfreed"])
         rows.append(("not freed", f"{files}, which the store did not delete"))
+    freed = ", and freed since" if run["freed"] else ""
     for export in run["exports"]:
         verdict = f"validated on {export['provider']}" if export["passed"] else "refused"
-        rows.append((export["format"], f"step {export['step']}, {verdict}"))
+        rows.append((export["format"], f"step {export['step']}, {verdict}{freed}"))
     if run["version"] is not None:
         rows.append(("registry", format_promotion(run)))
     if aliases := _aliases(run):
         rows.append(("now", aliases))
+    elif run["version_freed"]:
+        rows.append(("now", "freed, and no longer in the registry"))
     elif run["promoted"] and "aliases" in run:
         rows.append(("now", "rolled back" if run["rolled_back"] else f"not the {run['alias']}"))
     if run["error"]:
@@ -76,7 +79,7 @@ def format_promotion(outcome: dict[str, Any]) -> str:
 
 def _how_to_load(run: dict[str, Any], best: int | None) -> list[str]:
     lines = []
-    if run["version"] is not None:
+    if run["version"] is not None and not run["version_freed"]:
         from trainrelay.store.mlflow.client import Connection
 
         uri = without_credentials(Connection.from_environment().uri)
@@ -100,7 +103,7 @@ def _how_to_load(run: dict[str, Any], best: int | None) -> list[str]:
         folder = shlex.quote(export["uri"].rpartition("/")[0])
         text += ["", f"Download the {export['format']} export:"]
         text += [f"  mlflow artifacts download -u {folder} -d ."]
-    if run["checkpoints"]:
+    if run["checkpoints"] and not run["freed"]:
         text += ["", "Get its weights:"]
         text += [f"  trainrelay weights {run['run_id']} -o weights.safetensors"]
     return text

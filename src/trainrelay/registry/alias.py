@@ -7,7 +7,7 @@ ledger. The entries and the tags are stored formats, which docs/registry.md desc
 import getpass
 import json
 import uuid
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -16,6 +16,7 @@ from trainrelay.artifact.versions import find_damage
 from trainrelay.errors import Damaged, UsageError
 from trainrelay.registry.decision import Decision, as_cancelled
 from trainrelay.registry.description import tell
+from trainrelay.runs.versions_in_use import keep_from_prune, moving_to
 from trainrelay.secrets import without_credentials
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 from trainrelay.store.outage_retry import OutageRetry
@@ -159,6 +160,7 @@ class Alias:
             return None
         retry(self._mark, version, "awaiting_approval" if decision.awaits_approval else "declined")
         if decision.awaits_approval:
+            retry(keep_from_prune, self.model, version)
             retry(tell, self.model, version, f"Proposed as {self.name}, for approval,", _now())
         else:
             retry(tell, self.model, version, f"Declined as {self.name}", _now(), reason)
@@ -186,7 +188,9 @@ class Alias:
         if (present := self.state()) != seen:
             return any(each.token == move.token for each in present.moves)
         number, entry = len(seen.moves) + 1, move.encode()
-        if self.model.record(f"move.{self.name}.{number}", entry, move.to) != entry:
+        with moving_to(self.model, move.to, self.name, number):
+            entered = self.model.record(f"move.{self.name}.{number}", entry, move.to)
+        if entered != entry:
             return False
         self._carry_out(number, move)
         return True
@@ -254,12 +258,19 @@ class Alias:
             tell(self.model, move.before, departure, move.time, f"version {move.to} took its place")
 
     def _read_ledger(self) -> tuple[list[Move], bool]:
-        """The moves so far, and whether the last one is done."""
-        entries = self.model.entries()
-        moves: list[Move] = []
-        while entry := entries.get(f"move.{self.name}.{len(moves) + 1}"):
-            moves.append(Move.decode(entry))
-        return moves, not moves or f"done.{self.name}.{len(moves)}" in entries
+        return read_moves(self.model.entries(), self.name)
+
+
+def read_moves(entries: Mapping[str, str], alias: str) -> tuple[list[Move], bool]:
+    """An alias's moves among a ledger's entries, and whether the last one is done."""
+    moves: list[Move] = []
+    while entry := entries.get(f"move.{alias}.{len(moves) + 1}"):
+        moves.append(Move.decode(entry))
+    return moves, not moves or f"done.{alias}.{len(moves)}" in entries
+
+
+def moved_aliases(entries: Mapping[str, str]) -> set[str]:
+    return {key.split(".")[1] for key in entries if key.startswith("move.")}
 
 
 def poll_candidate(model: RegisteredModel, ask: Callable[[int], object]) -> None:

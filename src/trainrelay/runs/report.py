@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 from typing import Any
 
 from trainrelay.checkpoint.format.manifest import Checkpoint
-from trainrelay.checkpoint.protocol import records, tags
+from trainrelay.checkpoint.protocol import freeing, records, tags
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.errors import TrainrelayError
 from trainrelay.process.events import Throughput
-from trainrelay.runs.exports import ExportRecord, recorded_exports
+from trainrelay.runs.exports import ExportRecord, locate, recorded_exports
 from trainrelay.runs.journal.attempts import AttemptNote, read_attempts
 from trainrelay.runs.journal.best import best_metric, has_noted_metric, metric_of, noted_metric
 from trainrelay.runs.journal.duration import seconds_taken
@@ -31,6 +31,7 @@ def empty_report() -> dict[str, Any]:
     names += " display_name seconds metric throughput stored_bytes gain gain_interval rows slices"
     empty: dict[str, Any] = {"metrics": {}, "attempts": [], "checkpoints": [], "exports": []}
     flags = dict.fromkeys(("promoted", "awaits_approval", "skipped"), False)
+    flags |= dict.fromkeys(("freed", "version_freed"), False)
     return dict.fromkeys(names.split()) | empty | flags | {"unfreed": []}
 
 
@@ -38,6 +39,7 @@ def summarize(info: RunInfo) -> dict[str, Any]:
     """What the tracking database alone says of a run."""
     status, error = read_status(info)
     promotion = json.loads(info.tags.get(PROMOTION_TAG, "{}"))
+    freed = {each[:2] for each in freeing.freed_versions(info.records).values()}
     return {
         "run_id": info.run_id,
         "id": info.tags.get(ID_TAG),
@@ -51,6 +53,8 @@ def summarize(info: RunInfo) -> dict[str, Any]:
         **{key: promotion.get(key) for key in ("gain", "gain_interval", "rows", "slices")},
         "promoted": promotion.get("promoted", False),
         "awaits_approval": "awaits_approval" in promotion,
+        "freed": freeing.is_freed(info.records),
+        "version_freed": (promotion.get("model"), promotion.get("version")) in freed,
         "error": error,
     }
 
@@ -90,6 +94,11 @@ def describe(
             "uploaded_bytes": each.uploaded_bytes,
         }
 
+    def export(each: ExportRecord) -> dict[str, Any]:
+        path, uri = (None, None) if history.is_freed else locate(run, each, download)
+        facts = {key: getattr(each, key) for key in ("format", "step", "passed", "provider")}
+        return facts | {"path": path and str(path), "uri": uri}
+
     return {
         **empty_report(),
         **summarize(info),
@@ -103,7 +112,7 @@ def describe(
         "stored_bytes": sum(run.files.sizes("").values()),
         "checkpoints": [checkpoint(each) for each in history.live],
         "unfreed": history.unused(history.live) if has_unfreed else [],
-        "exports": [_export(run, each, download) for each in (recorded if only is None else only)],
+        "exports": [export(each) for each in (recorded if only is None else only)],
     }
 
 
@@ -141,15 +150,3 @@ def _throughput(attempts: Sequence[Throughput]) -> dict[str, Any] | None:
 
 def _as_date(time: float) -> str:
     return datetime.fromtimestamp(time, UTC).isoformat(timespec="seconds")
-
-
-def _export(run: Run, export: ExportRecord, download: bool) -> dict[str, Any]:
-    path = uri = None
-    if export.file:
-        file = f"{export.folder}/{export.file}"
-        find = run.files.local if download else run.files.cached
-        # An ONNX file over 2 GB loads only with its data beside it.
-        local = {name: find(name) for name in run.files.list(export.folder)}
-        path, uri = local.get(file) if all(local.values()) else None, run.files.address(file)
-    facts = {key: getattr(export, key) for key in ("format", "step", "passed", "provider")}
-    return facts | {"path": path and str(path), "uri": uri}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from trainrelay.errors import UsageError
+from trainrelay.errors import Outage, UsageError
 from trainrelay.store.base import LEDGER_TAG, Files, key_of
 from trainrelay.store.mlflow.client import Connection, ignore_codes
 from trainrelay.store.mlflow.files import files_at
@@ -46,8 +46,7 @@ class RegisteredModel:
             return None
         first = int(entered or self.record(key, str(found[0]), beside=found[0]))
         for duplicate in set(found) - {first}:
-            with self.connection.to("remove a duplicate version") as client, ignore_codes(*_ABSENT):
-                client.delete_model_version(self.name, str(duplicate))
+            self.delete_version(duplicate)
         return first
 
     def versions_of(self, run_id: str) -> set[int]:
@@ -74,27 +73,36 @@ class RegisteredModel:
             made = client.create_model_version(self.name, source, run_id, tags)
         return self.version_of(run_id, checkpoint, variant) or int(made.version)
 
+    def delete_version(self, version: int) -> None:
+        """Its files stay."""
+        with self.connection.to("delete a version") as client, ignore_codes(*_ABSENT):
+            client.delete_model_version(self.name, str(version))
+
     def exists(self) -> bool:
         return self._find() is not None
 
     def has(self, version: int) -> bool:
-        return self._version(version) is not None
+        return self.find_version(version) is not None
 
     def run_id(self, version: int) -> str | None:
-        return self._required(version).run_id or None
+        return self.version(version).run_id or None
 
     def files(self, version: int) -> Files:
-        self._required(version)
+        self.version(version)
         with self.connection.to("find a version's files") as client:
             uri = client.get_model_version_download_uri(self.name, str(version))
         return files_at(self.connection, uri)
 
     def tags(self, version: int) -> dict[str, str]:
-        return dict(self._required(version).tags)
+        return dict(self.version(version).tags)
 
     def set_tag(self, version: int, key: str, value: str) -> None:
-        with self.connection.to("tag a version") as client:
-            client.set_model_version_tag(self.name, str(version), key, value)
+        try:
+            with self.connection.to("tag a version") as client:
+                client.set_model_version_tag(self.name, str(version), key, value)
+        except Outage:
+            self.version(version)  # No wait brings back a version that has just been deleted.
+            raise
 
     def competes_for(self, version: int) -> str:
         """The alias of the recipe that made `version`."""
@@ -103,7 +111,7 @@ class RegisteredModel:
 
     def description(self, version: int) -> str | None:
         """None if there is no such version."""
-        found = self._version(version)
+        found = self.find_version(version)
         return None if found is None else str(found.description or "")
 
     def set_description(self, version: int, text: str) -> None:
@@ -148,7 +156,7 @@ class RegisteredModel:
         return self.connection.record(ledger, key, value)
 
     def _experiment_of(self, version: int) -> str:
-        found = self._version(version)
+        found = self.find_version(version)
         run = self._run(found and found.run_id)
         active = run and run.info.lifecycle_stage == "active"
         return str(run.info.experiment_id) if active else _DEFAULT_EXPERIMENT
@@ -169,14 +177,18 @@ class RegisteredModel:
             raise UsageError(f"there is no registered model {self.name}")
         return found
 
-    def _version(self, version: int) -> Any:
+    def find_version(self, version: int) -> Any:
+        """MLflow's record of it, or None."""
         if 0 < version < 2**31:  # a database raises on a number that its column cannot hold
             with self.connection.to("read the registry") as client, ignore_codes(*_ABSENT):
                 return client.get_model_version(self.name, str(version))
         return None
 
-    def _required(self, version: int) -> Any:
-        if self.connection.is_empty or (found := self._version(version)) is None:
-            self._registered()  # raises if the whole model is missing
-            raise UsageError(f"the model {self.name} has no version {version}")
+    def version(self, version: int) -> Any:
+        """MLflow's record of it."""
+        if self.connection.is_empty or (found := self.find_version(version)) is None:
+            entries = self.entries().items()  # raises if the whole model is missing
+            had = any(key.startswith("version.") and int(v) == version for key, v in entries)
+            gone = " any more: `prune`, `retention` or a person has deleted it" if had else ""
+            raise UsageError(f"the model {self.name} has no version {version}{gone}")
         return found

@@ -182,6 +182,14 @@ class MlflowStore:
         """The runs that have `tag` and that MLflow's pages show as running."""
         return self._search("running runs", f"attributes.status = 'RUNNING' AND tags.`{tag}` != ''")
 
+    def search_where(self, query: str, name: str | None = None) -> list[RunInfo]:
+        """The runs that match an MLflow filter, of the recipe `name` or of any."""
+        return self._search("runs", query, name=name)
+
+    def names(self) -> list[str]:
+        """The recipes and scripts that have made runs here."""
+        return sorted(self._experiments("recipes").values())
+
     def _search_by_name(self, name: str) -> list[RunInfo]:
         """The runs that MLflow's pages call `name`, or else those that Prefect's pages do."""
         pattern = re.sub(r"[^A-Za-z0-9 -]", "_", name[:500])  # A query holds no text of a user's.
@@ -198,17 +206,22 @@ class MlflowStore:
             found = client.search_runs([experiment_id], f"tags.`{_KEY_TAG}` = '{key_of(id)}'")
         return str(found[-1].info.run_id) if found else None
 
-    def _search(self, what: str, *queries: str) -> list[RunInfo]:
+    def _search(self, what: str, *queries: str, name: str | None = None) -> list[RunInfo]:
         """The runs in trainrelay's experiments that match the first query to find any."""
-        if self.connection.is_empty:
-            return []
-        with self.connection.to(f"search for {what}") as client:
-            ours = _all_pages(client.search_experiments, filter_string=f"tags.`{LEDGER_TAG}` != ''")
-            names = {each.experiment_id: each.name for each in ours}
-            for query in queries if names else ():
-                if runs := _all_pages(client.search_runs, list(names), query):
+        names = {id: each for id, each in self._experiments(what).items() if name in (None, each)}
+        for query in queries if names else ():
+            with self.connection.to(f"search for {what}") as client:
+                if runs := all_pages(client.search_runs, list(names), query):
                     return [_info(run, names[run.info.experiment_id]) for run in runs]
         return []
+
+    def _experiments(self, what: str) -> dict[str, str]:
+        """The names of trainrelay's experiments, by their ids."""
+        if self.connection.is_empty:
+            return {}
+        with self.connection.to(f"search for {what}") as client:
+            ours = all_pages(client.search_experiments, filter_string=f"tags.`{LEDGER_TAG}` != ''")
+        return {each.experiment_id: each.name for each in ours}
 
     def _experiment(self, name: str) -> tuple[str, Any]:
         """The experiment's id, and its ledger. Both are created if they do not exist."""
@@ -267,7 +280,7 @@ def _make_folder(run: MlflowRun) -> MlflowRun:
     return run
 
 
-def _all_pages(search: Any, *args: Any, **kwargs: Any) -> list[Any]:
+def all_pages(search: Any, *args: Any, **kwargs: Any) -> list[Any]:
     found = page = search(*args, **kwargs)
     while page.token:
         page = search(*args, **kwargs, page_token=page.token)
