@@ -77,7 +77,9 @@ class UiServers(ExitStack):
             name: f"{url}/?token={self._token}" if addresses.is_served(name, url) else url
             for name, url in self._urls().items()
         }
-        return f"Prefect  {shown['prefect']}\nMLflow   {shown['mlflow']}"
+        is_page = shown["mlflow"].startswith(("http://", "https://"))
+        view = "#/experiments?workflowType=machine_learning" if is_page else ""
+        return f"Prefect  {shown['prefect']}\nMLflow   {shown['mlflow']}{view}"
 
     def as_json(self) -> dict[str, Any]:
         """JSON is often kept, so it names the secret's file and does not hold the secret."""
