@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from trainrelay.disk.listing import list_visible
 from trainrelay.errors import DataError, suggestion
 from trainrelay.model_zoo._readers import spelling, splits
-from trainrelay.model_zoo._readers.files import as_path, check_size, list_visible, reading
+from trainrelay.model_zoo._readers.files import as_path, check_size, reading
 from trainrelay.model_zoo._readers.tables.base import TableFile, TableRow
 from trainrelay.model_zoo._readers.tables.table import READERS, Table, read_rows, scan_table
 

@@ -15,8 +15,9 @@ from pydantic import AfterValidator, AliasChoices, AliasPath, BeforeValidator, F
 
 from trainrelay.disk.checksum import file_sha256
 from trainrelay.errors import DataError
-from trainrelay.model_zoo._readers.files import check_size, json_problem, read_text, reading
+from trainrelay.model_zoo._readers.files import check_size, read_text, reading
 from trainrelay.model_zoo._readers.spelling import to_nfc
+from trainrelay.tables.json_file import json_problem
 
 _MAX_GIGABYTES = 2
 # pycocotools walks a polygon's outline in fifths of a pixel, and does not check its allocations.

@@ -1,9 +1,7 @@
-"""Listing a folder of data without the system's own files, and reading text from it."""
+"""Reading a folder of data, with errors that name the file."""
 
 import hashlib
-import json
 import re
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,15 +9,13 @@ from typing import TextIO
 
 import xxhash
 
+from trainrelay.disk.listing import list_visible
 from trainrelay.errors import DataError
-from trainrelay.model_zoo._readers.spelling import to_nfc
 
 CHUNK = 2**16  # characters
 
 # A lone surrogate comes from an emoji that was cut in two, or from bytes that are not UTF-8.
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")
-
-_MADE_BY_SYSTEMS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
 
 def as_path(given: str | Path) -> Path:
@@ -27,30 +23,8 @@ def as_path(given: str | Path) -> Path:
     return Path(str(given)).expanduser()
 
 
-def list_visible(folder: Path) -> list[Path]:
-    """What is in `folder`, in the same order on every file system."""
-    try:
-        paths = [path for path in folder.iterdir() if not path.name.startswith(".")]
-    except OSError as error:
-        raise DataError(f"cannot list the folder {folder}: {error.strerror}") from None
-    paths = [path for path in paths if path.name not in _MADE_BY_SYSTEMS]
-    return sorted(paths, key=lambda path: (to_nfc(path.stem), path.suffix.lower(), path.name))
-
-
 def subfolders(folder: Path) -> list[Path]:
     return [path for path in list_visible(folder) if path.is_dir()]
-
-
-def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Every visible file under `folder`, through links too."""
-    real = folder.resolve()
-    if real in above:
-        raise DataError(f"{folder} links back to {real}, which holds it; remove the link")
-    for path in list_visible(folder):
-        if path.is_dir():
-            yield from walk(path, (*above, real))
-        else:
-            yield path
 
 
 @contextmanager
@@ -105,12 +79,3 @@ def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
 def read_text(path: Path) -> str:
     with open_text(path) as file:
         return file.read()
-
-
-def json_problem(error: ValueError | RecursionError) -> str:
-    """Why Python's JSON parser gave up."""
-    if isinstance(error, json.JSONDecodeError):
-        return error.msg.removesuffix(" at").removesuffix(" starting")
-    if isinstance(error, RecursionError):
-        return "it is nested too deeply; the limit is about 1,000 levels"
-    return f"a number is too long; the limit is {sys.get_int_max_str_digits():,} digits"

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from trainrelay.disk.listing import walk
 from trainrelay.errors import DataError
-from trainrelay.model_zoo._readers.files import reading, walk
+from trainrelay.model_zoo._readers.files import reading
 from trainrelay.model_zoo._readers.pillow import Image, ImageFile, UnidentifiedImageError
 from trainrelay.model_zoo._readers.splits import digest
 from trainrelay.model_zoo.processors.images import MAX_PIXELS, to_pixels, to_rgb

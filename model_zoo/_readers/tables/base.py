@@ -5,12 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainrelay.errors import DataError, suggestion
-from trainrelay.model_zoo._readers.spelling import to_nfc
-
-MAX_ROW_LENGTH = 20_000_000
-
-Line = int | str
-"""A line's number. In a JSON array, which may be all one line, the record's number follows it."""
+from trainrelay.tables.base import Line, column_keys
 
 
 class MayBeUnquoted(DataError):
@@ -37,10 +32,6 @@ class TableFile(NamedTuple):
     def error(self, line: Line, fault: str, may_be_unquoted: bool = False) -> DataError:
         return (MayBeUnquoted if may_be_unquoted else DataError)(f"{self.path}:{line}: {fault}")
 
-    def too_long(self, line: Line) -> DataError:
-        limit = f"the limit is {MAX_ROW_LENGTH:,} characters"
-        return self.error(line, f"this row is too long; {limit}. Shorten it, or delete it")
-
     def positions(self, line: Line, names: Sequence[str]) -> list[int]:
         """Where the text and the label are among `names`."""
         known = column_keys(names)
@@ -52,7 +43,3 @@ class TableFile(NamedTuple):
                 where = "data.prepare's `text` and `label` name the columns"
                 raise self.error(line, f"there is no column {column!r} ({where}){hint}")
         return [known.index(wanted) for wanted in column_keys(self.columns)]
-
-
-def column_keys(names: Sequence[str]) -> list[str]:
-    return [to_nfc(name).strip().casefold() for name in names]

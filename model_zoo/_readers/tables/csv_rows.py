@@ -4,19 +4,14 @@ import csv
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TextIO
 
-from trainrelay.model_zoo._readers.tables.base import (
-    MAX_ROW_LENGTH,
-    TableFile,
-    TableRow,
-    column_keys,
-)
+from trainrelay.model_zoo._readers.tables.base import TableFile, TableRow
+from trainrelay.tables.base import MAX_ROW_LENGTH, TOO_LONG, column_keys
+from trainrelay.tables.csv_file import HEADER_WITHIN, count_cells, find_header
 
-_DELIMITERS = ",;\t|"
 _OFTEN_UNQUOTED = "\t|"
-_HEADER_WITHIN = 20
 _BY_CHANCE = 100
 _QUOTE_IT = (
     "put quotes around the whole text and double those inside it, or give data.prepare "
@@ -34,11 +29,11 @@ def csv_rows(source: TableFile, file: TextIO) -> Iterator[TableRow]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_LENGTH))
     lines = _lines(source, file)
     blank, first = next(((at, line) for at, line in enumerate(lines) if line.strip()), (0, ""))
-    top = [first, *itertools.islice(lines, _HEADER_WITHIN - 1)]
-    above, delimiter = _find_header(top, source.columns)
+    top = [first, *itertools.islice(lines, HEADER_WITHIN - 1)]
+    above, delimiter = find_header(top, source.columns)
     rows = _split(source, itertools.chain(top[above:], lines), blank + above + 1, delimiter)
     line, header, _ = next(rows, (blank + above + 1, [], []))
-    (text, label), width = source.positions(line, header), _width(header)
+    (text, label), width = source.positions(line, header), count_cells(header)
     labels: set[str] = set()
     joins = _JoinedRows(delimiter)
     for row in rows:
@@ -46,7 +41,7 @@ def csv_rows(source: TableFile, file: TextIO) -> Iterator[TableRow]:
         # A row with a label that has been seen is no header, which spares most rows the test.
         has_new_label = len(cells) <= label or cells[label] not in labels
         if has_new_label and _is_header(source, cells, header):
-            (text, label), width = source.positions(line, cells), _width(cells)
+            (text, label), width = source.positions(line, cells), count_cells(cells)
             continue
         is_open = not row.raw[-1].endswith("\n")
         if len(cells) <= max(text, label) or any(map(str.strip, cells[width:])):
@@ -91,7 +86,7 @@ class _JoinedRows:
 
     def add_multiline(self, row: _CsvRow, width: int, label: int) -> None:
         parts = [line.rstrip("\n").split(self._delimiter) for line in row.raw if line.strip()]
-        is_regular = all(len(cells) >= width >= _width(cells) for cells in parts)
+        is_regular = all(len(cells) >= width >= count_cells(cells) for cells in parts)
         self._texts += 1
         self._irregular += not is_regular
         found = [cells[label] if cells[max(1, label) :] else "" for cells in parts]
@@ -121,19 +116,8 @@ def _lines(source: TableFile, file: TextIO) -> Iterator[str]:
     lines = iter(functools.partial(file.readline, MAX_ROW_LENGTH + 1), "")
     for number, line in enumerate(lines, 1):
         if len(line) > MAX_ROW_LENGTH:
-            raise source.too_long(number)
+            raise source.error(number, TOO_LONG)
         yield line.lstrip("\ufeff") if source.joined else line
-
-
-def _find_header(lines: list[str], columns: Sequence[str]) -> tuple[int, str]:
-    """The line and the delimiter that give most of `columns`: a title may stand above them."""
-
-    def fit(candidate: tuple[int, str]) -> tuple[int, int, int]:
-        above, delimiter = candidate
-        cells = next(csv.reader([lines[above]], delimiter=delimiter, skipinitialspace=True), [])
-        return len({*column_keys(cells)} & {*column_keys(columns)}), -above, len(cells)
-
-    return max(itertools.product(range(len(lines)), _DELIMITERS), key=fit)
 
 
 def _split(source: TableFile, lines: Iterator[str], line: int, delimiter: str) -> Iterator[_CsvRow]:
@@ -169,8 +153,3 @@ def _is_header(source: TableFile, cells: list[str], first_header: list[str]) -> 
     if source.joined:
         return {*column_keys(source.columns)} <= {*column_keys(cells)}
     return column_keys(cells) == column_keys(first_header)
-
-
-def _width(cells: list[str]) -> int:
-    """How many cells there are, without the empty ones at the end."""
-    return max((at for at, cell in enumerate(cells, 1) if cell.strip()), default=0)

@@ -18,9 +18,10 @@ from numpy.typing import NDArray
 from trainrelay.errors import DataError
 from trainrelay.model_zoo._readers import spelling, splits
 from trainrelay.model_zoo._readers.files import CHUNK, HALF_CHARACTER, open_text
-from trainrelay.model_zoo._readers.tables.base import Line, MayBeUnquoted, TableFile, TableRow
+from trainrelay.model_zoo._readers.tables.base import MayBeUnquoted, TableFile, TableRow
 from trainrelay.model_zoo._readers.tables.csv_rows import csv_rows
 from trainrelay.model_zoo._readers.tables.json_rows import json_rows
+from trainrelay.tables.base import Line
 
 READERS = {".csv": csv_rows, ".tsv": csv_rows}
 READERS |= dict.fromkeys((".jsonl", ".ndjson", ".json"), json_rows)
