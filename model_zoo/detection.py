@@ -29,9 +29,8 @@ def mask_rcnn(
     **args: Any,
 ) -> nn.Module:
     """`classes` counts the background. Without `masks` this is Faster R-CNN."""
-    backbone = _architecture(backbone)
     resnets = torchvision.models.list_models(torchvision.models, include="*resne*")
-    if backbone not in resnets:
+    if backbone not in resnets and (backbone := _architecture(backbone)) not in resnets:
         raise RecipeError(f"torchvision has no ResNet {backbone!r}{suggestion(backbone, resnets)}")
     features = _models.backbone_utils.resnet_fpn_backbone(
         backbone_name=backbone,

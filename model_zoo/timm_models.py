@@ -87,13 +87,13 @@ def _create(name: str, **args: Any) -> Any:
 
 def _timm_name(name: str) -> str:
     """`name` is one of timm's own, or a folder or a model on the Hub that timm has saved."""
+    if "/" not in (short := name.removeprefix("timm/")) and timm.is_model(short):
+        return short
     if (folder := as_path(name)).is_dir():
         hub.check_folder(folder, ["config.json"])
         return f"local-dir:{folder}"
     if name.startswith(("/", ".", "~")):
         raise RecipeError(f"there is no folder {name}")
-    if "/" in (name := name.removeprefix("timm/")):
-        return f"hf-hub:{name}"
-    if not timm.is_model(name):
-        raise RecipeError(f"timm has no model {name!r}{suggestion(name, timm.list_models())}")
-    return name
+    if "/" not in short:
+        raise RecipeError(f"timm has no model {short!r}{suggestion(short, timm.list_models())}")
+    return f"hf-hub:{name}"

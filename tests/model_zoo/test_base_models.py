@@ -51,6 +51,14 @@ def test_timm_model_needs_no_owner(monkeypatch, recipe, name):
         assert any(".layer3.5." in key for key in built(loaded).state_dict())
 
 
+def test_folder_does_not_hide_an_architecture_of_its_name(monkeypatch, tmp_path):
+    (tmp_path / "resnet18").mkdir()
+    monkeypatch.setenv("MODEL", "resnet18")
+    for recipe in ("image_classifier", "detection"):
+        with torch.device("meta"):
+            assert any(".layer4.1." in key for key in built(load(recipe)).state_dict())
+
+
 def test_other_name_with_no_owner_is_refused(monkeypatch):
     monkeypatch.setenv("MODEL", "bert")
     with pytest.raises(RecipeError, match=r"warm_start\.from needs a Hub name such as owner/name"):
