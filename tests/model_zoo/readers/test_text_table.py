@@ -7,8 +7,8 @@ import pytest
 from tests.model_zoo.samples import reviews
 from trainrelay.errors import DataError
 from trainrelay.model_zoo import text_table
-from trainrelay.model_zoo._readers.tables import json_rows
 from trainrelay.model_zoo.text_table import TextTable, prepare
+from trainrelay.tables import json_file
 
 CLEAN = 'text,label\n"très bon, oui",good\n"a ""b""\nc; d",bad\nNA,bad\n'
 ROWS = [("très bon, oui", "good"), ('a "b"\nc; d', "bad"), ("NA", "bad")]
@@ -85,7 +85,7 @@ def test_json_is_the_same_wherever_a_chunk_ends(tmp_path, monkeypatch):
     others = {"id": -1.5e-7, "seen": [None, False, float("-inf")], "note": "\U0001f600"}
     content = json.dumps([others | row for row in json.loads(ARRAY)], indent=1)
     for size in range(1, 150):
-        monkeypatch.setattr(json_rows, "CHUNK", size)
+        monkeypatch.setattr(json_file, "_CHUNK", size)
         assert read(tmp_path, content, ".json") == ROWS
 
 
