@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from tests.harness import pages
 from trainrelay.artifact.processor_runtime import (
     Processor,
     ProcessorError,
@@ -86,3 +87,11 @@ def test_a_broken_contract_is_named(change, says):
     }
     with pytest.raises(ProcessorError, match=says):
         Processor(type("Mine", (), right | change)()).predict(list, [{"a": 1.0}], SIGNATURE)
+
+
+def test_the_manuals_example_answers_with_a_name():
+    exec(pages.files("processors.md")["churn_rows.py"], module := {})
+    processor = Processor(module["Churn"](mean_age=40, classes=["stays", "leaves"]))
+    rows = [processor.read(row) for row in ({"age": 20, "plan": "basic"}, {"plan": "gold"})]
+    found = processor.predict(list, rows, SIGNATURE | {"outputs": [{"name": "output"}]})
+    assert [each["label"] for each in found] == ["leaves", "stays"]

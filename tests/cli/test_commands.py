@@ -122,6 +122,7 @@ def test_the_starter_passes_check_and_init_overwrites_nothing(cli, project):
     done = cli("check", "my folder/recipe.yaml", "--json")
     assert done.code == 0, done.err
     assert [done.json["resumes"][0]["exact"], done.json["exports"][0]["passed"]] == [True, True]
+    assert done.json["exports"][0]["processor"]["prediction_fields"] == ["label", "score"]
     assert not project.home.exists()
 
     mine = project.root / "my folder/my_code.py"

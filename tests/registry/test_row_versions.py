@@ -12,9 +12,11 @@ from mlflow.exceptions import MlflowException
 
 from tests.registry.conftest import export, register
 from tests.registry.test_serving import bare_environment, serving
-from trainrelay.artifact.versions import find_damage
+from trainrelay.cli.commands import inspect
+from trainrelay.cli.commands.prune import prune
+from trainrelay.cli.commands.rollback import rollback
 from trainrelay.errors import Refused
-from trainrelay.export.launch import try_export_settings, verify_exports
+from trainrelay.export.launch import try_export_settings
 from trainrelay.runs import lifecycle
 
 pytestmark = pytest.mark.xdist_group("registry")
@@ -30,6 +32,7 @@ DATA = """
 PROCESSOR = """
     from pathlib import Path
     import numpy as np
+    import xxhash
 
     (Path(__file__).parent / "ran").touch()
 
@@ -80,6 +83,7 @@ def version_of(registry, *overrides, new_code=False):
     return register(context, export(context))
 
 
+@pytest.mark.slow
 def test_a_version_is_its_processor_too_and_each_runs_its_own_code(registry):
     write(registry)
     assert version_of(registry) == version_of(registry, "processor.optional=true") == 1
@@ -89,11 +93,6 @@ def test_a_version_is_its_processor_too_and_each_runs_its_own_code(registry):
     assert version_of(registry) == 2  # the run keeps its stored code
     assert version_of(registry, new_code=True) == 3
     assert version_of(registry, "processor=null") == 4
-
-    for version in (1, 3):
-        assert find_damage(registry.model, version) is None
-    assert not list(verify_exports(registry.project.run(registry.name)))
-    assert not list(registry.project.home.rglob("ran"))
 
     models = [pyfunc.load_model(str(registry.folder(version))) for version in (1, 2, 3)]
     answers = [each.predict([{"rest": REST}])[0]["by"] for each in models]
@@ -106,13 +105,30 @@ def test_a_version_is_its_processor_too_and_each_runs_its_own_code(registry):
         models[0].predict([{"rest": REST, "first": 1}, {"rest": REST, "first": "one"}])
 
 
+def test_only_loading_a_version_runs_its_code(registry, tmp_path):
+    write(registry)
+    versions = [version_of(registry), version_of(registry, "processor.requirements=rich")]
+    assert all(registry.promote(each, force=True).promoted for each in versions)
+    for mark in registry.project.root.rglob("ran"):
+        mark.unlink()
+
+    run = registry.name
+    results = [inspect.show(), inspect.show(run), inspect.verify(run), rollback(registry.name)]
+    results += [inspect.weights(run, output=tmp_path / "w"), prune(registry.name, keep_versions=2)]
+    assert not any(each.error for each in results) and registry.champion() == 1
+    assert not list(registry.project.root.rglob("ran"))
+    assert pyfunc.load_model(str(registry.folder(1))).predict([{"rest": REST}])[0]["label"] == "b"
+    assert list(registry.project.root.rglob("ran"))
+
+
 @pytest.mark.slow
 def test_it_is_served_with_only_mlflow_and_onnx_runtime(registry, tmp_path):
     write(registry)
     version = version_of(registry)
     requirements = (registry.folder(version) / "requirements.txt").read_text()
-    assert [each.split("==")[0] for each in requirements.split()] == ["mlflow", "onnxruntime"]
-    commands = bare_environment(tmp_path / "bare")
+    names = [each.partition("==")[0] for each in requirements.split()]
+    assert names == ["mlflow", "onnxruntime", "xxhash"]
+    commands = bare_environment(tmp_path / "bare", *names[2:])
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
     environment["PATH"] = f"{commands}{os.pathsep}{os.defpath}"
     environment["MLFLOW_TRACKING_URI"] = registry.model.connection.uri
@@ -140,7 +156,7 @@ def test_it_is_served_with_only_mlflow_and_onnx_runtime(registry, tmp_path):
 @pytest.mark.parametrize(
     ("override", "says"),
     [
-        ("processor.args.scale=2", "in row 0, the input input has"),
+        ("processor.args.scale=2", "in row 0, the input 'input' has"),
         ("processor.args.classes=[a, c, b]", "gets the label '[bc]'"),
     ],
 )

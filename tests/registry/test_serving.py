@@ -65,12 +65,12 @@ def with_dependencies(*names):
     return found.values()
 
 
-def bare_environment(folder):
-    """A venv of links to MLflow, ONNX Runtime and what they require. Returns its bin folder."""
+def bare_environment(folder, *more):
+    """A venv of links to MLflow, ONNX Runtime, `more` and what they require. Returns its bin."""
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     runtime = metadata.packages_distributions()["onnxruntime"][0]
-    for distribution in with_dependencies("mlflow", runtime):
+    for distribution in with_dependencies("mlflow", runtime, *more):
         for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             with suppress(FileExistsError):
                 (packages / top).symlink_to(distribution.locate_file(top))

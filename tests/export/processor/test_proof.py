@@ -60,11 +60,11 @@ def test_a_detector_gets_one_image_a_call_and_gives_any_number_of_things(prove, 
     assert found == [shipped.model(photos[i][0])["points"].tolist() for i in range(4)]
     assert len(set(map(len, found))) > 1
     ignoring_exif = refusal(prove("Boxes", *overrides, size=0, exif=False))
-    assert "row 13, the input image has the shape [3, 12, 14]" in ignoring_exif
+    assert "row 13, the input 'image' has the shape [3, 12, 14]" in ignoring_exif
 
 
 NUMBER = r"-?[\d.e-]+"
-OTHER_PIXEL = rf"the input input has {NUMBER} at \[\d, \d, \d\] where the data set has {NUMBER}"
+OTHER_PIXEL = rf"the input 'input' has {NUMBER} at \[\d, \d, \d\] where the data set has {NUMBER}"
 
 
 @pytest.mark.parametrize(
@@ -73,41 +73,41 @@ OTHER_PIXEL = rf"the input input has {NUMBER} at \[\d, \d, \d\] where the data s
         ("Pictures", [], {"resample": "BICUBIC"}, f"in row 0, {OTHER_PIXEL}"),
         ("Pictures", [], {"bgr": True}, f"in row 0, {OTHER_PIXEL}"),
         ("Pictures", [], {"exif": False}, f"in row 13, {OTHER_PIXEL}"),
-        ("Pictures", [], {"size": 9}, r"in row 0, the input input has the shape \[1, 3, 9, 9\]"),
+        ("Pictures", [], {"size": 9}, r"in row 0, the input 'input' has the shape \[1, 3, 9, 9\]"),
         (
             "Words",
             [],
             {"longest": 10},
-            r"row 17, the input ids has the shape \[1, 10\] .* \[1, 12\]",
+            r"row 17, the input 'ids' has the shape \[1, 10\] .* \[1, 12\]",
         ),
         (
             "Words",
             [],
             {"longest": 14},
-            r"row 17, the input ids has the shape \[1, 14\] .* \[1, 12\]",
+            r"row 17, the input 'ids' has the shape \[1, 14\] .* \[1, 12\]",
         ),
         (
             "Table",
             FIVE_HUNDRED,
             {"fill": 39},
-            r"row 203, the input input has -0.08130\d* at \[0\] .* 0$",
+            r"row 203, the input 'input' has -0.08130\d* at \[0\] .* 0$",
         ),
         (
             "Table",
             [],
             {"by_batch": True},
-            "row 0 depends on the others in its batch: the input input",
+            "row 0 depends on the others in its batch: the input 'input'",
         ),
         (
             "Table",
             ["data.collate.ref=trained:centre"],
             {"by_batch": True},
-            "row 0 depends on the others in its batch: the input input",
+            "row 0 depends on the others in its batch: the input 'input'",
         ),
         ("Table", [], {"softmax_axis": 0}, "row 0 depends on the others .*postprocess reads"),
         ("Words", ["model.args.masks=false", "data.val_batch_size=1"], {}, "depends on the others"),
-        ("Words", [], {"attends": False}, r"row 0, the input mask has 0 at \[0\] where .* has 1"),
-        ("Words", ["model.args.masks=false"], {}, "row 0 depends on the others .*output output"),
+        ("Words", [], {"attends": False}, r"row 0, the input 'mask' has 0 at \[0\] where .* has 1"),
+        ("Words", ["model.args.masks=false"], {}, "row 0 depends on the others .*output 'output'"),
         (
             "Table",
             [],

@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from trainrelay.model_zoo.objectives import MeanScore
 
@@ -39,7 +39,10 @@ class Customers:
 
 
 def some_customers():
-    return Subset(Subset(Customers(60), torch.arange(59, 9, -1)), range(0, 40, 2))
+    return Subset(
+        Subset(ConcatDataset([Customers(30), Customers(30)]), torch.arange(59, 9, -1)),
+        range(0, 40, 2),
+    )
 
 
 class CustomerStream(IterableDataset):

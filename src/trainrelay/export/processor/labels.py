@@ -46,7 +46,7 @@ class LabelCheck:
         answers = dict(enumerate(self._answers(outputs[scored[0]])))
         for place, answer in answers.items():
             if str(labels[place]) != str(self.classes[answer]):
-                self._confirm(answer, first, place, rows, outputs, f"{name} picks")
+                self._confirm(answer, first, place, rows, outputs, f"{name!r} picks")
         if len(outputs) == 1 and first == 0:  # the classes that the model never picks count too
             step = -(-len(self.classes) // _MOST_CLASSES_TRIED)
             untried = list(range(0, len(self.classes), step))
@@ -54,7 +54,7 @@ class LabelCheck:
                 chosen = (untried[start : start + len(rows)] * len(rows))[: len(rows)]
                 if wrong := self._mislabelled(chosen, rows, outputs):
                     place, label = wrong
-                    raise self._refusal(place, label, chosen[place], f"{name} is made to pick")
+                    raise self._refusal(place, label, chosen[place], f"{name!r} is made to pick")
 
     def _confirm(
         self, answer: int, first: int, place: int, rows: list[RawRow], outputs: Arrays, how: str

@@ -149,7 +149,7 @@ class ProcessorProof:
         for each in differences.input_differences(alone, own, specs, self._input_scales):
             if each.error > self.input_tolerance and not each.in_shape:
                 raise CannotShip(
-                    f"row {number} depends on the others in its batch: the input {each.name} has "
+                    f"row {number} depends on the others in its batch: the input {each.name!r} has "
                     f"{each.got} in a batch, and {each.wanted} alone",
                     _INDEPENDENT,
                 )
@@ -173,7 +173,7 @@ class ProcessorProof:
             if verdict.wrong is None:
                 return outputs
             output = verdict.differences[verdict.wrong]
-            effect = f"the output {self.output_names[verdict.wrong]} {output.detail}"
+            effect = f"the output {self.output_names[verdict.wrong]!r} {output.detail}"
             if output.row is not None and output.row < len(group):
                 suspects = range(output.row - len(group), output.row)  # the worst row comes first
         for place in suspects:
@@ -190,7 +190,7 @@ class ProcessorProof:
 
     def _other_input(self, number: int, found: InputDifference, effect: str = "") -> CannotShip:
         return CannotShip(
-            f"in row {number}, the input {found.name} has {found.got} where the data set has "
+            f"in row {number}, the input {found.name!r} has {found.got} where the data set has "
             f"{found.wanted}{effect and f', so {effect}'}",
             _AS_TRAINING,
         )
@@ -217,7 +217,7 @@ class ProcessorProof:
             and not differences.agree_but_for_padding(one, other, scale, 2 * tolerance)
         ]
         if moved:
-            cause = f"the output {moved[0]} differs"
+            cause = f"the output {moved[0]!r} differs"
             own = zip(self.signature["inputs"], inputs, strict=True)
             cause += "".join(f"; alone, {s['name']} has the shape {list(a.shape)}" for s, a in own)
         else:

@@ -241,9 +241,9 @@ def _code_specs(section: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any
 
 
 def _owner_of(attribute: str, value: Any) -> Any:
-    """`value`, or the data set that it is a subset of, whichever has the attribute."""
+    """`value`, or the data set that it is a subset of, or the first that it joins."""
     while value is not None and not hasattr(value, attribute):
-        value = getattr(value, "dataset", None)
+        value = getattr(value, "dataset", next(iter(getattr(value, "datasets", ())), None))
     return value
 
 
