@@ -13,7 +13,7 @@ from trainrelay.errors import CodeError, Damaged, Outage, RecipeError, UsageErro
 from trainrelay.process.job import Job, LazyJobs
 from trainrelay.process.launch import run_job
 from trainrelay.recipe.load import LoadedRecipe, load_stored, with_stored_base
-from trainrelay.runs import provenance
+from trainrelay.runs import freed, provenance
 from trainrelay.runs.context import PREPARED, RunContext
 from trainrelay.runs.pinned import code, settings
 from trainrelay.store.base import FOLDERS_TAG, ID_TAG, Run, Store, check_label
@@ -113,6 +113,7 @@ def run_to_resume(store: Store, reference: str | None) -> Run:
 
 def adopt_recipe_and_code(context: RunContext) -> None:
     """Make the recipe and the code of an opened run its own, for later attempts too."""
+    freed.refuse_new_work(context, _RECIPE)
     settings.store_variable_pins(context)
     context.run.files.put(_RECIPE, context.loaded.yaml())
     code.make_current(context.run, store_code(context))
