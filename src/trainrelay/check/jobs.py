@@ -20,7 +20,8 @@ from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.load import Stage
 from trainrelay.recipe.reader import dotted
-from trainrelay.recipe.schema import CadenceConfig, CheckpointConfig, CodeConfig, PeriodConfig
+from trainrelay.recipe.schema import CadenceConfig, CheckpointConfig, PeriodConfig
+from trainrelay.recipe.sections.code import CodeConfig
 from trainrelay.runs.context import RunContext
 from trainrelay.training import jobs as training_jobs
 from trainrelay.training.custom_loop.handle import FOLDER, MODEL, RunHandle

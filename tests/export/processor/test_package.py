@@ -82,3 +82,7 @@ def test_a_secret_never_ships(prove, monkeypatch):
     monkeypatch.setattr("tests.export.processor.trained.Customers.fitted", {"mean": [token]})
     with pytest.raises(RecipeError, match="holds the credential in the variable API_TOKEN"):
         prove("Table", mean="$dataset.fitted.mean")
+
+
+def test_the_refusal_of_an_inherited_processor_says_how_to_do_without_it(prove):
+    assert "set processor: null" in prove("Table", "processor.optional=true", mean=3).text

@@ -252,7 +252,7 @@ class ProcessorProof:
         try:
             return list(map(to_numpy, self.run([torch.from_numpy(np.array(a)) for a in arrays])))
         except Exception as error:
-            raise CannotShip(f"the model fails: {last_line(error)}") from error
+            raise CannotShip(f"the model fails: {last_line(error)}", _AS_TRAINING) from error
 
     @cached_property
     def _input_scales(self) -> list[float]:

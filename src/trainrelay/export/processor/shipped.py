@@ -9,6 +9,7 @@ from trainrelay.artifact.processor_runtime import PROCESSOR_FOLDER, PROCESSOR_SP
 from trainrelay.artifact.schema import ProcessorInfo
 from trainrelay.data.raw_rows import RawRows, find_raw_rows
 from trainrelay.disk.checksum import file_sha256
+from trainrelay.export.errors import CannotShip
 from trainrelay.export.formats.base import Runner
 from trainrelay.export.gate.judge import Judge
 from trainrelay.export.processor.isolated import isolated
@@ -85,4 +86,10 @@ class ShippedProcessor:
         raw = find_raw_rows(self.reference.data.samples)
         assert raw is not None
         with isolated(self.folder, self.reference.builder.loaded) as processor:
-            yield ProcessorProof(judge, run, processor, classes), raw
+            try:
+                yield ProcessorProof(judge, run, processor, classes), raw
+            except CannotShip as refusal:
+                settings = self.reference.builder.recipe.processor
+                if settings and settings.optional:  # it was inherited, and is not the user's code
+                    refusal.advice += ". To ship tensors, without one, set processor: null"
+                raise
