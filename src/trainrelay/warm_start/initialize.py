@@ -32,7 +32,7 @@ def warm_start(
         return Weights({}), LoadReport({}, {}, list(model.state_dict()), [], [], [], None)
     if settings.sha256 and settings.sha256.lower() != pinned["sha256"]:
         raise DataError(f"warm_start.from has sha256 {pinned['sha256']}, not {settings.sha256}")
-    if is_rank_zero:
+    if is_rank_zero:  # These tags also tell `prune` to keep the source.
         context.run.set_tags({f"warm_start.{key}": str(value) for key, value in pinned.items()})
     weights = context.outage_retry(source.load, settings, pinned)
     report = load_into(model, weights, settings)

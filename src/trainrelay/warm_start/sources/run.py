@@ -3,6 +3,7 @@
 from typing import Any
 
 from trainrelay.checkpoint.non_persistent import as_weights
+from trainrelay.checkpoint.protocol import freeing
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.protocol.records import dropped_groups
 from trainrelay.checkpoint.restore import read_state, read_weights
@@ -25,6 +26,11 @@ def pin(settings: WarmStartConfig) -> dict[str, Any]:
 
 def load(settings: WarmStartConfig, pinned: dict[str, Any]) -> Weights:
     run = find_run(default_store(), pinned["run_id"])
+    if freeing.RUN in freeing.veto(run, freeing.RUN):
+        raise freeing.Freed(
+            f"warm_start: the checkpoints of run {run.run_id} were freed by `prune` or "
+            "`retention`; start a new run from another source"
+        )
     history = read_history(run)
     checkpoint = next((each for each in history.live if each.sha256 == pinned["sha256"]), None)
     if checkpoint is None:

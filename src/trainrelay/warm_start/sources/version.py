@@ -7,7 +7,7 @@ import safetensors.torch
 from trainrelay.artifact.model_artifact import ModelArtifact
 from trainrelay.artifact.schema import WEIGHTS
 from trainrelay.checkpoint.protocol.history import read_by_digest
-from trainrelay.checkpoint.weights import non_persistent_in
+from trainrelay.checkpoint.weights import non_persistent_in, with_tied
 from trainrelay.errors import UsageError
 from trainrelay.recipe.sections.warm_start import WarmStartConfig, version_address
 from trainrelay.warm_start.weights import Weights
@@ -37,9 +37,12 @@ def pin(settings: WarmStartConfig) -> dict[str, Any]:
 
 
 def load(settings: WarmStartConfig, pinned: dict[str, Any]) -> Weights:
-    files = _registered_model(pinned["model"]).files(pinned["version"])
-    content = read_by_digest(files, WEIGHTS, pinned["sha256"])
-    tensors = safetensors.torch.load(content)
+    from trainrelay.runs.versions_in_use import keep_from_prune  # it imports MLflow
+
+    model, version = _registered_model(pinned["model"]), pinned["version"]
+    keep_from_prune(model, version)
+    content = read_by_digest(model.files(version), WEIGHTS, pinned["sha256"])
+    tensors = with_tied(content, safetensors.torch.load(content))
     return Weights(tensors, buffers=non_persistent_in(content, tensors))
 
 

@@ -1,0 +1,1 @@
+"""Frees older runs and versions: `trainrelay prune`, and a recipe's `retention`."""
