@@ -11,6 +11,8 @@ from trainrelay.flows.background_exporter import BackgroundExporter
 from trainrelay.flows.notify.decisions import announce_decision
 from trainrelay.flows.task_set import TaskSet
 from trainrelay.registry.request import PromotionResult, RunPromotion
+from trainrelay.retention.prune import apply_retention
+from trainrelay.runs import freed
 from trainrelay.runs.cleanup import free_checkpoints
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
@@ -24,16 +26,21 @@ def run_pipeline(
 ) -> PromotionResult | None:
     """Each task skips the work that the run has already done, so this also resumes a run."""
     with storing_log(context.run), counting_time(context.run), context.tracked():
-        with BackgroundExporter(context, tasks, on_progress).running() as background:
-            train(context, tasks, background.on_save)
-        note_other_data(context)
-        exports = export_and_validate(context, tasks, done=background.exports)
+        if freed.keep_from_prune(context):
+            with BackgroundExporter(context, tasks, on_progress).running() as background:
+                train(context, tasks, background.on_save)
+            note_other_data(context)
+            exports = export_and_validate(context, tasks, done=background.exports)
+            version = tasks.register(context, exports) if context.recipe.promote else None
+        else:
+            version = freed.registered_version(context)
         promotion = None
-        if context.recipe.promote:
-            request = RunPromotion(context, tasks.register(context, exports))
+        if version is not None:
+            request = RunPromotion(context, version)
             promotion = tasks.promote(request)
             announce_decision(request, promotion)
         free_checkpoints(context)
+    apply_retention(context)
     return promotion
 
 
