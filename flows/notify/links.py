@@ -18,13 +18,16 @@ def links_to(run: Run | None, flow_run_page: str | None) -> list[str]:
 
     connection = Connection.from_environment()
     server = addresses.read()["mlflow"] if connection.home else public_url(connection.uri)
-    mlflow_page = server if server.startswith(("http://", "https://")) else None
+    server = server.rstrip("/")
+    mlflow_page = "" if flow_run_page else f"{server}/{addresses.MLFLOW_VIEW}"
     lines = []
     if run is not None:
         found: Any = without_retry(run)
-        lines.append(f"Run {found.run_id}")
-        mlflow_page = mlflow_page and found.url(mlflow_page.rstrip("/"))
+        lines, mlflow_page = [f"Run {found.run_id}"], found.url(server)
         with suppress(Outage):
             flow_run_page = flow_run_page or found.info().tags.get(_FLOW_RUN_URL_TAG)
-    pages = {"Prefect": flow_run_page, "MLflow": mlflow_page if run or not flow_run_page else None}
-    return lines + [f"{name}: {page}" for name, page in pages.items() if page]
+    if flow_run_page:
+        lines.append(f"Prefect: {flow_run_page}")
+    if mlflow_page.startswith(("http://", "https://")):  # A database has no pages.
+        lines.append(f"MLflow: {mlflow_page}")
+    return lines

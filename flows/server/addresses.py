@@ -15,6 +15,9 @@ _USUAL = {"prefect": f"http://{HOST}:4200", "mlflow": f"http://{HOST}:5000"}
 apis_without_ui: set[str] = set()
 """The API addresses of this process's embedded Prefect servers that serve no pages."""
 
+MLFLOW_VIEW = "#/experiments?workflowType=machine_learning"
+"""Without it, MLflow's front page is the one for language-model traces."""
+
 _FILE = "pages.json"
 
 

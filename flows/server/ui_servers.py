@@ -78,7 +78,7 @@ class UiServers(ExitStack):
             for name, url in self._urls().items()
         }
         is_page = shown["mlflow"].startswith(("http://", "https://"))
-        view = "#/experiments?workflowType=machine_learning" if is_page else ""
+        view = addresses.MLFLOW_VIEW if is_page else ""
         return f"Prefect  {shown['prefect']}\nMLflow   {shown['mlflow']}{view}"
 
     def as_json(self) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def test_message_has_the_cause_without_its_traceback_or_credentials(project, inb
     assert message["message"].splitlines() == [
         r"ValueError: no *** for bad\udcff.csv",
         "",
-        "MLflow: http://127.0.0.1:5000",
+        "MLflow: http://127.0.0.1:5000/#/experiments?workflowType=machine_learning",
     ]
 
 
