@@ -97,7 +97,7 @@ def decide(
         names = [*needed, *list(found)[:_OTHER_FIGURES]]
         return {name: found[name] for name in names if name in found}
 
-    details = {
+    details: dict[str, Any] = {
         "monitor": monitor and dict(monitor),
         "require": {name: b.model_dump(exclude_none=True) for name, b in settings.require.items()},
         "min_gain": settings.min_gain,
@@ -145,21 +145,29 @@ def decide(
         by = "less than" if gain > 0 else "more than is allowed by"
         return decline(f"{reason} by {by} min_gain {min_gain:g}")
     comparison = champion.comparison or Comparison(0, problem="the rows were not compared")
+    return Decision(*_weigh_evidence(reason, gain, noise, comparison, settings), details)
+
+
+def _weigh_evidence(
+    reason: str, gain: float, noise: float, comparison: Comparison, settings: PromoteConfig
+) -> tuple[bool, str]:
+    """Whether a gain that meets `min_gain` also meets `confidence` and `slices`, and why."""
+    min_gain = settings.min_gain
     if settings.confidence:
         sure = f"{100 * settings.confidence:.10g}% confidence"
         if comparison.margin is None:
-            return decline(f"{reason}, but {sure} cannot be shown: {comparison.problem}")
+            return False, f"{reason}, but {sure} cannot be shown: {comparison.problem}"
         if (low := gain - comparison.margin) <= min_gain + noise:
             shown = f"a gain above {min_gain:g} is not shown with {sure}"
-            return decline(f"{reason}, but {shown}: it may be as low as {low:.3g}")
+            return False, f"{reason}, but {shown}: it may be as low as {low:.3g}"
         reason += f", and the gain is at least {low:.3g} with {sure}"
     elif gain <= 0:
         reason += f", which min_gain {min_gain:g} allows"
     if settings.slices and comparison.slices is None:
-        return decline(f"{reason}, but its slices cannot be compared: {comparison.problem}")
+        return False, f"{reason}, but its slices cannot be compared: {comparison.problem}"
     if dropped := [each for each in comparison.slices or () if each.declines]:
-        return decline(f"{reason}, but it has dropped {_describe_drops(dropped)}")
-    return accept(reason)
+        return False, f"{reason}, but it has dropped {_describe_drops(dropped)}"
+    return True, reason
 
 
 def _comparison_details(

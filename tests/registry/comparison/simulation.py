@@ -10,6 +10,7 @@ import sys
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.special import ndtri
 
 from trainrelay.recipe.sections.promote import PromoteConfig
 from trainrelay.registry.comparison.jackknife import BLOCKS, BlockDealer, compare
@@ -58,7 +59,9 @@ def draw(scenario, seed):
         if scenario.lopsided:
             labels.sort()
             chance = np.where(labels == 0, 0.95, 0.05)
-        wins = noise() > 0 if scenario.grouped else random.random(ROWS) < chance
+        wins = random.random(ROWS) < chance
+        if scenario.grouped:
+            differ, wins = noise() < ndtri(scenario.disagreement), noise() < ndtri(chance)
         new, old = np.where(differ, wins, right), np.where(differ, ~wins, right)
         new &= (labels != 0) | (random.random(ROWS) >= scenario.broken)
         return Trial(labels, customers, new.astype(float), old.astype(float))

@@ -24,8 +24,9 @@ def test_an_equal_model_is_promoted_in_one_trial_of_twenty(metric, group_by):
     assert 0.02 <= share_promoted(scenario, confidence=0.95, group_by=group_by) <= 0.06
 
 
-def test_the_simulated_groups_mislead_a_comparison_that_ignores_them():
-    assert share_promoted(Scenario("loss", grouped=True), 200, confidence=0.95) > 0.15
+@pytest.mark.parametrize("metric", MODES)
+def test_the_simulated_groups_mislead_a_comparison_that_ignores_them(metric):
+    assert share_promoted(Scenario(metric, grouped=True), 200, confidence=0.95) > 0.1
 
 
 def test_two_bare_figures_promote_an_equal_model_nearly_half_of_the_time():
