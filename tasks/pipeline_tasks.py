@@ -46,7 +46,9 @@ def export(context: RunContext, checkpoint: Checkpoint, format: str, again: bool
         f"export-{format}", title, markdown(report), "passed" if record.passed else "refused"
     )
     for name, svg in read_plots(context.run.files, checkpoint.step).items():
-        page.picture(re.sub("[^a-z0-9]", "-", name.lower()), f"of step {checkpoint.step}", svg)
+        page.picture(
+            re.sub("[^a-z0-9]", "-", name.lower()), f"validation at step {checkpoint.step}", svg
+        )
     return record
 
 

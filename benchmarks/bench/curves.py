@@ -1,7 +1,7 @@
 """What the curves of throughput and memory add to a step.
 
 0.3% is far below the difference between any two runs. So the CPU time of the measuring is taken on
-its own, with steps that do nothing, and added to that of a real step.
+its own, with steps that do nothing, and set beside that of a real step.
 """
 
 import itertools
@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import torch
 
-from benchmarks.bench.results import OURS, Result, Target, interleaved
+from benchmarks.bench.results import Result, Target, interleaved
 from benchmarks.bench.workloads import Images, SmallCnn, bare_loop
 from trainrelay.data.training import DataPosition, StepBatches
 from trainrelay.recipe.schema import TrainConfig
@@ -31,12 +31,12 @@ def measure(scratch, quick):
         "without": lambda: _flush_time(curves, numbers, 0),
     }
     samples = interleaved(contestants, 3 if quick else 9)
-    measured = [
-        (step + each_step) * (1 + (with_points - without) / _FLUSH_SECONDS)
+    costs = [
+        each_step + step * (with_points - without) / _FLUSH_SECONDS
         for step, each_step, with_points, without in zip(*samples.values(), strict=True)
     ]
-    both = {"no curves": samples["step"], OURS: measured}
-    yield Result("A step of a small CNN", "ms", both, [Target("no curves", 1.003)])
+    both = {"the step": samples["step"], "its curves": costs}
+    yield Result("A step of a small CNN", "ms", both, [Target("the step", 0.003, "its curves")])
 
 
 def _loop_time(steps):

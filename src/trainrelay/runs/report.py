@@ -1,6 +1,7 @@
 """A run as the JSON object that commands print. Everything in it is read from the store."""
 
 import json
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -20,7 +21,7 @@ from trainrelay.store.status import read_status
 
 PROMOTION_TAG = "trainrelay.promotion"
 
-_MOST_HISTORIES = 30
+_MOST_HISTORIES, _HISTORY_SECONDS = 30, 5
 # Below either, the wait for data is not worth a user's attention.
 _BOTTLENECK_SHARE, _BOTTLENECK_SECONDS = 0.5, 0.5
 
@@ -62,7 +63,10 @@ def summarize(info: RunInfo) -> dict[str, Any]:
 def list_runs(store: Store) -> list[dict[str, Any]]:
     """Newest first. A run that has not noted its metric is read, but only if it is a recent one."""
     runs = [(info, summarize(info)) for info in store.search()]
+    deadline = time.monotonic() + _HISTORY_SECONDS
     for info, summary in [run for run in runs if not has_noted_metric(run[0])][:_MOST_HISTORIES]:
+        if time.monotonic() > deadline:
+            break
         with suppress(TrainrelayError):  # `show RUN` says what is wrong with its files.
             summary["metric"] = best_metric(read_history(store.run(info)))
     return [summary for _, summary in runs]
@@ -148,5 +152,5 @@ def _throughput(attempts: Sequence[Throughput]) -> dict[str, Any] | None:
     }
 
 
-def _as_date(time: float) -> str:
-    return datetime.fromtimestamp(time, UTC).isoformat(timespec="seconds")
+def _as_date(timestamp: float) -> str:
+    return datetime.fromtimestamp(timestamp, UTC).isoformat(timespec="seconds")

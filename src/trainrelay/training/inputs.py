@@ -22,7 +22,8 @@ def record_inputs(
         if facts:
             code, rows = getattr(builder.recipe.data, key), re.match(r"\d+", facts["fingerprint"])
             digest = key_of(json.dumps([facts["fingerprint"], files or _sketch(facts["samples"])]))
-            inputs.append(DataInput(key, code.target or code.ref, digest, rows and int(rows[0])))
+            count = int(rows[0]) if rows else None
+            inputs.append(DataInput(key, code.target or code.ref, digest[:16], count))
     context.run.set_inputs(inputs)
     context.run.set_tags(provenance.imported_library_tags(context.loaded))
 

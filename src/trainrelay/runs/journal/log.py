@@ -55,7 +55,8 @@ def storing_log(run: Run) -> Iterator[None]:
 
 def read_log(run: Run) -> str:
     """All that is stored, oldest first."""
-    pieces, last = [], {}
+    pieces: list[str] = []
+    last: dict[str, int] = {}
     for path in run.files.list(FOLDER):
         writer, _, number = path.removesuffix(".log").rpartition("-")
         # A run that is still writing may have deleted this part since the listing.

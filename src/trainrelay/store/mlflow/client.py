@@ -36,7 +36,6 @@ _FROM_SYSTEM = re.compile(r"\[Errno -?\d+\] ([^:'\"\n]+)")
 _STATUS = re.compile(r"too many (\d{3}) error responses")
 _LEDGERS = "{} (trainrelay ledger)"
 _LEDGERS_TAGS = {
-    "mlflow.experimentKind": "custom_model_development",
     "mlflow.note.content": "trainrelay's record of ids, promotions and rollbacks. Please keep it.",
 }
 

@@ -35,8 +35,6 @@ _KEY_TAG = "trainrelay.key"
 _RECORD = "trainrelay."
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "interrupted": "KILLED"}
 _CONTEXTS = {"train": "training", "val": "validation"}
-# Without it, MLflow's pages take an experiment for one of language-model traces.
-_EXPERIMENT_KIND = {"mlflow.experimentKind": "custom_model_development"}
 
 
 @dataclass(frozen=True)
@@ -228,8 +226,7 @@ class MlflowStore:
         with self.connection.to("open the experiment") as client:
             if (experiment := client.get_experiment_by_name(name)) is None:
                 with ignore_codes("RESOURCE_ALREADY_EXISTS"):
-                    location = self.connection.artifact_location(name)
-                    client.create_experiment(name, location, _EXPERIMENT_KIND)
+                    client.create_experiment(name, self.connection.artifact_location(name))
                 experiment = client.get_experiment_by_name(name)
             assert experiment is not None
             if experiment.lifecycle_stage == "deleted":
