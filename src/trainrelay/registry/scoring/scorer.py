@@ -66,9 +66,8 @@ class Scorer:
         return reference
 
     def monitor(self) -> dict[str, str] | None:
-        if not self.context.recipe.data.val:
-            return None
-        return self._by_value.monitor if self._by_value else self._own_monitor
+        """The metric that decides, and its mode. None without validation data."""
+        return self._monitor if self.context.recipe.data.val else None
 
     def score(self, to_beat: int | None) -> tuple[ScoredVersion, ScoredVersion | None]:
         """A fault of a version's own leaves it unscored. A fault of the data is raised."""
@@ -96,6 +95,10 @@ class Scorer:
     @property
     def _data_key(self) -> str:
         return "test" if self.context.recipe.data.test else "val"
+
+    @property
+    def _monitor(self) -> dict[str, str]:
+        return self._by_value.monitor if self._by_value else self._own_monitor
 
     @cached_property
     def _fingerprint(self) -> Fingerprint:
@@ -227,7 +230,7 @@ class Scorer:
             new.finish(score_predictors([new], batches, objective)[0], source.first_row)
             return
         classes = class_names(new.result.metadata) or None
-        paired = PairedPass(objective, self.monitor(), self.settings, recipe.seed, classes)
+        paired = PairedPass(objective, self._monitor, self.settings, recipe.seed, classes)
         for predictor, own in zip(predictors, paired.score(predictors, batches), strict=True):
             predictor.finish(own, source.first_row)
         if not (new.result.unscored or old.result.unscored):
