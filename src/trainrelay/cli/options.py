@@ -10,7 +10,7 @@ Overrides = Annotated[str, Parameter(help="Changes to the recipe, as key.path=va
 RecipeName = Annotated[
     str, Parameter(help="A recipe's path, or a ready one's name, such as digits.")
 ]
-RunName = Annotated[str, Parameter(help="An MLflow run id, or an --id.")]
+RunName = Annotated[str, Parameter(help="An MLflow run id, an --id, or the run's name.")]
 ModelName = Annotated[str, Parameter(help="The registered model.")]
 AcceptNewInterface = Annotated[
     bool, Parameter(help="Let the alias move between a version that takes tensors and one of rows.")
