@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from trainrelay.model_zoo.objectives import MeanError, Regression
+
 POINTS = np.random.RandomState(0).standard_normal((60, 6)).astype(np.float32)
 LABELS = POINTS[:, :3].argmax(1)
 WORDS = {"a": ("ant", "asp"), "b": ("bee", "bat"), "c": ("cow", "cat")}
@@ -67,3 +69,11 @@ class Scaled(Rows):
 class Prices(Scaled):
     def truth(self, index):
         return 100 + 10 * float(POINTS[index, 0])
+
+
+class OnlyLoss(Regression):
+    def metrics(self):
+        return {"loss": MeanError()}
+
+    def score(self, metrics, outputs, batch):
+        metrics["loss"].update((outputs[:, 0] - batch[1]).abs())

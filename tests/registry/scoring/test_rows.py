@@ -12,6 +12,7 @@ import torch
 
 from tests.registry.conftest import export, register, weight_of
 from tests.registry.scoring.row_data import LABELS, POINTS
+from trainrelay.artifact.processor_runtime import Processor
 from trainrelay.errors import UsageError
 from trainrelay.registry import launch
 from trainrelay.registry.request import RunPromotion, VersionPromotion
@@ -144,9 +145,8 @@ def regressor(night, scale, slope, kind="Prices", **settings):
     return night(
         torch.tensor([[slope / scale, 0, 0, 0, 0, 0]]),
         processor=processor("Regressor", scale=scale),
-        objective={"target": "trainrelay.model_zoo.objectives:Regression"},
         data__val=data(kind),
-        **settings,
+        **{"objective": {"target": "trainrelay.model_zoo.objectives:Regression"}} | settings,
     )
 
 
@@ -155,8 +155,11 @@ def test_regressors_are_compared_in_the_units_of_the_truth(night):
     assert regressor(night, 1, 8).figures["rmse"] == pytest.approx(2 * unit, rel=1e-4)
     worse = regressor(night, 100, 5)  # its error is the smaller one in the model's own units
     assert "is worse than version 1's" in worse.reason
-    better = regressor(night, 0.1, 9, promote__require={"rmse": {"max": 1.5 * unit}})
+    require, objective = {"loss": {"max": 100}}, {"target": "row_data:OnlyLoss"}
+    better = regressor(night, 0.1, 9, objective=objective, promote__require=require)
     assert better.promoted, better.reason
+    assert better.reason.startswith("rmse")
+    assert better.figures["loss"] == pytest.approx(10 * better.figures["mae"], rel=1e-4)
     assert better.as_json()["gain"] == pytest.approx(unit, rel=1e-4)
 
 
@@ -178,7 +181,7 @@ def test_test_set_decides_and_meets_require(night):
     assert outcome.champion_figures["accuracy"] < 0.5
 
 
-def test_change_between_tensors_and_rows_needs_accepting_and_merit(night, registry):
+def test_change_between_tensors_and_rows_needs_accepting_and_merit(night, registry, monkeypatch):
     def accept(version):
         return launch.promote(VersionPromotion(registry.name, version, accept_new_interface=True))
 
@@ -190,6 +193,7 @@ def test_change_between_tensors_and_rows_needs_accepting_and_merit(night, regist
     assert_loses_and_then_wins(accept(2), accept(3), accuracy_of("fair"))
     assert "it takes rows, and version 1 takes tensors" in registry.promote(1).reason
 
+    monkeypatch.setattr(Processor, "load", lambda _: pytest.fail("a rollback ran a processor"))
     with pytest.raises(UsageError, match=r"rollback .* --accept-new-interface"):
         launch.roll_back(registry.name, "champion")
     assert registry.champion() == 3

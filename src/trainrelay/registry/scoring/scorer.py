@@ -61,7 +61,7 @@ class Scorer:
         checkpoint = self.context.outage_retry(self.model.tags, self.version).get(CHECKPOINT_TAG)
         builder = self.context.builder(stage_of(self.context, checkpoint))
         reference = ReferenceModel.untrained(builder)
-        if self._data_key == "test":
+        if builder.recipe.data.test:
             reference.data = build_validation_data(reference.builder, "test")
         return reference
 
@@ -94,7 +94,7 @@ class Scorer:
 
     @property
     def _data_key(self) -> str:
-        return "test" if self.context.recipe.data.test else "val"
+        return "test" if self.reference.builder.recipe.data.test else "val"
 
     @property
     def _monitor(self) -> dict[str, str]:

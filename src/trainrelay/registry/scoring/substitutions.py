@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from trainrelay.recipe.schema import CodeConfig, ObjectiveConfig, Recipe
+from trainrelay.recipe.schema import ObjectiveConfig, Recipe
+from trainrelay.recipe.sections.code import CodeConfig
 from trainrelay.recipe.sections.processor import ProcessorConfig
 from trainrelay.registry.scoring.same_rows import Cause
 
