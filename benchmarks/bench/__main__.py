@@ -16,6 +16,7 @@ from trainrelay import telemetry
 GROUPS = {
     "saves": "saves:measure",
     "evidence": "evidence:measure",
+    "interval": "interval:measure",
     "sizes": "sizes:measure",
     "steps": "steps:measure",
     "cadence": "steps:measure_cadence",
