@@ -38,8 +38,8 @@ def measure(scratch, quick):
 
 def measure_predict(scratch, quick):
     """Both load the model in each round. Neither pays for its imports, which are timed apart."""
-    photos = write_photos(scratch / "many", 4 if quick else 128)
-    texts = write_texts(scratch / "many.csv", 64 if quick else 6000)
+    photos = write_photos(scratch / "many", 4 if quick else 96)
+    texts = write_texts(scratch / "many.csv", 64 if quick else 4000)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
 
         def rate(*call):
@@ -98,7 +98,7 @@ def measure_endpoint(scratch, quick):
         ours = ["trainrelay", "endpoint", name]
         theirs = ["mlflow", "models", "serve", "-m", version_folder(name), "--env-manager", "local"]
         with peers.serving(scratch, theirs, ours) as ports:
-            load = partial(peers.requests_a_second, rows[name], 16, 0.3 if quick else 2)
+            load = partial(peers.requests_a_second, rows[name], 16, 0.3 if quick else 1.5)
             contestants = {MLFLOW: partial(load, ports[0]), OURS: partial(load, ports[1])}
             samples = interleaved(contestants, 1 if quick else 3)
         title = f"16 clients that send a row at a time to {TITLES[name]}"

@@ -17,6 +17,7 @@ import psutil
 from benchmarks.bench.results import timed
 
 HOST = "127.0.0.1"
+BATCH_SIZE = 32
 
 
 def rows_a_second(predict, model, given, output):
@@ -27,7 +28,7 @@ def rows_a_second(predict, model, given, output):
 def predict_with_trainrelay(name, given, output):
     from trainrelay.cli.commands.predict import predict
 
-    assert predict(name, given, output=output).error is None
+    assert predict(name, given, output=output, batch_size=BATCH_SIZE).error is None
 
 
 def predict_by_hand(version, given, output):
@@ -45,7 +46,7 @@ def predict_by_hand(version, given, output):
             rows = ({"image": file.read_bytes()} for file in sorted(given.rglob("*.jpg")))
         else:
             rows = csv.DictReader(stack.enter_context(given.open()))
-        while batch := list(itertools.islice(rows, 32)):
+        while batch := list(itertools.islice(rows, BATCH_SIZE)):
             inputs = processor.preprocess(batch)
             [logits] = session.run(None, inputs if isinstance(inputs, dict) else {names[0]: inputs})
             for prediction in processor.postprocess({"logits": logits}, batch):

@@ -5,6 +5,7 @@ import pty
 import re
 import subprocess
 import sys
+import textwrap
 import tracemalloc
 from pathlib import Path
 
@@ -100,6 +101,19 @@ def test_a_bad_row_spoils_no_other(add_version, shape):
         "in.csv:7: the model's output is not finite; is a number too large?",
         208,
     ]
+
+
+def test_texts_of_like_length_share_a_batch_and_keep_their_order(add_version):
+    code = """
+        Rows.preprocess = lambda _, rows: np.ones((len(rows), max(len(r["text"]) for r in rows)))
+        Rows.postprocess = lambda _, out, rows: [r | {"value": out["y"].shape[1]} for r in rows]
+    """
+    add_version(fields={"text": "string"}, shape=("batch", "length"), code=textwrap.dedent(code))
+    texts = ["aaaa", "b", "cccccc", "dd"] * 20
+    table = written("in.csv", "\n".join(["text", '""', *texts]))
+    bad, *found = predictions(table, batch_size=2)
+    assert "error" in bad and [row["text"] for row in found] == texts
+    assert sum(values(found)) < 1.05 * len("".join(texts))
 
 
 def test_files_and_folders_fill_the_bytes_field(add_version, monkeypatch):

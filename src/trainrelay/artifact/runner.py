@@ -30,7 +30,10 @@ class ProviderUnavailable(UsageError):
 
 
 class OnnxRunner:
-    """Takes arrays in the order of `input_names`. With `threads` 0, ONNX Runtime chooses."""
+    """Takes arrays in the order of `input_names`. With `threads` 0, ONNX Runtime chooses.
+
+    With `spin`, its threads stay awake between operations, which pays if nothing else is running.
+    """
 
     def __init__(
         self,
@@ -39,9 +42,10 @@ class OnnxRunner:
         provider: str = CPU,
         threads: int = 0,
         optimise: bool = True,
+        spin: bool = False,
     ) -> None:
         self.input_names = input_names
-        self._session = _open_session(str(path), provider, threads, optimise)
+        self._session = _open_session(str(path), provider, threads, optimise, spin)
 
     def __call__(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         return list(self._session.run(None, dict(zip(self.input_names, inputs, strict=True))))
@@ -70,7 +74,9 @@ def latency_ms(run: Callable[[], object]) -> float:
     return 1000 * statistics.median(times)
 
 
-def _open_session(model: str | bytes, provider: str, threads: int, optimise: bool) -> Any:
+def _open_session(
+    model: str | bytes, provider: str, threads: int, optimise: bool, spin: bool = False
+) -> Any:
     # Imported late: it starts threads, which the process that children fork from must not have.
     import onnxruntime
 
@@ -78,7 +84,8 @@ def _open_session(model: str | bytes, provider: str, threads: int, optimise: boo
     options.log_severity_level = 4
     options.intra_op_num_threads = threads
     # In the gate it takes turns with torch, whose threads would have to fight spinning ones.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "1" if spin else "0")
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # when a call ends
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if provider == CPU:

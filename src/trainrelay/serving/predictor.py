@@ -37,10 +37,10 @@ _NOT_THE_ROWS_FAULT = ProcessorError, ImportError, NameError, MemoryError
 class Predictor:
     """A processor need not be thread-safe, so only one thread at a time may call `predict`."""
 
-    def __init__(self, version: int, artifact: ModelArtifact) -> None:
+    def __init__(self, version: int, artifact: ModelArtifact, spin: bool = False) -> None:
         self.version, self.metadata, self.signature = version, artifact.metadata, artifact.signature
         self.takes_tensors = not artifact.has_processor
-        self.run = _open_runner(artifact)
+        self.run = _open_runner(artifact, spin)
         if self.takes_tensors:
             rows = TensorRows(self.signature)
             self.processor, self.is_batched = Processor(rows), rows.is_batched
@@ -132,13 +132,13 @@ def _unless_overflowed(prediction: Prediction, outputs: Arrays) -> Answer:
     return prediction
 
 
-def _open_runner(artifact: ModelArtifact) -> OnnxRunner:
+def _open_runner(artifact: ModelArtifact, spin: bool) -> OnnxRunner:
     file, names = artifact.onnx_files()[0], [each["name"] for each in artifact.signature["inputs"]]
     try:
-        return OnnxRunner(file, names, artifact.report["provider"])
+        return OnnxRunner(file, names, artifact.report["provider"], spin=spin)
     except ProviderUnavailable as error:
         log.warning("the version was validated on CUDA, but runs on the CPU. %s", error.problem)
-        return OnnxRunner(file, names, CPU)
+        return OnnxRunner(file, names, CPU, spin=spin)
 
 
 def _load_processor(artifact: ModelArtifact) -> Processor:

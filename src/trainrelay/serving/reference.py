@@ -36,12 +36,12 @@ class ModelReference:
             raise UsageError(f"the model {name} has no alias {self.target}{advice}")
         return version
 
-    def load(self, version: int) -> Predictor:
-        """This runs the code that the version holds."""
+    def load(self, version: int, spin: bool = False) -> Predictor:
+        """This runs the code that the version holds. `spin` is as for `OnnxRunner`."""
         self.model.tags(version)  # raises if there is no such version
         failed = f"cannot load version {version} of {self.model.name}"
         try:
-            return Predictor(version, open_version(self.model, version))
+            return Predictor(version, open_version(self.model, version), spin)
         except Outage:
             raise
         except TrainrelayError as error:

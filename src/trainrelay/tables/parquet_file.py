@@ -50,7 +50,7 @@ def _values(column: Any) -> list[Any]:
 def _understood(path: Path) -> Iterator[None]:
     try:
         yield
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise DataError(f"cannot read {path} as Parquet: {error}") from None
 
 

@@ -65,7 +65,7 @@ def predict(
         from trainrelay.serving.inputs import Inputs
         from trainrelay.serving.results import Results
 
-        predictor = reference.load(reference.resolve())
+        predictor = reference.load(reference.resolve(), spin=True)
         samples, results = Inputs(paths, predictor, keep or []), Results(predictor, batch_size)
         if output and samples.holds(output):
             raise UsageError(f"{output} is one of the inputs; write to another file")
@@ -103,7 +103,7 @@ def _print_rows(
     out, separator = stdout.buffer, ""  # JSON is UTF-8, whatever the locale
     try:
         out.write(b'{"predictions": [' if as_json else b"")
-        for batch in filter(None, batches):
+        for batch in batches:
             lines = map(as_json_text, batch)
             text = separator + ", ".join(lines) if as_json else "\n".join(lines) + "\n"
             out.write(text.encode())
