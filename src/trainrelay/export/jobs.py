@@ -26,6 +26,7 @@ def export(
         store_plot = partial(plots.store_plot, run.files, checkpoint.step)
         source = ExportSource(run.run_id, checkpoint, weights, evidence, store_plot)
         report = export_model(builder, source, format, folder, scanned)
+        storage.share_with_version(context, checkpoint, report)
         context.check_newest()
         return storage.store(run, checkpoint.sha256, report, folder, target), report
 
