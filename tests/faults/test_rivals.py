@@ -52,8 +52,8 @@ def test_frozen_attempt_that_wakes_later_changes_nothing(project, assert_unharme
     run = project.train(*overrides).run
     report, files = describe(run), scene.stored_files(run)
     assert_superseded(wake(older, trainer))
-    # It adds only to its own log, which says that it was superseded.
-    assert describe(run) | {"stored_bytes": report["stored_bytes"]} == report
+    # It adds only its own time and log, which says that it was superseded.
+    assert describe(run) | {key: report[key] for key in ("seconds", "stored_bytes")} == report
     assert files.items() <= scene.stored_files(run).items()
     assert_unharmed(run, EVERY_FIFTH, strays=True)
 
