@@ -74,10 +74,11 @@ def _live(year, options):
             year.endpoint.stop()
     problems = [f"night {each['night']}: {text}" for each in lived for text in each["problems"]]
     if options.replays:
-        early, last = year.replay_in_turns(timed, options.replays)
-        summary["seconds_in_turns"] = {EARLY_NIGHT: round(early, 2), len(nights): round(last, 2)}
-        summary["slowdown"] = slowdown = round(last / early, 3)
-        if slowdown > MAX_SLOWDOWN:
+        print(f"Running nights {EARLY_NIGHT} and {len(nights)} again, in turns", flush=True)
+        summary["in_turns"] = medians = year.replay_in_turns(timed, options.replays)
+        early, last = medians.values()
+        summary["slowdown"] = {key: round(last[key] / early[key], 3) for key in early}
+        if (slowdown := summary["slowdown"]["cpu_seconds"]) > MAX_SLOWDOWN:
             problems.append(f"night {len(nights)}: it takes {slowdown} times night {EARLY_NIGHT}")
     _write(options, summary | {"problems": problems}, lived)
     print(json.dumps(summary, indent=1))
@@ -93,7 +94,7 @@ def _progress(night):
 
 
 def _summary(lived, year, seconds):
-    plain = [each["seconds"] for each in lived[1:] if each["kind"] == "plain"] or [0]
+    plain = [each["cpu_seconds"] for each in lived[1:] if each["kind"] == "plain"] or [0]
     added = lived[-1]["other_bytes"] - lived[0]["other_bytes"]
     return {
         "nights": len(lived),
@@ -105,7 +106,7 @@ def _summary(lived, year, seconds):
         "most_versions": max(each["versions"] for each in lived),
         "most_weight_bytes": max(each["weight_bytes"] for each in lived),
         "record_bytes_a_night": added // len(lived),
-        "median_seconds_of_20_plain_nights": {
+        "median_cpu_seconds_of_20_plain_nights": {
             "first": statistics.median(plain[:20]),
             "last": statistics.median(plain[-20:]),
         },

@@ -40,6 +40,8 @@ class Ending:
     report: dict | None
     """What `--json` would print. None if the process was killed."""
     seconds: float = 0
+    cpu_seconds: float = 0
+    """Those of the flow and its jobs."""
     task_seconds: dict = field(default_factory=dict)
 
 
@@ -65,7 +67,9 @@ def launch(night, id, log, delay=None):
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
     process = context.Process(target=_run, args=[night, id, log, delay, theirs])
-    started = time.monotonic()
+    (job_times := log.with_name("cpu-times")).write_text("")
+    os.environ["NIGHTS_CPU_TIMES"] = str(job_times)
+    started, used = time.monotonic(), sum(os.times()[2:4])
     process.start()
     theirs.close()
     try:
@@ -74,6 +78,9 @@ def launch(night, id, log, delay=None):
         ending = Ending(None)
     ending.seconds = time.monotonic() - started
     process.join()
+    jobs = list(map(float, job_times.read_text().split()))
+    assert jobs or not ending.task_seconds, "the fork server has not imported preload.py"
+    ending.cpu_seconds = sum(os.times()[2:4]) - used + sum(jobs)
     return ending
 
 

@@ -43,7 +43,7 @@ class Year:
             problems += self._roll_back()
         rows, labels = self._validation_rows()
         before = self._accuracy(rows, labels)
-        report, seconds = self._run(night)
+        report, seconds, cpu_seconds = self._run(night)
         text = self.file.read_text()
         problems += checks.check_outcome(night, report, is_unchanged=text == self._trained_on)
         problems += checks.check_messages(report, self.inbox.messages[told:])
@@ -69,6 +69,7 @@ class Year:
             "event": str(night),
             "outcome": _outcome(report),
             "seconds": round(seconds, 2),
+            "cpu_seconds": round(cpu_seconds, 2),
             "rows": len(self.table.rows),
             "champion": self.champions[-1],
             "accuracy_before": before,
@@ -84,8 +85,8 @@ class Year:
         shutil.copy(self.file, saved)
 
     def replay_in_turns(self, nights, rounds):
-        """The median seconds of each night. Taking turns lets other load slow them all alike."""
-        seconds = {night: [] for night in nights}
+        """Each night's median seconds on the CPU and by the clock, which other load slows alike."""
+        endings = {night: [] for night in nights}
         for round in range(rounds):
             for night in nights if round % 2 else reversed(nights):
                 # Each is put back in the store's own place, so that no path has to be rewritten.
@@ -97,24 +98,28 @@ class Year:
                 ending = self._launch(night)
                 if ending.report["status"] != "finished" or ending.report["skipped"]:
                     sys.exit(f"night {night.number} did not train again: {ending.report}")
-                seconds[night].append(ending.seconds)
-        return [statistics.median(each) for each in seconds.values()]
+                endings[night].append(ending)
+        return {
+            night.number: {
+                key: round(statistics.median(getattr(each, key) for each in found), 2)
+                for key in ("cpu_seconds", "seconds")
+            }
+            for night, found in endings.items()
+        }
 
     def _run(self, night):
         """A killed command is run again with its id, as a scheduler requeues a job."""
         if night.kind == "store down":
             flow.take_store_down(self.home)
         delay = night.share * self._task_seconds[night.task] if night.task else None
-        ending = self._launch(night, delay)
-        seconds = ending.seconds
+        tries = [ending := self._launch(night, delay)]
         # A failed one is retried too, which must not repeat its message.
         if ending.report is None or night.kind in ("store down", "broken file"):
-            ending = self._launch(night)
-            seconds += ending.seconds
+            tries.append(ending := self._launch(night))
         flow.bring_store_back(self.home)
         if night.kind == "plain":
             self._task_seconds |= ending.task_seconds
-        return ending.report, seconds
+        return ending.report, sum(t.seconds for t in tries), sum(t.cpu_seconds for t in tries)
 
     def _launch(self, night, delay=None):
         arguments = night, f"night-{night.number}", self.log, delay
