@@ -257,16 +257,35 @@ def test_in_the_browser_a_run_is_started_paused_killed_retried_and_found_in_the_
         press("Retry", "Retry")
         site.eventually(lambda: site.state(id)["type"] != "FAILED")
         site.reaches(id, "COMPLETED")
-        page.goto(f"{site.prefect}/v2/runs/flow-run/{id}")
+        run = site.run(id)
+        page.goto(run.info().tags["trainrelay.flow_run_url"])
         expect(page.get_by_text(f"resumes from step {paused_at}").first).to_be_visible()
         page.get_by_role("tab", name="Artifacts").click()
         for key in ("curves", "export-onnx", "promotion", "mlflow-run"):
             expect(page.get_by_text(key).first).to_be_visible()
+        for verdict in ("passed: export step", "version 1 promoted"):
+            expect(page.get_by_text(verdict).first).to_be_visible()
+        page.get_by_role("link").filter(has_text="curves").click()
+        # At its own width or more, the picture's 13 pixel labels are at least that high.
+        curves = page.get_by_alt_text("artifact-image")
+        expect(curves).to_have_js_property("naturalWidth", 580)
+        assert curves.bounding_box()["width"] >= 580
+
+        page.goto(run.url(site.mlflow))
+        expect(page.get_by_text("fragile-train").first).to_be_visible()
+        page.get_by_role("link", name="Runs", exact=True).first.click()
+        expect(page.locator("a[href*='/models/fragile/versions/1']").first).to_be_attached()
+        expect(page.get_by_text("trainrelay ledger")).to_have_count(0)
+        page.goto(f"{site.mlflow}/#/models/fragile/versions/1")
+        expect(page.get_by_text("Promoted to champion on").first).to_be_visible()
 
         page.goto(f"{site.mlflow}/#/models/fragile")
         row = page.get_by_role("row").filter(has_text="Version 1")
         expect(row.get_by_role("status", name="champion", exact=True)).to_be_visible()
 
     assert resumes(site, id) == [None, paused_at, paused_at]
+    name = site.api("GET", f"/flow_runs/{id}")["name"]
+    *stopped, last = [each["ended"] for each in site.command("show", name)["attempts"]]
+    assert ([each["kind"] for each in stopped], last) == (["interrupted", "killed"], "finished")
     twin = site.uninterrupted("fragile.yaml", "train.epochs=30", "train.optimizer.args.lr=0.004")
     assert_same_state(site.run(id), twin)
