@@ -15,7 +15,7 @@ from trainrelay.artifact.processor_runtime import Prediction, RowError
 from trainrelay.serving import protocol
 from trainrelay.serving.batcher import Batcher
 from trainrelay.serving.follower import AliasFollower
-from trainrelay.serving.predictor import Predictor
+from trainrelay.serving.predictor import VersionPredictor
 from trainrelay.serving.protocol import RequestError
 from trainrelay.tables.values import as_json_text
 
@@ -87,7 +87,9 @@ class Endpoint:
         problem = f"the body is larger than {limit / 1e6:g} MB; send less, or raise --max-body-mb"
         raise RequestError(problem, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
-    async def _answer_rows(self, body: bytes, content_type: str, predictor: Predictor) -> Any:
+    async def _answer_rows(
+        self, body: bytes, content_type: str, predictor: VersionPredictor
+    ) -> Any:
         """A long request goes a batch at a time, so that the others get their turns."""
         sent = protocol.read_rows(body, content_type, predictor)
         size = predictor.batch_size(self._batcher.batch_size)
@@ -98,7 +100,9 @@ class Endpoint:
         self._follower.examples.extend(sent[:1])
         return predictions
 
-    async def _answer_tensors(self, body: bytes, content_type: str, predictor: Predictor) -> Any:
+    async def _answer_tensors(
+        self, body: bytes, content_type: str, predictor: VersionPredictor
+    ) -> Any:
         """Each request runs alone: nothing has proved that this model keeps its rows apart."""
         inputs = protocol.read_tensors(body, content_type, predictor)
         answer = await self._batcher.call(lambda: predictor.predict_tensors(inputs))
@@ -117,11 +121,13 @@ def _unless_bad(answers: list[dict[str, Any] | RowError], start: int) -> list[di
     return good
 
 
-def _json(content: Any, predictor: Predictor | None, status: int = HTTPStatus.OK) -> Response:
+def _json(
+    content: Any, predictor: VersionPredictor | None, status: int = HTTPStatus.OK
+) -> Response:
     challenge = {"WWW-Authenticate": "Bearer"} if status == HTTPStatus.UNAUTHORIZED else {}
     headers = _headers(predictor) | challenge
     return Response(as_json_text(content), status, headers, "application/json")
 
 
-def _headers(predictor: Predictor | None) -> dict[str, str]:
+def _headers(predictor: VersionPredictor | None) -> dict[str, str]:
     return {"X-Model-Version": str(predictor.version)} if predictor else {}

@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 from trainrelay.artifact.processor_runtime import RawRow
-from trainrelay.serving.predictor import Answer, Predictor
+from trainrelay.serving.predictor import Answer, VersionPredictor
 
 T = TypeVar("T")
 
 
-class _Waiting(NamedTuple):
-    predictor: Predictor
+class _Queued(NamedTuple):
+    predictor: VersionPredictor
     rows: list[RawRow]
     answers: asyncio.Future[list[Answer]]
 
@@ -25,17 +25,17 @@ class Batcher:
     def __init__(self, batch_size: int | None = None) -> None:
         self.batch_size = batch_size
         self._thread = ThreadPoolExecutor(1, "model")
-        self._waiting: deque[_Waiting] = deque()
+        self._waiting: deque[_Queued] = deque()
         self._draining: asyncio.Task[None] | None = None
 
     async def call(self, function: Callable[[], T]) -> T:
         """Run `function` between two batches."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, function)
 
-    async def predict(self, predictor: Predictor, rows: list[RawRow]) -> list[Answer]:
+    async def predict(self, predictor: VersionPredictor, rows: list[RawRow]) -> list[Answer]:
         """`rows` are at most one batch."""
         answers: asyncio.Future[list[Answer]] = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Waiting(predictor, rows, answers))
+        self._waiting.append(_Queued(predictor, rows, answers))
         if self._draining is None or self._draining.done():
             self._draining = asyncio.create_task(self._drain())
         return await answers
@@ -44,7 +44,7 @@ class Batcher:
         while self._waiting:
             await self._answer(self._take_batch())
 
-    def _take_batch(self) -> list[_Waiting]:
+    def _take_batch(self) -> list[_Queued]:
         """Around a promotion, the requests that wait may be for different versions."""
         batch = [first := self._waiting.popleft()]
         room = first.predictor.batch_size(self.batch_size) - len(first.rows)
@@ -54,7 +54,7 @@ class Batcher:
             batch.append(self._waiting.popleft())
         return batch
 
-    async def _answer(self, batch: list[_Waiting]) -> None:
+    async def _answer(self, batch: list[_Queued]) -> None:
         rows = [row for each in batch for row in each.rows]
         answers = iter(await self.call(lambda: batch[0].predictor.predict(rows)))
         for each in batch:

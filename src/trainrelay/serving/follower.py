@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from trainrelay.errors import Outage, TrainrelayError, headline
-from trainrelay.serving.predictor import Predictor
+from trainrelay.serving.predictor import VersionPredictor
 from trainrelay.serving.reference import ModelReference
-from trainrelay.serving.trial import Example, try_version
+from trainrelay.serving.trial import TrialRow, try_version
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class AliasFollower:
 
     def __init__(self, reference: ModelReference, poll_seconds: float) -> None:
         self._reference, self._poll_seconds = reference, poll_seconds
-        self.examples: deque[Example] = deque(maxlen=_EXAMPLES)
+        self.examples: deque[TrialRow] = deque(maxlen=_EXAMPLES)
         """A row, or the tensors, of each of the last requests that were answered."""
         self.current = reference.load(reference.resolve())
         # There is no other version to keep, and a made-up row may be to blame.
@@ -81,7 +81,7 @@ class AliasFollower:
         finally:
             gc.collect()  # a processor's module is a cycle, which may hold much
 
-    def _load(self, version: int) -> Predictor:
+    def _load(self, version: int) -> VersionPredictor:
         predictor = self._reference.load(version)
         if problem := try_version(predictor, self.examples):
             name = self._reference.model.name

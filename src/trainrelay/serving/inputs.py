@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from trainrelay.artifact.processor_runtime import FieldSpec, RowError
 from trainrelay.disk.listing import walk
 from trainrelay.errors import DataError, UsageError, suggestion
-from trainrelay.serving.predictor import Predictor
+from trainrelay.serving.predictor import VersionPredictor
 from trainrelay.serving.tensors import describe_inputs
 from trainrelay.tables.base import InputRow, TableReader
 from trainrelay.tables.read import JSON, PARQUET, TABLE_SUFFIXES, open_table
@@ -34,10 +34,12 @@ class Source(NamedTuple):
     is_table: bool
 
 
-class Inputs:
+class SampleReader:
     """Checks every table's header first, so that the last one does not end hours of work."""
 
-    def __init__(self, paths: Sequence[Path], predictor: Predictor, keep: Sequence[str]) -> None:
+    def __init__(
+        self, paths: Sequence[Path], predictor: VersionPredictor, keep: Sequence[str]
+    ) -> None:
         self._predictor, self._keep = predictor, keep
         self._expected = [*predictor.fields, *keep]
         self._sources = [each for path in paths for each in self._find(path)]

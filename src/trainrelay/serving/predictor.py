@@ -34,7 +34,7 @@ _LARGEST_BATCH = 32
 _NOT_THE_ROWS_FAULT = ProcessorError, ImportError, NameError, MemoryError
 
 
-class Predictor:
+class VersionPredictor:
     """A processor need not be thread-safe, so only one thread at a time may call `predict`."""
 
     def __init__(self, version: int, artifact: ModelArtifact, spin: bool = False) -> None:

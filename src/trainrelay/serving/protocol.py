@@ -11,7 +11,7 @@ import pydantic_core
 from trainrelay.artifact.processor_runtime import Arrays, RowError
 from trainrelay.errors import DataError
 from trainrelay.serving.inputs import decode_json_cells
-from trainrelay.serving.predictor import VERSION_FAULT, Predictor
+from trainrelay.serving.predictor import VERSION_FAULT, VersionPredictor
 from trainrelay.serving.tensors import read_tensor
 from trainrelay.tables.csv_file import read_csv
 
@@ -42,7 +42,7 @@ class RequestError(Exception):
         return {"error_code": self.status.name, "message": str(self), "error": self.details}
 
 
-def read_rows(body: bytes, content_type: str, predictor: Predictor) -> list[Any]:
+def read_rows(body: bytes, content_type: str, predictor: VersionPredictor) -> list[Any]:
     """The rows as they were sent, for a version with a processor."""
     given = _decode(body, content_type, predictor)
     if isinstance(given, dict):
@@ -52,7 +52,7 @@ def read_rows(body: bytes, content_type: str, predictor: Predictor) -> list[Any]
     return given
 
 
-def read_tensors(body: bytes, content_type: str, predictor: Predictor) -> Arrays:
+def read_tensors(body: bytes, content_type: str, predictor: VersionPredictor) -> Arrays:
     """The inputs in the signature's order, for a version without a processor."""
     given, specs = _decode(body, content_type, predictor), predictor.signature["inputs"]
     names = [spec["name"] for spec in specs]
@@ -70,7 +70,9 @@ def read_tensors(body: bytes, content_type: str, predictor: Predictor) -> Arrays
         raise RequestError.of_row(error) from None
 
 
-def _decode(body: bytes, content_type: str, predictor: Predictor) -> list[Any] | dict[str, Any]:
+def _decode(
+    body: bytes, content_type: str, predictor: VersionPredictor
+) -> list[Any] | dict[str, Any]:
     media_type, field = content_type.partition(";")[0].strip().lower(), predictor.bytes_field
     if media_type == "application/json":
         return _from_json(body)
@@ -106,7 +108,7 @@ def _from_json(body: bytes) -> list[Any] | dict[str, Any]:
     raise RequestError(f"{forms[0]} should be a list")
 
 
-def _from_csv(body: bytes, predictor: Predictor) -> list[Any]:
+def _from_csv(body: bytes, predictor: VersionPredictor) -> list[Any]:
     text = io.TextIOWrapper(io.BytesIO(body), "utf-8-sig", "surrogateescape")
     try:
         _, rows = read_csv(Path("the body"), text, list(predictor.fields))

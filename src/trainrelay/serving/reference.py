@@ -6,7 +6,7 @@ from typing import Self
 from trainrelay.artifact.versions import open_version
 from trainrelay.errors import Outage, TrainrelayError, UsageError, headline, suggestion
 from trainrelay.recipe.sections.warm_start import version_address
-from trainrelay.serving.predictor import Predictor
+from trainrelay.serving.predictor import VersionPredictor
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 
@@ -36,12 +36,12 @@ class ModelReference:
             raise UsageError(f"the model {name} has no alias {self.target}{advice}")
         return version
 
-    def load(self, version: int, spin: bool = False) -> Predictor:
+    def load(self, version: int, spin: bool = False) -> VersionPredictor:
         """This runs the code that the version holds. `spin` is as for `OnnxRunner`."""
         self.model.tags(version)  # raises if there is no such version
         failed = f"cannot load version {version} of {self.model.name}"
         try:
-            return Predictor(version, open_version(self.model, version), spin)
+            return VersionPredictor(version, open_version(self.model, version), spin)
         except Outage:
             raise
         except TrainrelayError as error:

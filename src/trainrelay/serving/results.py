@@ -8,7 +8,7 @@ from typing import Any
 from trainrelay.artifact.processor_runtime import RowError
 from trainrelay.artifact.schema import BATCH
 from trainrelay.serving.inputs import Sample
-from trainrelay.serving.predictor import Answer, Predictor
+from trainrelay.serving.predictor import Answer, VersionPredictor
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ _SORTED_BATCHES = 16
 
 
 class Results:
-    def __init__(self, predictor: Predictor, batch_size: int | None = None) -> None:
+    def __init__(self, predictor: VersionPredictor, batch_size: int | None = None) -> None:
         self.count = self.failed = 0
         self._predictor, self._batch_size = predictor, predictor.batch_size(batch_size)
         described = predictor.metadata.get("processor")
@@ -61,7 +61,7 @@ class Results:
         return kept | answer
 
 
-def _padded_fields(predictor: Predictor) -> list[str]:
+def _padded_fields(predictor: VersionPredictor) -> list[str]:
     """The fields of text, if an input may vary in length. Files are too large to hold many of."""
     axes = {size for spec in predictor.signature["inputs"] for size in spec["shape"]}
     varies = any(isinstance(size, str) for size in axes - {BATCH})

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from trainrelay.artifact.processor_runtime import RowError
-from trainrelay.serving.predictor import VERSION_FAULT, Answer, Predictor
+from trainrelay.serving.predictor import VERSION_FAULT, Answer, VersionPredictor
 from trainrelay.serving.tensors import read_tensor
 
-Example = dict[str, Any]
+TrialRow = dict[str, Any]
 
 _MADE_UP = {"string": "a", "number": 1, "integer": 1, "boolean": True, "bytes": b"a", "json": [1]}
 
 
-def try_version(predictor: Predictor, examples: deque[Example]) -> str | None:
+def try_version(predictor: VersionPredictor, examples: deque[TrialRow]) -> str | None:
     """What is wrong, if it answers none of the `examples` that fit its interface.
 
     Without such a one it gets a made-up row, which a sound version is free to refuse. If it
@@ -34,7 +34,7 @@ def try_version(predictor: Predictor, examples: deque[Example]) -> str | None:
     return problem
 
 
-def _make_up(predictor: Predictor) -> Example:
+def _make_up(predictor: VersionPredictor) -> TrialRow:
     if not predictor.takes_tensors:
         return {name: _MADE_UP[field.type] for name, field in predictor.fields.items()}
     checked = predictor.metadata["checked_sizes"]
@@ -45,7 +45,7 @@ def _make_up(predictor: Predictor) -> Example:
     return {spec["name"]: ones(spec["shape"]) for spec in predictor.signature["inputs"]}
 
 
-def _answer(predictor: Predictor, example: Example) -> Answer | None:
+def _answer(predictor: VersionPredictor, example: TrialRow) -> Answer | None:
     """None if `example` was meant for another interface."""
     if not predictor.takes_tensors:
         row = predictor.read(example)

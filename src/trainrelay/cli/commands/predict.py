@@ -62,11 +62,14 @@ def predict(
     # What a processor prints must not get among the predictions.
     with console_display(), redirect_stdout(sys.stderr):
         reference = parse_reference(model)
-        from trainrelay.serving.inputs import Inputs
+        from trainrelay.serving.inputs import SampleReader
         from trainrelay.serving.results import Results
 
         predictor = reference.load(reference.resolve(), spin=True)
-        samples, results = Inputs(paths, predictor, keep or []), Results(predictor, batch_size)
+        samples, results = (
+            SampleReader(paths, predictor, keep or []),
+            Results(predictor, batch_size),
+        )
         if output and samples.holds(output):
             raise UsageError(f"{output} is one of the inputs; write to another file")
         has_bar = bool(output) or not sys.__stdout__.isatty()
