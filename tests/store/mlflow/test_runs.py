@@ -9,7 +9,8 @@ import pytest
 from mlflow import MlflowClient
 
 from trainrelay.errors import Outage, UsageError
-from trainrelay.store.base import LEDGER_TAG
+from trainrelay.runs.journal.log import read_log, storing_log
+from trainrelay.store.base import LEDGER_TAG, NAME_TAG, DataInput
 from trainrelay.store.lookup import default_store
 from trainrelay.store.status import RunOutcome, record_outcome
 
@@ -173,3 +174,16 @@ def test_ids_stay_bound_after_their_ledger_was_purged(use):
 
     assert store.open("name", "id").run_id == run.run_id
     assert store.open("name", "other").run_id == store.open("name", "other").run_id != run.run_id
+
+
+def test_a_run_is_found_by_its_name_with_its_log_and_its_data(mlflow_store, client, name):
+    run = mlflow_store.open(name, "id")
+    run.set_tags({NAME_TAG: f"{name} it's 100% é"})
+    for _ in range(2):
+        with storing_log(run):
+            run.set_inputs([DataInput("train", "mine:Rows", "ab12", 7)])
+
+    (found,) = mlflow_store.search(f"{name} it's 100% é")
+    assert read_log(mlflow_store.run(found)).count("finished\n") == 2
+    (data,) = client.get_run(run.run_id).inputs.dataset_inputs
+    assert (data.dataset.digest, json.loads(data.dataset.profile)) == ("ab12", {"num_rows": 7})
