@@ -1,6 +1,6 @@
 """Keeps a few rows that the challenger gets wrong and the champion does not."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ class NewlyWrong:
         new, old = (self._predictions(each, len(labels)) for each in outputs)
         if new is None or old is None:
             return
+        describe: Callable[[float], str]
         is_binary = new.shape[1] == 1 and len(self.labels.classes) == 2
         if new.shape[1] == 1 and not is_binary:
             answers, describe = (new[:, 0], old[:, 0]), "{:.6g}".format
