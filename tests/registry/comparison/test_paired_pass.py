@@ -188,6 +188,26 @@ def test_a_costly_interval_is_worked_out_only_on_request():
     assert margin(decide(confidence=0.9)) > 0
 
 
+def test_the_zoos_map_is_resampled_by_images():
+    from trainrelay.model_zoo.detection import Detection
+
+    class Boxes(Detection):
+        """An output is how far the one box of an image is off."""
+
+        def score(self, metrics, outputs, batch):
+            truth = {"boxes": torch.tensor([[0.0, 0, 10, 10]]), "labels": torch.tensor([1])}
+            found = truth | {"boxes": truth["boxes"] + outputs, "scores": 1 / (1 + outputs)}
+            super().score(metrics, [found], ([torch.zeros(3, 16, 16)], [truth]))
+
+    def decide(**promote):
+        batches, offsets = batches_of(torch.arange(16), 1), (random(0, 16), 3 * random(1, 16))
+        return decide_on(Boxes(masks=False), *offsets, batches, "map max", **promote)
+
+    assert decide().promoted and decide().details["gain_interval"] is None
+    sure = decide(confidence=0.9)
+    assert sure.promoted and margin(sure) > 0
+
+
 def test_a_broken_class_declines_a_model_that_is_better_overall():
     new, old = answers(torch.arange(200, 280)), answers(random(0, ROWS) < 0.18)
     assert classify(new, old).promoted
