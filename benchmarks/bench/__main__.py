@@ -18,12 +18,15 @@ GROUPS = {
     "evidence": "evidence:measure",
     "interval": "interval:measure",
     "sizes": "sizes:measure",
+    "stored": "stored:measure",
     "steps": "steps:measure",
     "cadence": "steps:measure_cadence",
+    "curves": "curves:measure",
     "restart": "restart:measure",
     "digits": "digits:measure",
     "growth": "growth:measure",
     "ranks": "ranks:measure",
+    "serving": "serving:measure",
     "cuda": "cuda:measure",
 }
 
