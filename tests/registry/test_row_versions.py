@@ -13,6 +13,7 @@ from mlflow.exceptions import MlflowException
 from tests.registry.conftest import export, register
 from tests.registry.test_serving import bare_environment, serving
 from trainrelay.cli.commands import inspect
+from trainrelay.cli.commands.prune import prune
 from trainrelay.cli.commands.rollback import rollback
 from trainrelay.errors import Refused
 from trainrelay.export.launch import try_export_settings
@@ -72,7 +73,7 @@ def version_of(registry, *overrides, new_code=False):
         "warm_start=null",
         "train.steps=30",
         "train.optimizer.args.lr=0.1",
-        f'promote.model="{registry.name}"',
+        f'name="{registry.name}"',
         *WITH_PROCESSOR,
     )
     if registry.project.store.search(registry.name):
@@ -113,7 +114,7 @@ def test_only_loading_a_version_runs_its_code(registry, tmp_path):
 
     run = registry.name
     results = [inspect.show(), inspect.show(run), inspect.verify(run), rollback(registry.name)]
-    results += [inspect.weights(run, output=tmp_path / "w")]
+    results += [inspect.weights(run, output=tmp_path / "w"), prune(registry.name, keep_versions=1)]
     assert not any(each.error for each in results) and registry.champion() == 1
     assert not list(registry.project.root.rglob("ran"))
     assert pyfunc.load_model(str(registry.folder(1))).predict([{"rest": REST}])[0]["label"] == "b"

@@ -67,7 +67,7 @@ def read_row(row: Any, fields: Mapping[str, FieldSpec]) -> RawRow:
         raise RowError("row", None, f"a row should be an object with {', '.join(fields)}")
     typed = {}
     for name, (kind, optional) in fields.items():
-        value = row.get(name)
+        value: Any = row.get(name)
         if hasattr(value, "tolist") and hasattr(value, "dtype"):
             value = value.tolist()
         try:

@@ -81,7 +81,8 @@ def _row_signature(processor: ProcessorInfo) -> ModelSignature:
 
 def _tensor_signature(signature: TensorSignature) -> ModelSignature:
     sides = signature["inputs"], signature["outputs"]
-    return ModelSignature(*(Schema([_mlflow_spec(each) for each in side]) for side in sides))
+    inputs, outputs = (Schema([_mlflow_spec(each) for each in side]) for side in sides)
+    return ModelSignature(inputs, outputs)
 
 
 def _mlflow_spec(tensor: TensorInfo) -> TensorSpec:

@@ -106,6 +106,12 @@ OTHER_PIXEL = rf"the input 'input' has {NUMBER} at \[\d, \d, \d\] where the data
         ),
         ("Table", [], {"softmax_axis": 0}, "row 0 depends on the others .*postprocess reads"),
         ("Words", ["model.args.masks=false", "data.val_batch_size=1"], {}, "depends on the others"),
+        (
+            "Words",
+            ["model.target=trained:FirstWord"],
+            {"longest": 7},
+            "the input 'ids' has the shape",
+        ),
         ("Words", [], {"attends": False}, r"row 0, the input 'mask' has 0 at \[0\] where .* has 1"),
         ("Words", ["model.args.masks=false"], {}, "row 0 depends on the others .*output 'output'"),
         (

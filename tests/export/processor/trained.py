@@ -129,6 +129,11 @@ class Bag(nn.Module):
         return (self.embed(ids) * weights).sum(1) / weights.sum(1)
 
 
+class FirstWord(Bag):
+    def forward(self, ids, mask):
+        return super().forward(ids[:, :1], mask[:, :1])
+
+
 class Detector(nn.Module):
     def forward(self, image):
         bright = image.mean(0) > 0.7

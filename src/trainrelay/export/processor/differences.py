@@ -21,6 +21,8 @@ class InputDifference(NamedTuple):
     got: str
     wanted: str
     in_shape: bool = False
+    may_be_padding: bool = False
+    """Then only the outputs can tell whether it matters."""
 
 
 def batch_axis(spec: TensorInfo) -> int | None:
@@ -43,7 +45,7 @@ def input_differences(
         name, axis = spec["name"], batch_axis(spec)
         if have.shape != want.shape:
             shapes = f"the shape {list(have.shape)}", str(list(want.shape))
-            yield InputDifference(math.inf, name, 0, *shapes, in_shape=True)
+            yield InputDifference(math.inf, name, 0, *shapes, True, _may_be_padding(want, have))
         elif not np.array_equal(want, have, equal_nan=want.dtype.kind == "f"):
             found = compare.difference(want, have, axis, scale)
             place = (found.row or 0) if axis is not None else 0
@@ -56,6 +58,17 @@ def input_differences(
             yield InputDifference(
                 error, name, place, f"{ours[index]:.7g}{at}", f"{theirs[index]:.7g}"
             )
+
+
+def _may_be_padding(one: Array, other: Array) -> bool:
+    """Padding at either end of an axis repeats one value, or counts on as positions do."""
+    if one.ndim != other.ndim:
+        return True  # the model will refuse it, in its own words
+    axis, *more = np.flatnonzero(np.not_equal(one.shape, other.shape))
+    short, long = sorted((np.moveaxis(each, axis, 0) for each in (one, other)), key=len)
+    ends = long[len(short) :], long[: len(long) - len(short)]
+    steps = (np.diff(each.astype(np.float64), axis=0) for each in ends)
+    return bool(more) or any(np.isin(np.nan_to_num(each), (0, 1)).all() for each in steps)
 
 
 def _farthest(one: Array, other: Array) -> tuple[int, ...]:

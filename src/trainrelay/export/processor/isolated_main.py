@@ -20,7 +20,7 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
     gate = Connection(int(sys.argv[1]))
     runtime, sys.path[:], modules, closed, open_within = gate.recv()
-    sys.modules.update(dict.fromkeys(modules))  # type: ignore[arg-type]
+    sys.modules.update(dict.fromkeys(modules))
     load = runpy.run_path(runtime)["Processor"].load
     close_folders(tuple(closed), tuple(open_within))
     processor = None

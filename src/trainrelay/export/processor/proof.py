@@ -64,7 +64,6 @@ class ProcessorProof:
             self.fields = processor.load()
         except ProcessorFailed as error:
             raise CannotShip(f"cannot be loaded: {error}", _SELF_CONTAINED) from None
-        self.rows = 0
         self.prediction_fields: list[str] | None = None
         """The keys that every prediction has had."""
 
@@ -110,7 +109,6 @@ class ProcessorProof:
             self.labels.check(first, rows, outputs, predictions)
         known = predictions[0] if self.prediction_fields is None else self.prediction_fields
         self.prediction_fields = [key for key in known if all(key in each for each in predictions)]
-        self.rows += len(rows)
 
     def check_inputs(
         self, group: list[Row], rows: list[RawRow], with_rounding: bool = True
@@ -133,7 +131,7 @@ class ProcessorProof:
         # Other padding is no mistake, if each row is right alone or only has another length.
         if any(each.error > self.input_tolerance for each in found):
             for sample, own in zip(group, alone, strict=True):
-                if (wrong := self._difference_alone(sample, own)) and not wrong.in_shape:
+                if (wrong := self._difference_alone(sample, own)) and not wrong.may_be_padding:
                     raise self._other_input(sample.number, wrong)
         return arrays, alone, self._check_outputs(group, inputs, arrays, alone, found)
 
