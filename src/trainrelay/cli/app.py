@@ -31,7 +31,7 @@ COMMANDS = {
         "Run recipes on their schedules and from Prefect's UI, on this machine, until Ctrl-C."
     ),
     "serve:ui": "Serve the Prefect and MLflow pages of the embedded stores, until Ctrl-C.",
-    "init:init": "Write a starter recipe, its Python file, and a JSON Schema for editors.",
+    "init:init": "Write a starter recipe, its Python files, and a JSON Schema for editors.",
     "check:check": "Rehearse a few steps, a resume and the exports, and store nothing.",
     "check:doctor": "Try the devices, ONNX Runtime, the installed packages and both stores.",
 }
