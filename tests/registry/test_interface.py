@@ -24,6 +24,7 @@ def version(fields=FIELDS, gives=("label", "score"), classes=("a", "b"), width=6
         version(classes=("b", "new", "a")),
         version(FIELDS | {"region": "string?"}),
         version(FIELDS | {"age": "number?"}),
+        version(FIELDS | {"age": "string"}),
         version({"plan": "string?"}),
         version(gives=("top", "score", "label")),
     ],
@@ -37,7 +38,7 @@ def test_changes_that_no_caller_notices_are_allowed(new):
     [
         (version(FIELDS | {"region": "string"}), 'it now requires the field "region"'),
         (version(FIELDS | {"plan": "string"}), 'it now requires the field "plan"'),
-        (version(FIELDS | {"age": "string"}), "the field age changed from number to string"),
+        (version(FIELDS | {"plan": "number?"}), "the field plan changed from string to number"),
         (version(gives=["label"]), 'its predictions lack the field "score"'),
         (version(classes=("a", "c", "d")), 'it lacks the class "b"'),
         (version(classes=None), 'it lacks the classes "a", "b"'),

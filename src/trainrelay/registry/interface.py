@@ -7,6 +7,9 @@ from typing import Any, Literal
 from trainrelay.artifact.processor_runtime import parse_fields
 from trainrelay.artifact.schema import TensorInfo
 
+# The types that take every value of a narrower one, as `read_row` reads them.
+_WIDER = {"integer": ("number", "string"), "number": ("string",), "boolean": ("string",)}
+
 
 def interface_of(metadata: Mapping[str, Any]) -> Literal["rows", "tensors"]:
     """What a version's callers send."""
@@ -35,8 +38,9 @@ def _row_changes(new: Mapping[str, Any], old: Mapping[str, Any]) -> Iterator[str
     if required := [name for name in needed if name not in before or before[name].optional]:
         yield f"it now requires {_listed('field', 'fields', required)}"
     for name, field in after.items():
-        if name in before and before[name].type != field.type:
-            yield f"the field {name} changed from {before[name].type} to {field.type}"
+        was = before.get(name, field).type
+        if field.type not in (was, *_WIDER.get(was, ())):
+            yield f"the field {name} changed from {was} to {field.type}"
     given, gives = (each["processor"].get("prediction_fields", []) for each in (old, new))
     if lost := [name for name in given if name not in gives]:
         yield f"its predictions lack {_listed('field', 'fields', lost)}"
