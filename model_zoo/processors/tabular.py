@@ -15,6 +15,7 @@ LIMIT = 3.0
 """A scaled number stays between -LIMIT and LIMIT, so that an outlier cannot swamp the others."""
 
 _TOP = 5
+_GAPS = ("", "na", "n/a", "#n/a", "nan", "null", "?")
 _WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
 
 
@@ -63,8 +64,14 @@ class Tabular:
         return np.hstack([bounded, np.isnan(numbers[:, self._flagged])], dtype=np.float32)
 
     def index(self, column: str, cell: str | None) -> int:
-        """0 stands for a category that training saw rarely or never."""
-        return self._indices[column].get(category_key(cell), 0)
+        """0 stands for a category that training saw rarely or never.
+
+        A gap may be written otherwise than in training, as when pandas has read NA as null.
+        """
+        known, key = self._indices[column], category_key(cell)
+        if key in _GAPS and key not in known:
+            key = next((gap for gap in _GAPS if gap in known), key)
+        return known.get(key, 0)
 
     def postprocess(
         self, outputs: Mapping[str, NDArray[Any]], rows: Sequence[Mapping[str, Any]]

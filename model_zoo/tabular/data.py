@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _TASKS = ("auto", "classification", "regression")
 _NAMES_SHOWN = 12
+_MAX_TARGET = 1e30  # The model computes in float32.
 
 Names = str | Sequence[str]
 
@@ -50,18 +51,21 @@ def prepare(
             hint = suggestion(name, [each[:40] for each in table.columns])
             raise DataError(f"{table.path} has no column {name!r}{hint}")
     columns.check_last_row(table)
+    others = [column for name, column in table.columns.items() if name != target]
+    ids = [column.name for column in others if columns.names_rows(column)]
     features = [
         column
-        for name, column in table.columns.items()
-        if name not in (target, *ignore) and not columns.is_row_number(column)
+        for column in others
+        if column.name not in (*ignore, *ids) and not columns.is_row_number(column)
     ]
-    split = {
+    split: dict[str, Any] = {
         "by": split_by or [column.name for column in features],
         "fraction": val_fraction,
         "grouped": bool(split_by),
+        "id_column": ids[0] if ids and not split_by else None,
     }
     regression = _is_regression(table, table.columns[target], task)
-    labelled, held = _labelled(table.columns[target], regression), table.held_out(**split)  # type: ignore[arg-type]
+    labelled, held = _labelled(table.columns[target], regression), table.held_out(**split)
     if not labelled.any():
         raise DataError(f"{table.path}: no row has a value in {target!r}")
     if not labelled.all():
@@ -72,6 +76,9 @@ def prepare(
     if not fitted:
         raise DataError(f"{table.path} has no column besides {target!r} to learn from")
     if regression:
+        if (too_large := abs(table.columns[target].numbers) > _MAX_TARGET).any():
+            fault = f"{target!r} is past the limit of {_MAX_TARGET:g}; use larger units"
+            raise table.error(int(too_large.argmax()), fault)
         values = table.columns[target].numbers[train]
         outcome: dict[str, Any] = {"mean": values.mean(), "scale": values.std() or 1.0}
         counts = f"{train.sum()} samples to train and {val.sum()} to validate"
@@ -79,6 +86,9 @@ def prepare(
     else:
         outcome = {"classes": columns.find_classes(table, table.columns[target], labelled)}
         splits.describe(table.path, outcome["classes"], train.sum(), val.sum())
+        _warn_of_rare_classes(table, target, outcome["classes"], train, val)
+    if split["id_column"]:
+        log.info("split by: %r", split["id_column"])
     _log_columns(table, target, fitted)
     return {
         "columns": fitted,
@@ -101,16 +111,28 @@ def _is_regression(table: ColumnTable, target: Column, task: str) -> bool:
 
 
 def _labelled(target: Column, regression: bool) -> NDArray[np.bool_]:
-    """Beside other words, "none" and "NA" are labels. Among numbers they are gaps."""
-    if regression or not target.is_word.any():
-        return ~target.is_blank
-    return np.asarray(target.cells.is_valid(), np.bool_)
+    return ~target.is_blank if regression else columns.has_label(target)
+
+
+def _warn_of_rare_classes(
+    table: ColumnTable,
+    target: str,
+    classes: Sequence[str],
+    train: NDArray[np.bool_],
+    val: NDArray[np.bool_],
+) -> None:
+    for rows, outcome in ((train, "trains, so it is not learned"), (val, "validates")):
+        present = set(map(columns.class_name, table.columns[target].distinct(rows)[0]))
+        if absent := [name for name in classes if name not in present]:
+            more = f" (and {len(absent) - 1} more)" if absent[1:] else ""
+            problem = f"no row of the class {absent[0]!r}{more} {outcome}"
+            log.warning("%s: %s; add rows of it", table.path, problem)
 
 
 def _fit(
     table: ColumnTable, column: Column, train: NDArray[np.bool_], categories: Sequence[str]
 ) -> dict[str, Any] | None:
-    if column.name not in categories:
+    if column.name not in categories and not columns.is_id(column):
         if columns.holds_dates(column):
             return None
         otherwise = "list the column in data.prepare's `categories` or `ignore`"

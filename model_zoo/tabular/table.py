@@ -1,6 +1,7 @@
 """A table in memory, column by column, and which of its rows validate."""
 
 import itertools
+import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from trainrelay.artifact.processor_runtime import MISSING_NUMBERS, RowError, parse_fields, read_row
 from trainrelay.errors import DataError
-from trainrelay.model_zoo._readers.files import check_size
+from trainrelay.model_zoo._readers.files import check_size, reading
 from trainrelay.model_zoo.processors.tabular import category_key
 from trainrelay.tables.base import InputRow, Line
 from trainrelay.tables.read import open_table
@@ -133,6 +134,12 @@ class ColumnTable:
     def error(self, row: int, fault: str) -> DataError:
         return DataError(f"{self.path}:{self._lines[row]}: {fault}")
 
+    def ends_in(self, text: str) -> bool:
+        """Whether nothing follows `text` in the file, not even a line break."""
+        with reading(self.path), self.path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - len(text.encode())))
+            return file.read() == text.encode()
+
     def digest(self) -> str:
         """Of every cell. The order of the columns does not count."""
         digest = xxhash.xxh3_128()
@@ -144,19 +151,27 @@ class ColumnTable:
                 digest.update(part)
         return digest.hexdigest()
 
-    def held_out(self, by: Sequence[str], fraction: float, grouped: bool) -> NDArray[np.bool_]:
+    def held_out(
+        self, by: Sequence[str], fraction: float, grouped: bool, id_column: str | None
+    ) -> NDArray[np.bool_]:
         """Chosen by a hash of the columns `by`, so a row keeps its side as the table grows.
 
         A few copies of a row stay together, since they are likely one sample. Many are different
         samples that happen to agree, and both sides get their share, unless they are `grouped`.
+        A row with an id goes by that, so it also keeps its side when its cells or columns change.
         """
         keys = np.zeros(len(self), np.uint64)
         for name in by:
             keys += self.columns[name].hashes()
         if not grouped:
             order = keys.argsort(kind="stable")
-            copies = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+            first = np.searchsorted(keys[order], keys[order])
+            copies = np.arange(len(keys)) - first
             keys[order] += (copies // _COPIES_TOGETHER).astype(np.uint64) * _GOLDEN
+            if id_column:
+                originals = np.where(copies < _COPIES_TOGETHER, order[first], order)
+                ids = self.columns[id_column].hashes()[originals]
+                keys[order] = np.where(ids != 0, ids, keys[order])
         return keys < fraction * 2.0**64
 
 

@@ -94,6 +94,43 @@ def test_columns_are_told_apart_and_those_that_teach_nothing_are_left_out(tmp_pa
     }
 
 
+@pytest.mark.parametrize(
+    ("name", "cell", "kind"),
+    [
+        ("ticket", lambda n: f"PC {n}" if n % 20 == 0 else 3000 + n // 2, "category"),
+        ("version", lambda n: f"4.{n % 3}.{n % 2}", "category"),
+        ("shop_id", lambda n: 100 + n % 20, "category"),
+        ("price", lambda n: "012" if n == 7 else n / 4, "number"),
+        ("order_id", lambda n: None if n == 7 else 1000 + 3 * n, None),
+        ("Invoice No", lambda n: 1000 + 3 * n, None),
+        ("X", lambda n: 3 + n + n // 50, None),
+    ],
+)
+def test_columns_of_real_tables_are_neither_refused_nor_misread(tmp_path, name, cell, kind):
+    frame = customers().assign(**{name: list(map(cell, range(300)))})
+    assert kinds(prepare(saved(frame, tmp_path), "left")).get(name) == kind
+
+
+def test_amounts_stay_apart_where_most_are_zero(tmp_path):
+    amounts = np.where(np.arange(300) % 5, 0, np.geomspace(10, 1000, 300))
+    prepared = prepare(saved(customers()[["left"]].assign(paid=amounts), tmp_path), "left")
+    processor = Tabular(prepared["columns"], prepared["target"])
+    assert (np.diff(processor.scaled(np.array([[0.0], [50], [150], [500]]))[:, 0]) > 0.4).all()
+
+
+def test_a_rare_huge_number_leaves_the_scale_finite(tmp_path):
+    frame = customers()[["left"]].assign(level=np.where(np.arange(300) % 30, 0, 1e300))
+    assert 1e298 < prepare(saved(frame, tmp_path), "left")["columns"][0]["scale"] < 1e300
+
+
+def test_a_gap_among_categories_may_arrive_in_another_spelling(tmp_path):
+    frame = customers()[["left"]].assign(alley=["NA", "None", "paved"] * 100)
+    prepared = prepare(saved(frame, tmp_path), "left")
+    processor = Tabular(prepared["columns"], prepared["target"])
+    cells = ["NA", None, "?", "None", "other"]
+    assert [processor.index("alley", cell) for cell in cells] == [1, 1, 1, 2, 0]
+
+
 def test_scaling_and_vocabularies_know_only_the_training_rows(tmp_path):
     frame = customers().assign(person=[f"p{n}" for n in range(300)])
     before = prepare(path := saved(frame, tmp_path), "left", split_by="person")
@@ -115,6 +152,20 @@ def test_rows_keep_their_side_as_the_table_grows_and_labels_are_corrected(tmp_pa
     assert 40 < len(first) < 80
     second = validation_ages(customers(400).assign(left=lambda frame: frame.left[::-1].values))
     assert second[: len(first)] == first
+
+
+@pytest.mark.parametrize("ids", [range(300), [f"{n}-VHVEG" for n in range(300)]])
+def test_rows_with_an_id_keep_their_side_when_cells_and_columns_change(tmp_path, ids):
+    def validating(frame, **args):
+        val = TableRows(path := saved(frame, tmp_path), prepare(path, "left", **args), "val")
+        return {val.raw(index)["customerID"] for index in range(len(val))}
+
+    frame = customers().assign(customerID=ids, spent=np.random.default_rng(9).random(300))
+    first = validating(frame)
+    assert 40 < len(first) < 80
+    assert validating(frame.assign(age=frame.age + 1, region="north"), ignore="plan") == first
+    twice = pd.concat([frame, frame.assign(customerID=[f"copy of {each}" for each in ids])])
+    assert validating(twice) == first | {f"copy of {each}" for each in first}
 
 
 def test_a_copy_stays_with_its_row_but_a_common_row_is_on_both_sides(tmp_path):
@@ -159,6 +210,47 @@ def test_the_target_is_a_label_or_a_value(tmp_path, values, task, classes):
     assert sum(counts) == frame.left.notna().sum()
 
 
+@pytest.mark.parametrize(
+    ("values", "classes"),
+    [
+        (["yes", "no", "NA", "None"], ["no", "yes"]),
+        (["cat", "dog", "?", "#N/A", "NA"], ["cat", "dog"]),
+        (["EU", "APAC", "NA"], ["APAC", "EU", "NA"]),
+        ([f"{n:.18e}" for n in (0, 1, 12)], ["0", "1", "12"]),
+    ],
+)
+def test_labels_are_told_from_gaps(tmp_path, values, classes):
+    frame = customers().assign(left=values * (300 // len(values)))
+    prepared = prepare(path := saved(frame, tmp_path), "left")
+    assert prepared["target"]["classes"] == classes
+    assert sum(len(TableRows(path, prepared, split)) for split in ("train", "val")) == (
+        300 // len(values) * len(classes)
+    )
+
+
+def test_many_whole_numbers_are_classes_by_their_name_and_else_the_run_says_so(tmp_path, caplog):
+    eleven = np.arange(300) % 11
+    path = saved(customers().assign(vowel=eleven, vowel_class=eleven), tmp_path)
+    assert len(prepare(path, "vowel_class")["target"]["classes"]) == 11
+    assert "task: classification" not in caplog.text
+    assert "classes" not in prepare(path, "vowel")["target"]
+    assert "from 0 to 10" in caplog.text and "task: classification" in caplog.text
+
+
+def test_a_class_with_too_few_rows_is_named(tmp_path, caplog):
+    prepare(saved(with_cell(5, "left", "maybe"), tmp_path), "left")
+    assert "no row of the class 'maybe'" in caplog.text
+
+
+def test_a_label_that_was_cut_short_does_not_become_a_class(tmp_path):
+    text = (path := saved(customers(), tmp_path)).read_text()
+    path.write_text(text + "50,free,3,ye")
+    with pytest.raises(DataError, match=r"rows.csv:302: the last row seems half written"):
+        prepare(path, "left")
+    path.write_text(text + "50,free,3,ye\n")
+    assert "ye" in prepare(path, "left")["target"]["classes"]
+
+
 def with_cell(row, column, value):
     frame = customers().astype(object)
     frame.loc[row, column] = value
@@ -172,12 +264,15 @@ def with_cell(row, column, value):
         (with_cell(5, "age", "inf"), r"rows.csv:7: 'age' has 'inf'"),
         (with_cell(5, "age", "41,5"), r"rows.csv:7: 'age' has '41,5', a number in a display"),
         (with_cell(5, "age", "$41"), r"rows.csv:7: 'age' has '\$41', a number in a display"),
+        (with_cell(5, "age", "1.234,5 €"), r"'1.234,5 €', a number in a display"),
+        (with_cell(5, "age", "12,34,567"), r"'12,34,567', a number in a display"),
         (with_cell(299, "plan", "Total"), r"rows.csv:301: the last row, 'Total', seems to sum"),
         (with_cell(5, "left", "Yes"), r"'left' has both 'Yes' and 'yes'"),
         (customers().assign(left="no"), r"only the label 'no'"),
         (customers().assign(left=None), r"no row has a value in 'left'"),
         (customers().rename(columns={"left": "lefts"}), r"no column 'left'; did you mean lefts"),
         (customers().assign(age=1, plan="a", visits=None), r"no column besides 'left'"),
+        (customers().assign(left=lambda f: f.age * 1e40), r"rows.csv:2: .* limit of 1e\+30"),
         (customers()[:0], r"has no rows"),
     ],
 )
