@@ -25,22 +25,30 @@ def run_pipeline(
     context: RunContext, tasks: TaskSet, on_progress: Callable[[], None] = lambda: None
 ) -> PromotionResult | None:
     """Each task skips the work that the run has already done, so this also resumes a run."""
-    with storing_log(context.run), counting_time(context.run), context.tracked():
-        if freed.keep_from_prune(context):
-            with BackgroundExporter(context, tasks, on_progress).running() as background:
-                train(context, tasks, background.on_save)
-            note_other_data(context)
-            exports = export_and_validate(context, tasks, done=background.exports)
-            version = tasks.register(context, exports) if context.recipe.promote else None
-        else:
-            version = freed.registered_version(context)
-        promotion = None
-        if version is not None:
-            request = RunPromotion(context, version)
-            promotion = tasks.promote(request)
-            announce_decision(request, promotion)
-        free_checkpoints(context)
-    apply_retention(context)
+    with storing_log(context.run):
+        with counting_time(context.run), context.tracked():
+            promotion = _run_tasks(context, tasks, on_progress)
+        apply_retention(context)
+    return promotion
+
+
+def _run_tasks(
+    context: RunContext, tasks: TaskSet, on_progress: Callable[[], None]
+) -> PromotionResult | None:
+    if freed.keep_from_prune(context):
+        with BackgroundExporter(context, tasks, on_progress).running() as background:
+            train(context, tasks, background.on_save)
+        note_other_data(context)
+        exports = export_and_validate(context, tasks, done=background.exports)
+        version = tasks.register(context, exports) if context.recipe.promote else None
+    else:
+        version = freed.registered_version(context)
+    promotion = None
+    if version is not None:
+        request = RunPromotion(context, version)
+        promotion = tasks.promote(request)
+        announce_decision(request, promotion)
+    free_checkpoints(context)
     return promotion
 
 
