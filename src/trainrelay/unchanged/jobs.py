@@ -27,28 +27,29 @@ def digest_data(context: RunContext, wanted: Sequence[tuple[int, str]]) -> dict[
 
 def note_built_data(run: Run, builder: Builder, described: dict[str, dict[str, Any]]) -> None:
     """Training has built these and asked for their fingerprints, so noting them costs nothing."""
-    stage = builder.stage.index
-    digests = {
-        data_key(stage, key): _digest(built.dataset, described[key].get("fingerprint"))
-        for key, built in builder.datasets.items()
-    }
+    digests = {}
+    for key, built in builder.datasets.items():
+        fingerprint = described[key].get("fingerprint")
+        digest = _digest(built.dataset, fingerprint) if fingerprint else None
+        digests[data_key(builder.stage.index, key)] = digest
     note_digests(run, digests)
 
 
 def _digest(dataset: Any, fingerprint: str | None = None) -> str | None:
     """None unless a `fingerprint` stands for every row. A subset counts with its indices."""
     dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
-    parts, indices = [dataset], []
+    parts, subsets = [dataset], []
     while parts:
         if hasattr(part := parts.pop(), "fingerprint"):
             continue
         if isinstance(part, Subset):
             parts.append(part.dataset)
-            indices.append(key_of(str([int(index) for index in part.indices])))
+            subsets.append(part)
         elif isinstance(part, ConcatDataset | ChainDataset):
             parts += part.datasets
         else:
             return None
     fingerprint = fingerprint or SeededSamples(dataset, list, 0, "probe").fingerprint()
+    indices = [list(map(int, each.indices)) for each in subsets]
     is_unknown = "fingerprint None" in fingerprint.split(", ")
     return None if is_unknown else key_of(str([fingerprint, indices]))[:16]
