@@ -97,7 +97,7 @@ def test_columns_are_told_apart_and_those_that_teach_nothing_are_left_out(tmp_pa
 @pytest.mark.parametrize(
     ("name", "cell", "kind"),
     [
-        ("ticket", lambda n: f"PC {n}" if n % 20 == 0 else 3000 + n // 2, "category"),
+        ("ticket", lambda n: f"PC {n}" if n % 25 == 0 else 3000 + n // 2, "category"),
         ("version", lambda n: f"4.{n % 3}.{n % 2}", "category"),
         ("shop_id", lambda n: 100 + n % 20, "category"),
         ("price", lambda n: "012" if n == 7 else n / 4, "number"),
