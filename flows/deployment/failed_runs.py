@@ -95,6 +95,6 @@ def handle_failure(client: SyncPrefectClient, flow_run: FlowRun, state: State[An
     notifier = notifier_for(client, flow_run.id, labels)
     with suppress(Outage):
         if run := outcomes.record_end(flow_run.id, state):
-            notifier.settings = stored_settings(run)
+            notifier.settings = stored_settings(run, default=notifier.settings)
     notifier.announce(outcomes.outcome_of(state))
     mark_handled(client, flow_run.id)

@@ -86,9 +86,9 @@ class FailureNotifier:
         return None
 
 
-def stored_settings(run: Run) -> NotifyConfig:
+def stored_settings(run: Run, default: NotifyConfig | None = None) -> NotifyConfig:
     """`notify` of a run's stored recipe, whose other variables this machine may lack."""
     with suppress(YAMLError):
-        written = YAML(typ="safe", pure=True).load(run.files.get("recipe.yaml") or b"")
-        return NotifyConfig.of_written(written)
-    return NotifyConfig()
+        if written := YAML(typ="safe", pure=True).load(run.files.get("recipe.yaml") or b""):
+            return NotifyConfig.of_written(written)
+    return default or NotifyConfig()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from trainrelay.recipe.sections.notify import NotifyEvent
 from trainrelay.registry.request import PromotionResult
 from trainrelay.secrets import without_credentials
+from trainrelay.store.base import key_of
 from trainrelay.store.status import RunOutcome
 
 # With the links, this fits the 2,000 characters of the strictest chat services.
@@ -36,14 +37,16 @@ def failure_message(name: str, outcome: RunOutcome) -> Message:
 
 
 def decision_message(result: PromotionResult, times_promoted: int) -> Message:
-    """A version may be promoted again after a rollback, and asked about against a new champion."""
+    """A version may be promoted after a rollback, and asked about or declined more than once."""
     event: NotifyEvent
+    occasion: int | str
     if result.promoted:
         event, verdict, occasion = "promoted", f"was promoted to {result.alias}", times_promoted
     elif result.awaits_approval:
         verdict = f"is awaiting approval to become the {result.alias}"
         event, occasion = "awaiting_approval", result.champion or 0
     else:
-        event, verdict, occasion = "declined", f"was declined as {result.alias}", times_promoted
+        verdict = f"was declined as {result.alias}"
+        event, occasion = "declined", f"{times_promoted} {key_of(result.reason)[:8]}"
     key = f"{event} {result.model}/{result.version}@{result.alias} {occasion}"
     return Message(event, key, f"{result.model} version {result.version} {verdict}", result.reason)

@@ -61,7 +61,8 @@ def deliver_once(
         receipts: dict[str, list[str]] = {}
         for place in places:
             with suppress(Outage, OSError, ValueError, TypeError):  # Anyone may edit a label.
-                receipts |= json.loads(place.read() or "{}")
+                for key, names in dict(json.loads(place.read() or "{}")).items():
+                    receipts[key] = sorted({*receipts.get(key, ()), *names})
         told = receipts.get(message.key, [])
         due = [variable for variable in variables if variable not in told]
         if reached := deliver(due, message.event, message.title, message.body(links)):

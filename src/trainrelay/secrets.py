@@ -111,10 +111,14 @@ def credentials_in(text: str) -> list[str]:
 
 def without_credentials(text: str) -> str:
     """Drop the user and password of each address in `text`, and mask all other credentials."""
+    masked = _masked(tuple(os.environ.items()))
+    # An address that is secret as a whole would not be found once a part of it has gone.
+    for address in (each for each in masked if "://" in each):
+        text = text.replace(address, "***")
     text = LOGIN.sub("", text)
     for each in reversed(_assigned(text)):
         text = f"{text[: each.start(2)]}***{text[each.end(2) :]}"
-    for secret in _masked(tuple(os.environ.items())):
+    for secret in masked:
         text = text.replace(secret, "***")
     return text
 

@@ -118,6 +118,17 @@ def test_start_from_another_champion_is_no_change(project):
     assert open_or_skip(started, "second", True, plain).same_as.run_id == first.run.run_id
 
 
+def test_run_that_kept_an_older_ready_recipe_does_not_stand_for_the_new_one(project, monkeypatch):
+    (configs := project.root / "configs").mkdir()
+    monkeypatch.setattr("trainrelay.recipe.load._configs", lambda: configs)
+    project.write("recipe.yaml", "extends: ready")
+    (configs / "ready.yaml").write_text(RECIPE)
+    open_night(project, "first")
+    (configs / "ready.yaml").write_text(f"{RECIPE}seed: 1\n")
+    night(project, "first")
+    assert not isinstance(open_night(project, "second"), SkippedNight)
+
+
 @pytest.mark.slow
 def test_flow_skips_after_a_promotion_until_the_test_data_changes(project):
     test = "data.test={target: nightly:Rows, args: {file: test.txt}}"

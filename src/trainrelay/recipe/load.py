@@ -2,8 +2,8 @@
 
 import hashlib
 import io
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial, reduce
 from importlib import resources
@@ -127,7 +127,10 @@ def load(recipe: str | Path, overrides: Sequence[str] = ()) -> LoadedRecipe:
     own = {file: document for file, document in files.items() if file.parent != _configs()}
     folders = dict.fromkeys([file.parent for file in reversed(own)] or [Path.cwd()])
     document = reduce(extend, files.values(), Document({}, {}))
-    loaded = LoadedRecipe(reduce(override, overrides, document), list(folders), label)
+    with _noting_recipe(document):
+        document = reduce(override, overrides, document)
+    with _noting_recipe(document):
+        loaded = LoadedRecipe(document, list(folders), label)
     if ready := [document.data for file, document in files.items() if file not in own]:
         digest = hashlib.sha256(repr(ready).encode()).hexdigest()
         loaded.ready_base = ReadyBase(digest, list(own.values()), list(overrides))
@@ -151,6 +154,16 @@ def with_stored_base(loaded: LoadedRecipe, text: bytes, label: str) -> LoadedRec
     document = reduce(override, loaded.ready_base.overrides, document)
     data = _without_new_nulls(document.data, stored.data)
     return LoadedRecipe(Document(data, document.places), loaded.folders, loaded.label)
+
+
+@contextmanager
+def _noting_recipe(document: Document) -> Iterator[None]:
+    """Give a refusal what has been read so far, whose `notify` may say whom to tell."""
+    try:
+        yield
+    except RecipeError as error:
+        error.written = {**error.written, **document.data}
+        raise
 
 
 def _read_stored(text: bytes, label: str) -> Document:
@@ -195,7 +208,12 @@ def _with_bases(path: Path, label: str, above: tuple[Path, ...]) -> dict[Path, D
     name = document.data.pop("extends", None)
     if name is None:
         return {path: document}
-    place = document.places.get(("extends",), label)
+    with _noting_recipe(document):
+        place = document.places.get(("extends",), label)
+        return _bases(name, place, path, above) | {path: document}
+
+
+def _bases(name: Any, place: str, path: Path, above: tuple[Path, ...]) -> dict[Path, Document]:
     if not isinstance(name, str):
         raise RecipeError(f"{place}: extends should be the path or name of one recipe")
     name = str(expand_variables(name, lambda _: place, ("extends",)))
@@ -204,4 +222,4 @@ def _with_bases(path: Path, label: str, above: tuple[Path, ...]) -> dict[Path, D
         raise RecipeError(f"{place}: extends goes in a circle, back to {base_label}")
     if len(above) >= MAX_EXTENDS:
         raise RecipeError(f"{place}: extends goes deeper than the limit of {MAX_EXTENDS} files")
-    return _with_bases(base_path, base_label, (*above, path)) | {path: document}
+    return _with_bases(base_path, base_label, (*above, path))

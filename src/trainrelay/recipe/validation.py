@@ -17,16 +17,6 @@ from trainrelay.secrets import declare_secret
 
 def validate(data: dict[str, Any], where: Callable[[KeyPath], str]) -> Recipe:
     try:
-        recipe = _validate(data, where)
-    except RecipeError as error:
-        error.written = data
-        raise
-    declare_secret(recipe.notify.variables)
-    return recipe
-
-
-def _validate(data: dict[str, Any], where: Callable[[KeyPath], str]) -> Recipe:
-    try:
         recipe = _validate_with_champion(expand_variables(data, where))
     except ValidationError as error:
         # A misspelt key is also reported as a missing one. The misspelling is the cause.
@@ -34,6 +24,7 @@ def _validate(data: dict[str, Any], where: Callable[[KeyPath], str]) -> Recipe:
         raise RecipeError(f"{where(first['loc'])}: {_explain(first, data)}") from None
     for path, problem in find_conflicts(recipe):
         raise RecipeError(f"{where(path)}: {dotted(path)} {problem}")
+    declare_secret(recipe.notify.variables)
     return recipe
 
 
@@ -70,5 +61,6 @@ def _explain(error: ErrorDetails, data: dict[str, Any]) -> str:
     if kind in ("model_type", "dict_type"):
         keys = keys_at(path)
         problem = "should be a map" + (f" with keys such as {keys[0]}" if keys else "")
-    shown = "" if isinstance(written, dict) else f", not {repr(written)[:80]}"
+    may_be_address = path[:1] == ("notify",) and "://" in repr(written)
+    shown = "" if isinstance(written, dict) or may_be_address else f", not {repr(written)[:80]}"
     return f"{dotted(path)} {problem}{shown}"

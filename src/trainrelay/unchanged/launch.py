@@ -53,7 +53,8 @@ def open_or_skip(
     context = lifecycle.open_run(store, loaded, id)
     for result in prepared:
         context.store_once(PREPARED, lambda: result)  # noqa: B023
-    digests.note_digests(context.run, {digests.RECIPE: recipe})
+    if context.loaded is loaded:  # Otherwise it goes on with an older ready recipe.
+        digests.note_digests(context.run, {digests.RECIPE: recipe})
     return context
 
 

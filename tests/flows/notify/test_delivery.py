@@ -9,7 +9,10 @@ from benchmarks.nights.inbox import Inbox
 from trainrelay.errors import CodeError, Interrupted, Outage, RecipeError, Refused, Superseded
 from trainrelay.flows.notify import delivery
 from trainrelay.flows.notify.failures import FailureNotifier
+from trainrelay.flows.notify.message import Message, decision_message
+from trainrelay.flows.notify.receipts import HomeReceipts, deliver_once
 from trainrelay.recipe.load import load
+from trainrelay.registry.request import PromotionResult
 from trainrelay.secrets import without_credentials
 
 
@@ -24,6 +27,57 @@ def test_address_that_is_written_out_is_refused_and_not_quoted(project, url):
     with pytest.raises(RecipeError, match=r"only variables in notify\.urls") as refusal:
         load(project.recipe, [f'notify.urls=["{url}"]'])
     assert "s3cr3t" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "section", ["slack://s3cr3t", "[slack://s3cr3t]", "{urls: [[x://s3cr3t]]}"]
+)
+def test_address_in_a_misshapen_section_is_not_quoted(project, section):
+    with pytest.raises(RecipeError, match=r"notify.* should be") as refusal:
+        load(project.recipe, [f"notify={section}"])
+    assert "s3cr3t" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("address", ["pover://user@s3cr3t", "json://host/s3cr3t?token=abcdefgh"])
+def test_address_is_masked_whole_although_a_part_is_a_credential_too(
+    project, inbox, monkeypatch, address
+):
+    monkeypatch.setenv("CHAT", address)
+    load(project.recipe)
+    assert without_credentials(f"posting to {address}") == "posting to ***"
+
+
+@pytest.mark.parametrize(
+    ("addition", "overrides"),
+    [("extends: moved.yaml", []), ("extends: ${BASE}", []), ("stages: 3", []), ("", ["seed"])],
+)
+def test_recipe_that_fails_before_it_is_validated_is_told(project, inbox, addition, overrides):
+    project.write("recipe.yaml", project.recipe.read_text() + addition)
+    fail(project, RecipeError(), *overrides)
+    assert inbox.titles == ["tiny failed"]
+
+
+def test_events_may_come_from_a_variable_also_without_a_valid_recipe(project, inbox):
+    fail(project, RecipeError(), "notify.events=${EVENT:-failed}", "seed=many")
+    assert inbox.titles == ["tiny failed"]
+
+
+def test_receipts_of_the_home_and_of_the_run_add_up(project, inbox):
+    places = [HomeReceipts("tiny", "one"), HomeReceipts("tiny", "two")]
+    message = Message("failed", "failed", "tiny failed", "down")
+    places[1].write('{"failed": ["PAGER"]}')
+    for reachable in (places[:1], places):
+        deliver_once(["CHAT"], message, [], reachable)
+    assert inbox.titles == ["tiny failed"]
+
+
+def test_decline_against_another_champion_is_another_event():
+    def key(reason, champion):
+        result = PromotionResult("tiny", 5, "champion", False, reason, False, champion, {}, {}, {})
+        return decision_message(result, 0).key
+
+    # Once the version has been freed, a retry of its run knows only the reason.
+    assert key("3 is better", 3) == key("3 is better", None) != key("4 is better", 4)
 
 
 def test_address_is_masked_and_read_only_when_sending(project, inbox, monkeypatch):

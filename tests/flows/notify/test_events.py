@@ -118,7 +118,7 @@ def test_next_night_tells_of_a_command_that_was_killed(project, inbox, client):
     assert len(causes) == 2 and causes[0] == "its process 7 is gone"
 
 
-@pytest.mark.parametrize("has_run", [True, False])
+@pytest.mark.parametrize("has_run", [True, False, "without a recipe"])
 def test_flow_run_that_something_else_marks_failed_is_told_once(project, inbox, client, has_run):
     project.use_mlflow()
     name = f"nightly-{uuid4().hex}"
@@ -131,6 +131,8 @@ def test_flow_run_that_something_else_marks_failed_is_told_once(project, inbox, 
         run = project.open(id=str(id)).run
         run.set_tags({FLOW_RUN_TAG: str(id)})
         mark_running(run)
+    if has_run == "without a recipe":
+        run.files.delete("recipe.yaml")
     for _ in range(2):  # The second time round follows a Retry.
         for state in (states.Running(), states.Failed(message="It keeps crashing.")):
             client.set_flow_run_state(id, state, force=True)

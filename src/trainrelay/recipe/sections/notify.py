@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import ValidationError, model_validator
 
+from trainrelay.errors import RecipeError
+from trainrelay.recipe.environment import expand_variables
 from trainrelay.recipe.sections.base import Section, option
 from trainrelay.recipe.sections.values import ONE_OR_MANY, UNIQUE
 
@@ -30,9 +32,10 @@ class NotifyConfig(Section):
     @classmethod
     def of_written(cls, recipe: Any) -> Self:
         """The section of a recipe as it was written, however invalid the rest of that is."""
+        section = recipe.get("notify") if isinstance(recipe, dict) else None
         try:
-            return cls.model_validate(recipe.get("notify") if isinstance(recipe, dict) else None)
-        except ValidationError:
+            return cls.model_validate(expand_variables(section, str, ("notify",)))
+        except (ValidationError, RecipeError):
             return cls()
 
     @property
