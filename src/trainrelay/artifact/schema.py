@@ -48,6 +48,8 @@ class ProcessorInfo(TypedDict):
     sha256: str
     """That of its processor.json, which holds its arguments and the digests of its files."""
     source_sha256: str
+    classes: NotRequired[list[Any]]
+    """Its argument `classes`, where the export has none of its own."""
 
 
 class ModelMetadata(TypedDict):

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from trainrelay.artifact.versions import find_damage
 from trainrelay.errors import Damaged, UsageError
-from trainrelay.registry.decision import Decision, as_cancelled
+from trainrelay.registry.decision import Decision, as_cancelled, without_raw_rows
 from trainrelay.registry.description import tell
 from trainrelay.runs.versions_in_use import keep_from_prune, moving_to
 from trainrelay.secrets import without_credentials
@@ -152,7 +152,7 @@ class Alias:
         decision = Decision(promoted, reason, {"champion": seen.holder, **decision.details})
         record = {"promoted": promoted, "forced": forced, "reason": reason, "time": _now()}
         # This comes before the move, so that a champion never lacks its figures.
-        retry(self._write_decision, version, record | decision.details)
+        retry(self._write_decision, version, record | without_raw_rows(decision.details))
         if promoted:
             move = Move("force" if forced else "promote", seen.holder, version, reason)
             return decision if retry(self.move, seen, move) else None

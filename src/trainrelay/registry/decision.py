@@ -72,6 +72,12 @@ def summary_of(details: Mapping[str, Any]) -> dict[str, Any]:
     return {key: details.get(key) for key in _SUMMARY} | slices
 
 
+def without_raw_rows(details: Mapping[str, Any]) -> dict[str, Any]:
+    """For the registry, which everyone who serves a model can read."""
+    rows = [each | {"fields": None} for each in details.get("newly_wrong", ())]
+    return {**details, "newly_wrong": rows} if rows else dict(details)
+
+
 def as_cancelled(text: str) -> str:
     """`text`, which holds a reason, once nobody waits for the answer any more."""
     return text.replace(_WAITS, _CANCELLED)

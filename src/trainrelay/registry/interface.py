@@ -27,8 +27,8 @@ def breaking_changes(new: Mapping[str, Any], old: Mapping[str, Any]) -> list[str
 
 
 def class_names(metadata: Mapping[str, Any]) -> list[str]:
-    """In the order of the model's outputs. It is empty unless `classes` is a list."""
-    classes = metadata["classes"]
+    """In the order of the model's outputs. It is empty unless its classes are a list."""
+    classes = metadata["classes"] or metadata.get("processor", {}).get("classes")
     return list(map(str, classes)) if isinstance(classes, list) else []
 
 

@@ -12,6 +12,9 @@ from trainrelay.registry.decision import Decision, ScoredVersion
 from trainrelay.registry.interface import interface_of
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 
+_ACCEPT = "--accept-new-interface"
+_ROUNDING = 1e-4
+
 
 def with_interface(
     decision: Decision,
@@ -27,17 +30,31 @@ def with_interface(
     if new == old:
         return decision
     details = {**decision.details, "new_interface": "accepted" if accepted else "not accepted"}
+    if accepted and decision.promoted:
+        return Decision(True, f"{decision.reason}, and it now takes {new}", details)
+    forcing = _as_command(command, "--force")
+    if _is_tie(decision):  # as when only the processor is new, and the weights are the same
+        step = f"run {forcing}, since {_ACCEPT} does not promote a tie"
+    elif decision.promoted:
+        step = f"run {_as_command(command, _ACCEPT)}"
+    else:
+        step = f"promote a version that wins with {_ACCEPT}, or this one regardless with {forcing}"
     if accepted:
-        reason = decision.reason + (f", and it now takes {new}" if decision.promoted else "")
-        return Decision(decision.promoted, reason, details)
+        return Decision(False, f"{decision.reason}. Once callers send {new}, {step}", details)
     change = f"callers of version {champion.version} would break: it takes {old}"
     change += f", and version {challenger.version} takes {new}"
     keep = "set `processor: null`" if old == "tensors" else "give the recipe a processor again"
-    when = "Once they send" if decision.promoted else "For a version that wins, have them send"
-    advice = f"{when} {new}, {'' if decision.promoted else 'and '}run {_accepting(command)}"
-    joint = ", but" if decision.promoted else ". Also,"
-    reason = f"{decision.reason}{joint} {change}. {advice}. To keep to {old}, {keep}"
-    return Decision(False, reason, details)
+    reason = f"{decision.reason}{', but' if decision.promoted else '. Also,'} {change}"
+    advice = f"Once they send {new}, {step}. To keep to {old}, {keep}"
+    return Decision(False, f"{reason}. {advice}", details)
+
+
+def _is_tie(decision: Decision) -> bool:
+    """Whether it was declined with the champion's own figure, but for a processor's rounding."""
+    if decision.promoted or (gain := decision.details.get("gain")) is None:
+        return False
+    figure = decision.details["champion_figures"][decision.details["monitor"]["metric"]]
+    return bool(abs(gain) <= _ROUNDING * abs(figure))
 
 
 def refuse_rollback(model: RegisteredModel, alias: str, holder: int | None, to: int) -> None:
@@ -48,7 +65,7 @@ def refuse_rollback(model: RegisteredModel, alias: str, holder: int | None, to: 
         raise UsageError(
             f"nothing was rolled back, since callers of version {holder} of {model.name} would "
             f"break: it takes {old}, and version {to} takes {new}\n"
-            f"Once they send {new}, run {_accepting(command)}"
+            f"Once they send {new}, run {_as_command(command, _ACCEPT)}"
         )
 
 
@@ -60,5 +77,5 @@ def _read_interface(model: RegisteredModel, version: int | None) -> str | None:
         return None
 
 
-def _accepting(command: Sequence[str]) -> str:
-    return f"`{shlex.join(['trainrelay', *command, '--accept-new-interface'])}`"
+def _as_command(command: Sequence[str], flag: str) -> str:
+    return f"`{shlex.join(['trainrelay', *command, flag])}`"

@@ -43,6 +43,11 @@ class FromFile(Table):
         super().__init__(**json.loads((Path(__file__).parent / file).read_text()), **args)
 
 
+class ReadsLogits(Table):
+    def postprocess(self, outputs, rows):
+        return super().postprocess({"output": outputs["logits"]}, rows)
+
+
 class Needy(Table):
     def __init__(self, module=None, variable=None, exit=False, **args):
         super().__init__(**args)

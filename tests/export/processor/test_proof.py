@@ -153,6 +153,11 @@ def test_it_runs_without_what_a_server_lacks(prove, tmp_path, monkeypatch, args,
     assert says in refusal(prove("Needy", **args))
 
 
+def test_a_wrong_name_for_an_output_is_answered_with_the_right_one(prove):
+    advice = prove("ReadsLogits").refusal("processor")["advice"]
+    assert advice.endswith("The model's outputs are named output")
+
+
 def test_it_cannot_read_the_recipes_folder(prove, tmp_path):
     (tmp_path / "fitted.json").write_text("{}")
     problem = refusal(prove("FromFile", file=str(tmp_path / "fitted.json")))

@@ -39,6 +39,22 @@ class Rows(torch.utils.data.Dataset):
         return self.classes.index(self.names[self.kept[index]])
 
 
+class Unnamed(Rows):
+    """It has no attribute `classes`."""
+
+    def __init__(self, processor, classes="abc"):
+        super().__init__(processor, classes)
+        self.order = vars(self).pop("classes")
+
+    def label(self, index):
+        return self.order.index(self.names[self.kept[index]])
+
+
+class Private(Rows):
+    def raw(self, index):
+        return {"name": "Ann", "password": "hunter2"} | super().raw(index)
+
+
 class FirstWords(Rows):
     def raw(self, index):
         return {"text": WORDS[self.names[self.kept[index]]][0]}

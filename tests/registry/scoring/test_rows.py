@@ -88,6 +88,15 @@ def test_refitted_scaler_wins_or_loses_on_merit(night):
     assert_loses_and_then_wins(refitted("poor"), refitted("best"), accuracy_of("fair"))
 
 
+@pytest.mark.slow
+def test_raw_rows_are_shown_without_credentials_and_are_not_stored(night, registry):
+    night(weight_of("best"))
+    outcome = night(weight_of("poor"), data__val=data("Private"))
+    assert outcome.comparison["newly_wrong"][0]["fields"].startswith("name: Ann, password: ***")
+    stored = str(registry.model.tags(2)) + str(registry.project.run(f"{registry.name} 2").info())
+    assert "newly_wrong" in stored and "name: Ann" not in stored
+
+
 def bag(vocabulary, knows):
     """Weights by which each word that it `knows` gives the class of its first letter."""
     return torch.tensor([[float(w[0] == c and w in knows) for w in vocabulary] for c in ABC])
@@ -141,6 +150,20 @@ def test_added_class_wins_or_loses_on_merit_and_a_lost_one_declines(night, regis
     assert lost == 'callers of version 3 would break: it lacks the class "a"'
 
 
+def test_added_class_wins_or_loses_on_merit_under_a_monitored_loss(night):
+    """Only the processor is told the classes, so they are matched by its argument."""
+    shared = {"monitor__metric": "loss", "data__val": data("Unnamed")}
+    two = {"processor": processor(classes=["c", "b"]), "data__val": data("Unnamed", classes="cb")}
+    night(4 * weight_of("best")[[2, 1]], **shared | two)
+    guessing, better = (
+        night(weight_of("best") / 100, **shared),
+        night(4 * weight_of("best"), **shared),
+    )
+    assert guessing.reason.startswith("loss 1.09") and "is worse than" in guessing.reason
+    assert better.promoted, better.reason
+    assert better.champion_figures["accuracy"] == pytest.approx((LABELS != 0).mean())
+
+
 def regressor(night, scale, slope, kind="Prices", **settings):
     return night(
         torch.tensor([[slope / scale, 0, 0, 0, 0, 0]]),
@@ -190,6 +213,7 @@ def test_change_between_tensors_and_rows_needs_accepting_and_merit(night, regist
     assert not (worse.promoted or better.promoted)
     assert "it takes tensors, and version 3 takes rows" in better.reason
     assert " 3 --accept-new-interface`" in better.reason
+    assert "promote a version that wins with --accept-new-interface" in worse.reason
     assert_loses_and_then_wins(accept(2), accept(3), accuracy_of("fair"))
     assert "it takes rows, and version 1 takes tensors" in registry.promote(1).reason
 
@@ -198,6 +222,19 @@ def test_change_between_tensors_and_rows_needs_accepting_and_merit(night, regist
         launch.roll_back(registry.name, "champion")
     assert registry.champion() == 3
     assert launch.roll_back(registry.name, "champion", accept_new_interface=True)["version"] == 1
+
+
+@pytest.mark.slow
+def test_first_version_with_a_processor_that_ties_names_the_command_that_promotes_it(
+    night, registry
+):
+    night(weight_of("best"), processor=None, data__val=data(processor=processor()))
+    nightly = night(weight_of("best"))
+    accepted = launch.promote(VersionPromotion(registry.name, 2, accept_new_interface=True))
+    for each in (nightly, accepted):
+        assert not each.promoted
+        assert " 2 --force`, since --accept-new-interface does not promote a tie" in each.reason
+    assert registry.promote(2, force=True).promoted
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """The champion's outputs in the challenger's terms, with the zoo's own processors."""
 
 import io
-import math
 from types import SimpleNamespace
 
 import pytest
@@ -15,9 +14,10 @@ from trainrelay.model_zoo.detection import Detection
 from trainrelay.model_zoo.objectives import Segmentation
 from trainrelay.model_zoo.processors.images import Detector, Segmenter
 from trainrelay.registry.decision import ScoredVersion
+from trainrelay.registry.scoring.added_classes import ClassShares
 from trainrelay.registry.scoring.batches import SharedBatch
 from trainrelay.registry.scoring.predictor import Contestant
-from trainrelay.registry.scoring.translation import LACKING, Incomparable, Translator, match_classes
+from trainrelay.registry.scoring.translation import Incomparable, Translator
 
 
 def random(*shape):
@@ -44,37 +44,22 @@ def batch_of(data, structure, size=(60, 45)):
     return Batch(0, data, shared)
 
 
-@pytest.mark.parametrize("scale", [0.1, 10, 1000])
-def test_lacking_class_ranks_last_and_has_a_finite_loss(scale):
-    logits = (random(50, 3) - 0.3) * scale
-    matched = match_classes(logits, 1, [3, 0, 1], 4, are_logits=True)
-    assert torch.equal(matched[:, [3, 0, 1]], logits)
-    assert (matched.argmin(1) == 2).all()
-    assert (matched[:, 2].sigmoid() < 0.5).all()
-    losses = -matched.log_softmax(1)[:, 2]
-    assert losses.isfinite().all()
-    assert (losses > -math.log(LACKING) - 1e-3).all()
-
-
-def test_lacking_class_among_probabilities_has_a_small_positive_one():
-    matched = match_classes(random(50, 3).softmax(1), 1, [0, 1, 2], 4, are_logits=False)
-    assert matched[:, 3].tolist() == pytest.approx([LACKING] * 50)
-
-
 def segmenter(classes, size, kind=Segmenter):
     fields = ["width", "height", "classes", "mask"]
     return version(kind(classes, size), fields, logits=["batch", len(classes), size, size])
 
 
-def segment(challenger):
+def segment(challenger, base_rates=None):
     logits = random(1, 2, 8, 8) - 0.5
     translate = Translator(segmenter("ab", 8), challenger, Segmentation(3))
+    translate.base_rates = base_rates
     batch = batch_of((None, torch.zeros(1, 16, 16)), torch.empty(0))
     return logits, translate({"logits": logits}, [], batch)
 
 
-def test_segmentation_may_grow_in_size_and_in_classes():
-    logits, translated = segment(segmenter("abc", 16))
+@pytest.mark.parametrize("base_rates", [None, ClassShares(torch.tensor([0.1, 0.1, 0.8]), True)])
+def test_segmentation_may_grow_in_size_and_in_classes(base_rates):
+    logits, translated = segment(segmenter("abc", 16), base_rates)
     expected = torch.nn.functional.interpolate(logits, 16, mode="bilinear")
     assert translated.shape == (1, 3, 16, 16)
     assert torch.equal(translated.argmax(1), expected.argmax(1))

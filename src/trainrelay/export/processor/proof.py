@@ -244,6 +244,8 @@ class ProcessorProof:
             which = f"rows {first} to {first + len(rows) - 1}" if len(rows) > 1 else f"row {first}"
             is_isolation = "is served" in str(error) or "does not ship" in str(error)
             advice = _SELF_CONTAINED if is_isolation else "Mend that in the processor"
+            if name == "postprocess" and "KeyError" in str(error):
+                advice += f". The model's outputs are named {', '.join(self.output_names)}"
             raise CannotShip(f"{name} fails on {which}: {error}", advice) from None
 
     def _run(self, arrays: Arrays) -> Arrays:

@@ -60,13 +60,16 @@ class ShippedProcessor:
         with self._proof(judge, run, classes) as (proof, raw):
             for batch in proof.batches(raw, rows):
                 proof.check(*batch)
-        return ProcessorInfo(
+        info = ProcessorInfo(
             fields=proof.fields,
             prediction_fields=proof.prediction_fields or [],
             requirements=self.spec["requirements"],
             sha256=file_sha256(self.folder / PROCESSOR_SPEC),
             source_sha256=self.spec["files"][self.spec["source"]],
         )
+        if proof.labels and not classes:
+            info["classes"] = proof.labels.classes
+        return info
 
     def try_untrained(self, judge: Judge, run: Runner, classes: Any) -> None:
         """One batch takes the whole path. Of the next ones, only the inputs are compared."""
@@ -85,6 +88,7 @@ class ShippedProcessor:
     ) -> Iterator[tuple[ProcessorProof, RawRows]]:
         raw = find_raw_rows(self.reference.data.samples)
         assert raw is not None
+        classes = classes or self.spec["args"].get("classes")
         with isolated(self.folder, self.reference.builder.loaded) as processor:
             try:
                 yield ProcessorProof(judge, run, processor, classes), raw

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from trainrelay import tree
 from trainrelay.registry.comparison.labels import LabelReader, Labels
 from trainrelay.registry.comparison.result import WrongRow, shorten
-from trainrelay.secrets import without_credentials
+from trainrelay.secrets import is_secret, without_credentials
 
 _MOST_ROWS = 5
 _LONGEST_ROW = 160
@@ -62,8 +62,9 @@ class NewlyWrong:
 
 
 def _describe_fields(row: Mapping[str, Any]) -> str:
-    def describe(value: Any) -> str:
-        is_file = isinstance(value, bytes | bytearray)
-        return f"{len(value):,} bytes" if is_file else without_credentials(str(value))
+    def describe(key: str, value: Any) -> str:
+        if isinstance(value, bytes | bytearray):
+            return f"{len(value):,} bytes"
+        return "***" if is_secret(str(key), str(value)) else without_credentials(str(value))
 
-    return shorten(", ".join(f"{key}: {describe(row[key])}" for key in row), _LONGEST_ROW)
+    return shorten(", ".join(f"{key}: {describe(key, row[key])}" for key in row), _LONGEST_ROW)

@@ -21,6 +21,7 @@ from trainrelay.recipe.sections.promote import PromoteConfig
 from trainrelay.registry.comparison.paired_pass import PairedPass
 from trainrelay.registry.decision import ScoredVersion
 from trainrelay.registry.interface import breaking_changes, class_names
+from trainrelay.registry.scoring.added_classes import count_classes
 from trainrelay.registry.scoring.batches import PromotionBatches
 from trainrelay.registry.scoring.champion_data import ChampionData, or_none, stage_of
 from trainrelay.registry.scoring.fingerprint import store_fingerprint, take_fingerprint
@@ -152,6 +153,14 @@ class Scorer:
             )
         if champion.result.unscored:
             return False
+        if isinstance(read, Translator) and read.lacks_classes and self._monitor["mode"] == "min":
+            read.base_rates = count_classes(self.reference, len(read.new_classes))
+            if read.base_rates is None:
+                champion.result.unscored = (
+                    f"its {self._monitor['metric']} on the classes that it lacks depends on how "
+                    "common they are. Give the objective a method labels(batch)"
+                )
+                return False
         old = RowPredictor(champion, read, self.reference.builder.recipe.seed)
         self._measure([self._own_predictor(challenger), old], self.reference)
         if old.refused_rows:

@@ -13,10 +13,9 @@ from trainrelay.artifact.schema import TensorInfo
 from trainrelay.errors import TrainrelayError
 from trainrelay.evaluation.scores import Batch
 from trainrelay.registry.interface import class_names
+from trainrelay.registry.scoring.added_classes import ClassShares, match_classes, with_base_rates
 from trainrelay.registry.scoring.predictor import Contestant, Outputs, as_structured
 
-LACKING = 1e-7
-"""The probability that a champion is taken to give a class that it lacks, at most."""
 _TOLERANCE = 1e-5
 
 
@@ -38,11 +37,14 @@ class Translator:
             for source, spec in zip(self.sources, new["signature"]["outputs"], strict=True)
         }
         self.are_logits: set[str] = set()
+        self.lacks_classes = len(self.classes) < len(self.new_classes) and any(self.axes.values())
+        self.base_rates: ClassShares | None = None
+        """Without them, a class that the champion lacks ranks last."""
         fields = old["processor"].get("prediction_fields", [])
         self.fields = ["label"] if "label" in fields else fields
         is_same = old["processor"]["sha256"] == new["processor"]["sha256"]
         self.is_same = is_same and self.classes == self.new_classes
-        # The gate has proved that such a version's label is the class with the highest output.
+        # The gate has proved that such a version names each of its outputs as `classes` does.
         self.is_plain_classifier = "label" in fields and any(
             self.axes[name] and len(source["shape"]) == 2
             for name, source in zip(self.axes, self.sources, strict=True)
@@ -61,7 +63,16 @@ class Translator:
             candidates.append(dict(zip(matched, tree.tensors(structured), strict=True)))
         if not self.is_plain_classifier:
             self._check_readings(outputs, candidates, batch)
-        return structured
+        return self._with_base_rates(structured, self.base_rates) if self.base_rates else structured
+
+    def _with_base_rates(self, structured: Any, rates: ClassShares) -> Any:
+        tensors = [
+            with_base_rates(each, axis, self.places, rates, name in self.are_logits)
+            if axis
+            else each
+            for (name, axis), each in zip(self.axes.items(), tree.tensors(structured), strict=True)
+        ]
+        return tree.with_tensors(structured, tensors)
 
     def _match(self, name: str, output: Tensor) -> Tensor:
         if (axis := self.axes[name]) is None or self.classes == self.new_classes:
@@ -94,26 +105,6 @@ class Translator:
                 if not (lists_classes or _agree(answer.get(field), reading.get(field), may_grow)):
                     return f"they give another `{field}` for row {row.number}"
         return None
-
-
-def match_classes(
-    output: Tensor, axis: int, places: list[int], count: int, are_logits: bool
-) -> Tensor:
-    """`output` with `count` classes along `axis`. Its own class `n` is moved to `places[n]`.
-
-    Each other class ranks below all of its own, and has a probability that is tiny but not 0.
-    """
-    own = output.movedim(axis, -1).float()
-    lowest = own.nan_to_num(neginf=math.inf).amin(-1, keepdim=True)
-    if are_logits:
-        # A fixed share of the softmax tells AUROC nothing, and a negative logit is a sigmoid's no.
-        share = own.logsumexp(-1, keepdim=True) + math.log(LACKING)
-        lacking = torch.minimum(share, lowest - 1).clamp(max=-1)
-    else:
-        lacking = (lowest / 2).clamp(torch.finfo(own.dtype).tiny, LACKING)
-    matched = lacking.expand(*own.shape[:-1], count).clone()
-    matched[..., places] = own
-    return matched.movedim(-1, axis).contiguous()
 
 
 def _places(old: list[str], new: list[str]) -> list[int]:
