@@ -26,7 +26,7 @@ from trainrelay.store.base import Point, Run, check_label
 from trainrelay.store.folder import FolderStore
 from trainrelay.store.lookup import default_store
 from trainrelay.store.outage_retry import OutageRetry, with_retry, without_retry
-from trainrelay.store.status import mark_running, read_status, record_outcome, record_own_outcome
+from trainrelay.store.status import RunOutcome, mark_running, record_outcome, record_own_outcome
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class Checkpointer:
         self.wait()
         self._manager = None  # After a restore that fails, nothing may be saved.
         run, config = self._run, self._config
-        self._keep_from_prune()
+        self._check_not_freed()
         attempt = Attempt(run, records.claim(run), config.keep, self._best_by_other_metrics)
         manager = CheckpointManager(attempt, 0, config, self._outage_retry)
         state = manager.resume(objects, None if only is None else objects)
@@ -98,6 +98,9 @@ class Checkpointer:
         stored: Any = run.logged()
         self._logged: ChainMap[str, int] = ChainMap({}, stored)
         mark_running(run)
+        if freeing.RUN in freeing.veto(run):  # `prune` took the finished run just now
+            record_outcome(run, RunOutcome("finished"))
+            self._check_not_freed()
         self._manager = manager
         return step
 
@@ -168,12 +171,7 @@ class Checkpointer:
             check_newest = partial(records.check_newest, attempt=attempt.number)
             record_own_outcome(self._run, error, check_newest)
 
-    def _keep_from_prune(self) -> None:
-        """Only a finished run can be freed, so one that goes on must first stop being that."""
-        if (outcome := read_status(self._run.info())).status == "finished":
-            mark_running(self._run)
-            if freeing.RUN in freeing.veto(self._run):
-                record_outcome(self._run, outcome)
+    def _check_not_freed(self) -> None:
         if freeing.is_freed(self._run.info().records):
             raise freeing.Freed(f"run {self.run_id} was freed by `prune`; use another id")
 

@@ -68,8 +68,9 @@ def locate(run: Run, export: ExportRecord, download: bool) -> tuple[Path | None,
         for path, digest in digests.items():
             if not (copy := files.cached(path)) or file_sha256(copy) != digest:
                 files.local(path)
-        for name in (REPORT, MARKDOWN_REPORT):
-            files.keep_copy(f"{folder}/{name}", files.local(f"{export.folder}/{name}"))
+        reports = {f"{export.folder}/{name}" for name in (REPORT, MARKDOWN_REPORT)}
+        for report in map(files.local, reports.intersection(files.list(export.folder))):
+            files.keep_copy(f"{folder}/{report.name}", report)
     is_here = file in digests and all(map(files.cached, digests))
     return files.cached(file) if is_here else None, files.address(file)
 
