@@ -1,15 +1,9 @@
 """A promotion's decision as Markdown, for the flow run's page and the approval form."""
 
-import re
-
-from trainrelay.export.report_text import escape_markdown
 from trainrelay.registry.comparison.report import describe
+from trainrelay.registry.description import as_markdown
 from trainrelay.registry.request import PromotionResult
 from trainrelay.secrets import without_credentials
-
-# Markdown makes a link of a bare address, however it is escaped, unless a character interrupts it.
-_IN_AN_ADDRESS = re.compile(r"(?<=:)(?=//)|(?<=www)(?=\.)|(?<=@)", re.IGNORECASE)
-_WORD_JOINER = "\u2060"
 
 
 def comparison_markdown(result: PromotionResult) -> str:
@@ -28,4 +22,4 @@ def comparison_markdown(result: PromotionResult) -> str:
 
 
 def _as_text(text: str) -> str:
-    return escape_markdown(_IN_AN_ADDRESS.sub(_WORD_JOINER, without_credentials(text)))
+    return as_markdown(without_credentials(text))

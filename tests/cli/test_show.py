@@ -1,12 +1,15 @@
 """`show` and `logs` on the morning after. tests/registry/test_presentation.py has the versions."""
 
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from mlflow import MlflowClient
 
 from tests.faults import scene
+from trainrelay.cli.commands import run as command
 from trainrelay.cli.commands.inspect import logs, show
 from trainrelay.errors import CodeError, UsageError
 from trainrelay.flows.pipeline import run_pipeline
@@ -92,6 +95,16 @@ def test_the_list_has_each_runs_name_metric_and_cause_and_takes_those_names(proj
     for reference in ("otter", "%", "calm_otter"):
         with pytest.raises(UsageError, match="no run"):
             show(reference)
+
+
+def test_a_skipped_night_shows_the_earlier_run_as_it_stands_now(project, monkeypatch):
+    skipped = {"run_id": night(project).run_id, "skipped": True}
+    monkeypatch.setattr(command, "_describing_failure", nullcontext)
+    monkeypatch.setattr(command, "_prefect", lambda *_: nullcontext())
+    monkeypatch.setattr(command, "flows", SimpleNamespace(run=lambda *_: skipped))
+
+    text = command.run(str(project.recipe), skip_unchanged=True).text
+    assert text.startswith("Skipped") and text.endswith(show("one").text)
 
 
 def test_the_data_is_an_input_whose_digest_follows_it_and_libraries_are_named(project):

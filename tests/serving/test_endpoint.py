@@ -60,9 +60,9 @@ def serve(model):
     """uvicorn on a thread. The alias is read when the test calls `follower.poll`."""
     with ExitStack() as stack:
 
-        def serve(token=None):
+        def serve(token=None, max_body=MAX_BODY):
             follower, batcher = AliasFollower(ModelReference.parse("churn"), 0), Batcher()
-            uvicorn = server.create_server(Endpoint(follower, batcher, MAX_BODY, token).app)
+            uvicorn = server.create_server(Endpoint(follower, batcher, max_body, token).app)
             listener = server.listen("127.0.0.1", 0, has_token=False)
             client = httpx.Client(base_url=server.url_of(listener), trust_env=False, timeout=120)
             (thread := threading.Thread(target=uvicorn.run, args=[[listener]])).start()
@@ -171,7 +171,79 @@ def test_concurrent_requests_share_a_batch_but_not_their_errors(
     assert max(each.json()["predictions"][0]["batch"] for each in answers) == 4
 
 
-def test_a_version_without_a_processor_takes_tensors(add_version, serve):
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_a_row_that_overflows_changes_no_other_answer(add_version):
+    code = """
+def postprocess(_, outputs, rows):
+    return [{"score": None, "plan": row.pop("plan")} for row in rows]
+Rows.postprocess = postprocess
+"""
+    add_version(code=code)
+    predictor = ModelReference.parse("churn").load(1)
+    good, bad = predictor.predict([{"age": 1, "plan": "gold"}, {"age": 1e300, "plan": None}])
+    assert (good, bad.kind) == ({"score": None, "plan": "gold"}, "model")
+
+
+def test_a_batch_that_ends_abruptly_leaves_no_request_waiting(add_version, serve):
+    code = """
+class Abrupt(BaseException): ...
+def number(_, row):
+    if row["age"] == 0:
+        raise Abrupt
+    return row["age"]
+Rows.number = number
+"""
+    add_version(code=code)
+    served = serve()
+    answer = served.post({"inputs": [{"age": 0}]}, timeout=20)
+    assert answer.status_code == 500 and "Abrupt" in answer.text
+    assert served.answering() == (1, 2)
+
+
+def test_reading_a_long_body_stalls_no_other_request(add_version, serve, monkeypatch):
+    add_version()
+    served, reading, answered = serve(max_body=10**6), threading.Event(), threading.Event()
+
+    def read_csv(*_):
+        reading.set()
+        assert answered.wait(20)
+        return [], iter([])
+
+    monkeypatch.setattr(protocol, "read_csv", read_csv)
+    with ThreadPoolExecutor(1) as pool:
+        long = pool.submit(served.post, content="\n" * 10**6, headers={"Content-Type": "text/csv"})
+        wait_until(reading.is_set)
+        assert served.answering() == (1, 2)
+        answered.set()
+    assert values(long.result()) == []
+
+
+def test_the_model_spends_no_time_on_a_request_that_cannot_be_answered(add_version, serve):
+    code = """
+Rows.seen, preprocess = [], Rows.preprocess
+Rows.preprocess = lambda self, rows: (self.seen.extend(rows), preprocess(self, rows))[1]
+"""
+    add_version(code=code)
+    served, rows = serve(), [{"age": 2}] * 500
+    seen = served.follower.current.processor.instance.seen
+    assert served.ask(*rows, {"age": "x"}).status_code == 400 and rows[0]["age"] not in ages(seen)
+
+    busy, body = threading.Event(), json.dumps({"inputs": rows})
+    served.batcher._thread.submit(busy.wait, 60)
+    head = f"Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    with socket.create_connection(("127.0.0.1", served.client.base_url.port), 60) as leaving:
+        leaving.sendall(f"POST /invocations HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        wait_until(lambda: served.batcher._draining)
+    served.client.get("/ping"), served.client.get("/ping")
+    busy.set()
+    assert [served.answering() for _ in range(3)] == [(1, 2)] * 3 and ages(seen).count(2) == 17
+
+
+def ages(rows):
+    return [row["age"] for row in rows]
+
+
+def test_a_version_without_a_processor_takes_tensors(add_version, serve, monkeypatch):
     add_version(fields=None, shape=("batch", 2))
     served, x = serve(), [[1, 2], [3, 4.5]]
     rows = [{"x": row} for row in x]
@@ -192,6 +264,8 @@ def test_a_version_without_a_processor_takes_tensors(add_version, serve):
         answer = served.post({"inputs": given})
         assert (answer.status_code, answer.json()["error"]["field"]) == (400, "x")
         assert cause in answer.text
+    monkeypatch.setattr(protocol, "MAX_ROWS", 1)
+    assert served.post({"inputs": x}).status_code == 413
     add_version(3, fields=None, shape=("batch", 2))
     served.follower.poll()
     assert served.post({"inputs": [[1, 2]]}).json() == {"predictions": {"y": [[3, 6]]}}
@@ -262,6 +336,18 @@ def test_a_made_up_row_tries_a_version_if_no_request_has_come(add_version, old, 
     add_version(code=f"Rows.number = lambda *_: {new}")
     follower.poll()
     assert follower.current.version == served
+
+
+def test_a_model_that_is_made_again_is_followed_though_its_numbers_repeat(
+    model, add_version, serve
+):
+    add_version()
+    served = serve()
+    with model.connection.to("delete the model") as client:
+        client.delete_registered_model("churn")
+    add_version(3)
+    served.follower.poll()
+    assert served.answering() == (1, 3)
 
 
 def test_it_outlasts_the_store_the_alias_and_its_own_files(model, add_version, serve):

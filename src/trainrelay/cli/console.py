@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 
+from trainrelay.cli.result import escape_controls
 from trainrelay.process.events import TrainProgress, subscribed
 from trainrelay.secrets import without_credentials
 
@@ -45,7 +46,7 @@ class Display(logging.Handler):
             self._bar = None
 
     def _print(self, text: str, warning: bool = False) -> None:
-        text = f"warning: {text}" if warning else text
+        text = escape_controls(f"warning: {text}" if warning else text)
         if self._terminal:
             self._console.print(Text(text, "yellow" if warning else ""), soft_wrap=True)
         else:

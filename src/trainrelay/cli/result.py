@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import traceback
@@ -14,6 +15,8 @@ from trainrelay import telemetry
 from trainrelay.errors import Interrupted, TrainrelayError, headline
 from trainrelay.flows.server import login
 from trainrelay.store.status import RunOutcome
+
+_CONTROL = re.compile(r"(?!\x1b\[[\d;]*m)[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass
@@ -56,6 +59,11 @@ def as_trainrelay_error(error: BaseException) -> TrainrelayError:
     return TrainrelayError(f"{headline(error)}\n{trace}")
 
 
+def escape_controls(text: str) -> str:
+    """`text` with nothing that a terminal obeys, but for tabs, line breaks and colours."""
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
 def run_and_exit(command: Callable[[], CommandOutput], as_json: bool) -> NoReturn:
     telemetry.turn_off()
     signal.signal(signal.SIGTERM, _terminate)
@@ -86,12 +94,13 @@ def _print(result: CommandResult, as_json: bool, out: TextIO) -> None:
         if as_json:
             print(json.dumps(data, allow_nan=False)[result.is_continued :], file=out)
         elif result.text:
-            print(result.text, file=out)
+            print(escape_controls(result.text), file=out)
         out.flush()
     with suppress(BrokenPipeError):
         if outcome.error:
             prefix = "" if isinstance(result.error, Interrupted) else "error: "
-            print(f"{prefix}{outcome.error['message']}\n{result.advice}".strip(), file=sys.stderr)
+            text = f"{prefix}{outcome.error['message']}\n{result.advice}".strip()
+            print(escape_controls(text), file=sys.stderr)
         sys.stderr.flush()
 
 

@@ -1,17 +1,19 @@
 """The endpoint as an ASGI application."""
 
+import asyncio
 import hmac
 import logging
 import re
+from collections.abc import Callable, Iterable
 from http import HTTPStatus
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from trainrelay.artifact.processor_runtime import Prediction, RowError
+from trainrelay.artifact.processor_runtime import Prediction, RawRow, RowError
 from trainrelay.serving import protocol
 from trainrelay.serving.batcher import Batcher
 from trainrelay.serving.follower import AliasFollower
@@ -22,6 +24,9 @@ from trainrelay.tables.values import as_json_text
 log = logging.getLogger(__name__)
 
 TOKEN_VARIABLE = "TRAINRELAY_ENDPOINT_TOKEN"
+
+T = TypeVar("T")
+_SHORT_BODY_BYTES = 1 << 14
 
 # A web page can reach loopback by pointing its own domain there. These names cannot be its own.
 _LOCAL_HOST = re.compile(r"([^.]*|.*\.localhost|127(\.\d+){3})(:\d+)?", re.IGNORECASE)
@@ -51,9 +56,8 @@ class Endpoint:
             return _json(refusal.as_json(), None, refusal.status)
         predictor = self._follower.current
         try:
-            body, content_type = await self._body(request), request.headers.get("content-type", "")
             answer = self._answer_tensors if predictor.takes_tensors else self._answer_rows
-            return _json({"predictions": await answer(body, content_type, predictor)}, predictor)
+            return _json({"predictions": await answer(request, predictor)}, predictor)
         except RequestError as error:
             if error.status == HTTPStatus.INTERNAL_SERVER_ERROR:
                 log.warning("version %s: %s", predictor.version, error)
@@ -87,24 +91,32 @@ class Endpoint:
         problem = f"the body is larger than {limit / 1e6:g} MB; send less, or raise --max-body-mb"
         raise RequestError(problem, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
-    async def _answer_rows(
-        self, body: bytes, content_type: str, predictor: VersionPredictor
-    ) -> Any:
+    async def _read(
+        self, request: Request, predictor: VersionPredictor, parse: Callable[..., T]
+    ) -> T:
+        """A long body is parsed on a thread, so that other requests are answered meanwhile."""
+        body = await self._body(request)
+        arguments = body, request.headers.get("content-type", ""), predictor
+        if len(body) <= _SHORT_BODY_BYTES:
+            return parse(*arguments)
+        return await asyncio.to_thread(parse, *arguments)
+
+    async def _answer_rows(self, request: Request, predictor: VersionPredictor) -> Any:
         """A long request goes a batch at a time, so that the others get their turns."""
-        sent = protocol.read_rows(body, content_type, predictor)
+        rows, examples = await self._read(request, predictor, _typed_rows)
         size = predictor.batch_size(self._batcher.batch_size)
         predictions: list[Prediction] = []
-        for start in range(0, len(sent), size):
-            rows = _unless_bad([predictor.read(row) for row in sent[start : start + size]], start)
-            predictions += _unless_bad(await self._batcher.predict(predictor, rows), start)
-        self._follower.examples.extend(sent[:1])
+        for start in range(0, len(rows), size):
+            if start and await request.is_disconnected():
+                raise RequestError("the client has gone")
+            answers = await self._batcher.predict(predictor, rows[start : start + size])
+            predictions += _unless_bad(answers, start)
+        self._follower.examples.extend(examples)
         return predictions
 
-    async def _answer_tensors(
-        self, body: bytes, content_type: str, predictor: VersionPredictor
-    ) -> Any:
+    async def _answer_tensors(self, request: Request, predictor: VersionPredictor) -> Any:
         """Each request runs alone: nothing has proved that this model keeps its rows apart."""
-        inputs = protocol.read_tensors(body, content_type, predictor)
+        inputs = await self._read(request, predictor, protocol.read_tensors)
         answer = await self._batcher.call(lambda: predictor.predict_tensors(inputs))
         if isinstance(answer, RowError):
             raise RequestError.of_row(answer)
@@ -112,7 +124,15 @@ class Endpoint:
         return answer
 
 
-def _unless_bad(answers: list[dict[str, Any] | RowError], start: int) -> list[dict[str, Any]]:
+def _typed_rows(
+    body: bytes, content_type: str, predictor: VersionPredictor
+) -> tuple[list[RawRow], list[Any]]:
+    """Every row in its fields' types, and the first as it was sent."""
+    sent = protocol.read_rows(body, content_type, predictor)
+    return _unless_bad(map(predictor.read, sent), 0), sent[:1]
+
+
+def _unless_bad(answers: Iterable[dict[str, Any] | RowError], start: int) -> list[dict[str, Any]]:
     good = []
     for index, answer in enumerate(answers, start):
         if isinstance(answer, RowError):

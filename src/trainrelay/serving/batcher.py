@@ -9,8 +9,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
-from trainrelay.artifact.processor_runtime import RawRow
-from trainrelay.serving.predictor import Answer, VersionPredictor
+from trainrelay.artifact.processor_runtime import RawRow, RowError
+from trainrelay.errors import headline
+from trainrelay.serving.predictor import VERSION_FAULT, Answer, VersionPredictor
 
 T = TypeVar("T")
 
@@ -56,8 +57,18 @@ class Batcher:
 
     async def _answer(self, batch: list[_Queued]) -> None:
         rows = [row for each in batch for row in each.rows]
-        answers = iter(await self.call(lambda: batch[0].predictor.predict(rows)))
+        answers = iter(await self.call(lambda: _predict(batch[0].predictor, rows)))
         for each in batch:
             own = [next(answers) for _ in each.rows]
             if not each.answers.cancelled():
                 each.answers.set_result(own)
+
+
+def _predict(predictor: VersionPredictor, rows: list[RawRow]) -> list[Answer]:
+    """Unless it returns, the batch's requests wait for ever. A panic in Rust is no `Exception`."""
+    try:
+        return predictor.predict(rows)
+    except BaseException as error:
+        if len(rows) > 1:
+            return [answer for row in rows for answer in _predict(predictor, [row])]
+        return [RowError(VERSION_FAULT, None, f"the processor failed: {headline(error)}")]

@@ -26,7 +26,8 @@ class AliasFollower:
         self._reference, self._poll_seconds = reference, poll_seconds
         self.examples: deque[TrialRow] = deque(maxlen=_EXAMPLES)
         """A row, or the tensors, of each of the last requests that were answered."""
-        self.current = reference.load(reference.resolve())
+        self._created = self._created_at(version := reference.resolve())
+        self.current = reference.load(version)
         # There is no other version to keep, and a made-up row may be to blame.
         if problem := try_version(self.current, self.examples):
             log.warning("version %s fails on a made-up row: %s", self.current.version, problem)
@@ -56,16 +57,22 @@ class AliasFollower:
             version = self._reference.resolve()
             if version == self._refused and time.monotonic() < self._retry_at:
                 return
-            if version != self.current.version:
+            created = self._created_at(version)
+            if (version, created) != (self.current.version, self._created):
                 self._switch_to(version)
+                self._created = created
             elif self._problem:
-                log.info("the alias can be read again, and points to version %s", version)
+                log.info("the alias points to version %s again", version)
             self._problem = self._refused = None
         except Exception as error:
             problem = str(error) if isinstance(error, TrainrelayError) else headline(error)
             if problem != self._problem:
                 log.warning("still serving version %s: %s", self.current.version, problem)
             self._problem = problem
+
+    def _created_at(self, version: int) -> int:
+        """A model that was deleted and made again gives its numbers out anew."""
+        return int(self._reference.model.version(version).creation_timestamp)
 
     def _switch_to(self, version: int) -> None:
         try:

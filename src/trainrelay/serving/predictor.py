@@ -87,8 +87,10 @@ class VersionPredictor:
             return outputs
 
         try:
-            predictions = self.processor.predict(run, rows, self.signature)
-            return [_unless_overflowed(each, outputs) for each in predictions]
+            # It gets copies, because a row that it changes may have to be tried again.
+            predictions = self.processor.predict(run, list(map(dict, rows)), self.signature)
+            _check_finite(predictions, outputs)
+            return [*predictions]
         except (Exception, SystemExit) as error:
             if len(rows) == 1:
                 return [_row_error(error, stage, rows[0])]
@@ -124,12 +126,11 @@ def _field_at_fault(error: BaseException, cause: str, row: RawRow) -> str | None
     return suspects[0] if len(suspects) == 1 else None
 
 
-def _unless_overflowed(prediction: Prediction, outputs: Arrays) -> Answer:
+def _check_finite(predictions: list[Prediction], outputs: Arrays) -> None:
     """The `argmax` of NaN is the first class, which would pass for an answer."""
-    has_no_figure = prediction.get("score", 0) is None or prediction.get("value", 0) is None
-    if has_no_figure and not all(np.isfinite(each).all() for each in outputs):
-        return RowError("model", None, "the model's output is not finite; is a number too large?")
-    return prediction
+    figures = (each.get(name, 0) for each in predictions for name in ("score", "value"))
+    if None in figures and not all(np.isfinite(each).all() for each in outputs):
+        raise RowError("model", None, "the model's output is not finite; is a number too large?")
 
 
 def _open_runner(artifact: ModelArtifact, spin: bool) -> OnnxRunner:

@@ -9,6 +9,7 @@ from typing import Any
 import pydantic_core
 
 from trainrelay.artifact.processor_runtime import Arrays, RowError
+from trainrelay.artifact.schema import BATCH
 from trainrelay.errors import DataError
 from trainrelay.serving.inputs import decode_json_cells
 from trainrelay.serving.predictor import VERSION_FAULT, VersionPredictor
@@ -65,9 +66,12 @@ def read_tensors(body: bytes, content_type: str, predictor: VersionPredictor) ->
             if name not in given:
                 problem = f"the input {name} is missing. This version has no processor, and takes"
                 raise RowError("missing", name, f"{problem} the tensors {', '.join(names)}")
-        return [read_tensor(given[spec["name"]], spec) for spec in specs]
+        tensors = [read_tensor(given[spec["name"]], spec) for spec in specs]
     except RowError as error:
         raise RequestError.of_row(error) from None
+    for spec, tensor in zip(specs, tensors, strict=True):
+        _check_count(dict(zip(spec["shape"], tensor.shape, strict=True)).get(BATCH, 1))
+    return tensors
 
 
 def _decode(

@@ -82,3 +82,19 @@ def test_lines_wait_for_a_store_that_is_out(run, tmp_path):
             shutil.move(tmp_path / "unmounted", run.root)
 
     assert lines(run) == ["during", "finished"]
+
+
+def test_a_flood_of_lines_is_bounded_and_does_not_push_out_the_cause(run, monkeypatch):
+    monkeypatch.setattr(stored_log, "PART_BYTES", 100)
+    monkeypatch.setattr(stored_log, "KEPT_PARTS", 5)
+    with pytest.raises(Killed), storing_log(run):
+        with stored_log._current.get()._guard:  # Nothing is uploaded meanwhile.
+            for number in range(100):
+                log.info("line %d", number)
+            monkeypatch.setattr(stored_log, "_UPLOAD_SECONDS", 60)
+            log.info("the last words")
+        raise Killed("gone")
+
+    assert lines(run)[0] == "line 0" and lines(run)[-2:] == ["the last words", "failed: gone"]
+    assert "lines were dropped" in read_log(run)
+    assert max(len(run.files.get(path)) for path in run.files.list("logs")) < 200

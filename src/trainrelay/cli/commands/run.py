@@ -59,10 +59,11 @@ def run(
         # The code is checked while the server starts, before there is a flow run that would fail.
         with _prefect(display, lambda: check_code_unless_stored(default_store(), loaded, id)):
             data = flows.run(loaded, list(overrides), id, skip_unchanged)
-    note = "Skipped, since nothing has changed. The last finished run:\n\n"
-    if data["skipped"]:  # Its own report says whether it was promoted.
-        earlier = report.describe(find_run(default_store(), data["run_id"]), download=False)
-        return CommandResult(data, note + format_run(earlier))
+    if data["skipped"]:  # `show` says whether that run was promoted, and is still the champion.
+        from trainrelay.cli.commands.inspect import show  # At the top, it would delay the start.
+
+        note = "Skipped, since nothing has changed. The last finished run:\n\n"
+        return CommandResult(data, note + show(data["run_id"]).text)
     return CommandResult(data, format_run(data))
 
 

@@ -6,7 +6,7 @@ Each process that works on the run writes numbered parts of its own, below `logs
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
@@ -27,6 +27,7 @@ KEPT_PARTS = 20
 _UPLOAD_SECONDS = 2
 _LAST_UPLOAD_SECONDS = 10
 _PROGRESS_SECONDS = 60
+_DROPPED = "[earlier lines were dropped here, to bound the log's size]\n"
 
 _current: ContextVar["_LogWriter | None"] = ContextVar("trainrelay.log", default=None)
 
@@ -62,7 +63,7 @@ def read_log(run: Run) -> str:
         # A run that is still writing may have deleted this part since the listing.
         if number.isdecimal() and (content := run.files.get(path)) is not None:
             if int(number) != last.get(writer, -1) + 1:
-                pieces.append("[earlier lines were dropped here, to bound the log's size]\n")
+                pieces.append(_DROPPED)
             last[writer] = int(number)
             pieces.append(content.decode(errors="replace").removesuffix("\n") + "\n")
     return "".join(pieces)
@@ -96,13 +97,14 @@ class _LogWriter(logging.Handler):
     def write(self, text: str) -> None:
         line = f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}Z {without_credentials(text)}\n"
         with self._guard:
-            if len(self._text) < PART_BYTES * KEPT_PARTS:  # It gets there only in a long outage.
-                self._text += line.encode(errors="backslashreplace")
+            self._text += line.encode(errors="backslashreplace")
+            if len(self._text) > PART_BYTES * KEPT_PARTS:  # The store is out, or cannot keep up.
+                self._drop_middle()
             if self._uploader:
                 self._changed.set()
             else:
                 with suppress(OSError, TrainrelayError):  # The next line brings this one along.
-                    self._append()
+                    self._store(self._append)
 
     def finish(self) -> None:
         self._finishing.set()
@@ -110,12 +112,14 @@ class _LogWriter(logging.Handler):
         if self._uploader:
             self._uploader.join(_LAST_UPLOAD_SECONDS)
 
-    def _append(self) -> None:
+    def _append(self, size: int) -> None:
         file = self._files.local(self._path(self._part))
         file.parent.mkdir(exist_ok=True)
         with file.open("ab") as out:
-            out.write(self._text[out.tell() :])
-        self._start_part_if_full(len(self._text))
+            out.write(self._text[out.tell() : size])
+
+    def _upload(self, size: int) -> None:
+        self._files.put(self._path(self._part), bytes(self._text[:size]))
 
     def _keep_uploading(self) -> None:
         is_last = False
@@ -124,21 +128,33 @@ class _LogWriter(logging.Handler):
             self._changed.clear()
             is_last = self._finishing.is_set()
             try:
-                if text := bytes(self._text):
-                    self._files.put(self._path(self._part), text)
-                    self._start_part_if_full(len(text))
+                self._store(self._upload)
             except TrainrelayError:
                 self._changed.set()
             if self._finishing.wait(_UPLOAD_SECONDS):
                 self._changed.set()
 
-    def _start_part_if_full(self, stored: int) -> None:
-        if stored >= PART_BYTES:
+    def _store(self, put: Callable[[int], None]) -> None:
+        """Store the text a part at a time. That of the last part stays, until it is full."""
+        while size := self._end_of_line(PART_BYTES):
+            put(size)
+            if size < PART_BYTES:
+                return
             with self._guard:
-                del self._text[:stored]
+                del self._text[:size]
                 self._part += 1
             if (oldest := self._part - KEPT_PARTS) > 0:
                 self._files.delete(self._path(oldest))
+
+    def _drop_middle(self) -> None:
+        """The first part may be on its way to the store, and the newest lines say what happened."""
+        start, end = self._end_of_line(PART_BYTES), self._end_of_line(len(self._text) // 2)
+        if start < end:
+            self._text[start:end] = _DROPPED.encode()
+
+    def _end_of_line(self, at: int) -> int:
+        with self._guard:
+            return self._text.find(b"\n", at - 1) + 1 or len(self._text)
 
     def _path(self, part: int) -> str:
         return f"{self._name}-{part:06d}.log"
