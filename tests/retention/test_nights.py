@@ -75,3 +75,12 @@ def test_a_failure_to_prune_does_not_fail_the_night(night, monkeypatch, caplog):
     with caplog.at_level(logging.WARNING):
         assert night("1", "promote=null", "export.formats=[]")["status"] == "finished"
     assert "retention stopped, and the next run will try again: ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.slow
+def test_retention_keeps_what_every_night_starts_from(night):
+    plain = "promote=null", "export.formats=[]"
+    night("base", *plain)
+    for id in "12":
+        night(id, *plain, "warm_start.from=run:base")
+    assert [show(id).data["freed"] for id in ("base", "1", "2")] == [False, True, False]

@@ -34,7 +34,7 @@ _IDS_IN_A_QUERY = 200
 
 
 def read_inventory(
-    store: MlflowStore, name: str, limits: RetentionConfig, with_scripts: bool
+    store: MlflowStore, name: str, limits: RetentionConfig, with_scripts: bool, latest: str | None
 ) -> Inventory:
     """`with_scripts` also counts the runs that a `Checkpointer` made, which have no recipe."""
     # The order matters. A move shows itself in a version's tags, then the ledger, then the alias.
@@ -50,7 +50,7 @@ def read_inventory(
         aliases=[alias for model in models for alias in _aliases(model)],
         registered={(each.name, int(each.version)) for each in registered},
         copied=places_of(store.connection, others, run_ids),
-        sources=set(_sources(store)),
+        sources=set(_sources(store, latest)),
     )
 
 
@@ -129,17 +129,19 @@ def _aliases(model: RegisteredModel) -> Iterator[AliasHistory]:
         yield AliasHistory(model.name, name, holders.get(name), *read_moves(entries, name))
 
 
-def _sources(store: MlflowStore) -> Iterator[str]:
-    """A run of any recipe may start from this one's. The last release wrote only the later tags."""
-    for tag in (STARTS_FROM_TAG, "warm_start.sha256"):
-        for info in store.search_where(f"{_STATUS} != 'finished' AND tags.`{tag}` != ''"):
-            pinned = {key: info.tags.get(f"warm_start.{key}") for key in ("model", "version")}
-            if pinned["version"]:
-                yield f"models:/{pinned['model']}/{pinned['version']}"
-            elif run_id := info.tags.get("warm_start.run_id"):
-                yield f"run:{run_id}"
-            elif (source := info.tags.get(STARTS_FROM_TAG, "")).startswith("run:"):
-                with suppress(UsageError):  # that run will say what is wrong with it
-                    yield f"run:{find_checkpoint_run(store, source.removeprefix('run:'))[0].run_id}"
-            else:
-                yield source
+def _sources(store: MlflowStore, latest: str | None) -> Iterator[str]:
+    """A run of any recipe may start from this one's, and the next night does as `latest` did."""
+    runs = store.search(latest) if latest else []
+    for tag in (STARTS_FROM_TAG, "warm_start.sha256"):  # The last release wrote only the second.
+        runs += store.search_where(f"{_STATUS} != 'finished' AND tags.`{tag}` != ''")
+    for info in runs:
+        pinned = {key: info.tags.get(f"warm_start.{key}") for key in ("model", "version")}
+        if pinned["version"]:
+            yield f"models:/{pinned['model']}/{pinned['version']}"
+        elif run_id := info.tags.get("warm_start.run_id"):
+            yield f"run:{run_id}"
+        elif (source := info.tags.get(STARTS_FROM_TAG, "")).startswith("run:"):
+            with suppress(UsageError):  # that run will say what is wrong with it
+                yield f"run:{find_checkpoint_run(store, source.removeprefix('run:'))[0].run_id}"
+        else:
+            yield source

@@ -95,7 +95,9 @@ class Pruner:
         return self.result
 
     def _plan(self) -> Plan:
-        inventory = read_inventory(self.store, self.name, self.limits, self.with_scripts)
+        inventory = read_inventory(
+            self.store, self.name, self.limits, self.with_scripts, self.latest
+        )
         return make_plan(inventory, self.limits, self.latest)
 
     def _propose(self, plan: Plan) -> dict[tuple[str, str], int]:
