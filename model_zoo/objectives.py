@@ -11,8 +11,8 @@ from torchmetrics.classification import BinaryF1Score
 
 from trainrelay import tree
 from trainrelay.errors import DataError, RecipeError, suggestion
-from trainrelay.model_zoo.class_metrics import ClassMetric, MacroAuroc, MacroF1
-from trainrelay.model_zoo.confusion_matrix import ConfusionMatrix
+from trainrelay.model_zoo._metrics.class_metrics import ClassMetric, MacroAuroc, MacroF1
+from trainrelay.model_zoo._metrics.confusion_matrix import ConfusionMatrix
 
 
 class Mean(torchmetrics.Metric):

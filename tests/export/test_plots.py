@@ -4,7 +4,7 @@ import pytest
 
 from trainrelay.export import launch
 from trainrelay.export.plots import read_plots
-from trainrelay.model_zoo.class_metrics import MacroF1
+from trainrelay.model_zoo._metrics.class_metrics import MacroF1
 
 
 def test_run_gets_the_confusion_matrix_of_the_exported_step(project):

@@ -9,8 +9,8 @@ from sklearn.metrics import confusion_matrix, f1_score, roc_auc_score
 from torch.nn import functional
 
 from trainrelay.evaluation.scores import Scores
-from trainrelay.model_zoo.class_metrics import MAX_AUROC_CLASSES
-from trainrelay.model_zoo.confusion_matrix import MAX_CLASSES
+from trainrelay.model_zoo._metrics.class_metrics import MAX_AUROC_CLASSES
+from trainrelay.model_zoo._metrics.confusion_matrix import MAX_CLASSES
 from trainrelay.model_zoo.objectives import Classification, MeanScore
 
 

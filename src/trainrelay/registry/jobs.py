@@ -7,9 +7,9 @@ from trainrelay.recipe.sections.promote import PromoteConfig
 from trainrelay.registry.alias import Alias
 from trainrelay.registry.decision import Decision, against_former, decide, with_approval
 from trainrelay.registry.new_interface import with_interface
-from trainrelay.registry.package import store_version
 from trainrelay.registry.request import Approval
 from trainrelay.registry.scoring.scorer import Scorer
+from trainrelay.registry.version.package import store_version
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
 from trainrelay.store.mlflow.registered_model import ALIAS_TAG, STEP_TAG, RegisteredModel

@@ -17,9 +17,9 @@ from trainrelay.recipe.sections.promote import PromoteConfig
 from trainrelay.registry.alias import Alias, rolled_back
 from trainrelay.registry.decision import Decision, comparison_of, summary_of
 from trainrelay.registry.new_interface import refuse_rollback
-from trainrelay.registry.presentation import present_version
 from trainrelay.registry.request import Approval, PromotionResult, RunPromotion, VersionPromotion
-from trainrelay.registry.variants import variant_of
+from trainrelay.registry.version.presentation import present_version
+from trainrelay.registry.version.variants import variant_of
 from trainrelay.runs import lifecycle
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord

@@ -17,7 +17,7 @@ from trainrelay.disk.full_disk import working_folder
 from trainrelay.export.metadata import digests
 from trainrelay.process import child
 from trainrelay.recipe.export_formats import FORMATS, ONNX
-from trainrelay.registry.mlflow_model import write_mlflow_files
+from trainrelay.registry.version.mlflow_model import write_mlflow_files
 from trainrelay.runs.exports import ExportRecord
 from trainrelay.store.base import Files, Run
 

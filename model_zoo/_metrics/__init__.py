@@ -1,0 +1,1 @@
+"""What a classifier is measured by, beside its accuracy and its loss."""
