@@ -14,6 +14,7 @@ import sys
 import tempfile
 import zipfile
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from tests.harness import tiny
@@ -45,6 +46,15 @@ _RUNS = {
 }
 
 
+_TABULAR = ["model.args={members: 2, width: 8}", "checkpoint.drop_optimizer=true"]
+_NIGHTS = {"first": 1, "declined": 1, "champion": 8}
+"""The epochs that each run of the pruned home trains for."""
+
+NEW_ROWS = "age,plan\n5,a\n50,unseen\n,b\n"
+PRUNED = HERE / "format-1-pruned.zip"
+"""Versions with a processor, a kept version of a freed run, and a freed version."""
+
+
 def archives():
     return [HERE / f"format-{n + 1}{kind}.zip" for n in range(manifest.FORMAT) for kind in _KINDS]
 
@@ -74,22 +84,43 @@ def write(archive, root, common):
     shutil.copy(tiny.__file__, project)
     (project / "stop.py").write_text(_STOP)
     (project / "recipe.yaml").write_text(f"{RECIPE}promote: {{}}\n")
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(("MLFLOW_", "PREFECT_"))}
-    environment |= telemetry.OFF | {"TRAINRELAY_HOME": str(root / "home"), "STOP_AT": "13"}
-
-    def command(*arguments):
-        line = [sys.executable, "-m", "trainrelay", *map(str, arguments), "--json"]
-        done = subprocess.run(line, cwd=project, env=environment, stdout=subprocess.PIPE)
-        return json.loads(done.stdout)
-
-    shown = {}
+    command = partial(_command, root, {"STOP_AT": "13"})
     for id, overrides in _RUNS.items():
         command("run", "recipe.yaml", *overrides, *common, "--id", id)
         command("weights", id, "-o", root / f"{id}.safetensors")
-        shown[id] = command("show", id)
-        for export in shown[id]["exports"]:
-            del export["path"]
+    _pack(archive, root, {id: _shown(command, id) for id in _RUNS})
 
+
+def write_pruned(archive, root):
+    (project := root / "project").mkdir()
+    rows = [f"{n % 61},{'abc'[n % 3]},{'yes' if n % 61 < 20 else 'no'}" for n in range(183)]
+    (project / "rows.csv").write_text("\n".join(["age,plan,left", *rows, ""]))
+    command = partial(_command, root, {"DATA": "rows.csv", "TARGET": "left"})
+    for id, epochs in _NIGHTS.items():
+        command("run", "tabular", *_TABULAR, f"train.epochs={epochs}", "--id", id)
+    command("prune", "--keep-runs", 1, "--keep-versions", 1)
+    (project / "new.csv").write_text(NEW_ROWS)
+    answers = {n: command("predict", f"tabular/{n}", "new.csv")["predictions"] for n in (1, 3)}
+    _pack(archive, root, {"runs": {id: _shown(command, id) for id in _NIGHTS}, "answers": answers})
+
+
+def _command(root, variables, *arguments):
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("MLFLOW_", "PREFECT_"))}
+    environment |= telemetry.OFF | {"TRAINRELAY_HOME": str(root / "home"), **variables}
+    line = [sys.executable, "-m", "trainrelay", *map(str, arguments), "--json"]
+    done = subprocess.run(line, cwd=root / "project", env=environment, stdout=subprocess.PIPE)
+    return json.loads(done.stdout)
+
+
+def _shown(command, id):
+    shown = command("show", id)
+    for export in shown["exports"]:
+        del export["path"], export["uri"]
+    del shown["stored_bytes"]  # the log's paths are replaced below
+    return shown
+
+
+def _pack(archive, root, shown):
     rows = json.dumps(_rows(root / "home" / "mlflow.db"), indent=1).replace(str(root), _ROOT)
     files = {
         "rows.json": rows.replace(f'\\"{socket.gethostname()}\\"', '\\"elsewhere\\"').encode(),
@@ -97,7 +128,10 @@ def write(archive, root, common):
     }
     for file in sorted([*root.glob("*.safetensors"), *(root / "home/artifacts").rglob("*")]):
         if file.is_file():
-            files[str(file.relative_to(root))] = file.read_bytes()
+            content = file.read_bytes()
+            if file.parent.name == "logs":
+                content = content.replace(os.fsencode(root), FORMER_ROOT.encode())
+            files[str(file.relative_to(root))] = content
     with zipfile.ZipFile(archive, "x", zipfile.ZIP_DEFLATED) as made:
         for name, content in files.items():
             assert not any(os.fsencode(path) in content for path in (root, sys.prefix)), name
@@ -121,3 +155,6 @@ if __name__ == "__main__":
         if not (archive := HERE / f"format-{manifest.FORMAT}{kind}.zip").exists():
             with tempfile.TemporaryDirectory() as scratch:
                 write(archive, Path(scratch), common)
+    if not PRUNED.exists():
+        with tempfile.TemporaryDirectory() as scratch:
+            write_pruned(PRUNED, Path(scratch))

@@ -11,6 +11,9 @@ from tests.released import homes
 from trainrelay.checkpoint.protocol.history import verify_checkpoints
 from trainrelay.runs.report import describe
 
+_ONLY_SHOWN = {"aliases", "champion", "rolled_back", "error"}
+"""What `show` adds to a run's description."""
+
 
 @pytest.fixture(params=homes.archives(), ids=lambda archive: archive.stem)
 def shown(request, project, empty_database):
@@ -72,3 +75,21 @@ def test_unfinished_run_resumes_with_its_stored_code_and_challenges_the_champion
     assert (report["id"], report["status"], report["step"]) == ("unfinished", "finished", 21)
     assert report["attempts"][-1]["resumed_from"] == shown["unfinished"]["step"] > 0
     assert report["version"] == 3 and "version 2's" in report["reason"]
+
+
+def test_pruned_home_keeps_its_records_and_its_versions_answer_rows(project, empty_database):
+    then = homes.unpack(homes.PRUNED, project.root, empty_database)
+    project.use_mlflow()
+    runs = then["runs"]
+    assert [each["freed"] for each in runs.values()] == [True, True, False]
+    assert [each["version_freed"] for each in runs.values()] == [False, True, False]
+    for id, shown in runs.items():
+        now = describe(project.run(id))
+        assert_holds(now, {key: shown[key] for key in shown.keys() - _ONLY_SHOWN})
+        assert not any(each["damage"] for each in verify_checkpoints(project.run(id)))
+    new = project.write("new.csv", homes.NEW_ROWS)
+    for version, answers in then["answers"].items():
+        found = project.cli("predict", f"tabular/{version}", new, "--json").json["predictions"]
+        for now, before in zip(found, answers, strict=True):
+            assert now["label"] == before["label"]
+            assert now["score"] == pytest.approx(before["score"], abs=1e-5)
