@@ -27,6 +27,7 @@ GROUPS = {
     "growth": "growth:measure",
     "ranks": "ranks:measure",
     "serving": "serving:measure",
+    "optimized": "optimized:measure",
     "cuda": "cuda:measure",
 }
 

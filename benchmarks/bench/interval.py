@@ -11,13 +11,13 @@ from torchmetrics.classification import BinaryAUROC
 
 from benchmarks.bench.results import Result, Target, interleaved, timed
 from trainrelay.artifact.runner import OnnxRunner, choose_provider
+from trainrelay.evaluation.comparison.paired_pass import PairedPass
 from trainrelay.evaluation.scores import Predictor, score_predictors
 from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.model_zoo.objectives import Classification
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.load import load
 from trainrelay.recipe.sections.promote import PromoteConfig
-from trainrelay.registry.comparison.paired_pass import PairedPass
 from trainrelay.registry.scoring.batches import PromotionBatches
 from trainrelay.reproducibility.seeding import reseed
 

@@ -36,6 +36,10 @@ def test_a_wrong_key_is_refused_with_its_line(refusal, old, new, message):
         ("export: {formats: [onx]}", "export.formats.0 should be 'onnx', 'torchscript' or 'pt2'"),
         ("export: {checkpoints: [first]}", "should be best, latest, every or a step, not 'first'"),
         ("export: {formats: [pt2]}\npromote: {}", "r.yaml:13: promote needs onnx"),
+        ("export: {optimize: {}, fp16: true}", "export.optimize cannot go with export.fp16"),
+        ("export: {optimize: size, formats: [pt2]}", "export.optimize applies to onnx"),
+        ("export: {optimize: speed}", "export.optimize.goal should be 'latency' or 'size'"),
+        ("export: {optimize: {max_drop: -1}}", "export.optimize.max_drop should be"),
         ("export: {output: {folder: a, name: '{x}'}}", "may use only {name}, {run}"),
         ("export: {checkpoints: every, output: {folder: a, name: b}}", "needs {step}"),
         ("promote: {alias: latest}", "promote.alias should be letters"),
@@ -49,6 +53,10 @@ def test_a_wrong_key_is_refused_with_its_line(refusal, old, new, message):
 )
 def test_a_wrong_section_is_refused_with_its_line(refusal, more, message):
     assert message in refusal(more)
+
+
+def test_optimize_needs_validation_data(refusal):
+    assert "export.optimize needs data.val" in refusal("export: {optimize: true}", "data.val=null")
 
 
 def test_a_recipe_needs_train_or_warm_start(refusal, loaded):

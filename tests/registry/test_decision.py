@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from trainrelay.evaluation.comparison.result import Comparison
 from trainrelay.recipe.sections.promote import PromoteConfig
-from trainrelay.registry.comparison.result import Comparison
 from trainrelay.registry.decision import ScoredVersion, decide
 from trainrelay.registry.interface import breaking_changes
 

@@ -22,6 +22,8 @@ class RowModel:
         self.signature = metadata["signature"]
         # A batch larger than any that the gate has run may not fit in memory.
         self.batch_size = min(metadata["checked_sizes"].get("batch", [1])[-1], _LARGEST_BATCH)
+        if metadata.get("batch_dependent"):
+            self.batch_size = 1
         self.processor = Processor.load(folder / PROCESSOR_FOLDER)
         if len(providers) > 1:
             onnxruntime.preload_dlls()

@@ -52,6 +52,56 @@ class ProcessorInfo(TypedDict):
     """Its argument `classes`, where the export has none of its own."""
 
 
+class Optimized(TypedDict):
+    """How the file that ships compares with the full-precision one."""
+
+    method: str
+    speedup: float
+    size_ratio: float
+    metric_drop: float
+
+
+class CandidateReport(TypedDict):
+    """A figure is None if the candidate did not get that far."""
+
+    method: str
+    full_precision_layers: list[str]
+    bytes: int | None
+    latency_ms: float | None
+    speedup: float | None
+    metrics: Metrics
+    metric_drop: float | None
+    metric_drop_alone: float | None
+    """On one row at a time. It is measured only if the candidate is `batch_dependent`."""
+    changed_answers: float | None
+    batch_dependent: bool
+    ships: bool
+    reason: str
+
+
+class TrialReport(TypedDict):
+    method: str
+    layers: int
+    """How many stayed in full precision."""
+    metric_drop: float | None
+    passed: bool
+
+
+class OptimizationReport(TypedDict):
+    goal: str
+    max_drop: float
+    metric: str
+    hardware: str
+    threads: int
+    candidates: list[CandidateReport]
+    """The first is the full-precision file. Exactly one ships."""
+    drop_interval: list[float] | None
+    """The paired 95% interval of the drop, if another file ships and there are enough rows."""
+    trials: list[TrialReport]
+    max_trials: int
+    seconds: float
+
+
 class ModelMetadata(TypedDict):
     """metadata.json: what a caller of the model needs to know."""
 
@@ -62,6 +112,9 @@ class ModelMetadata(TypedDict):
     exporter: str
     opset: NotRequired[int]
     fp16: NotRequired[bool]
+    optimized: NotRequired[Optimized]
+    batch_dependent: NotRequired[bool]
+    """Whether a row's result depends a little on the others in its batch."""
     returns: NotRequired[str]
     signature: TensorSignature
     checked_sizes: dict[str, list[int]]
@@ -113,6 +166,9 @@ class GateReport(TypedDict):
     refusals: list[Refusal]
     matches_training: NotRequired[bool | None]
     rebuilt_metrics: NotRequired[Metrics | None]
+    optimization: NotRequired[OptimizationReport]
+    optimized: NotRequired[Optimized]
+    """With it, `errors`, `metrics` and `latency_ms` are not those of the file that ships."""
     stored_in: NotRequired[str]
     """The folder of the run that holds `files`, if they do not lie beside this report."""
     processor: NotRequired[ProcessorInfo]

@@ -11,6 +11,7 @@ from rich import filesize
 from rich.cells import cell_len, set_cell_size
 
 from trainrelay.checkpoint.protocol.deletion import describe_unused
+from trainrelay.export.report_text import describe_optimized
 from trainrelay.recipe.export_formats import FORMATS
 from trainrelay.secrets import without_credentials
 
@@ -45,6 +46,8 @@ def format_run(run: dict[str, Any], in_full: bool = False) -> str:
     freed = ", and freed since" if run["freed"] else ""
     for export in run["exports"]:
         verdict = f"validated on {export['provider']}" if export["passed"] else "refused"
+        if export["optimized"]:
+            verdict += f", {describe_optimized(export['optimized'])}"
         rows.append((export["format"], f"step {export['step']}, {verdict}{freed}"))
     if run["version"] is not None:
         rows.append(("registry", format_promotion(run)))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trainrelay.artifact.runner import CUDA
-from trainrelay.artifact.schema import PROCESSOR, GateReport, Refusal
+from trainrelay.artifact.schema import PROCESSOR, GateReport, Optimized, Refusal
 from trainrelay.checkpoint.format.manifest import Checkpoint, finite
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.evaluation.evidence import Evidence
@@ -19,10 +19,12 @@ from trainrelay.export.formats.base import ExportFormat, create_format
 from trainrelay.export.gate.gate import GateFindings
 from trainrelay.export.gate.rebuilt_model import RebuiltModelCheck, drift_notes
 from trainrelay.export.local_paths import without_paths
+from trainrelay.export.optimize.search import optimize
 from trainrelay.export.processor.shipped import ShippedProcessor, why_left_out
 from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.export.signature.signature import Signature
 from trainrelay.recipe.code.builder import Builder
+from trainrelay.recipe.export_formats import ONNX
 from trainrelay.runs import provenance
 
 
@@ -72,6 +74,12 @@ def export_model(
         report = _report(format, step, results, rebuilt.matches)
         if not report["passed"]:
             return report
+        if builder.recipe.export.optimize and name == ONNX.name:
+            found, file = results[-1].findings, folder / ONNX.file
+            assert search.runner and found
+            report["optimization"] = optimize(
+                signature, file, search.runner, found, format.provider
+            )
         report["bytes"] = sum(file.stat().st_size for file in folder.iterdir())
         digests |= metadata.digests(folder)
         shutil.copytree(extra_folder, folder, dirs_exist_ok=True)
@@ -96,12 +104,33 @@ def export_model(
         "metrics": trained if own is None else own,
         "versions": provenance.versions(),
     }
+    facts |= _note_optimized(report)
     if interface:
         report["processor"] = description["processor"] = interface
     report["files"] = metadata.write(folder, facts | description, digests)
     for title, plot in (results[-1].findings or GateFindings({})).plots.items():
         source.store_plot(title, plot.svg(description["classes"]))
     return report
+
+
+def _note_optimized(report: GateReport) -> dict[str, Any]:
+    """If a candidate ships, the report gets its figures. Returns those for metadata.json."""
+    if "optimization" not in report:
+        return {}
+    full, *others = report["optimization"]["candidates"]
+    if (winner := next((each for each in others if each["ships"]), None)) is None:
+        return {}
+    report["optimized"] = Optimized(
+        method=winner["method"],
+        speedup=winner["speedup"] or 0,
+        size_ratio=(winner["bytes"] or 0) / (full["bytes"] or 1),
+        metric_drop=winner["metric_drop"] or 0.0,
+    )
+    facts = {"optimized": report["optimized"], "batch_dependent": winner["batch_dependent"]}
+    if report["capped"]:
+        return facts
+    report["rebuilt_metrics"] = winner["metrics"]
+    return facts | {"metrics": winner["metrics"]}
 
 
 def _package_processor(

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from trainrelay.artifact.schema import GateReport, ProcessorInfo
+from trainrelay.artifact.schema import CandidateReport, GateReport, Optimized, ProcessorInfo
 
 
 def summary(report: GateReport) -> str:
@@ -14,7 +14,8 @@ def summary(report: GateReport) -> str:
         rows = f"{'the first ' if report['capped'] else ''}{report['rows']} rows"
         line = f"{what} matches PyTorch on {rows} (largest error {error:.1e}, {report['provider']})"
         line += ", from raw rows through its processor too" if "processor" in report else ""
-        return "; ".join([line, *report["notes"]])
+        outcome = [_what_ships(report)] if "optimization" in report else []
+        return "; ".join([line, *outcome, *report["notes"]])
     return "\n".join([f"the {what} was refused", *(f"  {line}" for line in _refusals(report))])
 
 
@@ -45,8 +46,9 @@ def markdown(report: GateReport) -> str:
         f"# {report['format']} export of step {report['step']}: {verdict}",
         _table(["", ""], {name: [value] for name, value in facts.items() if value}),
         _table(["output", "largest relative error", "allowed"], errors),
-        _table(["", "PyTorch", "export"], both),
+        _table(["", "PyTorch", "full precision" if "optimized" in report else "export"], both),
         *map(escape_markdown, report["notes"]),
+        *(_optimization(report) if "optimization" in report else []),
         refusals and f"## Files that were refused\n\n{refusals}",
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
@@ -56,6 +58,57 @@ def describe_processor(processor: ProcessorInfo) -> str:
     names = [list(processor["fields"]), processor["prediction_fields"]]
     takes, gives = (", ".join(each[:8]) + (", ..." if each[8:] else "") for each in names)
     return f"takes {takes}; gives {gives}"
+
+
+def describe_optimized(optimized: Optimized) -> str:
+    method, speedup, ratio = optimized["method"], optimized["speedup"], optimized["size_ratio"]
+    return f"{method} at {speedup:.2f} times the speed and {ratio:.0%} of the size"
+
+
+def _what_ships(report: GateReport) -> str:
+    search = report["optimization"]
+    [shipped] = [each for each in search["candidates"] if each["ships"]]
+    if "optimized" not in report:
+        return f"it ships in full precision, since {shipped['reason']}"
+    interval = "no interval"
+    if ends := search["drop_interval"]:
+        interval = f"95% interval {ends[0]:.3g} to {ends[1]:.3g}"
+    return (
+        f"it ships as {describe_optimized(report['optimized'])}, with a drop in {search['metric']} "
+        f"of {shipped['metric_drop']:.3g} ({interval}) and {shipped['changed_answers']:.2%} of the "
+        "answers changed"
+    )
+
+
+def _optimization(report: GateReport) -> list[str]:
+    search, rows = report["optimization"], {}
+    for each in search["candidates"]:
+        kept = len(each["full_precision_layers"])
+        name = each["method"] + (f", but for {kept} of its layers" if kept else "")
+        rows[name] = _candidate_cells(each, search["metric"])
+    heads = ["file", "MB", "ms", "speedup", escape_markdown(search["metric"]), "drop"]
+    paragraphs = [
+        f"With the goal {search['goal']} and a max_drop of {search['max_drop']:g}, "
+        f"{_what_ships(report)}. The checks above are those of the full-precision file.",
+        f"Times are for one row on {search['hardware']} (threads: {search['threads']}). The search "
+        f"took {search['seconds']:.3g} s, and {len(search['trials'])} of its "
+        f"{search['max_trials']} trials with layers left in full precision.",
+        *(
+            f"{each['method']} leaves in full precision: {', '.join(each['full_precision_layers'])}"
+            for each in search["candidates"]
+            if each["full_precision_layers"]
+        ),
+    ]
+    first, *others = (escape_markdown(each).replace("&#37;", "%") for each in paragraphs)
+    return ["## Optimization", first, _table([*heads, "answers changed", "verdict"], rows), *others]
+
+
+def _candidate_cells(candidate: CandidateReport, metric: str) -> list[str]:
+    size, changed = candidate["bytes"], candidate["changed_answers"]
+    figures = [size and size / 1e6, candidate["latency_ms"], candidate["speedup"]]
+    figures += [candidate["metrics"].get(metric), candidate["metric_drop"], changed]
+    verdict = f"{'ships: ' if candidate['ships'] else ''}{candidate['reason']}"
+    return [*("" if each is None else f"{each:.4g}" for each in figures), verdict]
 
 
 def escape_markdown(text: str) -> str:

@@ -77,6 +77,7 @@ def record(run: Run, checkpoint: str, report: GateReport, folder: str) -> Export
         folder=folder,
         file=report["file"],
         metrics=report.get("rebuilt_metrics"),
+        optimized=report.get("optimized"),
     )
     record_export(run, made)
     return made

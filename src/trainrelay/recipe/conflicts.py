@@ -36,6 +36,12 @@ def find_conflicts(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
         yield ("promote",), "needs onnx among export.formats; add it, or set promote to null"
     if export.fp16 and ONNX.name not in export.formats:
         yield ("export", "fp16"), "applies to onnx, which is not among export.formats"
+    if export.optimize and export.fp16:
+        yield ("export", "optimize"), "cannot go with export.fp16; on CUDA it tries fp16 itself"
+    if export.optimize and export.formats and ONNX.name not in export.formats:
+        yield ("export", "optimize"), "applies to onnx, which is not among export.formats"
+    if export.optimize and data.val is None:
+        yield ("export", "optimize"), "needs data.val, to measure what a candidate loses"
     several = len(export.checkpoints) > 1 or "every" in export.checkpoints
     if export.output and several and "{step" not in export.output.name:
         yield ("export", "output", "name"), "needs {step}, since several checkpoints are exported"

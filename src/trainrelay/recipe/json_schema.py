@@ -7,7 +7,11 @@ from trainrelay.recipe.schema import Recipe
 
 # Any value may be removed, or be read from the environment.
 _ALWAYS = [{"type": "null"}, {"type": "string", "pattern": r"\$\{"}]
-_SHORT_FORMS = {"ema": ["boolean", "number"], "output": ["string"]}
+_SHORT_FORMS = {
+    "ema": ["boolean", "number"],
+    "output": ["string"],
+    "optimize": ["boolean", "string"],
+}
 
 
 def json_schema() -> dict[str, Any]:

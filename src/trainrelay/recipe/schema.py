@@ -8,6 +8,7 @@ from trainrelay.recipe.export_formats import FORMATS, ONNX
 from trainrelay.recipe.sections.base import Section, option
 from trainrelay.recipe.sections.code import CodeConfig, FileOrTarget, TargetConfig
 from trainrelay.recipe.sections.notify import NotifyConfig
+from trainrelay.recipe.sections.optimize import Optimize
 from trainrelay.recipe.sections.processor import ProcessorConfig
 from trainrelay.recipe.sections.promote import PromoteConfig
 from trainrelay.recipe.sections.retention import RetentionConfig
@@ -175,6 +176,7 @@ class ExportConfig(Section):
     prepare: TargetConfig | None = option(None, "Gets the model, and returns what to export.")
     opset: Annotated[int, NO_BOOLEAN, Field(ge=11)] = 18
     fp16: bool = False
+    optimize: Optimize = option(None, "Ship the fastest or smallest file that keeps the metric.")
     provider: Literal["auto", "cuda", "cpu"] = "auto"
     batch_size: Literal[1] | None = option(None, "1, for a model that serves no more.")
     dynamic: dict[str, dict[int, Annotated[str, matching(r"[A-Za-z_]\w*", "a name")]]] = option(

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from trainrelay.artifact.schema import Metrics
+from trainrelay.evaluation.comparison.result import Comparison, Slice
 from trainrelay.recipe.sections.promote import FILE_FIGURES, PromoteConfig
-from trainrelay.registry.comparison.result import Comparison, Slice
 from trainrelay.registry.interface import breaking_changes
 from trainrelay.registry.request import Approval
 

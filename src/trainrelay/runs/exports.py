@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from trainrelay.artifact.model_artifact import ModelArtifact
-from trainrelay.artifact.schema import REPORT
+from trainrelay.artifact.schema import REPORT, Optimized
 from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.disk.checksum import file_sha256
 from trainrelay.recipe.schema import ExportConfig
@@ -31,6 +31,7 @@ class ExportRecord:
     file: str | None
     metrics: dict[str, float | None] | None = None
     """The exported file's own metrics, if those of training may not hold for it."""
+    optimized: Optimized | None = None
 
 
 def record_export(run: Run, export: ExportRecord) -> None:

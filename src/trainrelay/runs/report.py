@@ -100,7 +100,8 @@ def describe(
 
     def export(each: ExportRecord) -> dict[str, Any]:
         path, uri = (None, None) if history.is_freed else locate(run, each, download)
-        facts = {key: getattr(each, key) for key in ("format", "step", "passed", "provider")}
+        keys = "format", "step", "passed", "provider", "optimized"
+        facts = {key: getattr(each, key) for key in keys}
         return facts | {"path": path and str(path), "uri": uri}
 
     return {

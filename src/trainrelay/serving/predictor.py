@@ -52,6 +52,8 @@ class VersionPredictor:
     def batch_size(self, wanted: int | None = None) -> int:
         """By default no more than the gate has run, since a larger batch may not fit in memory."""
         checked = self.metadata["checked_sizes"].get(BATCH, [_LARGEST_BATCH])[-1]
+        if self.metadata.get("batch_dependent"):  # one client's rows would move another's answers
+            checked = 1
         return (wanted or min(checked, _LARGEST_BATCH)) if self.is_batched else 1
 
     @property

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import torch
 
 from trainrelay import tree
+from trainrelay.evaluation.comparison.paired_pass import PairedPass
 from trainrelay.evaluation.scores import Batch, Predictor
 from trainrelay.export.reference_model import Row
 from trainrelay.recipe.sections.promote import PromoteConfig
-from trainrelay.registry.comparison.paired_pass import PairedPass
 from trainrelay.registry.decision import ScoredVersion, decide
 
 

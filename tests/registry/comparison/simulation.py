@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import ndtri
 
+from trainrelay.evaluation.comparison.jackknife import BLOCKS, BlockDealer, compare
 from trainrelay.recipe.sections.promote import PromoteConfig
-from trainrelay.registry.comparison.jackknife import BLOCKS, BlockDealer, compare
 from trainrelay.registry.decision import ScoredVersion, decide
 
 ROWS, GROUP_SIZE = 2000, 20

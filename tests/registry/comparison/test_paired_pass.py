@@ -13,9 +13,9 @@ from torchmetrics.classification import BinaryAUROC, MulticlassAccuracy
 from torchmetrics.retrieval import RetrievalMRR
 
 from tests.registry.comparison.pairs import Scoring, batches_of, decide_on
+from trainrelay.evaluation.comparison import paired_pass
+from trainrelay.evaluation.comparison.jackknife import BLOCKS, BlockDealer
 from trainrelay.model_zoo.objectives import Classification, Regression
-from trainrelay.registry.comparison import paired_pass
-from trainrelay.registry.comparison.jackknife import BLOCKS, BlockDealer
 
 ROWS, CLASSES = 600, ["cat", "dog", "fox"]
 LABELS = torch.arange(ROWS) // (ROWS // 3)

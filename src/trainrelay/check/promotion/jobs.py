@@ -6,14 +6,14 @@ from typing import Any
 from trainrelay.build import build_seeded, build_validation_data
 from trainrelay.data.raw_rows import RawRows, find_raw_rows
 from trainrelay.errors import RecipeError, headline
+from trainrelay.evaluation.comparison.labels import no_raw_rows, no_such_field
+from trainrelay.evaluation.comparison.paired_pass import PairedPass
 from trainrelay.evaluation.monitor import resolve_monitor
 from trainrelay.evaluation.scores import Batch, Predictor, score_predictors
 from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.sections.promote import CLASS, PromoteConfig
-from trainrelay.registry.comparison.labels import no_raw_rows, no_such_field
-from trainrelay.registry.comparison.paired_pass import PairedPass
 from trainrelay.registry.scoring.batches import PromotionBatches
 from trainrelay.runs.context import RunContext
 from trainrelay.training.preflight.data_split import refuse_shared_rows

@@ -33,6 +33,7 @@ def check(recipe: RecipeName, /, *overrides: Overrides, json: Json = False) -> C
     exports = [
         {key: report[key] for key in ("format", "passed", "provider")}
         | {"message": summary(report), "processor": report.get("processor")}
+        | {"optimized": report.get("optimized")}
         for report in found.exports
     ]
     topic = "resume of {}" if len(loaded.stages) > 1 else "resume"

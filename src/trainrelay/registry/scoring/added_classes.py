@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from trainrelay.evaluation.comparison.labels import LabelReader
 from trainrelay.export.reference_model import ReferenceModel
-from trainrelay.registry.comparison.labels import LabelReader
 
 LACKING = 1e-7
 """The probability of a class that ranks last, at most."""

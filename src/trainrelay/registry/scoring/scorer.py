@@ -14,11 +14,11 @@ from trainrelay.artifact.versions import open_version
 from trainrelay.build import build_validation_data
 from trainrelay.data.raw_rows import find_raw_rows
 from trainrelay.errors import DataError
+from trainrelay.evaluation.comparison.paired_pass import PairedPass
 from trainrelay.evaluation.monitor import resolve_monitor
 from trainrelay.evaluation.scores import Batch, score_predictors
 from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.recipe.sections.promote import PromoteConfig
-from trainrelay.registry.comparison.paired_pass import PairedPass
 from trainrelay.registry.decision import ScoredVersion
 from trainrelay.registry.interface import breaking_changes, class_names
 from trainrelay.registry.scoring.added_classes import count_classes

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
+from trainrelay.evaluation.comparison.result import DEFAULT_CONFIDENCE, Comparison, Slice, shorten
 from trainrelay.recipe.sections.promote import PromoteConfig
-from trainrelay.registry.comparison.result import DEFAULT_CONFIDENCE, Comparison, Slice, shorten
 from trainrelay.reproducibility.seeding import seed_for
 
 BLOCKS = 20

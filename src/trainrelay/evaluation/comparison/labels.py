@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from trainrelay import tree
 from trainrelay.errors import suggestion
+from trainrelay.evaluation.comparison.columns import value_at
+from trainrelay.evaluation.comparison.result import CannotCompare
 from trainrelay.recipe.sections.promote import CLASS
-from trainrelay.registry.comparison.columns import value_at
-from trainrelay.registry.comparison.result import CannotCompare
 
 Labels = NDArray[Any]
 

@@ -13,11 +13,11 @@ from torchmetrics import Metric
 
 from trainrelay import tree
 from trainrelay.errors import RecipeError
+from trainrelay.evaluation.comparison.columns import size_in_bytes
+from trainrelay.evaluation.comparison.jackknife import SliceKey
+from trainrelay.evaluation.comparison.result import CannotCompare
 from trainrelay.evaluation.scores import Scores, summable_metrics
 from trainrelay.process import child
-from trainrelay.registry.comparison.columns import size_in_bytes
-from trainrelay.registry.comparison.jackknife import SliceKey
-from trainrelay.registry.comparison.result import CannotCompare
 
 
 class StateSize(NamedTuple):

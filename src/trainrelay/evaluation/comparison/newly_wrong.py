@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from trainrelay import tree
-from trainrelay.registry.comparison.labels import LabelReader, Labels
-from trainrelay.registry.comparison.result import WrongRow, shorten
+from trainrelay.evaluation.comparison.labels import LabelReader, Labels
+from trainrelay.evaluation.comparison.result import WrongRow, shorten
 from trainrelay.secrets import is_secret, without_credentials
 
 _MOST_ROWS = 5

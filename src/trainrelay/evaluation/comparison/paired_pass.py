@@ -14,15 +14,15 @@ import torch
 
 from trainrelay import tree
 from trainrelay.errors import Interrupted, Outage, headline
+from trainrelay.evaluation.comparison import jackknife
+from trainrelay.evaluation.comparison.blocked_metric import BlockedMetric, StateSize
+from trainrelay.evaluation.comparison.columns import Column, Layout, join, row_shapes, size_in_bytes
+from trainrelay.evaluation.comparison.jackknife import BLOCKS, BlockDealer, SliceKey
+from trainrelay.evaluation.comparison.labels import FieldReader, LabelReader, Labels
+from trainrelay.evaluation.comparison.newly_wrong import NewlyWrong
+from trainrelay.evaluation.comparison.result import DEFAULT_CONFIDENCE, CannotCompare, Comparison
 from trainrelay.evaluation.scores import Batch, Predictor, Scores, score_predictors
 from trainrelay.recipe.sections.promote import PromoteConfig
-from trainrelay.registry.comparison import jackknife
-from trainrelay.registry.comparison.blocked_metric import BlockedMetric, StateSize
-from trainrelay.registry.comparison.columns import Column, Layout, join, row_shapes, size_in_bytes
-from trainrelay.registry.comparison.jackknife import BLOCKS, BlockDealer, SliceKey
-from trainrelay.registry.comparison.labels import FieldReader, LabelReader, Labels
-from trainrelay.registry.comparison.newly_wrong import NewlyWrong
-from trainrelay.registry.comparison.result import DEFAULT_CONFIDENCE, CannotCompare, Comparison
 
 # Cutting each batch into its blocks would call the objective once for every row or two. So batches
 # wait until this much has come together.

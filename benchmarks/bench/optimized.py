@@ -1,0 +1,178 @@
+"""`export.optimize` beside the full-precision file, PyTorch and ONNX Runtime's own quantizers.
+
+Each model is fine-tuned from its Hub weights. OPTIMIZED=resnet,vit,distilbert chooses among them.
+Latency is CPU time for one row on one thread, so that other work on the machine adds little.
+"""
+
+import json
+import os
+import shutil
+import time
+from functools import partial
+from pathlib import Path
+from statistics import median
+from types import SimpleNamespace
+
+import torch
+
+from benchmarks.bench.results import OURS, Result, Target, interleaved
+from trainrelay import tree
+from trainrelay.artifact.runner import CPU, OnnxRunner
+from trainrelay.checkpoint.restore import read_weights
+from trainrelay.export import launch, report_text
+from trainrelay.export.optimize.calibration import CalibrationRows
+from trainrelay.export.optimize.methods import without_library_logs
+from trainrelay.export.reference_model import ReferenceModel
+from trainrelay.export.signature.signature import Signature
+from trainrelay.flows import pipeline
+from trainrelay.flows.task_set import PLAIN_TASKS
+from trainrelay.recipe.load import load
+from trainrelay.runs import exports, lifecycle
+from trainrelay.store.folder import FolderStore
+
+FULL, MAX_DROP = "full precision", 0.01
+ZOO, DISTILBERT = "trainrelay.model_zoo", "distilbert/distilbert-base-uncased"
+
+
+def measure(scratch, quick):
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    shutil.copy(Path(__file__).with_name("optimized_code.py"), scratch)
+    recipes = {"resnet": resnet, "vit": vit, "distilbert": distilbert}
+    for name in os.environ.get("OPTIMIZED", ",".join(recipes)).split(","):
+        title, recipe = recipes[name](quick)
+        recipe |= {"name": name, "export": {"provider": "cpu"}}
+        (file := scratch / f"{name}.yaml").write_text(json.dumps(recipe))
+        yield from compare(title, file, 5 if quick else 15)
+
+
+def resnet(quick):
+    name, size = "resnet18.a1_in1k", 64 if quick else 224
+    return f"ResNet-18 at {size} pixels", {
+        "model": code(f"{ZOO}.timm_models:Classifier", name=name, classes=10),
+        "warm_start": {"from": {"model": name, "owner": "timm"}, "into": "backbone"},
+        **clothes(size, quick, lr=1e-3),
+    }
+
+
+def vit(quick):
+    name, size = "facebook/dinov2-small", 56 if quick else 224
+    layers = {"attention.query": "q", "attention.key": "k", "attention.value": "v"}
+    layers["output.dense"] = "o"
+    rename = {f".attention.{old}.": f".attention.{new}_proj." for old, new in layers.items()}
+    return f"ViT-S/14 (DINOv2) at {size} pixels", {
+        "model": code(f"{ZOO}.hub_models:LinearProbe", name=name, classes=10),
+        "warm_start": {"from": {"model": name}, "into": "backbone", "rename": rename},
+        **clothes(size, quick, lr=5e-5),
+    }
+
+
+def distilbert(quick):
+    length, rows = (32, 192) if quick else (128, 440)
+    data = {key: code("optimized_code:fortunes", split=key, count=rows) for key in ("train", "val")}
+    collate = code(f"{ZOO}.hub_models:Tokenize", name=DISTILBERT, max_length=length)
+    return f"DistilBERT on up to {length} tokens", {
+        "model": code(f"{ZOO}.hub_models:text_classifier", name=DISTILBERT, classes=4),
+        "warm_start": {
+            "from": {"model": DISTILBERT},
+            "allow_missing": ["pre_classifier", "classifier"],
+        },
+        "data": data | {"collate": collate, "batch_size": 16},
+        "train": {"epochs": 1 if quick else 2, "optimizer": {"args": {"lr": 1e-4}}},
+    }
+
+
+def clothes(size, quick, lr):
+    counts = {"train": 512, "val": 256} if quick else {"train": 2000, "val": 1000}
+    data = {
+        k: code("optimized_code:Clothes", split=k, count=n, size=size) for k, n in counts.items()
+    }
+    train = {"epochs": 1, "optimizer": {"args": {"lr": lr}}}
+    return {"data": data | {"batch_size": 16}, "train": train}
+
+
+def code(target, **args):
+    return {"target": target, "args": args}
+
+
+def compare(title, recipe, rounds):
+    store = FolderStore(recipe.with_suffix(".store"))
+
+    def export(*overrides):
+        context = lifecycle.open_run(store, load(recipe, overrides), "bench")
+        with context.tracked():
+            pipeline.train(context, PLAIN_TASKS, on_save=lambda _: None)
+            [checkpoint], started = launch.chosen_checkpoints(context), time.perf_counter()
+            made, report = launch.export(context, checkpoint, "onnx")
+            seconds = time.perf_counter() - started
+        assert made.passed, report_text.summary(report)
+        path = exports.locate(context.run, made, download=False)[0]
+        return SimpleNamespace(**locals())
+
+    plain, ours = export(), export(f"export.optimize.max_drop={MAX_DROP}")
+    print(f"\n{report_text.markdown(ours.report).partition('## Optimization')[2].strip()}")
+    weights = read_weights(plain.context.run.files, plain.checkpoint)
+    reference = ReferenceModel(plain.context.builder(), weights=weights, step=plain.checkpoint.step)
+    signature = Signature(reference)
+    files = {OURS: ours.path, FULL: plain.path, **quantize_by_hand(plain.path, signature, recipe)}
+    runners = {n: OnnxRunner(f, signature.interface.inputs, CPU, 1) for n, f in files.items()}
+    scores = {name: accuracy(reference, runner) for name, runner in runners.items()}
+    yield Result(f"{title}: accuracy", "shares", {name: [each] for name, each in scores.items()})
+
+    rows = [reference.inputs_of([row]) for row in signature.first_rows[:4]]
+    calls = {name: partial(run, runner) for name, runner in runners.items()}
+    calls["PyTorch"] = reference.outputs
+    samples = interleaved({n: partial(cpu_time, call, rows) for n, call in calls.items()}, rounds)
+    keep = [name for name in files if name != OURS and scores[FULL] - scores[name] <= MAX_DROP]
+    best = min(keep, key=lambda name: median(samples[name]))
+    targets = [Target(best, 1 / 0.95)]
+    if "optimized" in ours.report:  # otherwise the two are one file
+        targets.append(Target(FULL, 1))
+    yield Result(f"{title}: one row", "ms", samples, targets)
+
+    search = ours.report["optimization"]["seconds"]
+    samples = {"the search": [search], "the plain export": [plain.seconds]}
+    yield Result(f"{title}: exporting", "s", samples, [Target("the plain export", 8, "the search")])
+
+
+def quantize_by_hand(file, signature, recipe):
+    from onnxruntime.quantization import QuantType, quantize_dynamic, quantize_static
+
+    feeds = CalibrationRows(signature, 64).feeds
+
+    def static(source, target, **options):
+        reader = SimpleNamespace(get_next=partial(next, iter(feeds), None))
+        quantize_static(source, target, reader, **options)
+
+    settings = {
+        "dynamic": quantize_dynamic,
+        "static, with its defaults": static,
+        "static, per channel, unsigned": partial(
+            static, per_channel=True, activation_type=QuantType.QUInt8
+        ),
+    }
+    source, files = shutil.copy(file, recipe.with_suffix(".onnx")), {}
+    for number, (name, quantize) in enumerate(settings.items()):
+        files[name] = recipe.with_suffix(f".{number}.onnx")
+        with without_library_logs():
+            quantize(source, files[name])
+    return files
+
+
+def run(runner, inputs):
+    return runner([each.numpy() for each in tree.tensors(inputs)])
+
+
+def accuracy(reference, runner):
+    right = []
+    for rows in reference.groups():
+        answers = run(runner, reference.inputs_of(rows))[0].argmax(1)
+        right += [answer == row.sample[1] for answer, row in zip(answers, rows, strict=True)]
+    return float(sum(right) / len(right))
+
+
+def cpu_time(call, rows):
+    started = time.thread_time()
+    for row in rows:
+        call(row)
+    return (time.thread_time() - started) / len(rows)

@@ -1,0 +1,1 @@
+"""Two predictors on the same rows: the difference in their metric, and its interval."""

@@ -1,0 +1,295 @@
+"""Makes the candidates, measures them, and puts the best in the full-precision file's place."""
+
+import logging
+import math
+import shutil
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from tempfile import mkdtemp
+
+import torch
+from torch import Tensor
+
+from trainrelay.artifact.runner import OnnxRunner
+from trainrelay.artifact.schema import CandidateReport, OptimizationReport, TrialReport
+from trainrelay.checkpoint.format.manifest import finite
+from trainrelay.disk.full_disk import raise_if_full
+from trainrelay.disk.scratch import scratch_folder
+from trainrelay.errors import Interrupted, Outage
+from trainrelay.evaluation.monitor import resolve_monitor
+from trainrelay.export.errors import CannotShip, last_line
+from trainrelay.export.formats.base import Runner
+from trainrelay.export.gate.gate import GateFindings
+from trainrelay.export.local_paths import without_paths
+from trainrelay.export.optimize import sensitivity, timing
+from trainrelay.export.optimize.calibration import CalibrationRows
+from trainrelay.export.optimize.graph import Layer, SourceGraph
+from trainrelay.export.optimize.methods import METHODS, Method, without_library_logs
+from trainrelay.export.optimize.validation import CandidateValidator, Measurement
+from trainrelay.export.signature.signature import Signature
+from trainrelay.process import child
+
+log = logging.getLogger(__name__)
+
+FULL_PRECISION = "full_precision"
+# A candidate is clearly better only if it is this many times as fast, or as small.
+_CLEARLY = 1.1
+_MOST_CALIBRATION_ROWS = 128
+
+
+@dataclass(eq=False)
+class Candidate:
+    method: Method
+    kept: Sequence[Layer] = ()
+    """The layers that stay in full precision."""
+    folder: Path | None = None
+    runner: Runner | None = None
+    bytes: int | None = None
+    seconds: list[float] = field(default_factory=list)
+    measured: Measurement | None = None
+    drop_alone: float | None = None
+    problem: str | None = None
+    """Why it cannot ship, however fast or small it is."""
+    loses_too_much: bool = False
+
+
+def optimize(
+    signature: Signature, file: Path, full: Runner, findings: GateFindings, provider: str
+) -> OptimizationReport:
+    """`file` has passed the gate with `findings`, and `full` runs it. A winner replaces it."""
+    with scratch_folder("optimize") as scratch:
+        return CandidateSearch(
+            signature, SourceGraph(file, scratch), full, findings, provider
+        ).run()
+
+
+class CandidateSearch:
+    def __init__(
+        self,
+        signature: Signature,
+        source: SourceGraph,
+        full: Runner,
+        findings: GateFindings,
+        provider: str,
+    ) -> None:
+        self.started, reference = time.perf_counter(), signature.reference
+        monitor = resolve_monitor(reference.builder, reference.objective)
+        assert monitor and reference.settings.optimize
+        self.settings, self.metric = reference.settings.optimize, monitor["metric"]
+        self.signature, self.source, self.provider = signature, source, provider
+        self.validator = CandidateValidator(signature, full, findings, monitor)
+        self.full_bytes = _bytes_in(source.file.parent)
+        self.full_seconds: list[float] = []
+        self.trials: list[TrialReport] = []
+        rows = CalibrationRows(signature, min(_MOST_CALIBRATION_ROWS, findings.rows))
+        self.candidates = [Candidate(method(source, rows, provider)) for method in METHODS]
+
+    def run(self) -> OptimizationReport:
+        for candidate in self.candidates:
+            self._try(candidate)
+        self._time()
+        self._mend_those_that_lose_too_much()
+        winner = next(filter(self._takes_every_size, self._contenders()), None)
+        report = self._report(winner)
+        if winner and winner.folder:
+            shutil.rmtree(folder := self.source.file.parent)
+            shutil.copytree(winner.folder, folder)
+        return report
+
+    def _try(self, candidate: Candidate) -> None:
+        """Write it, load it from disk, and score it."""
+        method, source = candidate.method, self.source
+        with self._noting_failure(candidate):
+            if self.metric not in self.validator.findings.metrics.get("export", {}):
+                raise CannotShip(f"not tried: the exported model gives no {self.metric} to keep")
+            if reason := method.why_not_tried():
+                raise CannotShip(f"not tried: {reason}")
+            log.debug("trying %s, but for %d layers", method.name, len(candidate.kept))
+            kept = {each.node.name for each in candidate.kept}
+            with without_library_logs():
+                model = method.convert([x for x in method.layers if x.node.name not in kept])
+            source.restore_signature(model)
+            candidate.folder = Path(mkdtemp(dir=source.scratch)) / "files"
+            candidate.folder.mkdir()
+            source.save(model, path := candidate.folder / source.file.name)
+            child.heartbeat()
+            candidate.bytes, names = _bytes_in(candidate.folder), self.signature.interface.inputs
+            runner = partial(_run, OnnxRunner(path, names, self.provider, torch.get_num_threads()))
+            candidate.measured = self.validator.measure(runner)
+            candidate.runner = runner
+            self._require_small(candidate, candidate.measured.drop, "")
+            if method.batch_dependent and self.signature.batched:
+                candidate.drop_alone = self.validator.measure(runner, alone=True).drop
+                self._require_small(candidate, candidate.drop_alone, " on one row at a time")
+
+    def _require_small(self, candidate: Candidate, drop: float, where: str) -> None:
+        if not drop <= self.settings.max_drop:  # which is also the case for NaN
+            candidate.loses_too_much, limit = True, self.settings.max_drop
+            raise CannotShip(f"{self.metric} drops by {drop:.3g}{where}, and max_drop is {limit:g}")
+
+    def _time(self) -> None:
+        row, loaded = self.validator.typical_row, []
+        for candidate in self.candidates:
+            runner, candidate.runner = candidate.runner, None
+            with self._noting_failure(candidate):
+                if runner:
+                    runner(row)
+                    candidate.runner = runner
+                    loaded.append((candidate, partial(runner, row)))
+        calls = [partial(self.validator.full, row), *(call for _, call in loaded)]
+        self.full_seconds, *others = timing.time_in_turns(calls)
+        for (candidate, _), seconds in zip(loaded, others, strict=True):
+            candidate.seconds = seconds
+
+    def _mend_those_that_lose_too_much(self) -> None:
+        """Those that would otherwise win share the trials, and each passes on what it leaves."""
+        bar = max(map(self._gain, self._contenders()), default=_CLEARLY)
+        hopeful = [c for c in self.candidates if c.loses_too_much and self._gain(c) > bar]
+        hopeful.sort(key=self._gain, reverse=True)
+        for place, candidate in enumerate(hopeful):
+            share = math.ceil((self.settings.trials - len(self.trials)) / (len(hopeful) - place))
+            if share and self._gain(candidate) > max(
+                map(self._gain, self._contenders()), default=0
+            ):
+                with self._noting_failure(candidate):
+                    self._mend(candidate, share)
+
+    def _mend(self, candidate: Candidate, trials: int) -> None:
+        ranked, passed = sensitivity.rank_layers(candidate.method), []
+
+        def is_enough(count: int) -> bool:
+            self._try(trial := Candidate(candidate.method, ranked[:count]))
+            drop = _finite(trial.measured.drop) if trial.measured else None
+            name, fits = trial.method.name, trial.problem is None
+            self.trials.append(
+                TrialReport(method=name, layers=count, metric_drop=drop, passed=fits)
+            )
+            obsolete = [*passed] if fits else [trial]
+            passed[:] = [trial] if fits else passed
+            for each in obsolete:
+                if each.folder:
+                    shutil.rmtree(each.folder)
+            return fits
+
+        if sensitivity.fewest_layers(len(ranked), trials, is_enough):
+            self.candidates.insert(self.candidates.index(candidate) + 1, passed[0])
+            self._time()
+
+    def _contenders(self) -> list[Candidate]:
+        """Those that keep the metric and clearly beat the full-precision file, the best first."""
+        found = [c for c in self.candidates if not c.problem and self._is_clearly_better(c)]
+        return sorted(found, key=self._gain, reverse=True)
+
+    def _speedups(self, candidate: Candidate) -> list[float]:
+        return [full / own for full, own in zip(self.full_seconds, candidate.seconds, strict=True)]
+
+    def _gain(self, candidate: Candidate) -> float:
+        """How many times as fast, or as small, as the full-precision file it is."""
+        if not (candidate.runner and candidate.bytes):
+            return 0
+        if self.settings.goal == "size":
+            return self.full_bytes / candidate.bytes
+        return statistics.median(self._speedups(candidate))
+
+    def _is_clearly_better(self, candidate: Candidate) -> bool:
+        if self._gain(candidate) < _CLEARLY:
+            return False
+        # It must also be the faster in three rounds of four, or the gain may be noise.
+        return (
+            self.settings.goal == "size" or statistics.quantiles(self._speedups(candidate))[0] > 1
+        )
+
+    def _takes_every_size(self, candidate: Candidate) -> bool:
+        assert candidate.runner
+        with self._noting_failure(candidate):
+            self.validator.check_sizes(candidate.runner)
+        return candidate.problem is None
+
+    @contextmanager
+    def _noting_failure(self, candidate: Candidate) -> Iterator[None]:
+        """No fault of a candidate stops the export, since the full-precision file can ship."""
+        child.heartbeat()
+        try:
+            yield
+        except (Outage, Interrupted):
+            raise
+        except CannotShip as refusal:
+            candidate.problem = candidate.problem or refusal.problem
+        except Exception as error:
+            raise_if_full(error, Path(mkdtemp(dir=self.source.scratch)))
+            log.debug("%s failed", candidate.method.name, exc_info=True)
+            failure = f"it failed: {last_line(error)}"
+            candidate.problem = "; ".join(filter(None, [candidate.problem, failure]))
+
+    def _report(self, winner: Candidate | None) -> OptimizationReport:
+        findings, settings = self.validator.findings, self.settings
+        better = "faster" if settings.goal == "latency" else "smaller"
+        none_wins = f"no candidate is clearly {better} and keeps {self.metric}"
+        full = CandidateReport(
+            method=FULL_PRECISION,
+            full_precision_layers=[],
+            bytes=self.full_bytes,
+            latency_ms=1000 * statistics.median(self.full_seconds),
+            speedup=1.0,
+            metrics=finite(findings.metrics.get("export", {})),
+            metric_drop=0.0,
+            metric_drop_alone=None,
+            changed_answers=0.0,
+            batch_dependent=False,
+            ships=winner is None,
+            reason=f"{winner.method.name} is {better}" if winner else none_wins,
+        )
+        return OptimizationReport(
+            goal=settings.goal,
+            max_drop=settings.max_drop,
+            metric=self.metric,
+            hardware=timing.describe_hardware(self.provider),
+            threads=torch.get_num_threads(),
+            candidates=[full, *(self._describe(each, winner, better) for each in self.candidates)],
+            drop_interval=winner.measured.interval if winner and winner.measured else None,
+            trials=self.trials,
+            max_trials=settings.trials,
+            seconds=time.perf_counter() - self.started,
+        )
+
+    def _describe(self, each: Candidate, winner: Candidate | None, better: str) -> CandidateReport:
+        if each is winner:
+            reason = f"no other that keeps {self.metric} is {better}"
+        elif each.problem:
+            reason = without_paths(each.problem)
+        elif winner and self._is_clearly_better(each):
+            reason = f"{winner.method.name} is {better}"
+        else:
+            reason = f"it is not clearly {better} than full precision"
+        measured = each.measured
+        return CandidateReport(
+            method=each.method.name,
+            full_precision_layers=[layer.label for layer in each.kept],
+            bytes=each.bytes,
+            latency_ms=1000 * statistics.median(each.seconds) if each.runner else None,
+            speedup=statistics.median(self._speedups(each)) if each.runner else None,
+            metrics=finite(measured.metrics) if measured else {},
+            metric_drop=_finite(measured.drop) if measured else None,
+            metric_drop_alone=_finite(each.drop_alone),
+            changed_answers=measured.changed_answers if measured else None,
+            batch_dependent=each.method.batch_dependent,
+            ships=each is winner,
+            reason=reason,
+        )
+
+
+def _run(session: OnnxRunner, inputs: Sequence[Tensor]) -> list[Tensor]:
+    return list(map(torch.from_numpy, session([each.contiguous().numpy() for each in inputs])))
+
+
+def _bytes_in(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.iterdir())
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
