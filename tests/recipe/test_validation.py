@@ -38,7 +38,7 @@ def test_a_wrong_key_is_refused_with_its_line(refusal, old, new, message):
         ("export: {formats: [pt2]}\npromote: {}", "r.yaml:13: promote needs onnx"),
         ("export: {optimize: {}, fp16: true}", "export.optimize cannot go with export.fp16"),
         ("export: {optimize: size, formats: [pt2]}", "export.optimize applies to onnx"),
-        ("export: {optimize: speed}", "export.optimize.goal should be 'latency' or 'size'"),
+        ("export: {optimize: speed}", "export.optimize should be 'latency' or 'size'"),
         ("export: {optimize: {max_drop: -1}}", "export.optimize.max_drop should be"),
         ("export: {output: {folder: a, name: '{x}'}}", "may use only {name}, {run}"),
         ("export: {checkpoints: every, output: {folder: a, name: b}}", "needs {step}"),

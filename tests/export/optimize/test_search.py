@@ -117,7 +117,7 @@ def test_layers_with_outliers_stay_in_full_precision(optimized, method):
     report = shipped.report["optimization"]
     whole, mended = (each for each in report["candidates"] if each["method"] == method)
     assert whole["metric_drop"] > 0.2 and "and max_drop is 0.02" in whole["reason"]
-    assert mended["ships"] and sorted(mended["full_precision_layers"]) == ["10", "4"]
+    assert mended["ships"] and sorted(mended["full_precision_layers"]) == ["model.10", "model.4"]
     assert accuracy(shipped) >= 0.98 and shipped.report["optimized"]["size_ratio"] < 0.65
     assert 2 <= len(report["trials"]) <= report["max_trials"]
 

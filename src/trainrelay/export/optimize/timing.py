@@ -11,21 +11,21 @@ import torch
 from trainrelay.artifact.runner import CUDA
 from trainrelay.process import child
 
-_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS_EACH = 7, 200, 0.3
+_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS_EACH = 7, 200, 0.2
 _INT8_INSTRUCTIONS = "avx_vnni", "avx512_vnni", "amx_int8", "asimddp", "i8mm"
 
 
 def time_in_turns(calls: Sequence[Callable[[], object]]) -> list[list[float]]:
     """The seconds of each call in each round. A slow spell of the machine hits them all alike."""
     times: list[list[float]] = [[] for _ in calls]
-    for call in calls:
-        call()
     for number in range(_MOST_ROUNDS):
         child.heartbeat()
         if number >= _FEWEST_ROUNDS and sum(map(sum, times)) > _SECONDS_EACH * len(calls):
             break
         for place in range(len(calls)):
-            index, started = (number + place) % len(calls), time.perf_counter()
+            # A server runs one file again and again, so its weights are in the processor's cache.
+            calls[index := (number + place) % len(calls)]()
+            started = time.perf_counter()
             calls[index]()
             times[index].append(time.perf_counter() - started)
     return times
