@@ -1,6 +1,7 @@
 """`export.optimize` beside the full-precision file, PyTorch and ONNX Runtime's own quantizers.
 
 Each model is fine-tuned from its Hub weights. OPTIMIZED=resnet,vit,distilbert chooses among them.
+It needs Fashion-MNIST, as the ready recipe does, and the files of Debian's package fortunes.
 Latency is CPU time for one row on one thread, so that other work on the machine adds little.
 """
 
@@ -8,13 +9,16 @@ import json
 import os
 import shutil
 import time
+from collections import namedtuple
 from functools import partial
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 
+from benchmarks.bench.optimized_code import FORTUNES
 from benchmarks.bench.results import OURS, Result, Target, interleaved
 from trainrelay import tree
 from trainrelay.artifact.runner import CPU, OnnxRunner
@@ -26,6 +30,7 @@ from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.export.signature.signature import Signature
 from trainrelay.flows import pipeline
 from trainrelay.flows.task_set import PLAIN_TASKS
+from trainrelay.process import fork_server
 from trainrelay.recipe.load import load
 from trainrelay.runs import exports, lifecycle
 from trainrelay.store.folder import FolderStore
@@ -33,13 +38,26 @@ from trainrelay.store.folder import FolderStore
 FULL, MAX_DROP = "full precision", 0.01
 ZOO, DISTILBERT = "trainrelay.model_zoo", "distilbert/distilbert-base-uncased"
 
+Exported = namedtuple("Exported", "context checkpoint report path seconds")
+
 
 def measure(scratch, quick):
+    fork_server.stop()  # an earlier group's has all the threads
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    os.environ["OMP_NUM_THREADS"] = "1"
+    with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
+        yield from measure_models(scratch, quick)
+    torch.set_num_threads(threads)
+    fork_server.stop()  # or the next group's children would have one thread too
+
+
+def measure_models(scratch, quick):
     shutil.copy(Path(__file__).with_name("optimized_code.py"), scratch)
     recipes = {"resnet": resnet, "vit": vit, "distilbert": distilbert}
     for name in os.environ.get("OPTIMIZED", ",".join(recipes)).split(","):
+        if name == "distilbert" and not FORTUNES.is_dir():
+            print("\nDistilBERT is left out: install the package fortunes, or set FORTUNES")
+            continue
         title, recipe = recipes[name](quick)
         recipe |= {"name": name, "export": {"provider": "cpu"}}
         (file := scratch / f"{name}.yaml").write_text(json.dumps(recipe))
@@ -107,7 +125,7 @@ def compare(title, recipe, rounds):
             seconds = time.perf_counter() - started
         assert made.passed, report_text.summary(report)
         path = exports.locate(context.run, made, download=False)[0]
-        return SimpleNamespace(**locals())
+        return Exported(context, checkpoint, report, path, seconds)
 
     plain, ours = export(), export(f"export.optimize.max_drop={MAX_DROP}")
     print(f"\n{report_text.markdown(ours.report).partition('## Optimization')[2].strip()}")

@@ -1,4 +1,4 @@
-"""Real data for the benchmark of optimized exports, from two of Debian's packages."""
+"""Real data for the benchmark of optimized exports."""
 
 import os
 import random
@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from trainrelay.model_zoo.fashion_mnist import FashionMNIST
 
+FORTUNES = Path(os.environ.get("FORTUNES", "/usr/share/games/fortunes"))
 TOPICS = "computers", "law", "startrek", "food"
 
 
@@ -29,9 +30,9 @@ class Clothes:
 
 def fortunes(split, count):
     """Quotations from the package fortunes, labelled with the file that each is in."""
-    folder, rows = Path(os.environ.get("FORTUNES", "/usr/share/games/fortunes")), []
+    rows = []
     for label, topic in enumerate(TOPICS):
-        texts = (folder / topic).read_text(errors="replace").split("\n%\n")
+        texts = (FORTUNES / topic).read_text(errors="replace").split("\n%\n")
         rows += [(text, label) for text in texts[:250] if text.strip()]
     random.Random(0).shuffle(rows)
     half = len(rows) // 2

@@ -160,7 +160,8 @@ class CandidateSearch:
                     self._mend(candidate, share)
 
     def _mend(self, candidate: Candidate, trials: int) -> None:
-        ranked, passed = sensitivity.rank_layers(candidate.method), []
+        ranked = sensitivity.rank_layers(candidate.method)
+        passed: list[Candidate] = []
 
         def is_enough(count: int) -> bool:
             self._try(trial := Candidate(candidate.method, ranked[:count]))
