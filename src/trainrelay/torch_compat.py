@@ -1,6 +1,7 @@
 """Every private name of torch that trainrelay uses. Check them here before you upgrade torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from operator import attrgetter, methodcaller
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,21 @@ def jit_trace(module: nn.Module, example: tuple[Tensor, ...]) -> Any:
 def jit_load(path: Path) -> Any:
     with path.open("rb") as file:
         return _serialization.load(file, map_location="cpu")
+
+
+@contextmanager
+def recurrent_layers_of_any_length() -> Iterator[None]:
+    """Without this, `torch.export` fixes the length of an LSTM's or a GRU's input."""
+    from torch.export import _patches
+
+    # An earlier export in this process may have cached the kernels that fix it.
+    for operator in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+        operator._dispatch_cache.clear()
+    with (
+        _patches.register_lstm_while_loop_decomposition(),
+        _patches.register_gru_while_loop_decomposition(),
+    ):
+        yield
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -3,6 +3,7 @@
 import logging
 import shutil
 import warnings
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +24,8 @@ from trainrelay.export.gate.gate import Gate, GateFindings, NewDynamicAxis
 from trainrelay.export.gate.judge import Judge
 from trainrelay.export.gate.op_watcher import failing_line
 from trainrelay.export.reference_model import Inputs, Watcher
+from trainrelay.export.rewrites import catalog
+from trainrelay.export.rewrites.base import Rewrite
 from trainrelay.export.signature.signature import DynamicAxes, Signature
 from trainrelay.process import child
 
@@ -48,20 +51,27 @@ class ExporterSearch:
     def run(self, folder: Path) -> list[ExporterResult]:
         """If the last result has no refusal, its file is in `folder`."""
         divergence.refuse_randomness(self.signature, self.format.tolerance)
+        attempts = [
+            (exporter, rewrites)
+            for rewrites in catalog.sets_to_try(self.signature, self.format.spec.name)
+            for exporter in self.format.exporters
+            # A compiler reads the model's source, and so would not see a rewrite.
+            if not (rewrites and exporter.scripts)
+        ]
         results = []
-        for exporter in self.format.exporters:
-            results.append(result := self._try(exporter, folder))
+        for exporter, rewrites in attempts:
+            results.append(result := self._try(exporter, rewrites, folder))
             if result.refusal is None:
                 return results
-            log.debug("%s exporter: %s", exporter.name, result.refusal.problem)
-        for exporter, (_, refusal, _) in zip(self.format.exporters, results, strict=True):
+            log.debug("%s exporter: %s", result.exporter, result.refusal.problem)
+        for (exporter, rewrites), (_, refusal, _) in zip(attempts, results, strict=True):
             if refusal and refusal.inputs and not exporter.scripts:
-                refusal.diverges_at = self._locate_divergence(exporter, refusal.inputs)
+                refusal.diverges_at = self._locate_divergence(exporter, rewrites, refusal.inputs)
                 if refusal.diverges_at:
                     break
         return results
 
-    def _try(self, exporter: Exporter, folder: Path) -> ExporterResult:
+    def _try(self, exporter: Exporter, rewrites: Sequence[Rewrite], folder: Path) -> ExporterResult:
         findings, path = None, folder / self.format.spec.file
         while True:
             shutil.rmtree(folder)
@@ -70,7 +80,7 @@ class ExporterSearch:
             output_axes = self.signature.output_axes()
             try:
                 watcher: Watcher = traced if exporter.traces else nullcontext
-                runners = self._write_and_load(exporter, example, path, watcher)
+                runners = self._write_and_load(exporter, rewrites, example, path, watcher)
                 sites = frozen_branches.frozen_sites(self.reference, example, traced)
                 gate = Gate(self.judge, runners, sites)
                 findings = gate.findings
@@ -83,9 +93,12 @@ class ExporterSearch:
                     refusal.advice = f"{_FP16_ADVICE}. {refusal.advice}"
                 if findings and not refusal.inputs and (at := traced.first_number):
                     refusal.diverges_at = f"{at}, where {at.operation} gives the trace a constant"
+                names = ", ".join(each.name for each in rewrites)
+                label = f"{exporter.name} with {names} rewritten" if rewrites else exporter.name
                 # A copy has no traceback, which would keep this exporter's sessions in memory.
-                return ExporterResult(exporter.name, replace(refusal), findings)
+                return ExporterResult(label, replace(refusal), findings)
             findings.latency_ms = self._measure_latency(runners[0])
+            findings.notes |= set(map(catalog.note, rewrites))
             self.runner = runners[0]
             return ExporterResult(exporter.name, None, findings)
 
@@ -113,7 +126,12 @@ class ExporterSearch:
         }
 
     def _write_and_load(
-        self, exporter: Exporter, example: Inputs, path: Path, watcher: Watcher
+        self,
+        exporter: Exporter,
+        rewrites: Sequence[Rewrite],
+        example: Inputs,
+        path: Path,
+        watcher: Watcher,
     ) -> list[Runner]:
         """What an `OutputRecorder` records as the `watcher` becomes further outputs of the file."""
         interface = self.signature.interface
@@ -126,6 +144,7 @@ class ExporterSearch:
             with torch.no_grad(), warnings.catch_warnings(action="ignore"):
                 model = self.reference.model
                 model = torch_compat.jit_script(model) if exporter.scripts else model
+                watcher = catalog.rewriting(model, rewrites, watcher)
                 module = interface.wrap(model, example, as_tuple, watcher, recorded)
                 exporter.write(module, tensors, self.signature, path)
             child.heartbeat()
@@ -139,14 +158,17 @@ class ExporterSearch:
             place = f" {line}" if (line := failing_line(error)) else ""
             raise CannotShip(f"cannot export{place}: {last_line(error)}") from error
 
-    def _locate_divergence(self, exporter: Exporter, inputs: Inputs) -> str | None:
+    def _locate_divergence(
+        self, exporter: Exporter, rewrites: Sequence[Rewrite], inputs: Inputs
+    ) -> str | None:
         """Export once more with every intermediate result as an output, and compare those."""
         self.reference.outputs(inputs, expected := divergence.OutputRecorder())
         traced = divergence.OutputRecorder(only=expected)
         try:
             with scratch_folder("divergence") as scratch:
                 path = scratch / self.format.spec.file
-                runner = self._write_and_load(exporter, self.signature.example(), path, traced)[-1]
+                example = self.signature.example()
+                runner = self._write_and_load(exporter, rewrites, example, path, traced)[-1]
                 intermediate = runner(tree.tensors(inputs))[len(self.signature.interface.outputs) :]
         except Exception as error:  # the refusal stands without it
             log.debug("cannot locate the divergence: %s", error)

@@ -70,7 +70,7 @@ class ReferenceModel:
         return reference
 
     def prepare(self) -> None:
-        """Apply `export.prepare`. Any other rewrite of the model for export belongs here too."""
+        """Apply `export.prepare`. Every file is compared with the model that results."""
         builder, model = self.builder, self.model
         prepared = build_seeded(builder, "export", "prepare", first=model)
         if prepared is not None and not isinstance(prepared, nn.Module):

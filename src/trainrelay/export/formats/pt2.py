@@ -6,13 +6,15 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from trainrelay import torch_compat
 from trainrelay.export.formats.base import Example, Exporter, ExportFormat, Runner, module_runner
 from trainrelay.export.signature.signature import Signature
 
 
 def _write(module: nn.Module, example: Example, signature: Signature, path: Path) -> None:
     shapes = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in signature.input_axes()]
-    program = torch.export.export(module, example, dynamic_shapes=tuple(shapes), strict=False)
+    with torch_compat.recurrent_layers_of_any_length():
+        program = torch.export.export(module, example, dynamic_shapes=tuple(shapes), strict=False)
     # Otherwise the file would carry validation rows, and this machine's paths.
     program.example_inputs = None
     for graph in program.graph_module.modules():

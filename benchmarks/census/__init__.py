@@ -1,0 +1,1 @@
+"""Public architectures and common hand-written patterns, each through `trainrelay check`."""
