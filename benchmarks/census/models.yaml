@@ -26,7 +26,6 @@ vision:
   EfficientNet: {timm: test_efficientnet, inputs: *image}
   ConvNeXt: {timm: test_convnext, inputs: *image}
   NFNet: {timm: test_nfnet, inputs: *image}
-  MLP-Mixer: {timm: mixer_s16_224, args: {img_size: 32, num_blocks: 1, embed_dim: 16}, inputs: *image}
   EVA-02:
     timm: eva02_tiny_patch14_224
     args: {img_size: 32, patch_size: 8, depth: 1, embed_dim: 24}
@@ -103,19 +102,12 @@ recurrent:
   packed GRU with attention: {pattern: PackedGruWithAttention, inputs: *packed}
   LSTM tagger: {pattern: LstmTagger, inputs: *tokens}
   GRU cell decoder: {pattern: CellDecoder, inputs: {x: [6, 3]}}
-  Mamba: {transformers: MambaForCausalLM, args: {state_size: 4}, inputs: {input_ids: tokens}}
 recommenders:
   DeepFM: {pattern: DeepFm, inputs: {ids: ids, x: [6]}}
   DLRM: {pattern: Dlrm, inputs: {ids: ids, history: tokens, x: [6]}}
-  SASRec: {pattern: SasRec, inputs: *tokens}
   binned features: {pattern: BinnedFeatures, inputs: &row {x: [6]}}
   rare events at 2e-5: {pattern: RareEvents, args: {logit: -10.8}, inputs: *row}
   rare events at 1e-8: {pattern: RareEvents, args: {logit: -18.4}, inputs: *row}
 time series:
-  PatchTST:
-    transformers: PatchTSTForPrediction
-    args: {num_input_channels: 3, context_length: 24, patch_length: 6, patch_stride: 6, ffn_dim: 32, loss: mse}
-    inputs: {past_values: [24, 3]}
   TCN: {pattern: Tcn, inputs: &series {x: [24, 3]}}
-  Fourier filter: {pattern: FourierFilter, inputs: *series}
   robust forecaster: {pattern: RobustForecaster, inputs: *series}

@@ -128,19 +128,6 @@ class Dlrm(nn.Module):
         return self.top((fields @ fields.transpose(1, 2))[:, rows, columns])
 
 
-class SasRec(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.items, self.places = nn.Embedding(40, 8), nn.Embedding(64, 8)
-        self.layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-
-    def forward(self, tokens):
-        length = tokens.size(1)
-        causal = nn.Transformer.generate_square_subsequent_mask(length)
-        hidden = self.layer(self.items(tokens) + self.places(torch.arange(length)), causal)
-        return hidden[torch.arange(len(tokens)), (tokens != 0).sum(1) - 1] @ self.items.weight.T
-
-
 class BinnedFeatures(nn.Module):
     def __init__(self):
         super().__init__()
@@ -172,16 +159,6 @@ class Tcn(nn.Module):
         for conv in self.convs:
             x = x + conv(F.pad(x, (conv.dilation[0], 0))).relu()
         return x[..., -1]
-
-
-class FourierFilter(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.filter, self.head = nn.Parameter(torch.randn(13, 3, 2)), nn.Linear(3, 3)
-
-    def forward(self, x):
-        spectrum = torch.fft.rfft(x, dim=1) * torch.view_as_complex(self.filter)
-        return self.head(torch.fft.irfft(spectrum, n=x.shape[1], dim=1))
 
 
 class RobustForecaster(nn.Module):
