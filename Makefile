@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: bytecode demo test test-slow test-unattended lint soak nights bench test-newest-torch
+.PHONY: bytecode demo test test-slow test-unattended lint soak nights census bench test-newest-torch
 
 demo: $(VENV)/.installed
 	$(BIN)/trainrelay run demo
@@ -32,6 +32,9 @@ soak: $(VENV)/.installed
 
 nights: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.nights $(ARGS)
+
+census: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.census $(ARGS)
 
 bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.bench $(ARGS)

@@ -64,10 +64,10 @@ def check_champion(before, after):
 
 
 def check_store(size, first, retention, nights, unfinished):
-    """`first` is the size after the first night. An unfinished run is always kept."""
+    """`first` is the size after the first night. An unfinished run is kept, with its version."""
     if size.runs_with_checkpoints > (most_runs := retention.runs + unfinished):
         yield f"{size.runs_with_checkpoints} runs have checkpoints, and {most_runs} may"
-    if size.versions > (most_versions := retention.versions + _PROTECTED_VERSIONS):
+    if size.versions > (most_versions := retention.versions + _PROTECTED_VERSIONS + unfinished):
         yield f"there are {size.versions} versions, and {most_versions} may stay"
     if size.weight_bytes > (most := first.weight_bytes * (most_runs + most_versions)):
         yield f"the weights take {size.weight_bytes} bytes, and {most} would do"
