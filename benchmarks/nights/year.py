@@ -87,8 +87,8 @@ class Year:
     def replay_in_turns(self, nights, rounds):
         """Each night's median seconds on the CPU and by the clock, which other load slows alike."""
         endings = {night: [] for night in nights}
-        for round in range(rounds):
-            for night in nights if round % 2 else reversed(nights):
+        for turn in range(rounds):
+            for night in nights if turn % 2 else reversed(nights):
                 # Each is put back in the store's own place, so that no path has to be rewritten.
                 saved = self.folder / f"before-{night.number}"
                 shutil.rmtree(self.home)
