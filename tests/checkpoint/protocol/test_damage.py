@@ -4,7 +4,7 @@ import torch
 from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.protocol.history import read_history, verify_checkpoints
-from trainrelay.checkpoint.restore import read_state
+from trainrelay.checkpoint.restore import read_state, read_weights
 from trainrelay.checkpoint.weights import write_weights
 from trainrelay.errors import Damaged, StateError, Superseded, TrainrelayError, UsageError
 from trainrelay.recipe.schema import KeepConfig
@@ -149,7 +149,7 @@ def test_no_other_checkpoint_stands_in_for_the_one_that_was_asked_for(start, run
     with pytest.raises(Damaged, match="does not match its digest"):
         write_weights(run.files, choose("best"), out)
     with pytest.raises(StateError, match="has no ema; its objects are model"):
-        write_weights(run.files, choose("latest"), out, "ema")
+        read_weights(run.files, choose("latest"), "ema")
 
     assert [file.read_bytes() for file in out.parent.iterdir()] == [b"earlier"]
 

@@ -128,7 +128,7 @@ def test_own_command_logs_in_to_the_served_addresses_by_itself(ui):
     assert ui.start("trainrelay", "show", "pointed", env=pointed).wait(300) == 0
     tags = ui.run("pointed").info().tags
     assert ui.state(tags["trainrelay.flow_run"])["type"] == "COMPLETED"
-    assert tags["trainrelay.flow_run_url"].startswith(f"{ui.prefect}/runs/")
+    assert tags["trainrelay.flow_run_url"].startswith(f"{ui.prefect}/v2/runs/")
 
 
 def test_prefect_and_mlflow_reach_the_servers_as_the_docs_say(ui):

@@ -315,11 +315,14 @@ def test_the_decision_stays_small_whatever_the_rows_hold():
 def test_memory_does_not_grow_with_the_rows(monkeypatch):
     monkeypatch.setattr(paired_pass, "WINDOW_ROWS", 1000)
     labels, held = LABELS.repeat(20), []
+    gc.collect()
+    gc.freeze()  # What earlier tests have left, and their threads may add to, is not counted.
 
     def batches():
         raw = [{"customer": n} for n in range(len(labels))]
         for batch in batches_of(labels, 100, raw):
             if batch.number in (29, 119):
+                gc.collect()
                 objects = gc.get_objects()
                 tensors = [each.nbytes for each in objects if type(each) is torch.Tensor]
                 entries = sum(len(each) for each in objects if type(each) in (list, dict, set))

@@ -40,6 +40,8 @@ def lines(run):
 
 def test_each_process_adds_its_lines_and_its_end_without_secrets(run, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "hunter2-hunter2")
+    # pytest's workers cannot report a captured log that holds half a character.
+    monkeypatch.setattr(logging.getLogger(), "handlers", [])
     with pytest.raises(Killed), storing_log(run):
         log.debug("noise")
         log.warning("é \udcff hunter2-hunter2 at https://me:pw@host/")
