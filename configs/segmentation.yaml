@@ -29,7 +29,7 @@ train:
     target: trainrelay.model_zoo.optim:WarmupCosine
     args: {total_steps: $total_steps}
 processor:
-  target: trainrelay.model_zoo.processors.images:Segmenter
+  target: trainrelay.model_zoo.processors.images:ImageSegmenter
   args: {classes: $dataset.classes, size: $dataset.size}
   requirements: [pillow]
   optional: true

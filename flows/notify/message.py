@@ -14,7 +14,7 @@ _MAX_CHARACTERS = 1200
 _TRACEBACK = "\nTraceback (most recent call last):"
 
 
-class Message(NamedTuple):
+class Notice(NamedTuple):
     event: NotifyEvent
     key: str
     """Equal for two messages about one run if they tell of the same event."""
@@ -29,14 +29,14 @@ class Message(NamedTuple):
         return "\n".join([text, "", *links]).strip().encode(errors="backslashreplace").decode()
 
 
-def failure_message(name: str, outcome: RunOutcome) -> Message:
+def failure_message(name: str, outcome: RunOutcome) -> Notice:
     cause = outcome.error["message"].partition(_TRACEBACK)[0] if outcome.error else ""
     if outcome.status == "refused":
-        return Message("refused", "refused", f"{name}: its export was refused", cause)
-    return Message("failed", "failed", f"{name} failed", cause)
+        return Notice("refused", "refused", f"{name}: its export was refused", cause)
+    return Notice("failed", "failed", f"{name} failed", cause)
 
 
-def decision_message(result: PromotionResult, times_promoted: int) -> Message:
+def decision_message(result: PromotionResult, times_promoted: int) -> Notice:
     """A version may be promoted after a rollback, and asked about or declined more than once."""
     event: NotifyEvent
     occasion: int | str
@@ -49,4 +49,4 @@ def decision_message(result: PromotionResult, times_promoted: int) -> Message:
         verdict = f"was declined as {result.alias}"
         event, occasion = "declined", f"{times_promoted} {key_of(result.reason)[:8]}"
     key = f"{event} {result.model}/{result.version}@{result.alias} {occasion}"
-    return Message(event, key, f"{result.model} version {result.version} {verdict}", result.reason)
+    return Notice(event, key, f"{result.model} version {result.version} {verdict}", result.reason)

@@ -11,7 +11,7 @@ from filelock import FileLock
 from trainrelay.disk import dirs
 from trainrelay.errors import Outage
 from trainrelay.flows.notify.delivery import SEND_SECONDS, deliver
-from trainrelay.flows.notify.message import Message
+from trainrelay.flows.notify.message import Notice
 from trainrelay.store.base import Run, key_of
 from trainrelay.store.local_files import write_durably
 
@@ -51,7 +51,7 @@ class HomeReceipts:
 
 
 def deliver_once(
-    variables: Sequence[str], message: Message, links: Sequence[str], places: Sequence[Receipts]
+    variables: Sequence[str], message: Notice, links: Sequence[str], places: Sequence[Receipts]
 ) -> None:
     """Send to each address for which none of `places` has a receipt.
 

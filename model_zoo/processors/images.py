@@ -55,7 +55,7 @@ class ImageClassifier(_ImageProcessor):
         return [{**top[0], "top": top} for top in tops]
 
 
-class Segmenter(_ImageProcessor):
+class ImageSegmenter(_ImageProcessor):
     """Gives a `mask` of the image's own size, whose values are indices into `classes`."""
 
     def preprocess(self, rows: Rows) -> NDArray[np.float32]:

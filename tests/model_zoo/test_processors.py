@@ -18,7 +18,7 @@ from trainrelay.model_zoo.detection import Detection
 from trainrelay.model_zoo.hub_models import Tokenize, save_tokenizer
 from trainrelay.model_zoo.objectives import Segmentation
 from trainrelay.model_zoo.processors import images, text
-from trainrelay.model_zoo.processors.images import Detector, ImageClassifier, Segmenter
+from trainrelay.model_zoo.processors.images import Detector, ImageClassifier, ImageSegmenter
 
 CLASSES = ["__background__", "blue", "red"]
 
@@ -129,7 +129,7 @@ def test_text_gives_the_tokens_of_training(tokenizer, tmp_path):
 def test_mask_comes_at_the_size_at_which_the_image_is_shown(tmp_path):
     data = mask_folder.prepare(samples.mask_folders(tmp_path), val_fraction=0.5)
     dataset = mask_folder.MaskFolder(tmp_path, data["val"], CLASSES, size=96)
-    processor, (image, labels) = Segmenter(dataset.classes, dataset.size), dataset[0]
+    processor, (image, labels) = ImageSegmenter(dataset.classes, dataset.size), dataset[0]
     assert np.array_equal(processor.preprocess([dataset.raw(0)])[0], image)
     drawn = Image.open(tmp_path / data["val"]["files"][0][1])
     logits = functional.one_hot(labels, 3).permute(2, 0, 1)[None].float().numpy()
@@ -143,7 +143,7 @@ def test_mask_comes_at_the_size_at_which_the_image_is_shown(tmp_path):
 def test_mask_is_the_best_class_of_the_stretched_logits():
     logits = torch.randn(1, 5, 6, 6, generator=torch.Generator().manual_seed(0))
     row = {"image": encoded(Image.new("L", (41, 23)))}
-    (found,) = Segmenter(list("abcde"), 6).postprocess({"logits": logits.numpy()}, [row])
+    (found,) = ImageSegmenter(list("abcde"), 6).postprocess({"logits": logits.numpy()}, [row])
     expected = functional.interpolate(logits, (23, 41), mode="bilinear")[0].argmax(0)
     assert np.array_equal(pixels_of(found, found["mask"]), expected)
 

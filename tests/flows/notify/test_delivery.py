@@ -9,7 +9,7 @@ from benchmarks.nights.inbox import Inbox
 from trainrelay.errors import CodeError, Interrupted, Outage, RecipeError, Refused, Superseded
 from trainrelay.flows.notify import delivery
 from trainrelay.flows.notify.failures import FailureNotifier
-from trainrelay.flows.notify.message import Message, decision_message
+from trainrelay.flows.notify.message import Notice, decision_message
 from trainrelay.flows.notify.receipts import HomeReceipts, deliver_once
 from trainrelay.recipe.load import load
 from trainrelay.registry.request import PromotionResult
@@ -64,7 +64,7 @@ def test_events_may_come_from_a_variable_also_without_a_valid_recipe(project, in
 
 def test_receipts_of_the_home_and_of_the_run_add_up(project, inbox):
     places = [HomeReceipts("tiny", "one"), HomeReceipts("tiny", "two")]
-    message = Message("failed", "failed", "tiny failed", "down")
+    message = Notice("failed", "failed", "tiny failed", "down")
     places[1].write('{"failed": ["PAGER"]}')
     for reachable in (places[:1], places):
         deliver_once(["CHAT"], message, [], reachable)

@@ -12,7 +12,7 @@ from trainrelay.evaluation.scores import Batch
 from trainrelay.export.reference_model import Row
 from trainrelay.model_zoo.detection import Detection
 from trainrelay.model_zoo.objectives import Segmentation
-from trainrelay.model_zoo.processors.images import Detector, Segmenter
+from trainrelay.model_zoo.processors.images import Detector, ImageSegmenter
 from trainrelay.registry.decision import ScoredVersion
 from trainrelay.registry.scoring.added_classes import ClassShares
 from trainrelay.registry.scoring.batches import SharedBatch
@@ -44,7 +44,7 @@ def batch_of(data, structure, size=(60, 45)):
     return Batch(0, data, shared)
 
 
-def segmenter(classes, size, kind=Segmenter):
+def segmenter(classes, size, kind=ImageSegmenter):
     fields = ["width", "height", "classes", "mask"]
     return version(kind(classes, size), fields, logits=["batch", len(classes), size, size])
 
@@ -65,7 +65,7 @@ def test_segmentation_may_grow_in_size_and_in_classes(base_rates):
     assert torch.equal(translated.argmax(1), expected.argmax(1))
 
 
-class Mirrored(Segmenter):
+class Mirrored(ImageSegmenter):
     def postprocess(self, outputs, rows):
         return super().postprocess({"logits": outputs["logits"][..., ::-1]}, rows)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from trainrelay.artifact.schema import Metrics
 
 
-class Section(NamedTuple):
+class ReportPart(NamedTuple):
     text: str
     table: list[list[str]]
     """Its first row is the heading. It may have no rows at all."""
@@ -16,12 +16,12 @@ def describe(
     comparison: Mapping[str, Any],
     versions: tuple[int, int | None],
     figures: tuple[Metrics, Metrics],
-) -> list[Section]:
+) -> list[ReportPart]:
     """`comparison` is what `comparison_of` gives. In each pair the challenger comes first."""
     heads = f"version {versions[0]}", f"version {versions[1]}, to beat"
     scored = {head: own for head, own in zip(heads, figures, strict=True) if own}
     rows = [[name, *(_number(own.get(name)) for own in scored.values())] for name in figures[0]]
-    sections = [Section(_gain(comparison), [["figure", *scored], *rows] if rows else [])]
+    sections = [ReportPart(_gain(comparison), [["figure", *scored], *rows] if rows else [])]
     names = [f"version {each}" for each in versions]
     if "slices" in comparison:
         sections.append(_slices(comparison, names))
@@ -30,7 +30,9 @@ def describe(
         keys += ["fields"] if any(each["fields"] for each in wrong) else []
         table = [["row", "truth", *names, "fields"][: len(keys)]]
         table += [[str(each[key]) for key in keys] for each in wrong]
-        sections.append(Section(f"Rows that {names[0]} newly gets wrong, the worst first:", table))
+        sections.append(
+            ReportPart(f"Rows that {names[0]} newly gets wrong, the worst first:", table)
+        )
     return sections
 
 
@@ -45,7 +47,7 @@ def _gain(comparison: Mapping[str, Any]) -> str:
     return f"{text}, with an interval from {interval[0]:+.3g} to {interval[1]:+.3g} ({sure})."
 
 
-def _slices(comparison: Mapping[str, Any], names: list[str]) -> Section:
+def _slices(comparison: Mapping[str, Any], names: list[str]) -> ReportPart:
     counts = comparison["slice_counts"]
     text = f"Slices: {counts['judged']} judged, {counts['undefined']} undefined"
     text += f" and {counts['too_small']} too small."
@@ -61,8 +63,8 @@ def _slices(comparison: Mapping[str, Any], names: list[str]) -> Section:
         for each in comparison["slices"]
     ]
     if not table:
-        return Section(text, [])
-    return Section(f"{text} These moved most:", [["slice", "rows", *names, "gain"], *table])
+        return ReportPart(text, [])
+    return ReportPart(f"{text} These moved most:", [["slice", "rows", *names, "gain"], *table])
 
 
 def _number(value: float | None, missing: str = "none", digits: int = 6) -> str:
