@@ -10,7 +10,7 @@ from trainrelay.export.report_text import escape_markdown
 from trainrelay.flows.server import addresses
 from trainrelay.runs.context import RunContext
 from trainrelay.secrets import public_url
-from trainrelay.store.base import FLOW_RUN_NAMES_TAG, ID_TAG, NAME_TAG
+from trainrelay.store.base import FLOW_RUN_NAMES_TAG, FLOW_RUN_URL_TAG, ID_TAG, NAME_TAG
 from trainrelay.store.mlflow.runs import MlflowRun
 from trainrelay.store.outage_retry import without_retry
 from trainrelay.tasks import page
@@ -54,7 +54,7 @@ def showing_run(context: RunContext) -> Iterator[None]:
 def link_run_to_flow_run(context: RunContext) -> None:
     """Make this flow run the one that the run's page in MLflow leads to."""
     present = context.run.info().tags
-    tags = {FLOW_RUN_TAG: str(flow_run.id), f"{FLOW_RUN_TAG}_url": flow_run_page()}
+    tags = {FLOW_RUN_TAG: str(flow_run.id), FLOW_RUN_URL_TAG: flow_run_page()}
     description = present.get(_DESCRIPTION_TAG, _LINK_TEXT)
     if description.startswith(_LINK_TEXT) and not description.partition(")")[2]:  # not edited
         tags[_DESCRIPTION_TAG] = f"{_LINK_TEXT}({flow_run_page()})"

@@ -6,10 +6,8 @@ from typing import Any
 from trainrelay.errors import Outage
 from trainrelay.flows.server import addresses
 from trainrelay.secrets import public_url
-from trainrelay.store.base import Run
+from trainrelay.store.base import FLOW_RUN_URL_TAG, Run
 from trainrelay.store.outage_retry import without_retry
-
-_FLOW_RUN_URL_TAG = "trainrelay.flow_run_url"
 
 
 def links_to(run: Run | None, flow_run_page: str | None) -> list[str]:
@@ -25,7 +23,7 @@ def links_to(run: Run | None, flow_run_page: str | None) -> list[str]:
         found: Any = without_retry(run)
         lines, mlflow_page = [f"Run {found.run_id}"], found.url(server)
         with suppress(Outage):
-            flow_run_page = flow_run_page or found.info().tags.get(_FLOW_RUN_URL_TAG)
+            flow_run_page = flow_run_page or found.info().tags.get(FLOW_RUN_URL_TAG)
     if flow_run_page:
         lines.append(f"Prefect: {flow_run_page}")
     if mlflow_page.startswith(("http://", "https://")):  # A database has no pages.

@@ -13,7 +13,13 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from trainrelay.artifact.processor_runtime import MISSING_NUMBERS, RowError, parse_fields, read_row
+from trainrelay.artifact.processor_runtime import (
+    DECIMAL,
+    MISSING_NUMBERS,
+    RowError,
+    parse_fields,
+    read_row,
+)
 from trainrelay.errors import DataError
 from trainrelay.model_zoo._readers.files import check_size, reading
 from trainrelay.model_zoo.processors.tabular import category_key
@@ -23,7 +29,7 @@ from trainrelay.tables.read import open_table
 MAX_GIGABYTES, MAX_COLUMNS = 4, 10_000
 
 _CHUNK_ROWS = 10_000
-_DECIMAL = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+_DECIMAL = f"^{DECIMAL.pattern}$"  # what a version takes for a number
 _AS_TEXT = parse_fields({"cell": "string?"})
 _COPIES_TOGETHER = 4
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -49,7 +55,7 @@ class Column:
         blank = pc.is_in(lower, pyarrow.array(["", *MISSING_NUMBERS]))
         return np.asarray(blank, np.bool_)
 
-    @property
+    @cached_property
     def is_word(self) -> NDArray[np.bool_]:
         return np.isnan(self.numbers) & ~self.is_blank
 

@@ -13,10 +13,10 @@ import pytest
 
 from tests.released import homes
 from tests.serving.versions import IMAGE
+from tests.tables.rows import read_table
 from trainrelay.cli.commands.predict import predict
 from trainrelay.errors import Damaged, DataError, TrainrelayError, UsageError
 from trainrelay.serving import inputs
-from trainrelay.tables.read import read_table
 from trainrelay.tables.write import write_table
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

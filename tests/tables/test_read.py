@@ -9,9 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.tables.rows import read_table
 from trainrelay.errors import DataError
 from trainrelay.tables import csv_file, json_file
-from trainrelay.tables.read import open_table, read_table
+from trainrelay.tables.read import open_table
 
 ROWS = [{"code": "007", "land": "NA"}, {"code": "", "land": "Côte d'Ivoire"}]
 CLEAN = "code,land\n007,NA\n,Côte d'Ivoire\n"

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from tests.tables.rows import read_table
 from trainrelay.errors import DataError, UsageError
-from trainrelay.tables.read import read_table
 from trainrelay.tables.write import write_table
 
 

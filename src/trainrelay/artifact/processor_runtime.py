@@ -26,7 +26,7 @@ Arrays = list[NDArray[Any]]
 MISSING_NUMBERS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "?"})
 """How tables write a missing number or boolean, in lower case."""
 
-_DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
 
@@ -101,7 +101,7 @@ def _string(value: Any) -> str:
 
 
 def _number(value: Any) -> float:
-    is_odd_text = isinstance(value, str) and not _DECIMAL.fullmatch(value.strip())
+    is_odd_text = isinstance(value, str) and not DECIMAL.fullmatch(value.strip())
     if is_odd_text or isinstance(value, bool | bytes) or not math.isfinite(number := float(value)):
         raise ValueError
     return number

@@ -11,6 +11,7 @@ from rich import filesize
 from rich.cells import cell_len, set_cell_size
 
 from trainrelay.checkpoint.protocol.deletion import describe_unused
+from trainrelay.evaluation.comparison.result import shorten
 from trainrelay.export.report_text import describe_optimized
 from trainrelay.recipe.export_formats import FORMATS
 from trainrelay.secrets import without_credentials
@@ -168,8 +169,7 @@ def _speed_lines(speed: dict[str, Any]) -> Iterator[str]:
 
 def _line(text: str) -> str:
     """The first line, cut to suit a table, and with nothing that a terminal obeys."""
-    line = "".join(c if c.isprintable() else " " for c in text.partition("\n")[0])
-    return line if len(line) <= _LONGEST_CELL else f"{line[: _LONGEST_CELL - 3]}..."
+    return shorten(text.partition("\n")[0], _LONGEST_CELL)
 
 
 def _local_time(date: str) -> str:

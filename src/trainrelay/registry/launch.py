@@ -104,7 +104,7 @@ def _promote_version(request: VersionPromotion, answer: Approval | None) -> Prom
     alias = Alias(model, _valid_alias(default if request.alias is None else request.alias))
     context = None
     try:
-        context = reopen_run(model, version)
+        context = reopen_run(model, version, "To promote it unscored, add --force")
         settings = request.terms or context.recipe.promote or PromoteConfig()
         settings = settings.model_copy(update={"alias": alias.name})
         waivers = request.force, request.accept_new_interface
@@ -185,13 +185,12 @@ def _model_of(context: RunContext) -> RegisteredModel:
     return RegisteredModel(_mlflow_run(context).connection, name)
 
 
-def reopen_run(model: RegisteredModel, version: int) -> RunContext:
+def reopen_run(model: RegisteredModel, version: int, advice: str = "") -> RunContext:
+    """The run that made `version`. If there is none, `advice` ends the error."""
     store, run_id = default_store(), model.run_id(version)
     if run_id is None or not store.search(run_id):
-        raise UsageError(
-            f"version {version} of {model.name} has no trainrelay run to be scored by\n"
-            "To promote it unscored, add --force"
-        )
+        problem = f"version {version} of {model.name} has no trainrelay run to be scored by"
+        raise UsageError(f"{problem}\n{advice}".rstrip())
     return lifecycle.reopen_as_stored(store, run_id)
 
 

@@ -127,6 +127,7 @@ FOLDERS_TAG = "trainrelay.folders"
 """The folders of a run's recipe, as a JSON list."""
 LEDGER_TAG = "trainrelay.ledger"
 NAME_TAG = "mlflow.runName"
+FLOW_RUN_URL_TAG = "trainrelay.flow_run_url"
 FLOW_RUN_NAMES_TAG = "trainrelay.flow_run_names"
 """What Prefect's pages call the latest flow runs of a run, one name on each line."""
 

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from trainrelay.errors import DataError
 from trainrelay.tables.base import TableReader
@@ -40,12 +39,3 @@ def open_table(path: Path, expected: Sequence[str] = ()) -> Iterator[TableReader
             (None, read_json(text, expected)) if is_json else read_csv(path, text, expected)
         )
         yield TableReader(columns, rows, lambda: file.tell() / size if size else 0)
-
-
-def read_table(path: Path, expected: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
-    """Each row's cells. The first row that cannot be read raises `DataError`."""
-    with open_table(path, expected) as table:
-        for line, cells, problem in table.rows:
-            if problem:
-                raise DataError(f"{path}:{line}: {problem}")
-            yield cells

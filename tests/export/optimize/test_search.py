@@ -189,8 +189,8 @@ def test_sequences_keep_their_dynamic_axes(ship, speeds):
     ],
 )
 def test_a_candidate_must_work_at_each_checked_size(optimized, monkeypatch, spoil, reason):
-    run = search._run
-    monkeypatch.setattr(search, "_run", lambda file, x: [spoil(x[0], run(file, x)[0])])
+    run = search.run_on_tensors
+    monkeypatch.setattr(search, "run_on_tensors", lambda file, x: [spoil(x[0], run(file, x)[0])])
     shipped = optimized(fastest="static_int8")
     assert "optimized" not in shipped.report
     assert reason in candidates(shipped)["static_int8"]["reason"]

@@ -66,7 +66,7 @@ class OnnxFormat(ExportFormat):
         names, threads = signature.interface.inputs, torch.get_num_threads()
         create = partial(runner.OnnxRunner, path, names, self.provider, threads)
         with _refusing_unavailable_provider():
-            return [partial(_run, create(optimise)) for optimise in (True, False)]
+            return [partial(run_on_tensors, create(optimise)) for optimise in (True, False)]
 
     def choose_provider(self) -> None:
         setting = self.settings.provider
@@ -103,7 +103,7 @@ def _refusing_unavailable_provider() -> Iterator[None]:
         raise CannotShip(error.problem, error.advice) from None
 
 
-def _run(session: runner.OnnxRunner, inputs: Sequence[Tensor]) -> list[Tensor]:
+def run_on_tensors(session: runner.OnnxRunner, inputs: Sequence[Tensor]) -> list[Tensor]:
     return list(map(torch.from_numpy, session([each.contiguous().numpy() for each in inputs])))
 
 

@@ -13,7 +13,6 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 import torch
-from torch import Tensor
 
 from trainrelay.artifact.runner import OnnxRunner
 from trainrelay.artifact.schema import CandidateReport, OptimizationReport, TrialReport
@@ -24,6 +23,7 @@ from trainrelay.errors import Interrupted, Outage
 from trainrelay.evaluation.monitor import resolve_monitor
 from trainrelay.export.errors import CannotShip, last_line
 from trainrelay.export.formats.base import Runner
+from trainrelay.export.formats.onnx import run_on_tensors
 from trainrelay.export.gate.gate import GateFindings
 from trainrelay.export.local_paths import without_paths
 from trainrelay.export.optimize import sensitivity, timing
@@ -119,7 +119,8 @@ class CandidateSearch:
             source.save(model, path := candidate.folder / source.file.name)
             child.heartbeat()
             candidate.bytes, names = _bytes_in(candidate.folder), self.signature.interface.inputs
-            runner = partial(_run, OnnxRunner(path, names, self.provider, torch.get_num_threads()))
+            session = OnnxRunner(path, names, self.provider, torch.get_num_threads())
+            runner = partial(run_on_tensors, session)
             candidate.measured = self.validator.measure(runner)
             candidate.runner = runner
             self._require_small(candidate, candidate.measured.drop, "")
@@ -282,10 +283,6 @@ class CandidateSearch:
             ships=each is winner,
             reason=reason,
         )
-
-
-def _run(session: OnnxRunner, inputs: Sequence[Tensor]) -> list[Tensor]:
-    return list(map(torch.from_numpy, session([each.contiguous().numpy() for each in inputs])))
 
 
 def _bytes_in(folder: Path) -> int:

@@ -1,1 +1,1 @@
-"""How a challenger differs from the champion, row for row: the interval, and the slices."""
+"""`trainrelay compare`, and a comparison of two versions as text."""

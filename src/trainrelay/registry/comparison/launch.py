@@ -6,8 +6,7 @@ from trainrelay.errors import UsageError
 from trainrelay.process.job import Job, LazyJobs
 from trainrelay.recipe.sections.promote import PromoteConfig
 from trainrelay.registry.decision import comparison_of, summary_of
-from trainrelay.runs import lifecycle
-from trainrelay.store.lookup import default_store
+from trainrelay.registry.launch import reopen_run
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 
@@ -23,10 +22,7 @@ def compare(name: str, a: str, b: str, confidence: float | None = None) -> dict[
         raise UsageError(f"--confidence should be at least 0.5 and below 1, not {confidence:g}")
     model = RegisteredModel(Connection.from_environment(), name)
     against, version = _find_version(model, a), _find_version(model, b)
-    store, run_id = default_store(), model.run_id(version)
-    if run_id is None or not store.search(run_id):
-        raise UsageError(f"version {version} of {name} has no trainrelay run to be scored by")
-    context = lifecycle.reopen_as_stored(store, run_id)
+    context = reopen_run(model, version)
     settings = context.recipe.promote or PromoteConfig()
     settings = settings.model_copy(update={"confidence": confidence or settings.confidence})
     job = Job(jobs.compare, context, model, against, version, settings)
