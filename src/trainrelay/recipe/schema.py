@@ -174,6 +174,7 @@ class ExportConfig(Section):
     ]
     formats: Annotated[list[Format], ONE_OR_MANY, UNIQUE] = option([ONNX.name], "Empty: no export.")
     prepare: TargetConfig | None = option(None, "Gets the model, and returns what to export.")
+    generation: bool = option(False, "Export a causal language model with its cache, to generate.")
     opset: Annotated[int, NO_BOOLEAN, Field(ge=11)] = 18
     fp16: bool = False
     optimize: Optimize = option(None, "Ship the fastest or smallest file that keeps the metric.")
