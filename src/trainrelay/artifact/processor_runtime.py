@@ -27,6 +27,7 @@ MISSING_NUMBERS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "?"
 """How tables write a missing number or boolean, in lower case."""
 
 DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_PAIR = ("preprocess", "postprocess")
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
 
@@ -162,14 +163,48 @@ def as_json(value: Any) -> Any:
     raise TypeError(f"{type(value).__name__} is no JSON value")
 
 
+class NamedRun:
+    """The `run` of a processor's own `predict`: it maps input arrays to output arrays, by name."""
+
+    def __init__(self, run: Callable[[Arrays], Arrays], signature: Mapping[str, Any]) -> None:
+        self._run, self.inputs, self.outputs = run, signature["inputs"], signature["outputs"]
+
+    def __call__(self, inputs: Any) -> dict[str, NDArray[Any]]:
+        outputs = self._run(_in_order(inputs, self.inputs, "predict gave run"))
+        return {spec["name"]: each for spec, each in zip(self.outputs, outputs, strict=True)}
+
+
+def _in_order(given: Any, specs: Sequence[Mapping[str, Any]], who_gave: str) -> Arrays:
+    """A model's inputs, in the signature's order and types."""
+    names = [spec["name"] for spec in specs]
+    if not isinstance(given, Mapping) and len(names) == 1:
+        given = {names[0]: given}
+    if not isinstance(given, Mapping) or not given.keys() >= set(names):
+        found = ", ".join(map(str, given)) if isinstance(given, Mapping) else type(given).__name__
+        raise ProcessorError(f"{who_gave} {found}; the model takes {', '.join(names)}")
+    return [np.asarray(given[spec["name"]], spec["dtype"], order="C") for spec in specs]
+
+
+def _checked_predictions(given: Any, count: int, method: str) -> list[Prediction]:
+    try:
+        found: list[Prediction] = as_json(list(given))
+    except TypeError as error:
+        raise ProcessorError(f"{method} should give JSON values: {error}") from None
+    if len(found) != count or not all(isinstance(each, dict) for each in found):
+        raise ProcessorError(f"{method} should give a dict for each of {count} rows")
+    return found
+
+
 class Processor:
     """A user's processor, with its results checked. `signature` is that of metadata.json."""
 
     def __init__(self, instance: Any) -> None:
         self.instance, self.fields = instance, parse_fields(getattr(instance, "fields", None))
-        for method in ("preprocess", "postprocess"):
-            if not callable(getattr(instance, method, None)):
-                raise ProcessorError(f"it has no method {method}")
+        lacks = [name for name in _PAIR if not callable(getattr(instance, name, None))]
+        self.drives_model = bool(lacks)
+        """Whether it has `predict` in place of the pair, and so no `inputs` or `predictions`."""
+        if lacks and not callable(getattr(instance, "predict", None)):
+            raise ProcessorError(f"it has no method {lacks[0]}, and no predict(run, rows)")
 
     @classmethod
     def load(cls, folder: Path) -> "Processor":
@@ -191,26 +226,12 @@ class Processor:
 
     def inputs(self, rows: Sequence[RawRow], signature: Mapping[str, Any]) -> Arrays:
         """The model's inputs, in the signature's order and types. `rows` have been `read`."""
-        specs, given = signature["inputs"], self.instance.preprocess([dict(row) for row in rows])
-        names = [spec["name"] for spec in specs]
-        if not isinstance(given, Mapping) and len(names) == 1:
-            given = {names[0]: given}
-        if not isinstance(given, Mapping) or not given.keys() >= set(names):
-            found = (
-                ", ".join(map(str, given)) if isinstance(given, Mapping) else type(given).__name__
-            )
-            raise ProcessorError(f"preprocess gave {found}; the model takes {', '.join(names)}")
-        return [np.asarray(given[spec["name"]], spec["dtype"], order="C") for spec in specs]
+        given = self.instance.preprocess([dict(row) for row in rows])
+        return _in_order(given, signature["inputs"], "preprocess gave")
 
     def predictions(self, outputs: Mapping[str, Any], rows: Sequence[RawRow]) -> list[Prediction]:
         given = self.instance.postprocess(dict(outputs), list(rows))
-        try:
-            found: list[Prediction] = as_json(list(given))
-        except TypeError as error:
-            raise ProcessorError(f"postprocess should give JSON values: {error}") from None
-        if len(found) != len(rows) or not all(isinstance(each, dict) for each in found):
-            raise ProcessorError(f"postprocess should give a dict for each of {len(rows)} rows")
-        return found
+        return _checked_predictions(given, len(rows), "postprocess")
 
     def predict(
         self, run: Callable[[Arrays], Arrays], rows: Sequence[RawRow], signature: Mapping[str, Any]
@@ -222,6 +243,9 @@ class Processor:
         is_batched = any("batch" in spec["shape"] for spec in signature["inputs"])
         if not rows or (len(rows) > 1 and not is_batched):
             return [each for row in rows for each in self.predict(run, [row], signature)]
+        if self.drives_model:
+            given = self.instance.predict(NamedRun(run, signature), [dict(row) for row in rows])
+            return _checked_predictions(given, len(rows), "predict")
         names = [spec["name"] for spec in signature["outputs"]]
         outputs = run(self.inputs(rows, signature))
         return self.predictions(dict(zip(names, outputs, strict=True)), rows)

@@ -52,6 +52,11 @@ class ProcessorInfo(TypedDict):
     """Its argument `classes`, where the export has none of its own."""
 
 
+class GenerationInfo(TypedDict):
+    context: int | None
+    """The most tokens of a prompt and its continuation, if the model has a limit."""
+
+
 class Optimized(TypedDict):
     """How the file that ships compares with the full-precision one."""
 
@@ -115,6 +120,8 @@ class ModelMetadata(TypedDict):
     optimized: NotRequired[Optimized]
     batch_dependent: NotRequired[bool]
     """Whether a row's result depends a little on the others in its batch."""
+    generation: NotRequired[GenerationInfo]
+    """It is there if the file takes and returns a key-value cache."""
     returns: NotRequired[str]
     signature: TensorSignature
     checked_sizes: dict[str, list[int]]
