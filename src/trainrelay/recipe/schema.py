@@ -13,6 +13,7 @@ from trainrelay.recipe.sections.processor import ProcessorConfig
 from trainrelay.recipe.sections.promote import PromoteConfig
 from trainrelay.recipe.sections.retention import RetentionConfig
 from trainrelay.recipe.sections.schedule import ScheduleConfig
+from trainrelay.recipe.sections.slurm import SlurmConfig
 from trainrelay.recipe.sections.triggers import TriggerConfig
 from trainrelay.recipe.sections.values import (
     AS_TEXT,
@@ -104,9 +105,10 @@ class TrainConfig(Section):
     strategy: Literal["ddp", "fsdp"] = option(
         "ddp", "fsdp shards the model and the optimizer over the processes."
     )
-    engine: Literal["torchrun", "ray"] = option(
+    engine: Literal["torchrun", "ray", "slurm"] = option(
         "torchrun", "What starts the processes: on this machine, or a cluster."
     )
+    slurm: SlurmConfig = option(SlurmConfig(), "What each job asks for, with engine: slurm.")
     retries: Count = 3
     hang_timeout: Amount = option(1800, "Seconds without progress before a kill.")
 
@@ -219,7 +221,10 @@ class Recipe(Section):
     def trains(self) -> bool:
         """False for a recipe that only ships the weights of its `warm_start`."""
         given = self.train.model_fields_set
-        only_running = bool(given) and given <= {"device", "retries", "hang_timeout"}
+        running = {"device", "retries", "hang_timeout"}
+        if "slurm" in given or self.train.engine == "slurm":  # These place the export too.
+            running |= {"engine", "slurm"}
+        only_running = bool(given) and given <= running
         return not self.warm_start or ("train" in self.model_fields_set and not only_running)
 
     @property
