@@ -42,6 +42,11 @@ def find_conflicts(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
         yield ("export", "optimize"), "applies to onnx, which is not among export.formats"
     if export.optimize and data.val is None:
         yield ("export", "optimize"), "needs data.val, to measure what a candidate loses"
+    if export.generation and set(export.formats) - {ONNX.name}:
+        yield ("export", "formats"), "can only be onnx with export.generation"
+    for key in ("batch_size", "dynamic", "input_names", "output_names"):
+        if export.generation and getattr(export, key):
+            yield ("export", key), "cannot go with export.generation, whose signature is fixed"
     several = len(export.checkpoints) > 1 or "every" in export.checkpoints
     if export.output and several and "{step" not in export.output.name:
         yield ("export", "output", "name"), "needs {step}, since several checkpoints are exported"
