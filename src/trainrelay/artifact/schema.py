@@ -53,8 +53,8 @@ class ProcessorInfo(TypedDict):
 
 
 class GenerationInfo(TypedDict):
-    context: int | None
-    """The most tokens of a prompt and its continuation, if the model has a limit."""
+    context: int
+    """The most tokens of a prompt and its continuation."""
 
 
 class Optimized(TypedDict):

@@ -1,0 +1,1 @@
+"""The export of a causal language model with its key-value cache, and the gate on its text."""
