@@ -30,7 +30,7 @@ class LinearProbe(nn.Module):
         **config: Any,
     ) -> None:
         super().__init__()
-        settings = _load(transformers.AutoConfig, name, **config)
+        settings = load_pretrained(transformers.AutoConfig, name, **config)
         self.normalize = Normalize(mean, std)
         self.backbone = transformers.AutoModel.from_config(settings, dtype=torch.float32)
         self.first_patch = 1 + getattr(settings, "num_register_tokens", 0)
@@ -44,7 +44,12 @@ class LinearProbe(nn.Module):
 
 
 def text_classifier(name: str, classes: int, **config: Any) -> nn.Module:
-    settings = _load(transformers.AutoConfig, name, num_labels=classes, use_cache=False, **config)
+    settings = load_pretrained(
+        transformers.AutoConfig, name, num_labels=classes, use_cache=False, **config
+    )
+    if getattr(settings, "pad_token_id", None) is None:
+        # A decoder classifies by its last token, and finds that by the padding after it.
+        settings.pad_token_id = load_tokenizer(name, 1).pad_token_id
     model: nn.Module = transformers.AutoModelForSequenceClassification.from_config(
         settings, dtype=torch.float32
     )
@@ -56,7 +61,7 @@ class Tokenize:
 
     def __init__(self, name: str, max_length: int = 256) -> None:
         self.name, self.max_length = name, max_length
-        self._tokenizer = _tokenizer(name, max_length)
+        self._tokenizer = load_tokenizer(name, max_length)
 
     def __call__(self, samples: Sequence[tuple[str, Any]]) -> dict[str, Tensor]:
         texts, labels = zip(*samples, strict=True)
@@ -68,19 +73,22 @@ class Tokenize:
 
 def save_tokenizer(folder: str | Path, name: str, max_length: int = 256) -> None:
     """For a recipe's `files`: the tokenizer, set to pad and truncate as `Tokenize` does."""
-    tokenizer = _tokenizer(name, max_length)
+    tokenizer = load_tokenizer(name, max_length)
     # tokenizer.json records the settings of the last call.
     tokenizer([""], padding=True, truncation=True)
     tokenizer.save_pretrained(folder)
 
 
-def _tokenizer(name: str, max_length: int) -> Any:
-    tokenizer = _load(transformers.AutoTokenizer, name)
+def load_tokenizer(name: str, max_length: int) -> Any:
+    """One that has no padding token, such as GPT-2's, pads with its end token."""
+    tokenizer = load_pretrained(transformers.AutoTokenizer, name)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
     tokenizer.model_max_length = min(max_length, tokenizer.model_max_length)
     return tokenizer
 
 
-def _load(auto: Any, name: str, **args: Any) -> Any:
+def load_pretrained(auto: Any, name: str, **args: Any) -> Any:
     """A run keeps to one commit of a model on the Hub. A folder must stay as it was."""
     if (folder := as_path(name)).is_dir():
         name = str(folder)

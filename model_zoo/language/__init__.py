@@ -1,0 +1,1 @@
+"""Causal language models: their tables, their adapters and their loss."""
