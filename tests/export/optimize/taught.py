@@ -1,5 +1,8 @@
 """Models whose own clearest answers are the labels, so that any loss is the candidate's."""
 
+import itertools
+import random
+
 import numpy as np
 import torch
 from torch import nn
@@ -56,6 +59,25 @@ class Recurrent(nn.Module):
         return self.head(self.mix(self.lstm(self.embed(tokens))[0]).mean(1))
 
 
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.side = dense(), dense(outliers=[4])[:5]
+
+    def forward(self, x):
+        return self.main(x), self.side(x)
+
+
+class WithFeatures(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(96, 3)
+
+    def forward(self, x):
+        features = x.tanh() + x
+        return self.head(features), features, features + x
+
+
 def saturating():
     """On inputs near their largest, every pair of products is as large as it can be."""
     model = nn.Linear(96, 3, bias=False)
@@ -82,6 +104,15 @@ class Rows:
 
     def raw(self, index):
         return {"values": self.rows[index].tolist()}
+
+
+class Reshuffled(torch.utils.data.IterableDataset):
+    passes = itertools.count()
+
+    def __iter__(self):
+        rows = list(Rows(seed=1))
+        random.Random(next(self.passes)).shuffle(rows)
+        return iter(rows)
 
 
 def shifted():

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 
 import numpy as np
 import onnx
@@ -12,8 +13,9 @@ from tests.export.optimize import taught
 from trainrelay.export import report_text
 from trainrelay.export.formats import onnx as onnx_format
 from trainrelay.export.optimize import methods, search
+from trainrelay.export.optimize.answers import changed_answers
 from trainrelay.export.optimize.sensitivity import fewest_layers
-from trainrelay.export.optimize.validation import changed_answers
+from trainrelay.export.optimize.validation import _drop
 
 TAUGHT = "tests.export.optimize.taught"
 INT8 = "dynamic_int8", "static_int8", "weight_only_int8"
@@ -28,7 +30,8 @@ def speeds(monkeypatch):
         return np.resize(speeds.get(candidate.method.name, 1.0), 8).tolist()
 
     monkeypatch.setattr(search.CandidateSearch, "_speedups", speedups)
-    monkeypatch.setattr(search.timing, "_MOST_ROUNDS", 3)
+    monkeypatch.setattr(search.timing, "_ENOUGH", [(3, 0)])
+    monkeypatch.setattr(search, "_FEWEST_SECONDS", math.inf)
     return speeds
 
 
@@ -185,6 +188,7 @@ def test_sequences_keep_their_dynamic_axes(ship, speeds):
             "output is not finite on inputs of shape [7, 96]",
         ),
         (lambda x, y: y[:8], "output has shape [8, 3], not [17, 3]"),
+        (lambda x, y: -y if len(x) == 7 else y, "output is far from the full-precision one"),
         (lambda x, y: y[99] if len(x) == 1 else y, "IndexError"),
     ],
 )
@@ -194,6 +198,61 @@ def test_a_candidate_must_work_at_each_checked_size(optimized, monkeypatch, spoi
     shipped = optimized(fastest="static_int8")
     assert "optimized" not in shipped.report
     assert reason in candidates(shipped)["static_int8"]["reason"]
+
+
+def test_an_output_that_the_metric_does_not_read_is_kept_too(optimized):
+    shipped = optimized("TwoHeads", fastest="static_int8")
+    whole, mended = shipped.report["optimization"]["candidates"][3:5]
+    assert whole["metric_drop"] <= 0.02 and "is off by more than 25%" in whole["reason"]
+    assert mended["ships"] and mended["full_precision_layers"] == ["model.side.4"]
+    shipped.assert_right_on(taught.Rows(seed=1).rows, tolerance=0.3)
+
+
+def test_a_tensor_that_an_int8_layer_reads_stays_exact_for_its_other_readers(optimized):
+    shipped = optimized("WithFeatures", fastest="static_int8", max_drop=1)
+    assert shipped.report["optimized"]["method"] == "static_int8"
+    rows = 10 * torch.randn(5, 96)
+    _, features, residual = shipped.run([rows])
+    torch.testing.assert_close([features, residual], [rows.tanh() + rows, rows.tanh() + 2 * rows])
+
+
+def test_a_stream_that_gives_another_order_on_each_pass_hides_no_drop(optimized):
+    stream = f"data.val={{target: '{TAUGHT}:Reshuffled'}}", "data.val.args=null"
+    shipped = optimized(
+        "dense", "model.args.outliers=[4]", *stream, fastest="static_int8", trials=0
+    )
+    assert "optimized" not in shipped.report
+    assert candidates(shipped)["static_int8"]["metric_drop"] > 0.1
+    assert candidates(shipped)["fused"]["metric_drop"] == 0
+
+
+def test_max_changed_bounds_the_share_of_changed_answers(optimized):
+    outliers = "model.args.outliers=[4]"
+    shipped = optimized("dense", outliers, fastest="static_int8", max_drop=1, max_changed=0.02)
+    whole, mended = shipped.report["optimization"]["candidates"][3:5]
+    assert "of the answers change, and max_changed is 0.02" in whole["reason"]
+    assert mended["ships"] and mended["changed_answers"] <= 0.02
+
+
+def test_when_time_runs_out_the_fastest_has_been_scored_and_no_other_ships(
+    optimized, speeds, monkeypatch
+):
+    def has_time(self):
+        return not any(each.measured for each in self.candidates)
+
+    monkeypatch.setattr(search.CandidateSearch, "_has_time", has_time)
+    speeds["fused"] = 2.0
+    shipped = optimized("dense", "model.args.outliers=[4]", fastest="static_int8", max_seconds=9)
+    found = candidates(shipped)
+    assert "optimized" not in shipped.report and shipped.report["optimization"]["trials"] == []
+    assert found["static_int8"]["metric_drop"] > 0.1 and found["fused"]["speedup"] == 2
+    assert "not scored: the search has used its 9 s" in found["fused"]["reason"]
+
+
+def test_a_drop_of_exactly_max_drop_is_within_it():
+    old, new = (float(np.float32(right) / 200) for right in (181, 180))
+    assert abs(old - new) != 0.005 and _drop(old, new, "max") == 0.005 == _drop(new, old, "min")
+    assert _drop(1e-9, 1.5e-9, "min") == pytest.approx(5e-10)
 
 
 def test_a_candidate_that_fails_does_not_stop_the_next_best(optimized, speeds, monkeypatch):
@@ -245,3 +304,14 @@ def test_an_answer_is_a_best_class_or_a_number():
     assert changed_answers(masks, masks.flip(1)).tolist() == [[[True, True]]]
     assert changed_answers(torch.ones(2), torch.tensor([1.001, 1.1])).tolist() == [False, True]
     assert changed_answers(torch.ones(2, 4), torch.ones(3, 4)).all()
+
+
+def test_the_labels_tell_what_an_answer_is():
+    wanted, got = torch.tensor([[-1.0, 2.0], [3.0, 0.1]]), torch.tensor([[-1.0, 3.0], [3.0, -0.1]])
+    numbers, flags = torch.full((2, 2), 7.5), torch.eye(2)
+    assert changed_answers(wanted, got, numbers).tolist() == [[False, True], [False, True]]
+    assert changed_answers(wanted, got, flags).tolist() == [[False, False], [False, True]]
+    assert changed_answers(wanted.sigmoid(), got.sigmoid(), flags).sum() == 1
+    tagged, tags = torch.rand(4, 3, 9), torch.zeros(4, 9, dtype=torch.long)
+    assert changed_answers(tagged, tagged, tags).shape == tags.shape
+    assert changed_answers(tagged.mT, tagged.mT, tags).shape == tags.shape

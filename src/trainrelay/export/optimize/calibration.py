@@ -5,14 +5,12 @@ from itertools import chain, islice
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trainrelay import tree
 from trainrelay.build import build_validation_data
+from trainrelay.export.optimize.base import Feed
 from trainrelay.export.signature.signature import Signature
 from trainrelay.reproducibility.seeding import seed_for
-
-Feed = dict[str, NDArray[Any]]
 
 _BATCH_SIZE = 4
 

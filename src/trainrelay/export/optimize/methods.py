@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 
 from trainrelay.artifact.runner import CUDA
 from trainrelay.disk.scratch import scratch_folder
-from trainrelay.export.optimize.calibration import CalibrationRows
+from trainrelay.export.optimize.base import Calibration
 from trainrelay.export.optimize.graph import Layer, SourceGraph
 from trainrelay.process import child
 
@@ -38,7 +38,7 @@ class Method(ABC):
     batch_dependent = False
     """Whether a row's result depends on the others in its batch."""
 
-    def __init__(self, source: SourceGraph, calibration: CalibrationRows, provider: str) -> None:
+    def __init__(self, source: SourceGraph, calibration: Calibration, provider: str) -> None:
         self.source, self.calibration, self.provider = source, calibration, provider
 
     @property
@@ -106,11 +106,14 @@ class StaticInt8(Method):
         from onnxruntime.quantization import QDQQuantizer, QuantType
 
         nodes = self._with_nodes_between(layers)
+        model, ranges = self.source.copy(), copy.deepcopy(self._ranges)
+        for own, shared in _give_own_inputs(model.graph, nodes).items():
+            ranges.data[own] = ranges[shared]
         quantizer = QDQQuantizer(
-            self.source.copy(),
+            model,
             weight_qType=QuantType.QInt8,
             activation_qType=QuantType.QUInt8,
-            tensors_range=copy.deepcopy(self._ranges),
+            tensors_range=ranges,
             nodes_to_quantize=[each.name for each in nodes],
             nodes_to_exclude=[],
             op_types_to_quantize=sorted({each.op_type for each in nodes}),
@@ -120,8 +123,8 @@ class StaticInt8(Method):
         )
         quantizer.quantize_model()
         quantizer.model.topological_sort()
-        model: onnx.ModelProto = quantizer.model.model
-        return model
+        quantized: onnx.ModelProto = quantizer.model.model
+        return quantized
 
     def _with_nodes_between(self, layers: Sequence[Layer]) -> list[onnx.NodeProto]:
         nodes = [each.node for each in layers]
@@ -148,6 +151,27 @@ class StaticInt8(Method):
             )
             calibrator.collect_data(SimpleNamespace(get_next=lambda: next(feeds, None)))
             return calibrator.compute_data()
+
+
+def _give_own_inputs(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> dict[str, str]:
+    """`nodes` get copies of the float tensors that they share. Returns each copy's original.
+
+    The quantizer rounds a tensor for all who read it: a residual sum, a layer that was to stay in
+    full precision, and the caller too if it is an output.
+    """
+    names = {each.name for each in nodes}
+    in_int8 = {each.output[0] for each in nodes if each.op_type not in ("MatMul", "Gemm")}
+    shared = {name for node in graph.node if node.name not in names for name in node.input}
+    shared = (shared | {each.name for each in graph.output}) - in_int8
+    originals: dict[str, str] = {}
+    for node in graph.node:
+        if node.name in names and (name := node.input[0]) in shared:
+            node.input[0] = f"{name}.own"
+            originals[node.input[0]] = name
+    for own, name in originals.items():
+        first = next(place for place, node in enumerate(graph.node) if own in node.input)
+        graph.node.insert(first, helper.make_node("Identity", [name], [own], own))
+    return originals
 
 
 class WeightOnlyInt8(Method):

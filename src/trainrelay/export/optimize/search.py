@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 import torch
+from torch import Tensor
 
 from trainrelay.artifact.runner import OnnxRunner
 from trainrelay.artifact.schema import CandidateReport, OptimizationReport, TrialReport
@@ -20,19 +21,20 @@ from trainrelay.checkpoint.format.manifest import finite
 from trainrelay.disk.full_disk import raise_if_full
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import Interrupted, Outage
-from trainrelay.evaluation.monitor import resolve_monitor
 from trainrelay.export.errors import CannotShip, last_line
 from trainrelay.export.formats.base import Runner
 from trainrelay.export.formats.onnx import run_on_tensors
 from trainrelay.export.gate.gate import GateFindings
 from trainrelay.export.local_paths import without_paths
 from trainrelay.export.optimize import sensitivity, timing
+from trainrelay.export.optimize.base import Calibration, Measurement, OutOfTime, Validator
 from trainrelay.export.optimize.calibration import CalibrationRows
 from trainrelay.export.optimize.graph import Layer, SourceGraph
 from trainrelay.export.optimize.methods import METHODS, Method, without_library_logs
-from trainrelay.export.optimize.validation import CandidateValidator, Measurement
+from trainrelay.export.optimize.validation import CandidateValidator
 from trainrelay.export.signature.signature import Signature
 from trainrelay.process import child
+from trainrelay.recipe.sections.optimize import OptimizeConfig
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,9 @@ FULL_PRECISION = "full_precision"
 # A candidate is clearly better only if it is this many times as fast, or as small.
 _CLEARLY = 1.1
 _MOST_CALIBRATION_ROWS = 128
+# Scoring ends after this many times the plain export's seconds. The winner's last checks take no
+# longer than that export did, which leaves room below 8 times.
+_TIME_FACTOR, _FEWEST_SECONDS = 6, 30.0
 
 
 @dataclass(eq=False)
@@ -59,91 +64,150 @@ class Candidate:
 
 
 def optimize(
-    signature: Signature, file: Path, full: Runner, findings: GateFindings, provider: str
+    signature: Signature,
+    file: Path,
+    full: Runner,
+    findings: GateFindings,
+    provider: str,
+    plain_seconds: float = math.inf,
 ) -> OptimizationReport:
     """`file` has passed the gate with `findings`, and `full` runs it. A winner replaces it."""
+    validator = CandidateValidator(signature, full, findings)
+    rows = CalibrationRows(signature, min(_MOST_CALIBRATION_ROWS, findings.rows))
+    settings = signature.reference.settings.optimize
+    assert settings
+    return find_best(file, validator, rows, settings, provider, plain_seconds, METHODS)
+
+
+def find_best(
+    file: Path,
+    validator: Validator,
+    calibration: Calibration,
+    settings: OptimizeConfig,
+    provider: str,
+    plain_seconds: float,
+    methods: Sequence[type[Method]] = METHODS,
+) -> OptimizationReport:
+    """`plain_seconds` is how long it took to export `file` and put it through the gate."""
+    seconds = settings.max_seconds or max(_TIME_FACTOR * plain_seconds, _FEWEST_SECONDS)
     with scratch_folder("optimize") as scratch:
-        return CandidateSearch(
-            signature, SourceGraph(file, scratch), full, findings, provider
-        ).run()
+        source = SourceGraph(file, scratch)
+        search = CandidateSearch(source, validator, settings, provider, seconds)
+        return search.run([method(source, calibration, provider) for method in methods])
 
 
 class CandidateSearch:
     def __init__(
         self,
-        signature: Signature,
         source: SourceGraph,
-        full: Runner,
-        findings: GateFindings,
+        validator: Validator,
+        settings: OptimizeConfig,
         provider: str,
+        max_seconds: float,
     ) -> None:
-        self.started, reference = time.perf_counter(), signature.reference
-        monitor = resolve_monitor(reference.builder, reference.objective)
-        assert monitor and reference.settings.optimize
-        self.settings, self.metric = reference.settings.optimize, monitor["metric"]
-        self.signature, self.source, self.provider = signature, source, provider
-        self.validator = CandidateValidator(signature, full, findings, monitor)
+        self.started, self.max_seconds = time.perf_counter(), max_seconds
+        self.source, self.validator, self.provider = source, validator, provider
+        self.settings, self.metric = settings, validator.metric
         self.full_bytes = _bytes_in(source.file.parent)
         self.full_seconds: list[float] = []
         self.trials: list[TrialReport] = []
-        rows = CalibrationRows(signature, min(_MOST_CALIBRATION_ROWS, findings.rows))
-        self.candidates = [Candidate(method(source, rows, provider)) for method in METHODS]
+        self.candidates: list[Candidate] = []
 
-    def run(self) -> OptimizationReport:
-        for candidate in self.candidates:
-            self._try(candidate)
+    def run(self, methods: Sequence[Method]) -> OptimizationReport:
+        """Those that could win are scored first, in case the time runs out."""
+        self.candidates = [self._make(method) for method in methods]
         self._time()
+        ranked = sorted(self.candidates, key=self._gain, reverse=True)
+        for candidate in filter(self._is_clearly_better, ranked):
+            self._score(candidate, alone_too=not self._contenders())
         self._mend_those_that_lose_too_much()
-        winner = next(filter(self._takes_every_size, self._contenders()), None)
+        for candidate in ranked:
+            self._score(candidate, alone_too=False)
+        winner = next(filter(self._passes_last_checks, self._contenders()), None)
         report = self._report(winner)
         if winner and winner.folder:
             shutil.rmtree(folder := self.source.file.parent)
             shutil.copytree(winner.folder, folder)
         return report
 
-    def _try(self, candidate: Candidate) -> None:
-        """Write it, load it from disk, and score it."""
-        method, source = candidate.method, self.source
+    def _make(self, method: Method, kept: Sequence[Layer] = ()) -> Candidate:
+        """Write it, and load it from disk."""
+        candidate, source = Candidate(method, kept), self.source
         with self._noting_failure(candidate):
-            if self.metric not in self.validator.findings.metrics.get("export", {}):
+            if not math.isfinite(self.validator.full_metrics.get(self.metric, math.nan)):
                 raise CannotShip(f"not tried: the exported model gives no {self.metric} to keep")
             if reason := method.why_not_tried():
                 raise CannotShip(f"not tried: {reason}")
-            log.debug("trying %s, but for %d layers", method.name, len(candidate.kept))
-            kept = {each.node.name for each in candidate.kept}
+            self._require_time()
+            log.debug("trying %s, but for %d layers", method.name, len(kept))
+            names = {each.node.name for each in kept}
             with without_library_logs():
-                model = method.convert([x for x in method.layers if x.node.name not in kept])
+                model = method.convert([x for x in method.layers if x.node.name not in names])
             source.restore_signature(model)
             candidate.folder = Path(mkdtemp(dir=source.scratch)) / "files"
             candidate.folder.mkdir()
             source.save(model, path := candidate.folder / source.file.name)
             child.heartbeat()
-            candidate.bytes, names = _bytes_in(candidate.folder), self.signature.interface.inputs
-            session = OnnxRunner(path, names, self.provider, torch.get_num_threads())
-            runner = partial(run_on_tensors, session)
-            candidate.measured = self.validator.measure(runner)
-            candidate.runner = runner
-            self._require_small(candidate, candidate.measured.drop, "")
-            if method.batch_dependent and self.signature.batched:
-                candidate.drop_alone = self.validator.measure(runner, alone=True).drop
-                self._require_small(candidate, candidate.drop_alone, " on one row at a time")
+            candidate.bytes, inputs = _bytes_in(candidate.folder), self.validator.input_names
+            session = OnnxRunner(path, inputs, self.provider, torch.get_num_threads())
+            candidate.runner = partial(run_on_tensors, session)
+        return candidate
 
-    def _require_small(self, candidate: Candidate, drop: float, where: str) -> None:
-        if not drop <= self.settings.max_drop:  # which is also the case for NaN
-            candidate.loses_too_much, limit = True, self.settings.max_drop
-            raise CannotShip(f"{self.metric} drops by {drop:.3g}{where}, and max_drop is {limit:g}")
+    def _score(self, candidate: Candidate, alone_too: bool) -> None:
+        """Each measurement is taken once, and only of a candidate that has no problem yet."""
+        if candidate.problem or not (runner := candidate.runner):
+            return
+
+        def run_in_time(inputs: Sequence[Tensor]) -> list[Tensor]:
+            self._require_time()
+            return runner(inputs)
+
+        needs_alone = candidate.method.batch_dependent and self.validator.batched
+        with self._noting_failure(candidate):
+            if candidate.measured is None:
+                candidate.measured = self.validator.measure(run_in_time)
+                log.debug("%s drops by %g", candidate.method.name, candidate.measured.drop)
+                self._require_small_loss(candidate, candidate.measured, "")
+            if alone_too and needs_alone and candidate.drop_alone is None:
+                # Its rows are bounded, and to stop here would waste the pass above.
+                candidate.drop_alone = (alone := self.validator.measure(runner, alone=True)).drop
+                self._require_small_loss(candidate, alone, " on one row at a time")
+
+    def _require_small_loss(self, candidate: Candidate, measured: Measurement, where: str) -> None:
+        drop, max_drop = measured.drop, self.settings.max_drop
+        changed, max_changed = measured.changed_answers, self.settings.max_changed
+        if not drop <= max_drop:  # which is also the case for NaN
+            problem = f"{self.metric} drops by {drop:.3g}{where}, and max_drop is {max_drop:g}"
+        elif max_changed is not None and changed > max_changed:
+            problem = (
+                f"{changed:.3g} of the answers change{where}, and max_changed is {max_changed:g}"
+            )
+        elif measured.problem:
+            problem = measured.problem + where
+        else:
+            return
+        candidate.loses_too_much = True
+        raise CannotShip(problem)
+
+    def _has_time(self) -> bool:
+        return time.perf_counter() - self.started < self.max_seconds
+
+    def _require_time(self) -> None:
+        if not self._has_time():
+            limit = f"{self.max_seconds:.0f} s; export.optimize.max_seconds can give it more"
+            raise OutOfTime(f"not scored: the search has used its {limit}")
 
     def _time(self) -> None:
-        row, loaded = self.validator.typical_row, []
+        loaded = []
         for candidate in self.candidates:
             runner, candidate.runner = candidate.runner, None
             with self._noting_failure(candidate):
                 if runner:
-                    runner(row)
+                    (call := self.validator.timed_call(runner))()
                     candidate.runner = runner
-                    loaded.append((candidate, partial(runner, row)))
-        calls = [partial(self.validator.full, row), *(call for _, call in loaded)]
-        self.full_seconds, *others = timing.time_in_turns(calls)
+                    loaded.append((candidate, call))
+        calls = [self.validator.timed_call(self.validator.full), *(call for _, call in loaded)]
+        self.full_seconds, *others = timing.time_in_turns(calls, self.provider)
         for (candidate, _), seconds in zip(loaded, others, strict=True):
             candidate.seconds = seconds
 
@@ -154,9 +218,8 @@ class CandidateSearch:
         hopeful.sort(key=self._gain, reverse=True)
         for place, candidate in enumerate(hopeful):
             share = math.ceil((self.settings.trials - len(self.trials)) / (len(hopeful) - place))
-            if share and self._gain(candidate) > max(
-                map(self._gain, self._contenders()), default=0
-            ):
+            best = max(map(self._gain, self._contenders()), default=0)
+            if share and self._has_time() and self._gain(candidate) > best:
                 with self._noting_failure(candidate):
                     self._mend(candidate, share)
 
@@ -165,7 +228,9 @@ class CandidateSearch:
         passed: list[Candidate] = []
 
         def is_enough(count: int) -> bool:
-            self._try(trial := Candidate(candidate.method, ranked[:count]))
+            if not self._has_time():
+                return False
+            self._score(trial := self._make(candidate.method, ranked[:count]), alone_too=True)
             drop = _finite(trial.measured.drop) if trial.measured else None
             name, fits = trial.method.name, trial.problem is None
             self.trials.append(
@@ -184,8 +249,8 @@ class CandidateSearch:
 
     def _contenders(self) -> list[Candidate]:
         """Those that keep the metric and clearly beat the full-precision file, the best first."""
-        found = [c for c in self.candidates if not c.problem and self._is_clearly_better(c)]
-        return sorted(found, key=self._gain, reverse=True)
+        found = [c for c in self.candidates if c.measured and not c.problem]
+        return sorted(filter(self._is_clearly_better, found), key=self._gain, reverse=True)
 
     def _speedups(self, candidate: Candidate) -> list[float]:
         return [full / own for full, own in zip(self.full_seconds, candidate.seconds, strict=True)]
@@ -206,10 +271,12 @@ class CandidateSearch:
             self.settings.goal == "size" or statistics.quantiles(self._speedups(candidate))[0] > 1
         )
 
-    def _takes_every_size(self, candidate: Candidate) -> bool:
-        assert candidate.runner
+    def _passes_last_checks(self, candidate: Candidate) -> bool:
+        assert candidate.runner and candidate.measured
+        self._score(candidate, alone_too=True)
         with self._noting_failure(candidate):
-            self.validator.check_sizes(candidate.runner)
+            if not candidate.problem:
+                self.validator.check_sizes(candidate.runner, candidate.measured)
         return candidate.problem is None
 
     @contextmanager
@@ -229,7 +296,7 @@ class CandidateSearch:
             candidate.problem = "; ".join(filter(None, [candidate.problem, failure]))
 
     def _report(self, winner: Candidate | None) -> OptimizationReport:
-        findings, settings = self.validator.findings, self.settings
+        settings = self.settings
         better = "faster" if settings.goal == "latency" else "smaller"
         none_wins = f"no candidate is clearly {better} and keeps {self.metric}"
         full = CandidateReport(
@@ -238,7 +305,7 @@ class CandidateSearch:
             bytes=self.full_bytes,
             latency_ms=1000 * statistics.median(self.full_seconds),
             speedup=1.0,
-            metrics=finite(findings.metrics.get("export", {})),
+            metrics=finite(self.validator.full_metrics),
             metric_drop=0.0,
             metric_drop_alone=None,
             changed_answers=0.0,
@@ -253,7 +320,7 @@ class CandidateSearch:
             hardware=timing.describe_hardware(self.provider),
             threads=torch.get_num_threads(),
             candidates=[full, *(self._describe(each, winner, better) for each in self.candidates)],
-            drop_interval=winner.measured.interval if winner and winner.measured else None,
+            drop_interval=winner.measured.find_interval() if winner and winner.measured else None,
             trials=self.trials,
             max_trials=settings.trials,
             seconds=time.perf_counter() - self.started,

@@ -1,5 +1,6 @@
 """Times files in turns, and names the hardware that the times hold for."""
 
+import itertools
 import platform
 import re
 import time
@@ -8,26 +9,31 @@ from pathlib import Path
 
 import torch
 
-from trainrelay.artifact.runner import CUDA
+from trainrelay.artifact.runner import CPU, CUDA
 from trainrelay.process import child
 
-_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS_EACH = 7, 200, 0.2
+# The rounds end at the first of these pairs of rounds and seconds for each call that is reached.
+_ENOUGH = (7, 2.0), (21, 0.2), (200, 0.0)
 _INT8_INSTRUCTIONS = "avx_vnni", "avx512_vnni", "amx_int8", "asimddp", "i8mm"
 
 
-def time_in_turns(calls: Sequence[Callable[[], object]]) -> list[list[float]]:
+def time_in_turns(calls: Sequence[Callable[[], object]], provider: str) -> list[list[float]]:
     """The seconds of each call in each round. A slow spell of the machine hits them all alike."""
+    # Where this thread does all the work, its own clock leaves out the turns of other processes.
+    is_alone = provider == CPU and torch.get_num_threads() == 1
+    clock = time.thread_time if is_alone else time.perf_counter
     times: list[list[float]] = [[] for _ in calls]
-    for number in range(_MOST_ROUNDS):
+    for number in itertools.count():
         child.heartbeat()
-        if number >= _FEWEST_ROUNDS and sum(map(sum, times)) > _SECONDS_EACH * len(calls):
+        spent = sum(map(sum, times)) / len(calls)
+        if any(number >= rounds and spent >= seconds for rounds, seconds in _ENOUGH):
             break
         for place in range(len(calls)):
             # A server runs one file again and again, so its weights are in the processor's cache.
             calls[index := (number + place) % len(calls)]()
-            started = time.perf_counter()
+            started = clock()
             calls[index]()
-            times[index].append(time.perf_counter() - started)
+            times[index].append(clock() - started)
     return times
 
 

@@ -1,8 +1,11 @@
 """Compares a candidate with the full-precision file, on the rows and sizes that the gate ran."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
@@ -11,11 +14,14 @@ from torch import Tensor
 
 from trainrelay import tree
 from trainrelay.evaluation.comparison.paired_pass import PairedPass
+from trainrelay.evaluation.monitor import resolve_monitor
 from trainrelay.evaluation.scores import Batch, Predictor
 from trainrelay.export.errors import CannotShip, last_line
 from trainrelay.export.formats.base import Runner
 from trainrelay.export.gate.gate import GateFindings
 from trainrelay.export.gate.resize import resized
+from trainrelay.export.optimize.answers import changed_answers, sums_of_squares
+from trainrelay.export.optimize.base import Measurement, OutOfTime, OutputError
 from trainrelay.export.reference_model import Inputs, Row
 from trainrelay.export.signature.signature import Signature
 from trainrelay.process import child
@@ -25,23 +31,12 @@ from trainrelay.recipe.sections.promote import PromoteConfig
 _CONFIDENCE = 0.975
 # The full-precision file's outputs are kept up to this size, and beyond it computed again.
 _KEPT_BYTES = 256 << 20
-# An answer that is a number has changed if it has moved by this share of the batch's mean size.
-_MOVED = 0.01
-
-
-@dataclass
-class Measurement:
-    metrics: dict[str, float]
-    full_precision_metrics: dict[str, float]
-    drop: float
-    """Above 0 is worse, whether the best value of the metric is its min or its max."""
-    changed_answers: float
-    paired: PairedPass
-
-    @cached_property
-    def interval(self) -> list[float] | None:
-        margin = self.paired.result().margin
-        return None if margin is None else [self.drop - margin, self.drop + margin]
+# A call for each row costs many times what the batches do.
+_MOST_ROWS_ALONE = 2048
+# The metric may read only the first output, so the error of any other is held to this share.
+_MOST_UNSCORED_ERROR = 0.25
+# On one batch an error may be this many times what validation measured, or this share of the size.
+_OUTLYING_FACTOR, _OUTLYING_SHARE = 5, 0.5
 
 
 class _Answered(NamedTuple):
@@ -60,48 +55,63 @@ class _Side(Predictor):
 
 
 class CandidateValidator:
-    """Its methods raise `CannotShip` where a candidate fails, or gives outputs of another kind."""
+    """The `Validator` of a model that answers in one call."""
 
-    def __init__(
-        self, signature: Signature, full: Runner, findings: GateFindings, monitor: Mapping[str, str]
-    ) -> None:
+    def __init__(self, signature: Signature, full: Runner, findings: GateFindings) -> None:
         self.signature, self.reference = signature, signature.reference
-        self.full, self.findings, self.monitor = full, findings, monitor
+        monitor = resolve_monitor(self.reference.builder, self.reference.objective)
+        assert monitor
+        self.full, self.findings = full, findings
+        self.monitor, self.metric = monitor, monitor["metric"]
+        self.full_metrics: Mapping[str, float] = findings.metrics.get("export", {})
+        self.input_names: Sequence[str] = signature.interface.inputs
+        self.batched = signature.batched
         self._structure = self.reference.outputs(signature.example())
-        self._kept: dict[tuple[int, int], list[Tensor]] = {}
+        self._kept: dict[bytes, list[Tensor]] = {}
         self._kept_bytes = 0
 
     def measure(self, candidate: Runner, alone: bool = False) -> Measurement:
-        """On the validation batches, or with `alone` on one row at a time."""
-        reference, name, counts = self.reference, self.monitor["metric"], [0, 0]
+        reference, name, counts = self.reference, self.metric, [0, 0]
+        squares = torch.zeros(len(self.signature.interface.outputs), 3, dtype=torch.float64)
 
         def batches() -> Iterator[Batch]:
-            for number, rows in enumerate(self._groups(alone)):
+            limit = min(self.findings.rows, _MOST_ROWS_ALONE) if alone else self.findings.rows
+            for number, rows in enumerate(self._groups(alone, limit)):
                 data = reference.batch(rows)
                 given = tree.tensors(reference.inputs(data))
-                wanted = self._full_outputs(rows, given)
+                wanted = self._full_outputs(given)
                 got = self._run(candidate, given, wanted)
-                changed = changed_answers(wanted[0], got[0])
+                changed = changed_answers(wanted[0], got[0], self._labels(data))
                 counts[:] = counts[0] + int(changed.sum()), counts[1] + changed.numel()
+                squares.add_(self._squares(wanted, got))
                 outputs = tuple(tree.with_tensors(self._structure, each) for each in (got, wanted))
                 yield Batch(number, data, _Answered(rows, (outputs[0], outputs[1])))
 
         settings, seed = PromoteConfig(confidence=_CONFIDENCE), reference.builder.recipe.seed
         paired = PairedPass(reference.objective, self.monitor, settings, seed, None)
         new, old = (each.compute() for each in paired.score([_Side(0), _Side(1)], batches()))
-        drop = old[name] - new[name] if self.monitor["mode"] == "max" else new[name] - old[name]
-        return Measurement(new, old, drop, counts[0] / max(counts[1], 1), paired)
+        drop, errors = _drop(old[name], new[name], self.monitor["mode"]), _errors(squares)
+        interval, problem = partial(_interval, paired, drop), self._unscored_damage(errors)
+        return Measurement(new, drop, counts[0] / max(counts[1], 1), interval, problem, errors)
 
-    def check_sizes(self, candidate: Runner) -> None:
+    def timed_call(self, runner: Runner) -> Callable[[], object]:
+        return partial(runner, self._typical_row)
+
+    def check_sizes(self, candidate: Runner, measured: Measurement) -> None:
+        names = self.signature.interface.outputs
         for inputs in child.with_heartbeats(self._checked_inputs()):
             try:
                 wanted = self.full(given := tree.tensors(inputs))
             except Exception:  # not every size suits every model
                 continue
-            self._run(candidate, given, wanted)
+            errors = _errors(self._squares(wanted, self._run(candidate, given, wanted)))
+            for name, own, usual in zip(names, errors, measured.errors, strict=True):
+                size = max(own.size, usual.size)
+                if own.error > max(_OUTLYING_FACTOR * usual.error, _OUTLYING_SHARE * size):
+                    raise CannotShip(f"{name} is far from the full-precision one {_case(given)}")
 
     @cached_property
-    def typical_row(self) -> list[Tensor]:
+    def _typical_row(self) -> list[Tensor]:
         """The inputs of the row of median size among the first, or of a larger one that runs."""
         rows = [tree.tensors(self.reference.inputs_of([r])) for r in self.signature.first_rows]
         rows.sort(key=lambda inputs: sum(each.numel() for each in inputs))
@@ -111,8 +121,28 @@ class CandidateValidator:
             return tree.tensors(self.signature.longest_row(1))
         return median
 
-    def _groups(self, alone: bool) -> Iterator[list[Row]]:
-        for rows in self.reference.groups(self.findings.rows):
+    def _labels(self, data: Any) -> Tensor | None:
+        with suppress(Exception):  # an objective need not have any
+            if isinstance(labels := self.reference.objective.labels(data), Tensor):
+                return labels
+        return None
+
+    def _squares(self, wanted: Sequence[Tensor], got: Sequence[Tensor]) -> Tensor:
+        sums = torch.stack(list(map(sums_of_squares, wanted, got)))
+        # The items of such an output, like a detector's boxes, need not come in the same order.
+        sums[[index for index, _ in self.signature.open_outputs]] = 0
+        return sums
+
+    def _unscored_damage(self, errors: Sequence[OutputError]) -> str | None:
+        for name, (error, size) in [*zip(self.signature.interface.outputs, errors, strict=True)][
+            1:
+        ]:
+            if error > _MOST_UNSCORED_ERROR * size:
+                return f"{name} is off by more than {_MOST_UNSCORED_ERROR:.0%} of its size"
+        return None
+
+    def _groups(self, alone: bool, limit: int) -> Iterator[list[Row]]:
+        for rows in self.reference.groups(limit):
             yield from ([row] for row in rows) if alone else [rows]
 
     def _checked_inputs(self) -> Iterator[Inputs]:
@@ -122,19 +152,25 @@ class CandidateValidator:
         for row in signature.extremes.rows():
             yield reference.inputs_of([row])
         unseen = set(self.findings.shapes)
-        for rows in self._groups(alone=True) if len(unseen) > 1 else ():
+        for rows in self._groups(True, self.findings.rows) if len(unseen) > 1 else ():
             inputs = reference.inputs_of(rows)
             if (shapes := tuple(tuple(each.shape) for each in tree.tensors(inputs))) in unseen:
                 unseen.remove(shapes)
                 yield inputs
+            if not unseen:
+                break
         named = list(signature.unvaried_named_axes().values())
         together = [[axis for axes in named for axis in axes]] if len(named) > 1 else []
         for axes in [*signature.row_sizes.varying_together(), *named, *together]:
             (index, axis), longest = axes[0], signature.longest_row(2 if signature.batched else 1)
             yield from resized(longest, axes, *signature.row_sizes.ranges[index][axis])
 
-    def _full_outputs(self, rows: list[Row], given: list[Tensor]) -> list[Tensor]:
-        if (outputs := self._kept.get(key := (rows[0].number, len(rows)))) is None:
+    def _full_outputs(self, given: list[Tensor]) -> list[Tensor]:
+        """They are kept by the inputs' content, as a stream may give other rows on each pass."""
+        digest = hashlib.sha256(str([each.shape for each in given]).encode())
+        for each in given:
+            digest.update(each.contiguous().numpy())
+        if (outputs := self._kept.get(key := digest.digest())) is None:
             outputs = self.full(given)
             self._kept_bytes += sum(each.nbytes for each in outputs)
             if self._kept_bytes <= _KEPT_BYTES:
@@ -144,9 +180,11 @@ class CandidateValidator:
     def _run(
         self, candidate: Runner, given: list[Tensor], wanted: Sequence[Tensor]
     ) -> list[Tensor]:
-        case = "on inputs of shape " + ", ".join(str(list(each.shape)) for each in given)
+        case = _case(given)
         try:
             outputs = candidate(given)
+        except OutOfTime:
+            raise
         except Exception as error:
             raise CannotShip(f"it fails {case}: {last_line(error)}") from error
         names, open_axes = self.signature.interface.outputs, self.signature.open_outputs
@@ -164,13 +202,21 @@ class CandidateValidator:
         return outputs
 
 
-def changed_answers(wanted: Tensor, got: Tensor) -> Tensor:
-    """For each answer in an output, whether it is another. Of several scores, the best answers."""
-    class_axis = 1 if wanted.ndim > 3 else -1
-    if wanted.is_floating_point() and wanted.ndim > 1 and wanted.shape[class_axis] > 1:
-        wanted, got = wanted.argmax(class_axis), got.argmax(class_axis)
-    if wanted.shape != got.shape:
-        return torch.ones(max(wanted.numel(), 1), dtype=torch.bool)
-    if wanted.is_floating_point():
-        return (got - wanted).abs() > _MOVED * wanted.abs().mean()
-    return got != wanted
+def _case(given: Sequence[Tensor]) -> str:
+    return "on inputs of shape " + ", ".join(str(list(each.shape)) for each in given)
+
+
+def _drop(old: float, new: float, mode: str) -> float:
+    """To six digits of the metric, or float32 would make a drop of `max_drop` a hair more."""
+    drop = old - new if mode == "max" else new - old
+    return round(drop, 6 - math.ceil(math.log10(abs(old)))) if 0 < abs(old) < math.inf else drop
+
+
+def _interval(paired: PairedPass, drop: float) -> list[float] | None:
+    margin = paired.result().margin
+    return None if margin is None else [drop - margin, drop + margin]
+
+
+def _errors(squares: Tensor) -> list[OutputError]:
+    roots = (squares[:, :2] / squares[:, 2:].clamp(min=1)).sqrt()
+    return [OutputError(*each) for each in roots.tolist()]
