@@ -24,6 +24,7 @@ pruned_tensor_name: Callable[[Any], str] = attrgetter("_tensor_name")
 remove_ddp_hooks: Callable[[nn.Module], None] = methodcaller("_remove_autograd_hooks")
 shut_down_workers: Callable[[Any], None] = methodcaller("_shutdown_workers")
 foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_
+make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
 rebuild_tensor: Any = torch._utils._rebuild_tensor
 # TorchScript's private names are the only ones that every supported torch still has.
 jit_script: Any = _script.script
@@ -52,6 +53,11 @@ def recurrent_layers_of_any_length() -> Iterator[None]:
         _patches.register_gru_while_loop_decomposition(),
     ):
         yield
+
+
+def cuda_runtime_device_count() -> int:
+    """The GPUs that CUDA itself finds. Unlike `torch.cuda.init`, it leaves torch as it was."""
+    return int(torch._C._cuda_getDeviceCount())
 
 
 def storage_id(tensor: Tensor) -> int:

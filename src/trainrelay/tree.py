@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 KeyPath = tuple[Any, ...]
 
@@ -52,8 +53,25 @@ def with_tensors(tree: Any, replacements: Iterable[torch.Tensor]) -> Any:
     return map_tensors(lambda _: next(remaining), tree)
 
 
+def move_tensors(move: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    """As `map_tensors`, but a packed sequence keeps its `batch_sizes`, which must be on the CPU."""
+    if isinstance(tree, torch.Tensor):
+        return move(tree)
+    if (children := children_of(tree)) is None:
+        return tree
+    stays = "batch_sizes" if isinstance(tree, PackedSequence) else object()
+    moved = {k: each if k == stays else move_tensors(move, each) for k, each in children.items()}
+    return with_children(tree, moved)
+
+
 def to_device(tree: Any, device: torch.device) -> Any:
-    return map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"), tree)
+    return move_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"), tree)
+
+
+def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """`Tensor.pin_memory` refuses an expanded tensor, whose elements share their memory."""
+    is_strided = tensor.layout == torch.strided and not tensor.is_nested
+    return tensor.clone() if is_strided and 0 in tensor.stride() else tensor
 
 
 def describe(tree: Any) -> str:

@@ -61,7 +61,8 @@ class Encoder(nn.Module):
 
     def forward(self, tokens):
         padding = tokens == 0
-        hidden = self.tokens(tokens) + self.places(torch.arange(tokens.shape[1]))
+        places = torch.arange(tokens.shape[1], device=tokens.device)
+        hidden = self.tokens(tokens) + self.places(places)
         hidden = self.encoder(hidden, src_key_padding_mask=padding)
         kept = (~padding).unsqueeze(-1)
         return self.head((hidden * kept).sum(1) / kept.sum(1))

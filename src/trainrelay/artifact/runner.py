@@ -13,9 +13,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from trainrelay.artifact.providers import CPU as CPU
+from trainrelay.artifact.providers import CUDA as CUDA
 from trainrelay.errors import UsageError
-
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 class ProviderUnavailable(UsageError):

@@ -50,7 +50,7 @@ def train(context: RunContext, index: int, part: RunPart) -> StageEndState:
     digests = {"/".join(map(str, path)): digest(leaf) for path, leaf in tree.leaves(state)}
     objects, seen = shortened.built | module_variables(context), set[int]()
     attributes = dict(each for name in objects for each in walk(objects[name], name, 0, seen))
-    step, on_cpu = live[-1].step if live else None, not torch.cuda.is_initialized()
+    step, on_cpu = live[-1].step if live else None, not torch.cuda.max_memory_allocated()
     return StageEndState(finished, step, digests, attributes, has_files, on_cpu)
 
 

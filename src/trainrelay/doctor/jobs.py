@@ -5,14 +5,15 @@ import shutil
 import onnx
 import torch
 
+from trainrelay import gpus
 from trainrelay.artifact import runner
 from trainrelay.doctor.finding import Finding
 
 
 def check_devices() -> list[Finding]:
     found = [Finding("cpu", f"torch {torch.__version__}, {torch.get_num_threads()} threads")]
-    if gpus := torch.cuda.device_count():
-        return [*found, *map(_check_gpu, range(gpus))]
+    if count := torch.cuda.device_count():
+        return [*found, *map(_check_gpu, range(count))]
     if not shutil.which("nvidia-smi"):
         return [*found, Finding("gpu", "none; training and validation use the CPU")]
     remedy = "install a CUDA build of torch"
@@ -34,15 +35,17 @@ def check_onnx_runtime() -> list[Finding]:
         runner.choose_provider("cuda", has_gpu=True)
     except runner.ProviderUnavailable as refusal:
         problem = Finding("onnxruntime", refusal.problem, refusal.advice)
-        return [found, problem] if torch.cuda.is_available() else [found]
+        return [found, problem] if gpus.is_available() else [found]
     return [found._replace(text=f"{found.text} and {runner.CUDA}")]
 
 
 def _check_gpu(index: int) -> Finding:
     try:
-        facts = torch.cuda.get_device_properties(index)
-        ones = torch.ones(2, 2, device=f"cuda:{index}")
+        ones = torch.ones(2, 2, device=gpus.start(index))
         (ones @ ones).sum().item()
+        facts = torch.cuda.get_device_properties(index)
+    except gpus.UnusableGpu as error:
+        return Finding(f"cuda:{index}", error.problem, f"{error.advice}; or set train.device=cpu")
     except RuntimeError as error:
         remedy = "see nvidia-smi; if the GPU is free, install a torch that is built for it"
         return Finding(f"cuda:{index}", str(error).partition("\n")[0], remedy)

@@ -109,7 +109,7 @@ def load_first_inputs(
 def run_in_eval_mode(model: nn.Module, inputs: Any, seed: int) -> tuple[list[Tensor], float]:
     """The outputs in eval mode, and the relative size of one rounding on the way to them."""
     device = device_of(model)
-    args, kwargs = tree.map_tensors(lambda each: each.to(device, copy=True), inputs)
+    args, kwargs = tree.move_tensors(lambda each: each.to(device, copy=True), inputs)
     with _as_in_the_gate(seed, device), undo_writes(model) as writes, track_writes(writes):
         model.eval()
         outputs = [each.clone() for each in tree.tensors(model(*args, **kwargs))]

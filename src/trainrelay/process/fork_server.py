@@ -38,9 +38,12 @@ _RUN_IMPORTS = (
 ENVIRONMENT = {
     # The order of a set of strings must be the same in the process that resumes.
     "PYTHONHASHSEED": "0",
-    # Asking the CUDA driver whether there is a GPU would make it unusable after a fork.
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }
+BEFORE_FORKING = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+"""Asking the CUDA driver whether there is a GPU would make it unusable after a fork.
+
+A job's own process does ask it, because NVML also counts cards whose driver is too old.
+"""
 
 # It names an inherited socket. The server has no address, so no other process can reach it.
 _LENT = "TRAINRELAY_FORK_SERVER"
@@ -79,7 +82,7 @@ def start(import_ahead: Sequence[str] = _RUN_IMPORTS) -> ForkServer:
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
-                    env=os.environ | ENVIRONMENT,
+                    env=os.environ | ENVIRONMENT | BEFORE_FORKING,
                     start_new_session=True,
                 )
             _server = ForkServer(process.pid, ours, process)

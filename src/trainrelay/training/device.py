@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from trainrelay import tree
+from trainrelay import gpus, tree
 from trainrelay.distributed.communicator import ONLY_RANK, RankInfo
 from trainrelay.recipe.code.builder import Builder
 
@@ -19,18 +19,22 @@ def choose_device(builder: Builder, rank: RankInfo = ONLY_RANK) -> torch.device:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
         torch.backends.cudnn.benchmark = False
-    if train.device == "cpu" or (train.device == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
     index, count = int(train.device.partition(":")[2] or rank.gpu), torch.cuda.device_count()
+    if train.device == "cpu" or (train.device == "auto" and not count):
+        gpus.hide_if_unusable()  # An optimizer's step asks any GPU that it sees for its stream.
+        return torch.device("cpu")
     if 0 < count < rank.local_world_size:
         problem = f" is {train.processes}, but torch sees {count} GPUs here, and each needs its own"
         raise builder.error(("train", "processes"), f"{problem}; or set train.device to cpu")
     if index >= count:
         problem = f" is {train.device}, but torch sees {count} GPUs here; use auto or cpu"
         raise builder.error(("train", "device"), problem)
-    torch.cuda.set_device(index)
-    torch.cuda.init()
-    return torch.device("cuda", index)
+    try:
+        return gpus.start(index)
+    except gpus.UnusableGpu as error:
+        problem = f" is {train.device}, but {error.problem}. {error.advice}"
+        on_cpu = "To run on the CPU, set train.device=cpu"
+        raise builder.error(("train", "device"), f"{problem}. {on_cpu}") from None
 
 
 class DevicePrefetcher:
@@ -51,14 +55,14 @@ class DevicePrefetcher:
         def move(tensor: Tensor) -> Tensor:
             if tensor.is_cuda or tensor.is_nested or tensor.layout != torch.strided:
                 return tensor.to(self.device)
-            if not tensor.is_pinned():  # Tensor.pin_memory would refuse an expanded tensor.
-                tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+            # Each of these calls keeps a subclass, such as torchvision's BoundingBoxes.
+            pinned = tree.unexpanded(tensor).pin_memory()
             with torch.cuda.stream(self._stream):
-                moved = tensor.to(self.device, non_blocking=True)
+                moved = pinned.to(self.device, non_blocking=True)
             moved.record_stream(main)  # Or the next batch could get its memory too early.
             return moved
 
-        moved: T = tree.map_tensors(move, batch)
+        moved: T = tree.move_tensors(move, batch)
         main.wait_stream(self._stream)
         return moved
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trainrelay import torch_compat
+from trainrelay.checkpoint.save.pinned_memory import pinned_like
 
 Tensors = Mapping[str, Tensor]
 
@@ -29,7 +30,7 @@ class StagingBuffers:
         """Once this returns, the sources may change. Call `finish_copy` before reading `host`."""
         on_gpu = {name: each for name, each in sources.items() if each.is_cuda}
         self.host = _reuse(self.host, sources, _on_host)
-        self._spare = _reuse(self._spare, on_gpu if self.overlap else {}, torch.empty_like)
+        self._spare = _reuse(self._spare, on_gpu if self.overlap else {}, _beside)
         _copy({name: each for name, each in sources.items() if name not in on_gpu}, self.host)
         _copy(on_gpu, self._spare or self.host, non_blocking=True)
         self._copied = {
@@ -41,8 +42,10 @@ class StagingBuffers:
                 event.synchronize()
 
     def finish_copy(self) -> None:
-        """Bring the spare copy to the host. Any thread may call it."""
+        """Bring the spare copy to the host. It changes the calling thread's current device."""
         for device, event in self._copied.items() if self.overlap else ():
+            # A new thread is on GPU 0, and going back there from a stream would open a context.
+            torch.cuda.set_device(device)
             side = torch.cuda.Stream(device)
             side.wait_event(event)
             with torch.cuda.stream(side):
@@ -51,12 +54,22 @@ class StagingBuffers:
             side.synchronize()
 
 
-def _on_host(like: Tensor) -> Tensor:
-    return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+def _on_host(sources: Tensors) -> Tensors:
+    pinned = pinned_like({name: each for name, each in sources.items() if each.is_cuda})
+    return pinned | {
+        name: torch.empty(each.shape, dtype=each.dtype, device="cpu")
+        for name, each in sources.items()
+        if name not in pinned
+    }
 
 
-def _reuse(old: Tensors, sources: Tensors, make: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
-    return {key: old[key] if _fits(old.get(key), t) else make(t) for key, t in sources.items()}
+def _beside(sources: Tensors) -> Tensors:
+    return {name: torch.empty_like(each) for name, each in sources.items()}
+
+
+def _reuse(old: Tensors, sources: Tensors, make: Callable[[Tensors], Tensors]) -> dict[str, Tensor]:
+    new = make({key: each for key, each in sources.items() if not _fits(old.get(key), each)})
+    return {key: new[key] if key in new else old[key] for key in sources}
 
 
 def _fits(buffer: Tensor | None, source: Tensor) -> bool:

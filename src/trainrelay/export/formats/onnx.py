@@ -14,10 +14,11 @@ from onnx_ir.passes.common import NameFixPass
 from onnxscript import TracedOnnxFunction
 from torch import Tensor, nn
 
-from trainrelay import torch_compat
+from trainrelay import gpus, torch_compat
 from trainrelay.artifact import runner
 from trainrelay.export.errors import CannotShip
 from trainrelay.export.formats.base import Example, Exporter, ExportFormat, Runner
+from trainrelay.export.formats.fp16 import to_fp16, weight_bytes
 from trainrelay.export.signature.data_stats import Axis
 from trainrelay.export.signature.signature import Signature
 
@@ -71,7 +72,9 @@ class OnnxFormat(ExportFormat):
     def choose_provider(self) -> None:
         setting = self.settings.provider
         with _refusing_unavailable_provider():
-            self.provider = runner.choose_provider(setting, torch.cuda.is_available())
+            self.provider = runner.choose_provider(
+                setting, setting != "cpu" and gpus.is_available()
+            )
         if self.fp16 and setting == "auto" and self.provider == runner.CPU:
             raise CannotShip(
                 "there is no GPU here, and the CPU computes much of an fp16 model in fp32",
@@ -134,7 +137,9 @@ def _draft_for(path: Path, example: Example, signature: Signature) -> Iterator[P
             if axis in axes:
                 dimension.dim_param = axes[axis]
     if settings.fp16:
-        model, size = _to_fp16(model), size // 2
+        size -= weight_bytes(model)
+        model = to_fp16(model)
+        size += weight_bytes(model)
     external = size > ONE_FILE_BYTES
     # onnx refuses a name that is taken in the working directory, which is the user's.
     with chdir(path.parent):
@@ -161,12 +166,3 @@ def _restore_inputs(graph: onnx.GraphProto, example: Example, signature: Signatu
             kind = onnx.helper.np_dtype_to_tensor_dtype(example[index].numpy().dtype)
             unused = onnx.helper.make_tensor_value_info(spec["name"], kind, spec["shape"])
             graph.input.insert(index, unused)
-
-
-def _to_fp16(model: onnx.ModelProto) -> Any:
-    from onnxruntime.transformers.onnx_model import OnnxModel
-
-    converted = OnnxModel(model)
-    converted.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
-    converted.topological_sort()
-    return converted.model

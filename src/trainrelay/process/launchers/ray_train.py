@@ -9,7 +9,7 @@ import os
 import pickle
 import time
 from collections import deque
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from threading import Event, Thread
 from typing import Any, NamedTuple
@@ -112,8 +112,7 @@ def _trainer(ray: Any, resources: Resources, function: Any, stack: ExitStack) ->
         log.info("waiting for Ray to have %d %ss free; it has %d", resources.processes, kind, free)
     return ray.train.torch.TorchTrainer(
         lambda: function(),  # Ray Train looks at its parameters and its name
-        # Ray's own process group is unused: the ranks are its workers' children, and make theirs.
-        torch_config=ray.train.torch.TorchConfig(backend="gloo"),
+        torch_config=_supervising_config(ray),
         scaling_config=ray.train.ScalingConfig(num_workers=resources.processes, use_gpu=use_gpu),
         run_config=ray.train.RunConfig(
             # Ray stores no checkpoint there, so the nodes need not share it.
@@ -122,6 +121,16 @@ def _trainer(ray: Any, resources: Resources, function: Any, stack: ExitStack) ->
             failure_config=ray.train.FailureConfig(max_failures=0, max_preemption_failures=0),
         ),
     )
+
+
+def _supervising_config(ray: Any) -> Any:
+    """The ranks are the workers' children, and only they need a process group and a GPU."""
+
+    class SupervisingConfig(ray.train.torch.TorchConfig):  # type: ignore[misc]
+        # Ray's own sets the worker's device, and the context for that takes memory from the rank.
+        train_func_context = nullcontext
+
+    return SupervisingConfig(backend="gloo")
 
 
 def _fit(trainer: Any, reports: RankReports) -> None:
