@@ -46,6 +46,10 @@ class ProcessorError(ValueError):
     """A processor does not keep its side of the contract."""
 
 
+class _FirstCall(BaseException):
+    """It stops a processor's own `predict` at its first call of `run`, with that call's inputs."""
+
+
 class FieldSpec(NamedTuple):
     type: str
     optional: bool
@@ -202,7 +206,7 @@ class Processor:
         self.instance, self.fields = instance, parse_fields(getattr(instance, "fields", None))
         lacks = [name for name in _PAIR if not callable(getattr(instance, name, None))]
         self.drives_model = bool(lacks)
-        """Whether it has `predict` in place of the pair, and so no `inputs` or `predictions`."""
+        """Whether it has `predict` in place of the pair, and so no `predictions`."""
         if lacks and not callable(getattr(instance, "predict", None)):
             raise ProcessorError(f"it has no method {lacks[0]}, and no predict(run, rows)")
 
@@ -226,6 +230,8 @@ class Processor:
 
     def inputs(self, rows: Sequence[RawRow], signature: Mapping[str, Any]) -> Arrays:
         """The model's inputs, in the signature's order and types. `rows` have been `read`."""
+        if self.drives_model:
+            return self._first_inputs(rows, signature)
         given = self.instance.preprocess([dict(row) for row in rows])
         return _in_order(given, signature["inputs"], "preprocess gave")
 
@@ -249,3 +255,23 @@ class Processor:
         names = [spec["name"] for spec in signature["outputs"]]
         outputs = run(self.inputs(rows, signature))
         return self.predictions(dict(zip(names, outputs, strict=True)), rows)
+
+    def _first_inputs(self, rows: Sequence[RawRow], signature: Mapping[str, Any]) -> Arrays:
+        """Those of its first call. If that is not for these rows, those that each has alone."""
+
+        def stop(inputs: Arrays) -> Arrays:
+            raise _FirstCall(inputs)
+
+        try:
+            self.predict(stop, rows, signature)
+            raise ProcessorError("predict never called run")
+        except _FirstCall as call:
+            inputs: Arrays = call.args[0]
+        shapes = [spec["shape"] for spec in signature["inputs"]]
+        axes = {n: shape.index("batch") for n, shape in enumerate(shapes) if "batch" in shape}
+        if all(inputs[n].shape[axis : axis + 1] in ((len(rows),), ()) for n, axis in axes.items()):
+            return inputs
+        alone = [self._first_inputs([row], signature) for row in rows] if rows[1:] else [inputs]
+        for n, axis in axes.items():
+            inputs[n] = np.concatenate([each[n].take([0], axis) for each in alone], axis)
+        return inputs

@@ -3,26 +3,26 @@
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from trainrelay.artifact.runner import CUDA
-from trainrelay.artifact.schema import PROCESSOR, GateReport, Optimized, Refusal
-from trainrelay.checkpoint.format.manifest import Checkpoint, finite
+from trainrelay.artifact.schema import PROCESSOR, GateReport, OptimizationReport
+from trainrelay.checkpoint.format.manifest import Checkpoint
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.evaluation.evidence import Evidence
 from trainrelay.export import metadata
 from trainrelay.export.errors import CannotShip
-from trainrelay.export.exporter_search import ExporterResult, ExporterSearch
+from trainrelay.export.exporter_search import ExporterResult
 from trainrelay.export.formats.base import ExportFormat, create_format
 from trainrelay.export.gate.gate import GateFindings
 from trainrelay.export.gate.rebuilt_model import RebuiltModelCheck, drift_notes
-from trainrelay.export.local_paths import without_paths
-from trainrelay.export.optimize.search import optimize
-from trainrelay.export.processor.shipped import ShippedProcessor, why_left_out
+from trainrelay.export.gate.report import create_report, note_optimized
+from trainrelay.export.processor.shipped import CreateProof, ShippedProcessor, why_left_out
 from trainrelay.export.reference_model import ReferenceModel
-from trainrelay.export.signature.signature import Signature
+from trainrelay.export.signature.signature import FileSignature
+from trainrelay.export.tensor_export import TensorExport
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.export_formats import ONNX
 from trainrelay.runs import provenance
@@ -36,6 +36,27 @@ class ExportSource(NamedTuple):
     """What training recorded of `weights`, if the code is still the one that it ran."""
     store_plot: Callable[[str, str], None] = lambda name, svg: None
     """Keeps one of the objective's pictures with the run."""
+
+
+class ModelExport(Protocol):
+    """The steps that differ between a model that generates and any other."""
+
+    @property
+    def signature(self) -> FileSignature: ...
+
+    def write(self, folder: Path) -> list[ExporterResult]:
+        """If the last result has no refusal, its file is in `folder` and has passed the gate."""
+
+    def proof(self) -> CreateProof:
+        """How a processor is proved on that file."""
+
+    def optimize(self, file: Path, findings: GateFindings) -> OptimizationReport:
+        """A candidate that wins takes the place of `file`."""
+
+    def facts(self) -> dict[str, Any]:
+        """Its own keys of metadata.json."""
+
+    def notes(self) -> list[str]: ...
 
 
 def export_model(
@@ -57,46 +78,41 @@ def export_model(
             description = metadata.describe_data(reference)
             digests, notes = metadata.add_extra_files(reference, extra_folder, scanned)
             processor = _package_processor(reference, extra_folder, notes)
-            signature = Signature(reference)
-            results = (search := ExporterSearch(signature, format)).run(folder)
+            results = (export := _create_export(reference, format)).write(folder)
         except CannotShip as refusal:
             results = [ExporterResult(None, refusal)]
-        interface = None
+        interface, found = None, results[-1].findings or GateFindings({})
         if results[-1].refusal is None and processor:
-            found = results[-1].findings
-            assert search.runner and found
             digests |= processor.digests
             try:
-                classes = description["classes"]
-                interface = processor.prove(search.judge, search.runner, classes, found.rows)
+                interface = processor.prove(export.proof(), description["classes"], found.rows)
             except CannotShip as refusal:
                 results = [ExporterResult(PROCESSOR, refusal, found)]
-        report = _report(format, step, results, rebuilt.matches)
+        report = create_report(format, step, results, rebuilt.matches)
         if not report["passed"]:
             return report
         if builder.recipe.export.optimize and name == ONNX.name:
-            found, file = results[-1].findings, folder / ONNX.file
-            assert search.runner and found
-            report["optimization"] = optimize(
-                signature, file, search.runner, found, format.provider
-            )
+            report["optimization"] = export.optimize(folder / ONNX.file, found)
         report["bytes"] = sum(file.stat().st_size for file in folder.iterdir())
         digests |= metadata.digests(folder)
         shutil.copytree(extra_folder, folder, dirs_exist_ok=True)
 
     measured = {} if report["capped"] else report["metrics"].get("pytorch", {})
     own = report["rebuilt_metrics"] = rebuilt.own_metrics(reference, trained, measured)
-    notes += format.notes()
-    if left_out := signature.interface.left_out:
-        notes.append(f"outputs that are no tensors are left out: {', '.join(left_out[:10])}")
-    report["notes"] += [*notes, *drift_notes(trained, measured, own)]
+    report["notes"] += [
+        *notes,
+        *format.notes(),
+        *export.notes(),
+        *drift_notes(trained, measured, own),
+    ]
     facts = {
         "name": builder.recipe.name,
         "format": name,
         "file": report["file"],
         "exporter": report["exporter"],
-        **format.metadata(signature),
-        "signature": signature.as_json(),
+        **format.metadata(export.signature),
+        **export.facts(),
+        "signature": export.signature.as_json(),
         "checked_sizes": report["checked_sizes"],
         "run_id": source.run_id,
         "step": step,
@@ -104,33 +120,21 @@ def export_model(
         "metrics": trained if own is None else own,
         "versions": provenance.versions(),
     }
-    facts |= _note_optimized(report)
+    facts |= note_optimized(report)
     if interface:
         report["processor"] = description["processor"] = interface
     report["files"] = metadata.write(folder, facts | description, digests)
-    for title, plot in (results[-1].findings or GateFindings({})).plots.items():
+    for title, plot in found.plots.items():
         source.store_plot(title, plot.svg(description["classes"]))
     return report
 
 
-def _note_optimized(report: GateReport) -> dict[str, Any]:
-    """If a candidate ships, the report gets its figures. Returns those for metadata.json."""
-    if "optimization" not in report:
-        return {}
-    full, *others = report["optimization"]["candidates"]
-    if (winner := next((each for each in others if each["ships"]), None)) is None:
-        return {}
-    report["optimized"] = Optimized(
-        method=winner["method"],
-        speedup=winner["speedup"] or 0,
-        size_ratio=(winner["bytes"] or 0) / (full["bytes"] or 1),
-        metric_drop=winner["metric_drop"] or 0.0,
-    )
-    facts = {"optimized": report["optimized"], "batch_dependent": winner["batch_dependent"]}
-    if report["capped"]:
-        return facts
-    report["rebuilt_metrics"] = winner["metrics"]
-    return facts | {"metrics": winner["metrics"]}
+def _create_export(reference: ReferenceModel, format: ExportFormat) -> ModelExport:
+    if not reference.settings.generation:
+        return TensorExport(reference, format)
+    from trainrelay.export.generation.export import GenerationExport  # it needs transformers
+
+    return GenerationExport(reference, format)
 
 
 def _package_processor(
@@ -142,42 +146,3 @@ def _package_processor(
         notes.append(note)
         return None
     return ShippedProcessor(reference, folder)
-
-
-def _report(
-    format: ExportFormat, step: int, results: list[ExporterResult], matches_training: bool
-) -> GateReport:
-    """Its figures are those of the file that passed, or else of the first that was compared."""
-    passed = results[-1].refusal is None
-    shown = results[-1] if passed else next((r for r in results if r.findings), results[-1])
-    found = shown.findings or GateFindings({})
-    excuses = [f"in {count} comparisons the outputs {how}" for how, count in found.excuses.items()]
-    refusals = [
-        Refusal(exporter=name, problem=why.problem, diverges_at=why.diverges_at, advice=why.advice)
-        for name, why, _ in results
-        if why
-    ]
-    return GateReport(
-        format=format.spec.name,
-        step=step,
-        tolerance=format.tolerance,
-        provider=format.provider,
-        passed=passed,
-        exporter=shown.exporter if passed else None,
-        file=format.spec.file if passed else None,
-        bytes=None,
-        files={},
-        errors=finite(found.errors),
-        metrics={side: finite(values) for side, values in found.metrics.items()},
-        latency_ms=found.latency_ms,
-        rows=found.rows,
-        capped=found.capped,
-        batch_sizes=sorted(found.batch_sizes),
-        shapes=len(found.shapes),
-        checked_sizes={name: list(sizes) for name, sizes in found.sizes.items()},
-        # A version ships with its report, and libraries put paths in their errors.
-        notes=without_paths([*sorted(found.notes), *excuses]),
-        refusals=without_paths(refusals),
-        matches_training=matches_training,
-        rebuilt_metrics=None,
-    )

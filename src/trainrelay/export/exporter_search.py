@@ -3,8 +3,8 @@
 import logging
 import shutil
 import warnings
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -74,8 +74,7 @@ class ExporterSearch:
     def _try(self, exporter: Exporter, rewrites: Sequence[Rewrite], folder: Path) -> ExporterResult:
         findings, path = None, folder / self.format.spec.file
         while True:
-            shutil.rmtree(folder)
-            folder.mkdir()
+            emptied(folder)
             example, traced = self.signature.example(), frozen_branches.ValueReads()
             output_axes = self.signature.output_axes()
             try:
@@ -138,7 +137,7 @@ class ExporterSearch:
         recorded = watcher.values if isinstance(watcher, divergence.OutputRecorder) else None
         as_tuple = self.format.always_returns_tuple or recorded is not None
         tensors = tuple(each.clone() for each in tree.tensors(example))
-        try:
+        with refusing_failures(path.parent):
             child.heartbeat()
             # The tracer warns of whatever might be wrong. The gate finds out what is.
             with torch.no_grad(), warnings.catch_warnings(action="ignore"):
@@ -150,13 +149,6 @@ class ExporterSearch:
             child.heartbeat()
             metadata.refuse_leak(self.reference.builder, path.parent)
             return self.format.load(path, self.signature)
-        except (CannotShip, TrainrelayError):
-            raise
-        except Exception as error:
-            raise_if_full(error, path.parent)
-            log.debug("%s", error)
-            place = f" {line}" if (line := failing_line(error)) else ""
-            raise CannotShip(f"cannot export{place}: {last_line(error)}") from error
 
     def _locate_divergence(
         self, exporter: Exporter, rewrites: Sequence[Rewrite], inputs: Inputs
@@ -175,3 +167,23 @@ class ExporterSearch:
             return None
         actual = dict(zip(traced.values, intermediate, strict=False))
         return divergence.first_difference(expected.values, actual, self.format.tolerance)
+
+
+def emptied(folder: Path) -> Path:
+    shutil.rmtree(folder)
+    folder.mkdir()
+    return folder
+
+
+@contextmanager
+def refusing_failures(folder: Path) -> Iterator[None]:
+    """An exporter's error becomes a refusal, unless the disk of `folder` is full."""
+    try:
+        yield
+    except (CannotShip, TrainrelayError):
+        raise
+    except Exception as error:
+        raise_if_full(error, folder)
+        log.debug("%s", error)
+        place = f" {line}" if (line := failing_line(error)) else ""
+        raise CannotShip(f"cannot export{place}: {last_line(error)}") from error

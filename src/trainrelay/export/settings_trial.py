@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from torch import Tensor
 
 from trainrelay import tree
+from trainrelay.artifact.decoder import Decoder
 from trainrelay.build import build_model, build_training_data, build_validation_data, with_lengths
 from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import RecipeError, Refused, headline
@@ -15,7 +17,12 @@ from trainrelay.export.errors import CannotShip
 from trainrelay.export.formats.base import create_format
 from trainrelay.export.gate.compare import FP16_TOLERANCE
 from trainrelay.export.gate.judge import Judge
-from trainrelay.export.processor.shipped import ShippedProcessor, why_left_out
+from trainrelay.export.processor.shipped import (
+    CreateProof,
+    ShippedProcessor,
+    tensor_proof,
+    why_left_out,
+)
 from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.export.signature.signature import Signature
 from trainrelay.recipe.code.builder import Builder
@@ -41,6 +48,8 @@ def try_settings(builder: Builder) -> None:
             reference = ReferenceModel.untrained(builder)
             reference.data.batch_size = min(reference.data.batch_size, 2)
             Signature(reference)
+    if settings.generation and settings.formats:
+        _try_generation(builder)
     _try_writing(builder, "export.files", _write_files)
     if builder.recipe.processor:
         _try_writing(builder, "the processor", _try_processor)
@@ -107,9 +116,25 @@ def _write_files(builder: Builder) -> None:
             names += extra_files.run_target(builder, ("export", "files", index), scratch, names)[0]
 
 
+def _try_generation(builder: Builder) -> None:
+    """A model whose cache no file can hold would be refused after all of its training."""
+    from trainrelay.export.generation.cached_model import CacheSignature  # it needs transformers
+    from trainrelay.export.generation.whole_rows import WholeRows
+
+    with _only_recipe_errors():
+        reference = ReferenceModel.untrained(builder)
+        try:
+            CacheSignature(reference)
+            WholeRows.of(reference.inputs_of(next(reference.groups(1))))
+        except CannotShip as why:
+            raise builder.error(
+                ("export", "generation"), f": {why.problem}. {why.advice}"
+            ) from None
+
+
 def _try_processor(builder: Builder) -> None:
     """The untrained model stands in for the file."""
-    judge = None
+    create = None
     with _only_recipe_errors():
         reference = ReferenceModel.untrained(builder)
         if note := why_left_out(reference):
@@ -117,23 +142,36 @@ def _try_processor(builder: Builder) -> None:
             return
         reference.data.batch_size = min(reference.data.batch_size, 4)
         classes = metadata.describe_data(reference)["classes"]
-        signature = Signature(reference)
-        del signature.first_rows[reference.data.batch_size :]  # the judge runs the model on these
         # Weights that are not yet loaded may magnify rounding more than the trained ones will.
-        judge = Judge(signature, max(FP16_TOLERANCE, reference.settings.tolerance or 0))
-    if judge is None:
+        tolerance = max(FP16_TOLERANCE, reference.settings.tolerance or 0)
+        untrained = _generation_proof if reference.settings.generation else _tensor_proof
+        create = untrained(reference, tolerance)
+    if create is None:
         return
-    example = judge.signature.example()
+    with scratch_folder("processor") as folder:
+        try:
+            ShippedProcessor(reference, folder).try_untrained(create, classes)
+        except CannotShip as why:
+            lines = ["the processor was refused before training", why.problem, f"{why.advice}."]
+            raise Refused("\n  ".join(lines)) from None
+
+
+def _tensor_proof(reference: ReferenceModel, tolerance: float) -> CreateProof:
+    signature = Signature(reference)
+    del signature.first_rows[reference.data.batch_size :]  # the judge runs the model on these
+    example = signature.example()
 
     def run(tensors: Sequence[Tensor]) -> list[Tensor]:
         return tree.tensors(reference.outputs(tree.with_tensors(example, tensors)))
 
-    with scratch_folder("processor") as folder:
-        try:
-            ShippedProcessor(reference, folder).try_untrained(judge, run, classes)
-        except CannotShip as why:
-            lines = ["the processor was refused before training", why.problem, f"{why.advice}."]
-            raise Refused("\n  ".join(lines)) from None
+    return partial(tensor_proof, Judge(signature, tolerance), run)
+
+
+def _generation_proof(reference: ReferenceModel, tolerance: float) -> CreateProof:
+    from trainrelay.export.generation.cached_model import torch_decoder  # it needs transformers
+    from trainrelay.export.generation.proof import GenerationProof
+
+    return partial(GenerationProof, reference, Decoder(*torch_decoder(reference)), tolerance)
 
 
 @contextmanager

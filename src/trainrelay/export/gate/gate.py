@@ -18,7 +18,7 @@ from trainrelay.export.gate.judge import BatchVerdict, Judge
 from trainrelay.export.gate.op_watcher import CallSite
 from trainrelay.export.gate.resize import resized
 from trainrelay.export.plots import Plot, create_plots
-from trainrelay.export.reference_model import Inputs, Row, Watcher
+from trainrelay.export.reference_model import Inputs, ReferenceModel, Row, Watcher
 from trainrelay.export.signature.data_stats import Axis, Shapes
 from trainrelay.export.signature.interface import non_tensors
 from trainrelay.export.signature.signature import UNBATCHED_ADVICE
@@ -50,6 +50,18 @@ class GateFindings:
     latency_ms: dict[str, float] = field(default_factory=dict)
     notes: set[str] = field(default_factory=set)
     excuses: Counter[str] = field(default_factory=Counter)
+
+
+def groups_to_check(reference: ReferenceModel, findings: GateFindings) -> Iterator[list[Row]]:
+    """The batches up to `export.max_rows`. `findings` counts each once it has been checked."""
+    validated = reference.builder.recipe.data.val is not None
+    limit = reference.settings.max_rows or (None if validated else _ROWS_WITHOUT_VALIDATION)
+    for group in reference.groups(limit and limit + 1):
+        if limit and group[-1].number == limit:
+            findings.capped = bool(group.pop())
+        if group:
+            yield group
+            findings.rows += len(group)
 
 
 @dataclass
@@ -122,12 +134,10 @@ class Gate:
 
     def _compare_all_rows(self) -> None:
         validated = self.reference.builder.recipe.data.val is not None
-        default_limit = None if validated else _ROWS_WITHOUT_VALIDATION
-        limit = self.reference.settings.max_rows or default_limit
         objective = self.reference.objective
         plots = create_plots(objective) if validated else {}
         sides = [_ComparedOutputs(n, self, plots if n else {}) for n in (0, 1) if validated]
-        scores = score_predictors(sides, self._compared_batches(limit), objective)
+        scores = score_predictors(sides, self._compared_batches(), objective)
         if not sides or any(side.failed for side in sides):
             return
         expected, actual = (each.compute() for each in scores)
@@ -145,13 +155,9 @@ class Gate:
                     "as small as rounding; look for ties or a large offset in the outputs",
                 )
 
-    def _compared_batches(self, limit: int | None) -> Iterator[Batch]:
+    def _compared_batches(self) -> Iterator[Batch]:
         reference, findings = self.reference, self.findings
-        for number, group in enumerate(reference.groups(limit and limit + 1)):
-            if limit and group[-1].number == limit:
-                findings.capped = bool(group.pop())
-            if not group:
-                break
+        for number, group in enumerate(groups_to_check(reference, findings)):
             shapes = [self.signature.observe_row(row) for row in group]
             batch = reference.batch(group)
             inputs = reference.inputs(batch)
@@ -162,7 +168,6 @@ class Gate:
                 if len(group) > 1 and (own not in findings.shapes or self.frozen_sites):
                     self._compare_rows([row], self.runners[:1])
                 findings.shapes.add(own)
-            findings.rows += len(group)
 
     def _compare_sample(self, rows: list[Row], size: int) -> None:
         self._compare_rows(list(itertools.islice(itertools.cycle(rows), size)), self.runners)

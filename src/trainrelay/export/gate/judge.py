@@ -13,7 +13,7 @@ from trainrelay.export.signature.signature import Signature
 
 # How far the weights are moved, as shares of the tolerance. At the default tolerance, that is
 # from 3 units in the last place to 100.
-_NUDGES = (0.003, 0.01, 0.01, 0.03, 0.03, 0.03, 0.1, 0.1)
+NUDGES = (0.003, 0.01, 0.01, 0.03, 0.03, 0.03, 0.1, 0.1)
 
 
 class BatchVerdict(NamedTuple):
@@ -53,7 +53,7 @@ class Judge:
         # A threshold or an argmax turns rounding into a large difference. The answer is still right
         # if PyTorch gives it with weights that differ by no more than rounding. The inputs stay as
         # they are, or a frozen test for one exact value would be excused too.
-        shares = [self.tolerance * share for share in _NUDGES]
+        shares = [self.tolerance * share for share in NUDGES]
         for nudged in nudged_outputs(self.reference.model_on_device, inputs, shares):
             if differences := self._match_up_to_ties(tree.tensors(nudged), actual):
                 return BatchVerdict(differences, nudged, "lie on a tie, where rounding decides")

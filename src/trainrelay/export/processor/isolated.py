@@ -5,7 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -31,14 +31,16 @@ class ProcessorFailed(Exception):
 
 
 class IsolatedProcessor:
-    """Its methods are those of `Processor`."""
+    """Its methods are those of `Processor`. Call `load` first."""
+
+    fields: dict[str, str]
+    drives_model: bool
 
     def __init__(self, connection: Connection, process: subprocess.Popen[bytes]) -> None:
         self._connection, self._process = connection, process
 
-    def load(self) -> dict[str, str]:
-        """Returns its fields."""
-        return dict(self._call("load"))
+    def load(self) -> None:
+        self.fields, self.drives_model = self._call("load")
 
     def inputs(self, rows: Sequence[RawRow], signature: Mapping[str, Any]) -> Arrays:
         return list(self._call("inputs", rows, signature))
@@ -46,18 +48,31 @@ class IsolatedProcessor:
     def predictions(self, outputs: Mapping[str, Any], rows: Sequence[RawRow]) -> list[Prediction]:
         return list(self._call("predictions", outputs, rows))
 
+    def predict(
+        self, run: Callable[[Arrays], Arrays], rows: Sequence[RawRow], signature: Mapping[str, Any]
+    ) -> list[Prediction]:
+        """The model stays in this process. If `run` raises, the processor is of no further use."""
+        kind, answer = self._send(("predict", (rows, signature)))
+        while kind == "run":
+            kind, answer = self._send(run(answer))
+        return list(answer)
+
     def _call(self, method: str, *arguments: Any) -> Any:
+        return self._send((method, arguments))[1]
+
+    def _send(self, message: Any) -> tuple[str, Any]:
+        """The reply is a `result`, or the inputs of a `run` that the processor asks for."""
         child.heartbeat()
         try:
-            self._connection.send((method, arguments))
-            result, error = self._connection.recv()
+            self._connection.send(message)
+            kind, answer = self._connection.recv()
         except (EOFError, OSError):
             if (code := self._process.wait()) == -signal.SIGKILL:
                 raise Killed("the processor's process was killed, perhaps for its memory") from None
             raise ProcessorFailed(f"its process ended with the exit code {code}") from None
-        if error:
-            raise ProcessorFailed(error)
-        return result
+        if kind == "error":
+            raise ProcessorFailed(answer)
+        return kind, answer
 
 
 @contextmanager

@@ -23,7 +23,12 @@ def main() -> None:
     sys.modules.update(dict.fromkeys(modules))
     load = runpy.run_path(runtime)["Processor"].load
     close_folders(tuple(closed), tuple(open_within))
-    processor = None
+    processor: Any = None
+
+    def run(inputs: Any) -> Any:
+        gate.send(("run", inputs))
+        return gate.recv()
+
     while True:
         try:
             method, arguments = gate.recv()
@@ -32,13 +37,15 @@ def main() -> None:
         try:
             if method == "load":
                 processor = load(Path.cwd())
-                result = processor.instance.fields
+                result = dict(processor.instance.fields), processor.drives_model
+            elif method == "predict":
+                result = processor.predict(run, *arguments)
             else:
                 result = getattr(processor, method)(*arguments)
             # JSON drops the processor's own subclasses of str and int, which the gate cannot load.
-            gate.send((result if method == "inputs" else json.loads(json.dumps(result)), None))
+            gate.send(("result", result if method == "inputs" else json.loads(json.dumps(result))))
         except (Exception, SystemExit) as error:
-            gate.send((None, describe(error)))
+            gate.send(("error", describe(error)))
 
 
 def close_folders(closed: tuple[str, ...], open_within: tuple[str, ...]) -> None:

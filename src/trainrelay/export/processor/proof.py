@@ -1,5 +1,6 @@
 """Sends raw rows through a packaged processor, and raises `CannotShip` where it is not right."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,7 @@ from trainrelay.artifact.processor_runtime import (
     parse_fields,
     read_row,
 )
+from trainrelay.artifact.schema import TensorSignature
 from trainrelay.data.raw_rows import RawRows, take
 from trainrelay.export.errors import CannotShip, last_line
 from trainrelay.export.formats.base import Runner
@@ -25,47 +27,52 @@ from trainrelay.export.processor import differences
 from trainrelay.export.processor.differences import InputDifference, batch_axis, row_of
 from trainrelay.export.processor.isolated import IsolatedProcessor, ProcessorFailed
 from trainrelay.export.processor.labels import LabelCheck
-from trainrelay.export.reference_model import Inputs, Row, to_numpy
+from trainrelay.export.reference_model import Inputs, ReferenceModel, Row, to_numpy
 
 # It allows for arithmetic in another order or precision, and not for one grey level of 255.
 _INPUT_TOLERANCE = 1e-3
 # Each of the first rows also goes through the file alone. Later, one row of each batch does.
-_ROWS_ALONE = 32
+ROWS_ALONE = 32
 _SMALLEST_BATCH = 3
 
-_SELF_CONTAINED = (
+SELF_CONTAINED = (
     "A processor is one file that imports neither torch, trainrelay nor your other files, and "
     "reads no variable. Pass it what it needs in processor.args and processor.files"
 )
-_AS_TRAINING = (
+AS_TRAINING = (
     "Make preprocess do what the data set does, or have the data set call it, as $processor. The "
     "validation set must not augment at random, and its raw rows must be in its samples' order"
 )
-_INDEPENDENT = (
+INDEPENDENT = (
     "Fit statistics in data.prepare and not on a batch, and mask any padding. If the model can "
     "serve only one row at a time, set export.batch_size: 1"
 )
 
 
-class ProcessorProof:
-    """`run` is the file that has passed the gate."""
+class RawRowProof(ABC):
+    """What every proof of a processor does: it reads the raw rows, and names what fails."""
+
+    labels: LabelCheck | None = None
 
     def __init__(
-        self, judge: Judge, run: Runner, processor: IsolatedProcessor, classes: Any
+        self,
+        reference: ReferenceModel,
+        signature: TensorSignature,
+        processor: IsolatedProcessor,
+        is_batched: bool,
     ) -> None:
-        self.judge, self.run, self.processor = judge, run, processor
-        self.reference, self.signature = judge.reference, judge.signature.as_json()
-        self.input_tolerance = max(_INPUT_TOLERANCE, self.reference.settings.tolerance or 0)
-        self.output_names = judge.signature.interface.outputs
-        self.labels = None
-        if isinstance(classes, list):
-            self.labels = LabelCheck(classes, self.output_names, self._predictions)
-        try:
-            self.fields = processor.load()
-        except ProcessorFailed as error:
-            raise CannotShip(f"cannot be loaded: {error}", _SELF_CONTAINED) from None
+        self.reference, self.signature, self.processor = reference, signature, processor
+        self.fields, self._is_batched = processor.fields, is_batched
         self.prediction_fields: list[str] | None = None
         """The keys that every prediction has had."""
+
+    @abstractmethod
+    def check(self, group: list[Row], rows: list[RawRow]) -> None:
+        """The whole path, from a batch's raw rows to its predictions."""
+
+    @abstractmethod
+    def check_quickly(self, group: list[Row], rows: list[RawRow]) -> int:
+        """Only the model's inputs. Returns their size in bytes."""
 
     def batches(self, raw: RawRows, limit: int | None) -> Iterator[tuple[list[Row], list[RawRow]]]:
         """Each validation batch's samples, with their raw rows as a server would read them."""
@@ -82,7 +89,7 @@ class ProcessorProof:
 
     def _groups(self, limit: int | None) -> Iterator[list[Row]]:
         """A server batches rows even where validation takes them one by one."""
-        least, group = _SMALLEST_BATCH if self.judge.signature.batched else 1, []
+        least, group = _SMALLEST_BATCH if self._is_batched else 1, []
         for more in self.reference.groups(limit):
             group += more
             if len(group) >= least:
@@ -91,8 +98,45 @@ class ProcessorProof:
         if group:
             yield group
 
+    def note_fields(self, predictions: list[Prediction]) -> None:
+        known = predictions[0] if self.prediction_fields is None else self.prediction_fields
+        self.prediction_fields = [key for key in known if all(key in each for each in predictions)]
+
+    def call(
+        self, name: str, rows: Sequence[RawRow], first: int, call: Callable[..., Any], *args: Any
+    ) -> list[Any]:
+        try:
+            return list(call(*args))
+        except ProcessorFailed as error:
+            raise self.failure(name, rows, first, error) from None
+
+    def failure(
+        self, name: str, rows: Sequence[RawRow], first: int, error: ProcessorFailed
+    ) -> CannotShip:
+        which = f"rows {first} to {first + len(rows) - 1}" if len(rows) > 1 else f"row {first}"
+        is_isolation = "is served" in str(error) or "does not ship" in str(error)
+        advice = SELF_CONTAINED if is_isolation else "Mend that in the processor"
+        if name != "preprocess" and "KeyError" in str(error):
+            names = [each["name"] for each in self.signature["outputs"]]
+            advice += f". The model's outputs are named {', '.join(names)}"
+        return CannotShip(f"{name} fails on {which}: {error}", advice)
+
+
+class ProcessorProof(RawRowProof):
+    """`run` is the file that has passed the gate."""
+
+    def __init__(
+        self, judge: Judge, run: Runner, processor: IsolatedProcessor, classes: Any
+    ) -> None:
+        signature = judge.signature
+        super().__init__(judge.reference, signature.as_json(), processor, signature.batched)
+        self.judge, self.run = judge, run
+        self.input_tolerance = max(_INPUT_TOLERANCE, self.reference.settings.tolerance or 0)
+        self.output_names = signature.interface.outputs
+        if isinstance(classes, list):
+            self.labels = LabelCheck(classes, self.output_names, self._predictions)
+
     def check(self, group: list[Row], rows: list[RawRow]) -> None:
-        """The whole path, from a batch's raw rows to its predictions."""
         first = group[0].number
         arrays, alone, outputs = self.check_inputs(group, rows)
         outputs = outputs or self._run(arrays)
@@ -100,15 +144,17 @@ class ProcessorProof:
         if len(rows) > 1:
             shortest = min(range(len(rows)), key=lambda i: sum(each.size for each in alone[i]))
             for place in range(len(rows)):
-                if first + place < _ROWS_ALONE or place == shortest:
+                if first + place < ROWS_ALONE or place == shortest:
                     own = row_of(outputs, self.signature["outputs"], place)
                     self._check_alone(
                         first + place, rows[place], alone[place], own, predictions[place]
                     )
         if self.labels:
             self.labels.check(first, rows, outputs, predictions)
-        known = predictions[0] if self.prediction_fields is None else self.prediction_fields
-        self.prediction_fields = [key for key in known if all(key in each for each in predictions)]
+        self.note_fields(predictions)
+
+    def check_quickly(self, group: list[Row], rows: list[RawRow]) -> int:
+        return sum(each.nbytes for each in self.check_inputs(group, rows, with_rounding=False)[0])
 
     def check_inputs(
         self, group: list[Row], rows: list[RawRow], with_rounding: bool = True
@@ -142,14 +188,14 @@ class ProcessorProof:
         for array, spec in zip(batch, specs, strict=True):
             if (axis := batch_axis(spec)) is not None and array.shape[axis : axis + 1] != (count,):
                 problem = f"gives {spec['name']} the shape {list(array.shape)} for {count} rows"
-                raise CannotShip(f"preprocess {problem}, not {spec['shape']}", _AS_TRAINING)
+                raise CannotShip(f"preprocess {problem}, not {spec['shape']}", AS_TRAINING)
         own = row_of(batch, specs, place)
         for each in differences.input_differences(alone, own, specs, self._input_scales):
             if each.error > self.input_tolerance and not each.in_shape:
                 raise CannotShip(
                     f"row {number} depends on the others in its batch: the input {each.name!r} has "
                     f"{each.got} in a batch, and {each.wanted} alone",
-                    _INDEPENDENT,
+                    INDEPENDENT,
                 )
 
     def _check_outputs(
@@ -190,7 +236,7 @@ class ProcessorProof:
         return CannotShip(
             f"in row {number}, the input {found.name!r} has {found.got} where the data set has "
             f"{found.wanted}{effect and f', so {effect}'}",
-            _AS_TRAINING,
+            AS_TRAINING,
         )
 
     def _check_alone(
@@ -201,7 +247,7 @@ class ProcessorProof:
         try:
             outputs = self._run(inputs)
         except CannotShip as refusal:
-            raise CannotShip(f"with row {number} alone, {refusal.problem}", _INDEPENDENT) from None
+            raise CannotShip(f"with row {number} alone, {refusal.problem}", INDEPENDENT) from None
         [alone] = self._postprocess(outputs, [row], number)
         if not (found := differences.prediction_difference(prediction, alone, tolerance)):
             return
@@ -224,35 +270,23 @@ class ProcessorProof:
                 return
             cause = f"postprocess reads the same {', '.join(self.output_names)} otherwise"
         problem = f"row {number} depends on the others in its batch: with them and alone, {found}"
-        raise CannotShip(f"{problem} ({cause})", _INDEPENDENT)
+        raise CannotShip(f"{problem} ({cause})", INDEPENDENT)
 
     def _preprocess(self, rows: list[RawRow], first: int) -> Arrays:
-        return self._call("preprocess", rows, first, self.processor.inputs, rows, self.signature)
+        name = "predict" if self.processor.drives_model else "preprocess"
+        return self.call(name, rows, first, self.processor.inputs, rows, self.signature)
 
     def _postprocess(self, outputs: Arrays, rows: list[RawRow], first: int) -> list[Prediction]:
-        return self._call("postprocess", rows, first, self._predictions, outputs, rows)
+        return self.call("postprocess", rows, first, self._predictions, outputs, rows)
 
     def _predictions(self, outputs: Arrays, rows: list[RawRow]) -> list[Prediction]:
         return self.processor.predictions(dict(zip(self.output_names, outputs, strict=True)), rows)
-
-    def _call(
-        self, name: str, rows: Sequence[RawRow], first: int, call: Callable[..., Any], *args: Any
-    ) -> list[Any]:
-        try:
-            return list(call(*args))
-        except ProcessorFailed as error:
-            which = f"rows {first} to {first + len(rows) - 1}" if len(rows) > 1 else f"row {first}"
-            is_isolation = "is served" in str(error) or "does not ship" in str(error)
-            advice = _SELF_CONTAINED if is_isolation else "Mend that in the processor"
-            if name == "postprocess" and "KeyError" in str(error):
-                advice += f". The model's outputs are named {', '.join(self.output_names)}"
-            raise CannotShip(f"{name} fails on {which}: {error}", advice) from None
 
     def _run(self, arrays: Arrays) -> Arrays:
         try:
             return list(map(to_numpy, self.run([torch.from_numpy(np.array(a)) for a in arrays])))
         except Exception as error:
-            raise CannotShip(f"the model fails: {last_line(error)}", _AS_TRAINING) from error
+            raise CannotShip(f"the model fails: {last_line(error)}", AS_TRAINING) from error
 
     @cached_property
     def _input_scales(self) -> list[float]:

@@ -1,6 +1,6 @@
 """The processor of one export: packaged before the model is exported, and proved after it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,25 @@ from trainrelay.disk.checksum import file_sha256
 from trainrelay.export.errors import CannotShip
 from trainrelay.export.formats.base import Runner
 from trainrelay.export.gate.judge import Judge
-from trainrelay.export.processor.isolated import isolated
-from trainrelay.export.processor.proof import ProcessorProof
+from trainrelay.export.processor.driving import DrivingProof
+from trainrelay.export.processor.isolated import IsolatedProcessor, ProcessorFailed, isolated
+from trainrelay.export.processor.proof import SELF_CONTAINED, ProcessorProof, RawRowProof
 from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.recipe.reader import leaves
 from trainrelay.runs.processor_package import write_processor
 
 # A trial before training stops at whichever of these comes first.
 _TRIAL_ROWS, _TRIAL_BYTES = 1024, 32 << 20
+
+CreateProof = Callable[[IsolatedProcessor, Any], RawRowProof]
+"""It is given the loaded processor, and the classes."""
+
+
+def tensor_proof(
+    judge: Judge, run: Runner, processor: IsolatedProcessor, classes: Any
+) -> RawRowProof:
+    kind = DrivingProof if processor.drives_model else ProcessorProof
+    return kind(judge, run, processor, classes)
 
 
 def why_left_out(reference: ReferenceModel) -> str | None:
@@ -55,9 +66,9 @@ class ShippedProcessor:
         files = self.spec["files"] | {PROCESSOR_SPEC: file_sha256(self.folder / PROCESSOR_SPEC)}
         return {f"{PROCESSOR_FOLDER}/{name}": digest for name, digest in files.items()}
 
-    def prove(self, judge: Judge, run: Runner, classes: Any, rows: int) -> ProcessorInfo:
-        """On the first `rows` rows, which are those that the file `run` has passed the gate on."""
-        with self._proof(judge, run, classes) as (proof, raw):
+    def prove(self, create: CreateProof, classes: Any, rows: int) -> ProcessorInfo:
+        """On the first `rows` rows, which are those that the file has passed the gate on."""
+        with self._proof(create, classes) as (proof, raw):
             for batch in proof.batches(raw, rows):
                 proof.check(*batch)
         info = ProcessorInfo(
@@ -71,29 +82,34 @@ class ShippedProcessor:
             info["classes"] = proof.labels.classes
         return info
 
-    def try_untrained(self, judge: Judge, run: Runner, classes: Any) -> None:
+    def try_untrained(self, create: CreateProof, classes: Any) -> None:
         """One batch takes the whole path. Of the next ones, only the inputs are compared."""
         limit, size = min(self.reference.settings.max_rows or _TRIAL_ROWS, _TRIAL_ROWS), 0
-        with self._proof(judge, run, classes) as (proof, raw):
+        with self._proof(create, classes) as (proof, raw):
             batches = proof.batches(raw, limit)
             proof.check(*next(batches))
             for batch in batches:
-                arrays = proof.check_inputs(*batch, with_rounding=False)[0]
-                if (size := size + sum(each.nbytes for each in arrays)) > _TRIAL_BYTES:
+                if (size := size + proof.check_quickly(*batch)) > _TRIAL_BYTES:
                     return
 
     @contextmanager
-    def _proof(
-        self, judge: Judge, run: Runner, classes: Any
-    ) -> Iterator[tuple[ProcessorProof, RawRows]]:
+    def _proof(self, create: CreateProof, classes: Any) -> Iterator[tuple[RawRowProof, RawRows]]:
         raw = find_raw_rows(self.reference.data.samples)
         assert raw is not None
         classes = classes or self.spec["args"].get("classes")
         with isolated(self.folder, self.reference.builder.loaded) as processor:
             try:
-                yield ProcessorProof(judge, run, processor, classes), raw
+                _load(processor)
+                yield create(processor, classes), raw
             except CannotShip as refusal:
                 settings = self.reference.builder.recipe.processor
                 if settings and settings.optional:  # it was inherited, and is not the user's code
                     refusal.advice += ". To ship tensors, without one, set processor: null"
                 raise
+
+
+def _load(processor: IsolatedProcessor) -> None:
+    try:
+        processor.load()
+    except ProcessorFailed as error:
+        raise CannotShip(f"cannot be loaded: {error}", SELF_CONTAINED) from None

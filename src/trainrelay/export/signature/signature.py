@@ -1,7 +1,7 @@
 """The names, types and shapes that a file takes and gives, worked out from the data."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -19,6 +19,27 @@ DynamicAxes = list[dict[int, str]]
 """For each tensor, the names of its dynamic axes."""
 
 _FIRST_ROWS = 64
+
+
+class TensorNames(Protocol):
+    @property
+    def inputs(self) -> list[str]: ...
+    @property
+    def outputs(self) -> list[str]: ...
+    @property
+    def returns(self) -> str: ...
+
+
+class FileSignature(Protocol):
+    """What a format needs to know to write a file."""
+
+    reference: ReferenceModel
+
+    @property
+    def interface(self) -> TensorNames: ...
+    def input_axes(self) -> DynamicAxes: ...
+    def output_axes(self) -> DynamicAxes: ...
+    def as_json(self) -> TensorSignature: ...
 
 
 class Signature:
