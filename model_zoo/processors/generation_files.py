@@ -7,16 +7,16 @@ from typing import Any
 
 from trainrelay.errors import DataError
 from trainrelay.export.generation.limits import context_of
-from trainrelay.model_zoo.hub_models import _load, transformers
+from trainrelay.model_zoo.hub_models import load_pretrained, transformers
 from trainrelay.model_zoo.processors.generation import SETTINGS, TOKENIZER
 
 
 def save_generation_files(folder: str | Path, name: str, **config: Any) -> None:
     """For `processor.files`: the tokenizer, its chat template, the end tokens and the context."""
-    tokenizer = _load(transformers.AutoTokenizer, name)
+    tokenizer = load_pretrained(transformers.AutoTokenizer, name)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise DataError(f"the tokenizer of {name} cannot be saved for the tokenizers library")
-    model = _load(transformers.AutoConfig, name, **config).get_text_config(decoder=True)
+    model = load_pretrained(transformers.AutoConfig, name, **config).get_text_config(decoder=True)
     template = tokenizer.chat_template
     marked, plain = (tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
     settings = {
@@ -35,7 +35,7 @@ def _end_ids(name: str, tokenizer: Any, model: Any) -> list[int]:
     """The first is the one that training appends."""
     named = [tokenizer.eos_token_id, getattr(model, "eos_token_id", None)]
     with suppress(DataError):  # not every model has a generation_config.json
-        named[1] = _load(transformers.GenerationConfig, name).eos_token_id or named[1]
+        named[1] = load_pretrained(transformers.GenerationConfig, name).eos_token_id or named[1]
     listed = (each if isinstance(each, list) else [each] for each in named)
     if not (ids := [n for each in listed for n in each if n is not None]):
         raise DataError(f"{name} has no end token, so its answers would never end")
