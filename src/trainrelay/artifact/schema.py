@@ -17,7 +17,7 @@ RESERVED = {
 """The names that an export or a version may use itself. Any other file is the recipe's."""
 
 LOADER_FOLDER = "processor_loader"
-"""In a version with a processor, it holds the code that MLflow imports."""
+"""In a version with a processor or for CUDA, it holds the code that MLflow imports."""
 
 BATCH = "batch"
 """The name of the batch axis in a signature."""

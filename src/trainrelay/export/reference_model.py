@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from trainrelay import tree
+from trainrelay import gpus, tree
 from trainrelay.build import (
     build_model,
     build_objective,
@@ -79,8 +79,7 @@ class ReferenceModel:
         detach_cached_weights(self.model)
         self.builder = builder.with_values(model=self.model)
         # This comes last, because the user's code may ask for TF32 as it is imported.
-        torch.backends.cudnn.allow_tf32 = False
-        torch.set_float32_matmul_precision("highest")
+        gpus.turn_off_tf32()
 
     def fit_batches_in_memory(self) -> None:
         """Validation's batches are larger than training's micro-batches only if they fit."""
@@ -114,6 +113,7 @@ class ReferenceModel:
 
     def outputs(self, inputs: Inputs, watcher: Watcher = nullcontext) -> Any:
         child.heartbeat()
+        gpus.turn_off_tf32()  # again, since `export.files` and the processor are user code too
         outputs = call(self.model_on_device, tree.to_device(inputs, self.device), watcher)
         return tree.to_device(outputs, _CPU)
 

@@ -1,6 +1,5 @@
 """A loaded version: rows in, and a prediction or an error out for each of them."""
 
-import logging
 import sys
 import weakref
 from collections.abc import Sequence
@@ -18,12 +17,11 @@ from trainrelay.artifact.processor_runtime import (
     RawRow,
     RowError,
 )
+from trainrelay.artifact.providers import NeedsCuda, fall_back_to_cpu
 from trainrelay.artifact.runner import CPU, OnnxRunner, ProviderUnavailable
 from trainrelay.artifact.schema import BATCH
 from trainrelay.errors import TrainrelayError, headline
 from trainrelay.serving.tensors import TensorRows
-
-log = logging.getLogger(__name__)
 
 Answer = Prediction | RowError
 
@@ -140,7 +138,10 @@ def _open_runner(artifact: ModelArtifact, spin: bool) -> OnnxRunner:
     try:
         return OnnxRunner(file, names, artifact.report["provider"], spin=spin)
     except ProviderUnavailable as error:
-        log.warning("the version was validated on CUDA, but runs on the CPU. %s", error.problem)
+        try:
+            fall_back_to_cpu(artifact.metadata, error.problem)
+        except NeedsCuda as refusal:
+            raise TrainrelayError(str(refusal)) from None
         return OnnxRunner(file, names, CPU, spin=spin)
 
 
