@@ -1,6 +1,7 @@
 """The steps of one export, from a checkpoint's weights to a local folder and the gate's report."""
 
 import shutil
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -50,8 +51,8 @@ class ModelExport(Protocol):
     def proof(self) -> CreateProof:
         """How a processor is proved on that file."""
 
-    def optimize(self, file: Path, findings: GateFindings) -> OptimizationReport:
-        """A candidate that wins takes the place of `file`."""
+    def optimize(self, file: Path, findings: GateFindings, seconds: float) -> OptimizationReport:
+        """A candidate that wins takes the place of `file`. The export has taken `seconds`."""
 
     def facts(self) -> dict[str, Any]:
         """Its own keys of metadata.json."""
@@ -63,6 +64,7 @@ def export_model(
     builder: Builder, source: ExportSource, name: str, folder: Path, scanned: Mapping[str, str]
 ) -> GateReport:
     """Export in the format `name`. Of what is then in `folder`, only the report's `files` ship."""
+    started = time.perf_counter()
     format, rebuilt = create_format(name, builder.recipe.export), RebuiltModelCheck(source.evidence)
     step, trained = source.checkpoint.step, dict(source.checkpoint.metrics)
     with scratch_folder("files") as extra_folder:
@@ -92,7 +94,8 @@ def export_model(
         if not report["passed"]:
             return report
         if builder.recipe.export.optimize and name == ONNX.name:
-            report["optimization"] = export.optimize(folder / ONNX.file, found)
+            seconds = time.perf_counter() - started
+            report["optimization"] = export.optimize(folder / ONNX.file, found, seconds)
         report["bytes"] = sum(file.stat().st_size for file in folder.iterdir())
         digests |= metadata.digests(folder)
         shutil.copytree(extra_folder, folder, dirs_exist_ok=True)

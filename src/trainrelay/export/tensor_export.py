@@ -26,9 +26,10 @@ class TensorExport:
         assert self._search.runner
         return partial(tensor_proof, self._search.judge, self._search.runner)
 
-    def optimize(self, file: Path, findings: GateFindings) -> OptimizationReport:
-        assert self._search.runner
-        return optimize(self.signature, file, self._search.runner, findings, self.format.provider)
+    def optimize(self, file: Path, findings: GateFindings, seconds: float) -> OptimizationReport:
+        full = self._search.runner
+        assert full
+        return optimize(self.signature, file, full, findings, self.format.provider, seconds)
 
     def facts(self) -> dict[str, Any]:
         return {}

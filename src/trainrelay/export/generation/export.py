@@ -46,8 +46,8 @@ class GenerationExport:
     def proof(self) -> CreateProof:
         return partial(GenerationProof, self.reference, self._decoder, self.format.tolerance)
 
-    def optimize(self, file: Path, findings: GateFindings) -> OptimizationReport:
-        raise NotImplementedError
+    def optimize(self, file: Path, findings: GateFindings, seconds: float) -> OptimizationReport:
+        raise self.reference.builder.error(("export", "optimize"), " cannot go with generation")
 
     def facts(self) -> dict[str, Any]:
         return {"generation": GenerationInfo(context=self.signature.context)}
