@@ -1,5 +1,6 @@
 """One real export. The wrong files are that file with an edit to its graph."""
 
+import inspect
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,7 @@ from trainrelay.errors import Refused
 from trainrelay.export.formats.base import Exporter
 from trainrelay.export.formats.onnx import OnnxFormat
 from trainrelay.export.settings_trial import try_settings
+from trainrelay.model_zoo.processors import generation
 
 
 @pytest.fixture(scope="module")
@@ -136,10 +138,7 @@ def test_a_processor_that_prompts_otherwise_than_training_is_refused(language_re
 
 
 def test_a_processor_that_counts_positions_wrongly_is_refused(language_recipe, tmp_path):
-    from trainrelay.model_zoo.processors import generation
-
-    with open(generation.__file__) as file:
-        source = file.read()
+    source = inspect.getsource(generation)
     (tmp_path / "miscounting.py").write_text(source.replace("[:, -count:]", "[:, :count]"))
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(tmp_path)
