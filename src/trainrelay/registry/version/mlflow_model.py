@@ -24,7 +24,7 @@ from trainrelay.artifact.schema import (
     TensorSignature,
 )
 
-_LOADER, _RUNTIME = "pyfunc_model", "processor_runtime.py"
+_LOADER, _IMPORTED = "pyfunc_model", ("processor_runtime.py", "providers.py")
 
 
 def write_mlflow_files(folder: Path, metadata: ModelMetadata, provider: str) -> None:
@@ -51,7 +51,7 @@ def write_mlflow_files(folder: Path, metadata: ModelMetadata, provider: str) -> 
     # The gate ran without TF32, which CUDA would otherwise use.
     providers = [CPU] if provider == CPU else [[provider, {"use_tf32": "0"}], CPU]
     loader: dict[str, Any] = {"loader_module": "mlflow.onnx", "data": file}
-    if processor:
+    if processor or provider != CPU:
         loader = {"loader_module": _write_loader(folder / LOADER_FOLDER), "code": LOADER_FOLDER}
         # The YAML writer would link two uses of one list.
         loader["model_config"] = {"providers": copy.deepcopy(providers)}
@@ -63,7 +63,7 @@ def write_mlflow_files(folder: Path, metadata: ModelMetadata, provider: str) -> 
 def _write_loader(folder: Path) -> str:
     """Returns its module. That is named for its content, as MLflow imports each name only once."""
     package = resources.files("trainrelay.artifact")
-    files = {name: (package / name).read_bytes() for name in (f"{_LOADER}.py", _RUNTIME)}
+    files = {name: (package / name).read_bytes() for name in (f"{_LOADER}.py", *_IMPORTED)}
     name = f"loader_{hashlib.sha256(b''.join(files.values())).hexdigest()[:16]}"
     (folder / name).mkdir(parents=True)
     for file, content in files.items():
