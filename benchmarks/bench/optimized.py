@@ -65,29 +65,30 @@ def measure_models(scratch, quick):
 
 
 def resnet(quick):
-    name, size = "resnet18.a1_in1k", 64 if quick else 224
-    return f"ResNet-18 at {size} pixels", {
-        "model": code(f"{ZOO}.timm_models:Classifier", name=name, classes=10),
-        "warm_start": {"from": {"model": name, "owner": "timm"}, "into": "backbone"},
-        **clothes(size, quick, lr=1e-3),
-    }
+    return image_model("ResNet-18", "resnet18.a1_in1k", 64 if quick else 224, val=300, lr=1e-3)
 
 
 def vit(quick):
-    name, size = "facebook/dinov2-small", 56 if quick else 224
-    layers = {"attention.query": "q", "attention.key": "k", "attention.value": "v"}
-    layers["output.dense"] = "o"
-    rename = {f".attention.{old}.": f".attention.{new}_proj." for old, new in layers.items()}
-    return f"ViT-S/14 (DINOv2) at {size} pixels", {
-        "model": code(f"{ZOO}.hub_models:LinearProbe", name=name, classes=10),
-        "warm_start": {"from": {"model": name}, "into": "backbone", "rename": rename},
-        **clothes(size, quick, lr=5e-5),
+    name, size = "vit_tiny_patch16_224.augreg_in21k_ft_in1k", 224
+    return image_model("ViT-Ti/16", name, size, val=32 if quick else 200, lr=1e-4)
+
+
+def image_model(title, name, size, val, lr):
+    data = {
+        split: code("optimized_code:Clothes", split=split, count=count, size=size)
+        for split, count in {"train": 480, "val": val}.items()
+    }
+    return f"{title} at {size} pixels", {
+        "model": code(f"{ZOO}.timm_models:Classifier", name=name, classes=10),
+        "warm_start": {"from": {"model": name, "owner": "timm"}, "into": "backbone"},
+        "data": data | {"batch_size": 8},
+        "train": {"epochs": 1, "optimizer": {"args": {"lr": lr}}},
     }
 
 
 def distilbert(quick):
-    length, rows = (32, 192) if quick else (128, 440)
-    data = {key: code("optimized_code:fortunes", split=key, count=rows) for key in ("train", "val")}
+    length, counts = 32 if quick else 128, {"train": 320, "val": 200}
+    data = {key: code("optimized_code:fortunes", split=key, count=n) for key, n in counts.items()}
     collate = code(f"{ZOO}.hub_models:Tokenize", name=DISTILBERT, max_length=length)
     return f"DistilBERT on up to {length} tokens", {
         "model": code(f"{ZOO}.hub_models:text_classifier", name=DISTILBERT, classes=4),
@@ -95,18 +96,10 @@ def distilbert(quick):
             "from": {"model": DISTILBERT},
             "allow_missing": ["pre_classifier", "classifier"],
         },
-        "data": data | {"collate": collate, "batch_size": 16},
-        "train": {"epochs": 1 if quick else 2, "optimizer": {"args": {"lr": 1e-4}}},
+        # Larger batches of these texts would be mostly padding.
+        "data": data | {"collate": collate, "batch_size": 16, "val_batch_size": 2},
+        "train": {"epochs": 1, "optimizer": {"args": {"lr": 1e-4}}},
     }
-
-
-def clothes(size, quick, lr):
-    counts = {"train": 512, "val": 256} if quick else {"train": 2000, "val": 1000}
-    data = {
-        k: code("optimized_code:Clothes", split=k, count=n, size=size) for k, n in counts.items()
-    }
-    train = {"epochs": 1, "optimizer": {"args": {"lr": lr}}}
-    return {"data": data | {"batch_size": 16}, "train": train}
 
 
 def code(target, **args):
@@ -127,7 +120,8 @@ def compare(title, recipe, rounds):
         path = exports.locate(context.run, made, download=False)[0]
         return Exported(context, checkpoint, report, path, seconds)
 
-    plain, ours = export(), export(f"export.optimize.max_drop={MAX_DROP}")
+    # The first is only for its file. The second takes all the steps of a plain export too.
+    plain, ours = export("export.max_rows=4"), export(f"export.optimize.max_drop={MAX_DROP}")
     print(f"\n{report_text.markdown(ours.report).partition('## Optimization')[2].strip()}")
     weights = read_weights(plain.context.run.files, plain.checkpoint)
     reference = ReferenceModel(plain.context.builder(), weights=weights, step=plain.checkpoint.step)
@@ -141,7 +135,7 @@ def compare(title, recipe, rounds):
     calls = {name: partial(run, runner) for name, runner in runners.items()}
     calls["PyTorch"] = reference.outputs
     samples = interleaved({n: partial(cpu_time, call, rows) for n, call in calls.items()}, rounds)
-    keep = [name for name in files if name != OURS and scores[FULL] - scores[name] <= MAX_DROP]
+    keep = [name for name in files if name != OURS and scores[FULL] - scores[name] <= MAX_DROP + 1e-9]
     best = min(keep, key=lambda name: median(samples[name]))
     targets = [Target(best, 1 / 0.95)]
     if "optimized" in ours.report:  # otherwise the two are one file
@@ -149,7 +143,7 @@ def compare(title, recipe, rounds):
     yield Result(f"{title}: one row", "ms", samples, targets)
 
     search = ours.report["optimization"]["seconds"]
-    samples = {"the search": [search], "the plain export": [plain.seconds]}
+    samples = {"the search": [search], "the plain export": [ours.seconds - search]}
     yield Result(f"{title}: exporting", "s", samples, [Target("the plain export", 8, "the search")])
 
 

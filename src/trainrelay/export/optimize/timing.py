@@ -4,6 +4,7 @@ import itertools
 import platform
 import re
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -29,11 +30,10 @@ def time_in_turns(calls: Sequence[Callable[[], object]], provider: str) -> list[
         if any(number >= rounds and spent >= seconds for rounds, seconds in _ENOUGH):
             break
         for place in range(len(calls)):
-            # A server runs one file again and again, so its weights are in the processor's cache.
-            calls[index := (number + place) % len(calls)]()
-            started = clock()
-            calls[index]()
-            times[index].append(clock() - started)
+            # The better of two calls finds the weights in the processor's cache, as a server
+            # does, and is less often one that another process has held up.
+            index = (number + place) % len(calls)
+            times[index].append(min(timeit.repeat(calls[index], timer=clock, repeat=2, number=1)))
     return times
 
 
