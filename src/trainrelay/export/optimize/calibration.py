@@ -1,5 +1,6 @@
 """The training rows from which the ranges of activations, and the layers' errors, are learnt."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any
@@ -10,9 +11,22 @@ from trainrelay import tree
 from trainrelay.build import build_validation_data
 from trainrelay.export.optimize.base import Feed
 from trainrelay.export.signature.signature import Signature
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.reproducibility.seeding import seed_for
 
 _BATCH_SIZE = 4
+
+
+def training_batches(builder: Builder, count: int, size: int) -> Iterator[Any]:
+    """The `count` rows are drawn at random, since many data sets are sorted by class."""
+    data = build_validation_data(builder, "train")
+    if (samples := data.samples).is_stream:
+        rows = list(islice(chain.from_iterable(data.groups()), count))
+    else:
+        random = np.random.RandomState(seed_for(samples.seed, "calibration", "numpy"))
+        samples.seek(0, 0)
+        rows = samples.fetch(random.permutation(samples.length or 0)[:count].tolist())
+    return (samples.collate(rows[at : at + size]) for at in range(0, len(rows), size))
 
 
 class CalibrationRows:
@@ -22,16 +36,8 @@ class CalibrationRows:
 
     @cached_property
     def feeds(self) -> list[Feed]:
-        """Small batches. The rows are drawn at random, since many data sets are sorted by class."""
-        data = build_validation_data(self.reference.builder, "train")
-        samples, size = data.samples, _BATCH_SIZE if self.signature.batched else 1
-        if samples.is_stream:
-            rows = list(islice(chain.from_iterable(data.groups()), self.count))
-        else:
-            random = np.random.RandomState(seed_for(samples.seed, "calibration", "numpy"))
-            samples.seek(0, 0)
-            rows = samples.fetch(random.permutation(samples.length or 0)[: self.count].tolist())
-        batches = (samples.collate(rows[at : at + size]) for at in range(0, len(rows), size))
+        size = _BATCH_SIZE if self.signature.batched else 1
+        batches = training_batches(self.reference.builder, self.count, size)
         return [self._feed(self.reference.inputs(batch)) for batch in batches]
 
     @property

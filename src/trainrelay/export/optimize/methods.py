@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 
 from trainrelay.artifact.runner import CUDA
 from trainrelay.disk.scratch import scratch_folder
+from trainrelay.export.formats.fp16 import to_fp16
 from trainrelay.export.optimize.base import Calibration
 from trainrelay.export.optimize.graph import Layer, SourceGraph
 from trainrelay.process import child
@@ -211,16 +212,8 @@ class Fp16(Method):
         return super().why_not_tried() if self.provider == CUDA else "it needs the CUDA provider"
 
     def convert(self, layers: Sequence[Layer]) -> onnx.ModelProto:
-        from onnxruntime.transformers.onnx_model import OnnxModel
-
         kept = {each.node.name for each in self.layers} - {each.node.name for each in layers}
-        converted = OnnxModel(self.source.copy())
-        converted.convert_float_to_float16(
-            use_symbolic_shape_infer=False, keep_io_types=True, node_block_list=sorted(kept)
-        )
-        converted.topological_sort()
-        model: onnx.ModelProto = converted.model
-        return model
+        return to_fp16(self.source.copy(), sorted(kept))
 
 
 METHODS: Sequence[type[Method]] = Fused, DynamicInt8, StaticInt8, WeightOnlyInt8, Fp16

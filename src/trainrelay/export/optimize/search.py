@@ -69,7 +69,7 @@ def optimize(
     full: Runner,
     findings: GateFindings,
     provider: str,
-    plain_seconds: float = math.inf,
+    plain_seconds: float,
 ) -> OptimizationReport:
     """`file` has passed the gate with `findings`, and `full` runs it. A winner replaces it."""
     validator = CandidateValidator(signature, full, findings)
