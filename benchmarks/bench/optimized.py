@@ -135,7 +135,8 @@ def compare(title, recipe, rounds):
     calls = {name: partial(run, runner) for name, runner in runners.items()}
     calls["PyTorch"] = reference.outputs
     samples = interleaved({n: partial(cpu_time, call, rows) for n, call in calls.items()}, rounds)
-    keep = [name for name in files if name != OURS and scores[FULL] - scores[name] <= MAX_DROP + 1e-9]
+    least = scores[FULL] - MAX_DROP - 1e-9
+    keep = [name for name in files if name != OURS and scores[name] >= least]
     best = min(keep, key=lambda name: median(samples[name]))
     targets = [Target(best, 1 / 0.95)]
     if "optimized" in ours.report:  # otherwise the two are one file
