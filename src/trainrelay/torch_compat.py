@@ -12,6 +12,8 @@ from torch.jit import _script, _serialization, _trace
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
+from trainrelay import tree
+
 EXTENSION_FILE = torch._C.__file__
 # The keys in `vars(module)` under which a module keeps these.
 PARAMETERS, BUFFERS, SUBMODULES = "_parameters", "_buffers", "_modules"
@@ -66,6 +68,21 @@ def storage_id(tensor: Tensor) -> int:
 
 def operator_schema(operator: Any) -> Any:
     return getattr(operator, "_schema", None)
+
+
+def written_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """Those of an operator's arguments that it changes."""
+    if (schema := operator_schema(func)) is None:
+        return []
+    is_batch_norm = "batch_norm" in schema.name
+    if not (schema.is_mutable or is_batch_norm):
+        return []
+    given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
+    names = [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+    if is_batch_norm and given.get("training"):  # Its schema does not say that it writes these.
+        names += ["running_mean", "running_var"]
+    found = tree.tensors([given.get(name) for name in names])
+    return [each for each in found if each.layout == torch.strided]
 
 
 def state_metadata(state_dict: Any) -> Any:

@@ -1,17 +1,19 @@
-"""What MLflow loads for a version with a processor.
+"""What MLflow loads for a version that has a processor, or that was validated on CUDA.
 
-A version holds a copy of this file beside processor_runtime.py, so it imports no trainrelay.
+A version holds a copy of this file and of the two that it imports, so it imports no trainrelay.
 """
 
 import json
 from pathlib import Path
 from typing import Any
 
+import mlflow.onnx
 import onnxruntime
 import pandas as pd  # type: ignore[import-untyped, unused-ignore]
 from mlflow.exceptions import MlflowException
 
 from .processor_runtime import PROCESSOR_FOLDER, Arrays, Prediction, Processor, RawRow, RowError
+from .providers import CPU, CUDA, fall_back_to_cpu
 
 _LARGEST_BATCH = 32
 
@@ -25,8 +27,6 @@ class RowModel:
         if metadata.get("batch_dependent"):
             self.batch_size = 1
         self.processor = Processor.load(folder / PROCESSOR_FOLDER)
-        if len(providers) > 1:
-            onnxruntime.preload_dlls()
         chosen = [each if isinstance(each, str) else tuple(each) for each in providers]
         self.session = onnxruntime.InferenceSession(folder / metadata["file"], providers=chosen)
 
@@ -52,5 +52,19 @@ class RowModel:
         return list(self.session.run(None, dict(zip(names, inputs, strict=True))))
 
 
-def _load_pyfunc(folder: str, model_config: dict[str, Any]) -> RowModel:
-    return RowModel(Path(folder), model_config["providers"])
+def _load_pyfunc(folder: str, model_config: dict[str, Any]) -> Any:
+    metadata = json.loads(Path(folder, "metadata.json").read_bytes())
+    if on_cuda := model_config["providers"] != [CPU]:
+        # MLflow never does this, and only torch would otherwise load the libraries that pip brings.
+        onnxruntime.preload_dlls()
+    model: Any
+    if "processor" in metadata:
+        model = RowModel(Path(folder), model_config["providers"])
+        session = model.session
+    else:
+        model = mlflow.onnx._load_pyfunc(str(Path(folder, metadata["file"])))
+        session = model.get_raw_model()
+    if on_cuda and CUDA not in session.get_providers():
+        fall_back_to_cpu(metadata, "ONNX Runtime could not start its CUDA provider")
+    session.disable_fallback()  # or an error on the GPU would move it to the CPU for good
+    return model
