@@ -12,7 +12,7 @@ from trainrelay import tree
 from trainrelay.export.gate.compare import FP16_TOLERANCE, FP32_TOLERANCE
 from trainrelay.export.reference_model import call
 from trainrelay.export.signature.data_stats import Axis
-from trainrelay.export.signature.signature import Signature
+from trainrelay.export.signature.signature import FileSignature
 from trainrelay.recipe.export_formats import FORMATS, FormatSpec
 from trainrelay.recipe.schema import ExportConfig
 
@@ -24,7 +24,7 @@ class Exporter(NamedTuple):
     """One way to write a format's file, from a module that takes and returns plain tensors."""
 
     name: str
-    write: Callable[[nn.Module, Example, Signature, Path], None]
+    write: Callable[[nn.Module, Example, FileSignature, Path], None]
     traces: bool = False
     """Whether it silently keeps the one path that the example takes through the Python code."""
     scripts: bool = False
@@ -46,7 +46,7 @@ class ExportFormat(ABC):
         self.tolerance = settings.tolerance or (FP16_TOLERANCE if self.fp16 else FP32_TOLERANCE)
 
     @abstractmethod
-    def load(self, path: Path, signature: Signature) -> list[Runner]:
+    def load(self, path: Path, signature: FileSignature) -> list[Runner]:
         """The file as its consumer loads it, followed by any other way in which it must work."""
 
     def choose_provider(self) -> None:  # noqa: B027
@@ -61,7 +61,7 @@ class ExportFormat(ABC):
         note = "made for the CPU and checked there: export.provider applies to ONNX only"
         return [note] if self.settings.provider == "cuda" else []
 
-    def metadata(self, signature: Signature) -> dict[str, Any]:
+    def metadata(self, signature: FileSignature) -> dict[str, Any]:
         """The format's own keys of metadata.json."""
         return {"returns": signature.interface.returns}
 

@@ -20,7 +20,7 @@ from trainrelay.export.errors import CannotShip
 from trainrelay.export.formats.base import Example, Exporter, ExportFormat, Runner
 from trainrelay.export.formats.fp16 import to_fp16, weight_bytes
 from trainrelay.export.signature.data_stats import Axis
-from trainrelay.export.signature.signature import Signature
+from trainrelay.export.signature.signature import FileSignature
 
 ONE_FILE_BYTES = 2_000_000_000
 """Protocol buffers stop at 2 GiB, so a larger model keeps its weights in a second file."""
@@ -30,7 +30,9 @@ if isinstance(_parse := vars(TracedOnnxFunction).get("function_ir"), property):
     TracedOnnxFunction.function_ir = _parse.getter(cache(_parse.__get__))  # type: ignore[method-assign, assignment]
 
 
-def _write_dynamo(module: nn.Module, example: Example, signature: Signature, path: Path) -> None:
+def _write_dynamo(
+    module: nn.Module, example: Example, signature: FileSignature, path: Path
+) -> None:
     axes = tuple(each or None for each in signature.input_axes())
     options: dict[str, Any] = _options(signature) | {"dynamic_shapes": axes if any(axes) else None}
     with _draft_for(path, example, signature) as draft:
@@ -40,7 +42,9 @@ def _write_dynamo(module: nn.Module, example: Example, signature: Signature, pat
         program.save(draft, external_data=True)
 
 
-def _write_traced(module: nn.Module, example: Example, signature: Signature, path: Path) -> None:
+def _write_traced(
+    module: nn.Module, example: Example, signature: FileSignature, path: Path
+) -> None:
     names = [*signature.interface.inputs, *signature.interface.outputs]
     axes = dict(zip(names, [*signature.input_axes(), *signature.output_axes()], strict=True))
     with _draft_for(path, example, signature) as draft:
@@ -48,7 +52,9 @@ def _write_traced(module: nn.Module, example: Example, signature: Signature, pat
         torch.onnx.export(module, example, str(draft), dynamo=False, dynamic_axes=axes, **options)
 
 
-def _write_scripted(module: nn.Module, example: Example, signature: Signature, path: Path) -> None:
+def _write_scripted(
+    module: nn.Module, example: Example, signature: FileSignature, path: Path
+) -> None:
     _write_traced(torch_compat.jit_trace(module, example), example, signature, path)
 
 
@@ -62,7 +68,7 @@ class OnnxFormat(ExportFormat):
     always_returns_tuple = True
     supports_fp16 = True
 
-    def load(self, path: Path, signature: Signature) -> list[Runner]:
+    def load(self, path: Path, signature: FileSignature) -> list[Runner]:
         """Graph optimisation can change results, so the file must be right with it and without."""
         names, threads = signature.interface.inputs, torch.get_num_threads()
         create = partial(runner.OnnxRunner, path, names, self.provider, threads)
@@ -94,7 +100,7 @@ class OnnxFormat(ExportFormat):
         note = "checked on the CPU, which says nothing of fp16 on a GPU"
         return [note] if self.fp16 and self.provider == runner.CPU else []
 
-    def metadata(self, signature: Signature) -> dict[str, Any]:
+    def metadata(self, signature: FileSignature) -> dict[str, Any]:
         return {"opset": self.settings.opset, "fp16": self.fp16}
 
 
@@ -110,7 +116,7 @@ def run_on_tensors(session: runner.OnnxRunner, inputs: Sequence[Tensor]) -> list
     return list(map(torch.from_numpy, session([each.contiguous().numpy() for each in inputs])))
 
 
-def _options(signature: Signature) -> dict[str, Any]:
+def _options(signature: FileSignature) -> dict[str, Any]:
     return {
         "input_names": signature.interface.inputs,
         "output_names": signature.interface.outputs,
@@ -120,7 +126,7 @@ def _options(signature: Signature) -> dict[str, Any]:
 
 
 @contextmanager
-def _draft_for(path: Path, example: Example, signature: Signature) -> Iterator[Path]:
+def _draft_for(path: Path, example: Example, signature: FileSignature) -> Iterator[Path]:
     """Gives the exporter a place for its draft, and then turns that into the file at `path`."""
     settings = signature.reference.settings
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
@@ -158,7 +164,7 @@ def _strip_notes(message: Any) -> None:
             _strip_notes(value)
 
 
-def _restore_inputs(graph: onnx.GraphProto, example: Example, signature: Signature) -> None:
+def _restore_inputs(graph: onnx.GraphProto, example: Example, signature: FileSignature) -> None:
     """A tracer drops an input that the model ignores, but callers go by the signature."""
     present = {each.name for each in graph.input}
     for index, spec in enumerate(signature.as_json()["inputs"]):

@@ -8,10 +8,10 @@ from torch import nn
 
 from trainrelay import torch_compat
 from trainrelay.export.formats.base import Example, Exporter, ExportFormat, Runner, module_runner
-from trainrelay.export.signature.signature import Signature
+from trainrelay.export.signature.signature import FileSignature
 
 
-def _write(module: nn.Module, example: Example, signature: Signature, path: Path) -> None:
+def _write(module: nn.Module, example: Example, signature: FileSignature, path: Path) -> None:
     shapes = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in signature.input_axes()]
     with torch_compat.recurrent_layers_of_any_length():
         program = torch.export.export(module, example, dynamic_shapes=tuple(shapes), strict=False)
@@ -28,6 +28,6 @@ def _write(module: nn.Module, example: Example, signature: Signature, path: Path
 class Pt2Format(ExportFormat):
     exporters = (Exporter("torch.export", _write),)
 
-    def load(self, path: Path, signature: Signature) -> list[Runner]:
+    def load(self, path: Path, signature: FileSignature) -> list[Runner]:
         with path.open("rb") as file:
             return [module_runner(torch.export.load(file).module())]

@@ -8,10 +8,10 @@ from torch import nn
 
 from trainrelay import torch_compat
 from trainrelay.export.formats.base import Example, Exporter, ExportFormat, Runner, module_runner
-from trainrelay.export.signature.signature import Signature
+from trainrelay.export.signature.signature import FileSignature
 
 
-def _write(module: nn.Module, example: Example, _: Signature, path: Path) -> None:
+def _write(module: nn.Module, example: Example, _: FileSignature, path: Path) -> None:
     # It is saved in memory first, because torch's writer aborts the process when the disk is full.
     draft = io.BytesIO(torch_compat.jit_trace(module, example).save_to_buffer())
     # The debug records hold this machine's paths and the model's source, and nothing needs them.
@@ -24,5 +24,5 @@ def _write(module: nn.Module, example: Example, _: Signature, path: Path) -> Non
 class TorchScriptFormat(ExportFormat):
     exporters = (Exporter("script", _write, scripts=True), Exporter("trace", _write, traces=True))
 
-    def load(self, path: Path, signature: Signature) -> list[Runner]:
+    def load(self, path: Path, signature: FileSignature) -> list[Runner]:
         return [module_runner(torch_compat.jit_load(path))]
