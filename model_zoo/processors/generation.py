@@ -96,7 +96,7 @@ class Prompts:
         if (completion := row.get("completion")) is None:
             if row.get("messages") is None:
                 raise BadField("completion", "is missing")
-            messages = _read_messages(row["messages"])
+            messages = read_messages(row["messages"])
             answers = [n for n, each in enumerate(messages) if each["role"] == "assistant"]
             if not answers or not answers[-1]:
                 raise BadField("messages", "has no assistant's turn that answers another")
@@ -151,7 +151,7 @@ class Prompts:
         if row.get("messages") is not None:
             if row.get("prompt") is not None:
                 raise BadField("messages", "cannot go with prompt; give one of the two")
-            return _read_messages(row["messages"])
+            return read_messages(row["messages"])
         if row.get("prompt") is not None and self.chat and self._source:
             return [{"role": "user", "content": row["prompt"]}]
         return None
@@ -383,7 +383,7 @@ def _asking_field(row: Row) -> str:
     return "prompt" if row.get("messages") is None else "messages"
 
 
-def _read_messages(given: Any) -> Messages:
+def read_messages(given: Any) -> Messages:
     if isinstance(given, str):  # a cell of a CSV file
         with suppress(ValueError):
             given = json.loads(given)
