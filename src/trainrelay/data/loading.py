@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, IterableDataset, Subset
 
-from trainrelay import torch_compat
+from trainrelay import torch_compat, tree
 from trainrelay.data.generators import DataGenerators, Rebuilt, ReplayedGenerators, SavedGenerators
 from trainrelay.distributed.communicator import Communicator
 from trainrelay.errors import TrainrelayError
@@ -220,7 +220,7 @@ def _loader(dataset: Any, workers: int, pin: bool, **options: Any) -> DataLoader
     return DataLoader(
         dataset,
         batch_size=None,
-        collate_fn=lambda item: item,
+        collate_fn=lambda item: tree.map_tensors(tree.unexpanded, item) if pin else item,
         num_workers=workers,
         pin_memory=pin,
         persistent_workers=True,
