@@ -10,6 +10,7 @@ import os
 import shutil
 import time
 from collections import namedtuple
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -42,11 +43,17 @@ Exported = namedtuple("Exported", "context checkpoint report path seconds")
 
 
 def measure(scratch, quick):
+    with one_thread():
+        yield from measure_models(scratch, quick)
+
+
+@contextmanager
+def one_thread():
     fork_server.stop()  # an earlier group's has all the threads
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
-        yield from measure_models(scratch, quick)
+        yield
     torch.set_num_threads(threads)
     fork_server.stop()  # or the next group's children would have one thread too
 
@@ -106,22 +113,23 @@ def code(target, **args):
     return {"target": target, "args": args}
 
 
-def compare(title, recipe, rounds):
+def export(recipe, *overrides):
     store = FolderStore(recipe.with_suffix(".store"))
+    context = lifecycle.open_run(store, load(recipe, overrides), "bench")
+    with context.tracked():
+        pipeline.train(context, PLAIN_TASKS, on_save=lambda _: None)
+        [checkpoint], started = launch.chosen_checkpoints(context), time.perf_counter()
+        made, report = launch.export(context, checkpoint, "onnx")
+        seconds = time.perf_counter() - started
+    assert made.passed, report_text.summary(report)
+    path = exports.locate(context.run, made, download=False)[0]
+    return Exported(context, checkpoint, report, path, seconds)
 
-    def export(*overrides):
-        context = lifecycle.open_run(store, load(recipe, overrides), "bench")
-        with context.tracked():
-            pipeline.train(context, PLAIN_TASKS, on_save=lambda _: None)
-            [checkpoint], started = launch.chosen_checkpoints(context), time.perf_counter()
-            made, report = launch.export(context, checkpoint, "onnx")
-            seconds = time.perf_counter() - started
-        assert made.passed, report_text.summary(report)
-        path = exports.locate(context.run, made, download=False)[0]
-        return Exported(context, checkpoint, report, path, seconds)
 
+def compare(title, recipe, rounds):
     # The first is only for its file. The second takes all the steps of a plain export too.
-    plain, ours = export("export.max_rows=4"), export(f"export.optimize.max_drop={MAX_DROP}")
+    plain = export(recipe, "export.max_rows=4")
+    ours = export(recipe, f"export.optimize.max_drop={MAX_DROP}")
     print(f"\n{report_text.markdown(ours.report).partition('## Optimization')[2].strip()}")
     weights = read_weights(plain.context.run.files, plain.checkpoint)
     reference = ReferenceModel(plain.context.builder(), weights=weights, step=plain.checkpoint.step)
