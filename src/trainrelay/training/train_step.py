@@ -150,7 +150,10 @@ def named_losses(loss: Any) -> dict[str, Tensor]:
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
-    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+    if tensor.ndim != 4 or tensor.is_contiguous(memory_format=torch.channels_last):
+        return tensor
+    # Unlike `contiguous`, `clone` keeps the type of a tv_tensor.
+    return tensor.clone(memory_format=torch.channels_last)
 
 
 def _compile(model: torch.nn.Module, options: bool | dict[str, Any]) -> Any:
