@@ -50,6 +50,10 @@ class Communicator:
         """Each rank's value on rank 0, and nothing on the others."""
         return [value]
 
+    def all_to_all(self, values: list[T]) -> list[T]:
+        """Sends each rank its one of `values`. Returns what each rank has sent to this one."""
+        return values
+
     def broadcast(self, value: T) -> T:
         """Rank 0's value."""
         return value

@@ -1,5 +1,6 @@
 """A communicator over torch.distributed."""
 
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -60,6 +61,15 @@ class GlooCommunicator(Communicator):
         values: list[Any] | None = [None] * self.world_size if self.is_rank_zero else None
         dist.gather_object(value, values, 0, self._group)
         return values or []
+
+    def all_to_all(self, values: list[T]) -> list[T]:
+        blobs = [pickle.dumps(value) for value in values]
+        sent = torch.tensor([len(blob) for blob in blobs], device="cpu")
+        dist.all_to_all_single(sizes := torch.empty_like(sent), sent, group=self._group)
+        ours = torch.frombuffer(bytearray().join(blobs), dtype=torch.uint8)
+        theirs = ours.new_empty(int(sizes.sum()))
+        dist.all_to_all_single(theirs, ours, sizes.tolist(), sent.tolist(), self._group)
+        return [pickle.loads(part.numpy().data) for part in theirs.split(sizes.tolist())]
 
     def broadcast(self, value: T) -> T:
         box = [value]

@@ -34,6 +34,8 @@ class _PreflightRecord:
     cut: list[int] | None = None
     """`accumulate`, `processes` and `local_loss`, as they were tried."""
     weighted: bool = True
+    by_shards: bool = False
+    """False for a run that began when one worker read every stream, and so finishes that way."""
 
 
 def check_trainer(context: RunContext, attempt: Attempt, trainer: Trainer) -> list[Callback]:
@@ -45,6 +47,7 @@ def check_trainer(context: RunContext, attempt: Attempt, trainer: Trainer) -> li
     recipe, comm = builder.recipe, step.strategy.comm
     record = comm.on_rank_zero(lambda: _check_data(context, attempt, builder))
     _check_events(builder, hooks, record.refuses)
+    trainer.data.starts_by_shards = record.by_shards and not _checkpoints(attempt, builder)
     cut = [recipe.train.accumulate, comm.world_size, int(recipe.train.local_loss)]
     if step.cuts_batches and record.cut != cut:
         record.cut, record.weighted = cut, _check_cut(trainer, record.refuses)
@@ -67,8 +70,8 @@ def check_data(context: RunContext, attempt: Attempt, builder: Builder) -> None:
 
 def _check_data(context: RunContext, attempt: Attempt, builder: Builder) -> _PreflightRecord:
     before = _load_record(context, attempt)
-    trained = [each for each in attempt.live if each.stage == builder.stage.index]
-    record = before if trained else _PreflightRecord(before.refuses)
+    trained = _checkpoints(attempt, builder)
+    record = before if trained else _PreflightRecord(before.refuses, by_shards=before.by_shards)
     keys = list(builder.datasets)
     if record.refuses and not trained and len(keys) == 2:
         refuse_shared_rows(builder)
@@ -80,6 +83,10 @@ def _check_data(context: RunContext, attempt: Attempt, builder: Builder) -> _Pre
         record.data[key] = now
     note_built_data(context.run, builder, record.data)
     return record
+
+
+def _checkpoints(attempt: Attempt, builder: Builder) -> list[Any]:
+    return [each for each in attempt.live if each.stage == builder.stage.index]
 
 
 def _check_events(builder: Builder, hooks: list[Any], refuses: bool) -> None:
@@ -132,13 +139,13 @@ def _cut_error(builder: Builder, found: LossMismatch, has_weight: bool) -> Recip
 def _load_record(context: RunContext, attempt: Attempt) -> _PreflightRecord:
     """The record of the attempt whose checkpoint this one resumes from."""
     if not attempt.live:
-        return _PreflightRecord()
+        return _PreflightRecord(by_shards=True)
     path = _PATH.format(attempt.live[-1].attempt)
     try:
         return _PreflightRecord(**json.loads(context.run.files.get(path) or '{"refuses": false}'))
     except (ValueError, TypeError):
         log.warning("%s is damaged, so the data's samples are not compared", path)
-        return _PreflightRecord(refuses=False)
+        return _PreflightRecord(refuses=False, by_shards=True)
 
 
 def _store_record(context: RunContext, attempt: Attempt, record: _PreflightRecord) -> None:
