@@ -48,15 +48,23 @@ class Scores:
         self._switch_to(block)
         self.objective.score(self._metrics, outputs, batch)
 
-    def compute(self, blocks: Iterable[Hashable] | None = None) -> dict[str, float]:
-        """Over all rows, or over those of `blocks`. A block counts as often as it is listed."""
+    def compute(
+        self, blocks: Iterable[Hashable] | None = None, whole: Sequence[Hashable] = ()
+    ) -> dict[str, float]:
+        """Over all rows, or over those of `blocks`. A block counts as often as it is listed.
+
+        A metric's `shared_states`, such as the documents that are searched, come from `whole`.
+        """
         chosen = self._blocks() if blocks is None else list(blocks)
         if not chosen:
             raise DataError("data.val has no samples")
-        if len(chosen) == 1:
+        if len(chosen) == 1 and not whole:
             self._switch_to(chosen[0])
             return _values(self._metrics)
         _set_to_sum(self._total_parts, [self.state(block) for block in chosen])
+        for metric, *states in zip(self._total_parts, *map(self.state, whole), strict=True):
+            for key in getattr(metric, "shared_states", ()) if whole else ():
+                setattr(metric, key, _sum([each[key] for each in states], metric._reductions[key]))
         return _values(self._total)
 
     def state(self, block: Hashable) -> _State:
