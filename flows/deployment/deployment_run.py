@@ -25,8 +25,10 @@ from trainrelay.errors import Interrupted, Outage, Superseded, UsageError
 from trainrelay.flows import approval, outcomes
 from trainrelay.flows.deployment import (
     automations,
+    drain,
     failed_runs,
     forms,
+    job_environment,
     pause_button,
     recipe_bundle,
     recovery,
@@ -158,6 +160,7 @@ def deployment_flow(work: _Work) -> hosted_flow.HostedFlow[..., Any]:
 
 
 def _run_unattended(work: _Work, parameters: dict[str, Any]) -> Any:
+    job_environment.adopt()
     fork_server.start()
     # This is remembered, because a quick Resume may start the next attempt while this one saves.
     paused = threading.Event()
@@ -169,6 +172,7 @@ def _run_unattended(work: _Work, parameters: dict[str, Any]) -> Any:
             stack.enter_context(deployment_run.announcing_failure())
             # `serve` does all of this for its own runs. A second signal would stop them unsaved.
             if not served_recipe:
+                stack.enter_context(drain.drainable())
                 client, id = deployment_run.client, deployment_run.flow_run.id
                 _in_background(pause_button.stop_when_paused, client, id, paused, over)
                 recipe_bundle.use_deployed_store(deployment_run.labels)
@@ -217,6 +221,7 @@ def _was_asked_to_stop() -> bool:
 def _record_killed_runs(flow: Any, flow_run: FlowRun, state: Any) -> None:
     """A worker calls this in a new process, once the flow's own has gone."""
     assert flow_run.deployment_id is not None
+    job_environment.adopt()
     with get_client(sync_client=True) as client, suppress(Outage):
         if not served_recipe:
             labels = client.read_deployment(flow_run.deployment_id).labels

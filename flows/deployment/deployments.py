@@ -1,7 +1,7 @@
 """Makes a recipe's deployments: to run it, to export and to promote, for `serve` or a pool."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -17,33 +17,22 @@ from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
 from prefect.exceptions import ObjectNotFound
 from pydantic import ValidationError
 
-from trainrelay.errors import Outage, RecipeError, UsageError, suggestion
+from trainrelay.errors import Outage, RecipeError, UsageError
 from trainrelay.flows import deployed
 from trainrelay.flows.deployment import automations, failed_runs, forms, recipe_bundle
 from trainrelay.flows.deployment.deployment_run import RETRIES_LABEL
+from trainrelay.flows.deployment.work_pool import WorkPool
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.sections.schedule import ScheduleConfig
 from trainrelay.registry.alias import CANDIDATE
 from trainrelay.runs.lifecycle import check_code
-from trainrelay.secrets import without_credentials
-from trainrelay.store.mlflow.client import Connection
 
-_REMOTE = ("http", "databricks", "postgresql", "mysql", "mssql")
 _FORMS: dict[str, Callable[[LoadedRecipe], forms.Form]] = {
     "run": forms.run_form,
     "export": forms.export_form,
     "promote": forms.promote_form,
     "reconcile": lambda loaded: forms.Form(loaded, {}),
 }
-
-
-@dataclass(frozen=True)
-class WorkPool:
-    name: str
-    queue: str
-    job_variables: Mapping[str, Any]
-    poll: int | None
-    """Seconds between looks at the alias `candidate`."""
 
 
 @dataclass(frozen=True)
@@ -88,29 +77,6 @@ def prefect_client() -> Iterator[SyncPrefectClient]:
             raise UsageError(f"Prefect refused it: {error.response.text}") from None
         cause = str(error).partition("\n")[0]
         raise Outage(f"cannot use Prefect at {client.api_url}: {cause}") from None
-
-
-def prepare_pool(client: SyncPrefectClient, pool: WorkPool) -> int | None:
-    """Check the pool, and make its queue unless it exists. Returns how many may run at once."""
-    pools = {each.name: each for each in client.read_work_pools()}
-    if (found := pools.get(pool.name)) is None:
-        raise UsageError(
-            f"Prefect has no work pool {pool.name}{suggestion(pool.name, pools)}\n"
-            "To make one: prefect work-pool create NAME --type process"
-        )
-    if found.type != "process" and not Connection.from_environment().uri.startswith(_REMOTE):
-        raise UsageError(
-            f"the jobs of a {found.type} pool cannot reach a store on this machine's disk; "
-            "set MLFLOW_TRACKING_URI to a server"
-        )
-    _check_job_variables(pool, found.base_job_template.get("variables", {}).get("properties", {}))
-    try:
-        return client.read_work_queue_by_name(pool.queue, pool.name).concurrency_limit
-    except ObjectNotFound:
-        # A queue's limit is counted from the runs' states. A deployment's own limit rests on
-        # leases, which a server forgets when it restarts, and it would crash the run.
-        client.create_work_queue(pool.queue, concurrency_limit=1, work_pool_name=pool.name)
-        return 1
 
 
 def create(
@@ -158,7 +124,7 @@ def _create(
         labels=labels | (failed_runs.notify_labels(loaded.recipe) if kind == "run" else {}),
         work_pool_name=pool.name if pool else None,
         work_queue_name=pool.queue if pool else None,
-        job_variables=dict(pool.job_variables) if pool else {},
+        job_variables=pool.job_variables_for(loaded) if pool else {},
     )
     # The client's own method takes no labels. What is not sent, such as a pause, stays as it is.
     body = request.model_dump(mode="json", exclude_unset=True)
@@ -179,19 +145,6 @@ def _schedules(schedule: ScheduleConfig | None) -> list[DeploymentScheduleCreate
         timing = CronSchedule(cron=schedule.cron or "", timezone=schedule.timezone)
     # By its slug, Prefect keeps a schedule switched off that someone has switched off.
     return [DeploymentScheduleCreate(schedule=timing, slug="recipe")]
-
-
-def _check_job_variables(pool: WorkPool, known: Mapping[str, Any]) -> None:
-    for name, value in pool.job_variables.items():
-        if name not in known:  # Prefect would ignore it without a word
-            raise UsageError(
-                f"the pool {pool.name} has no job variable {name}{suggestion(name, known)}"
-            )
-        if without_credentials(str(value)) != str(value):
-            raise UsageError(
-                f"the job variable {name} holds a secret, which Prefect would store and show; "
-                "put it in the worker's environment, or in a secret of the cluster"
-            )
 
 
 def _refuse_pooled(client: SyncPrefectClient, loaded: LoadedRecipe) -> None:

@@ -90,6 +90,8 @@ def prefect_server(folder):
     environment = os.environ | telemetry.OFF | {"PREFECT_HOME": str(folder)}
     environment["PREFECT_API_URL"] = f"http://{HOST}:{port}/api"
     environment["PREFECT_SERVER_EVENTS_PROACTIVE_GRANULARITY"] = "PT1S"
+    # As docs/operations.md advises. A worker would take an earlier Cancel for a new one.
+    environment["PREFECT_SERVER_EVENTS_MAXIMUM_WEBSOCKET_BACKFILL"] = "PT0S"
     with _running(Server("Prefect", command, environment, port, folder / "prefect.log")) as url:
         yield url
 

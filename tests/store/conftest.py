@@ -28,7 +28,8 @@ def cluster(tmp_path_factory):
         for kind in ("direct", "proxied"):
             url = start(servers.mlflow_server(folder / kind, database, s3.url, kind == "proxied"))
             fronts[kind] = start(servers.FaultyProxy(url))
-        yield SimpleNamespace(fronts=fronts, s3=s3, served=folder / "direct" / "artifacts")
+        served = folder / "direct" / "artifacts"
+        yield SimpleNamespace(fronts=fronts, s3=s3, served=served, database=database)
 
 
 @pytest.fixture(scope="session")

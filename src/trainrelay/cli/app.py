@@ -27,6 +27,7 @@ COMMANDS = {
     "predict:predict": "Give a version's predictions for a table, or for files and folders.",
     "endpoint:endpoint": "Serve predictions over HTTP, and follow the alias, until Ctrl-C.",
     "serve:deploy": "Hand recipes and their code to a Prefect work pool, with their schedules.",
+    "serve:drain": "Have this machine's runs of a pool save and stop, and wait until they have.",
     "serve:serve": (
         "Run recipes on their schedules and from Prefect's UI, on this machine, until Ctrl-C."
     ),

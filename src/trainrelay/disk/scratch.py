@@ -25,6 +25,11 @@ def scratch_folder(purpose: str, parent: Path | None = None) -> Iterator[Path]:
         shutil.rmtree(outer, ignore_errors=True)
 
 
+def scratch_folders(purpose: str) -> list[Path]:
+    """Those of any process that are in the system's temporary folder."""
+    return list(Path(tempfile.gettempdir()).glob(f"{_PREFIX}{purpose}-*/files"))
+
+
 def clear_abandoned(parent: Path | None = None) -> None:
     """Remove the scratch folders of processes that have died."""
     with suppress(OSError):

@@ -1,26 +1,35 @@
 """`trainrelay deploy`: a Prefect server, an MLflow server with basic auth, and process workers."""
 
+import asyncio
+import json
 import os
+import shlex
 import shutil
+import subprocess
 import time
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from uuid import uuid4
 
 import pytest
-from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.orchestration import PrefectClient, SyncPrefectClient
+from prefect.events.clients import PrefectEventSubscriber
+from prefect.events.filters import EventFilter
+from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from benchmarks.nights.inbox import Inbox
 from tests.flows.site import kill_tree
 from tests.harness.project import assert_same_state
 from tests.harness.servers import mlflow_server, prefect_server
-from trainrelay.flows.deployment import automations, scheduled_runs
+from trainrelay import telemetry
+from trainrelay.flows.deployment import automations, job_environment, scheduled_runs
 from trainrelay.runs.report import describe
 from trainrelay.store.mlflow.client import Connection
 
 pytestmark = [pytest.mark.unattended, pytest.mark.timeout(900), pytest.mark.xdist_group("pool")]
 
 PASSWORD, TOKEN = "correct-horse-battery", "token-of-the-data-lake"
+SET_HERE = "MLFLOW_TRACKING_URI", "HF_TOKEN", "HF_ENDPOINT"
 RECIPE = """\
 extends: tiny.yaml
 name: pooled
@@ -149,6 +158,126 @@ def test_cancel_and_pause_save_and_an_approval_waits_until_it_is_cancelled(site)
     kill_tree(third)
     assert site.states(id)[-2:] == ["Suspended", "Cancelled"]
     assert "waits for approval" not in str(site.version_tags("asking", 1))
+
+
+def test_a_new_attempt_is_not_told_of_an_earlier_cancel(site):
+    """Its worker would obey. By default, Prefect's server repeats the last minute's events."""
+    flow = site.api("POST", "/flows/", {"name": "cancelled"})["id"]
+    body = {"flow_id": flow, "state": {"type": "RUNNING"}}
+    earlier, later = (site.api("POST", "/flow_runs/", body)["id"] for _ in range(2))
+    site.press(earlier, "Cancel")
+    site.eventually(lambda: site.events(earlier, "flow-run.Cancelling"))
+
+    async def first_heard():
+        wanted = EventFilter.model_validate({"event": {"name": ["prefect.flow-run.Cancelling"]}})
+        async with PrefectEventSubscriber(f"{site.prefect}/api", wanted) as events:
+            hearing = asyncio.ensure_future(anext(events))
+            while not (await asyncio.wait([hearing], timeout=0.5))[0]:
+                site.api(
+                    "POST",
+                    f"/flow_runs/{later}/set_state",
+                    {"state": body["state"], "force": True},
+                )
+                site.press(later, "Cancel")
+            return hearing.result().resource.id
+
+    assert asyncio.run(first_heard()) == f"prefect.flow-run.{later}"
+
+
+def container_pool(site, type, name, **env):
+    """Prefect's worker class, and a pool with its template. `env` changes that job variable."""
+    from prefect_docker.worker import DockerWorker
+    from prefect_kubernetes.worker import KubernetesWorker
+
+    worker = {"docker": DockerWorker, "kubernetes": KubernetesWorker}[type]
+    template = worker.get_default_base_job_template()
+    template["variables"]["properties"]["env"] |= env
+    site.api("POST", "/work_pools/", {"name": name, "type": type, "base_job_template": template})
+    return worker
+
+
+def job_of(site, worker, pool, id):
+    """The command and the variables of the container that a worker in this process would start."""
+
+    async def build():
+        async with PrefectClient(f"{site.prefect}/api") as client:
+            return await worker.job_configuration.resolve_for_flow_run(
+                await client.read_flow_run(id),
+                client=client,
+                work_pool=await client.read_work_pool(pool),
+                worker_name="test",
+            )
+
+    with temporary_settings({PREFECT_API_URL: f"{site.prefect}/api"}):
+        job = asyncio.run(build())
+    if worker.type == "docker":
+        return shlex.split(job.command), job.env
+    (container,) = job.job_manifest["spec"]["template"]["spec"]["containers"]
+    return container["args"], {each["name"]: each.get("value") for each in container["env"]}
+
+
+def test_a_pod_gets_the_workers_variables_and_saves_when_it_is_drained(site, monkeypatch):
+    site.write("pod.yaml", "extends: pooled.yaml\nname: pod\nseed: ${SEED}\n")
+    monkeypatch.setitem(site.environment, "SEED", "7")
+    worker = container_pool(site, "kubernetes", "cluster")
+    assert site.command("deploy", "pod.yaml", "--pool", "cluster")["error"] is None
+    id = site.trigger("pod")
+    monkeypatch.setenv("UNRELATED_SECRET", "for-the-worker-alone")
+    command, variables = job_of(site, worker, "cluster", id)
+    assert "for-the-worker-alone" not in str(variables)
+    stored = str(
+        [site.api("POST", f"/{each}/filter", {}) for each in ("deployments", "work_pools")]
+    )
+    assert PASSWORD not in stored and TOKEN not in stored
+
+    # The worker has no SEED, which must not hide the one from the image or a cluster's secret.
+    (pod := site.root / "pod").mkdir()
+    image = {name: site.environment[name] for name in ("PATH", "HOLD")} | telemetry.OFF
+    image |= {"HOME": str(pod), "TMPDIR": str(pod), "SEED": "7"}
+    image |= {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+    monkeypatch.setattr(site, "environment", image | variables)
+    with site.holding():
+        container = site.start(*command, cwd=pod)
+        trainer = site.trainer()
+        drained = subprocess.run(["trainrelay", "drain"], env=image, capture_output=True, text=True)
+    assert (drained.stdout, trainer.is_running()) == ("One run has stopped.\n", False)
+    report = describe(site.run(id))
+    assert report["step"] >= 55 and "connecting with ***" in site.log.read_text()
+    container.terminate()  # as Kubernetes does, once the hook has returned
+    container.wait()
+    site.reaches(id, "CRASHED", "SCHEDULED")
+
+
+def test_a_container_gets_the_workers_variables_beside_the_pools_and_the_users(site, monkeypatch):
+    site.write("boxed.yaml", "extends: pooled.yaml\nname: boxed\nnotify: {urls: '${CHAT}'}\n")
+    worker = container_pool(site, "docker", "boxes", default={"REGION": "north"})
+    printed = site.command("deploy", "boxed.yaml", "--pool", "boxes", "--job", 'env={"A": "b"}')
+    assert printed["error"] is None
+    monkeypatch.setenv("CHAT", "json://only-on-the-worker")
+    variables = job_of(site, worker, "boxes", site.trigger("boxed"))[1]
+
+    monkeypatch.setattr(os, "environ", variables | {"LAKE_TOKEN": "the job's own"})
+    job_environment.adopt()
+    arrived = os.environ
+    monkeypatch.undo()
+    assert {name: value for name, value in arrived.items() if "PREFECT" not in name} == {
+        "A": "b",
+        "REGION": "north",
+        "CHAT": "json://only-on-the-worker",
+        "LAKE_TOKEN": "the job's own",
+        **{name: os.environ[name] for name in SET_HERE if os.environ.get(name)},
+    }
+
+
+def test_a_pool_whose_variables_are_a_list_is_left_as_it_is(site):
+    secret = {"name": "LAKE_TOKEN", "valueFrom": {"secretKeyRef": {"name": "lake", "key": "token"}}}
+    site.write("listed.yaml", "extends: pooled.yaml\nname: listed\n")
+    worker = container_pool(site, "kubernetes", "listing")
+    options = "--pool", "listing", "--job", f"env={json.dumps([secret])}"
+    assert site.command("deploy", "listed.yaml", *options)["error"] is None
+    variables = job_of(site, worker, "listing", site.trigger("listed"))[1]
+    assert [name for name in variables if "PREFECT" not in name] == ["LAKE_TOKEN"]
+    assert "get none of the worker's variables" in " ".join(site.log.read_text().split())
 
 
 def test_run_that_an_automation_ends_is_announced_by_a_worker(site):

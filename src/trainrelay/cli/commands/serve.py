@@ -1,4 +1,4 @@
-"""`trainrelay serve`, `ui` and `deploy`: the embedded servers, and a recipe's deployments."""
+"""`trainrelay serve`, `ui`, `deploy` and `drain`: the embedded servers, and deployments."""
 
 import logging
 import re
@@ -112,6 +112,7 @@ def deploy(
             from prefect.settings import get_current_settings
 
             from trainrelay.flows.deployment import deployments
+            from trainrelay.flows.deployment.work_pool import WorkPool
 
         if not get_current_settings().api.url:
             raise UsageError(
@@ -120,15 +121,23 @@ def deploy(
             )
         display.silence_libraries()
         deployments.check(loaded)
-        work_pool = deployments.WorkPool(pool, queue, variables, poll)
+        work_pool = WorkPool(pool, queue, variables, poll)
         with deployments.prefect_client() as client:
-            limit = deployments.prepare_pool(client, work_pool)
+            limit = work_pool.prepare(client, loaded)
             made = deployments.create(client, loaded, work_pool)
     lines = [_as_text(made), "", f"The queue {queue} runs {limit or 'any number'} at a time."]
     if not poll and any(each.takes_candidates for each in made):
         lines.append("The alias candidate is not watched. To watch it, add --poll SECONDS.")
     lines.append(f"Start a worker with: prefect worker start --pool {shlex.quote(pool)}")
     return CommandResult({"pool": pool, "queue": queue} | _as_json(made), "\n".join(lines))
+
+
+def drain(*, json: Json = False) -> CommandResult:
+    from trainrelay.flows.deployment.drain import drain
+
+    count = drain()
+    said = {0: "No run of a pool is under way here.", 1: "One run has stopped."}
+    return CommandResult({"stopped": count}, said.get(count, f"{count} runs have stopped."))
 
 
 def _parse_job_variable(text: str) -> tuple[str, Any]:

@@ -7,6 +7,7 @@ in an experiment beside the user's, so that their list of runs holds only runs.
 import errno
 import logging
 import os
+import posixpath
 import re
 import sys
 import time
@@ -34,6 +35,8 @@ _FROM_DATABASE = re.compile(r"\((?:sqlite3|psycopg2?|pymysql|MySQLdb|pyodbc)\.[\
 _FROM_SYSTEM = re.compile(r"\[Errno -?\d+\] ([^:'\"\n]+)")
 # MLflow gives the status of a server's error last, after three copies of the address.
 _STATUS = re.compile(r"too many (\d{3}) error responses")
+ELECTION = "trainrelay ledger of "
+"""How the name begins of an experiment that only records which ledger was chosen."""
 _LEDGERS = "{} (trainrelay ledger)"
 _LEDGERS_TAGS = {
     "mlflow.note.content": "trainrelay's record of ids, promotions and rollbacks. Please keep it.",
@@ -70,6 +73,16 @@ class Connection:
         """Whether this is an SQLite store that nothing has made yet."""
         return self.file is not None and not self.file.exists()
 
+    @property
+    def is_databricks(self) -> bool:
+        return self.uri.partition("://")[0] == "databricks"
+
+    def experiment_name(self, name: str) -> str:
+        """On Databricks an experiment's name is a path, in a folder that exists."""
+        if not self.is_databricks:
+            return name
+        return posixpath.join("/", os.environ.get("TRAINRELAY_DATABRICKS_FOLDER") or "Shared", name)
+
     def artifact_location(self, experiment: str) -> str | None:
         """Without an absolute path, a database's artifacts go under the current directory."""
         return experiment_folder(self.home, experiment).as_uri() if self.home else None
@@ -105,7 +118,7 @@ class Connection:
         A tag can be overwritten, so it cannot decide a race. Experiment names are unique: whoever
         creates the one named for `owner` has chosen, and it is then deleted, out of the UI's way.
         """
-        name = f"trainrelay ledger of {owner}"
+        name = self.experiment_name(ELECTION + owner)
         with self.to("create a ledger") as client:
             place = _ledgers_beside(client, experiment_id)
             mine = client.create_run(place, run_name="trainrelay ledger").info.run_id
@@ -113,7 +126,8 @@ class Connection:
             with ignore_codes("RESOURCE_ALREADY_EXISTS"):
                 tags = {LEDGER_TAG: mine}
                 made = client.create_experiment(name, self.artifact_location(name), tags)
-                client.delete_experiment(made)
+                if not self.is_databricks:  # which frees the name of a deleted experiment
+                    client.delete_experiment(made)
             election = client.get_experiment_by_name(name)
             assert election is not None
             chosen: str = election.tags[LEDGER_TAG]
@@ -136,8 +150,11 @@ def _ledgers_beside(client: MlflowClient, experiment_id: str) -> str:
     """The experiment for the ledgers of another. It keeps its files where that one does."""
     theirs = client.get_experiment(experiment_id)
     name = _LEDGERS.format(theirs.name[:450])
+    # Databricks manages this place, and gives each experiment its own.
+    is_managed = theirs.artifact_location.startswith("dbfs:/databricks/")
+    place = None if is_managed else theirs.artifact_location
     with ignore_codes("RESOURCE_ALREADY_EXISTS"):
-        client.create_experiment(name, theirs.artifact_location, _LEDGERS_TAGS)
+        client.create_experiment(name, place, _LEDGERS_TAGS)
     ours = client.get_experiment_by_name(name)
     assert ours is not None
     _restore(client, ours)

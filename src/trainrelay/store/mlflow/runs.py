@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import starmap
 from typing import Any
+from uuid import uuid4
 
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
@@ -27,7 +28,7 @@ from trainrelay.store.base import (
     key_of,
 )
 from trainrelay.store.local_files import LocalFiles
-from trainrelay.store.mlflow.client import Connection, ignore_codes
+from trainrelay.store.mlflow.client import ELECTION, Connection, ignore_codes
 from trainrelay.store.mlflow.files import files_at
 from trainrelay.store.mlflow.metric_keys import LastSteps, curve_key, new_curve_tags, safe_key
 
@@ -156,6 +157,19 @@ class MlflowStore:
         with self.connection.to("read a ledger"):
             return _make_folder(self._run(ledger, name))
 
+    def artifact_root(self, name: str) -> str:
+        """Where the experiment `name` keeps its files, or would keep them.
+
+        An experiment keeps its place for good, so a throwaway one finds out the store's default.
+        """
+        full_name = self.connection.experiment_name(name)
+        with self.connection.to("read the experiment") as client:
+            if (experiment := client.get_experiment_by_name(full_name)) is None:
+                trial = client.create_experiment(f"{full_name} (trial {uuid4().hex})")
+                experiment = client.get_experiment(trial)
+                client.delete_experiment(trial)
+        return str(experiment.artifact_location)
+
     def search(self, reference: str | None = None) -> list[RunInfo]:
         queries = [f"tags.`{_KEY_TAG}` != ''"]
         if reference is not None:
@@ -171,7 +185,8 @@ class MlflowStore:
             return None
         query = f"attributes.status = 'FINISHED' AND tags.`{_KEY_TAG}` != ''"
         with self.connection.to("search for the last finished run") as client:
-            if (experiment := client.get_experiment_by_name(name)) is None:
+            experiment = client.get_experiment_by_name(self.connection.experiment_name(name))
+            if experiment is None:
                 return None
             found = client.search_runs([experiment.experiment_id], query, max_results=1)
         return _info(found[0], name) if found else None  # MLflow lists the newest first
@@ -219,15 +234,19 @@ class MlflowStore:
             return {}
         with self.connection.to(f"search for {what}") as client:
             ours = all_pages(client.search_experiments, filter_string=f"tags.`{LEDGER_TAG}` != ''")
-        return {each.experiment_id: each.name for each in ours}
+        folder = self.connection.experiment_name("")
+        inside = [each for each in ours if each.name.startswith(folder)]
+        names = {each.experiment_id: each.name.removeprefix(folder) for each in inside}
+        return {id: name for id, name in names.items() if not name.startswith(ELECTION)}
 
     def _experiment(self, name: str) -> tuple[str, Any]:
         """The experiment's id, and its ledger. Both are created if they do not exist."""
+        full_name = self.connection.experiment_name(name)
         with self.connection.to("open the experiment") as client:
-            if (experiment := client.get_experiment_by_name(name)) is None:
+            if (experiment := client.get_experiment_by_name(full_name)) is None:
                 with ignore_codes("RESOURCE_ALREADY_EXISTS"):
-                    client.create_experiment(name, self.connection.artifact_location(name))
-                experiment = client.get_experiment_by_name(name)
+                    client.create_experiment(full_name, self.connection.artifact_location(name))
+                experiment = client.get_experiment_by_name(full_name)
             assert experiment is not None
             if experiment.lifecycle_stage == "deleted":
                 raise UsageError(f"the experiment {name} was deleted; restore it, or change name")
