@@ -67,6 +67,7 @@ class DataConfig(Section):
     batch_size: Positive = option(32, "Samples per optimizer step.")
     val_batch_size: Positive | None = None
     workers: Count = option(0, "Loader processes.")
+    open_shards: Count = option(16, "How many of a stream's shards are read at once.")
     collate: CodeConfig | None = None
     val_collate: CodeConfig | None = None
     sampler: CodeConfig | None = None
