@@ -58,8 +58,8 @@ def main():
             for result in measure(Path(scratch), args.quick):
                 print(f"\n{result}", flush=True)
                 results.append(result)
-    if args.json:
-        args.json.write_text(json.dumps([asdict(each) for each in results], indent=1))
+                if args.json:  # each time, so that a run that is cut short leaves its figures
+                    args.json.write_text(json.dumps([asdict(each) for each in results], indent=1))
     if args.plot:
         plot([each for each in results if each.plotted], args.plot)
     missed = sum(not each.holds(target) for each in results for target in each.targets)
