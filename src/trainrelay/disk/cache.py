@@ -6,13 +6,14 @@ An entry is a folder `KIND/NAME`. One that a live process uses is never evicted.
 import math
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
 from trainrelay.disk import dirs
 from trainrelay.disk.folder_locks import LOCK, hold, remove_unless_held
+from trainrelay.disk.scratch import scratch_folder
 from trainrelay.errors import UsageError
 
 Kind = Literal["weights", "exports", "artifacts"]
@@ -55,6 +56,27 @@ def use(kind: Kind, name: str) -> Path:
         locks.pop(next(iter(locks))).close()
     (entry / LOCK).touch()
     return entry
+
+
+def find(kind: Kind, name: str, path: str) -> Path | None:
+    """The file at `path` in an entry, which is then held."""
+    with suppress(OSError):  # the cache cannot be used
+        if (file := folder(kind) / name / path).is_file():
+            use(kind, name)
+            return file if file.is_file() else None  # it may have been evicted meanwhile
+    return None
+
+
+def fill(kind: Kind, name: str, path: str, write_into: Callable[[Path], Path]) -> Path:
+    """Put a file at `path` in an entry. `write_into` writes it into a folder, and returns it."""
+    file = use(kind, name) / path
+    trim()  # first, since the file may need the room
+    with scratch_folder("download", dirs.cache()) as scratch:
+        written = write_into(scratch)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        written.replace(file)
+    trim()
+    return file
 
 
 def trim() -> None:

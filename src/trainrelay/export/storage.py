@@ -27,16 +27,19 @@ from trainrelay.store.base import Files, Run
 # stands in while the export is being replaced.
 _REFUSED, _SPARE = "-refused", "-new"
 
+SHARED_FROM_BYTES = 64 << 20
+
 
 def share_with_version(context: RunContext, checkpoint: Checkpoint, report: GateReport) -> None:
     """Have `store` put the files straight into a version's folder, if they are to become one.
 
-    A remote store cannot copy a file, so it would get them twice. A local one keeps two copies:
-    an export's path is then the stored file itself, and an edit of it must not reach a champion.
+    A shared export's path is a copy in the cache, which does not last. So a local store keeps a
+    small export apart, and its path is then the stored file itself.
     """
     run, recipe, choices = context.run, context.recipe, context.recipe.export.checkpoints
     is_wanted = recipe.promote and report["passed"] and report["format"] == ONNX.name
-    if not is_wanted or is_local(run) or "every" in choices:
+    is_small = (report["bytes"] or 0) < SHARED_FROM_BYTES
+    if not is_wanted or (is_small and is_local(run)) or "every" in choices:
         return
     history = read_history(run)
     chosen = sorted(map(history.choose, choices), key=lambda each: each.step)

@@ -1,13 +1,17 @@
 """The run's list of its exports: for each step and format, the newest that passed, if any."""
 
 import json
+import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 from trainrelay.artifact.model_artifact import ModelArtifact
 from trainrelay.artifact.schema import REPORT, Optimized
 from trainrelay.checkpoint.format.manifest import Checkpoint
+from trainrelay.disk import cache
 from trainrelay.disk.checksum import file_sha256
 from trainrelay.recipe.schema import ExportConfig
 from trainrelay.store.base import Run, RunInfo
@@ -55,7 +59,7 @@ def is_local(run: Run) -> bool:
 def locate(run: Run, export: ExportRecord, download: bool) -> tuple[Path | None, str | None]:
     """The path of the export's file on this machine, and its URI. A refused export has neither.
 
-    Without `download`, a file in a remote store has a path only if it is cached.
+    Without `download`, a file in a remote store or in a version has a path only if it is cached.
     """
     files = run.files
     if not export.file or not (artifact := ModelArtifact.find(files, export.folder)):
@@ -65,6 +69,9 @@ def locate(run: Run, export: ExportRecord, download: bool) -> tuple[Path | None,
     # An ONNX file over 2 GB loads only with its data beside it.
     digests = {f"{folder}/{name}": digest for name, digest in artifact.digests.items()}
     digests = {path: digest for path, digest in digests.items() if path in stored}
+    if is_local(run) and folder != export.folder:
+        copy = _copy_out(run, export, artifact, download) if file in digests else None
+        return copy, files.address(file)
     if download and not is_local(run):
         for path, digest in digests.items():
             if not (copy := files.cached(path)) or file_sha256(copy) != digest:
@@ -74,6 +81,26 @@ def locate(run: Run, export: ExportRecord, download: bool) -> tuple[Path | None,
             files.keep_copy(f"{folder}/{report.name}", report)
     is_here = file in digests and all(map(files.cached, digests))
     return files.cached(file) if is_here else None, files.address(file)
+
+
+def _copy_out(run: Run, export: ExportRecord, artifact: ModelArtifact, make: bool) -> Path | None:
+    """A path is handed to the user, and an edit of a version's own file would reach a champion."""
+    folder, copies = artifact.report["stored_in"], {}
+    sources = {name: artifact.path_of(name) for name in artifact.digests}
+    sources |= {name: f"{export.folder}/{name}" for name in (REPORT, MARKDOWN_REPORT)}
+    for name, source in sources.items():
+        place = run.run_id, f"{folder}/{name}"
+        copy = copies[name] = cache.find("exports", *place)
+        if make and not (copy and file_sha256(copy) == artifact.digests.get(name)):
+            copies[name] = None
+            with suppress(OSError):  # the cache cannot be used
+                write = partial(_copy_into, run.files.local(source))
+                copies[name] = cache.fill("exports", *place, write)
+    return copies.get(export.file or "") if all(map(copies.get, artifact.digests)) else None
+
+
+def _copy_into(file: Path, folder: Path) -> Path:
+    return shutil.copyfile(file, folder / file.name)
 
 
 def awaited_steps(run: Run, settings: ExportConfig, checkpoints: Sequence[Checkpoint]) -> set[int]:

@@ -69,12 +69,7 @@ class RemoteFiles:
             self._fill_cache(path, lambda scratch: shutil.copyfile(file, scratch / file.name))
 
     def cached(self, path: str) -> Path | None:
-        kind, name = self._cache_entry(path)
-        with suppress(OSError):  # the cache cannot be used
-            if (file := cache.folder(kind) / name / path).is_file():
-                cache.use(kind, name)
-                return file if file.is_file() else None  # it may have been evicted meanwhile
-        return None
+        return cache.find(*self._cache_entry(path), path)
 
     def address(self, path: str) -> str:
         return without_credentials(f"{self.uri}/{path}")
@@ -104,14 +99,7 @@ class RemoteFiles:
         return kind, key_of(self.connection.uri + self.uri)
 
     def _fill_cache(self, path: str, write_into: Callable[[Path], Path]) -> Path:
-        file = cache.use(*self._cache_entry(path)) / path
-        cache.trim()  # first, since the file may need the room
-        with scratch_folder("download", dirs.cache()) as scratch:
-            written = write_into(scratch)
-            file.parent.mkdir(parents=True, exist_ok=True)
-            written.replace(file)
-        cache.trim()
-        return file
+        return cache.fill(*self._cache_entry(path), path, write_into)
 
     def _download(self, path: str, folder: Path) -> Path:
         return Path(self._repository.download_artifacts(path, str(folder)))
