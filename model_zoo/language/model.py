@@ -14,6 +14,7 @@ from trainrelay.errors import DataError, RecipeError, suggestion
 from trainrelay.extras import require
 from trainrelay.model_zoo._readers.files import as_path
 from trainrelay.model_zoo.hub_models import load_pretrained
+from trainrelay.runs.pinned import hub
 
 transformers = require("transformers", "text")
 peft = require("peft", "text")
@@ -35,11 +36,11 @@ def causal_lm(
     _check_causal(name, settings)
     settings.get_text_config().use_cache = False
     model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
+    trained: nn.Module = model if lora is None else _with_adapter(model, lora)
     if gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
         # Only the reentrant kind needs this hook, and it cannot be exported.
         model.disable_input_require_grads()
-    trained: nn.Module = model if lora is None else _with_adapter(model, lora)
     return trained
 
 
@@ -55,10 +56,10 @@ def save_adapter(folder: str | Path, model: Any) -> None:
     for name, value in vars(settings).items():
         if isinstance(value, set):
             setattr(settings, name, sorted(value))
-    if as_path(settings.base_model_name_or_path).is_dir():
+    if as_path(base := settings.base_model_name_or_path).is_dir():
         settings.base_model_name_or_path = None
-    else:
-        settings.revision = model.config._commit_hash
+    elif hub.pins:
+        settings.revision = hub.pins.get(f"{base}@main")
     settings.save_pretrained(target)
 
 
