@@ -28,7 +28,7 @@ class ScoredVersion:
     unscored: str | None = None
     """Why it has no figures."""
     data_change: str | None = None
-    """Of a champion: why the same rows now give other tensors than they gave it."""
+    """Of a champion: why the rows that it took now give other tensors, or no longer fit."""
     challenger_figures: Metrics | None = None
     """Of a champion that takes only some inputs: the challenger's figures on those."""
     comparison: Comparison | None = None

@@ -14,7 +14,7 @@ from trainrelay.recipe.export_formats import ONNX
 from trainrelay.recipe.load import LoadedRecipe
 from trainrelay.recipe.reader import KeyPath
 from trainrelay.recipe.schema import ExportConfig
-from trainrelay.recipe.sections.promote import FILE_FIGURES
+from trainrelay.recipe.sections.promote import FILE_FIGURES, TEXT_FIGURES
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.extra_files import list_configured_files
@@ -61,6 +61,11 @@ def _check_metric_names(builder: Builder) -> None:
     recipe = builder.recipe
     promote = recipe.promote if builder.stage is builder.loaded.stages[-1] else None
     required = promote.require.keys() - FILE_FIGURES if promote else ()
+    if recipe.export.generation:
+        for name in sorted(set(required) - set(TEXT_FIGURES)):
+            problem = f": a model that generates is scored on {', '.join(TEXT_FIGURES)}"
+            raise builder.error(("promote", "require", name), problem)
+        required = ()
     wanted: dict[KeyPath, str] = {("promote", "require", name): name for name in required}
     if recipe.monitor.metric:
         wanted["monitor", "metric"] = recipe.monitor.metric

@@ -19,7 +19,9 @@ def try_promotion(context: RunContext) -> None:
     """Raises if something is amiss. A resume repeats it only if it has changed these keys."""
     recipe, written = context.recipe, context.loaded.stages[-1].written
     settings = recipe.promote or PromoteConfig()
-    if not (recipe.data.val and (recipe.data.test or settings.resamples or settings.min_gain < 0)):
+    scores_texts = recipe.export.generation and (recipe.promote or recipe.export.optimize)
+    has_terms = recipe.data.test or settings.resamples or settings.min_gain < 0
+    if not (recipe.data.val and (has_terms or scores_texts)):
         return
     job, what = Job(jobs.try_promotion, context), "the trial of the promotion's settings"
     key = key_of(json.dumps([written.get("promote"), written["data"].get("test")], default=str))

@@ -56,10 +56,13 @@ class BlockedMetric:
         return {key: _Rows(self, key, sizes) for key, sizes in self._sizes.items() if key}
 
     def figures(self, blocks: Sequence[Hashable]) -> tuple[float, float]:
+        """Fewer queries are still ranked among all documents, or their task would get easier."""
         child.heartbeat()
+        shares = any(hasattr(each, "shared_states") for each in self._parts)
+        whole = [(None, block) for block in self._sizes[None]] if shares else []
         with warnings.catch_warnings(record=True, action="always") as warned:
             try:
-                new, old = (scores.compute(blocks)[self.name] for scores in self._scores)
+                new, old = (scores.compute(blocks, whole)[self.name] for scores in self._scores)
             except Exception:  # R² of one row, for example, is an error.
                 return math.nan, math.nan
         # Where a metric is undefined, as AUROC is on one class, torchmetrics warns and gives 0.

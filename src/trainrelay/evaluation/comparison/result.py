@@ -51,8 +51,10 @@ class Comparison:
     """Those with enough rows: first the ones that decline, then the ones that moved most."""
     small_slices: int = 0
     newly_wrong: Sequence[WrongRow] = ()
+    notes: Sequence[str] = ()
+    """Sentences that a reader of the figures needs."""
 
-    KEYS: ClassVar = ("confidence", "no_interval", "slices", "slice_counts", "newly_wrong")
+    KEYS: ClassVar = ("confidence", "no_interval", "slices", "slice_counts", "newly_wrong", "notes")
     """What `as_json` may give beside the interval and the rows."""
 
     def as_json(self, gain: float) -> dict[str, Any]:
@@ -71,6 +73,8 @@ class Comparison:
                 "undefined": len(undefined),
                 "too_small": self.small_slices,
             }
+        if self.notes:
+            found["notes"] = list(self.notes)
         return found | {"newly_wrong": list(map(asdict, self.newly_wrong))}
 
 

@@ -18,6 +18,9 @@ from trainrelay.recipe.sections.values import (
 
 # What `promote.require` may bound besides the objective's metrics.
 FILE_FIGURES = {"latency_ms", "size_mb"}
+# A model that generates is scored on texts, and not by the objective. The first figure decides.
+BITS_PER_BYTE = "bits_per_byte"
+TEXT_FIGURES = (BITS_PER_BYTE, "loss", "accuracy")
 # What `promote.slices.by` may name besides the fields of a raw row.
 CLASS = "class"
 

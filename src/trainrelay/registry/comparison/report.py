@@ -22,6 +22,8 @@ def describe(
     scored = {head: own for head, own in zip(heads, figures, strict=True) if own}
     rows = [[name, *(_number(own.get(name)) for own in scored.values())] for name in figures[0]]
     sections = [ReportPart(_gain(comparison), [["figure", *scored], *rows] if rows else [])]
+    if notes := comparison.get("notes"):
+        sections.append(ReportPart(" ".join(notes), []))
     names = [f"version {each}" for each in versions]
     if "slices" in comparison:
         sections.append(_slices(comparison, names))

@@ -33,6 +33,7 @@ class Contestant:
 
     result: ScoredVersion
     artifact: ModelArtifact
+    runner: OnnxRunner | None = None
 
     @cached_property
     def processor(self) -> Processor:
@@ -53,8 +54,12 @@ class Contestant:
 
     def predictions(self, outputs: Outputs, raw: Sequence[RawRow]) -> list[Prediction]:
         """Its processor gets copies, since it may write to them."""
+        rows = list(map(self.processor.read, raw))
+        if self.processor.drives_model:
+            assert self.runner, "a version is started before it is asked"
+            return self.processor.predict(self.runner, rows, self.artifact.signature)
         arrays = {name: tensor.numpy().copy() for name, tensor in outputs.items()}
-        return self.processor.predictions(arrays, list(map(self.processor.read, raw)))
+        return self.processor.predictions(arrays, rows)
 
 
 @contextmanager
@@ -88,6 +93,7 @@ class TensorPredictor(Predictor):
         with dropping_out(self.result):
             self.files = artifact.onnx_files()
             self.runner = OnnxRunner(self.files[0], names, provider, torch.get_num_threads())
+            self.version.runner = self.runner
 
     def takes(self, shared: SharedBatch) -> bool:
         return all(

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-import torch
-
+from trainrelay import gpus
 from trainrelay.artifact.model_artifact import ModelArtifact
 from trainrelay.artifact.runner import choose_provider
 from trainrelay.artifact.schema import BATCH, WEIGHTS
@@ -15,9 +14,11 @@ from trainrelay.build import build_validation_data
 from trainrelay.data.raw_rows import find_raw_rows
 from trainrelay.errors import DataError
 from trainrelay.evaluation.comparison.paired_pass import PairedPass
+from trainrelay.evaluation.language import likelihood
 from trainrelay.evaluation.monitor import resolve_monitor
 from trainrelay.evaluation.scores import Batch, score_predictors
 from trainrelay.export.reference_model import ReferenceModel
+from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.sections.promote import PromoteConfig
 from trainrelay.registry.decision import ScoredVersion
 from trainrelay.registry.interface import breaking_changes, class_names
@@ -25,6 +26,7 @@ from trainrelay.registry.scoring.added_classes import count_classes
 from trainrelay.registry.scoring.batches import PromotionBatches
 from trainrelay.registry.scoring.champion_data import ChampionData, or_none, stage_of
 from trainrelay.registry.scoring.fingerprint import store_fingerprint, take_fingerprint
+from trainrelay.registry.scoring.generation import TextScorer
 from trainrelay.registry.scoring.predictor import (
     Contestant,
     RowPredictor,
@@ -59,10 +61,8 @@ class Scorer:
 
         Its data is what decides: `data.test` if there is one.
         """
-        checkpoint = self.context.outage_retry(self.model.tags, self.version).get(CHECKPOINT_TAG)
-        builder = self.context.builder(stage_of(self.context, checkpoint))
-        reference = ReferenceModel.untrained(builder)
-        if builder.recipe.data.test:
+        reference = ReferenceModel.untrained(self._builder)
+        if self._builder.recipe.data.test:
             reference.data = build_validation_data(reference.builder, "test")
         return reference
 
@@ -79,6 +79,8 @@ class Scorer:
             self.context.outage_retry(challenger.artifact.verify, leaving_out=[WEIGHTS])
         if new.unscored:
             return new, None
+        if self._generates:
+            return new, self._score_texts(challenger, to_beat)
         if challenger.artifact.has_processor and not find_raw_rows(self.reference.data.samples):
             raise DataError(
                 f"data.{self._data_key} has no raw rows, so a version with a processor cannot be "
@@ -93,12 +95,27 @@ class Scorer:
         self._add_required_figures(challenger)
         return new, old
 
+    @cached_property
+    def _builder(self) -> Builder:
+        checkpoint = self.context.outage_retry(self.model.tags, self.version).get(CHECKPOINT_TAG)
+        return self.context.builder(stage_of(self.context, checkpoint))
+
+    @cached_property
+    def _generates(self) -> bool:
+        """The version says, since a resume may have changed the run's export settings."""
+        challenger = self._fetch(ScoredVersion(self.version))
+        if challenger is None:
+            return self.context.recipe.export.generation
+        return "generation" in challenger.result.metadata
+
     @property
     def _data_key(self) -> str:
         return "test" if self.reference.builder.recipe.data.test else "val"
 
     @property
     def _monitor(self) -> dict[str, str]:
+        if self._generates:
+            return likelihood.MONITOR
         return self._by_value.monitor if self._by_value else self._own_monitor
 
     @cached_property
@@ -130,6 +147,15 @@ class Scorer:
             result.metadata = artifact.metadata
             return Contestant(result, artifact)
         return None
+
+    def _score_texts(self, challenger: Contestant, to_beat: int | None) -> ScoredVersion | None:
+        old = None if to_beat is None else ScoredVersion(to_beat)
+        champion = self._fetch(old) if old else None
+        if champion and breaking_changes(challenger.result.metadata, champion.result.metadata):
+            champion = None
+        scorer = TextScorer(self._builder, self.settings, self.context.outage_retry)
+        scorer.measure(challenger, champion)
+        return old
 
     def _own_predictor(self, challenger: Contestant) -> TensorPredictor:
         kind = RowPredictor if challenger.artifact.has_processor else TensorPredictor
@@ -223,7 +249,7 @@ class Scorer:
     ) -> None:
         """Gives each predictor its figures. The challenger's comes first."""
         recipe, new, old = reference.builder.recipe, predictors[0], predictors[-1]
-        provider = choose_provider(reference.settings.provider, torch.cuda.is_available())
+        provider = choose_provider(reference.settings.provider, gpus.is_available())
         batched = all(any(BATCH in shape for shape in each.version.shapes) for each in predictors)
         reference.data.batch_size = recipe.val_batch_size if batched else 1
         for predictor in predictors:

@@ -94,6 +94,8 @@ class Translator:
         raise Incomparable(f"the two processors do not read the outputs alike: {problem}{hint}")
 
     def _misreading(self, answers: list[Prediction], outputs: Outputs, batch: Batch) -> str | None:
+        if self.challenger.processor.drives_model:
+            return "the challenger's has predict(run, rows), and so reads only its own"
         try:
             readings = self.challenger.predictions(outputs, batch.shared.raw)
         except Exception as error:

@@ -1,0 +1,1 @@
+"""Scores language models on the same texts, whatever their tokenizers."""
