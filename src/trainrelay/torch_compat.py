@@ -142,3 +142,8 @@ def warm_up_exporters() -> None:
     from torch.onnx._internal.exporter import _compat, _registration  # noqa: F401
 
     _registration.ONNXRegistry.from_torchlib()
+
+
+def hide_worker_info() -> None:
+    """From now on, `get_worker_info` gives None in this process, as outside a loader's worker."""
+    torch.utils.data._utils.worker._worker_info = None

@@ -37,9 +37,18 @@ class RowModel:
             raise MlflowException.invalid_parameter_value(problem)
         cells = table.astype(object).where(table.notna(), None).to_dict("records")
         rows = [self._read(row, number) for number, row in enumerate(cells)]
-        size, predict = self.batch_size, self.processor.predict
-        batches = (rows[start : start + size] for start in range(0, len(rows), size))
-        return [each for batch in batches for each in predict(self._run, batch, self.signature)]
+        size = self.batch_size
+        starts = range(0, len(rows), size)
+        return [each for n in starts for each in self._predict(rows[n : n + size], n)]
+
+    def _predict(self, rows: list[RawRow], first: int) -> list[Prediction]:
+        """A processor's own `predict` may refuse a row, which is then found by halving."""
+        try:
+            return self.processor.predict(self._run, rows, self.signature)
+        except RowError as error:
+            if not (half := len(rows) // 2):
+                raise MlflowException.invalid_parameter_value(f"row {first}: {error}") from None
+        return self._predict(rows[:half], first) + self._predict(rows[half:], first + half)
 
     def _read(self, row: Any, number: int) -> RawRow:
         try:
