@@ -26,6 +26,7 @@ GROUPS = {
     "digits": "digits:measure",
     "growth": "growth:measure",
     "ranks": "ranks:measure",
+    "start": "ranks:measure_start",
     "serving": "serving:measure",
     "optimized": "optimized:measure",
     "cuda": "cuda:measure",
