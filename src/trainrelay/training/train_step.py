@@ -15,6 +15,7 @@ from trainrelay.recipe.schema import Recipe
 from trainrelay.reproducibility.seeding import reseed
 from trainrelay.training import loss_weights
 from trainrelay.training.device import DevicePrefetcher
+from trainrelay.training.gradient_cache import GradientCache
 from trainrelay.training.loss_weights import WeightedBatches, call_weight, is_from_zoo
 from trainrelay.training.optimizer import optimized_parameters
 from trainrelay.training.state import TrainState
@@ -30,9 +31,15 @@ class TrainStep:
         self.state, self.objective, self.strategy = state, objective, strategy
         self.recipe, self.config = recipe, recipe.train
         self.scaler = torch.GradScaler(state.device.type, enabled=self.config.precision == "fp16")
-        self.weight = loss_weights.find_weight_method(objective)
+        self._embeds = hasattr(objective, "whole_batch_loss")
+        self.weight = None if self._embeds else loss_weights.find_weight_method(objective)
         """With None, each micro-batch counts by its number of samples."""
-        self.cuts_batches = self.config.accumulate * state.processes > 1
+        has_parts = self.config.accumulate * state.processes > 1
+        caches = has_parts and self._embeds and not self.config.local_loss
+        self._cache = GradientCache(self) if caches else None
+        self.cuts_batches = has_parts and not caches
+        """Whether the loss is computed on parts of a batch."""
+        self.hooks_change_batches = bool(self.config.hooks)
         self.losses: dict[str, Tensor] = {}
         """The last step's `loss` and its parts."""
         self._forward = _compile(state.model, self.config.compile)
@@ -54,7 +61,8 @@ class TrainStep:
         by_samples = WeightedBatches(dict(enumerate(self.state.batches)), step.sizes, step.total)
         batches = by_weight or by_samples
         strategy.before_step(optimizer)
-        losses = self._backward(batches, step.total)
+        cache = self._cache
+        losses = cache.backward(step.sizes) if cache else self._backward(batches, step.total)
         strategy.before_update()
         if not by_weight and self._has_zero_weight(losses["loss"]):
             optimizer.zero_grad(set_to_none=False)
@@ -73,6 +81,22 @@ class TrainStep:
         dtype = _DTYPES.get(self.config.precision)
         return torch.autocast(self.state.device.type, dtype) if dtype else nullcontext()
 
+    def seed_forward(self, number: int) -> None:
+        """Before this rank's micro-batch `number` goes through the model."""
+        reseed(self.recipe.seed, "forward", self.state.step, self.state.rank, number)
+
+    def embed(self, batch: Any) -> Any:
+        """The objective's embeddings, in single precision at least, as their loss needs them."""
+        with self.autocast():
+            embedded = self.objective.embed(self._forward, batch)
+        if others := [leaf for _, leaf in tree.leaves(embedded) if not isinstance(leaf, Tensor)]:
+            found = type(others[0]).__name__
+            raise RecipeError(f"the objective's embed should give only tensors, and not {found}")
+        return tree.map_tensors(lambda t: t.float() if t.dtype in _DTYPES.values() else t, embedded)
+
+    def whole_batch_losses(self, embedded: Any) -> dict[str, Tensor]:
+        return _checked(named_losses(self.objective.whole_batch_loss(embedded)))
+
     @cached_property
     def _optimizer_may_lack_parameters(self) -> bool:
         """Walking the modules in every step is slow, and only such parameters need it."""
@@ -83,7 +107,7 @@ class TrainStep:
         if not (self.weight and self.cuts_batches):
             return None
         # Counting on the host does not wait for a GPU. A hook may have changed the batches, though.
-        on_host = is_from_zoo(self.weight) and not self.config.hooks
+        on_host = is_from_zoo(self.weight) and not self.hooks_change_batches
         counted = step.batches if on_host else self.state.batches
         counts = [call_weight(self.weight, batch) for batch in counted]
         return loss_weights.weigh_batches(self.state.batches, step.sizes, counts, self.strategy)
@@ -94,7 +118,7 @@ class TrainStep:
         scale = own_weight * state.processes / batches.total
         totals: dict[str, Tensor] = {}
         for done, (number, batch) in enumerate(batches.by_number.items()):
-            reseed(self.recipe.seed, "forward", state.step, state.rank, number)
+            self.seed_forward(number)
             with self.strategy.micro_batch(is_last=done + 1 == count):
                 losses = self.strategy.forward(partial(self._compute_losses, batch, samples))
                 if count > 1 and own_weight:
@@ -116,14 +140,10 @@ class TrainStep:
 
     def _compute_losses(self, batch: Any, samples: int) -> dict[str, Tensor]:
         try:
+            if self._embeds:
+                return self.whole_batch_losses(self.embed(batch))
             with self.autocast():
-                losses = named_losses(self.objective.loss(self._forward, batch))
-            if not losses["loss"].requires_grad:
-                raise RecipeError(
-                    "the objective's loss has no gradient: it was detached, or it depends on no "
-                    "parameter that trains"
-                )
-            return losses
+                return _checked(named_losses(self.objective.loss(self._forward, batch)))
         except Exception as error:
             note = f"The batch of data.train holds {tree.describe(batch)}"
             if samples < self.recipe.data.batch_size:
@@ -147,6 +167,15 @@ def named_losses(loss: Any) -> dict[str, Tensor]:
         for name, value in losses.items()
         if isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
     }
+
+
+def _checked(losses: dict[str, Tensor]) -> dict[str, Tensor]:
+    if not losses["loss"].requires_grad:
+        raise RecipeError(
+            "the objective's loss has no gradient: it was detached, or it depends on no "
+            "parameter that trains"
+        )
+    return losses
 
 
 def _channels_last(tensor: Tensor) -> Tensor:

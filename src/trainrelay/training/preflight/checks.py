@@ -130,7 +130,8 @@ def _cut_error(builder: Builder, found: LossMismatch, has_weight: bool) -> Recip
         ("train", key),
         f" cuts each batch, and that changes the loss: {found.samples} samples give "
         f"{found.whole:.6g} together, and {found.cut:.6g} in two parts. {counts}. If it is a sum, "
-        "make it a mean. If a sample's loss depends on the others, as with in-batch negatives or "
+        "make it a mean. If it has in-batch negatives, replace loss with the methods embed and "
+        "whole_batch_loss. If a sample's loss depends on the others in another way, as with "
         "padding that is not masked, leave the batch whole, or set train.local_loss: true to "
         "train on each micro-batch's own loss",
     )
