@@ -3,6 +3,7 @@
 Training, export and promotion all build them here, so that they get the same ones.
 """
 
+from contextlib import nullcontext
 from functools import partial
 from types import GeneratorType
 from typing import Any
@@ -18,6 +19,7 @@ from trainrelay.data.loading import SeededSamples
 from trainrelay.data.training import TrainingData
 from trainrelay.data.validation import ValidationData, validation_batch_size
 from trainrelay.distributed.communicator import SINGLE_PROCESS, Communicator
+from trainrelay.distributed.deferred import Recorder
 from trainrelay.errors import DataError
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
@@ -68,11 +70,15 @@ def build_validation_data(builder: Builder, key: str = "val") -> ValidationData:
     return ValidationData(samples, validation_batch_size(builder.recipe))
 
 
-def build_model(builder: Builder) -> nn.Module:
-    model = build_seeded(builder, "model")
+def build_model(builder: Builder, recorder: Recorder | None = None) -> nn.Module:
+    """With `recorder`, its large parameters have no values yet."""
+    with recorder or nullcontext():
+        model = build_seeded(builder, "model")
     if not isinstance(model, nn.Module):
         problem = f" should give a torch.nn.Module, not {type(model).__name__}"
         raise builder.error(("model",), problem)
+    if recorder:
+        recorder.finish(model)
     non_persistent.record_initial(model)
     return model
 

@@ -1,8 +1,10 @@
 """A checkpoint's state, read back and verified, and its way into the objects."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from trainrelay.checkpoint.protocol.history import read_manifest, read_shard
 from trainrelay.checkpoint.stateful import OptionalState, Stateful, unwrapped
 from trainrelay.distributed import dtensor
 from trainrelay.distributed.communicator import SINGLE_PROCESS, Communicator
+from trainrelay.distributed.deferred import LEAST_BYTES, DeferredTensor, Recorder
 from trainrelay.errors import StateError, TrainrelayError
 from trainrelay.store.base import Files
 
@@ -44,8 +47,14 @@ def read_state(
     return _read(files, checkpoint, manifest, only, dict(_read_targets(into or {}, manifest)))
 
 
-def read_weights(files: Files, checkpoint: Checkpoint, name: str | None = None) -> dict[str, Any]:
-    """The state of the model that was validated: the EMA, where there is one."""
+def read_weights(
+    files: Files, checkpoint: Checkpoint, name: str | None = None, recorder: Recorder | None = None
+) -> dict[str, Any]:
+    """The state of the model that was validated: the EMA, where there is one.
+
+    With the `recorder` of a model that is yet to be sharded, large weights are deferred, and only
+    this rank's rows of them are held.
+    """
     manifest = read_manifest(files, checkpoint.position)
     name = name or manifest["weights"]
     if name not in manifest["state"]:
@@ -53,7 +62,10 @@ def read_weights(files: Files, checkpoint: Checkpoint, name: str | None = None) 
         raise StateError(f"the checkpoint has no {name or 'model'}; its objects are {names}")
     for entry in manifest["tensors"].values():
         entry.pop("order", None)  # safetensors takes only contiguous tensors
-    return _read(files, checkpoint, manifest, [name], {})[name]  # type: ignore[no-any-return]
+    targets = (
+        dict(_deferred_targets(files, checkpoint, manifest, name, recorder)) if recorder else {}
+    )
+    return _read(files, checkpoint, manifest, [name], targets)[name]  # type: ignore[no-any-return]
 
 
 def read_evidence(files: Files, checkpoint: Checkpoint) -> dict[str, Any] | None:
@@ -120,8 +132,8 @@ def _read(
         if name not in tensors:
             entry = manifest["tensors"][name]
             tensors[name] = targets[name] if name in targets else _empty(entry)
-            place = dtensor.local(tensors[name])
-            for piece, offset in _pieces_in(tensors[name], entry):
+            place, first = _held_rows(tensors[name])
+            for piece, offset in _pieces_in(entry, place, first):
                 pieces[piece["shard"]].append((piece["key"], place, offset))
         return tensors[name]
 
@@ -138,18 +150,47 @@ def _read(
     return state
 
 
-def _pieces_in(tensor: torch.Tensor, entry: Mapping[str, Any]) -> Iterator[tuple[Any, list[int]]]:
-    """The pieces that reach into what this process holds of `tensor`, and their offsets there."""
-    if not dtensor.is_distributed(tensor) or not tensor.ndim:
+def _held_rows(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """What this process holds of `tensor`, and the row at which that begins."""
+    if isinstance(tensor, DeferredTensor) and tensor.reader:
+        rows = tensor.recorder.share.of(len(tensor))
+        return tensor.reader(rows), rows.start
+    return dtensor.local(tensor), dtensor.first_row(tensor) if tensor.ndim else 0
+
+
+def _pieces_in(
+    entry: Mapping[str, Any], held: torch.Tensor, first: int
+) -> Iterator[tuple[Any, list[int]]]:
+    """The pieces that reach into the `held` rows, and their offsets there."""
+    if held.shape == tuple(entry["shape"]):
         yield from ((piece, piece["offset"]) for piece in entry["pieces"])
         return
-    first, held = dtensor.first_row(tensor), len(dtensor.local(tensor))
     starts = {piece["offset"][0] for piece in entry["pieces"]}
-    ends = dict(itertools.pairwise([*sorted(starts), len(tensor)]))
+    ends = dict(itertools.pairwise([*sorted(starts), entry["shape"][0]]))
     for piece in entry["pieces"]:
         start, *rest = piece["offset"]
-        if max(start, first) < min(ends[start], first + held):
+        if max(start, first) < min(ends[start], first + len(held)):
             yield piece, [start - first, *rest]
+
+
+def _deferred_targets(
+    files: Files, checkpoint: Checkpoint, manifest: dict[str, Any], owner: str, recorder: Recorder
+) -> Iterator[tuple[str, torch.Tensor]]:
+    def read(name: str, own: slice, held: torch.Tensor, rows: slice) -> torch.Tensor:
+        if rows == own:
+            return held
+        # A buffer needs all its rows, and so may a module that converts what it loads.
+        alone = manifest | {"state": {name: {"$tensor": name}}}
+        return _read(files, checkpoint, alone, None, {})[name][rows]  # type: ignore[no-any-return]
+
+    for key, value in manifest["state"][owner].get("$module", [[]])[0]:
+        name = value.get("$tensor") if isinstance(value, dict) else None
+        if name and not str(key).endswith("_extra_state"):
+            entry = manifest["tensors"][name]
+            if math.prod(shape := entry["shape"]) >= LEAST_BYTES:
+                own = recorder.share.of(shape[0])
+                held = _empty(entry | {"shape": [own.stop - own.start, *shape[1:]]})
+                yield name, recorder.stored(shape, held.dtype, partial(read, name, own, held))
 
 
 def _empty(entry: Mapping[str, Any]) -> torch.Tensor:

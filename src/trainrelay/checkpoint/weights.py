@@ -1,6 +1,5 @@
 """A checkpoint's weights as a plain safetensors file."""
 
-import io
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -39,13 +38,13 @@ def write_weights(files: Files, checkpoint: Checkpoint, path: Path, tied_once: b
     return len(tensors)
 
 
-def non_persistent_in(source: bytes | Path, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def non_persistent_in(source: Path, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Those `tensors` of a safetensors file that `write_weights` has marked as such buffers."""
     marked = _read_metadata(source).get(non_persistent.KEY, "").splitlines()
     return {key: tensors[key] for key in marked if key in tensors}
 
 
-def with_tied(source: bytes | Path, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def with_tied(source: Path, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """The `tensors` of a safetensors file, and the tied keys that `write_weights` left out."""
     tied = parse_json(_read_metadata(source).get(_TIED, "{}"), f"the file's {_TIED}")
     pairs = [(k, str(v)) for k, v in tied.items()] if isinstance(tied, dict) else []
@@ -59,7 +58,7 @@ def _find_tied(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     return {key: owner for key, owner in owners.items() if owner != key}
 
 
-def _read_metadata(source: bytes | Path) -> dict[str, str]:
-    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+def _read_metadata(source: Path) -> dict[str, str]:
+    with source.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
     return header.get("__metadata__") or {}

@@ -1,7 +1,7 @@
 """Tensors that FSDP has spread over the ranks by their first dimension."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -46,4 +46,15 @@ def first_row(tensor: Any) -> int:
     if not is_distributed(tensor) or tensor.placements[0].is_replicate():
         return 0
     mesh = tensor.device_mesh
-    return int(min(len(tensor), math.ceil(len(tensor) / mesh.size()) * mesh.get_local_rank()))
+    return int(RowShare(mesh.get_local_rank(), mesh.size()).of(len(tensor)).start)
+
+
+class RowShare(NamedTuple):
+    """Which rows of each weight FSDP gives to a rank."""
+
+    rank: int
+    world_size: int
+
+    def of(self, rows: int) -> slice:
+        each = math.ceil(rows / self.world_size)
+        return slice(min(rows, each * self.rank), min(rows, each * (self.rank + 1)))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainrelay import torch_compat, tree
+from trainrelay import torch_compat
 from trainrelay.distributed.dtensor import is_distributed, local
 from trainrelay.reproducibility.preserve import Undo, preserved
 
@@ -43,7 +43,7 @@ class CopyOnWrite(torch_compat.TorchDispatchMode):
         return undo
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in _written(func, args, kwargs or {}):
+        for tensor in torch_compat.written_tensors(func, args, kwargs or {}):
             storage = self._watched.pop(id(local(tensor).untyped_storage()), None)
             if storage is not None:
                 self._copies[id(storage)] = storage.clone()
@@ -76,20 +76,6 @@ def detach_cached_weights(model: nn.Module) -> None:
                 # In place, because a recurrent layer holds its weights in a list too.
                 is_view = torch_compat.view_base(value) is not None
                 vars(module)[name] = value.detach() if is_view else value.detach_()
-
-
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    if (schema := torch_compat.operator_schema(func)) is None:
-        return []
-    is_batch_norm = "batch_norm" in schema.name
-    if not (schema.is_mutable or is_batch_norm):
-        return []
-    given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
-    names = [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write]
-    if is_batch_norm and given.get("training"):  # Its schema does not say that it writes these.
-        names += ["running_mean", "running_var"]
-    found = tree.tensors([given.get(name) for name in names])
-    return [each for each in found if each.layout == torch.strided]
 
 
 def _is_view_of(tensor: Tensor, memory: Tensor) -> bool:

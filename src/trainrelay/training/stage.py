@@ -13,6 +13,7 @@ from trainrelay.checkpoint.protocol.attempt import Attempt
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.restore import load_state, read_weights
 from trainrelay.distributed.communicator import SINGLE_PROCESS, Communicator, RankInfo
+from trainrelay.distributed.deferred import recorder_of
 from trainrelay.distributed.process_group import GlooCommunicator, report_lost_peers
 from trainrelay.errors import Damaged
 from trainrelay.evaluation.evaluator import Evaluator
@@ -134,7 +135,8 @@ def _import_weights(
 
 def _load_best_weights(model: torch.nn.Module, run: Run, previous: records.StageResult) -> None:
     try:
-        weights = read_weights(run.files, read_history(run).choose(previous.best))
+        best = read_history(run).choose(previous.best)
+        weights = read_weights(run.files, best, recorder=recorder_of(model))
     except Damaged as damage:
         raise Damaged(
             f"this stage starts from the last one's best checkpoint, at step {previous.best}, "

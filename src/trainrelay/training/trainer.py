@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from trainrelay.build import build_model, build_objective, build_training_data, with_lengths
+from trainrelay.build import build_objective, build_training_data, with_lengths
 from trainrelay.checkpoint.protocol import records
 from trainrelay.data.training import DataPosition, TrainingData
 from trainrelay.errors import RecipeError
@@ -50,7 +50,7 @@ def build_model_and_data(builder: Builder, strategy: Strategy) -> ModelAndData:
     with strategy.rank_zero_first():
         data = build_training_data(builder, strategy.comm)
     builder = with_lengths(builder, data)
-    model = build_model(builder).train()
+    model = strategy.build_model(builder).train()
     return ModelAndData(builder.with_values(model=model), model, data)
 
 
@@ -93,6 +93,7 @@ class Trainer:
         scheduler = SchedulerCallback(builder, loop, monitor) if recipe.train.scheduler else None
         self.validation, self.scheduler = validation, scheduler
         self.hooks = UserHooks(builder, loop.state, loop.strategy.comm)
+        loop.train_step.hooks_change_batches = self.hooks.has("before_step")
         self.evidence = EvidenceCallback(loop, recorder, weights, self.hooks)
         callbacks = losses, weights, scheduler, self.evidence, self.hooks, validation
         return [*filter(None, callbacks), ThroughputLogger(loop, self.metric_logger)]

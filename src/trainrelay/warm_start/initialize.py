@@ -1,9 +1,11 @@
 """Gives a run the weights that it begins with, the same in every attempt."""
 
 import logging
+from functools import partial
 
 from torch import nn
 
+from trainrelay.distributed.deferred import recorder_of
 from trainrelay.errors import DataError
 from trainrelay.recipe.sections.warm_start import WarmStartConfig
 from trainrelay.runs.context import WARM_START, RunContext
@@ -34,7 +36,9 @@ def warm_start(
         raise DataError(f"warm_start.from has sha256 {pinned['sha256']}, not {settings.sha256}")
     if is_rank_zero:  # These tags also tell `prune` to keep the source.
         context.run.set_tags({f"warm_start.{key}": str(value) for key, value in pinned.items()})
-    weights = context.outage_retry(source.load, settings, pinned)
+    # The other sources give files that are mapped into memory, and read only where they are used.
+    load = partial(run.load, recorder=recorder_of(model)) if source is run else source.load
+    weights = context.outage_retry(load, settings, pinned)
     report = load_into(model, weights, settings)
     full_report = load_buffers(model, weights, report)
     log.info("%s", full_report)

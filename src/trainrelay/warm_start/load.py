@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainrelay.checkpoint import non_persistent
+from trainrelay.distributed.deferred import needed_rows
 from trainrelay.errors import DataError, RecipeError
 from trainrelay.recipe.sections.warm_start import WarmStartConfig
 from trainrelay.warm_start import advice, keys
@@ -49,7 +50,7 @@ def _load_into(model: nn.Module, weights: Weights, settings: WarmStartConfig) ->
             continue
         _check_values(source, value, own[key])
         first, earlier = values.setdefault(identity[key], (source, value))
-        if first != source and not torch.equal(earlier, value):
+        if first != source and earlier is not value and not torch.equal(earlier, value):
             raise RecipeError(
                 f"warm_start: the file's {first} and {source} differ, but the model ties them; "
                 "untie them, or set one aside:\n"
@@ -120,7 +121,7 @@ def _check_values(source: str, value: Any, target: Any) -> None:
             f"warm_start: the file's {source} is {value.dtype}, but the model's is "
             f"{target.dtype}; start from weights that are not quantized"
         )
-    if value.is_meta or value.isnan().any():
+    if value.is_meta or needed_rows(value, target).isnan().any():
         content = "no values" if value.is_meta else "NaN"
         raise DataError(f"warm_start: the file's {source} holds {content}; start from another file")
 

@@ -11,6 +11,7 @@ from importlib import import_module
 import torch
 from torch import Tensor, nn
 
+from trainrelay.build import build_model
 from trainrelay.distributed.communicator import RankInfo
 from trainrelay.distributed.process_group import init_process_group
 from trainrelay.evaluation.evaluator import InferenceStrategy
@@ -23,6 +24,10 @@ class Strategy(InferenceStrategy):
     def rank_zero_first(self) -> AbstractContextManager[object]:
         """Wraps what may download or unpack files that the other processes will use too."""
         return nullcontext()
+
+    def build_model(self, builder: Builder) -> nn.Module:
+        """The model that `parallelize` will be given, once it has its initial weights."""
+        return build_model(builder)
 
     def parallelize(self, builder: Builder, model: nn.Module) -> None:
         model.to(self.device)

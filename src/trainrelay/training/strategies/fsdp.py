@@ -1,6 +1,7 @@
 """Each process holds its rows of the weights, the gradients and the optimizer's state."""
 
 import copy
+import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -13,18 +14,45 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from trainrelay import torch_compat, tree
+from trainrelay.build import build_model
 from trainrelay.data.validation import is_out_of_memory
-from trainrelay.errors import RecipeError
+from trainrelay.distributed import deferred
+from trainrelay.distributed.dtensor import RowShare
+from trainrelay.errors import Interrupted, RecipeError, headline
 from trainrelay.process import child
 from trainrelay.recipe.code.builder import Builder
 from trainrelay.training.strategies.distributed import DistributedStrategy, RootModule
 
+log = logging.getLogger(__name__)
+
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_NEGLIGIBLE_BYTES = 1 << 20
+_BUILT_WHOLE = (
+    "each process holds the whole model until it is sharded, since its constructor needs the "
+    "weights' values: %s. Leave pretrained weights to warm_start"
+)
 
 
 class FSDPStrategy(DistributedStrategy):
+    def build_model(self, builder: Builder) -> nn.Module:
+        """Without its weights' values, if its constructor allows that."""
+        recorder = deferred.Recorder(RowShare(self.comm.rank, self.comm.world_size))
+        try:
+            model = build_model(builder, recorder)
+        except Interrupted:
+            raise
+        except Exception as error:
+            problem = recorder.problem or f"it fails without them ({headline(error)})"
+        else:
+            if deferred.held_bytes(model) > max(_NEGLIGIBLE_BYTES, _size(model) / 2):
+                log.warning(_BUILT_WHOLE, "it reads or computes them itself")
+            return model
+        model = build_model(builder)  # A fault of the model's own is raised here.
+        log.warning(_BUILT_WHOLE, problem)
+        return model
+
     def parallelize(self, builder: Builder, model: nn.Module) -> None:
-        """The model goes to the device block by block, so it need not fit there."""
+        """The model gets its values and goes to the device block by block, so it need not fit."""
         self.set_model(builder, model)
         for name, parameter in model.named_parameters():
             if parameter.ndim == 0:
@@ -102,6 +130,10 @@ class _UsedParameters:
                 whole.register_post_accumulate_grad_hook(lambda _, own=own: self.used.add(own))
 
 
+def _size(model: nn.Module) -> int:
+    return sum(each.nbytes for each in model.parameters() if not nn.parameter.is_lazy(each))
+
+
 def _shard(model: nn.Module, mesh: DeviceMesh) -> Any:
     uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
     root: Any = RootModule(model)
@@ -111,7 +143,9 @@ def _shard(model: nn.Module, mesh: DeviceMesh) -> Any:
         # Weights that are tied to others outside it stay with the root, which is always gathered.
         if own and all(uses[each] == count for each, count in own.items()):
             block.register_forward_hook(_without_views)
+            deferred.materialize(block)
             fully_shard(block, mesh=mesh)
+    deferred.materialize(root)
     fully_shard(root, mesh=mesh, reshard_after_forward=True)
     # Or a parameter that only some processes used in a step would garble the sums.
     if hasattr(root, "set_reduce_scatter_unused_params"):

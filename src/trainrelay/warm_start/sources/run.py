@@ -7,6 +7,7 @@ from trainrelay.checkpoint.protocol import freeing
 from trainrelay.checkpoint.protocol.history import read_history
 from trainrelay.checkpoint.protocol.records import dropped_groups
 from trainrelay.checkpoint.restore import read_state, read_weights
+from trainrelay.distributed.deferred import Recorder
 from trainrelay.errors import RecipeError, UsageError
 from trainrelay.recipe.sections.warm_start import WarmStartConfig
 from trainrelay.store.lookup import default_store, find_checkpoint_run, find_run
@@ -24,7 +25,9 @@ def pin(settings: WarmStartConfig) -> dict[str, Any]:
     return {"run_id": run.run_id, "step": checkpoint.step, "sha256": checkpoint.sha256}
 
 
-def load(settings: WarmStartConfig, pinned: dict[str, Any]) -> Weights:
+def load(
+    settings: WarmStartConfig, pinned: dict[str, Any], recorder: Recorder | None = None
+) -> Weights:
     run = find_run(default_store(), pinned["run_id"])
     if freeing.RUN in freeing.veto(run, freeing.RUN):
         raise freeing.Freed(
@@ -39,7 +42,7 @@ def load(settings: WarmStartConfig, pinned: dict[str, Any]) -> Weights:
             "that this run began with; start a new run"
         )
     if not settings.state:
-        tensors = read_weights(run.files, checkpoint)
+        tensors = read_weights(run.files, checkpoint, recorder=recorder)
         return Weights(tensors, ordered=True, buffers=as_weights(tensors))
     if dropped_groups(history.records):
         raise RecipeError(

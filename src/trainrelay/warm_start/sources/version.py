@@ -2,14 +2,11 @@
 
 from typing import Any
 
-import safetensors.torch
-
 from trainrelay.artifact.model_artifact import ModelArtifact
 from trainrelay.artifact.schema import WEIGHTS
-from trainrelay.checkpoint.protocol.history import read_by_digest
-from trainrelay.checkpoint.weights import non_persistent_in, with_tied
-from trainrelay.errors import UsageError
+from trainrelay.errors import Damaged, UsageError
 from trainrelay.recipe.sections.warm_start import WarmStartConfig, version_address
+from trainrelay.warm_start.readers.safetensors import SafetensorsReader
 from trainrelay.warm_start.weights import Weights
 
 PREFIX = "models:/"
@@ -41,9 +38,15 @@ def load(settings: WarmStartConfig, pinned: dict[str, Any]) -> Weights:
 
     model, version = _registered_model(pinned["model"]), pinned["version"]
     keep_from_prune(model, version)
-    content = read_by_digest(model.files(version), WEIGHTS, pinned["sha256"])
-    tensors = with_tied(content, safetensors.torch.load(content))
-    return Weights(tensors, buffers=non_persistent_in(content, tensors))
+    try:
+        artifact = ModelArtifact.open(model.files(version), "")
+        if artifact.digests.get(WEIGHTS) != pinned["sha256"]:
+            raise Damaged(f"its {WEIGHTS} is not the one that this run began with")
+        return SafetensorsReader().read(artifact.file(WEIGHTS), settings)
+    except Damaged as damage:
+        raise Damaged(
+            f"warm_start.from: version {version} of {pinned['model']}: {damage}"
+        ) from None
 
 
 def _registered_model(name: str) -> Any:
