@@ -21,8 +21,6 @@ from trainrelay.runs.extra_files import list_configured_files
 from trainrelay.runs.pinned import prepared
 from trainrelay.runs.processor_package import check_processor
 
-_OBJECTIVE_METHODS = ("inputs", "loss", "metrics", "score")
-
 
 def check_code(loaded: LoadedRecipe, snapshot: dict[str, bytes]) -> dict[str, bytes]:
     """Imports from `snapshot`, or else from disk. Returns all the files that the recipe needs."""
@@ -50,7 +48,13 @@ def prepare(context: RunContext) -> tuple[Any, dict[str, bytes]]:
 
 def _check_objective(builder: Builder) -> None:
     made_by = builder.import_object(builder.recipe.objective.target, ("objective", "target"))
-    for method in _OBJECTIVE_METHODS if isinstance(made_by, type) else ():
+    if not isinstance(made_by, type):
+        return
+    embeds = hasattr(made_by, "whole_batch_loss")
+    if embeds and hasattr(made_by, "loss"):
+        problem = " has whole_batch_loss, so its method loss would never be called; keep one"
+        raise builder.error(("objective",), problem)
+    for method in ("inputs", "embed" if embeds else "loss", "metrics", "score"):
         if not hasattr(made_by, method):
             hint = suggestion(method, dir(made_by))
             raise builder.error(("objective",), f" has no method {method}{hint}")
