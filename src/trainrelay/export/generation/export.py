@@ -19,6 +19,7 @@ from trainrelay.export.gate.gate import GateFindings
 from trainrelay.export.generation.cached_model import CacheSignature, cached_module, merged_copy
 from trainrelay.export.generation.gate import GenerationGate
 from trainrelay.export.generation.proof import GenerationProof
+from trainrelay.export.optimize.generation.search import optimize_decoder
 from trainrelay.export.processor.shipped import CreateProof
 from trainrelay.export.reference_model import ReferenceModel
 from trainrelay.export.rewrites import catalog
@@ -47,7 +48,8 @@ class GenerationExport:
         return partial(GenerationProof, self.reference, self._decoder, self.format.tolerance)
 
     def optimize(self, file: Path, findings: GateFindings, seconds: float) -> OptimizationReport:
-        raise self.reference.builder.error(("export", "optimize"), " cannot go with generation")
+        provider = self.format.provider
+        return optimize_decoder(self.reference, self._decoder, file, findings, provider, seconds)
 
     def facts(self) -> dict[str, Any]:
         return {"generation": GenerationInfo(context=self.signature.context)}

@@ -1,0 +1,1 @@
+"""`export.optimize` for a model that generates."""
