@@ -1,5 +1,6 @@
 """Runs a version's ONNX file on validation batches: on their tensors, or on their raw rows."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import torch
 from trainrelay import tree
 from trainrelay.artifact.model_artifact import ModelArtifact
 from trainrelay.artifact.processor_runtime import Arrays, Prediction, Processor, RawRow
-from trainrelay.artifact.runner import OnnxRunner, latency_ms
+from trainrelay.artifact.runner import CUDA, OnnxRunner, latency_ms
 from trainrelay.artifact.schema import BATCH
 from trainrelay.checkpoint.format.manifest import finite
 from trainrelay.errors import Outage, TrainrelayError
@@ -20,6 +21,8 @@ from trainrelay.export.errors import last_line
 from trainrelay.registry.decision import ScoredVersion
 from trainrelay.registry.scoring.batches import SharedBatch
 from trainrelay.reproducibility.seeding import reseed
+
+log = logging.getLogger(__name__)
 
 Outputs = dict[str, torch.Tensor]
 """What a file gives, by name and in its signature's order."""
@@ -90,6 +93,8 @@ class TensorPredictor(Predictor):
     def start(self, provider: str) -> None:
         artifact = self.version.artifact
         names = [each["name"] for each in artifact.signature["inputs"]]
+        if artifact.report["provider"] == CUDA != provider:
+            log.warning("a version that was validated on CUDA is scored on the CPU")
         with dropping_out(self.result):
             self.files = artifact.onnx_files()
             self.runner = OnnxRunner(self.files[0], names, provider, torch.get_num_threads())
