@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from trainrelay.doctor import checks
 from trainrelay.doctor.finding import Finding
+from trainrelay.doctor.slurm import check_slurm
 from trainrelay.errors import CodeError, Killed
 from trainrelay.process import fork_server
 from trainrelay.process.job import Job, LazyJobs
@@ -28,6 +29,7 @@ def examine() -> list[Finding]:
     try:
         packages = checks.check_packages()
         answers = [*checks.check_home(), *checks.check_mlflow(), *checks.check_prefect()]
+        answers += check_slurm()
         devices = check_library("torch", Job(jobs.check_devices))
         providers = check_library("onnxruntime", Job(jobs.check_onnx_runtime))
     finally:
