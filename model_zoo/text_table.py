@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from trainrelay.disk.listing import list_visible
 from trainrelay.errors import DataError, suggestion
 from trainrelay.model_zoo._readers import spelling, splits
 from trainrelay.model_zoo._readers.files import as_path, check_size, reading
@@ -42,7 +41,7 @@ def prepare(
     `quotes` says whether quotes enclose cells or are only text, where the file leaves a doubt.
     """
     path = as_path(path)
-    files = _split_files(path) if path.is_dir() else [path]
+    files = splits.find_tables(path, READERS)
     for file in files:
         check_size(file, _MAX_GIGABYTES, "a table")
     fraction = None if files[1:] else val_fraction
@@ -136,14 +135,6 @@ def _pinned_rows(source: TableFile, samples: Mapping[str, Any]) -> Iterator[Tabl
         if number == samples["rows"] and (lengths := samples.get("open_row")):
             row = row._replace(text=row.text[: lengths[0]], label=row.label[: lengths[1]])
         yield row
-
-
-def _split_files(folder: Path) -> list[Path]:
-    tables = (path for path in list_visible(folder) if path.suffix.lower() in READERS)
-    if files := splits.find_ready_made(tables):
-        return files
-    expected = "train.csv and val.csv (or .tsv or .jsonl)"
-    raise DataError(f"{folder} is a folder, but not one of {expected}; name the file itself")
 
 
 def _check_last_row(table: Table) -> None:

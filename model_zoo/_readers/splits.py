@@ -5,10 +5,11 @@ import json
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from trainrelay.disk.listing import list_visible
 from trainrelay.errors import DataError, RecipeError
 from trainrelay.model_zoo._readers.spelling import to_nfc
 
@@ -57,6 +58,16 @@ def find_ready_made(paths: Iterable[Path]) -> list[Path]:
         if len(found) > 1:
             raise DataError(f"{found[0]} and {found[1]} name the same split; keep one of them")
     return train + val
+
+
+def find_tables(path: Path, suffixes: Collection[str]) -> list[Path]:
+    """The file `path`, or the training and the validation table of that folder."""
+    if not path.is_dir():
+        return [path]
+    if files := find_ready_made(p for p in list_visible(path) if p.suffix.lower() in suffixes):
+        return files
+    expected = f"train.csv and val.csv (or {', '.join(e for e in suffixes if e != '.csv')})"
+    raise DataError(f"{path} is a folder, but not one of {expected}; name the file itself")
 
 
 def describe(source: Path, classes: list[str], train: int, val: int) -> dict[str, Any]:

@@ -12,7 +12,6 @@ import xxhash
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from trainrelay.disk.listing import list_visible
 from trainrelay.errors import DataError, suggestion
 from trainrelay.model_zoo._readers import spelling, splits
 from trainrelay.model_zoo._readers.files import as_path, reading
@@ -33,7 +32,7 @@ def prepare(
 ) -> dict[str, Any]:
     """Pin the rows that `path` has now. It is a file, or a folder with a train and a val file."""
     path, columns = as_path(path), [query, positive]
-    files = _split_files(path) if path.is_dir() else [path]
+    files = splits.find_tables(path, TABLE_SUFFIXES)
     fraction = None if files[1:] else val_fraction
     tables = [_PairTable(file, columns) for file in files]
     train, val = tables[0].rows_of(fraction, False), tables[-1].rows_of(fraction, True)
@@ -201,14 +200,6 @@ def _load(file: Path, pin: str, stamp: object) -> _PairTable:
             "put them back, or start a new run. Rows may be added at the end"
         )
     return table
-
-
-def _split_files(folder: Path) -> list[Path]:
-    tables = (path for path in list_visible(folder) if path.suffix.lower() in TABLE_SUFFIXES)
-    if files := splits.find_ready_made(tables):
-        return files
-    expected = "a train and a val file, such as train.jsonl"
-    raise DataError(f"{folder} is a folder, but not one of {expected}; name the file itself")
 
 
 def _check_positives(file: Path, count: int) -> None:
