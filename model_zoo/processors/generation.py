@@ -38,8 +38,11 @@ _TOKENS_AT_ONCE = 1024
 
 class BadField(ValueError):
     def __init__(self, field: str, problem: str) -> None:
-        super().__init__(f"{field} {problem}")
-        self.field = field
+        super().__init__(field, problem)
+        self.field, self.problem = field, problem
+
+    def __str__(self) -> str:
+        return f"the field {self.field} {self.problem}"
 
 
 class Prompts:
@@ -286,7 +289,7 @@ class TextGenerator(Prompts):
         self, chat: bool = True, max_new_tokens: int = 128, context: int | None = None
     ) -> None:
         if max_new_tokens < 1:
-            raise BadField("max_new_tokens", f"should be 1 or more, not {max_new_tokens}")
+            raise ValueError(f"max_new_tokens should be 1 or more, not {max_new_tokens}")
         super().__init__(chat, context)
         self.max_new_tokens = max_new_tokens
 
@@ -404,9 +407,6 @@ def read_messages(given: Any) -> Messages:
 
 
 def _read_stop(given: Any) -> list[str]:
-    if isinstance(given, str) and given.startswith('["'):  # a cell of a CSV file
-        with suppress(ValueError):
-            given = json.loads(given)
     stops = [] if given is None else [given] if isinstance(given, str) else given
     if not (isinstance(stops, list) and all(isinstance(each, str) and each for each in stops)):
         raise BadField("stop", f"should be a text or a list of texts, not {repr(given)[:60]}")

@@ -250,7 +250,12 @@ class Processor:
         if not rows or (len(rows) > 1 and not is_batched):
             return [each for row in rows for each in self.predict(run, [row], signature)]
         if self.drives_model:
-            given = self.instance.predict(NamedRun(run, signature), [dict(row) for row in rows])
+            try:
+                given = self.instance.predict(NamedRun(run, signature), list(map(dict, rows)))
+            except ValueError as error:
+                if (field := getattr(error, "field", None)) in self.fields:
+                    raise RowError("field", field, str(error)) from error
+                raise
             return _checked_predictions(given, len(rows), "predict")
         names = [spec["name"] for spec in signature["outputs"]]
         outputs = run(self.inputs(rows, signature))

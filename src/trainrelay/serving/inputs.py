@@ -132,6 +132,9 @@ class SampleReader:
         for name in self._expected:
             if columns and name not in columns:
                 hint = self._hint(name, columns)
+                # A generator's fields are options, which most tables leave out.
+                if not hint and name not in self._keep and self._predictor.generates:
+                    continue
                 log.warning("%s has no column %s, so it is empty in every row%s", path, name, hint)
 
     def _hint(self, name: str, columns: list[str]) -> str:

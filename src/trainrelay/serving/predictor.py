@@ -38,6 +38,7 @@ class VersionPredictor:
     def __init__(self, version: int, artifact: ModelArtifact, spin: bool = False) -> None:
         self.version, self.metadata, self.signature = version, artifact.metadata, artifact.signature
         self.takes_tensors = not artifact.has_processor
+        self.generates = "generation" in self.metadata
         self.run = _open_runner(artifact, spin)
         if self.takes_tensors:
             rows = TensorRows(self.signature)

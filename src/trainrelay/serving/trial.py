@@ -35,6 +35,8 @@ def try_version(predictor: VersionPredictor, examples: deque[TrialRow]) -> str |
 
 
 def _make_up(predictor: VersionPredictor) -> TrialRow:
+    if predictor.generates and "prompt" in predictor.fields:
+        return {"prompt": _MADE_UP["string"], "max_new_tokens": 2}
     if not predictor.takes_tensors:
         return {name: _MADE_UP[field.type] for name, field in predictor.fields.items()}
     checked = predictor.metadata["checked_sizes"]
