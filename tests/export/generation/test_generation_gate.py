@@ -1,21 +1,29 @@
 """One real export. The wrong files are that file with an edit to its graph."""
 
 import inspect
+from collections import deque
 from functools import partial
 
 import numpy as np
 import onnx
+import pandas as pd
 import pytest
 import torch
+from mlflow.exceptions import MlflowException
 
 from trainrelay.artifact.decoder import Decoder
+from trainrelay.artifact.model_artifact import ModelArtifact
 from trainrelay.artifact.processor_runtime import Processor
+from trainrelay.artifact.pyfunc_model import RowModel
 from trainrelay.artifact.runner import OnnxRunner
 from trainrelay.errors import Refused
 from trainrelay.export.formats.base import Exporter
 from trainrelay.export.formats.onnx import OnnxFormat
 from trainrelay.export.settings_trial import try_settings
 from trainrelay.model_zoo.processors import generation
+from trainrelay.serving.predictor import VersionPredictor
+from trainrelay.serving.trial import try_version
+from trainrelay.store.folder import FolderFiles
 
 
 @pytest.fixture(scope="module")
@@ -145,3 +153,16 @@ def test_a_processor_that_counts_positions_wrongly_is_refused(language_recipe, t
         builder = language_recipe("llama", "processor.target=miscounting:TextGenerator")
         with pytest.raises(Refused, match="the logits of its last call differ"):
             try_settings(builder)
+
+
+def test_serving_refuses_only_the_row_that_is_past_the_context(shipped):
+    predictor = VersionPredictor(1, ModelArtifact(FolderFiles(shipped.folder), "", shipped.report))
+    assert try_version(predictor, answered := deque()) is None and answered
+    rows = [{"prompt": text, "max_new_tokens": 5} for text in ("Hi", "? " * 200, "A cow says")]
+    first, refused, last = predictor.predict(list(map(predictor.read, rows)))
+    assert refused.field == "prompt" and "the model's context holds 128" in refused.message
+
+    model = RowModel(shipped.folder, ["CPUExecutionProvider"])
+    assert model.predict(pd.DataFrame(rows[::2])) == [first, last]
+    with pytest.raises(MlflowException, match="row 1: the field prompt has"):
+        model.predict(pd.DataFrame(rows))

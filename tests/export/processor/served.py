@@ -112,3 +112,25 @@ class Words(Classifier):
                 [self.attends and place < len(each) for place in range(width)] for each in tokens
             ],
         }
+
+
+class Driving:
+    """`calls` is how it batches: once, each row by itself, or each row beside a variant of it."""
+
+    fields = Table.fields
+
+    def __init__(self, calls="once", jitter=False, **args):
+        self.table, self.calls, self.jitter = Table(**args), calls, jitter
+
+    def predict(self, run, rows):
+        inputs = self.table.preprocess(rows)
+        if self.calls == "once":
+            logits = run(inputs)["output"]
+        elif self.calls == "by_row":
+            logits = np.concatenate([run(row[None])["output"] for row in inputs])
+        else:
+            both = run(np.concatenate([inputs, inputs * 1.01]))["output"]
+            logits = (both[: len(rows)] + both[len(rows) :]) / 2
+        if self.jitter:
+            logits = logits + np.random.default_rng().normal(size=logits.shape)
+        return self.table.postprocess({"output": logits}, rows)
