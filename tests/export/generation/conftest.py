@@ -12,13 +12,16 @@ from trainrelay.recipe.code.builder import Builder
 from trainrelay.recipe.load import load
 
 PARTS, ZOO = "tests.export.generation.parts", "trainrelay.model_zoo.processors"
+GENERATION = f"{ZOO}.generation"
 
 
 @pytest.fixture(scope="module")
 def language_recipe(tmp_path_factory):
     """The builder of a recipe on a tiny model, or on the one in the folder `base`."""
 
-    def language_recipe(family="llama", *overrides, lora=False, base=None, **config):
+    def language_recipe(
+        family="llama", *overrides, lora=False, base=None, module=GENERATION, **config
+    ):
         folder = tmp_path_factory.mktemp(family)
         base = str(base or tiny_model(folder / "base", family, CHATML, **config))
         data = {"target": f"{PARTS}:Chats", "args": {"processor": "$processor"}}
@@ -34,7 +37,7 @@ def language_recipe(tmp_path_factory):
             },
             "objective": {"target": f"{PARTS}:NextToken"},
             "train": {"epochs": 1},
-            "processor": {"target": f"{ZOO}.generation:TextGenerator", "files": [files]},
+            "processor": {"target": f"{module}:TextGenerator", "files": [files]},
             "export": {"provider": "cpu", "generation": True},
         }
         (folder / "recipe.yaml").write_text(json.dumps(recipe))

@@ -23,7 +23,7 @@ from trainrelay.export.settings_trial import try_settings
 from trainrelay.model_zoo.processors import generation
 from trainrelay.serving.predictor import VersionPredictor
 from trainrelay.serving.trial import try_version
-from trainrelay.store.folder import FolderFiles
+from trainrelay.store.local_files import LocalFiles
 
 
 @pytest.fixture(scope="module")
@@ -150,13 +150,13 @@ def test_a_processor_that_counts_positions_wrongly_is_refused(language_recipe, t
     (tmp_path / "miscounting.py").write_text(source.replace("[:, -count:]", "[:, :count]"))
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(tmp_path)
-        builder = language_recipe("llama", "processor.target=miscounting:TextGenerator")
+        builder = language_recipe(module="miscounting")
         with pytest.raises(Refused, match="the logits of its last call differ"):
             try_settings(builder)
 
 
 def test_serving_refuses_only_the_row_that_is_past_the_context(shipped):
-    predictor = VersionPredictor(1, ModelArtifact(FolderFiles(shipped.folder), "", shipped.report))
+    predictor = VersionPredictor(1, ModelArtifact(LocalFiles(shipped.folder), "", shipped.report))
     assert try_version(predictor, answered := deque()) is None and answered
     rows = [{"prompt": text, "max_new_tokens": 5} for text in ("Hi", "? " * 200, "A cow says")]
     first, refused, last = predictor.predict(list(map(predictor.read, rows)))
