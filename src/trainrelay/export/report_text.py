@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from trainrelay.artifact.schema import CandidateReport, GateReport, Optimized, ProcessorInfo
+from trainrelay.recipe.sections.promote import BITS_PER_BYTE
 
 
 def summary(report: GateReport) -> str:
@@ -73,10 +74,13 @@ def _what_ships(report: GateReport) -> str:
     interval = "no interval"
     if ends := search["drop_interval"]:
         interval = f"95% interval {ends[0]:.3g} to {ends[1]:.3g}"
+    changed = "answers changed"
+    if (texts := shipped["metrics"].get("changed_texts")) is not None:
+        changed = f"generated tokens changed, in {texts:.0%} of the texts"
     return (
         f"it ships as {describe_optimized(report['optimized'])}, with a drop in {search['metric']} "
         f"of {shipped['metric_drop']:.3g} ({interval}) and {shipped['changed_answers']:.2%} of the "
-        "answers changed"
+        f"{changed}"
     )
 
 
@@ -86,6 +90,7 @@ def _optimization(report: GateReport) -> list[str]:
         kept = len(each["full_precision_layers"])
         name = each["method"] + (f", but for {kept} of its layers" if kept else "")
         rows[name] = _candidate_cells(each, search["metric"])
+    changed = "tokens changed" if search["metric"] == BITS_PER_BYTE else "answers changed"
     heads = ["file", "MB", "ms", "speedup", escape_markdown(search["metric"]), "drop"]
     paragraphs = [
         f"With the goal {search['goal']} and a max_drop of {search['max_drop']:g}, "
@@ -100,7 +105,7 @@ def _optimization(report: GateReport) -> list[str]:
         ),
     ]
     first, *others = (escape_markdown(each).replace("&#37;", "%") for each in paragraphs)
-    return ["## Optimization", first, _table([*heads, "answers changed", "verdict"], rows), *others]
+    return ["## Optimization", first, _table([*heads, changed, "verdict"], rows), *others]
 
 
 def _candidate_cells(candidate: CandidateReport, metric: str) -> list[str]:
