@@ -48,3 +48,13 @@ class Regressor(Classifier):
     def postprocess(self, outputs, rows):
         [scaled] = outputs.values()
         return [{"value": 100 + self.scale * float(own)} for own in scaled[:, 0]]
+
+
+class DrivingRegressor(Regressor):
+    """It calls the model once for each row."""
+
+    postprocess = None
+
+    def predict(self, run, rows):
+        outputs = [run(self.preprocess([row])) for row in rows]
+        return [Regressor.postprocess(self, each, rows)[0] for each in outputs]

@@ -27,7 +27,7 @@ def code(name, **args):
 
 
 def processor(name="Classifier", **args):
-    named = {} if name == "Regressor" else {"classes": ABC}
+    named = {} if name.endswith("Regressor") else {"classes": ABC}
     return code(f"row_processors:{name}", **named | args)
 
 
@@ -164,10 +164,10 @@ def test_added_class_wins_or_loses_on_merit_under_a_monitored_loss(night):
     assert better.champion_figures["accuracy"] == pytest.approx((LABELS != 0).mean())
 
 
-def regressor(night, scale, slope, kind="Prices", **settings):
+def regressor(night, scale, slope, kind="Prices", name="Regressor", **settings):
     return night(
         torch.tensor([[slope / scale, 0, 0, 0, 0, 0]]),
-        processor=processor("Regressor", scale=scale),
+        processor=processor(name, scale=scale),
         data__val=data(kind),
         **{"objective": {"target": "trainrelay.model_zoo.objectives:Regression"}} | settings,
     )
@@ -184,6 +184,16 @@ def test_regressors_are_compared_in_the_units_of_the_truth(night):
     assert better.reason.startswith("rmse")
     assert better.figures["loss"] == pytest.approx(10 * better.figures["mae"], rel=1e-4)
     assert better.as_json()["gain"] == pytest.approx(unit, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_processor_that_drives_the_model_is_compared_like_any_other(night):
+    regressor(night, 1, 8)
+    better = regressor(night, 0.1, 9, name="DrivingRegressor")
+    assert better.promoted, better.reason
+    assert better.as_json()["gain"] == pytest.approx(
+        math.sqrt(np.square(POINTS[:, 0]).mean()), 1e-4
+    )
 
 
 @pytest.mark.slow
