@@ -16,7 +16,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
-from trainrelay.disk.listing import list_visible
 from trainrelay.errors import DataError, RecipeError
 from trainrelay.model_zoo._readers import splits
 from trainrelay.model_zoo._readers.files import as_path, reading
@@ -53,7 +52,7 @@ def prepare(
     """
     path = as_path(path)
     columns = {"prompt": prompt, "completion": completion, "messages": messages, "text": text}
-    files = _split_files(path) if path.is_dir() else [path]
+    files = splits.find_tables(path, TABLE_SUFFIXES)
     tables = [read_examples(file, columns) for file in files]
     train, val = tables[0], tables[-1]
     if split_by and not any(split_by in each.others | each.content for each in train):
@@ -192,14 +191,6 @@ def _request(content: Mapping[str, Any]) -> dict[str, Any]:
     if "messages" in content:
         return {"messages": content["messages"][:-1]}
     return {"prompt": content["prompt"]}
-
-
-def _split_files(folder: Path) -> list[Path]:
-    tables = (path for path in list_visible(folder) if path.suffix.lower() in TABLE_SUFFIXES)
-    if files := splits.find_ready_made(tables):
-        return files
-    expected = "train.jsonl and val.jsonl (or .csv or .parquet)"
-    raise DataError(f"{folder} is a folder, but not one of {expected}; name the file itself")
 
 
 def _workable_fraction(file: Path, keys: Sequence[str], fraction: float) -> float:
