@@ -7,7 +7,6 @@ from typing import Any
 
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import WorkPoolUpdate
-from prefect.client.schemas.filters import WorkPoolFilter
 from prefect.exceptions import ObjectNotFound
 
 from trainrelay.disk.mounts import is_shared
@@ -48,8 +47,7 @@ class WorkPool:
         known = found.base_job_template.get("variables", {}).get("properties", {})
         self._check_job_variables(known)
         addresses = [store_addresses(each.recipe.name, found.type) for each in recipes]
-        is_isolated = found.type != "process" and "env" in known
-        if is_isolated and self._enable_references(client, found.base_job_template):
+        if found.type != "process" and self._enable_references(client, found.base_job_template):
             for loaded, store in zip(recipes, addresses, strict=True):
                 self._passed_on[loaded.recipe.name] = job_environment.references(loaded, store)
         try:
@@ -63,7 +61,7 @@ class WorkPool:
     def job_variables_for(self, loaded: LoadedRecipe) -> dict[str, Any]:
         variables = dict(self.job_variables)
         if references := self._passed_on.get(loaded.recipe.name):
-            variables["env"] = references | (variables.get("env") or {})
+            variables["env"] = references | variables.get("env", {})
         return variables
 
     def _check_job_variables(self, known: Mapping[str, Any]) -> None:
@@ -77,27 +75,20 @@ class WorkPool:
                     f"the job variable {name} holds a secret, which Prefect would store and show; "
                     "put it in the worker's environment, or in a secret of the cluster"
                 )
-        if not isinstance(self.job_variables.get("env") or {}, dict | list):
-            raise UsageError("""the job variable env is a map, as in --job 'env={"DATA": "/x"}'""")
 
     def _enable_references(self, client: SyncPrefectClient, template: dict[str, Any]) -> bool:
-        """False if `env` is a list anywhere on the pool. Prefect cannot merge that with a map."""
-        variable = template["variables"]["properties"]["env"]
-        envs = [self.job_variables.get("env"), variable.get("default")]
-        fixed = template["job_configuration"].get("env")
-        is_enabled = variable.get("default") or isinstance(fixed, dict)
-        if not is_enabled:
-            on_pool = WorkPoolFilter.model_validate({"name": {"any_": [self.name]}})
-            others = client.read_deployments(work_pool_filter=on_pool)
-            envs += [(each.job_variables or {}).get("env") for each in others]
-        if any(each and isinstance(each, list) for each in envs):
+        """False if the pool's template has no map `env`, as when it was made a Kubernetes list."""
+        variable = template.get("variables", {}).get("properties", {}).get("env", {})
+        if variable.get("type") != "object":
             log.warning(
-                "the pool %s or one of its deployments has env as a list, so jobs get none of the "
-                "worker's variables; name those that the recipe and the store need in that list",
+                "the pool %s has no job variable env that is a map, so its jobs get none of the "
+                "worker's variables; set those of the recipe and the store in its template",
                 self.name,
             )
             return False
-        if not is_enabled:
+        if not isinstance(self.job_variables.get("env", {}), dict):
+            raise UsageError("""the job variable env is a map, as in --job 'env={"DATA": "/x"}'""")
+        if not variable.get("default"):
             variable["default"] = _DEFAULT_ENV
             client.update_work_pool(self.name, WorkPoolUpdate(base_job_template=template))
             log.info(

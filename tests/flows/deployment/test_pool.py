@@ -1,7 +1,6 @@
 """`trainrelay deploy`: a Prefect server, an MLflow server with basic auth, and process workers."""
 
 import asyncio
-import json
 import os
 import shlex
 import shutil
@@ -184,15 +183,15 @@ def test_a_new_attempt_is_not_told_of_an_earlier_cancel(site):
     assert asyncio.run(first_heard()) == f"prefect.flow-run.{later}"
 
 
-def container_pool(site, type, name, **env):
+def container_pool(site, kind, name, **env):
     """Prefect's worker class, and a pool with its template. `env` changes that job variable."""
     from prefect_docker.worker import DockerWorker
     from prefect_kubernetes.worker import KubernetesWorker
 
-    worker = {"docker": DockerWorker, "kubernetes": KubernetesWorker}[type]
+    worker = {"docker": DockerWorker, "kubernetes": KubernetesWorker}[kind]
     template = worker.get_default_base_job_template()
     template["variables"]["properties"]["env"] |= env
-    site.api("POST", "/work_pools/", {"name": name, "type": type, "base_job_template": template})
+    site.api("POST", "/work_pools/", {"name": name, "type": kind, "base_job_template": template})
     return worker
 
 
@@ -272,9 +271,8 @@ def test_a_container_gets_the_workers_variables_beside_the_pools_and_the_users(s
 def test_a_pool_whose_variables_are_a_list_is_left_as_it_is(site):
     secret = {"name": "LAKE_TOKEN", "valueFrom": {"secretKeyRef": {"name": "lake", "key": "token"}}}
     site.write("listed.yaml", "extends: pooled.yaml\nname: listed\n")
-    worker = container_pool(site, "kubernetes", "listing")
-    options = "--pool", "listing", "--job", f"env={json.dumps([secret])}"
-    assert site.command("deploy", "listed.yaml", *options)["error"] is None
+    worker = container_pool(site, "kubernetes", "listing", type="array", default=[secret])
+    assert site.command("deploy", "listed.yaml", "--pool", "listing")["error"] is None
     variables = job_of(site, worker, "listing", site.trigger("listed"))[1]
     assert [name for name in variables if "PREFECT" not in name] == ["LAKE_TOKEN"]
     assert "get none of the worker's variables" in " ".join(site.log.read_text().split())
