@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import shutil
 import tempfile
 
@@ -31,6 +32,27 @@ os.environ.update(
 )
 
 
+def checks_gpu(config):
+    return config.option.markexpr in ("gpu", "gpu or gpu_twin")
+
+
+def pytest_configure(config):
+    """Only a run of the GPU's tests sees one, so the others do the same on every machine."""
+    if not checks_gpu(config):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The other tests import libraries that a bare GPU machine lacks."""
+    if checks_gpu(config):
+        files = (
+            collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+        )
+        texts = (file.read_text() for file in files if file.suffix == ".py")
+        return None if any(re.search(r"mark\.gpu|EACH_DEVICE", text) for text in texts) else True
+    return None
+
+
 def pytest_collection_finish():
     gc.freeze()  # The libraries are imported by now, and no later collection need scan them.
 
@@ -43,6 +65,8 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
+        if not checks_gpu(item.config):
+            pytest.skip("it needs a GPU: run make gpu-check")
         if not torch.cuda.is_available():
             pytest.skip("torch sees no CUDA device")
 

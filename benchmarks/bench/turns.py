@@ -32,7 +32,7 @@ def taking_turns(model, steps, pipe):
 
 
 def race(contestants, turns):
-    """Calls each with the pipe for its model. Gives its `result`, and the `seconds` of its turns.
+    """Calls each with the pipe for its model. Gives its `result`, and the `seconds` of its `turns`.
 
     The first turn holds the start, and is not timed. Nor is what follows the last.
     """
@@ -50,7 +50,7 @@ def race(contestants, turns):
             for runner in runners.values():
                 runner.take_turn()
         return {
-            name: {"seconds": runner.seconds, "result": runner.finish()}
+            name: {"seconds": sum(runner.turns), "turns": runner.turns, "result": runner.finish()}
             for name, runner in runners.items()
         }
 
@@ -58,13 +58,13 @@ def race(contestants, turns):
 class _Runner:
     def __init__(self, pool, train, pipe):
         os.mkfifo(pipe)
-        self.pipe, self.process, self.seconds = os.open(pipe, os.O_RDWR), None, 0.0
+        self.pipe, self.process, self.turns = os.open(pipe, os.O_RDWR), None, []
         self.future = pool.submit(train, str(pipe))
 
     def take_turn(self):
         started = time.perf_counter()
         self.process.resume()
-        self.seconds += self.wait() - started
+        self.turns.append(self.wait() - started)
 
     def wait(self):
         """Until the process is frozen. Returns the time at which its turn ended."""

@@ -85,6 +85,21 @@ class PackedLstm(Lstm):
         return self.head(torch.cat([last[-2], last[-1]], 1))
 
 
+class AsksForTf32(nn.Module):
+    """As transformers does under `tf32=True`."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(64, 64, 3), nn.Linear(64 * 6 * 6, 3)
+        self.ask()
+
+    def ask(self):
+        torch.backends.fp32_precision = "tf32"
+
+    def forward(self, image):
+        return self.head(self.conv(image).flatten(1))
+
+
 def resnet18():
     import torchvision
 

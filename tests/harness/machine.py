@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 _MEMORY_DISK = Path("/dev/shm")
@@ -17,7 +18,8 @@ def tune():
     if sys.platform != "linux":
         return
     # With more ranks than cores, gloo's thread preempts the one that holds its lock, and spins.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    with suppress(OSError):  # A sandbox such as gVisor has no other policy than the default.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # Every job forks a process of 700 MB, which is quicker with fewer, larger pages.
     os.environ["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
     # Every checkpoint is flushed to the disk, and no test cuts the power.

@@ -12,17 +12,18 @@ import sys
 import textwrap
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 
 from trainrelay.checkpoint.protocol.history import read_history
-from trainrelay.flows import pipeline
-from trainrelay.flows.task_set import PLAIN_TASKS
 from trainrelay.recipe.load import load
 from trainrelay.runs import lifecycle
+from trainrelay.runs.retries import RetryPolicy
 from trainrelay.store.folder import FolderStore
 from trainrelay.store.lookup import default_store, find_run
+from trainrelay.training.launch import train_stage
 
 # 7 steps an epoch, the last of them short, and 21 in all.
 RECIPE = """\
@@ -53,10 +54,23 @@ class Finished:
 
 def train_to_the_end(context):
     """The pipeline up to the checkpoints. A test may then export them itself."""
-    tasks = PLAIN_TASKS._replace(try_export_settings=lambda _: None)
     with context.tracked():
-        pipeline.train(context, tasks, on_save=lambda _: None)
+        (_train_by_pipeline if find_spec("mlflow") else _train_stages)(context)
     return context
+
+
+def _train_by_pipeline(context):
+    from trainrelay.flows import pipeline
+    from trainrelay.flows.task_set import PLAIN_TASKS
+
+    tasks = PLAIN_TASKS._replace(try_export_settings=lambda _: None)
+    pipeline.train(context, tasks, on_save=lambda _: None)
+
+
+def _train_stages(context):
+    """For a bare GPU machine. The pipeline imports the registry, and so MLflow."""
+    for stage in context.loaded.stages:
+        RetryPolicy.for_task((context, stage)).call(train_stage, context, stage, lambda _: None)
 
 
 def state_of(run, which="latest"):

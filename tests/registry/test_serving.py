@@ -2,14 +2,10 @@ import json
 import os
 import socket
 import subprocess
-import sysconfig
 import time
 import urllib.error
 import urllib.request
-import venv
 from contextlib import contextmanager, suppress
-from importlib import metadata
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -17,8 +13,8 @@ import psutil
 import pytest
 from mlflow import pyfunc
 from mlflow.exceptions import MlflowException
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
+
+from tests.harness.environments import ONNX_RUNTIME, linked_environment
 
 pytestmark = pytest.mark.xdist_group("registry")
 
@@ -51,35 +47,9 @@ def test_several_inputs_and_outputs_go_by_name(registry):
         model.predict({"x": X})
 
 
-def with_dependencies(*names):
-    found, seen, wanted = {}, set(), [(name, "") for name in names]
-    while wanted:
-        name, extra = wanted.pop()
-        if (name, extra) in seen:
-            continue
-        seen.add((name, extra))
-        found[name] = metadata.distribution(name)
-        for needed in map(Requirement, found[name].requires or ()):
-            if not needed.marker or needed.marker.evaluate({"extra": extra}):
-                wanted += [(canonicalize_name(needed.name), each) for each in ("", *needed.extras)]
-    return found.values()
-
-
 def bare_environment(folder, *more):
-    """A venv of links to MLflow, ONNX Runtime, `more` and what they require. Returns its bin."""
-    venv.create(folder, symlinks=True)
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
-    runtime = metadata.packages_distributions()["onnxruntime"][0]
-    for distribution in with_dependencies("mlflow", runtime, *more):
-        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
-            with suppress(FileExistsError):
-                (packages / top).symlink_to(distribution.locate_file(top))
-        for script in distribution.entry_points.select(group="console_scripts"):
-            file = folder / "bin" / script.name
-            call = f"import {script.module} as module; raise SystemExit(module.{script.attr}())"
-            file.write_text(f"#!{folder}/bin/python\n{call}\n")
-            file.chmod(0o755)
-    return folder / "bin"
+    """A venv of MLflow, ONNX Runtime, `more` and what they require. Returns its bin."""
+    return linked_environment(folder, ["mlflow", ONNX_RUNTIME, *more])
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.faults import scene
 from tests.faults.scene import Flow, at, hooks, resumed_from
@@ -13,6 +14,7 @@ from tests.harness.project import assert_same_state
 from tests.harness.servers import FaultyProxy, mlflow_server
 from tests.scaling.support import only, ranked
 from trainrelay.errors import UsageError
+from trainrelay.process.launchers import ray_train
 from trainrelay.store.lookup import default_store
 
 RAY = "train.engine=ray", "train.processes=2"
@@ -99,3 +101,16 @@ def test_an_address_from_outside_the_cluster_is_refused(project, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:1")
     with pytest.raises(UsageError, match="training must start on a node of the cluster"):
         project.train(*RAY)
+
+
+def test_a_supervising_worker_opens_no_context_on_its_gpu(monkeypatch):
+    import ray.train.torch
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "set_device", (chosen := []).append)
+    monkeypatch.setattr(ray.train.torch, "get_device", lambda: torch.device("cuda", 1))
+    sent = ray.cloudpickle.loads(ray.cloudpickle.dumps(ray_train._supervising_config(ray)))
+    with sent.train_func_context():
+        assert chosen == []
+    with ray.train.torch.TorchConfig().train_func_context():
+        assert chosen == [torch.device("cuda", 1)]

@@ -43,7 +43,7 @@ class Rows:
 TABLE, IMAGE = {"age": "number", "plan": "string?"}, {"image": "bytes"}
 
 
-def add_version(model, folder, factor=2, fields=TABLE, shape=("batch", 1), code="", promote=True):
+def write_version(folder, factor=2, fields=TABLE, shape=("batch", 1), code=""):
     """Its model multiplies by `factor`. Without `fields` it has no processor."""
     folder = folder / f"version-{len(list(folder.glob('version-*'))) + 1}"
     (folder / "processor").mkdir(parents=True)
@@ -64,6 +64,11 @@ def add_version(model, folder, factor=2, fields=TABLE, shape=("batch", 1), code=
     files = {str(file.relative_to(folder)): file_sha256(file) for file in folder.rglob("*.*")}
     report = {"passed": True, "provider": "CPUExecutionProvider", "files": files}
     (folder / "report.json").write_text(json.dumps(report))
+    return folder
+
+
+def add_version(model, folder, *settings, promote=True, **named):
+    folder = write_version(folder, *settings, **named)
     with model.connection.to("register a version") as client:
         if not client.search_registered_models(f"name = '{model.name}'"):
             client.create_registered_model(model.name)

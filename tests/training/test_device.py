@@ -5,14 +5,17 @@ Each test that can has a twin on the CPU, so that the test itself is known to wo
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_sequence
 
+from tests.harness.devices import EACH_DEVICE, meta_as_gpu
 from tests.training.support import assert_exact, curves, key, own, steps
-from trainrelay import Checkpointer
+from trainrelay import Checkpointer, tree
 from trainrelay.errors import CodeError
+from trainrelay.export import launch as export_launch
 from trainrelay.training.device import DevicePrefetcher, Readback
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=EACH_DEVICE)
 def device(request):
     return torch.device(request.param)
 
@@ -56,6 +59,17 @@ def test_a_resume_is_exact_with_overlap(project, device):
     assert_exact(project, *settings, at=[10], then=["checkpoint.overlap=true"])
 
 
+def test_what_was_trained_on_the_device_passes_the_gate_on_the_cpu(project, device):
+    setting = "auto" if device.type == "cuda" else "cpu"
+    context = project.train(f"train.device={setting}", "export.provider=cpu")
+    [checkpoint] = export_launch.chosen_checkpoints(context)
+    _, report = export_launch.export(context, checkpoint, "onnx")
+
+    assert report["passed"] and report["matches_training"]
+    logged = (context.run.root / "metrics.jsonl").read_text()
+    assert ("system/peak_gpu_memory_mb" in logged) == (device.type == "cuda")
+
+
 def test_batches_arrive_whole_while_the_host_runs_ahead(device):
     feed, sums = DevicePrefetcher(device), []
     for number in range(8):
@@ -65,6 +79,74 @@ def test_batches_arrive_whole_while_the_host_runs_ahead(device):
 
     assert (batch["x"].device.type, batch["name"]) == (device.type, "text")
     assert Readback(sums, device).wait() == [number << 18 for number in range(8)]
+
+
+def mixed_batch():
+    from torchvision.tv_tensors import BoundingBoxes, Image
+
+    return {
+        "image": Image(torch.rand(1, 1, 8, 10).expand(1, 3, 8, 10)),
+        "boxes": BoundingBoxes([[1, 2, 3, 4]], format="XYWH", canvas_size=(8, 10)),
+        "text": pack_sequence([torch.ones(2, 1), torch.ones(3, 1)], enforce_sorted=False),
+    }
+
+
+def assert_still_itself(batch, device):
+    assert [type(each).__name__ for each in batch.values()] == [
+        "Image",
+        "BoundingBoxes",
+        "PackedSequence",
+    ]
+    assert (batch["boxes"].format.name, batch["boxes"].canvas_size) == ("XYWH", (8, 10))
+    places = {path: each.device.type for path, each in tree.leaves(batch)}
+    assert places.pop(("text", "batch_sizes")) == "cpu"
+    assert set(places.values()) == {device.type}
+
+
+def test_a_moved_batch_keeps_its_types_and_its_batch_sizes(monkeypatch):
+    with meta_as_gpu(monkeypatch) as gpu:
+        batch = DevicePrefetcher(gpu)(mixed_batch())
+    assert_still_itself(batch, meta := torch.device("meta"))
+    assert_still_itself(tree.to_device(mixed_batch(), meta), meta)
+
+
+def test_a_flip_on_the_device_moves_the_boxes(device):
+    from torchvision.transforms.v2 import RandomHorizontalFlip
+
+    batch = DevicePrefetcher(device)(mixed_batch())
+
+    assert_still_itself(batch, device)
+    _, boxes = RandomHorizontalFlip(1)(batch["image"], batch["boxes"])
+    assert boxes.tolist() == [[6, 2, 3, 4]]
+    assert torch.nn.GRU(1, 2).to(device)(batch["text"])[1].shape == (1, 2, 2)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_hooks_get_the_types_that_the_data_gave(project, device, workers):
+    project.write("typed.py", TYPED)
+    run = project.train(
+        key("model", own("Convolutional")),
+        key("data", {"train": own("images", count=16), "val": own("images", count=8)}),
+        key("data", {"collate": {"ref": "typed:collate"}, "workers": workers}),
+        key("train", {"device": str(device), "channels_last": True, "epochs": 1}),
+        key("train.hooks", [{"target": "typed:Checks"}]),
+    ).run
+    assert steps(run, "train/loss") == [1, 2]
+
+
+TYPED = """
+from torch.utils.data import default_collate
+from torchvision.tv_tensors import Image
+
+def collate(samples):
+    images, labels = default_collate(samples)
+    return Image(images[:, :1].expand_as(images)), labels
+
+class Checks:
+    def before_step(self, training):
+        [(images, _)] = training.batches
+        assert type(images) is Image and images.device == training.device
+"""
 
 
 @pytest.mark.gpu

@@ -8,11 +8,12 @@ import math
 import pytest
 import torch
 
+from tests.harness.devices import EACH_DEVICE
 from tests.harness.project import state_of
 from tests.training.support import assert_exact, key, own, scheduler, steps, values
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=EACH_DEVICE)
 def device(request):
     return f"train.device={request.param}", "train.deterministic=true"
 

@@ -4,6 +4,7 @@ import onnx
 import pytest
 
 from trainrelay.export.formats import onnx as onnx_format
+from trainrelay.export.formats.fp16 import to_fp16
 
 SQUARES = ("Rows", {"shape": [1, 6, 6]})
 
@@ -43,6 +44,28 @@ def test_fp16_halves_the_weights_and_keeps_the_interface(ship, only):
     assert 3000 < shipped.report["bytes"] < 4500
     assert shipped.report["tolerance"] == 1e-2 and shipped.metadata["fp16"]
     assert "says nothing of fp16 on a GPU" in shipped.text
+
+
+@pytest.mark.parametrize("only", ["dynamo", "trace"])
+def test_fp16_works_above_the_size_that_can_be_serialised(ship, monkeypatch, only):
+    """The limit of 2 GiB is scaled down to 5,000 bytes."""
+    infer_shapes = onnx.shape_inference.C.infer_shapes
+
+    def with_limit(serialised, *options):
+        assert len(serialised) < 5000, "the weights were serialised"
+        return infer_shapes(serialised, *options)
+
+    def convert_with_limit(model):
+        with monkeypatch.context() as patch:
+            patch.setattr(onnx.shape_inference.C, "infer_shapes", with_limit)
+            return to_fp16(model)
+
+    monkeypatch.setattr(onnx_format, "ONE_FILE_BYTES", 5000)
+    monkeypatch.setattr(onnx_format, "to_fp16", convert_with_limit)
+    wide = ("Linear", {"features": 2000}), ("Rows", {"shape": [2000]})
+    shipped = ship(*wide, fp16=True, only=only)
+    shipped.assert_right(tolerance=1e-2)
+    assert (shipped.folder / "model.onnx.data").stat().st_size == 2000 * 3 * 2
 
 
 def test_fp16_that_overflows_is_refused(ship):
