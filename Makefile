@@ -1,8 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
+OUT ?= gpu-check
 
 .PHONY: bytecode demo test test-slow test-unattended lint soak nights census bench test-newest-torch
+.PHONY: gpu-check gpu-wheels
 
 demo: $(VENV)/.installed
 	$(BIN)/trainrelay run demo
@@ -38,6 +41,13 @@ census: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.bench $(ARGS)
+
+# It installs nothing and needs no network. On a bare machine, bring the folder of gpu-wheels.
+gpu-check:
+	$(GPU_PYTHON) -m benchmarks.gpu_check run --out "$(OUT)"
+
+gpu-wheels:
+	$(GPU_PYTHON) -m benchmarks.gpu_check wheels
 
 # The export tests in a second environment, with no version pinned.
 test-newest-torch:
