@@ -31,6 +31,10 @@ vision:
     args: {img_size: 32, patch_size: 8, depth: 1, embed_dim: 24}
     inputs: *image
   XCiT: {timm: xcit_nano_12_p16_224, args: {depth: 1, embed_dim: 32}, inputs: *image}
+  MLP-Mixer:
+    timm: MlpMixer
+    args: {img_size: 32, patch_size: 8, num_blocks: 1, embed_dim: 16}
+    inputs: *image
   DINOv2:
     transformers: Dinov2ForImageClassification
     args: {image_size: 32, patch_size: 8}
@@ -77,6 +81,11 @@ text:
     transformers: GptOssForSequenceClassification
     args: {num_local_experts: 4, num_experts_per_tok: 2, head_dim: 8, sliding_window: 4}
     inputs: *text
+  Mamba: {transformers: MambaForCausalLM, args: {state_size: 4}, inputs: *text}
+  BART:
+    transformers: BartForConditionalGeneration
+    args: {decoder_layers: 1, decoder_attention_heads: 2, encoder_ffn_dim: 32, decoder_ffn_dim: 32}
+    inputs: *text
   text CNN: {pattern: TextCnn, inputs: &tokens {tokens: tokens}}
 audio:
   wav2vec 2.0:
@@ -105,9 +114,15 @@ recurrent:
 recommenders:
   DeepFM: {pattern: DeepFm, inputs: {ids: ids, x: [6]}}
   DLRM: {pattern: Dlrm, inputs: {ids: ids, history: tokens, x: [6]}}
+  SASRec: {pattern: SasRec, inputs: *tokens}
   binned features: {pattern: BinnedFeatures, inputs: &row {x: [6]}}
   rare events at 2e-5: {pattern: RareEvents, args: {logit: -10.8}, inputs: *row}
   rare events at 1e-8: {pattern: RareEvents, args: {logit: -18.4}, inputs: *row}
 time series:
   TCN: {pattern: Tcn, inputs: &series {x: [24, 3]}}
   robust forecaster: {pattern: RobustForecaster, inputs: *series}
+  Fourier filter: {pattern: FourierFilter, inputs: *series}
+  PatchTST:
+    transformers: PatchTSTForPrediction
+    args: {num_input_channels: 3, context_length: 24, patch_length: 6, patch_stride: 6, ffn_dim: 32, loss: mse}
+    inputs: {past_values: [24, 3]}

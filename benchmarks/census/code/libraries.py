@@ -19,7 +19,11 @@ _TINY_TRANSFORMER = {
 
 
 def from_torchvision(name, **args):
-    model = pkgutil.resolve_name(f"torchvision.models:{name}")(num_classes=3, **args)
+    create = pkgutil.resolve_name(f"torchvision.models:{name}")
+    return _with_random_head(create(num_classes=3, **args))
+
+
+def _with_random_head(model):
     for layer in model.modules():
         # Some heads start at zero, which any file would match.
         if isinstance(layer, nn.Linear) and not layer.weight.any():
@@ -30,7 +34,7 @@ def from_torchvision(name, **args):
 def from_timm(name, **args):
     import timm
 
-    return timm.create_model(name, num_classes=3, **args)
+    return _with_random_head(getattr(timm.models, name)(num_classes=3, **args))
 
 
 def from_transformers(name, **args):

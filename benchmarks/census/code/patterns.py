@@ -128,6 +128,21 @@ class Dlrm(nn.Module):
         return self.top((fields @ fields.transpose(1, 2))[:, rows, columns])
 
 
+class SasRec(nn.Module):
+    """Scores every item from the last real step of a padded history."""
+
+    def __init__(self):
+        super().__init__()
+        self.items, self.places = nn.Embedding(40, 8, padding_idx=0), nn.Embedding(512, 8)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+
+    def forward(self, tokens):
+        length = tokens.size(1)
+        future = torch.ones(length, length, dtype=torch.bool).triu(1)
+        x = self.layer(self.items(tokens) + self.places(torch.arange(length)), future, tokens == 0)
+        return x[torch.arange(len(x)), (tokens != 0).sum(1) - 1] @ self.items.weight.T
+
+
 class BinnedFeatures(nn.Module):
     def __init__(self):
         super().__init__()
@@ -159,6 +174,16 @@ class Tcn(nn.Module):
         for conv in self.convs:
             x = x + conv(F.pad(x, (conv.dilation[0], 0))).relu()
         return x[..., -1]
+
+
+class FourierFilter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.filter, self.head = nn.Parameter(torch.randn(13, 3, 2)), nn.Linear(24, 4)
+
+    def forward(self, x):
+        spectrum = torch.fft.rfft(x, dim=1, norm="ortho") * torch.view_as_complex(self.filter)
+        return self.head(torch.fft.irfft(spectrum, n=24, dim=1, norm="ortho").transpose(1, 2))
 
 
 class RobustForecaster(nn.Module):

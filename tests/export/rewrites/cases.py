@@ -48,6 +48,27 @@ def mixtral():
     return MixtralForSequenceClassification(config)
 
 
+def mamba():
+    from transformers import MambaConfig, MambaForCausalLM
+
+    sizes = {"vocab_size": 20, "hidden_size": 8, "state_size": 4, "num_hidden_layers": 1}
+    # With the usual small steps, the state would hardly count in the logits.
+    return MambaForCausalLM(MambaConfig(**sizes, initializer_range=1.0, time_step_min=0.09))
+
+
+class LastOfEach(Linear):
+    def forward(self, x):
+        return self.head(x)[torch.arange(len(x)), x[:, :3].argmax(1)]
+
+
+class MeanOfNeighbours(nn.Module):
+    """An index comes twice only for values that the validation rows do not have."""
+
+    def forward(self, x):
+        index = torch.arange(6) * (x.abs() < 100)
+        return x.scatter_reduce(1, index, x * 2, "mean", include_self=False)
+
+
 class Rare(Linear):
     def __init__(self, logit=-10.8):
         super().__init__()
@@ -75,6 +96,11 @@ def _means(x, include_self):
     return x.scatter_reduce(1, index, x * 2, "mean", include_self=include_self)
 
 
+def _needs_pivots(x):
+    """Its diagonal is zero."""
+    return (x[:, :5] + 9 * torch.eye(5).roll(1, 0)) * (1 - torch.eye(5))
+
+
 # Each takes a batch of shape (rows, 6, 5).
 OPERATIONS = {
     "sigmoid": lambda x: [
@@ -93,6 +119,7 @@ OPERATIONS = {
         *x.median(1),
         x.median(dim=-1, keepdim=True).values,
         x.median(),
+        x.median(axis=1, keepdims=True).values,
         *x.kthvalue(2, 1),
         torch.searchsorted(EDGES, x.round()),
         torch.searchsorted(EDGES, x.round(), right=True),
@@ -101,6 +128,17 @@ OPERATIONS = {
     "cumulative": lambda x: [*x.round().cummax(1), *torch.cummin(x, dim=-1), x.cumprod(-2)],
     "cdist": lambda x: [torch.cdist(x, x[:, :2] + 1, p=p) for p in (1, 3, torch.inf)],
     "scatter_mean": lambda x: [_means(x, True), _means(x, False)],
+    "atan2": lambda x: [torch.atan2(x.round(), x.flip(1).round()), x.arctan2(x.flip(2))],
+    "special_functions": lambda x: [
+        *(torch.lgamma(each) for each in (x - 10.01, x.abs() * 1e-9, x.abs() * 1e9 + 3)),
+        torch.hypot(x * 1e30, x.flip(1) * 1e30),
+    ],
+    "inverse": lambda x: [
+        torch.linalg.inv(_needs_pivots(x)),
+        _needs_pivots(x).inverse(),
+        torch.linalg.solve(_needs_pivots(x), x[:, 5]),
+        torch.linalg.solve(_needs_pivots(x), x[0, :5, :2]),
+    ],
 }
 
 

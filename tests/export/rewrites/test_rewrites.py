@@ -89,6 +89,32 @@ def test_a_wrong_rewrite_is_refused(ship, monkeypatch, format):
     assert refusal["exporter"].endswith("with experts rewritten")
 
 
+@pytest.mark.parametrize("format", ["onnx", "torchscript"])
+def test_mamba_ships_for_any_length(ship, format):
+    shipped = ship("mamba", **TEXT, objective="Unscored", format=format, only="trace")
+    assert rewrites_in(shipped) == {"selective_scan"}, shipped.text
+    shipped.assert_right(shortest=1, longest=200)
+
+
+@pytest.mark.parametrize(("format", "only"), [("onnx", "dynamo"), ("pt2", None)])
+def test_the_length_of_a_batch_stays_open(ship, format, only):
+    shipped = ship("LastOfEach", objective="Unscored", format=format, only=only)
+    assert rewrites_in(shipped) == {"len"}, shipped.text
+    shipped.assert_right()
+    assert not hasattr(cases, "len")
+
+
+def test_a_scattered_mean_is_right_where_validation_has_no_index_twice(ship):
+    shipped = ship("MeanOfNeighbours", objective="Unscored", only="dynamo")
+    shipped.assert_right_on(torch.tensor([[1.0, 200, 300, 4, 5, 6]]))
+
+
+def test_a_call_that_no_replacement_takes_is_left_to_torch():
+    x, out = torch.randn(3), torch.empty(3)
+    rewritten("sigmoid", lambda x: torch.sigmoid(x, out=out), x)
+    assert torch.equal(out, x.sigmoid())
+
+
 def test_a_model_that_exports_as_it_is_is_not_rewritten(ship):
     shipped = ship(("Rare", {"logit": 0}), only="trace")
     assert shipped.passed and shipped.report["notes"] == []

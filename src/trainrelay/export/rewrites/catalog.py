@@ -7,13 +7,21 @@ unchanged model, so a rewrite that is wrong for some model leads to a refusal an
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
-from trainrelay.export.gate.frozen_branches import ValueReads
+from trainrelay.export.gate.op_watcher import CallSite, OpWatcher
 from trainrelay.export.reference_model import Watcher
-from trainrelay.export.rewrites import experts, operations, packed_sequences
-from trainrelay.export.rewrites.base import Rewrite, replacing
+from trainrelay.export.rewrites import (
+    double_precision,
+    experts,
+    operations,
+    packed_sequences,
+    selective_scan,
+    tensor_len,
+)
+from trainrelay.export.rewrites.base import ReplacedOperations, Rewrite, replacing
 from trainrelay.export.signature.signature import Signature
 
 REWRITES = (
@@ -25,10 +33,25 @@ REWRITES = (
         first=True,
     ),
     Rewrite(
+        "selective_scan",
+        "the exporters unroll Mamba's loop over time, which fixes the length",
+        selective_scan.fits,
+        selective_scan.applied,
+        formats=("onnx", "torchscript"),
+        first=True,
+    ),
+    Rewrite(
         "packed_sequences",
         "the exporters lose the lengths, or fix them at those of their example",
         packed_sequences.fits,
         packed_sequences.applied,
+    ),
+    Rewrite(
+        "len",
+        "len() of a tensor fixes its size at that of the exporter's example",
+        tensor_len.fits,
+        tensor_len.applied,
+        formats=("onnx", "pt2"),
     ),
     replacing(
         "sigmoid",
@@ -71,18 +94,66 @@ REWRITES = (
         "scatter_mean",
         "ONNX cannot scatter with a mean, and the exporter writes another reduction in its place",
         {"scatter_reduce": operations.scatter_reduce},
+        # The unchanged file would pass on rows that happen to have no index twice.
+        first=True,
+    ),
+    replacing(
+        "atan2",
+        "the exporters' atan2 is wrong where an argument is zero",
+        {"atan2": operations.atan2, "arctan2": operations.atan2},
+        # Validation may have no such value, and a client may send one.
+        first=True,
+    ),
+    replacing(
+        "special_functions",
+        "ONNX has no lgamma or hypot",
+        {
+            "lgamma": double_precision.lgamma,
+            "special_gammaln": double_precision.lgamma,
+            "hypot": double_precision.hypot,
+        },
+    ),
+    replacing(
+        "inverse",
+        "ONNX cannot invert a matrix or solve a linear system",
+        {
+            "linalg_inv": double_precision.inverse,
+            "inverse": double_precision.inverse,
+            "linalg_solve": double_precision.solve,
+        },
     ),
 )
+
+
+class _CalledOperations(OpWatcher):
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+
+    def observe(self, site: CallSite, arguments: Any, result: Any) -> Any:
+        self.names.add(site.operation)
+        return result
 
 
 def sets_to_try(signature: Signature, format: str) -> list[tuple[Rewrite, ...]]:
     """The rewrites of each attempt, in order. An empty set is the unchanged model."""
     reference = signature.reference
-    reference.outputs(signature.example(), seen := ValueReads())
-    called = {site.operation for site in seen.operations}
-    fitting = tuple(r for r in REWRITES if format in r.formats and r.fits(reference.model, called))
+    reference.outputs(signature.example(), called := _CalledOperations())
+    named = (r for r in REWRITES if format in r.formats and r.fits(reference.model, called.names))
+    fitting = tuple(each for each in named if _takes_effect(each, signature))
     sets = [tuple(each for each in fitting if each.first), fitting, ()]
     return [each for index, each in enumerate(sets) if each not in sets[:index]]
+
+
+def _takes_effect(rewrite: Rewrite, signature: Signature) -> bool:
+    """A replacement may leave every call to torch, as that of `cdist` does a Euclidean one."""
+    reference = signature.reference
+    if not isinstance(mode := rewrite.applied(reference.model), ReplacedOperations):
+        return True
+    try:
+        reference.outputs(signature.example(), lambda _: mode)
+    except Exception:  # it would fail in an exporter too, and take the other rewrites with it
+        return False
+    return mode.has_replaced
 
 
 def rewriting(model: nn.Module, rewrites: Sequence[Rewrite], watcher: Watcher) -> Watcher:

@@ -37,6 +37,16 @@ def expm1(input: Tensor) -> Tensor:
     return torch.where(input.abs() < _SERIES_BELOW, series, input.exp() - 1)
 
 
+def atan2(input: Tensor, other: Tensor) -> Any:
+    if not (input.is_floating_point() and other.is_floating_point()):
+        return NotImplemented
+    # A zero has a sign too, which its reciprocal shows.
+    is_below, is_left = input + 1 / input < 0, other + 1 / other < 0
+    angle = (input / other).abs().masked_fill((input == 0) & (other == 0), 0).atan()
+    angle = torch.where(is_left, torch.pi - angle, angle)
+    return torch.where(is_below, -angle, angle)
+
+
 def adaptive_max_pool(
     axes: int, input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False
 ) -> Any:
