@@ -86,6 +86,12 @@ class RankLost(Killed):
     """Another rank has gone. If that rank's own error is known, it is the one to report."""
 
 
+class Preempted(Killed):
+    """The cluster has taken a job's nodes back. That is no failure, and the work goes on."""
+
+    kind = "preempted"
+
+
 class CodeError(TrainrelayError):
     """An exception in a child process. The message holds its traceback."""
 

@@ -14,7 +14,7 @@ from trainrelay.disk.scratch import scratch_folder
 from trainrelay.export import launch as exporting
 from trainrelay.process.job import Job, LazyJobs
 from trainrelay.recipe.load import LoadedRecipe, Stage
-from trainrelay.runs import lifecycle
+from trainrelay.runs import lifecycle, slurm_jobs
 from trainrelay.runs.context import PREPARED, RunContext
 from trainrelay.store.folder import FolderStore
 from trainrelay.training.launch import run_training_job
@@ -36,6 +36,7 @@ class Rehearsal(NamedTuple):
 
 
 def rehearse(loaded: LoadedRecipe) -> Rehearsal:
+    _ask_slurm(loaded)
     loaded = _cut_down(lifecycle.check_code(loaded))
     with scratch_folder("check") as scratch:
         whole, resumed, control = (
@@ -58,6 +59,15 @@ def rehearse(loaded: LoadedRecipe) -> Rehearsal:
             log.info("exporting step %d as %s", latest.step, format)
             exports.append(exporting.export(whole, latest, format)[1])
         return Rehearsal(resumes, exports)
+
+
+def _ask_slurm(loaded: LoadedRecipe) -> None:
+    for recipe in [each.recipe for each in loaded.stages if each.recipe.train.engine == "slurm"]:
+        if slurm_jobs.has_slurm():
+            slurm_jobs.try_allocation(loaded, recipe)
+            log.info("sbatch would accept train.slurm")
+        else:
+            log.warning("there is no sbatch here, so train.slurm is not checked against a cluster")
 
 
 def _check_resume(
@@ -88,7 +98,8 @@ def _check_resume(
 
 def _train(context: RunContext, stage: Stage, part: RunPart) -> StageEndState:
     context.claim()
-    return run_training_job(Job(jobs.train, context, stage.index, part), stage, logging.DEBUG)
+    job = Job(jobs.train, context, stage.index, part)
+    return run_training_job(job, context, stage, logging.DEBUG)
 
 
 def _cut_down(loaded: LoadedRecipe) -> LoadedRecipe:
@@ -99,9 +110,12 @@ def _cut_down(loaded: LoadedRecipe) -> LoadedRecipe:
     small.stages = []
     for stage in loaded.stages:
         changes: dict[str, Any] = {"export": export}
-        if (train := stage.recipe.train).engine == "ray":  # no cluster can reach the scratch store
-            log.info("train.engine is ray; the rehearsal runs here, in one process")
+        # No cluster can reach the scratch store.
+        if (train := stage.recipe.train).engine != "torchrun":
+            log.info("train.engine is %s; the rehearsal runs here, in one process", train.engine)
             here = {"engine": "torchrun", "processes": 1}
+            if train.engine == "slurm" and train.device != "cpu":
+                here["device"] = "auto"  # A login node seldom has a GPU.
             parts = {"accumulate": train.accumulate * train.processes}
             changes["train"] = train.model_copy(update=here | parts)
         small.stages.append(replace(stage, recipe=stage.recipe.model_copy(update=changes)))

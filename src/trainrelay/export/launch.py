@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,7 @@ from trainrelay.runs import exports, extra_files
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
 from trainrelay.runs.retries import RetryPolicy
+from trainrelay.runs.slurm_jobs import run_device_job
 from trainrelay.store.base import Run, key_of
 
 if TYPE_CHECKING:
@@ -57,7 +59,10 @@ def try_export_settings(context: RunContext) -> None:
     if records.has_committed(context.run.info().records):
         return  # a run that is under way must be able to finish its training
     job, what = Job(jobs.try_settings, context), "the trial of the export's settings"
-    RetryPolicy(recipe.train.retries).call(context.run_quiet_job, job, what)
+    # Only a setting that needs a GPU is worth a wait in a cluster's queue.
+    needs_gpu = settings.fp16 or settings.provider == "cuda"
+    run = partial(run_device_job, context) if needs_gpu else context.run_quiet_job
+    RetryPolicy(recipe.train.retries).call(run, job, what)
 
 
 def chosen_checkpoints(context: RunContext) -> list[Checkpoint]:
@@ -83,7 +88,7 @@ def export(
     else:
         log.info("exporting step %d as %s", checkpoint.step, format)
         job = Job(jobs.export, context, checkpoint, format, folder)
-        made, report = context.run_quiet_job(job, f"the {format} export's process")
+        made, report = run_device_job(context, job, f"the {format} export's process")
         context.check_newest()
         artifact = ModelArtifact(context.run.files, made.folder, report, use_cache=True)
         context.scanned_files |= artifact.extra_digests

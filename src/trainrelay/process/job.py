@@ -1,7 +1,8 @@
 """A call that another process is to make, and the resources that it asks for."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
@@ -22,12 +23,26 @@ class Job(Generic[R]):
         return function(*self.args, **self.kwargs)
 
 
+class SlurmAllocation(NamedTuple):
+    name: str
+    """How the name of the Slurm job begins."""
+    folder: Path
+    """The job makes a folder of its own in this one."""
+    nodes: int
+    save_seconds: int
+    options: Mapping[str, str | int]
+    """sbatch's long options. True stands for one that takes no value."""
+    supersedes: Sequence[str] = ()
+    """Jobs whose names begin so are ended first."""
+
+
 class Resources(NamedTuple):
     """Where a job runs. Each of the `processes` runs all of it, and rank 0's result counts."""
 
     launcher: str
     processes: int = 1
     device: str = "auto"
+    slurm: SlurmAllocation | None = None
 
 
 class LazyJobs:

@@ -7,6 +7,7 @@ from typing import Any
 from trainrelay.process.events import Event
 from trainrelay.process.job import Job, R, Resources
 from trainrelay.process.launchers import ray_train, torchrun
+from trainrelay.process.launchers.slurm import launcher as slurm
 from trainrelay.process.supervise import Supervisor
 
 Launcher = Callable[[Job[Any], Resources], Any]
@@ -17,7 +18,11 @@ module too, so it imports its library inside its functions.
 """
 
 
-LAUNCHERS: dict[str, Launcher] = {"torchrun": torchrun.launch, "ray": ray_train.launch}
+LAUNCHERS: dict[str, Launcher] = {
+    "torchrun": torchrun.launch,
+    "ray": ray_train.launch,
+    "slurm": slurm.launch,
+}
 
 
 def run_job(

@@ -162,6 +162,8 @@ class Supervisor:
         self.quiet_seconds = 0
         child.heartbeat()  # this process may be supervised too
         match message:
+            case LogLine(output_log.name, logging.INFO, text):  # what a launcher's ranks printed
+                output_log.log(self.output_level, "%s", text)
             case LogLine(name, level, text):
                 logging.getLogger(name).log(level, "%s", text)
             case events.Event():

@@ -19,6 +19,8 @@ def find_conflicts(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
         yield ("data", "train" if loops else "val"), "is missing"
     if recipe.train.processes > 1:
         yield from _conflicts_with_processes(recipe)
+    if recipe.train.engine == "slurm":
+        yield from _conflicts_with_slurm(recipe)
     if recipe.train.function:
         yield from _conflicts_with_function(recipe)
     if recipe.processor:
@@ -68,6 +70,17 @@ def _conflicts_with_processes(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
         yield ("warm_start", "state"), problem
 
 
+def _conflicts_with_slurm(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
+    train, gpus = recipe.train, recipe.train.slurm.gpus_per_node
+    nodes = train.slurm.nodes_for(train.processes)
+    if train.processes % nodes:
+        problem = f"should be a multiple of the job's {nodes} nodes, so that each runs as many"
+        yield ("train", "processes"), problem
+    elif train.device != "cpu" and 0 < gpus < train.processes // nodes:
+        problem = f"is more than the {nodes * gpus} GPUs that train.slurm asks for"
+        yield ("train", "processes"), f"{problem}, and each process needs its own"
+
+
 def _conflicts_with_processor(
     recipe: Recipe, processor: ProcessorConfig
 ) -> Iterator[tuple[KeyPath, str]]:
@@ -81,7 +94,7 @@ def _conflicts_with_processor(
 
 def _conflicts_with_function(recipe: Recipe) -> Iterator[tuple[KeyPath, str]]:
     still_apply = {"function", "device", "deterministic", "retries", "hang_timeout"}
-    still_apply |= {"processes", "engine"}
+    still_apply |= {"processes", "engine", "slurm"}
     unused: list[KeyPath] = [("train", key) for key in recipe.train.model_fields_set - still_apply]
     unused += [("data", key) for key in recipe.data.model_fields_set & {"sampler", "drop_last"}]
     unused += [("monitor", key) for key in recipe.monitor.model_fields_set & {"patience", "every"}]

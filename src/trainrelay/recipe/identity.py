@@ -25,6 +25,7 @@ _MAY_CHANGE = {
     "train.processes",
     "train.strategy",
     "train.engine",
+    "train.slurm",
     "train.local_loss",
     "compete",
     "checkpoint",

@@ -24,6 +24,7 @@ from trainrelay.runs import lifecycle
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.exports import ExportRecord
 from trainrelay.runs.report import PROMOTION_TAG
+from trainrelay.runs.slurm_jobs import run_device_job
 from trainrelay.store.base import key_of
 from trainrelay.store.lookup import default_store
 from trainrelay.store.mlflow.client import Connection
@@ -91,7 +92,7 @@ def _promote_for_run(context: RunContext, version: int, answer: Approval | None)
     decision = context.outage_retry(_decide_from_history, alias, context.run.run_id, version)
     if decision is None:
         job = Job(jobs.promote, context, alias, version, settings, answer)
-        decision = context.run_quiet_job(job, _PROMOTING)
+        decision = run_device_job(context, job, _PROMOTING)
     result = _logged(_result(alias, version, decision))
     _record_on_run(context, result, settings)
     return result
@@ -109,7 +110,7 @@ def _promote_version(request: VersionPromotion, answer: Approval | None) -> Prom
         settings = settings.model_copy(update={"alias": alias.name})
         waivers = request.force, request.accept_new_interface
         job = Job(jobs.promote, context, alias, version, settings, answer, *waivers)
-        decision = context.run_quiet_job(job, _PROMOTING)
+        decision = run_device_job(context, job, _PROMOTING, stored=True)
     except (Outage, Interrupted):
         raise
     except TrainrelayError as error:

@@ -13,7 +13,7 @@ from trainrelay.checkpoint.protocol import records
 from trainrelay.checkpoint.protocol.history import MissingFile, read_by_digest
 from trainrelay.errors import Damaged, Interrupted, Outage, Superseded, TrainrelayError
 from trainrelay.process import child, events
-from trainrelay.process.job import Job
+from trainrelay.process.job import Job, Resources
 from trainrelay.process.launch import run_job
 from trainrelay.recipe.code import importer
 from trainrelay.recipe.code.builder import Builder, enter_folders
@@ -113,10 +113,16 @@ class RunContext:
         except MissingFile as missing:
             raise Damaged(f"{missing}; is the run's artifact folder mounted?") from None
 
-    def run_quiet_job(self, job: Job[R], what: str) -> R:
+    def run_quiet_job(self, job: Job[R], what: str, resources: Resources | None = None) -> R:
         """Run a job that may be silent for long, and whose output is logged only for debugging."""
         hang_timeout = max(self.recipe.train.hang_timeout, 1800)
-        return run_job(job, what=what, hang_timeout=hang_timeout, output_level=logging.DEBUG)
+        return run_job(
+            job,
+            what=what,
+            resources=resources,
+            hang_timeout=hang_timeout,
+            output_level=logging.DEBUG,
+        )
 
     def set_up_child(self) -> None:
         """Move this child process to the recipe's folder, and use what the run has pinned."""

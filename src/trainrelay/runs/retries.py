@@ -70,6 +70,9 @@ class RetryPolicy:
 
     def wait_to_retry(self, error: BaseException) -> bool:
         """Count a failure. Returns False to give up, or True once it is time for another try."""
+        if isinstance(error, errors.Preempted):
+            log.info("%s; the next attempt goes on", error)
+            return True
         self.failures.append(FailedTry(error, 0 if _is_final(error) else self.restored()))
         if (seconds := retry_delay(self.failures, self.retries)) is None:
             return False

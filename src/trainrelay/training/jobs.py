@@ -15,6 +15,6 @@ torchmetrics.MeanMetric()  # The first metric reads the versions of the installe
 
 def train(context: RunContext, index: int) -> StageResult:
     """One attempt at the stage with this index. Every rank runs it."""
-    if context.loaded.stages[index].recipe.train.engine == "ray":
+    if context.loaded.stages[index].recipe.train.engine != "torchrun":
         context.stored(SETTINGS)  # It fails if the artifacts lie in a folder that this node lacks.
     return stage.train(context, index, child.rank)

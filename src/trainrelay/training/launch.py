@@ -10,6 +10,7 @@ from trainrelay.process import events, supervise
 from trainrelay.process.job import Job, LazyJobs, R, Resources
 from trainrelay.process.launch import run_job
 from trainrelay.recipe.load import Stage
+from trainrelay.runs import slurm_jobs
 from trainrelay.runs.context import RunContext
 from trainrelay.runs.journal.attempts import noting_attempt
 from trainrelay.runs.journal.best import best_metric, note_metric
@@ -44,7 +45,7 @@ def train_stage(
         context.claim()
         job = Job(jobs.train, context, stage.index)
         with noting_attempt(context, stage) as note:
-            result = run_training_job(job, stage, on_event=on_event)
+            result = run_training_job(job, context, stage, on_event=on_event)
     if stage.index == len(context.loaded.stages) - 1:
         competition.verify_winner(context)
     if has_trained:
@@ -54,17 +55,21 @@ def train_stage(
 
 def run_training_job(
     job: Job[R],
+    context: RunContext,
     stage: Stage,
     output_level: int = logging.INFO,
     on_event: Callable[[events.Event], None] | None = None,
 ) -> R:
     """Run `job` in each of the processes that the stage's `train` section asks for."""
-    train = stage.recipe.train
-    is_local = train.engine == "torchrun" and train.processes == 1
+    train, resources = stage.recipe.train, None
+    if train.engine == "slurm":
+        resources = slurm_jobs.training_resources(context, stage.recipe)
+    elif train.engine != "torchrun" or train.processes > 1:
+        resources = Resources(train.engine, train.processes, train.device)
     return run_job(
         job,
         what="the training process",
-        resources=None if is_local else Resources(train.engine, train.processes, train.device),
+        resources=resources,
         hang_timeout=train.hang_timeout,
         output_level=output_level,
         on_event=on_event,

@@ -44,23 +44,34 @@ def launch(job: Job[Any], resources: Resources) -> Any:
     return reports.result()
 
 
-def _run_agent(job: bytes, senders: list[Connection], reports: RankReports) -> None:
+def use_loopback() -> None:
+    """For ranks that are all on this machine."""
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, socket.if_indextoname(1))
+
+
+def serve_store(bound: socket.socket) -> object:
+    """The store through which ranks find each other. It listens for as long as it is kept."""
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    address, port = bound.getsockname()
+    host = HOST if address == "0.0.0.0" else address
+    return TCPStore(host, port, is_master=True, multi_tenant=True, master_listen_fd=bound.detach())
+
+
+def _run_agent(job: bytes, senders: list[Connection], reports: RankReports) -> None:
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.CRITICAL)
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(variable, socket.if_indextoname(1))  # loopback
+    use_loopback()
     try:
         # The agent shares this store while it lives. One of its own would listen on every address.
         reserved = reserve_port()
         port = reserved.getsockname()[1]
-        _store = TCPStore(
-            HOST, port, is_master=True, multi_tenant=True, master_listen_fd=reserved.detach()
-        )
+        _store = serve_store(reserved)
         config = LaunchConfig(
             min_nodes=1,
             max_nodes=1,

@@ -7,6 +7,7 @@ from trainrelay.process.job import Job, LazyJobs
 from trainrelay.recipe.sections.promote import PromoteConfig
 from trainrelay.registry.decision import comparison_of, summary_of
 from trainrelay.registry.launch import reopen_run
+from trainrelay.runs.slurm_jobs import run_device_job
 from trainrelay.store.mlflow.client import Connection
 from trainrelay.store.mlflow.registered_model import RegisteredModel
 
@@ -26,7 +27,8 @@ def compare(name: str, a: str, b: str, confidence: float | None = None) -> dict[
     settings = context.recipe.promote or PromoteConfig()
     settings = settings.model_copy(update={"confidence": confidence or settings.confidence})
     job = Job(jobs.compare, context, model, against, version, settings)
-    decision = context.run_quiet_job(job, "the process that was to compare the versions")
+    what = "the process that was to compare the versions"
+    decision = run_device_job(context, job, what, stored=True)
     details = decision.details
     return {
         "model": name,
