@@ -13,7 +13,7 @@ from typing import Any
 
 from trainrelay.distributed.communicator import RankInfo
 from trainrelay.errors import Interrupted, Killed, RankLost
-from trainrelay.process import child
+from trainrelay.process import child, fork_server
 from trainrelay.process.job import Job, Resources
 from trainrelay.process.launchers.rank_reports import POLL_SECONDS, RankReports, catch_stop_signals
 from trainrelay.process.supervise import describe_exit
@@ -22,6 +22,7 @@ from trainrelay.process.tether import HOST, reserve_port
 
 def launch(job: Job[Any], resources: Resources) -> Any:
     """The ranks are forks of this process and stay in its process group, so they end with it."""
+    os.environ.update(fork_server.BEFORE_FORKING)
     pipes = [multiprocessing.Pipe(duplex=False) for _ in range(resources.processes)]
     ranks = {receiver: rank for rank, (receiver, _) in enumerate(pipes)}
     reports = RankReports(len(ranks), RankLost("a training process ended without a word"))
@@ -101,6 +102,8 @@ def _run_agent(job: bytes, senders: list[Connection], reports: RankReports) -> N
 def _run_rank(job: bytes, senders: list[Connection]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
+    for name in fork_server.BEFORE_FORKING:
+        del os.environ[name]
     child.rank = RankInfo.from_environment()
     child.connect(senders[child.rank.global_rank].send)
     child.run_and_report(job)
