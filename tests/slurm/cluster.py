@@ -1,6 +1,6 @@
 """A real Slurm cluster of two nodes on loopback, from Debian's packages.
 
-Each node has four CPUs and two files that Slurm takes for GPUs. A job in the partition `urgent`
+Each node has four CPUs and two harmless devices that Slurm takes for GPUs. A job in the partition `urgent`
 preempts those in `main`. Commands reach it, and no other cluster, through SLURM_CONF.
 """
 
@@ -139,5 +139,5 @@ def _configure(folder, controller_port, *node_ports):
     lines.append("PartitionName=urgent PriorityTier=2")
     (folder / "slurm.conf").write_text("\n".join([*lines, ""]))
     (folder / "gres.conf").write_text(f"Name=gpu Type=a100 File={folder}/gpu[0-1]\n")
-    for number in range(2):
-        (folder / f"gpu{number}").touch()
+    for number, device in enumerate(["/dev/null", "/dev/zero"]):
+        (folder / f"gpu{number}").symlink_to(device)

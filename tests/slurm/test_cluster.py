@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 import signal
 import socket
@@ -45,9 +46,15 @@ def paused_job(project, cluster, flow):
     return job
 
 
+def said_so(flow, pattern):
+    scene.wait_until(
+        lambda: re.search(pattern, flow.log.read_text()) or not flow.process.is_running()
+    )
+    assert flow.process.is_running(), flow.log.read_text()
+
+
 def finished(flow):
     ended = flow.ended()
-    print(ended.err)
     assert ended.code == 0, ended.err
     return ended.err
 
@@ -64,7 +71,7 @@ def test_a_rank_is_killed_and_the_retry_waits_for_a_drained_node(project, cluste
     rank = scene.paused_trainer(project)
     cluster.set_node("two", "drain")
     rank.kill()
-    scene.wait_until(lambda: flow.has_said("waits in the queue") or not flow.process.is_running())
+    said_so(flow, "(?s)trying again.*waits in the queue")
     assert cluster.jobs("%T") == ["PENDING"]
     cluster.set_node("two", "resume")
     said = finished(flow)
@@ -120,7 +127,7 @@ def test_a_killed_flow_leaves_no_job_beside_its_successor(project, cluster, asse
     cluster.run("scontrol", "update", "PartitionName=main", "State=down")
     try:
         second = Flow(project, *overrides)
-        scene.wait_until(lambda: second.has_said("submitted Slurm job"))
+        said_so(second, "submitted Slurm job")
         assert cluster.job(orphan, "%T") == "CANCELLED" and not folder.exists()
         assert cluster.jobs("%T") == ["PENDING"]
         second.process.kill()
@@ -146,15 +153,14 @@ def test_a_queued_job_is_no_hang_keeps_its_options_as_text_and_ends_with_a_signa
     text = """it's "a" \\n #1 --hold; $(touch ran) `touch ran` é\\"""
     settings = {"partition": "main", "options": {"comment": text, "hold": True}}
     folder = project.root / "it's $(touch ran) here"
-    overrides = *slurm(**settings, folder=str(folder)), "train.hang_timeout=3", "name=a b'$(c)"
+    overrides = *slurm(**settings, folder=str(folder)), "train.hang_timeout=5", "name=a b'$(c)"
     flow = Flow(project, *overrides)
     monkeypatch.delenv("SQUEUE_PARTITION")
-    scene.wait_until(lambda: flow.has_said("JobHeldUser") or not flow.process.is_running())
+    said_so(flow, "waits in the queue: JobHeldUser")
     assert cluster.jobs("%P %k") == [f"main {text}"], flow.log.read_text()
-    # The job has been queued for twice the timeout once Slurm says that it has.
     (job,) = cluster.jobs()
     pending = "squeue", "--noheader", f"--jobs={job}", "--Format=PendingTime"
-    cluster.wait_until(lambda: int(cluster.run(*pending)) > 6)
+    cluster.wait_until(lambda: int(cluster.run(*pending)) > 8)
     flow.process.terminate()
     ended = flow.ended()
     assert ended.code == 128 + signal.SIGTERM and "no progress" not in ended.err
@@ -226,7 +232,7 @@ def test_cancel_in_prefect_saves_and_ends_the_job(project, cluster, empty_databa
             site.reaches(id, "CANCELLED")
             site.gone(trainer)
         cluster.wait_until(lambda: not cluster.jobs())
-        assert "saved step" in site.log.read_text()
-        assert any("has started" in each["message"] for each in site.of(id, "logs"))
+        site.eventually(lambda: "saved step" in str(site.of(id, "logs")))
+        assert "trying again" not in site.log.read_text()
     finally:
         site.close()

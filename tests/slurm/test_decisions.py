@@ -1,14 +1,19 @@
 """What is decided without a cluster: the recipe's rules, a job's request, and why it ended."""
 
 import json
+import os
+import pickle
 import signal
+import subprocess
+import sys
+import time
 
 import pytest
 
 from trainrelay.doctor.slurm import check_slurm
 from trainrelay.errors import Interrupted, Killed, Preempted, RecipeError, UsageError
 from trainrelay.process.job import Job
-from trainrelay.process.launchers.slurm import commands, ending, mailbox
+from trainrelay.process.launchers.slurm import cleanup, commands, ending, mailbox
 from trainrelay.process.launchers.slurm.commands import JobState
 from trainrelay.recipe.identity import identity
 from trainrelay.recipe.load import load
@@ -179,6 +184,39 @@ def test_a_message_is_read_once_and_only_when_it_is_whole(tmp_path):
     assert reader.take() == []
     file.write_bytes(whole)
     assert (reader.take(), reader.take()) == (["three", "four"], [])
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_a_node_that_hears_nothing_from_its_flow_ends(tmp_path, has_begun):
+    key, alone = mailbox.new_key(), {"SLURM_PROCID": "0", "SLURM_NTASKS": "1", "SLURM_JOB_ID": "7"}
+    (orders := mailbox.Mailbox(tmp_path / mailbox.ORDERS, key)).file.touch()
+    if has_begun:
+        job = pickle.dumps(Job(time.sleep, 3600))
+        orders.put(mailbox.Start(job, "time", sys.path, 1, mailbox.Arrived("", 0)))
+    program = (
+        "import pathlib; from trainrelay.process.launchers.slurm import mailbox, node;"
+        "mailbox.LEASE_SECONDS = 1; node.run_node(pathlib.Path(), 'time')"
+    )
+    environment = os.environ | alone | {mailbox.KEY: key}
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment, check=True)
+    arrived, *reports = mailbox.Mailbox.of_node(tmp_path, 0, key).take()
+    assert arrived.host == "127.0.0.1"
+    assert has_begun or isinstance(reports[0][1].error, Interrupted)
+
+
+def test_only_the_folders_of_superseded_and_abandoned_jobs_are_cleared(tmp_path, monkeypatch):
+    cancelled = []
+    monkeypatch.setattr(commands, "cancel", cancelled.extend)
+    for name in ("a.attempt-1.r.x", "a.attempt-10.r.x", "a.export.r.x", "b.export.s.x"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / mailbox.ORDERS).touch()
+    (tmp_path / "theirs").mkdir()
+    for old in (tmp_path / "b.export.s.x" / mailbox.ORDERS, tmp_path / "theirs"):
+        os.utime(old, (0, 0))
+    cleanup.clear_leftovers(tmp_path, ["a.attempt-1.r."])
+    assert set(cancelled) == {"a.attempt-1.r.", "a.attempt-1.r.x", "b.export.s.x"}
+    left = {each.name for each in tmp_path.iterdir()}
+    assert left == {"a.attempt-10.r.x", "a.export.r.x", "theirs"}
 
 
 def test_the_doctor_speaks_of_slurm_only_where_it_is_and_finds_no_fault(monkeypatch):

@@ -33,7 +33,7 @@ def training_resources(context: RunContext, recipe: Recipe) -> Resources:
     assert context.attempt is not None
     *earlier, name = (_name(context, f"attempt-{n + 1}") for n in range(context.attempt))
     allocation = _allocation(context.loaded, recipe, name, trains=True)
-    _check_cluster(recipe, _store_uri(context))
+    _get_ready(context, recipe)
     train = recipe.train
     return Resources(
         "slurm", train.processes, train.device, allocation._replace(supersedes=earlier)
@@ -52,7 +52,7 @@ def run_device_job(context: RunContext, job: Job[R], what: str, stored: bool = F
         log.info("the run trained under Slurm, and there is no sbatch here, so it is scored here")
         return context.run_quiet_job(job, what)
     allocation = _allocation(context.loaded, recipe, _name(context, job.name), trains=False)
-    _check_cluster(recipe, _store_uri(context))
+    _get_ready(context, recipe)
     while True:
         try:
             return context.run_quiet_job(job, what, Resources("slurm", slurm=allocation))
@@ -77,6 +77,13 @@ def why_unshared(store_uri: str) -> str | None:
     if _LOOPBACK.fullmatch(urlsplit(store_uri).hostname or ""):
         return "has an address that only this machine can reach"
     return None
+
+
+def _get_ready(context: RunContext, recipe: Recipe) -> None:
+    connection = getattr(without_retry(context.run), "connection", None)
+    _check_cluster(recipe, connection.uri if connection else "")  # The folder store has none.
+    if not recipe.train.slurm.folder:
+        dirs.make_home()
 
 
 def _check_cluster(recipe: Recipe, store_uri: str) -> None:
@@ -110,18 +117,13 @@ def _allocation(loaded: LoadedRecipe, recipe: Recipe, name: str, trains: bool) -
     if not trains and nodes < slurm.nodes_for(recipe.train.processes):
         options.pop("nodelist", None)  # A job must use every node that it names.
     chosen = slurm.folder and loaded.folders[0] / Path(slurm.folder).expanduser()
-    folder = chosen or dirs.make_home() / "slurm"
+    folder = chosen or dirs.home() / "slurm"
     return SlurmAllocation(name, folder, nodes, slurm.seconds_to_save, options)
 
 
 def _name(context: RunContext, purpose: str) -> str:
     recipe = re.sub(r"[^A-Za-z0-9_-]", "_", context.recipe.name)[:40]
     return f"{recipe}.{purpose}.{context.run.run_id}."
-
-
-def _store_uri(context: RunContext) -> str:
-    connection = getattr(without_retry(context.run), "connection", None)
-    return connection.uri if connection else ""  # The folder store has none.
 
 
 def _short(host: str) -> str:

@@ -12,7 +12,7 @@ from trainrelay.secrets import credentials_in, distinctive_secrets
 
 _SAVE_SECONDS = 120
 _OWN_KEYS = {"partition": "partition", "nodes": "nodes", "gpus-per-node": "gpus_per_node"}
-_OWN_KEYS |= {"time": "minutes", "signal": "save_seconds"}
+_OWN_KEYS |= {"gpus": "gpus_per_node", "time": "minutes", "signal": "save_seconds"}
 # With one of these the flow could not find its job, hear from it, or be the only one to retry it.
 _RESERVED = re.compile(
     r"job-name|output|error|open-mode|export(-file)?|ntasks.*|gpus-per-task|array|(no-)?requeue"

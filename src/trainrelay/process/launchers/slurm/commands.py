@@ -65,8 +65,8 @@ def cancel(prefixes: Iterable[str]) -> list[JobState]:
 
 
 def hosts(partition: str | None) -> set[str]:
-    chosen = [f"--partition={partition}"] if partition else []
-    return set(re.findall(r"\|(\S+)", run("sinfo", "--all", "--noheader", "--format=|%n", *chosen)))
+    chosen = f"--partition={partition}" if partition else "--all"
+    return set(re.findall(r"\|(\S+)", run("sinfo", "--noheader", "--format=|%n", chosen)))
 
 
 def run(*command: str) -> str:

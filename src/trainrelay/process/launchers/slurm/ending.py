@@ -10,7 +10,7 @@ _EARLY_SECONDS = 60
 # Slurm queues a job that is past one of these limits, and never starts it.
 _HOPELESS = re.compile(r"PartitionTimeLimit|\w+PerJob\w*|DependencyNeverSatisfied")
 _STATES = {
-    "CANCELLED": "was cancelled; to stop the run, stop its flow",
+    "CANCELLED": "was cancelled (to stop the run, stop its flow)",
     "NODE_FAIL": "lost a node",
     "BOOT_FAIL": "lost a node",
     "DEADLINE": "missed its deadline",

@@ -71,6 +71,8 @@ class Node:
             if self.stop.is_set() and not self.supervisors:
                 self.outbox.append((0, child.as_failure(Interrupted(signal.SIGTERM))))
                 break
+            if self.unheard_seconds > 2 * mailbox.LEASE_SECONDS:
+                break  # The ranks hang, and end with this process.
             if any(each.pid is None for each in self.supervisors.values()):
                 child.heartbeat()  # The fork server is still importing.
             self._report()
