@@ -1,7 +1,7 @@
 """A real Slurm cluster of two nodes on loopback, from Debian's packages.
 
-Each node has four CPUs and two harmless devices that Slurm takes for GPUs. A job in the partition `urgent`
-preempts those in `main`. Commands reach it, and no other cluster, through SLURM_CONF.
+Each node has four CPUs and two harmless devices that Slurm takes for GPUs. A job in the partition
+`urgent` preempts those in `main`. Commands reach it, and no other cluster, through SLURM_CONF.
 """
 
 import os
