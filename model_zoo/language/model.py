@@ -22,7 +22,10 @@ peft = require("peft", "text")
 ADAPTER_FOLDER = "adapter"
 
 # Other values derive the adapter from the base model's weights, which are random when it is made.
-_ALLOWED = {"use_dora": [False], "init_lora_weights": [True, False, "gaussian", "orthogonal"]}
+_ALLOWED: dict[str, list[Any]] = {
+    "use_dora": [False],
+    "init_lora_weights": [True, False, "gaussian", "orthogonal"],
+}
 
 
 def causal_lm(

@@ -1,7 +1,6 @@
 """Reads a table of examples: prompts with completions, chats, or plain texts."""
 
 import itertools
-import json
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ from trainrelay.model_zoo.processors.generation import BadField, TextGenerator, 
 from trainrelay.process import child
 from trainrelay.tables.base import Line
 from trainrelay.tables.read import open_table
+from trainrelay.tables.values import as_text
 
 _MAX_GIGABYTES = 1
 _ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython"}
@@ -46,7 +46,7 @@ def read_examples(
                         f"this row has {_form(content)}, but the first has "
                         f"{_form(examples[0].content)}; keep plain texts in a table of their own"
                     )
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 raise DataError(f"{path}:{line}: {error}") from None
             others = {name: cell for name, cell in cells.items() if name not in taken}
             examples.append(Example(line, content, others))
@@ -117,7 +117,7 @@ def split_key(example: Example, split_by: str | None) -> str:
     """What was asked, so that no question is on both sides. Or else the cell in `split_by`."""
     content = example.content
     if split_by:
-        return json.dumps((example.others | content).get(split_by), default=str, sort_keys=True)
+        return as_text((example.others | content).get(split_by)).strip()
     if "messages" in content:
         return "\n".join(turn["content"].strip() for turn in content["messages"][:-1])
     return str(content.get("prompt") or content["text"]).strip()
