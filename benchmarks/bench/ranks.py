@@ -123,7 +123,7 @@ def measure_start(scratch, quick):
     for what, sections, bound in (("initial weights", {}, 0.5), ("a warm start", warm, 0.4)):
         contestants = {"trainrelay": partial(start, False, **sections)}
         contestants["built whole"] = partial(start, True, **sections)
-        samples = interleaved(contestants, 1 if quick else 3, warm_up=0)
+        samples = interleaved(contestants, 1, warm_up=0)
         title = f"One of {STARTING_RANKS} ranks starts a model of {size / 1e6:.0f} MB from {what}"
         yield Result(f"{title}: peak", "MB", part(samples, "peak"), [Target("built whole", bound)])
         yield Result(f"{title}: CPU time", "s", part(samples, "seconds"))

@@ -8,10 +8,11 @@ Running them again gives one tensor at a time, equal to what a plain build would
 """
 
 import copy
+import ctypes
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -31,6 +32,7 @@ _OVERWRITES = (_aten.uniform_, _aten.normal_, _aten.fill_, _aten.zero_, _aten.co
 # An initialiser works on a few tensors at a time, and these need not be made again for each step.
 _KEPT = 3
 _BLANK = torch.empty(0, device="cpu")
+_LIBC = ctypes.CDLL(None)
 _numbers = itertools.count()
 
 
@@ -265,6 +267,8 @@ class Recorder(torch_compat.TorchDispatchMode):
         self, func: Any, arguments: Any, deferred: list[DeferredTensor], written: list[Tensor]
     ) -> Any:
         call = _Call(func, arguments)
+        if deferred:
+            _return_freed_memory()
         changed = [each.place for each in written if isinstance(each, DeferredTensor)]
         for place in changed if func.overloadpacket in _OVERWRITES else ():
             if place.is_whole and call.memories.count(place.memory) == 1:
@@ -340,6 +344,7 @@ def needed_rows(values: Tensor, target: Tensor) -> Tensor:
 def materialize(module: nn.Module) -> None:
     """Call it just before `fully_shard`: of stored weights, only this rank's rows get values."""
     made: dict[Tensor, Tensor] = {}
+    _return_freed_memory()
     for owner in module.modules():
         for name, old in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
             if isinstance(old, DeferredTensor):
@@ -356,6 +361,12 @@ def _own_values(tensor: DeferredTensor) -> Tensor:
     rows = tensor.recorder.share.of(len(tensor))
     whole[rows] = read(rows)
     return whole
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what tensors of up to 32 MiB have freed, in pieces too small for the next."""
+    with suppress(AttributeError):  # another C library
+        _LIBC.malloc_trim(0)
 
 
 def _like(tensor: DeferredTensor, values: Tensor) -> Tensor:
