@@ -29,6 +29,7 @@ GROUPS = {
     "start": "ranks:measure_start",
     "serving": "serving:measure",
     "optimized": "optimized:measure",
+    "generation": "generation:measure",
     "cuda": "cuda:measure",
 }
 
