@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -133,7 +134,8 @@ class SampleReader:
             if columns and name not in columns:
                 hint = self._hint(name, columns)
                 # A generator's fields are options, which most tables leave out.
-                if not hint and name not in self._keep and self._predictor.generates:
+                is_option = self._predictor.generates and name not in self._keep
+                if is_option and not get_close_matches(name, set(columns) - set(self._expected)):
                     continue
                 log.warning("%s has no column %s, so it is empty in every row%s", path, name, hint)
 

@@ -21,6 +21,7 @@ from trainrelay.export.formats.base import Exporter
 from trainrelay.export.formats.onnx import OnnxFormat
 from trainrelay.export.settings_trial import try_settings
 from trainrelay.model_zoo.processors import generation
+from trainrelay.serving.inputs import SampleReader
 from trainrelay.serving.predictor import VersionPredictor
 from trainrelay.serving.trial import try_version
 from trainrelay.store.local_files import LocalFiles
@@ -153,6 +154,14 @@ def test_a_processor_that_counts_positions_wrongly_is_refused(language_recipe, t
         builder = language_recipe(module="miscounting")
         with pytest.raises(Refused, match="the logits of its last call differ"):
             try_settings(builder)
+
+
+def test_a_table_of_prompts_warns_only_of_a_misspelt_option(shipped, tmp_path, caplog):
+    predictor = VersionPredictor(1, ModelArtifact(LocalFiles(shipped.folder), "", shipped.report))
+    (table := tmp_path / "questions.csv").write_text("id,prompt,max_new_token\n1,Hi,3\n")
+    assert len(list(SampleReader([table], predictor, []))) == 1
+    [warning] = [each for each in caplog.messages if "has no column" in each]
+    assert warning.endswith("did you mean max_new_token?")
 
 
 def test_serving_refuses_only_the_row_that_is_past_the_context(shipped):

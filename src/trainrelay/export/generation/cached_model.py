@@ -41,6 +41,8 @@ class CacheSignature:
         self.reference, model = reference, base_model(reference.model)
         config = model.config.get_text_config(decoder=True)
         self.context, self.window = context_of(config), window_of(config)
+        # ONNX Runtime has few operations in bfloat16, so the file and its reference are float32.
+        reference.model_on_device.float()
         vocabulary, cache = _probe(reference.model.float())
         shapes = [[BATCH, "tokens"], [BATCH, "total"], [BATCH, "tokens"], ["kept"]]
         self._inputs = [_info(n, "int64", s) for n, s in zip(STEP_INPUTS, shapes, strict=True)]

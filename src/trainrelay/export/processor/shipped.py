@@ -71,9 +71,12 @@ class ShippedProcessor:
         with self._proof(create, classes) as (proof, raw):
             for batch in proof.batches(raw, rows):
                 proof.check(*batch)
+            if proof.prediction_fields is None:
+                problem = f"it refuses each of the {rows} rows as too long for the context"
+                raise CannotShip(problem, "Give it a longer context, or validate on shorter rows")
         info = ProcessorInfo(
             fields=proof.fields,
-            prediction_fields=proof.prediction_fields or [],
+            prediction_fields=proof.prediction_fields,
             requirements=self.spec["requirements"],
             sha256=file_sha256(self.folder / PROCESSOR_SPEC),
             source_sha256=self.spec["files"][self.spec["source"]],
