@@ -176,7 +176,7 @@ class Prompts:
         rest, end, _ = whole[len(prompt) :].rpartition(f"{_ALIAS}{self._end_of_turn}{_ALIAS}")
         if whole.startswith(prompt) and end:
             return rest + end
-        return self._escaped(answer, "completion").replace(_BREAK, "")
+        return str(self._escaped(answer, "completion")).replace(_BREAK, "")
 
     def _earlier_answers(self, row: Row, length: int) -> list[bool]:
         """For each token of a prompt, whether it is an assistant's or the end token of one."""

@@ -51,9 +51,8 @@ class CacheSignature:
             past, present = ([BATCH, heads, length, size] for length in ("past", "total"))
             self._inputs.append(_info(f"past_key_values.{name}", "float32", past))
             self._outputs.append(_info(f"present.{name}", "float32", present))
-        self.interface = _Names(
-            *([s["name"] for s in side] for side in (self._inputs, self._outputs))
-        )
+        inputs, outputs = ([s["name"] for s in side] for side in (self._inputs, self._outputs))
+        self.interface = _Names(inputs, outputs)
 
     def as_json(self) -> TensorSignature:
         return {"inputs": self._inputs, "outputs": self._outputs}
