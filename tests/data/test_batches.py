@@ -1,6 +1,7 @@
 """The order and content of batches, with no model and no store."""
 
 import itertools
+import math
 import multiprocessing
 import random
 
@@ -12,7 +13,7 @@ from torch.utils.data import ChainDataset, Subset, default_collate
 from tests.harness.tiny import Points
 from tests.training import user_code
 from trainrelay import tree
-from trainrelay.data import loading
+from trainrelay.data import loading, training
 from trainrelay.data.loading import SeededSamples
 from trainrelay.data.training import DataPosition, TrainingData
 from trainrelay.data.validation import ValidationData
@@ -168,3 +169,42 @@ def test_workers_that_an_errors_traceback_keeps_alive_are_stopped_at_exit():
     [worker] = set(multiprocessing.active_children()) - before
     loading._stop_workers()
     assert not worker.is_alive()
+
+
+class Watched(Points):
+    def __init__(self, fails_at=None):
+        super().__init__(80)
+        self.read, self.fails_at = [], fails_at
+
+    def __getitem__(self, index):
+        if index == self.fails_at:
+            raise OSError("unreadable")
+        self.read.append(index)
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize(
+    ("settings", "read"),
+    [
+        ({}, 80),
+        ({"train": {"hooks": [{"target": "any:hook"}]}}, 8),
+        ({"objective": {"target": "any:objective"}}, 8),
+        ({"data": {"batch_size": 8, "collate": {"ref": "any:collate"}}}, 8),
+    ],
+)
+def test_batches_are_loaded_early_only_if_no_code_of_the_users_could_tell(
+    settings, read, monkeypatch
+):
+    monkeypatch.setattr(training, "_BURST_SECONDS", math.inf)
+    settings = {"model": {"target": "any:model"}, "data": {"batch_size": 8}} | settings
+    samples = SeededSamples(Watched(), default_collate, 0, "load")
+    take(TrainingData(samples, None, Recipe(name="any", **settings)), 1)
+    assert len(samples.dataset.read) == read
+
+
+def test_a_sample_that_was_loaded_early_fails_in_its_own_step(monkeypatch):
+    monkeypatch.setattr(training, "_BURST_SECONDS", math.inf)
+    steps = data_of(Watched(fails_at=30), range(80)).steps(DataPosition())
+    assert len(list(itertools.islice(steps, 3))) == 3
+    with pytest.raises(OSError, match="unreadable"):
+        next(steps)

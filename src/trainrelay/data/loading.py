@@ -4,7 +4,7 @@ import atexit
 import signal
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, IterableDa
 
 from trainrelay import torch_compat, tree
 from trainrelay.data.generators import DataGenerators, Rebuilt, ReplayedGenerators, SavedGenerators
+from trainrelay.data.shards import hugging_face
 from trainrelay.distributed.communicator import Communicator
 from trainrelay.errors import TrainrelayError
 from trainrelay.reproducibility.seeding import reseed, seed_for
@@ -53,6 +54,26 @@ class SeededSamples:
         indexed = hasattr(self.dataset, "__getitem__") and self.length is not None
         return isinstance(self.dataset, IterableDataset) or not indexed
 
+    @property
+    def has_shards(self) -> bool:
+        can_shard = callable(getattr(self.dataset, "shard", None))
+        return self.is_stream and can_shard and hasattr(self.dataset, "num_shards")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether seeking changes nothing in it, which the model or validation might share."""
+        is_told = any(
+            hasattr(each, name) for each in self.layers for name in ("set_epoch", "reseed")
+        )
+        return not (is_told or self._generators.of_dataset)
+
+    def iterate(self) -> Iterator[Any]:
+        """One pass over a stream, which is the same in a worker as outside one."""
+        if self.has_shards:
+            hugging_face.read_reproducibly()
+        samples: Iterator[Any] = iter(self.dataset)
+        return samples
+
     def attribute(self, name: str) -> Any:
         """The data set's attribute, or that of the one that it is a subset of."""
         return next((getattr(each, name) for each in self.layers if hasattr(each, name)), None)
@@ -84,7 +105,8 @@ class SeededSamples:
         if getattr(self.dataset, "__getitems__", None):
             samples: list[Any] = self.dataset.__getitems__(list(indices))
         else:
-            samples = [self.dataset[index] for index in indices]
+            dataset = self.dataset
+            samples = [dataset[index] for index in indices]
         is_first, self._has_fetched = not self._has_fetched, True
         # A data set may make its generator at its first read, too late for that read's seed.
         if is_first and self._generators.find_more() and self._position:
@@ -184,12 +206,25 @@ class _RaisingLoader:
     """Our errors arrive as items, because a DataLoader would bury their message in a traceback."""
 
     items: Iterable[Any]
+    _iterator: Any = None
 
     def __iter__(self) -> Iterator[Any]:
         iterator = iter(self.items)
         if isinstance(self.items, DataLoader):
             _worker_iterators.add(iterator)
+            self._iterator = iterator
         return map(_unless_error, iterator)
+
+
+@contextmanager
+def started(loader: Iterable[Any]) -> Iterator[Iterator[Any]]:
+    """The items of one of this module's loaders. Afterwards its workers have stopped."""
+    assert isinstance(loader, _RaisingLoader)
+    try:
+        yield iter(loader)
+    finally:
+        if loader._iterator is not None:
+            torch_compat.shut_down_workers(loader._iterator)
 
 
 def _unless_error(item: Any) -> Any:

@@ -72,7 +72,7 @@ class ValidationData:
         self.samples.seek(0)
         if self._start is not None:
             self.samples.dataset.load_state_dict(copy.deepcopy(self._start))
-        items = iter(self.samples.dataset)
+        items = self.samples.iterate()
         for start in count(0, self.batch_size):
             self.samples.seek(0, start)
             if not (group := list(islice(items, self.batch_size))):

@@ -1,0 +1,1 @@
+"""Streams with shards, which all workers and ranks read at once."""
