@@ -1,5 +1,6 @@
 """Objectives: what a batch means, its loss, and how outputs are scored."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -57,6 +58,8 @@ class Supervised:
 
     def predictions(self, outputs: Any) -> Tensor:
         """The outputs themselves, their `logits`, or the first of several."""
+        if type(outputs) is Tensor:
+            return outputs
         if isinstance(outputs, Mapping):
             outputs = outputs["logits"] if "logits" in outputs else next(iter(outputs.values()))
         elif hasattr(outputs, "logits"):
@@ -75,10 +78,10 @@ class Supervised:
         return self.predictions(model(*args, **kwargs))
 
     def _parts(self, batch: Any) -> list[Any]:
+        if isinstance(batch, (list, tuple)) and len(batch) > 1:
+            return list(batch)
         if isinstance(batch, Mapping) and "labels" in batch:
             return [{key: batch[key] for key in batch if key != "labels"}, batch["labels"]]
-        if isinstance(batch, list | tuple) and len(batch) > 1:
-            return list(batch)
         found = f"the keys {list(batch)}" if isinstance(batch, Mapping) else type(batch).__name__
         raise DataError(
             f"{type(self).__name__} needs (input, label) batches, or mappings with 'labels', but "
@@ -155,6 +158,8 @@ class Classification(Supervised):
         loss = F.cross_entropy(
             logits, labels, label_smoothing=self.label_smoothing, ignore_index=self.ignore_index
         )
+        if loss.is_cpu and not math.isnan(loss.item()):  # A GPU would make this wait.
+            return loss
         # The mean of no labels is NaN, although its gradient is 0.
         return loss.where((labels != self.ignore_index).any(), 0)
 

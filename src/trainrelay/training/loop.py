@@ -1,6 +1,6 @@
 """The training loop. Saving, validation, logging and the user's hooks attach as callbacks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -41,6 +41,12 @@ class Callback:
         return {}
 
 
+def _handlers(callbacks: Sequence[Callback], event: str) -> list[Callable[[], None]]:
+    """Those that do something, since a small model's step feels every call."""
+    idle = getattr(Callback, event)
+    return [getattr(each, event) for each in callbacks if getattr(type(each), event) is not idle]
+
+
 class Loop:
     def __init__(self, state: TrainState, train_step: TrainStep, config: TrainConfig) -> None:
         self.state, self.train_step, self.config = state, train_step, config
@@ -56,6 +62,8 @@ class Loop:
 
     def run(self, steps: Iterator[StepBatches], callbacks: Sequence[Callback]) -> None:
         state, train_step = self.state, self.train_step
+        before = _handlers(callbacks, "before_step") + _handlers(callbacks, "before_forward")
+        after, done = _handlers(callbacks, "after_step"), _handlers(callbacks, "on_step_done")
         while not state.stopping:
             child.step = state.step + 1
             started = perf_counter()
@@ -64,22 +72,20 @@ class Loop:
             state.batches = [train_step.to_device(batch) for batch in step.batches]
             # Before the hooks, which would not find the last gradients after a resume.
             train_step.zero_grad()
-            for callback in callbacks:
-                callback.before_step()
-            for callback in callbacks:
-                callback.before_forward()
+            for handler in before:
+                handler()
             state.loss = train_step.run(step)
             self.step_seconds += perf_counter() - started
             self.samples += step.total
             self.move_to(state.step + 1, step.next_position)
-            for callback in callbacks:
-                callback.after_step()
+            for handler in after:
+                handler()
             for callback in callbacks if self.validated else ():
                 callback.after_validation()
             for callback in callbacks if state.stopping else ():
                 callback.on_end()
-            for callback in callbacks:
-                callback.on_step_done()
+            for handler in done:
+                handler()
 
     def move_to(self, step: int, position: DataPosition) -> None:
         """Count `step` steps as finished, and stop if the stage is no longer than that."""

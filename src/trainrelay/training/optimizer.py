@@ -42,6 +42,16 @@ def optimized_parameters(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]
     return [each for group in optimizer.param_groups for each in group["params"]]
 
 
+def clear_gradients(optimizer: torch.optim.Optimizer) -> None:
+    """torch's own `zero_grad` spends most of its time on its profiler and compiler."""
+    if getattr(optimizer.zero_grad, "__func__", None) is not torch.optim.Optimizer.zero_grad:
+        optimizer.zero_grad()
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
 def _lay_out_as_parameters(optimizer: torch.optim.Optimizer) -> None:
     """Stored state is contiguous. A fused optimizer would misread it beside channels_last."""
     parameter: Any
