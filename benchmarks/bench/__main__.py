@@ -25,6 +25,7 @@ GROUPS = {
     "restart": "restart:measure",
     "digits": "digits:measure",
     "growth": "growth:measure",
+    "streams": "streams:measure",
     "ranks": "ranks:measure",
     "start": "ranks:measure_start",
     "serving": "serving:measure",
