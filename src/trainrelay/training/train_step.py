@@ -17,7 +17,7 @@ from trainrelay.training import loss_weights
 from trainrelay.training.device import DevicePrefetcher
 from trainrelay.training.gradient_cache import GradientCache
 from trainrelay.training.loss_weights import WeightedBatches, call_weight, is_from_zoo
-from trainrelay.training.optimizer import optimized_parameters
+from trainrelay.training.optimizer import clear_gradients, optimized_parameters
 from trainrelay.training.state import TrainState
 from trainrelay.training.strategies.base import Strategy
 
@@ -52,7 +52,7 @@ class TrainStep:
     def zero_grad(self) -> None:
         if self._optimizer_may_lack_parameters:
             self.state.model.zero_grad()
-        self.state.optimizer.zero_grad()
+        clear_gradients(self.state.optimizer)
 
     def run(self, step: StepBatches) -> Tensor:
         """Train on `state.batches`, which hooks may have made of `step`. Returns the loss."""

@@ -76,8 +76,7 @@ def read_sample(samples: SeededSamples, index: Any, *position: int) -> Any:
 
 def read_stream(samples: SeededSamples) -> Iterator[Any]:
     samples.seek(0)
-    rows: Iterator[Any] = iter(samples.dataset)
-    return rows
+    return samples.iterate()
 
 
 def _share_a_position(first: Any, second: Any) -> bool:
