@@ -82,7 +82,8 @@ class MacroAuroc(ClassMetric):
 
     def _by_class(self) -> Tensor:
         others, own = self.counts.double().unbind(1)
-        beaten = others.cumsum(1) - others / 2
+        # In integers: under train.deterministic, CUDA may refuse a running sum of floats.
+        beaten = self.counts[:, 0].cumsum(1) - others / 2
         return (own * beaten).sum(1) / (own.sum(1) * others.sum(1))
 
 
