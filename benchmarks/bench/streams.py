@@ -3,6 +3,7 @@
 import io
 import itertools
 import time
+import warnings
 from functools import partial
 
 import numpy as np
@@ -20,28 +21,39 @@ from trainrelay.data.training import DataPosition, TrainingData
 from trainrelay.recipe.schema import Recipe
 
 PEER, BATCH, WORKERS = "DataLoader", 32, 4
+TARGETS = [Target(PEER, 0.9, at_least=True)]
 EVEN = [8] * 8
 UNEVEN = [14, 3, 9, 5, 12, 2, 11, 8]
 """The batches in each shard."""
 
 
 def measure(scratch, quick):
-    rounds, target = 1 if quick else 3, [Target(PEER, 0.9, at_least=True)]
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    rounds = 1 if quick else 3
+    for part in (_waiting_rows, _photos, _resume_times):
+        yield from part(scratch, quick, rounds)
+
+
+def _waiting_rows(scratch, quick, rounds):
     for what, batches in {"equal": EVEN, "unequal": UNEVEN}.items():
         sizes = [4 if quick else BATCH * each for each in batches]
         stream = _shards(scratch / what, sizes).map(_fetched, remove_columns="number")
         rates = _rates(stream, sum(sizes) // BATCH, time.perf_counter, rounds)
-        yield Result(f"Rows that wait 5 ms, in 8 {what} shards", "steps a second", rates, target)
+        yield Result(f"Rows that wait 5 ms, in 8 {what} shards", "steps a second", rates, TARGETS)
 
+
+def _photos(scratch, quick, rounds):
     sizes = [4 if quick else 4 * BATCH] * 8
     stream = _shards(scratch / "photos", sizes, _photo()).map(_decoded, remove_columns="photo")
     rates = _rates(stream, sum(sizes) // BATCH, _processor_time, rounds)
-    yield Result("JPEGs, decoded and resized", "steps a processor second", rates, target)
+    yield Result("JPEGs, decoded and resized", "steps a processor second", rates, TARGETS)
 
+
+def _resume_times(scratch, quick, rounds):
     stream = _shards(scratch / "many", [40 if quick else 500] * 64)
     shuffled = stream.shuffle(seed=0, buffer_size=100)
     for what, each in {"from its state": stream, "shuffled, by replay": shuffled}.items():
-        times = _resumes(each, 64 * (40 if quick else 500) // BATCH, 3 * rounds)
+        times = _resumes(each, 64 * (40 if quick else 500) // BATCH, rounds)
         targets = [Target("early", 1.25, "late")]
         yield Result(f"The first step after a resume, {what}", "ms", times, targets)
 

@@ -156,7 +156,8 @@ class TrainingData:
         A step empties the processor's caches, which doubles the time of the load after it.
         """
         while True:
-            burst, deadline = [], perf_counter() + _BURST_SECONDS
+            burst: list[StepBatches] = []
+            deadline = perf_counter() + _BURST_SECONDS
             try:
                 with one_thread():
                     for job in jobs:
@@ -186,7 +187,8 @@ class TrainingData:
                 "shard. Restore the code that reads it, or start a new run"
             )
         positions: deque[DataPosition] = deque()  # They may be large, so the workers get none.
-        merger, failures = ShardMerger(self.samples, self._config, self.comm), []
+        merger = ShardMerger(self.samples, self._config, self.comm)
+        failures: list[Exception] = []
 
         def jobs() -> Iterator[_PackedStep]:
             try:

@@ -96,7 +96,7 @@ class ShardMerger:
                 else []
                 for rank, samples in enumerate(wanted)
             ]
-            received = [*map(iter, comm.all_to_all(sent))]
+            received = [iter(each) for each in comm.all_to_all(sent)]
         pairs = zip(wanted[comm.rank], sources[comm.rank], strict=True)
         return [sample.packed or next(received[source]) for sample, source in pairs]
 
@@ -161,8 +161,9 @@ class _Unread(NamedTuple):
 
 
 def _count_shards(dataset: Any) -> int:
-    if not isinstance(count := dataset.num_shards, Integral) or count < 1:
-        raise DataError(f"data.train's num_shards should be a whole number above 0, not {count!r}")
+    given = dataset.num_shards
+    if (count := int(given) if isinstance(given, Integral) else 0) < 1:
+        raise DataError(f"data.train's num_shards should be a whole number above 0, not {given!r}")
     if hugging_face.has_unseeded_step(dataset):
         raise DataError(
             "data.train is shuffled or interleaved without a seed, so every process and every "
@@ -175,7 +176,7 @@ def _count_shards(dataset: Any) -> int:
             "would give other rows for each file alone; choose rows by file, or with filter"
         )
         return 1
-    return int(count)
+    return count
 
 
 def _next_of_each(workers: list[Iterator[Round | None]]) -> list[Round]:
