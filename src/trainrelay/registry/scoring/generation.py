@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from trainrelay import gpus
 from trainrelay.artifact.decoder import Decoder, left_padded
-from trainrelay.artifact.runner import OnnxRunner, choose_provider, latency_ms
+from trainrelay.artifact.runner import choose_provider, latency_ms
 from trainrelay.build import build_validation_data
 from trainrelay.checkpoint.format.manifest import finite
 from trainrelay.errors import DataError
@@ -107,7 +106,7 @@ class _Reader:
     """A version's file, with its processor."""
 
     def __init__(self, version: Contestant, provider: str, most_tokens: int) -> None:
-        self.result, artifact = version.result, version.artifact
+        self.version, self.result, artifact = version, version.result, version.artifact
         self._first: Text | None = None
         with dropping_out(self.result):
             if "generation" not in artifact.metadata:
@@ -115,10 +114,7 @@ class _Reader:
             self.encoder = TextEncoder(
                 version.processor if artifact.has_processor else None, most_tokens
             )
-            self.files, signature = artifact.onnx_files(), artifact.signature
-            names = [each["name"] for each in signature["inputs"]]
-            runner = OnnxRunner(self.files[0], names, provider, torch.get_num_threads())
-            self.decoder = Decoder(runner, signature)
+            self.decoder = Decoder(version.start(provider), artifact.signature)
 
     def score(self, text: Text) -> TextScore:
         self._first = self._first or text
@@ -129,7 +125,7 @@ class _Reader:
             with dropping_out(self.result):
                 figures = text_figures(scores)
                 figures["latency_ms"] = self._time_one_token(self.encoder.encode(self._first)[0])
-                figures["size_mb"] = sum(file.stat().st_size for file in self.files) / 1e6
+                figures["size_mb"] = self.version.size_mb
                 self.result.figures = finite(figures)
 
     def _time_one_token(self, prompt: list[int]) -> float:

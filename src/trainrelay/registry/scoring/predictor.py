@@ -55,6 +55,18 @@ class Contestant:
         """How many axes of its inputs may have any size, beside the batch's."""
         return sum(isinstance(n, str) and n != BATCH for shape in self.shapes for n in shape)
 
+    @property
+    def size_mb(self) -> float:
+        return sum(file.stat().st_size for file in self.artifact.onnx_files()) / 1e6
+
+    def start(self, provider: str) -> OnnxRunner:
+        if self.artifact.report["provider"] == CUDA != provider:
+            log.warning("a version that was validated on CUDA is scored on the CPU")
+        names = [each["name"] for each in self.artifact.signature["inputs"]]
+        file = self.artifact.onnx_files()[0]
+        self.runner = OnnxRunner(file, names, provider, torch.get_num_threads())
+        return self.runner
+
     def predictions(self, outputs: Outputs, raw: Sequence[RawRow]) -> list[Prediction]:
         """Its processor gets copies, since it may write to them."""
         rows = list(map(self.processor.read, raw))
@@ -91,14 +103,8 @@ class TensorPredictor(Predictor):
         """Whether it has met rows that it does not take."""
 
     def start(self, provider: str) -> None:
-        artifact = self.version.artifact
-        names = [each["name"] for each in artifact.signature["inputs"]]
-        if artifact.report["provider"] == CUDA != provider:
-            log.warning("a version that was validated on CUDA is scored on the CPU")
         with dropping_out(self.result):
-            self.files = artifact.onnx_files()
-            self.runner = OnnxRunner(self.files[0], names, provider, torch.get_num_threads())
-            self.version.runner = self.runner
+            self.runner = self.version.start(provider)
 
     def takes(self, shared: SharedBatch) -> bool:
         return all(
@@ -126,7 +132,7 @@ class TensorPredictor(Predictor):
             with dropping_out(self.result):
                 figures, inputs = scores.compute(), self._inputs(first_row)
                 figures["latency_ms"] = latency_ms(lambda: self.runner(inputs))
-                figures["size_mb"] = sum(file.stat().st_size for file in self.files) / 1e6
+                figures["size_mb"] = self.version.size_mb
                 self.result.figures = finite(figures)
 
     def _inputs(self, shared: SharedBatch) -> Arrays:
