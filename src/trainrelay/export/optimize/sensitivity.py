@@ -43,7 +43,7 @@ def fewest_layers(count: int, trials: int, is_enough: Callable[[int], bool]) -> 
 
 
 def _layer_errors(method: Method) -> Iterator[float]:
-    inputs = _inputs_of_layers(method)
+    inputs = inputs_of_layers(method)
     for layer in child.with_heartbeats(method.layers):
         weights = onnx.numpy_helper.to_array(layer.weight)
         rounded = np.multiply(*layer.rounded_weights(method.weight_limit))
@@ -59,7 +59,7 @@ def _layer_errors(method: Method) -> Iterator[float]:
         yield _noise(exact, rough, 1 if is_convolution else -1)
 
 
-def _inputs_of_layers(method: Method) -> dict[str, Array]:
+def inputs_of_layers(method: Method) -> dict[str, Array]:
     nodes = [each.node for each in method.layers if each.node.op_type in _PRODUCTS]
     model, feed = method.source.copy(), method.calibration.probe
     known = {each.name for each in model.graph.output} | feed.keys()
