@@ -14,6 +14,7 @@ from trainrelay.errors import Damaged, NewerFormat
 
 FORMAT = 1
 ROOT = "checkpoints"
+SHARED = ROOT + "/shared-{}.json"
 
 _OPENING = b'{"sha256":"'
 _DIGEST = slice(len(_OPENING), len(_OPENING) + 64)
@@ -46,6 +47,16 @@ class Shard:
 
     def path(self, attempt: int) -> str:
         return f"{folder(attempt)}/{self.sha256}.safetensors"
+
+
+@dataclass(frozen=True)
+class SharedShard(Shard):
+    """It stands in for an equal one, and lies in the folder of the attempt that wrote it."""
+
+    attempt: int = 0
+
+    def path(self, attempt: int) -> str:
+        return super().path(self.attempt)
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 import hashlib
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import xxhash
 
 from trainrelay.checkpoint.format import manifest
-from trainrelay.checkpoint.format.manifest import Checkpoint, Position, Shard
+from trainrelay.checkpoint.format.manifest import Checkpoint, Position, Shard, SharedShard
 from trainrelay.checkpoint.io_threads import in_threads, threads_for
 from trainrelay.checkpoint.protocol import freeing, policy, records, tags
 from trainrelay.checkpoint.protocol.tags import EarlierBest, Tags
@@ -148,10 +148,26 @@ def _read_history(run: Run, known: Collection[Checkpoint]) -> tuple[History, boo
             kept = kept or checkpoint.kept
             named.add(checkpoint.best)
             live.append(checkpoint)
+    for digest in records.shared(info.records):
+        live = _with_shared_shards(run.files, digest, live)
     history = History(info.records, files, live[::-1], unreadable, info.tags)
     head = max(records.chain(info.records), default=0)
     newer = max(filter(None, map(manifest.attempt_of, files)), default=0) > head
     return history, was_pruned or newer or history.is_lost
+
+
+def _with_shared_shards(files: Files, digest: str, live: list[Checkpoint]) -> list[Checkpoint]:
+    """If the list is damaged, the checkpoints that need it lack shards, and are found damaged."""
+    path = manifest.SHARED.format(digest)
+    try:
+        listed = manifest.parse_json(read_by_digest(files, path, digest), path)
+    except Damaged:
+        return live
+    shared = {old: SharedShard(**fields) for old, fields in listed.items()}
+    return [
+        replace(each, shards=tuple(shared.get(s.path(each.attempt), s) for s in each.shards))
+        for each in live
+    ]
 
 
 def _newest_first(info: RunInfo, files: list[str]) -> list[Position]:

@@ -79,6 +79,15 @@ def results(records: Records) -> dict[int, StageResult]:
     return {stage: StageResult(**found) for stage, found in _parsed(records, "stage").items()}
 
 
+def record_shared(run: Run, attempt: int, digest: str) -> None:
+    run.record(f"shared.{attempt:04d}", digest)
+
+
+def shared(records: Records) -> list[str]:
+    """The digests of the lists of shards that others stand in for, oldest first."""
+    return [digest for _, digest in sorted(_numbered(records, "shared").items())]
+
+
 def record_optimizer_dropped(run: Run) -> None:
     run.record(_DROPPED, "true")
 
