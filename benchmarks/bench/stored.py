@@ -6,11 +6,15 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 from benchmarks.bench import stored_code
 from benchmarks.bench.results import Result, Target
+from tests.harness.language import write_examples
 from tests.harness.servers import FaultyProxy, mlflow_server
 from trainrelay.flows.pipeline import run_pipeline
 from trainrelay.flows.task_set import PLAIN_TASKS
+from trainrelay.model_zoo.language.model import causal_lm
 from trainrelay.recipe.load import load
 from trainrelay.runs import lifecycle
 from trainrelay.runs.report import describe
@@ -28,6 +32,7 @@ monitor: {metric: loss, mode: min}
 promote: {}
 """
 _LEAN = "checkpoint={keep: {last: 1}, drop_optimizer: true}"
+_BASE = "distilbert/distilgpt2"
 _UNIT = "times the model's size"
 
 
@@ -66,3 +71,22 @@ def measure(scratch, quick):
     samples = {"up": [counts["PUT"]], "down": [counts["GET"]], "once": [1]}
     targets = [Target("once", 1, "up"), Target("once", 1, "down")]
     yield Result("Transfers of model.onnx on a first night", "requests", samples, targets)
+    if not quick:
+        yield lora_night(scratch)
+
+
+def lora_night(scratch):
+    """The model's size is that of its parameters, which is less than that of its published file."""
+    table = write_examples(scratch / "chats.jsonl", "messages", rows=16)
+    with mock.patch.dict(os.environ, DATA=str(table), MODEL=_BASE):
+        context = lifecycle.open_run(default_store(), load("causal_lm"), "lora")
+        run_pipeline(context, PLAIN_TASKS)
+    with torch.device("meta"):
+        size = sum(each.nbytes for each in causal_lm(_BASE).parameters())
+    samples = {
+        name: [sum(context.run.files.sizes(name).values()) / size]
+        for name in ("checkpoints", "exports", "versions")
+    }
+    samples |= {"in all": [describe(context.run)["stored_bytes"] / size], "the model": [1]}
+    targets = [Target("the model", 3.2, "in all")]
+    return Result("Stored by a LoRA run of distilgpt2, in a home", _UNIT, samples, targets)
