@@ -69,6 +69,13 @@ class MeanOfNeighbours(nn.Module):
         return x.scatter_reduce(1, index, x * 2, "mean", include_self=False)
 
 
+class SumOfNeighbours(nn.Module):
+    def forward(self, x):
+        total = torch.zeros_like(x)
+        total.index_add_(1, torch.arange(6) * (x.abs().amax(0) < 100), x)
+        return total
+
+
 class Rare(Linear):
     def __init__(self, logit=-10.8):
         super().__init__()
@@ -125,9 +132,18 @@ OPERATIONS = {
         torch.searchsorted(EDGES, x.round(), right=True),
         torch.searchsorted(x.sort().values, x.flip(1), side="right", out_int32=True),
     ],
-    "cumulative": lambda x: [*x.round().cummax(1), *torch.cummin(x, dim=-1), x.cumprod(-2)],
+    "cumulative": lambda x: [
+        *x.round().cummax(1),
+        *torch.cummin(x, dim=-1),
+        x.cumprod(-2),
+        (x * 90).logcumsumexp(1),
+    ],
     "cdist": lambda x: [torch.cdist(x, x[:, :2] + 1, p=p) for p in (1, 3, torch.inf)],
     "scatter_mean": lambda x: [_means(x, True), _means(x, False)],
+    "index_add": lambda x: [
+        x.index_add(1, torch.tensor([0, 0, 1, 1, 2, 2]), x, alpha=2),
+        torch.zeros_like(x).index_add_(-1, torch.tensor([4, 4]), x[..., :2]),
+    ],
     "atan2": lambda x: [torch.atan2(x.round(), x.flip(1).round()), x.arctan2(x.flip(2))],
     "special_functions": lambda x: [
         *(torch.lgamma(each) for each in (x - 10.01, x.abs() * 1e-9, x.abs() * 1e9 + 3)),

@@ -104,8 +104,11 @@ def test_the_length_of_a_batch_stays_open(ship, format, only):
     assert not hasattr(cases, "len")
 
 
-def test_a_scattered_mean_is_right_where_validation_has_no_index_twice(ship):
-    shipped = ship("MeanOfNeighbours", objective="Unscored", only="dynamo")
+@pytest.mark.parametrize(
+    ("model", "only"), [("MeanOfNeighbours", "dynamo"), ("SumOfNeighbours", "trace")]
+)
+def test_a_scatter_is_right_where_validation_has_no_index_twice(ship, model, only):
+    shipped = ship(model, objective="Unscored", only=only)
     shipped.assert_right_on(torch.tensor([[1.0, 200, 300, 4, 5, 6]]))
 
 

@@ -84,8 +84,13 @@ REWRITES = (
     ),
     replacing(
         "cumulative",
-        "the exporters have no cummax, cummin or cumprod",
-        {"cummax": operations.cummax, "cummin": operations.cummin, "cumprod": operations.cumprod},
+        "the exporters have no cummax, cummin or cumprod, and their logcumsumexp underflows",
+        {
+            "cummax": operations.cummax,
+            "cummin": operations.cummin,
+            "cumprod": operations.cumprod,
+            "logcumsumexp": operations.logcumsumexp,
+        },
     ),
     replacing(
         "cdist", "the exporters know only the Euclidean distance", {"cdist": operations.cdist}
@@ -95,6 +100,12 @@ REWRITES = (
         "ONNX cannot scatter with a mean, and the exporter writes another reduction in its place",
         {"scatter_reduce": operations.scatter_reduce},
         # The unchanged file would pass on rows that happen to have no index twice.
+        first=True,
+    ),
+    replacing(
+        "index_add",
+        "the tracing exporter loses all but one of the values for an index that comes twice",
+        {"index_add": operations.index_add, "index_add_": operations.index_add_},
         first=True,
     ),
     replacing(

@@ -109,6 +109,10 @@ def cumprod(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Ten
     return _prefixes(input, dim, input.new_ones(())).prod(-1)
 
 
+def logcumsumexp(input: Tensor, dim: int) -> Tensor:
+    return _prefixes(input, dim, input.new_full((), -torch.inf)).logsumexp(-1)
+
+
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = None) -> Any:
     if p in (0, 2):
         return NotImplemented
@@ -129,9 +133,25 @@ def scatter_reduce(
     return torch.where(counts > 0, totals / counts.clamp(min=1), input)
 
 
+def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Any:
+    if not (input.ndim and index.ndim):
+        return NotImplemented
+    places = _along(index.long(), source, dim).expand_as(source)
+    return input.scatter_add(dim, places, source if alpha == 1 else source * alpha)
+
+
+def index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Any:
+    result = index_add(input, dim, index, source, alpha=alpha)
+    return result if result is NotImplemented else input.copy_(result)
+
+
+def _along(values: Tensor, input: Tensor, dim: int) -> Tensor:
+    """`values` along `dim`, in a shape that broadcasts to `input`."""
+    return values[(..., *[None] * (input.ndim - 1 - dim % input.ndim))]
+
+
 def _places(input: Tensor, dim: int) -> Tensor:
-    """Each value's index along `dim`, in a shape that broadcasts to `input`."""
-    return torch.arange(input.shape[dim])[(..., *[None] * (input.ndim - 1 - dim % input.ndim))]
+    return _along(torch.arange(input.shape[dim]), input, dim)
 
 
 def _prefixes(input: Tensor, dim: int, filler: Tensor) -> Tensor:
