@@ -41,7 +41,7 @@ class TokenizeTexts:
             self.unpooled = {key: self._count(prompt) for key, prompt in self.prompts.items()}
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        batch = {}
+        batch: dict[str, Any] = {}
         for key in samples[0]:
             values = [each[key] for each in samples]
             if key == "text":

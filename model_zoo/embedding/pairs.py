@@ -177,7 +177,8 @@ def _split(keys: NDArray[np.int64], fraction: float) -> _Split:
     is_held = (keys[:, 1] < fraction * 2.0**63).tolist()
     first_rows = [-1] * len(distinct)
     sides, groups = np.empty(len(keys), np.int8), np.empty(len(keys), np.int64)
-    for row, texts in enumerate(numbers.reshape(keys.shape).tolist()):
+    pairs: Any = numbers.reshape(keys.shape).tolist()
+    for row, texts in enumerate(pairs):
         known = [first_rows[text] for text in texts if first_rows[text] >= 0]
         groups[row] = group = min(known, default=row)
         if known and is_held[known[0]] != is_held[known[-1]]:

@@ -144,7 +144,7 @@ class DeferredTensor(Tensor):
         first = next(each for each in tree.tensors((args, kwargs)) if isinstance(each, cls))
         return first.recorder.run(func, args, kwargs or {})
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -161,7 +161,7 @@ class DeferredTensor(Tensor):
         vars(twin).update(copy.deepcopy(_attributes(self), memo))
         return twin.requires_grad_(self.requires_grad)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"DeferredTensor({tree.describe(self)})"
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
