@@ -169,7 +169,7 @@ class CandidateValidator:
         """They are kept by the inputs' content, as a stream may give other rows on each pass."""
         digest = hashlib.sha256(str([each.shape for each in given]).encode())
         for each in given:
-            digest.update(each.contiguous().numpy())
+            digest.update(each.numpy().tobytes())
         if (outputs := self._kept.get(key := digest.digest())) is None:
             outputs = self.full(given)
             self._kept_bytes += sum(each.nbytes for each in outputs)

@@ -38,13 +38,14 @@ def _scan_forward(
     mixer: Any, inputs: Tensor, step: Tensor, B: Tensor, C: Tensor, gate: Tensor, *_: Any, **__: Any
 ) -> Tensor:
     """A whole sequence from an empty state. The cache, which no file returns, is left alone."""
-    if not torch.jit.is_tracing():
+    if not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise NotImplementedError("only a trace keeps the loop of a state-space scan")
     bias = mixer.dt_proj.bias
     step = F.softplus(step if bias is None else step + bias[:, None])
     by_time = step.permute(2, 0, 1), (step * inputs).permute(2, 0, 1), B.transpose(0, 1)
     scanned = torch_compat.jit_script(_scan)(*by_time, C.transpose(0, 1), -mixer.A_log.exp())
-    return (scanned.permute(1, 2, 0) + inputs * mixer.D[:, None]) * F.silu(gate)
+    outputs: Tensor = scanned.permute(1, 2, 0) + inputs * mixer.D[:, None]
+    return outputs * F.silu(gate)
 
 
 def _scan(step: Tensor, inputs: Tensor, B: Tensor, C: Tensor, A: Tensor) -> Tensor:
