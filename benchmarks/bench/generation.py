@@ -22,6 +22,8 @@ from trainrelay.export import report_text
 from trainrelay.export.reference_model import ReferenceModel
 
 MODEL = "distilbert/distilgpt2"
+# Each trial with layers in full precision would add half a minute.
+OPTIMIZE = "{max_drop: 0.01, trials: 0}"
 PEER, FULL, OPTIMIZED = "transformers", "trainrelay", "trainrelay with optimize"
 PROMPTS = (
     "The best way to keep a computer from losing a night of work is to",
@@ -48,7 +50,7 @@ def write_tables(data, quick):
 
 def compare(recipe, tokens, rounds):
     plain = export(recipe, "export.provider=cpu", "export.max_rows=4")
-    ours = export(recipe, "export.provider=cpu", "export.optimize=true")
+    ours = export(recipe, "export.provider=cpu", f"export.optimize={OPTIMIZE}")
     print(f"\n{report_text.markdown(ours.report).partition('## Optimization')[2].strip()}")
     generators = {PEER: transformers_generator(plain), FULL: shipped_generator(plain)}
     generators[OPTIMIZED] = shipped_generator(ours)

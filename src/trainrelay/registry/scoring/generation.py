@@ -46,7 +46,7 @@ class TextScorer:
         """Gives each its figures. The challenger's own do not depend on the champion."""
         provider = choose_provider(self.recipe.export.provider, gpus.is_available())
         new = self.retry(_Reader, challenger, provider, self.texts.most_tokens)
-        old = champion and self.retry(_Reader, champion, provider, self.texts.most_tokens)
+        old = self.retry(_Reader, champion, provider, self.texts.most_tokens) if champion else None
         paired = compare_texts(self._score(new, old), self.settings, self.recipe.seed)
         if not self._own:
             why = f"no prompt of data.{self.key} leaves room for an answer in its context"

@@ -1,5 +1,6 @@
 """Starts the search, with the methods and the judgement that a language model needs."""
 
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -11,10 +12,11 @@ from trainrelay.export.gate.gate import GateFindings
 from trainrelay.export.optimize.generation.block_int8 import BlockInt8
 from trainrelay.export.optimize.generation.calibration import CacheCalibration
 from trainrelay.export.optimize.generation.validation import GenerationValidator
-from trainrelay.export.optimize.methods import METHODS
+from trainrelay.export.optimize.methods import METHODS, Method
 from trainrelay.export.optimize.search import find_best
 from trainrelay.export.reference_model import ReferenceModel
 
+_METHODS: Sequence[type[Method]] = *METHODS, BlockInt8
 _MAX_CHANGED = 0.1
 
 
@@ -38,5 +40,5 @@ def optimize_decoder(
             raise DataError("export.optimize needs a row of data.val that fits the model's context")
         seed = reference.builder.recipe.seed
         validator = GenerationValidator(fitting, encoder, full, findings, seed)
-        calibration, methods = CacheCalibration(reference, full), [*METHODS, BlockInt8]
-        return find_best(file, validator, calibration, settings, provider, plain_seconds, methods)
+        calibration = CacheCalibration(reference, full)
+        return find_best(file, validator, calibration, settings, provider, plain_seconds, _METHODS)

@@ -1,6 +1,6 @@
 """Compares a candidate with the full-precision file, on the right answers and on what it writes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import chain, cycle, islice
 from typing import NamedTuple
@@ -62,7 +62,7 @@ class GenerationValidator:
             map(torch.from_numpy, decoder.run([each.numpy() for each in inputs]))
         )
         self._scores = [score_text(encoder, decoder, text) for text in texts]
-        self.full_metrics = text_figures(self._scores)
+        self.full_metrics: Mapping[str, float] = text_figures(self._scores)
 
     def measure(self, candidate: Runner, alone: bool = False) -> Measurement:
         decoder = self._decoder_of(candidate)
