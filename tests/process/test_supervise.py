@@ -165,6 +165,17 @@ def test_preloaded_module_is_imported_before_a_child_starts(own_fork_server):
     assert call("has_imported", "wave")
 
 
+def test_fork_server_outlives_the_folder_that_it_started_in(own_fork_server, tmp_path, monkeypatch):
+    (folder := tmp_path / "gone").mkdir()
+    monkeypatch.chdir(folder)
+    server = fork_server.start(import_ahead=())
+    call("surroundings")
+    monkeypatch.chdir(tmp_path)
+    folder.rmdir()
+    assert psutil.Process(server.pid).cwd() == "/"
+    assert call("surroundings")[1] == tmp_path
+
+
 def test_lent_fork_server_is_used_and_left_running(own_fork_server):
     server = fork_server.start(import_ahead=())
     variable, descriptor = fork_server.lend()

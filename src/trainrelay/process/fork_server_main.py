@@ -29,6 +29,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def serve(requests: socket.socket, preload: list[str]) -> None:
+    os.chdir("/")  # It outlives the folder that it was started in, and torch needs one to import.
     # A scheduler may signal every process of a job. What that means is the parent's to decide.
     for number in (*_SIGNALS, signal.SIGCHLD):
         signal.signal(number, signal.SIG_IGN)
