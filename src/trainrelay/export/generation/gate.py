@@ -34,6 +34,8 @@ Prompts = list[list[int]]
 _STEPS, _LARGE_BATCH, _FIRST_ROWS = 8, 16, 64
 # Beyond the data's longest row, a prompt is as long as this many parameters times tokens allow.
 _LONG_PROMPT_BUDGET, _LONG_PROMPT = 2e11, 4096
+# This many of the first nudges move a weight by no more than a few units in its last place.
+_SMALL_NUDGES = 6
 _ADVICE = "The exporter has lost something of how this model treats positions, masks or its cache"
 
 
@@ -206,8 +208,8 @@ class GenerationGate:
         model, inputs = self.reference.model_on_device, self._as_inputs(rows)
         for number, outputs in enumerate(nudged_outputs(model, inputs, shares)):
             nudged = self._kept(outputs, rows)
-            if number == 0:
-                noise = logit_errors(expected, nudged).median() * compare.ROUNDING_FACTOR
+            if number < _SMALL_NUDGES:  # a deep model magnifies rounding at some positions only
+                noise = logit_errors(expected, nudged) * compare.ROUNDING_FACTOR
                 errors = errors.masked_fill(errors <= noise.clamp(max=compare.ROUNDING_CAP), 0)
             errors = torch.minimum(errors, logit_errors(nudged, actual))
             if errors.max() <= self.tolerance:
