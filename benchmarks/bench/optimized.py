@@ -122,7 +122,7 @@ def export(recipe, *overrides):
         made, report = launch.export(context, checkpoint, "onnx")
         seconds = time.perf_counter() - started
     assert made.passed, report_text.summary(report)
-    path = exports.locate(context.run, made, download=False)[0]
+    path = exports.locate(context.run, made, download=True)[0]
     return Exported(context, checkpoint, report, path, seconds)
 
 
