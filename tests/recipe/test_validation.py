@@ -22,7 +22,7 @@ from tests.harness.project import RECIPE
         ("epochs: 3", "processes: 3\n  accumulate: 3", "processes times train.accumulate is more"),
         ("epochs: 3", "processes: 2\n  device: cuda:1", "train.device names one GPU for several"),
         ("epochs: 3", "processes: 2\n  function: {target: a:b}", "should be 1 with train.function"),
-        ("epochs: 3", "engine: slurm", "r.yaml:8: train.engine should be 'torchrun' or 'ray'"),
+        ("epochs: 3", "engine: mpi", "r.yaml:8: train.engine should be 'torchrun', 'ray' or"),
         ("epochs: 3", "strategy: zero", "train.strategy should be 'ddp' or 'fsdp'"),
     ],
 )
