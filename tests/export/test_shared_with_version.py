@@ -7,7 +7,7 @@ from trainrelay.artifact.versions import find_damage
 from trainrelay.cli.commands.inspect import verify
 from trainrelay.cli.commands.prune import prune
 from trainrelay.disk import dirs
-from trainrelay.flows.pipeline import run_pipeline
+from trainrelay.flows.pipeline import export_and_validate, run_pipeline
 from trainrelay.flows.task_set import PLAIN_TASKS
 from trainrelay.runs.report import describe
 from trainrelay.store.mlflow.registered_model import RegisteredModel
@@ -24,7 +24,7 @@ def net():
 """
 
 
-def test_it_is_stored_once_and_an_edit_of_its_path_reaches_no_version(project, monkeypatch):
+def test_it_is_stored_once_and_its_path_is_a_copy(project, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(project.root / "cache"))
     project.write("large.py", LARGE)
     project.use_mlflow()
@@ -45,6 +45,13 @@ def test_it_is_stored_once_and_an_edit_of_its_path_reaches_no_version(project, m
     assert path().read_bytes() == content
 
     shutil.rmtree(dirs.cache() / "exports")
-    assert path(download=False) is None
+    assert path(download=False).read_bytes() == content
+    shutil.rmtree(dirs.cache() / "exports")
+    (dirs.cache() / "exports").touch()
+    assert path() is None and "the cache cannot take its copy" in caplog.text
+
+    versions = run.files.list("versions")
+    export_and_validate(context, PLAIN_TASKS, again=True)
+    assert run.files.list("versions") == versions and path().is_relative_to(project.home)
     prune("tiny", keep_runs=0)
     assert path() is None and find_damage(model, 1) is None

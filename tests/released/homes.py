@@ -54,6 +54,23 @@ NEW_ROWS = "age,plan\n5,a\n50,unseen\n,b\n"
 PRUNED = HERE / "format-1-pruned.zip"
 """Versions with a processor, a kept version of a freed run, and a freed version."""
 
+SHARED = HERE / "format-1-shared.zip"
+"""Checkpoints that share their frozen shard, and an export that lies in its version's folder."""
+_LARGE = """\
+import tiny
+import torch
+
+
+class Net(tiny.Net):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding.from_pretrained(torch.zeros(1 << 22, 4))
+
+    def forward(self, x):
+        return super().forward(x) + self.table(x.argmax(1)).sum(1, keepdim=True)
+"""
+"""Its table is large enough to be shared, and takes no room in an archive."""
+
 
 def archives():
     return [HERE / f"format-{n + 1}{kind}.zip" for n in range(manifest.FORMAT) for kind in _KINDS]
@@ -102,6 +119,16 @@ def write_pruned(archive, root):
     (project / "new.csv").write_text(NEW_ROWS)
     answers = {n: command("predict", f"tabular/{n}", "new.csv")["predictions"] for n in (1, 3)}
     _pack(archive, root, {"runs": {id: _shown(command, id) for id in _NIGHTS}, "answers": answers})
+
+
+def write_shared(archive, root):
+    (project := root / "project").mkdir()
+    shutil.copy(tiny.__file__, project)
+    (project / "large.py").write_text(_LARGE)
+    (project / "recipe.yaml").write_text(f"{RECIPE}promote: {{}}\n")
+    command = partial(_command, root, {"XDG_CACHE_HOME": str(root / "cache")})
+    command("run", "recipe.yaml", "model.target=large:Net", "train.epochs=1", "--id", "large")
+    _pack(archive, root, _shown(command, "large"))
 
 
 def _command(root, variables, *arguments):
@@ -155,6 +182,7 @@ if __name__ == "__main__":
         if not (archive := HERE / f"format-{manifest.FORMAT}{kind}.zip").exists():
             with tempfile.TemporaryDirectory() as scratch:
                 write(archive, Path(scratch), common)
-    if not PRUNED.exists():
-        with tempfile.TemporaryDirectory() as scratch:
-            write_pruned(PRUNED, Path(scratch))
+    for archive, write_home in ((PRUNED, write_pruned), (SHARED, write_shared)):
+        if not archive.exists():
+            with tempfile.TemporaryDirectory() as scratch:
+                write_home(archive, Path(scratch))

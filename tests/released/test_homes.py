@@ -1,14 +1,18 @@
 """What each release stored opens whole, in another place than where it was written."""
 
+from pathlib import Path
+
 import mlflow
 import pytest
 import safetensors.torch
 import torch
 
-from tests.harness import tiny
+from tests.harness import pages, tiny
 from tests.harness.project import state_of
 from tests.released import homes
-from trainrelay.checkpoint.protocol.history import verify_checkpoints
+from trainrelay.checkpoint.protocol.history import read_history, verify_checkpoints
+from trainrelay.checkpoint.restore import read_weights
+from trainrelay.cli.commands.inspect import verify
 from trainrelay.runs.report import describe
 
 _ONLY_SHOWN = {"aliases", "champion", "rolled_back", "error"}
@@ -93,3 +97,24 @@ def test_pruned_home_keeps_its_records_and_its_versions_answer_rows(project, emp
         for now, before in zip(found, answers, strict=True):
             assert now["label"] == before["label"]
             assert now["score"] == pytest.approx(before["score"], abs=1e-5)
+
+
+def test_home_that_stores_large_files_once_has_all_of_them(project, empty_database, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(project.root / "cache"))
+    then = homes.unpack(homes.SHARED, project.root, empty_database)
+    project.use_mlflow()
+    now = describe(run := project.run("large"), download=False)
+    assert_holds(now, {key: then[key] for key in then.keys() - _ONLY_SHOWN})
+    large = [Path(path).suffix for path, size in run.files.sizes("").items() if size >= 64 << 20]
+    assert sorted(large) == [".onnx", ".safetensors", ".safetensors"]
+    assert verify(run.run_id).data["intact"]
+    assert Path(now["exports"][0]["path"]).stat().st_size >= 64 << 20
+
+    exec(pages.files("checkpoints.md")["read_weights.py"], reader := {})
+    live = read_history(run).live
+    assert len(live) == 2
+    for each in live:
+        by_the_page = reader["read_weights"](run.files.local(each.position.path))
+        weights = read_weights(run.files, each)
+        assert by_the_page.keys() == weights.keys() and "table.weight" in weights
+        assert all((weights[key].numpy() == by_the_page[key]).all() for key in weights)

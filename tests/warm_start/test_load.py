@@ -174,7 +174,7 @@ def test_report_puts_numbered_layers_together():
     model = stages(4)
     tensors = {key: value for key, value in model.state_dict().items() if "weight" in key}
     report = load(model, tensors, allow_missing=["*.bias"])
-    assert "missing (5): fc.bias, layers.{0..3}.fc.bias" in str(report)
+    assert "new, as allow_missing expects (5): fc.bias, layers.{0..3}.fc.bias" in str(report)
 
 
 def test_report_groups_keys():
@@ -183,7 +183,7 @@ def test_report_groups_keys():
     assert str(load(model, source, allow_missing=["head", "n*"])).splitlines() == [
         "loaded (6): body.*",
         "renamed (6): net -> (top)",
-        "missing (2): neck.*",
+        "new, as allow_missing expects (2): neck.*",
         "another shape (1): head.weight is [9, 2] in the file and [3, 2] here",
         "unused (2): aux.*",
     ]

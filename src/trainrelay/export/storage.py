@@ -34,12 +34,14 @@ def share_with_version(context: RunContext, checkpoint: Checkpoint, report: Gate
     """Have `store` put the files straight into a version's folder, if they are to become one.
 
     A shared export's path is a copy in the cache, which does not last. So a local store keeps a
-    small export apart, and its path is then the stored file itself.
+    small export apart, and its path is then the stored file itself. It does the same with any
+    after the first, since nothing replaces a version's folder, and each would add a copy.
     """
     run, recipe, choices = context.run, context.recipe, context.recipe.export.checkpoints
     is_wanted = recipe.promote and report["passed"] and report["format"] == ONNX.name
-    is_small = (report["bytes"] or 0) < SHARED_FROM_BYTES
-    if not is_wanted or (is_small and is_local(run)) or "every" in choices:
+    if not is_wanted or "every" in choices:
+        return
+    if is_local(run) and ((report["bytes"] or 0) < SHARED_FROM_BYTES or run.files.list("versions")):
         return
     history = read_history(run)
     chosen = sorted(map(history.choose, choices), key=lambda each: each.step)

@@ -1,9 +1,9 @@
 """The run's list of its exports: for each step and format, the newest that passed, if any."""
 
 import json
+import logging
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,8 @@ from trainrelay.recipe.schema import ExportConfig
 from trainrelay.store.base import Run, RunInfo
 from trainrelay.store.local_files import LocalFiles
 from trainrelay.store.outage_retry import without_retry
+
+log = logging.getLogger(__name__)
 
 MARKDOWN_REPORT = "report.md"
 _TAG = "trainrelay.export."
@@ -59,7 +61,7 @@ def is_local(run: Run) -> bool:
 def locate(run: Run, export: ExportRecord, download: bool) -> tuple[Path | None, str | None]:
     """The path of the export's file on this machine, and its URI. A refused export has neither.
 
-    Without `download`, a file in a remote store or in a version has a path only if it is cached.
+    Without `download`, a file in a remote store has a path only if it is cached.
     """
     files = run.files
     if not export.file or not (artifact := ModelArtifact.find(files, export.folder)):
@@ -70,7 +72,8 @@ def locate(run: Run, export: ExportRecord, download: bool) -> tuple[Path | None,
     digests = {f"{folder}/{name}": digest for name, digest in artifact.digests.items()}
     digests = {path: digest for path, digest in digests.items() if path in stored}
     if is_local(run) and folder != export.folder:
-        copy = _copy_out(run, export, artifact, download) if file in digests else None
+        is_whole = len(digests) == len(artifact.digests)
+        copy = _copy_out(run, export, artifact, check=download) if is_whole else None
         return copy, files.address(file)
     if download and not is_local(run):
         for path, digest in digests.items():
@@ -83,20 +86,26 @@ def locate(run: Run, export: ExportRecord, download: bool) -> tuple[Path | None,
     return files.cached(file) if is_here else None, files.address(file)
 
 
-def _copy_out(run: Run, export: ExportRecord, artifact: ModelArtifact, make: bool) -> Path | None:
-    """A path is handed to the user, and an edit of a version's own file would reach a champion."""
+def _copy_out(run: Run, export: ExportRecord, artifact: ModelArtifact, check: bool) -> Path | None:
+    """A path is handed to the user, and an edit of a version's own file would reach a champion.
+
+    With `check`, an earlier copy is made again if it has been edited.
+    """
     folder, copies = artifact.report["stored_in"], {}
     sources = {name: artifact.path_of(name) for name in artifact.digests}
-    sources |= {name: f"{export.folder}/{name}" for name in (REPORT, MARKDOWN_REPORT)}
+    reports = {f"{export.folder}/{name}": name for name in (REPORT, MARKDOWN_REPORT)}
+    sources |= {reports[path]: path for path in run.files.list(export.folder) if path in reports}
     for name, source in sources.items():
         place = run.run_id, f"{folder}/{name}"
-        copy = copies[name] = cache.find("exports", *place)
-        if make and not (copy and file_sha256(copy) == artifact.digests.get(name)):
-            copies[name] = None
-            with suppress(OSError):  # the cache cannot be used
-                write = partial(_copy_into, run.files.local(source))
-                copies[name] = cache.fill("exports", *place, write)
-    return copies.get(export.file or "") if all(map(copies.get, artifact.digests)) else None
+        copy = cache.find("exports", *place)
+        if not copy or (check and file_sha256(copy) != artifact.digests.get(name)):
+            try:
+                copy = cache.fill("exports", *place, partial(_copy_into, run.files.local(source)))
+            except OSError as error:
+                log.warning("the export has no path, as the cache cannot take its copy: %s", error)
+                return None
+        copies[name] = copy
+    return copies.get(export.file or "")
 
 
 def _copy_into(file: Path, folder: Path) -> Path:

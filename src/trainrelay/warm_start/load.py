@@ -61,14 +61,16 @@ def _load_into(model: nn.Module, weights: Weights, settings: WarmStartConfig) ->
     # Other frameworks have no such counter, and it matters only where momentum is None.
     empty = [key for key in own if key not in filled and not key.endswith("num_batches_tracked")]
     wanted, used = set(found.wanted), set(found.sources.values())
+    missing = [key for key in empty if key in wanted and key not in other_shape]
     report = LoadReport(
         loaded={key: found.sources.get(key, source) for key, (source, _) in filled.items()},
         other_shape=other_shape,
-        missing=[key for key in empty if key in wanted and key not in other_shape],
+        missing=missing,
         outside=[key for key in empty if key not in wanted],
         unused=[key for key in weights.tensors if key not in used],
         idle_rules=found.idle_rules,
         layout=layout,
+        allowed=[key for key in missing if _may_be_missing(key, settings)],
     )
     refused = [key for key in (*report.missing, *other_shape) if not _may_be_missing(key, settings)]
     if refused or not filled:

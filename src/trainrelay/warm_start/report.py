@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trainrelay.warm_start import keys
 from trainrelay.warm_start.weights import Layout
@@ -29,6 +29,7 @@ class LoadReport:
     unused: list[str]
     idle_rules: list[str]
     layout: Layout | None
+    allowed: list[str] = field(default_factory=list)  # those of `missing` under allow_missing
 
     def __str__(self) -> str:
         loaded, shapes = self.loaded, self.other_shape
@@ -41,10 +42,13 @@ class LoadReport:
             f"{key} is {list(shape.in_file)} in the file and {list(shape.in_model)} here"
             for key, shape in shapes.items()
         )
+        missing = [key for key in self.missing if key not in self.allowed]
+        new = grouped(self.allowed, [*loaded, *shapes, *missing])
         lines = [
             ("loaded", len(loaded), grouped(loaded, [*self.missing, *shapes, *self.outside])),
             ("renamed", moves.total(), renamed),
-            ("missing", len(self.missing), grouped(self.missing, [*loaded, *shapes])),
+            ("new, as allow_missing expects", len(self.allowed), new),
+            ("missing", len(missing), grouped(missing, [*loaded, *shapes, *self.allowed])),
             ("another shape", len(shapes), reshaped),
             ("outside into", len(self.outside), grouped(self.outside, loaded)),
             ("unused", len(self.unused), grouped(self.unused, used)),

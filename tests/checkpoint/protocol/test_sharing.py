@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from trainrelay.checkpoint.protocol import sharing
+from trainrelay.checkpoint.protocol import history, sharing
 from trainrelay.checkpoint.protocol.history import read_history, verify_checkpoints
 from trainrelay.checkpoint.restore import read_weights
 from trainrelay.runs.cleanup import free_checkpoints
@@ -57,3 +57,14 @@ def test_a_damaged_shard_stands_in_for_none(project):
     run.files.put(broken, b"damaged")
     free_checkpoints(context)
     assert intact in run.files.list("checkpoints") and frozen_files(run) == {broken, intact}
+
+
+def test_verify_finds_no_damage_in_a_run_that_finishes_meanwhile(project, monkeypatch):
+    project.use_mlflow()
+    context = project.train(*FROZEN, "promote={}")
+    stale = [read_history(context.run)]
+    free_checkpoints(context)
+    monkeypatch.setattr(
+        history, "read_history", lambda run: stale.pop() if stale else read_history(run)
+    )
+    assert not damage(context.run) and not stale

@@ -249,8 +249,9 @@ def verify_checkpoints(run: Run) -> list[dict[str, Any]]:
                 problems[path] = str(damage)
         else:
             found[checkpoint.step] = list(filter(None, map(problems.get, checkpoint.shard_paths)))
-    if freeing.is_freed(run.info().records):  # meanwhile
-        return []
+    now = run.info().records
+    if freeing.is_freed(now) or records.shared(now) != records.shared(history.records):
+        return verify_checkpoints(run)  # Files were deleted on purpose meanwhile.
     for step in _required_steps(history) - {each.step for each in history.live} - found.keys():
         found[step] = [f"the manifest of step {step} is missing"]
     return [{"step": step, "damage": found[step]} for step in sorted(found)]
