@@ -32,8 +32,8 @@ services:
       mlflow server --host 0.0.0.0 --port 5000 --app-name basic-auth
       --backend-store-uri postgresql+psycopg2://postgres@postgres/mlflow
       --artifacts-destination s3://artifacts
-      --allowed-hosts ${HOST:-localhost}:*,localhost:*,127.0.0.1:*
-      --cors-allowed-origins http://${HOST:-localhost}:5000
+      --allowed-hosts ${SERVER_NAME:-localhost}:*,localhost:*,127.0.0.1:*
+      --cors-allowed-origins http://${SERVER_NAME:-localhost}:5000
     environment:
       <<: *bucket-login
       PGPASSWORD: ${INTERNAL_SECRET}

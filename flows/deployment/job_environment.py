@@ -37,6 +37,11 @@ _BY_SCHEME = {
     "wasbs": _AZURE,
     "abfss": _AZURE,
 }
+# The worker's first would spoil or override the login of a job that has the second of its own.
+_YIELDS_TO = {
+    "AWS_SESSION_TOKEN": "AWS_SECRET_ACCESS_KEY",
+    "MLFLOW_TRACKING_PASSWORD": "MLFLOW_TRACKING_TOKEN",
+}
 
 
 def references(loaded: LoadedRecipe, store_addresses: Iterable[str]) -> dict[str, str]:
@@ -57,8 +62,10 @@ def adopt() -> None:
             "has lost its default; deploy the recipe again"
         )
         return
+    own = set(os.environ)
     for name, value in values.items():
-        os.environ.setdefault(name, value)
+        if name not in own and _YIELDS_TO.get(name) not in own:
+            os.environ[name] = value
 
 
 def _reference(name: str) -> str:

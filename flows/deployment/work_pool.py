@@ -79,7 +79,9 @@ class WorkPool:
     def _enable_references(self, client: SyncPrefectClient, template: dict[str, Any]) -> bool:
         """False if the pool's template has no map `env`, as when it was made a Kubernetes list."""
         variable = template.get("variables", {}).get("properties", {}).get("env", {})
-        if variable.get("type") != "object":
+        # A default would replace a list in the job's configuration, with the secrets that it names.
+        is_listed = isinstance(template.get("job_configuration", {}).get("env"), list)
+        if is_listed or variable.get("type") != "object":
             log.warning(
                 "the pool %s has no job variable env that is a map, so its jobs get none of the "
                 "worker's variables; set those of the recipe and the store in its template",

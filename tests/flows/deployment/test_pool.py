@@ -183,14 +183,18 @@ def test_a_new_attempt_is_not_told_of_an_earlier_cancel(site):
     assert asyncio.run(first_heard()) == f"prefect.flow-run.{later}"
 
 
-def container_pool(site, kind, name, **env):
-    """Prefect's worker class, and a pool with its template. `env` changes that job variable."""
+def container_pool(site, kind, name, configured="{{ env }}", **env):
+    """Prefect's worker class, and a pool with its template.
+
+    `env` changes that job variable, and `configured` is the job's own `env`.
+    """
     from prefect_docker.worker import DockerWorker
     from prefect_kubernetes.worker import KubernetesWorker
 
     worker = {"docker": DockerWorker, "kubernetes": KubernetesWorker}[kind]
     template = worker.get_default_base_job_template()
     template["variables"]["properties"]["env"] |= env
+    template["job_configuration"]["env"] = configured
     site.api("POST", "/work_pools/", {"name": name, "type": kind, "base_job_template": template})
     return worker
 
@@ -268,14 +272,20 @@ def test_a_container_gets_the_workers_variables_beside_the_pools_and_the_users(s
     }
 
 
-def test_a_pool_whose_variables_are_a_list_is_left_as_it_is(site):
+@pytest.mark.parametrize("pool", ["in-default", "in-configuration"])
+def test_a_pool_whose_variables_are_a_list_is_left_as_it_is(site, pool):
     secret = {"name": "LAKE_TOKEN", "valueFrom": {"secretKeyRef": {"name": "lake", "key": "token"}}}
     site.write("listed.yaml", "extends: pooled.yaml\nname: listed\n")
-    worker = container_pool(site, "kubernetes", "listing", type="array", default=[secret])
-    assert site.command("deploy", "listed.yaml", "--pool", "listing")["error"] is None
-    variables = job_of(site, worker, "listing", site.trigger("listed"))[1]
+    if pool == "in-default":
+        worker = container_pool(site, "kubernetes", pool, type="array", default=[secret])
+    else:
+        worker = container_pool(site, "kubernetes", pool, configured=[secret])
+    assert site.command("deploy", "listed.yaml", "--pool", pool)["error"] is None
+    variables = job_of(site, worker, pool, site.trigger("listed"))[1]
     assert [name for name in variables if "PREFECT" not in name] == ["LAKE_TOKEN"]
-    assert "get none of the worker's variables" in " ".join(site.log.read_text().split())
+    assert f"the pool {pool} has no job variable env that is a map" in " ".join(
+        site.log.read_text().split()
+    )
 
 
 def test_run_that_an_automation_ends_is_announced_by_a_worker(site):
