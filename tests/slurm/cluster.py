@@ -10,7 +10,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -67,7 +67,8 @@ class Cluster:
             self.run("scancel", "--quiet", "--full", "--signal=KILL", *jobs)
         self.wait_until(lambda: not self.jobs())
         for name in self.run("sinfo", "-hN", "-pmain", "--states=drain,down", "-o%N").split():
-            self.set_node(name, "resume")
+            with suppress(subprocess.CalledProcessError):  # It has just returned by itself.
+                self.set_node(name, "resume")
         self.wait_until(self.is_idle)
 
     def is_idle(self):
@@ -88,6 +89,8 @@ def slurm_cluster():
     if os.getuid() or not all(map(shutil.which, _PROGRAMS)):
         missing = "it needs root, and: apt-get install slurmctld slurmd slurm-client munge"
         (pytest.fail if os.environ.get("CI") and not os.getuid() else pytest.skip)(missing)
+    if not _is_host_loopback():
+        pytest.skip(f"Slurm listens on the host name's address, so /etc/hosts must make it {HOST}")
     with ExitStack() as stack:
         # Not under pytest's folder, since the paths of sockets must be short.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trainrelay-slurm-")))
@@ -117,6 +120,12 @@ def slurm_cluster():
         cluster.wait_until(cluster.is_idle)
         stack.callback(cluster.reset)
         yield cluster
+
+
+def _is_host_loopback():
+    with suppress(OSError):
+        return socket.gethostbyname(socket.gethostname()) == HOST
+    return False
 
 
 def _configure(folder, controller_port, *node_ports):

@@ -149,18 +149,19 @@ def test_a_queued_job_is_no_hang_keeps_its_options_as_text_and_ends_with_a_signa
     project, cluster, monkeypatch
 ):
     monkeypatch.setenv("SBATCH_PARTITION", "urgent")
+    monkeypatch.setenv("SBATCH_MEM_PER_NODE", "50M")
     monkeypatch.setenv("SQUEUE_PARTITION", "urgent")
     text = """it's "a" \\n #1 --hold; $(touch ran) `touch ran` é\\"""
-    settings = {"partition": "main", "options": {"comment": text, "hold": True}}
+    settings = {"partition": "main", "options": {"comment": text, "hold": True, "mem": "900M"}}
     folder = project.root / "it's $(touch ran) here"
-    overrides = *slurm(**settings, folder=str(folder)), "train.hang_timeout=5", "name=a b'$(c)"
+    overrides = *slurm(**settings, folder=str(folder)), "train.hang_timeout=10", "name=a b'$(c)"
     flow = Flow(project, *overrides)
     monkeypatch.delenv("SQUEUE_PARTITION")
     said_so(flow, "waits in the queue: JobHeldUser")
-    assert cluster.jobs("%P %k") == [f"main {text}"], flow.log.read_text()
+    assert cluster.jobs("%P %m %k") == [f"main 900M {text}"], flow.log.read_text()
     (job,) = cluster.jobs()
     pending = "squeue", "--noheader", f"--jobs={job}", "--Format=PendingTime"
-    cluster.wait_until(lambda: int(cluster.run(*pending)) > 8)
+    cluster.wait_until(lambda: int(cluster.run(*pending)) > 13)
     flow.process.terminate()
     ended = flow.ended()
     assert ended.code == 128 + signal.SIGTERM and "no progress" not in ended.err

@@ -148,6 +148,20 @@ def test_a_refusal_that_may_pass_is_retried(said, kind):
     assert type(error) is kind and f": {said}" in str(error)
 
 
+def test_a_job_is_not_given_up_while_another_partition_may_take_it():
+    waiting = JobState("7", "PENDING", "PartitionTimeLimit", partitions="short,long")
+    ending.refuse_if_hopeless(waiting)
+    with pytest.raises(UsageError, match="would never start"):
+        ending.refuse_if_hopeless(waiting._replace(partitions="short"))
+
+
+def test_a_command_that_cannot_be_started_is_a_failure_that_may_pass(tmp_path, monkeypatch):
+    """Any other error would end the thread that watches the job, and the flow would wait on."""
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(Killed, match="cannot start squeue"):
+        commands.state_of("a-job")
+
+
 def test_a_job_that_the_flow_runs_in_does_not_shape_the_next(monkeypatch):
     for name in ("SLURM_MEM_PER_NODE", "SRUN_CPUS_PER_TASK", "SBATCH_ACCOUNT"):
         monkeypatch.setenv(name, "1")

@@ -18,7 +18,7 @@ _PASSING = re.compile(
 _ENDED = re.compile(
     "BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|TIMEOUT|GONE"
 )
-_FIELDS = "JobID", "State", "Reason", "TimeLeft", "PreemptTime", "Name"
+_FIELDS = "JobID", "State", "Reason", "TimeLeft", "PreemptTime", "Name", "Partition"
 
 
 class JobState(NamedTuple):
@@ -29,6 +29,7 @@ class JobState(NamedTuple):
     time_left: str = ""
     preempt_time: str = ""
     name: str = ""
+    partitions: str = ""
 
     @property
     def has_ended(self) -> bool:
@@ -70,9 +71,12 @@ def hosts(partition: str | None) -> set[str]:
 
 
 def run(*command: str) -> str:
-    done = subprocess.run(
-        command, env=environment(), stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
-    )
+    try:
+        done = subprocess.run(
+            command, env=environment(), input="", capture_output=True, errors="replace"
+        )
+    except OSError as error:  # Login nodes limit the number of a user's processes.
+        raise Killed(f"cannot start {command[0]}: {error.strerror}") from None
     if done.returncode:
         raise failure(command[0], done.stderr)
     return done.stdout

@@ -37,7 +37,8 @@ def explain(
 
 
 def refuse_if_hopeless(job: JobState) -> None:
-    if job.state == "PENDING" and _HOPELESS.fullmatch(job.reason):
+    """The reason of a job that waits in several partitions may hold for only one of them."""
+    if job.state == "PENDING" and _HOPELESS.fullmatch(job.reason) and "," not in job.partitions:
         raise UsageError(
             f"Slurm job {job.id} would never start ({job.reason}); ask for less in train.slurm"
         )

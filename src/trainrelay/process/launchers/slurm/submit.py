@@ -15,7 +15,8 @@ from trainrelay.process.launchers.slurm import commands, mailbox, node
 # A node's task shares its CPUs among its ranks, and the job is of no use once one task has died.
 _SRUN = "--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL"
 # sbatch prefers a variable SBATCH_OPTION to the script. These are not named after their options.
-_VARIABLES = "TIMELIMIT", "REQUEUE", "OUTPUT", "ERROR", "WAIT", "ARRAY_INX"
+_VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}
+_RESERVED_VARIABLES = "REQUEUE", "NO_KILL", "OUTPUT", "ERROR", "OPEN_MODE", "WAIT", "ARRAY_INX"
 
 
 def submit(allocation: SlurmAllocation, folder: Path, job_module: str, key: str) -> str:
@@ -26,8 +27,8 @@ def submit(allocation: SlurmAllocation, folder: Path, job_module: str, key: str)
 
     options = _options(allocation) | {"job_name": folder.name}
     environment = commands.environment() | {mailbox.KEY: key}
-    for name in (*options, *(_VARIABLES if "time" in options else _VARIABLES[1:])):
-        environment.pop(f"SBATCH_{name.upper()}", None)
+    for name in (*options, *_RESERVED_VARIABLES):
+        environment.pop(f"SBATCH_{_VARIABLES.get(name, name.upper())}", None)
     os.environ.clear()
     os.environ.update(environment)
     # Without -P, a file in the working directory could stand in for a library.
