@@ -14,6 +14,10 @@ IGNORED = -100
 Batch = Mapping[str, Tensor]
 
 
+class TokenAccuracy(MeanScore):
+    jumps_with_rounding = True
+
+
 class NextToken:
     """Batches have `input_ids`, `attention_mask` and `labels`, as transformers takes them.
 
@@ -33,7 +37,7 @@ class NextToken:
         return int((batch["labels"][:, 1:] != IGNORED).sum())
 
     def metrics(self) -> dict[str, torchmetrics.Metric]:
-        return {"loss": MeanError(), "accuracy": MeanScore()}
+        return {"loss": MeanError(), "accuracy": TokenAccuracy()}
 
     def score(self, metrics: dict[str, torchmetrics.Metric], outputs: Any, batch: Batch) -> None:
         logits, labels = _logits_and_labels(outputs, batch)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -34,6 +35,9 @@ _TODAY = datetime(2025, 1, 1)
 _ALIAS, _BREAK = "\ufdd0", "\ufdd1"
 # Attention takes memory for each pair of tokens, so a batch's prompts are fed this many at a time.
 _TOKENS_AT_ONCE = 1024
+# Padding costs as much as a token. A prompt is padded to this length at most, or to twice its own.
+_SHORT_PROMPT = 256
+_MOST_STOPS = 64
 
 
 class BadField(ValueError):
@@ -294,15 +298,24 @@ class TextGenerator(Prompts):
         self.max_new_tokens = max_new_tokens
 
     def predict(self, run: Any, rows: Sequence[Row]) -> list[dict[str, Any]]:
-        waiting = dict(enumerate(map(self._request, rows)))
+        batches: dict[int, dict[int, Request]] = {}
+        for number, request in enumerate(map(self._request, rows)):
+            size = (len(request.prompt) // _SHORT_PROMPT).bit_length()
+            batches.setdefault(size, {})[number] = request
+        done: dict[int, dict[str, Any]] = {}
+        for requests in batches.values():
+            done |= self._generate(run, requests)
+        return [done[number] for number in range(len(rows))]
+
+    def _generate(self, run: Any, waiting: dict[int, Request]) -> dict[int, dict[str, Any]]:
         batch, done = CachedBatch(run, [each.prompt for each in waiting.values()]), {}
         while True:
             for (number, request), logits in zip(waiting.items(), batch.logits, strict=True):
                 request.written.append(request.choose(logits))
                 if prediction := self._finished(request):
                     done[number] = prediction
-            if len(done) == len(rows):
-                return [done[number] for number in range(len(rows))]
+            if done.keys() >= waiting.keys():
+                return done
             batch.keep([number not in done for number in waiting])
             waiting = {number: each for number, each in waiting.items() if number not in done}
             batch.append([each.written[-1] for each in waiting.values()])
@@ -317,6 +330,11 @@ class TextGenerator(Prompts):
             raise BadField("temperature", f"should be 0 or more, not {temperature}")
         if not 0 < top_p <= 1:
             raise BadField("top_p", f"should be above 0 and at most 1, not {top_p}")
+        # Megabytes of text would hold up the other rows while the tokenizer reads them.
+        length = len(self._prompt_text(row, self._messages(row)))
+        if length > self.context and length > self.context * self._longest_token:
+            problem = f"has {length} characters, and the model's context holds {self.context}"
+            raise BadField(_asking_field(row), f"{problem} tokens")
         prompt = self.encode_prompt(row)
         if (room := self.context - len(prompt)) < 1:
             problem = f"has {len(prompt)} tokens, and the model's context holds {self.context}"
@@ -324,6 +342,10 @@ class TextGenerator(Prompts):
         seed, stop = row.get("seed"), _read_stop(row.get("stop"))
         random = np.random.default_rng(None if seed is None else seed % 2**64)
         return Request(prompt, min(int(most), room), temperature, top_p, stop, random)
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._tokenizer.get_vocab()))
 
     def _finished(self, request: Request) -> dict[str, Any] | None:
         written = request.written
@@ -410,6 +432,8 @@ def _read_stop(given: Any) -> list[str]:
     stops = [] if given is None else [given] if isinstance(given, str) else given
     if not (isinstance(stops, list) and all(isinstance(each, str) and each for each in stops)):
         raise BadField("stop", f"should be a text or a list of texts, not {repr(given)[:60]}")
+    if len(stops) > _MOST_STOPS:
+        raise BadField("stop", f"should have at most {_MOST_STOPS} texts, not {len(stops)}")
     return stops
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -204,3 +205,28 @@ def test_a_bad_row_is_refused_by_its_field(packaged):
         with pytest.raises(RowError, match=f"^the field {field} .*{problem}") as caught:
             predict(processor, reciting(), {"prompt": "a"} | row)
         assert caught.value.field == field
+
+
+def test_a_long_prompt_does_not_pad_the_short_ones(packaged):
+    processor = packaged(tiny_tokenizer(), max_new_tokens=3)
+    rows = [{"prompt": "a"}, {"prompt": "? " * 20}, {"prompt": "b", "max_new_tokens": 2}]
+    together = predict(processor, reciting(), *rows)
+    module, widths = sys.modules[type(processor.instance).__module__], []
+
+    class Watched(module.CachedBatch):
+        def __init__(self, run, prompts):
+            widths.append([len(each) < 8 for each in prompts])
+            super().__init__(run, prompts)
+
+    module._SHORT_PROMPT, module.CachedBatch = 8, Watched
+    assert predict(processor, reciting(), *rows) == together
+    assert widths == [[True, True], [False]]
+
+
+def test_a_huge_request_is_refused_before_it_is_tokenized(packaged):
+    processor = packaged(tiny_tokenizer())
+    with pytest.raises(RowError, match="stop should have at most 64 texts, not 65"):
+        predict(processor, reciting(), {"prompt": "a", "stop": ["b"] * 65})
+    processor.instance._encode = None
+    with pytest.raises(RowError, match=r"prompt has 20000 characters, .* holds 64 tokens"):
+        predict(processor, reciting(), {"prompt": "? " * 10_000})

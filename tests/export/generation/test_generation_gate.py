@@ -2,13 +2,14 @@
 
 import inspect
 from collections import deque
-from functools import partial
+from functools import partial, wraps
 
 import numpy as np
 import onnx
 import pandas as pd
 import pytest
 import torch
+import transformers
 from mlflow.exceptions import MlflowException
 
 from trainrelay.artifact.decoder import Decoder
@@ -19,6 +20,7 @@ from trainrelay.artifact.runner import OnnxRunner
 from trainrelay.errors import Refused
 from trainrelay.export.formats.base import Exporter
 from trainrelay.export.formats.onnx import OnnxFormat
+from trainrelay.export.generation import gate
 from trainrelay.export.settings_trial import try_settings
 from trainrelay.model_zoo.processors import generation
 from trainrelay.serving.inputs import SampleReader
@@ -26,10 +28,12 @@ from trainrelay.serving.predictor import VersionPredictor
 from trainrelay.serving.trial import try_version
 from trainrelay.store.local_files import LocalFiles
 
+ONE_LAYER = {"lora": ["q_proj", "v_proj"], "num_hidden_layers": 1}
+
 
 @pytest.fixture(scope="module")
 def shipped(language_recipe, export):
-    return export(language_recipe(lora=["q_proj", "v_proj"], num_hidden_layers=1))
+    return export(language_recipe(**ONE_LAYER))
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +136,46 @@ def test_a_wrong_file_is_refused(export_edited, name, nodes, case):
     edited = export_edited(name, *nodes)
     assert not edited.passed
     assert "its logits differ by" in edited.text and f"on {case}" in edited.text
+
+
+def scale_logits(monkeypatch, factor):
+    run = OnnxRunner.__call__
+
+    def scaled(self, inputs):
+        logits, *cache = run(self, inputs)
+        return [logits * np.float32(factor), *cache]
+
+    monkeypatch.setattr(OnnxRunner, "__call__", scaled)
+
+
+def test_a_small_error_passes_only_where_pytorch_is_as_unsteady(export_edited, monkeypatch):
+    scale_logits(monkeypatch, 1.0005)
+    assert "differ by 0.0005 of their scale" in export_edited().text
+
+    monkeypatch.setattr(gate, "NUDGES", [10.0] * 3)
+    excused = export_edited()
+    assert excused.passed, excused.text
+    assert any("PyTorch's own rounding" in note for note in excused.report["notes"])
+
+
+def test_a_generate_that_does_more_than_forward_is_not_rounding(export_edited, monkeypatch):
+    prepare = transformers.LlamaForCausalLM.prepare_inputs_for_generation
+
+    @wraps(prepare)
+    def with_other_positions(*args, **kwargs):
+        inputs = prepare(*args, **kwargs)
+        return inputs | {"position_ids": inputs["position_ids"] * 2}
+
+    name = "prepare_inputs_for_generation"
+    monkeypatch.setattr(transformers.LlamaForCausalLM, name, with_other_positions)
+    assert "at generated token 2, its logits differ" in export_edited().text
+
+
+def test_a_raised_tolerance_excuses_no_worse_loss(language_recipe, export_edited, monkeypatch):
+    scale_logits(monkeypatch, 1.3)
+    builder = language_recipe("llama", "export.tolerance=0.5", **ONE_LAYER)
+    edited = export_edited(builder=builder)
+    assert not edited.passed and "its loss is" in edited.text
 
 
 def test_weights_that_are_not_those_that_trained_are_refused(shipped, export):

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,6 +50,25 @@ class GateFindings:
     latency_ms: dict[str, float] = field(default_factory=dict)
     notes: set[str] = field(default_factory=set)
     excuses: Counter[str] = field(default_factory=Counter)
+
+
+def check_metrics(
+    reference: ReferenceModel,
+    expected: Mapping[str, float],
+    actual: Mapping[str, float],
+    tolerance: float,
+) -> None:
+    metrics = reference.objective.metrics()
+    monitored = reference.builder.recipe.monitor.metric or next(iter(metrics), None)
+    for name, value in expected.items():
+        if name != monitored and getattr(metrics.get(name), "jumps_with_rounding", False):
+            continue
+        if not compare.metrics_agree(value, actual[name], tolerance):
+            raise CannotShip(
+                f"its {name} is {actual[name]:.6g}, and PyTorch's is {value:.6g}",
+                "The outputs agree within the tolerance, so the metric hangs on differences "
+                "as small as rounding; look for ties or a large offset in the outputs",
+            )
 
 
 def groups_to_check(reference: ReferenceModel, findings: GateFindings) -> Iterator[list[Row]]:
@@ -143,17 +162,7 @@ class Gate:
         expected, actual = (each.compute() for each in scores)
         self.findings.metrics = {"pytorch": expected, "export": actual}
         self.findings.plots = plots
-        metrics = objective.metrics()
-        monitored = self.reference.builder.recipe.monitor.metric or next(iter(metrics), None)
-        for name, value in expected.items():
-            if name != monitored and getattr(metrics.get(name), "jumps_with_rounding", False):
-                continue
-            if not compare.metrics_agree(value, actual[name], self.tolerance):
-                raise CannotShip(
-                    f"its {name} is {actual[name]:.6g}, and PyTorch's is {value:.6g}",
-                    "The outputs agree within the tolerance, so the metric hangs on differences "
-                    "as small as rounding; look for ties or a large offset in the outputs",
-                )
+        check_metrics(self.reference, expected, actual, self.tolerance)
 
     def _compared_batches(self) -> Iterator[Batch]:
         reference, findings = self.reference, self.findings

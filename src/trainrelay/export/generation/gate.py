@@ -18,13 +18,14 @@ from trainrelay.artifact.schema import BATCH
 from trainrelay.evaluation.scores import Batch, Predictor, score_predictors
 from trainrelay.export.errors import CannotShip, last_line
 from trainrelay.export.gate import compare
-from trainrelay.export.gate.gate import GateFindings, groups_to_check
+from trainrelay.export.gate.gate import GateFindings, check_metrics, groups_to_check
 from trainrelay.export.gate.judge import NUDGES
 from trainrelay.export.generation.cached_model import (
     CacheSignature,
     plain_generation,
     takes_logits_to_keep,
 )
+from trainrelay.export.generation.rounding import beyond_rounding, logit_errors
 from trainrelay.export.generation.whole_rows import FileOutputs, WholeRows
 from trainrelay.export.reference_model import Inputs, nudged_outputs
 from trainrelay.process import child
@@ -34,8 +35,6 @@ Prompts = list[list[int]]
 _STEPS, _LARGE_BATCH, _FIRST_ROWS = 8, 16, 64
 # Beyond the data's longest row, a prompt is as long as this many parameters times tokens allow.
 _LONG_PROMPT_BUDGET, _LONG_PROMPT = 2e11, 4096
-# This many of the first nudges move a weight by no more than a few units in its last place.
-_SMALL_NUDGES = 6
 _ADVICE = "The exporter has lost something of how this model treats positions, masks or its cache"
 
 
@@ -147,6 +146,7 @@ class GenerationGate:
         if scores := score_predictors(sides, self._compared_batches(), reference.objective):
             expected, actual = (each.compute() for each in scores)
             findings.metrics = {"pytorch": expected, "export": actual}
+            check_metrics(reference, expected, actual, self.tolerance)
 
     def _compared_batches(self) -> Iterator[Batch]:
         reference = self.reference
@@ -177,45 +177,36 @@ class GenerationGate:
             return
         padding = rows.attention_mask[:, rows.logits_to_keep] == 0
         errors = logit_errors(expected, actual).masked_fill(padding, 0)
-        if errors.max() > self.tolerance:
-            errors = self._beyond_rounding(rows, expected, actual, errors)
+        if (wrong := errors > self.tolerance).any():
+            wrong = self._beyond_rounding(rows, wrong, expected, actual)
         self.findings.errors["logits"] = max(self.findings.errors["logits"], float(errors.max()))
         wanted, written = expected.argmax(2), actual.argmax(2)
-        if errors.max() <= self.tolerance:
+        if not wrong.any():
+            if errors.max() > self.tolerance:
+                self.findings.excuses["differ as much as PyTorch's own rounding does"] += 1
             # With logits this close, another token is one of two best that tie.
             if generated and not torch.equal(wanted, written):
                 self.findings.excuses["pick another of two tokens that tie"] += 1
             return
-        row, place = (errors > self.tolerance).nonzero()[0].tolist()
+        row, place = wrong.nonzero()[0].tolist()
         size = f"{errors[row, place]:.2g} of their scale where {self.tolerance:g} is allowed"
         problem = f"its logits differ by {size}"
         if generated:
             problem = f"at generated token {place + 1}, {problem}"
         if generated and (own := written[row, place]) != (right := wanted[row, place]):
             problem += f", and it writes token {own} where transformers writes {right}"
-        close = errors.max() < compare.ROUNDING_CAP
+        close = errors[wrong].max() < compare.ROUNDING_CAP
         advice = f"{_ADVICE}. If it is only rounding, raise export.tolerance" if close else _ADVICE
         raise CannotShip(f"{problem}, on {case}", advice)
 
     def _beyond_rounding(
-        self, rows: WholeRows, expected: Tensor, actual: Tensor, errors: Tensor
+        self, rows: WholeRows, wrong: Tensor, expected: Tensor, actual: Tensor
     ) -> Tensor:
-        """The errors that remain where PyTorch's weights may move as much as rounding moves them.
-
-        A router between two experts turns rounding into a large difference.
-        """
         shares = [self.tolerance * share for share in NUDGES]
         model, inputs = self.reference.model_on_device, self._as_inputs(rows)
-        for number, outputs in enumerate(nudged_outputs(model, inputs, shares)):
-            nudged = self._kept(outputs, rows)
-            if number < _SMALL_NUDGES:  # a deep model magnifies rounding at some positions only
-                noise = logit_errors(expected, nudged) * compare.ROUNDING_FACTOR
-                errors = errors.masked_fill(errors <= noise.clamp(max=compare.ROUNDING_CAP), 0)
-            errors = torch.minimum(errors, logit_errors(nudged, actual))
-            if errors.max() <= self.tolerance:
-                self.findings.excuses["differ as much as PyTorch's own rounding does"] += 1
-                break
-        return errors
+        plain = self._kept(self.reference.outputs(inputs), rows)
+        nudged = (self._kept(each, rows) for each in nudged_outputs(model, inputs, shares))
+        return beyond_rounding(wrong, expected, actual, plain, nudged, self.tolerance)
 
     def _as_inputs(self, rows: WholeRows) -> Inputs:
         given = rows._asdict() | {"use_cache": False}
@@ -243,15 +234,6 @@ class GenerationGate:
             "pytorch": lambda: self._generate(*left_padded(prompts)),
         }
         self.findings.latency_ms = {n: latency_ms(c) / self._steps for n, c in calls.items()}
-
-
-def logit_errors(expected: Tensor, actual: Tensor) -> Tensor:
-    """At each position, the largest difference as a share of the largest logit's size."""
-    # Some models rule a token out with the lowest number that there is, which is no scale.
-    sizes = expected.abs()
-    scales = sizes.masked_fill_(~(sizes < 1e4), 0).amax(-1).clamp(min=1e-6)
-    gaps = (actual - expected).abs_().masked_fill_(actual == expected, 0)
-    return (gaps.amax(-1) / scales).nan_to_num(torch.inf, torch.inf)
 
 
 def _in_pieces(decoder: Decoder, rows: WholeRows, ends: Sequence[int]) -> Tensor:

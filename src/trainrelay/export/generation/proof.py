@@ -8,7 +8,7 @@ import torch
 from trainrelay.artifact.decoder import STEP_INPUTS, Decoder
 from trainrelay.artifact.processor_runtime import Arrays, RawRow
 from trainrelay.export.errors import CannotShip
-from trainrelay.export.generation.gate import logit_errors
+from trainrelay.export.generation.rounding import logit_errors
 from trainrelay.export.generation.whole_rows import WholeRows
 from trainrelay.export.processor.driving import Call, DrivenModel
 from trainrelay.export.processor.isolated import IsolatedProcessor, ProcessorFailed
