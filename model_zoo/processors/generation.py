@@ -429,6 +429,9 @@ def read_messages(given: Any) -> Messages:
 
 
 def _read_stop(given: Any) -> list[str]:
+    if isinstance(given, str) and re.match(r'\s*\[\s*"', given):  # a list in a cell of a CSV file
+        with suppress(ValueError):
+            given = json.loads(given)
     stops = [] if given is None else [given] if isinstance(given, str) else given
     if not (isinstance(stops, list) and all(isinstance(each, str) and each for each in stops)):
         raise BadField("stop", f"should be a text or a list of texts, not {repr(given)[:60]}")

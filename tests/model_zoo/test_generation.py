@@ -145,6 +145,8 @@ def test_each_row_of_a_batch_ends_for_its_own_reason(packaged, monkeypatch):
     model = reciting(*(processor.instance.encode_example(row)[0] for row in rows))
     options = [{}, {"max_new_tokens": 2}, {"stop": ["3", "é 2"]}, {}, {"stop": " 4"}]
     found = predict(processor, model, *map(dict.__or__, rows, options))
+    from_csv = rows[2] | {"stop": '["3", "é 2"]'}
+    assert predict(processor, model, from_csv) == [found[2]]
     assert [tuple(each.values()) for each in found] == [
         ("1 é 2 3 4", "stop", 11),
         ("1 ", "length", 2),
