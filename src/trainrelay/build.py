@@ -72,7 +72,7 @@ def build_validation_data(builder: Builder, key: str = "val") -> ValidationData:
 
 def build_model(builder: Builder, recorder: Recorder | None = None) -> nn.Module:
     """With `recorder`, its large parameters have no values yet."""
-    with recorder or nullcontext():
+    with recorder.recording() if recorder else nullcontext():
         model = build_seeded(builder, "model")
     if not isinstance(model, nn.Module):
         problem = f" should give a torch.nn.Module, not {type(model).__name__}"

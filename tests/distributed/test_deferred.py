@@ -20,7 +20,8 @@ SECOND_OF_THREE = RowShare(1, 3)
 
 def build_deferred(make):
     torch.manual_seed(0)
-    with Recorder(SECOND_OF_THREE) as recorder:
+    recorder = Recorder(SECOND_OF_THREE)
+    with recorder.recording():
         model = make()
     recorder.finish(model)
     return model
@@ -51,8 +52,15 @@ def layers_of_torch():
     return nn.ModuleList([encoder, nn.LSTM(128, 128), normed, padded]).double()
 
 
+def converted():
+    """Two of its weights cross the size from which tensors are deferred, one in each direction."""
+    return nn.Sequential(
+        nn.Linear(100, 100).double(), nn.Linear(150, 150).half(), nn.Linear(400, 400)
+    )
+
+
 @pytest.mark.parametrize(
-    "make", [large_models.Wide, layers_of_torch, llama_with_adapter, vision_transformer]
+    "make", [large_models.Wide, layers_of_torch, llama_with_adapter, vision_transformer, converted]
 )
 def test_weights_and_random_numbers_are_those_of_a_plain_build(make):
     make()  # An import may draw numbers.
@@ -69,6 +77,18 @@ def test_weights_and_random_numbers_are_those_of_a_plain_build(make):
         trains = [[each.requires_grad for each in own.parameters()] for own in (built, plain)]
         assert trains[0] == trains[1]
     assert torch.equal(torch.get_rng_state(), after)
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda: nn.LazyLinear(200)(torch.ones(1, 200)),
+        lambda: setattr(nn.Linear(2, 2).weight, "data", torch.randn(200, 200)),
+    ],
+)
+def test_a_plain_weight_is_never_given_deferred_data(fill):
+    with pytest.raises(deferred.NeedsValues, match="larger data"):
+        build_deferred(fill)
 
 
 def test_what_else_holds_a_large_tensor_gets_a_real_one():

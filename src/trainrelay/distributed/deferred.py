@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, UntypedStorage, nn
+from torch.overrides import TorchFunctionMode
 
 from trainrelay import torch_compat, tree
 from trainrelay.distributed.dtensor import RowShare
@@ -28,6 +29,9 @@ LEAST_BYTES = 1 << 16
 ReadRows = Callable[[slice], Tensor]
 
 _aten = torch.ops.aten
+_set_data: Any = Tensor.data.__set__  # type: ignore[attr-defined]
+# `Module.to` assigns the result to a weight's `data`, so it is deferred only if that weight is.
+_CONVERT = _aten._to_copy.default
 _OVERWRITES = (_aten.uniform_, _aten.normal_, _aten.fill_, _aten.zero_, _aten.copy_)
 # An initialiser works on a few tensors at a time, and these need not be made again for each step.
 _KEPT = 3
@@ -152,7 +156,7 @@ class DeferredTensor(Tensor):
     def data(self, value: Tensor) -> None:
         if not isinstance(value, DeferredTensor):
             self.recorder.refuse("it assigns values to a weight's data")
-        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        _set_data(self, value)
         self.place = value.place
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -178,8 +182,19 @@ class DeferredTensor(Tensor):
         return None
 
 
+class _DataGuard(TorchFunctionMode):
+    """torch lets a plain tensor take a deferred one as its `data`, which leaves it no memory."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _set_data:
+            target, value = args
+            if isinstance(value, DeferredTensor) and not isinstance(target, DeferredTensor):
+                value.recorder.refuse("it gives a small or lazy weight larger data")
+        return func(*args, **(kwargs or {}))
+
+
 class Recorder(torch_compat.TorchDispatchMode):
-    """While it is entered, each large new tensor is deferred. `share` is this rank's rows."""
+    """While it is `recording`, each large new tensor is deferred. `share` is this rank's rows."""
 
     def __init__(self, share: RowShare) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -192,6 +207,11 @@ class Recorder(torch_compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.run(func, args, kwargs or {})
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with self, _DataGuard():
+            yield
 
     def refuse(self, problem: str) -> NoReturn:
         self.problem = self.problem or problem
@@ -221,7 +241,8 @@ class Recorder(torch_compat.TorchDispatchMode):
         tensors = tree.tensors((args, kwargs))
         deferred = [each for each in tensors if isinstance(each, DeferredTensor)]
         written = torch_compat.written_tensors(func, args, kwargs)
-        if not deferred and (written or func.is_view or not all(map(_is_small, tensors))):
+        keeps_kind = written or func.is_view or func is _CONVERT
+        if not deferred and (keeps_kind or not all(map(_is_small, tensors))):
             return func(*args, **kwargs)
         is_set = func is _aten.set_.source_Tensor and len(deferred) == 2  # as parametrizations do
         if is_set and args[0].place[1:] == args[1].place[1:]:
@@ -292,7 +313,7 @@ class Recorder(torch_compat.TorchDispatchMode):
                 storage = output.untyped_storage()
                 memory = next((m for m, each in storages.items() if each is storage), None)
                 is_new = not any(_is_plain(e) and e.untyped_storage() is storage for e in real)
-                if is_new and storage.nbytes() >= LEAST_BYTES:
+                if is_new and (storage.nbytes() >= LEAST_BYTES or func is _CONVERT):
                     call.made[at] = memory = _Memory(storage.nbytes())
                     storages[memory] = storage
                 if memory:
