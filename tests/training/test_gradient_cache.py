@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torchvision import tv_tensors
 
 from tests.scaling import contrastive
 from trainrelay.data.training import DataPosition, StepBatches
@@ -54,6 +55,19 @@ def test_dropout_and_statistics_are_those_of_one_pass_that_keeps_every_graph(pro
     if precision != "fp16":
         gradients = ([each.grad for each in own.parameters()] for own in (model, twin))
         torch.testing.assert_close(*gradients, rtol=0, atol=1e-5 if precision == "fp32" else 2e-2)
+
+
+def test_both_passes_get_a_batch_of_the_same_types(project):
+    seen = []
+
+    class Noting(contrastive.TwoViews):
+        def embed(self, model, batch):
+            seen.append(type(batch[2]))
+            return super().embed(model, batch[:2])
+
+    batches = [(*each, tv_tensors.Mask(torch.zeros(2, 2))) for each in micro_batches(2, 2)]
+    take_step(project, contrastive.Encoder(), Noting(), batches)
+    assert seen == [tv_tensors.Mask] * 3
 
 
 def test_local_loss_takes_each_micro_batch_alone(project):

@@ -65,7 +65,8 @@ class GradientCache:
     def _embed_without_graph(self, number: int, batch: Any) -> Any:
         step, found = self.step, []
         # The objective may change its batch in place, and the batch is needed again.
-        batch = tree.map_tensors(torch.clone, batch)
+        # Unlike `torch.clone`, the method keeps the type of a tv_tensor.
+        batch = tree.map_tensors(Tensor.clone, batch)
         step.seed_forward(number)
 
         def embed() -> None:
