@@ -5,7 +5,7 @@ A version holds a copy of this file, so it imports neither torch, transformers n
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +21,6 @@ class TextEmbedding:
     `tokenizer` is a file beside this one. It says how to pad and truncate.
     """
 
-    fields: ClassVar = {"text": "string", "input_type": "string?"}
-
     def __init__(
         self,
         prompts: Mapping[str, str],
@@ -30,6 +28,9 @@ class TextEmbedding:
         tokenizer: str = "tokenizer.json",
     ) -> None:
         self.prompts, self.unpooled = prompts, unpooled
+        self.fields = {"text": "string"}
+        if len(set(prompts.values())) > 1:  # Otherwise there is nothing to choose.
+            self.fields["input_type"] = "string?"
         written = (Path(__file__).parent / tokenizer).read_text(encoding="utf-8")
         self._tokenizer = Tokenizer.from_str(written)
 

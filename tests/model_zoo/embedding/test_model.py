@@ -50,6 +50,7 @@ def assert_as_the_library(name, library, folder, monkeypatch):
     load_into(model, weights, load("embedding").recipe.warm_start)
     save_tokenizer(folder, name, collate.max_length)
     processor = TextEmbedding(collate.prompts, collate.unpooled, str(folder / "tokenizer.json"))
+    assert ("input_type" in processor.fields) == any(library.prompts.values())
     encoders = {None: library.encode, "query": library.encode_query}
     for kind, encode in (encoders | {"document": library.encode_document}).items():
         rows = [{"text": text, "input_type": kind} for text in TEXTS]
