@@ -216,6 +216,19 @@ def test_skip_and_take_split_the_rows_in_every_epoch(is_shuffled, rows):
         assert sorted(held_out + [row["number"] for s in epoch for row in s.batches[0]]) == ROWS
 
 
+def test_a_split_by_index_holds_in_every_epoch(rows):
+    held_out = [row["number"] for row in rows.filter(lambda _, at: at < 41, with_indices=True)]
+    steps = take(data_of(rows.filter(lambda _, at: at >= 41, with_indices=True), collate=list), 45)
+    for epoch in (steps[:15], steps[15:30], steps[30:]):
+        assert sorted(held_out + [row["number"] for s in epoch for row in s.batches[0]]) == ROWS
+
+
+def test_an_added_column_stays_with_its_rows(rows):
+    rows = rows.add_column("label", ROWS)
+    steps = take(data_of(rows, collate=list), 3 * STEPS)
+    assert all(row["label"] == row["number"] for step in steps for row in step.batches[0])
+
+
 def test_a_shuffled_shard_is_read_without_threads_and_ends_without_a_wait(rows, monkeypatch):
     threads, waits = set(), []
     monkeypatch.setattr("datasets.iterable_dataset.time", SimpleNamespace(sleep=waits.append))

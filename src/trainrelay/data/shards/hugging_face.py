@@ -37,7 +37,7 @@ def read_reproducibly() -> None:
 
 def must_stay_whole(stream: Any) -> bool:
     """Whether its shards together have other rows than it has."""
-    return bool(_steps(stream, _OF_THE_WHOLE))
+    return bool(_steps(stream, _OF_THE_WHOLE)) or _numbers_rows(stream)
 
 
 def has_shuffle_buffer(stream: Any) -> bool:
@@ -45,9 +45,9 @@ def has_shuffle_buffer(stream: Any) -> bool:
     return bool(_steps(stream, _SHUFFLE))
 
 
-def slices_a_shuffle(stream: Any) -> bool:
-    """Whether `set_epoch` would change which rows `skip` or `take` leaves for validation."""
-    return any(_own_generators(each) for each in _steps(stream, _SLICES))
+def must_keep_order(stream: Any) -> bool:
+    """Whether `set_epoch` would change the rows' numbers, or those that `skip` or `take` leaves."""
+    return _numbers_rows(stream) or any(_own_generators(each) for each in _steps(stream, _SLICES))
 
 
 def has_unseeded_step(stream: Any) -> bool:
@@ -77,6 +77,11 @@ def _executor(max_workers: int, thread_name_prefix: str = "") -> futures.Executo
     if thread_name_prefix:
         return futures.ThreadPoolExecutor(max_workers, thread_name_prefix)
     return _InlineExecutor()
+
+
+def _numbers_rows(stream: Any) -> bool:
+    """As `add_column` does, and a `map` or `filter` with indices. Each shard would count from 0."""
+    return any(attributes_of(part).get("with_indices") for part in _parts(stream))
 
 
 def _own_generators(stream: Any) -> list[np.random.Generator]:

@@ -172,8 +172,9 @@ def _count_shards(dataset: Any) -> int:
         )
     if count > 1 and hugging_face.must_stay_whole(dataset):
         log.info(
-            "data.train counts as one shard, because skip, take, repeat and split_dataset_by_node "
-            "would give other rows for each file alone; choose rows by file, or with filter"
+            "data.train counts as one shard, because skip, take, repeat, add_column, with_indices "
+            "and split_dataset_by_node would give other rows for each file alone; choose rows by "
+            "file, or filter them by their content"
         )
         return 1
     return count

@@ -51,7 +51,7 @@ class ShardReader:
     chunk_size: int
 
     def __post_init__(self) -> None:
-        self._sets_epoch = not hugging_face.slices_a_shuffle(self.dataset)
+        self._sets_epoch = not hugging_face.must_keep_order(self.dataset)
         self._trusts_state = not hugging_face.has_shuffle_buffer(self.dataset)
 
     def rounds(
