@@ -165,7 +165,7 @@ class DeferredTensor(Tensor):
         vars(twin).update(copy.deepcopy(_attributes(self), memo))
         return twin.requires_grad_(self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"DeferredTensor({tree.describe(self)})"
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -7,6 +7,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from trainrelay.checkpoint.format import manifest
 from trainrelay.checkpoint.format.manifest import Checkpoint, Shard
@@ -32,7 +33,7 @@ def share_frozen_shards(
     others = {path: s for each in kept for path, s in _frozen(each).items() if path not in own}
     if sum(each.bytes for each in others.values()) < LEAST_BYTES:
         return False
-    stand_ins = {}
+    stand_ins: dict[str, dict[str, Any]] = {}
     for path, shard in own.items():
         with suppress(Damaged):  # Its equal then stays.
             digests = _digests_as_either_copy(read_shard(run.files, best.attempt, shard))
