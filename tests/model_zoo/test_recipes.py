@@ -291,12 +291,14 @@ def test_image_cut_short_after_prepare_is_named_with_no_traceback_from_a_worker(
     ],
 )
 def test_missing_extra_names_its_install_command_before_any_run(project, recipe, library, extra):
-    # The first thing that the recipe imports makes the library unimportable.
+    # The first thing that the recipe imports makes the library unimportable. An earlier test may
+    # have had the fork server import it, or a part of the zoo that has found it.
     project.write(
         "uninstall.py",
         f"""
         import sys
-        for name in [name for name in sys.modules if name.partition(".")[0] == "{library}"]:
+        imported = "{library}.", "trainrelay.model_zoo."
+        for name in [name for name in sys.modules if (name + ".").startswith(imported)]:
             del sys.modules[name]
         sys.modules["{library}"] = None
         """,
