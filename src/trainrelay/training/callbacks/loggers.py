@@ -18,7 +18,8 @@ from trainrelay.store.outage_retry import without_retry
 from trainrelay.training.device import Readback
 from trainrelay.training.loop import Callback, Loop
 
-_FLUSH_SECONDS = 5
+# Each send holds the interpreter for some 20 ms. A save sends the points too.
+_FLUSH_SECONDS = 15
 _READ_SECONDS = 0.2
 # A gradient scaler skips a step that overflowed, but it cannot mend one that always does.
 _SKIPS_ALLOWED = 25
